@@ -1,0 +1,60 @@
+"""Stoker: a PyTorch training engine and experiment manager."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stoker.errors import ConfigError, DataError, StokerError, StorageError, TrainingError
+
+if TYPE_CHECKING:
+    from stoker.engine.events import Callback, Event
+    from stoker.engine.task import Loss, Task
+    from stoker.experiment.result import Result
+    from stoker.experiment.trained import TrainedModel, load
+    from stoker.experiment.trainer import Trainer
+    from stoker.experiment.training import resume, train
+    from stoker.metrics.base import Metric
+
+__version__ = "0.1.0"
+__all__ = [
+    "Callback",
+    "ConfigError",
+    "DataError",
+    "Event",
+    "Loss",
+    "Metric",
+    "Result",
+    "StokerError",
+    "StorageError",
+    "Task",
+    "TrainedModel",
+    "Trainer",
+    "TrainingError",
+    "load",
+    "resume",
+    "train",
+]
+
+# Imported on first use, so that `stoker --help` and `stoker check` never wait for torch.
+_HOMES = {
+    "Callback": "engine.events",
+    "Event": "engine.events",
+    "Loss": "engine.task",
+    "Metric": "metrics.base",
+    "Result": "experiment.result",
+    "Task": "engine.task",
+    "TrainedModel": "experiment.trained",
+    "Trainer": "experiment.trainer",
+    "load": "experiment.trained",
+    "resume": "experiment.training",
+    "train": "experiment.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+    return getattr(import_module(f"stoker.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""The stoker command. torch is imported only inside the commands that need it."""

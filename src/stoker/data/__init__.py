@@ -1,0 +1,1 @@
+"""From the user's data to batches: conversion, splits, order and loading."""

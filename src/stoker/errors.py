@@ -1,0 +1,43 @@
+"""The failures that Stoker explains in a short message rather than a traceback."""
+
+import signal
+
+
+class StokerError(Exception):
+    """A failure whose message names the cause and the remedy."""
+
+    exit_status = 1
+
+
+class ConfigError(StokerError, ValueError):
+    """A setting is wrong."""
+
+    exit_status = 2
+
+
+class DataError(StokerError, ValueError):
+    """The data cannot be used as it is."""
+
+    exit_status = 2
+
+
+class TrainingError(StokerError, RuntimeError):
+    """Training started and could not go on."""
+
+
+class StorageError(StokerError, OSError):
+    """A run folder could not be written, read or locked."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped the run, after it was saved."""
+
+    exit_status = 128 + signal.SIGINT
+
+
+class Terminated(SystemExit):
+    """Another signal stopped the run, after it was saved. Uncaught, it exits with 128+n."""
+
+    def __init__(self, exit_status: int) -> None:
+        super().__init__(exit_status)
+        self.exit_status = exit_status

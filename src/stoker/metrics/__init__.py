@@ -1,0 +1,1 @@
+"""Accumulators that stay on the device until they are computed."""

@@ -1,0 +1,1 @@
+"""Run folders: layout, identity, lock and metric log. No torch."""

@@ -1,0 +1,1 @@
+"""What a run has learned: state trees, checkpoints and derived randomness."""

@@ -1,0 +1,1 @@
+"""The user's own data, model and Task, named in a config."""
