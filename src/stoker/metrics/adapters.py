@@ -1,0 +1,147 @@
+"""Lets a plain function, or a torchmetrics metric, serve as a `Metric`."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from stoker.metrics.accumulators import Rows
+from stoker.metrics.base import Direction, Metric
+
+
+class FunctionMetric(Metric):
+    """Calls `function(target, prediction)` once, on the whole set as NumPy arrays.
+
+    `convert(output, target)` first turns the joined CPU tensors into `(prediction, target)`.
+    Outputs and targets may be tensors, or tuples or dicts of them.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any, Any], Any],
+        convert: Callable[[Any, Any], tuple[Any, Any]],
+        direction: Direction | None = None,
+    ) -> None:
+        self.function = function
+        self.convert = convert
+        self.direction = direction
+        self._layout: Any = None  # a batch with each tensor replaced by its place in `_fields`
+        self._fields: list[Rows] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Copying a bound method would copy its owner too, which may hold a model or the data.
+        twin = copy.copy(self)
+        twin._fields = copy.deepcopy(self._fields, memo)
+        return twin
+
+    def update(self, output: Any, target: Any) -> None:
+        tensors, structure = pytree.tree_flatten((output, target))
+        if not self._fields:
+            self._layout = pytree.tree_unflatten(range(len(tensors)), structure)
+            self._fields = [Rows() for _ in tensors]
+        for field, tensor in zip(self._fields, tensors, strict=True):
+            field.add(tensor)
+
+    def merge(self, other: Self) -> None:
+        if not other._fields:
+            return
+        if not self._fields:
+            self._layout, self._fields = other._layout, [Rows() for _ in other._fields]
+        for mine, theirs in zip(self._fields, other._fields, strict=True):
+            mine.merge(theirs)
+
+    def compute(self) -> float | Mapping[str, float]:
+        if not self._fields:
+            return math.nan
+        joined = pytree.tree_map(lambda place: _widen(self._fields[place].join()), self._layout)
+        prediction, target = pytree.tree_map_only(Tensor, Tensor.numpy, self.convert(*joined))
+        return _as_scores(self.function(target, prediction))
+
+
+class TorchMetric(Metric):
+    """Works on a copy of a torchmetrics metric. `names` label a result with a value per class."""
+
+    def __init__(self, metric: Any, names: Sequence[str] | None = None) -> None:
+        self.metric = copy.deepcopy(metric)
+        self.metric.reset()
+        for part in _stateful(self.metric):
+            # States meet through `merge`; a collective here would wait for ranks that never come.
+            part.sync_on_compute = part._to_sync = False
+        self.names = tuple(names or ())
+        higher = getattr(metric, "higher_is_better", None)
+        self.direction = None if higher is None else "max" if higher else "min"
+        self._device: torch.device | None = None  # set by the first batch
+        self._merged: list[Any] = []
+
+    def update(self, output: Any, target: Any) -> None:
+        if self._device is None:
+            tensors = (x for x in pytree.tree_leaves((output, target)) if isinstance(x, Tensor))
+            self._device = next((x.device for x in tensors), torch.device("cpu"))
+            self.metric.to(self._device)
+        self.metric.update(output, target)
+
+    def merge(self, other: Self) -> None:
+        self._merged.extend(copy.deepcopy(other._shards()))
+
+    def compute(self) -> float | Mapping[str, float]:
+        shards = self._shards()
+        if not shards:
+            return math.nan
+        whole = _pool(shards, self._device or torch.device("cpu")) if self._merged else self.metric
+        return _as_scores(whole.compute(), self.names)
+
+    def _shards(self) -> list[Any]:
+        return self._merged if self._device is None else [self.metric, *self._merged]
+
+
+def _stateful(metric: Any) -> list[Any]:
+    """The metric, and those inside it if it is a wrapper or a collection."""
+    return [module for module in metric.modules() if hasattr(module, "_reductions")]
+
+
+def _pool(shards: Sequence[Any], device: torch.device) -> Any:
+    """One metric that has seen what all the shards have.
+
+    This reduces the states as torchmetrics does across processes, which all its metrics support.
+    Its own `merge_state` refuses some of them, Pearson's correlation for one.
+    """
+    copies = [copy.deepcopy(shard).to(device) for shard in shards]
+    for parts in zip(*map(_stateful, copies), strict=True):
+        parts[0]._computed = None
+        for name, reduce in parts[0]._reductions.items() if len(parts) > 1 else ():
+            states = [getattr(part, name) for part in parts]
+            if isinstance(states[0], list):
+                setattr(parts[0], name, [item for state in states for item in state])
+            else:
+                stacked = torch.stack(states)
+                setattr(parts[0], name, reduce(stacked) if reduce else stacked)
+    return copies[0]
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+
+def _as_scores(result: Any, names: Sequence[str] = ()) -> float | Mapping[str, float]:
+    scores = dict(_flatten(result, names))
+    return scores[""] if scores.keys() == {""} else scores
+
+
+def _flatten(value: Any, names: Sequence[str], path: str = "") -> Iterator[tuple[str, float]]:
+    """Each number in a nested result, with the keys and indices that lead to it."""
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.squeeze().tolist()
+    if isinstance(value, list | tuple):
+        value = dict(
+            zip(names, value, strict=True) if len(names) == len(value) else enumerate(value)
+        )
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _flatten(item, names, f"{path}/{key}" if path else str(key))
+    else:
+        yield path, float(value)

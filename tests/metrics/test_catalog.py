@@ -1,0 +1,84 @@
+import math
+
+import pytest
+import torch
+
+from stoker.config.metric_names import METRIC_KINDS, metric_kind
+from stoker.errors import ConfigError
+from stoker.metrics.catalog import build_metric
+
+every_metric = pytest.mark.parametrize("name", METRIC_KINDS)
+
+
+def batch(name, device, dtype=torch.float32):
+    output = torch.randn(16, 3, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    if metric_kind(name) == "regression":
+        return output, output.flip(0)
+    return output, torch.arange(16, device=device) % 3
+
+
+@every_metric
+def test_update_never_reads_a_value(name):
+    """Meta tensors hold no values, so a sync or a data-dependent shape raises."""
+    metric, other = build_metric(name), build_metric(name)
+    metric.update(*batch(name, "meta"))
+    other.update(*batch(name, "cpu"))
+    metric.merge(other)
+    metric.update(*batch(name, "meta"))
+
+
+@pytest.mark.parametrize("name", ["accuracy", "f1", "auc"])
+def test_binary_and_multilabel_updates_never_read_a_value(name):
+    logits = torch.empty(8, 3, device="meta")
+    build_metric(name).update(logits[:, 0], logits[:, 1])
+    build_metric(name, multilabel=True).update(logits, logits)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@every_metric
+def test_update_never_waits_for_the_gpu(name):
+    metric, on_cpu, on_gpu = build_metric(name), build_metric(name), batch(name, "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        metric.update(*on_gpu)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    on_cpu.update(*batch(name, "cpu"))
+    metric.merge(on_cpu)
+    assert metric.compute() == pytest.approx(on_cpu.compute())
+
+
+@every_metric
+def test_a_batch_may_be_bfloat16_and_overwritten_later(name):
+    metric = build_metric(name)
+    output, target = batch(name, "cpu", torch.bfloat16)
+    metric.update(output, target)
+    before = metric.compute()
+    output.zero_(), target.zero_()
+    assert metric.compute() == before
+
+
+@every_metric
+def test_nothing_seen_gives_nan(name):
+    metric = build_metric(name)
+    metric.update(*(tensor[:0] for tensor in batch(name, "cpu")))
+    metric.merge(build_metric(name))
+    assert math.isnan(metric.compute())
+
+
+@every_metric
+def test_only_errors_are_minimised(name):
+    expected = "min" if name in ("mse", "rmse", "mae", "mape") else "max"
+    assert build_metric(name).direction == expected
+
+
+def test_names_and_options_are_checked():
+    assert metric_kind("top12") == "classification"
+    assert metric_kind("top0") is metric_kind("top") is None
+    with pytest.raises(ConfigError, match="Did you mean accuracy"):
+        build_metric("acuracy")
+    with pytest.raises(ConfigError, match="average"):
+        build_metric("f1", average="mean")
+    with pytest.raises(ConfigError, match="per_class"):
+        build_metric("rmse", per_class=True)
