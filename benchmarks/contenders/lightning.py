@@ -1,0 +1,30 @@
+"""Lightning with its default logger, progress bar and checkpoints, and a logged loss."""
+
+import lightning
+import torch
+
+from benchmarks.contenders import updates_made
+from benchmarks.workloads import Job, Pair
+
+
+class Supervised(lightning.LightningModule):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.model, self.criterion, self.lr = job.model, job.workload.criterion(), job.workload.lr
+
+    def training_step(self, batch: Pair, batch_idx: int) -> torch.Tensor:
+        x, y = batch
+        loss = self.criterion(self.model(x), y)
+        self.log("train_loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=self.lr)
+
+
+def fit(job: Job) -> int:
+    trainer = lightning.Trainer(
+        max_epochs=job.workload.epochs, accelerator="cpu", default_root_dir=job.directory
+    )
+    trainer.fit(Supervised(job), job.loader())
+    return updates_made(trainer.optimizers[0])

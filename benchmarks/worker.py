@@ -1,0 +1,65 @@
+"""What runs inside a contender's own process."""
+
+import gc
+import importlib
+import math
+import multiprocessing
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+
+import torch
+
+from benchmarks.workloads import Job, Pair, Workload
+
+
+@dataclass(frozen=True)
+class Fit:
+    seconds: float
+    """From building the trainer and its optimiser to the end of training."""
+    harness_seconds: float
+    """Spent on making the data and on checking the result, for which no contender is charged."""
+    updates: int
+    expected_updates: int
+    loss_before: float
+    loss_after: float
+
+
+def prepare_process() -> None:
+    """Hide progress bars, which are still drawn and paid for, and start children as usual."""
+    with Path(os.devnull).open("w") as sink:
+        os.dup2(sink.fileno(), 1)
+        os.dup2(sink.fileno(), 2)
+    multiprocessing.set_start_method(None, force=True)
+
+
+def time_fit(contender: str, workload: Workload) -> Fit:
+    fit = importlib.import_module(f"benchmarks.contenders.{contender}").fit
+    entered = perf_counter()
+    tensors = workload.data()
+    data = workload.dataset(*tensors) if workload.dataset else tensors
+    torch.manual_seed(0)
+    model = workload.model()
+    loss_before = _loss(workload, model, tensors)
+    with tempfile.TemporaryDirectory() as directory:
+        job = Job(workload, model.train(), data, Path(directory))
+        gc.collect()
+        started = perf_counter()
+        updates = fit(job)
+        seconds = perf_counter() - started
+    return Fit(
+        seconds=seconds,
+        updates=updates,
+        expected_updates=workload.epochs * math.ceil(len(tensors[0]) / workload.batch_size),
+        loss_before=loss_before,
+        loss_after=_loss(workload, model, tensors),
+        harness_seconds=perf_counter() - entered - seconds,
+    )
+
+
+@torch.no_grad()
+def _loss(workload: Workload, model: torch.nn.Module, tensors: Pair) -> float:
+    x, y = tensors
+    return float(workload.criterion()(model.eval()(x), y))

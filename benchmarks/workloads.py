@@ -1,0 +1,126 @@
+"""What the contenders train. To add a workload, add an entry to `WORKLOADS`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from types import MappingProxyType
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+Pair = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Callable[[], nn.Module]
+    data: Callable[[], Pair]
+    loss: Literal["mse", "cross_entropy"]
+    batch_size: int
+    epochs: int
+    lr: float = 1e-3
+    dataset: Callable[[Tensor, Tensor], Dataset[Pair]] | None = None
+    """If given, the contenders reach the data through this class alone."""
+
+    @property
+    def criterion(self) -> type[nn.Module]:
+        return nn.MSELoss if self.loss == "mse" else nn.CrossEntropyLoss
+
+
+@dataclass(frozen=True)
+class Job:
+    """One fit: a new model to train in place with AdamW, and an empty folder to write to."""
+
+    workload: Workload
+    model: nn.Module
+    data: Pair | Dataset[Pair]
+    directory: Path
+
+    def loader(self) -> DataLoader[Pair]:
+        """The data as PyTorch's tutorials feed it."""
+        dataset = TensorDataset(*self.data) if isinstance(self.data, tuple) else self.data
+        return DataLoader(dataset, batch_size=self.workload.batch_size, shuffle=True)
+
+
+class Samples(Dataset[Pair]):
+    """A map-style data set as users write them, which tells nothing of the tensors behind it."""
+
+    def __init__(self, features: Tensor, targets: Tensor) -> None:
+        self.features, self.targets = features, targets
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def __getitem__(self, index: int) -> Pair:
+        return self.features[index], self.targets[index]
+
+
+def mlp(*widths: int, batch_norm: bool = False, dropout: float = 0.0) -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after in pairwise(widths[:-1]):
+        layers.append(nn.Linear(before, after))
+        if batch_norm:
+            layers.append(nn.BatchNorm1d(after))
+        layers.append(nn.ReLU())
+        if dropout:
+            layers.append(nn.Dropout(dropout))
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+
+
+def regression(rows: int, features: int, targets: int = 1) -> Pair:
+    """A smooth function plus noise, whose floor gives every contender the same loss to reach."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    x = draw(rows, features)
+    signal = (x @ draw(features, 32) / features**0.5).tanh() @ draw(32, targets)
+    return x, signal / signal.std() + 0.3 * draw(rows, targets)
+
+
+def classification(rows: int, features: int, classes: int) -> Pair:
+    x, scores = regression(rows, features, classes)
+    return x, scores.argmax(1)
+
+
+WORKLOADS: Mapping[str, Workload] = MappingProxyType(
+    {
+        "mlp": Workload(
+            model=partial(mlp, 16, 128, 128, 1),
+            data=partial(regression, 16_384, 16),
+            loss="mse",
+            batch_size=128,
+            epochs=20,
+        ),
+        "narrow": Workload(
+            model=partial(mlp, 8, 32, 32, 1),
+            data=partial(regression, 8_192, 8),
+            loss="mse",
+            batch_size=32,
+            epochs=10,
+        ),
+        "deep": Workload(
+            model=partial(mlp, 32, 128, 128, 128, 128, 10, batch_norm=True, dropout=0.1),
+            data=partial(classification, 16_384, 32, 10),
+            loss="cross_entropy",
+            batch_size=128,
+            epochs=10,
+        ),
+        "wide": Workload(
+            model=partial(mlp, 64, 256, 256, 1),
+            data=partial(regression, 32_768, 64),
+            loss="mse",
+            batch_size=256,
+            epochs=10,
+        ),
+        "dataset": Workload(
+            model=partial(mlp, 16, 128, 128, 1),
+            data=partial(regression, 16_384, 16),
+            loss="mse",
+            batch_size=128,
+            epochs=20,
+            dataset=Samples,
+        ),
+    }
+)
