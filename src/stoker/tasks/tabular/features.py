@@ -1,0 +1,127 @@
+"""Input columns as a model sees them: scaled numbers, or category codes."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.tasks.tabular import dates
+from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
+from stoker.tasks.tabular.formulas import element_fractions
+from stoker.tasks.tabular.scaling import Scaler
+
+MOST_LEVELS = 256  # each level is an input of the model, once the codes are expanded
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number, date or formula: its scaled parts, then a flag if training had gaps."""
+
+    name: str
+    role: str
+    scalers: dict[str, Scaler]  # by part, for the parts that varied in training
+    flags_gaps: bool
+    day_first: bool | None
+
+    @classmethod
+    def fit(cls, cells: Cells, role: str) -> Self:
+        day_first = dates.find_day_first(cells) if role == "date" else None
+        parts, gaps = _parts(cells, role, day_first)
+        known = {part: values[~gaps] for part, values in parts.items() if not gaps.all()}
+        if "trend" in known:  # a cycle seen only in part is a second trend, and extrapolates badly
+            span = np.ptp(known["trend"])
+            unseen = tuple(cycle for cycle, period in dates.PERIODS.items() if span < 0.8 * period)
+            known = {part: values for part, values in known.items() if not part.startswith(unseen)}
+        scalers = {part: Scaler.fit(v) for part, v in known.items() if v.min() < v.max()}
+        return cls(cells.name, role, scalers, bool(gaps.any() and not gaps.all()), day_first)
+
+    @property
+    def width(self) -> int:
+        return len(self.scalers) + self.flags_gaps
+
+    def encode(self, cells: Cells) -> NDArray[np.float32]:
+        """(rows, width), with 0 in place of a gap."""
+        parts, gaps = _parts(cells, self.role, self.day_first)
+        encoded = np.empty((self.width, len(cells)), dtype=np.float32)
+        for place, (part, scaler) in enumerate(self.scalers.items()):
+            # An element that no formula here contains has the fraction 0.
+            encoded[place] = scaler(parts[part] if part in parts else np.zeros(len(cells)))
+        encoded[:, gaps] = 0
+        if self.flags_gaps:
+            encoded[-1] = gaps
+        return encoded.T
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"scalers": [[part, s.to_json()] for part, s in self.scalers.items()]}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        scalers = {part: Scaler.from_json(scaler) for part, scaler in saved["scalers"]}
+        return cls(saved["name"], saved["role"], scalers, saved["flags_gaps"], saved["day_first"])
+
+
+@dataclass(frozen=True)
+class Category:
+    """Codes from 1 for the levels, of which `None` is the gap; 0 for a rare or unseen value."""
+
+    name: str
+    levels: list[str | None]
+
+    @classmethod
+    def fit(cls, cells: Cells) -> Self:
+        levels = cells.levels()
+        counts = levels.counts
+        commonest = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
+        # Values seen once share code 0, which teaches the model what to do with an unseen one.
+        kept = commonest[counts[commonest] >= min(2, counts.max(initial=0))]
+        gap = [None] if (levels.codes < 0).any() else []
+        return cls(cells.name, [*(levels.keys[level] for level in sorted(kept)), *gap])
+
+    @property
+    def cardinality(self) -> int:
+        return len(self.levels) + 1
+
+    def encode(self, cells: Cells) -> NDArray[np.int16]:
+        levels = cells.levels()
+        codes = [self._codes.get(key) or self._loose.get(key.casefold(), 0) for key in levels.keys]
+        return np.array([*codes, self._gap_code], dtype=np.int16)[levels.codes]
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        return {level: code for code, level in enumerate(self.levels, 1) if level is not None}
+
+    @cached_property
+    def _loose(self) -> dict[str, int]:
+        """Levels in any case, where that leaves no doubt, and then the words for a gap."""
+        claims = Counter(level.casefold() for level in self._codes)
+        folded = {
+            k.casefold(): code for k, code in self._codes.items() if claims[k.casefold()] == 1
+        }
+        return dict.fromkeys(GAP_WORDS, self._gap_code) | folded
+
+    @cached_property
+    def _gap_code(self) -> int:
+        if None in self.levels:
+            return self.levels.index(None) + 1
+        # pandas turns these words into gaps, so a frame has a gap where its file had one of them.
+        return next(
+            (self._codes[word] for word in ("None", "NA", "null") if word in self._codes), 0
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "levels": self.levels}
+
+
+def _parts(
+    cells: Cells, role: str, day_first: bool | None
+) -> tuple[dict[str, Floats], NDArray[np.bool_]]:
+    if role == "formula":
+        parts = element_fractions(cells)
+    elif role == "date":
+        parts = dates.date_parts(dates.read_seconds(cells, day_first))
+    else:
+        parts = {"value": cells.numbers()}
+    return parts, np.isnan(next(iter(parts.values()), np.full(len(cells), np.nan)))

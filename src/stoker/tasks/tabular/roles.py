@@ -1,0 +1,85 @@
+"""What a column holds, judged from its name and its cells."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.tasks.tabular.cells import Cells, Levels
+from stoker.tasks.tabular.dates import looks_like_date
+from stoker.tasks.tabular.formulas import look_like_formulas
+
+Role = Literal["number", "category", "date", "formula", "id", "text", "empty"]
+
+_FEW = 20  # distinct values that make sense as categories, however they are spelled
+_EXAMINED = 500  # distinct values on which dates and formulas are recognised
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uuid|key)|id[\W_].*|index|idx|row[\W_]?(n[a-z]*)?|unnamed: 0)|.*[a-z]I[dD]"
+)
+_SEPARATED = re.compile(r"[-+−(]?[$€£¥]?\s?-?\d+([.,'’\s]\d{3})*([.,]\d+)?\s?[$€£¥%]?[-)]?")
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s?(?P<unit>[^\d\s.,][^\d]{0,11}[23]?)")
+
+
+@dataclass(frozen=True)
+class Finding:
+    role: Role
+    remark: str = ""  # what the user should know, where the role is a judgement
+
+
+def infer_role(cells: Cells) -> Finding:
+    """The column's role.
+
+    Numbers with a stray word, and numbers in a spelling that cannot be read safely, are still
+    `number`: reading them then stops at the cell, where `category` would train on nonsense.
+    """
+    if pa.types.is_temporal(cells.values.type):
+        return Finding("date" if cells.values.null_count < len(cells) else "empty")
+    values, words = cells.parsed
+    numbers = values[~np.isnan(values)]
+    if not words.any():
+        if len(numbers) == 0:
+            return Finding("empty")
+        counter = named_like_id(cells.name) and (numbers == np.rint(numbers)).all()
+        return Finding("id" if counter and len(np.unique(numbers)) == len(cells) > 1 else "number")
+
+    levels = cells.levels(gap_words=True)
+    word_count, distinct_words = int(words.sum()), len(np.unique(levels.codes[words]))
+    distinct_numbers = len(levels.keys) - distinct_words
+    # "1", "2", "3+" is a scale with a word at its end, and not a slip.
+    scale = distinct_numbers <= _FEW // 2 and word_count >= max(3, 0.02 * len(cells))
+    slip = len(numbers) >= 9 * word_count or distinct_words <= min(5, distinct_numbers - 1)
+    if slip and not scale:
+        return Finding("number")
+    return _infer_text(cells, levels, mostly_numbers=len(numbers) > word_count)
+
+
+def named_like_id(name: str) -> bool:
+    return _ID_NAME.fullmatch(name) is not None
+
+
+def _infer_text(cells: Cells, levels: Levels, mostly_numbers: bool) -> Finding:
+    counts, distinct = levels.counts, len(levels.keys)
+    texts = levels.spellings[:: -(-distinct // _EXAMINED)]
+    if _most([looks_like_date(text) for text in texts]):
+        return Finding("date")
+    if _most([_SEPARATED.fullmatch(text) is not None for text in texts]):
+        return Finding("number")
+    units = [match["unit"] if (match := _WITH_UNIT.fullmatch(text)) else "" for text in texts]
+    measured = _most([bool(unit) for unit in units]) and len(set(units) - {""}) == 1
+    if measured and distinct > _FEW:
+        return Finding("number")
+    if named_like_id(cells.name) and distinct == len(cells):
+        return Finding("id")
+    if look_like_formulas(texts):
+        return Finding("formula")
+    if counts.max() == 1 or (distinct > _FEW and distinct > counts.sum() / 2):
+        return Finding("text")
+    if mostly_numbers or measured:
+        return Finding("category", "mixes numbers and words, and is read as categories")
+    return Finding("category")
+
+
+def _most(flags: list[bool]) -> bool:
+    return sum(flags) >= 0.8 * len(flags)

@@ -1,0 +1,170 @@
+"""What is predicted: quantities and their scale, or classes and their labels."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stoker.data.keys import NUMBER, key_of
+from stoker.data.tables import listed
+from stoker.errors import DataError
+from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
+from stoker.tasks.tabular.roles import infer_role
+
+Kind = Literal["regression", "binary", "multiclass"]
+Label = str | bool | int | float
+
+_FEW_CLASSES = 20
+_MANY_CLASSES = 100
+
+
+@dataclass(frozen=True)
+class Target:
+    """The target columns. `classes` is empty for regression, `mean` and `scale` for classes."""
+
+    names: list[str]
+    kind: Kind
+    classes: list[Label] = field(default_factory=list)
+    renaming: dict[str, str] = field(default_factory=dict)
+    mean: list[float] = field(default_factory=list)
+    scale: list[float] = field(default_factory=list)
+
+    def read(self, columns: Sequence[Cells]) -> NDArray[Any]:
+        """(rows, targets) in the original units, NaN for gaps; or (rows,) classes, -1 for gaps."""
+        if self.kind == "regression":
+            return np.stack([cells.numbers() for cells in columns], axis=1)
+        (cells,) = columns
+        known = {key_of(label): place for place, label in enumerate(self.classes)}
+        levels = cells.levels()
+        places = []
+        for level, text in enumerate(levels.spellings):
+            key = key_of(self.renaming.get(key_of(text), text))
+            if key not in known and key.lower() not in GAP_WORDS:
+                raise cells.error(levels.first(level), self._unknown(text))
+            places.append(known.get(key, -1))
+        return np.array([*places, -1], dtype=np.int64)[levels.codes]
+
+    def labelled_rows(self, truth: NDArray[Any], source: str) -> NDArray[np.int64]:
+        """The rows of `read`'s result that have any target."""
+        rows = np.flatnonzero(truth >= 0 if self.classes else ~np.isnan(truth).all(axis=1))
+        if len(rows) == 0:
+            raise DataError(f"{source}: no row has a value for {listed(self.names)}.")
+        return rows
+
+    def standardise(self, truth: NDArray[Any]) -> NDArray[Any]:
+        if self.kind != "regression":
+            return truth
+        centred: Floats = truth - self.mean
+        centred /= self.scale
+        return centred.astype(np.float32)
+
+    def _unknown(self, text: str) -> str:
+        by_text = {str(label).casefold(): str(label) for label in self.classes}
+        nearest = difflib.get_close_matches(text.casefold(), by_text, n=1)
+        example = f': {{"{text}": "{by_text[nearest[0]]}"}}' if nearest else ""
+        return (
+            f"is an unknown label; training had {listed(self.classes)}. If it is another spelling "
+            f"of one, rename it with data.labels{example}."
+        )
+
+
+def find_target(
+    columns: Sequence[Cells], kind: str, labels: Mapping[str, str], from_text: bool
+) -> tuple[Target, list[str]]:
+    """The kind and classes of these target columns, and notes on any judgement made.
+
+    `from_text` says that the source has no types, so that "1" stands for the integer.
+    """
+    names = [cells.name for cells in columns]
+    cells = columns[0]
+    notes: list[str] = []
+    if len(columns) > 1 and kind not in ("auto", "regression"):
+        raise DataError(f"Several targets must all be numbers, so data.kind cannot be {kind}.")
+    if kind == "auto" and len(columns) == 1 and not labels:
+        kind, notes = _judge(cells)
+    if kind == "regression" or len(columns) > 1:
+        if labels:
+            raise DataError("data.labels renames classes, but this is a regression.")
+        return Target(names, "regression"), notes
+
+    renaming = {key_of(old): new for old, new in labels.items()}
+    untyped = from_text or bool(labels) or not pa.types.is_string(cells.values.type)
+    written = [renaming.get(key_of(text), text) for text in cells.levels().spellings]
+    classes = _classes(written, untyped)
+    if len(classes) < 2:
+        holds = f"only one class, {classes[0]!r}" if classes else "no values"
+        raise DataError(f"{cells.source}: the target {cells.name!r} has {holds}; it needs two.")
+    if kind == "binary" and len(classes) > 2:
+        raise DataError(
+            f"data.kind is binary, but {cells.name!r} has {len(classes):,} classes: "
+            f"{listed(classes)}. Merge them with data.labels, or set data.kind to multiclass."
+        )
+    loose = [str(label).casefold().rstrip(".") for label in classes]
+    if len(set(loose)) < len(loose) or set(loose) & set(GAP_WORDS):
+        notes.append(
+            f"Each of {listed(classes)} is a class of its own. data.labels merges spellings, and "
+            "data.missing marks gaps."
+        )
+    binary = len(classes) == 2 and kind != "multiclass"
+    return Target(names, "binary" if binary else "multiclass", classes, renaming), notes
+
+
+def fit_scale(target: Target, truth: Floats) -> Target:
+    """The regression target, standardised on these training values."""
+    means, scales = [], []
+    for name, values in zip(target.names, truth.T, strict=True):
+        values = values[~np.isnan(values)]
+        if len(values) == 0:
+            raise DataError(f"The target {name!r} has no value in any training row.")
+        means.append(float(values.mean()))
+        scales.append(float(values.std()) if values.min() < values.max() else 1.0)
+        if not np.isfinite(scales[-1]):
+            raise DataError(f"The target {name!r} is too large to standardise. Rescale it.")
+    return Target(target.names, target.kind, mean=means, scale=scales)
+
+
+def _judge(cells: Cells) -> tuple[str, list[str]]:
+    """Whether the column calls for "regression" or holds "classes", and why if in doubt."""
+    values, words = cells.parsed
+    if words.any():
+        role = infer_role(cells).role
+        if role == "number":
+            cells.numbers()  # raises, naming the stray cell
+        if role in ("text", "id", "date") and len(cells.levels().keys) > _FEW_CLASSES:
+            raise DataError(
+                f"{cells.source}: the target {cells.name!r} holds neither numbers nor a few "
+                "classes. Check data.target or, if they are classes, set data.kind to multiclass."
+            )
+        return "classes", []
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    if len(distinct) <= 2:
+        return "classes", []
+    if len(distinct) > _MANY_CLASSES or (distinct != np.rint(distinct)).any():
+        return "regression", []
+    # Labels of many classes run from 0 or 1 and are used about equally; counts tail off.
+    numbered = distinct[0] in (0, 1) and np.ptp(distinct) + 1 == len(distinct)
+    even = numbered and 3 * counts.min() >= counts.max()
+    said = f"The target {cells.name!r} has {len(distinct)} distinct whole numbers, taken as"
+    if counts.mean() >= 3 and (len(distinct) <= _FEW_CLASSES or even):
+        return "classes", [f"{said} classes. If they are amounts, set data.kind to regression."]
+    return "regression", [f"{said} amounts. If they are classes, set data.kind to multiclass."]
+
+
+def _classes(written: list[str], untyped: bool) -> list[Label]:
+    """The sorted labels: truth values or numbers if all are, and else text as it was written."""
+    spellings = {key_of(text): text for text in reversed(written)}
+    keys = [key for key in spellings if key.lower() not in GAP_WORDS]
+    padded = any(re.match(r"0[0-9]", text) for text in written)  # "007" is a code
+    if untyped and keys and not padded:
+        if set(keys) == {"true", "false"}:
+            return [False, True]
+        if all(re.fullmatch(r"-?[0-9]+", key) for key in keys):
+            return [*sorted(map(int, keys))]
+        if all(re.fullmatch(NUMBER, key) for key in keys):
+            return [*sorted(map(float, keys))]
+    return [*sorted(spellings.values())]
