@@ -1,0 +1,200 @@
+"""Sections with a `type`: a built-in name, a reference to code, or a live object."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any, ClassVar, Self
+
+from pydantic import (
+    ConfigDict,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from stoker.config.problems import unknown
+from stoker.config.references import Reference, is_reference, parse_reference
+from stoker.config.section import Problem, Section, problems_of, refusal
+from stoker.config.values import is_placeholder, locate
+from stoker.errors import ConfigError
+
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+class NoOptions(Section):
+    """The options of a built-in that has none."""
+
+
+class Component(Section):
+    """Every key but `type` (and a subclass's own) is an argument."""
+
+    model_config = ConfigDict(extra="allow")
+    noun: ClassVar[str] = "type"
+    built_in: ClassVar[Mapping[str, "type[Section]"]] = NOTHING
+    """The options of each built-in name."""
+
+    type: Any
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        return {"type": shorthand}
+
+    @classmethod
+    def check_built_in(cls, name: str, given: dict[str, Any]) -> dict[str, Any]:
+        """A built-in's arguments, validated and with their defaults."""
+        if name not in cls.built_in:
+            hint = "Your own is written file.py:Name."
+            raise refusal([(("type",), f"{unknown(cls.noun, name, cls.built_in)} {hint}")])
+        return dict(cls.built_in[name].model_validate(given))
+
+    @field_validator("type")
+    @classmethod
+    def _read_type(cls, value: Any, info: ValidationInfo) -> Any:
+        if is_reference(value):
+            return parse_reference(value, info)
+        if value is None or isinstance(value, bool | int | float | list | dict):
+            raise ValueError(f"expected a name or file.py:Name, not {value!r}")
+        return value.lower() if _is_name(value) else value
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_arguments(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        if isinstance(given, cls):
+            return given
+        given = given if isinstance(given, dict) else cls.expand(given)
+        own = {key: value for key, value in given.items() if key in cls.model_fields}
+        arguments = {key: value for key, value in given.items() if key not in own}
+        problems: list[Problem] = []
+        try:
+            if _is_name(own.get("type")):
+                arguments = cls.check_built_in(own["type"].lower(), arguments)
+            else:
+                arguments = _with_paths(arguments)
+        except ValidationError as error:
+            problems += problems_of(error)
+        try:
+            component = handler(own | arguments)
+        except ValidationError as error:
+            problems += problems_of(error)
+        if problems:
+            raise refusal(problems)
+        return component
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @property
+    def is_built_in(self) -> bool:
+        return _is_name(self.type)
+
+    def target(self, built_in: Mapping[str, Any] = NOTHING) -> Any:
+        """What `type` names."""
+        if is_placeholder(self.type):
+            raise ConfigError(
+                f"this run's {self.noun} was the live object {self.type}, which a folder cannot "
+                f"hold. Pass it again from Python, as in stoker.load(directory, model=...)."
+            )
+        if isinstance(self.type, Reference):
+            return self.type.load()
+        return built_in[self.type] if self.is_built_in else self.type
+
+    def build(
+        self, built_in: Mapping[str, Any] = NOTHING, facts: Mapping[str, Any] = NOTHING
+    ) -> Any:
+        """Calls a class or function with the arguments. Any other object is already built."""
+        target = self.target(built_in)
+        if inspect.isclass(target) or is_function(target):
+            return self.call(target, self.arguments, facts)
+        if self.arguments:
+            names = ", ".join(self.arguments)
+            raise ConfigError(f"the {self.noun} is already built, so it cannot take {names}")
+        return target
+
+    def bind(self, facts: Mapping[str, Any] = NOTHING) -> Any:
+        """Like `build`, where a function is itself the thing wanted, as a loss is."""
+        target = self.target()
+        if not is_function(target):
+            return self.build(facts=facts)
+        self._check_names(target, self.arguments)
+        return partial(target, **self.arguments) if self.arguments else target
+
+    def call(
+        self,
+        target: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        facts: Mapping[str, Any],
+        *positional: Any,
+    ) -> Any:
+        """Facts fill the omitted arguments of the same name."""
+        self._check_names(target, arguments)
+        signature = inspect.signature(target)
+        taken = set(list(signature.parameters)[: len(positional)])
+        taken |= set(target.keywords) if isinstance(target, partial) else set()
+        filled = {
+            name: facts[name] for name in signature.parameters.keys() - taken if name in facts
+        }
+        try:
+            signature.bind(*positional, **{**filled, **arguments})
+        except TypeError as error:
+            offer = f" The data gives: {', '.join(facts)}." if facts else ""
+            raise ConfigError(f"{self.noun} {_title(target)}: {error}.{offer}") from None
+        return target(*positional, **{**filled, **arguments})
+
+    def _check_names(self, target: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+        if not arguments:
+            return
+        parameters = inspect.signature(target).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return
+        if wrong := [unknown("argument", key, parameters) for key in arguments.keys() - parameters]:
+            raise ConfigError(f"{self.noun} {_title(target)}: {' '.join(sorted(wrong))}")
+
+
+def is_function(target: Any) -> bool:
+    return inspect.isroutine(target) or isinstance(target, partial)
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in a written config, with its dotted key."""
+    if type(value) in (dict, list) and value:
+        for name, item in value.items() if type(value) is dict else enumerate(value):
+            yield from leaves(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and not is_reference(value) and not is_placeholder(value)
+
+
+def _title(target: Any) -> str:
+    return str(getattr(target, "__name__", target))
+
+
+def _with_paths(value: Any) -> Any:
+    """Arguments such as `data/train.npy`, where that exists, as absolute paths."""
+    if type(value) is dict:
+        return {key: _with_paths(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_with_paths(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    # A bare word stays a word: `split: train` must not change because a folder has that name.
+    if value.strip("./") and ("." in value or "/" in value) and _exists(value):
+        return PathArgument(locate(value))
+    return str(value)
+
+
+def _exists(text: str) -> bool:
+    try:
+        return locate(text).exists()
+    except (OSError, RuntimeError, ValueError):
+        return False
+
+
+class PathArgument(str):
+    """An argument that names a file or folder, whose content counts towards a run's identity."""

@@ -1,0 +1,170 @@
+"""Joins files, overrides and templates into one document: `extends`, `same_as` and `ref`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stoker.config.document import DEEPEST, Node, Origin, from_python, read_file, read_value
+from stoker.config.problems import unknown
+
+ConfigSource = str | Path | Mapping[str, Any]
+Overrides = Mapping[str, Any] | Sequence[str]
+
+_COMPONENTS = ("task", "model", "loss", "optimizer", "schedule")
+_RIVALS = {"epochs": "steps", "steps": "epochs", "optimizers": "optimizer"}
+
+
+def compose(source: ConfigSource, overrides: Overrides = ()) -> Node:
+    """The document that a file or a dict stands for. Templates see the overrides."""
+    here = Origin("", Path.cwd())
+    files = _Files()
+    if isinstance(source, Mapping):
+        document = files.extend(from_python(source, here), ())
+    else:
+        document = files.read(Path(source), here, ())
+    document = layer(document, read_overrides(overrides))
+    return _Templates(document).fill(document).without("ref")
+
+
+def read_overrides(overrides: Overrides) -> Node:
+    """`["optimizer.lr=1e-3"]` or `{"optimizer.lr": 1e-3}`, as a document."""
+    here = Origin("", Path.cwd())
+    if isinstance(overrides, Mapping):
+        values = [(key, from_python(value, here)) for key, value in overrides.items()]
+    else:
+        values = [_read_override(text) for text in overrides]
+    document = Node({}, here)
+    for dotted, node in values:
+        for key in reversed(dotted.split(".")):
+            node = Node({key: node}, node.origin)
+        document = merge(document, _spell_out(node))
+    return document
+
+
+def _read_override(text: str) -> tuple[str, Node]:
+    origin = Origin(f"override {text!r}", Path.cwd())
+    dotted, equals, value = text.partition("=")
+    if not (dotted and equals):
+        raise origin.error("write it as key=value, such as optimizer.lr=1e-3")
+    return dotted.strip(), read_value(value, origin)
+
+
+def layer(base: Node, over: Node) -> Node:
+    """One whole config on top of another. Setting `steps` drops the base's `epochs`, and so on."""
+    beaten = [rival for key, rival in _RIVALS.items() if _is_set(over, key)]
+    merged = merge(_spell_out(base.without(*beaten)), _spell_out(over))
+    return Node(merged.value, over.origin if over.origin.label else base.origin)
+
+
+def merge(base: Node, over: Node) -> Node:
+    """Mappings merge, lists replace, and a new `type` replaces its section."""
+    if base.is_list and over.is_mapping and over.value and all(map(base.child, over.value)):
+        items = list(base.value)  # an override such as `model.hidden.0=64`
+        for index, item in over.value.items():
+            items[int(index)] = merge(items[int(index)], item)
+        return Node(items, over.origin)
+    if not (base.is_mapping and over.is_mapping) or _changes_type(base, over):
+        return over
+    keys = dict(base.value)
+    for key, item in over.value.items():
+        keys[key] = merge(keys[key], item) if key in keys else item
+    return Node(keys, over.origin)
+
+
+def _changes_type(base: Node, over: Node) -> bool:
+    old, new = base.child("type"), over.child("type")
+    return bool(old and new and str(old.value).lower() != str(new.value).lower())
+
+
+def _is_set(document: Node, key: str) -> bool:
+    node = document.child(key)
+    return node is not None and node.value is not None
+
+
+def _spell_out(document: Node) -> Node:
+    """`model: mlp` as `model: {type: mlp}`, so that `model.dropout=0.1` adds to it."""
+    keys = dict(document.value)
+    for key in _COMPONENTS:
+        if _is_set(document, key) and not keys[key].is_mapping:
+            keys[key] = Node({"type": keys[key]}, keys[key].origin)
+    return Node(keys, document.origin)
+
+
+class _Files:
+    """Follows `extends`, reading each file once."""
+
+    def __init__(self) -> None:
+        self._read: dict[Path, Node] = {}
+
+    def read(self, path: Path, named_at: Origin, chain: tuple[Path, ...]) -> Node:
+        real = path.resolve()
+        if real in chain:
+            cycle = " -> ".join(file.name for file in (*chain[chain.index(real) :], real))
+            raise named_at.error(f"`extends` forms a cycle: {cycle}")
+        if len(chain) > DEEPEST:
+            raise named_at.error(f"`extends` goes more than {DEEPEST} files deep")
+        if real not in self._read:
+            self._read[real] = self.extend(read_file(path, named_at), (*chain, real))
+        return self._read[real]
+
+    def extend(self, document: Node, chain: tuple[Path, ...]) -> Node:
+        parents = document.child("extends")
+        if parents is None:
+            return document
+        base = Node({}, document.origin)
+        for parent in parents.value if parents.is_list else [parents]:
+            if not isinstance(parent.value, str):
+                raise parent.origin.error("`extends` takes a file name, or a list of them")
+            path = parent.origin.folder / Path(parent.value).expanduser()
+            base = layer(base, self.read(path, parent.origin, chain))
+        return layer(base, document.without("extends"))
+
+
+class _Templates:
+    """Follows `same_as`, in whatever order the sections were written."""
+
+    def __init__(self, document: Node) -> None:
+        self._document = document
+        self._filled: dict[Node, Node] = {}
+        self._following: list[Node] = []
+
+    def fill(self, node: Node) -> Node:
+        if node not in self._filled:
+            self._filled[node] = self._fill(node)
+        return self._filled[node]
+
+    def _fill(self, node: Node) -> Node:
+        if node.is_list:
+            return Node([self.fill(item) for item in node.value], node.origin)
+        if not node.is_mapping:
+            return node
+        keys = {key: self.fill(item) for key, item in node.value.items()}
+        return self._inherit(Node(keys, node.origin))
+
+    def _inherit(self, section: Node) -> Node:
+        link = section.child("same_as")
+        if link is None:
+            return section
+        template, own = self._follow(link), section.without("same_as")
+        if own.value and not template.is_mapping:
+            raise link.origin.error(f"{link.value!r} is not a section, so it has no keys to give")
+        return merge(template, own) if own.value else template
+
+    def _follow(self, link: Node) -> Node:
+        if not isinstance(link.value, str):
+            raise link.origin.error("`same_as` takes a dotted path, such as ref.small_model")
+        if link in self._following or len(self._following) > DEEPEST:
+            cycle = " -> ".join(step.value for step in (*self._following, link))
+            raise link.origin.error(f"`same_as` forms a cycle, or too long a chain: {cycle}")
+        self._following.append(link)
+        node = self._document
+        for key in link.value.split("."):
+            section = node if node is self._document else self._inherit(node)
+            child = section.child(key)
+            if child is None:
+                known = section.value if section.is_mapping else ()
+                raise link.origin.error(f"same_as {link.value}: {unknown('key', key, known)}")
+            node = child
+        template = self.fill(node)
+        self._following.pop()
+        return template

@@ -1,0 +1,180 @@
+"""The `optimizer`, `optimizers` and `schedule` sections."""
+
+import ast
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from stoker.config.components import Component
+from stoker.config.durations import Period, Span, parse_duration
+from stoker.config.problems import unknown
+from stoker.config.section import Problem, Section, refusal, unknown_keys
+from stoker.config.values import Names, Positive, Share, listed
+
+Floor = Annotated[float, Field(ge=0, le=1)]
+
+
+class Group(Section):
+    """Other arguments for the parameters that match. The first matching group wins."""
+
+    model_config = ConfigDict(extra="allow")
+    params: Names
+
+
+class OptimizerSpec(Component):
+    noun: ClassVar[str] = "optimizer"
+    groups: Annotated[list[Group], BeforeValidator(listed)] = Field(default=[])
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        name, groups = str(given.get("type")).lower(), listed(given.get("groups")) or []
+        for index, group in enumerate(groups if name in torch_optimizers() else ()):
+            if isinstance(group, dict):
+                arguments = {key: value for key, value in group.items() if key != "params"}
+                for location, text in _argument_problems(name, arguments):
+                    yield ("groups", index, *location), text
+
+    @classmethod
+    def check_built_in(cls, name: str, given: dict[str, Any]) -> dict[str, Any]:
+        if name not in torch_optimizers():
+            raise refusal([(("type",), unknown("optimizer", name, torch_optimizers()))])
+        if problems := _argument_problems(name, given, tuple(cls.model_fields)):
+            raise refusal(problems)
+        return given
+
+
+class PhaseSpec(OptimizerSpec):
+    """One of several optimisers."""
+
+    params: Names
+    """Patterns for the parameters that it updates."""
+
+
+class ConstantSchedule(Section):
+    pass
+
+
+class StepSchedule(Section):
+    every: Period | None = None
+    at: Annotated[list[Period], BeforeValidator(listed)] = Field(default=[])
+    """The points at which the rate drops, in place of `every`."""
+    factor: Positive = 0.1
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        if bool(given.get("every")) == bool(given.get("at")):
+            yield (), "a step schedule takes `every: 10 epochs` or `at: [50%, 75%]`"
+
+
+class CosineSchedule(Section):
+    floor: Floor = 0.0
+    """The final rate, as a share of the optimiser's."""
+
+
+class OneCycleSchedule(Section):
+    start: Floor = 0.04
+    """The first rate, as a share of the optimiser's, which is the peak."""
+    floor: Floor = 4e-6
+
+
+class PlateauSchedule(Section):
+    patience: Period = parse_duration("3 epochs")
+    factor: Share = 0.1
+    floor: Floor = 0.0
+    min_delta: Annotated[float, Field(ge=0)] = 0.0
+    relative: bool = False
+
+
+class ScheduleSpec(Component):
+    noun: ClassVar[str] = "schedule"
+    built_in: ClassVar[Mapping[str, type[Section]]] = {
+        "constant": ConstantSchedule,
+        "step": StepSchedule,
+        "cosine": CosineSchedule,
+        "onecycle": OneCycleSchedule,
+        "plateau": PlateauSchedule,
+    }
+    warmup: Span | None = None
+    """A linear rise to the full rate. For `onecycle` it is the rising part, by default 30%."""
+
+    @classmethod
+    def check_built_in(cls, name: str, given: dict[str, Any]) -> dict[str, Any]:
+        if name in cls.built_in:
+            known = [*cls.built_in[name].model_fields, "warmup"]
+            if problems := unknown_keys(given, known):
+                raise refusal(problems)
+        return super().check_built_in(name, given)
+
+
+@cache
+def torch_optimizers() -> Mapping[str, tuple[str, Path]]:
+    """Each class of torch.optim, with its file, by lower-case name.
+
+    They are read from torch's source: importing it would take `stoker check` over a second.
+    """
+    spec = find_spec("torch")
+    assert spec is not None and spec.origin is not None
+    package = Path(spec.origin).parent / "optim"
+    return {
+        alias.name.lower(): (alias.name, package / f"{statement.module.rpartition('.')[2]}.py")
+        for statement in ast.parse((package / "__init__.py").read_bytes()).body
+        if isinstance(statement, ast.ImportFrom) and statement.module
+        for alias in statement.names
+        if alias.name[0].isupper() and alias.name != "Optimizer"
+    }
+
+
+@cache
+def optimizer_defaults(name: str) -> Mapping[str, Any]:
+    """The arguments of a torch optimiser, with their defaults (None where not a literal)."""
+    title, file = torch_optimizers()[name]
+    definition = _find(ast.parse(file.read_bytes()), ast.ClassDef, title)
+    signature = _find(definition, ast.FunctionDef, "__init__").args
+    optional = signature.args[len(signature.args) - len(signature.defaults) :]
+    pairs = zip(
+        [*optional, *signature.kwonlyargs],
+        [*signature.defaults, *signature.kw_defaults],
+        strict=True,
+    )
+    return {argument.arg: _literal(default) for argument, default in pairs}
+
+
+def _find(parent: Any, kind: type[ast.stmt], name: str) -> Any:
+    return next(
+        node for node in parent.body if isinstance(node, kind) and vars(node)["name"] == name
+    )
+
+
+def _literal(node: Any) -> Any:
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        return None
+
+
+def _argument_problems(
+    name: str, given: Mapping[str, Any], other_keys: tuple[str, ...] = ()
+) -> list[Problem]:
+    defaults = optimizer_defaults(name)
+    problems = unknown_keys(given, [*defaults, *other_keys])
+    for key in given.keys() & defaults.keys():
+        value, default = given[key], defaults[key]
+        if isinstance(default, bool) and not isinstance(value, bool):
+            problems.append(((key,), f"expected true or false, not {value!r}"))
+        elif _is_amount(default) and not _is_amount(value):
+            problems.append(((key,), f"expected a number, 0 or above, not {value!r}"))
+        elif key == "betas" and not _are_betas(value):
+            problems.append(((key,), f"expected two numbers from 0 to below 1, not {value!r}"))
+    return problems
+
+
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < float("inf")
+
+
+def _are_betas(value: Any) -> bool:
+    return type(value) is list and len(value) == 2 and all(_is_amount(b) and b < 1 for b in value)

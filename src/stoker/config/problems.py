@@ -1,0 +1,22 @@
+"""Wording for mistakes in a config."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_MOST_LISTED = 16
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """The nearest valid name, or else all of them, as a sentence."""
+    by_lower_case = {choice.lower(): choice for choice in known}
+    if nearest := get_close_matches(str(name).lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    if not by_lower_case:
+        return "There are none to choose from."
+    choices = sorted(by_lower_case.values())
+    more = ", …" if len(choices) > _MOST_LISTED else ""
+    return f"Choose from: {', '.join(choices[:_MOST_LISTED])}{more}."
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    return f"unknown {what} {name!r}. {suggestion(name, known)}"

@@ -1,0 +1,119 @@
+"""The base of every part of the schema: strict, frozen, and reporting all mistakes at once."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Final, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
+
+from stoker.config.problems import unknown
+
+Location = tuple[str | int, ...]
+Problem = tuple[Location, str]
+
+INCIDENTAL: Final = "incidental"
+"""Marks a field, through `Annotated`, as not deciding the result."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+        defer_build=True,  # `stoker check` builds only the sections that it meets
+    )
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        """The mapping that a bare value, such as `valid: 0.1`, stands for."""
+        return shorthand
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        """Mistakes that span several keys, judged on the values as they were written."""
+        return iter(())
+
+    def written(self, *, deciding_only: bool = False) -> Any:
+        """This section as a user would write it. Paths and live objects stay as they are."""
+        fields = type(self).model_fields
+        return {
+            name: written(value, deciding_only=deciding_only)
+            for name, value in self
+            if not (deciding_only and name in fields and INCIDENTAL in fields[name].metadata)
+        }
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _gather_problems(
+        cls, given: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo
+    ) -> Self:
+        if isinstance(given, cls):
+            return given
+        if not isinstance(given, dict):
+            given = cls.expand(given)
+        if not isinstance(given, dict):
+            keys = ", ".join(list(cls.model_fields)[:6])
+            raise ValueError(f"expected a mapping with keys such as {keys}, not {given!r}")
+        problems = list(cls.conflicts(given))
+        if cls.model_config.get("extra") != "allow":
+            problems += unknown_keys(given, cls.model_fields)
+        try:
+            section = handler(given)
+        except ValidationError as error:
+            problems += problems_of(error)
+        if problems:
+            raise refusal(problems)
+        return section
+
+
+def written(value: Any, *, deciding_only: bool = False) -> Any:
+    if isinstance(value, Section):
+        return value.written(deciding_only=deciding_only)
+    if type(value) is dict:
+        return {key: written(item, deciding_only=deciding_only) for key, item in value.items()}
+    if type(value) is list:
+        return [written(item, deciding_only=deciding_only) for item in value]
+    return value
+
+
+def unknown_keys(given: Iterable[str], known: Iterable[str]) -> list[Problem]:
+    names = list(known)
+    return [((key,), unknown("key", key, names)) for key in given if key not in names]
+
+
+def refusal(problems: Iterable[Problem]) -> ValidationError:
+    """An error that pydantic files under the location of the validator that raises it."""
+    details = [
+        InitErrorDetails(
+            type=PydanticCustomError("stoker", "{text}", {"text": text}), loc=location, input=None
+        )
+        for location, text in problems
+    ]
+    return ValidationError.from_exception_data("config", details)
+
+
+def problems_of(error: ValidationError) -> list[Problem]:
+    return [(details["loc"], _explain(details)) for details in error.errors(include_url=False)]
+
+
+def _explain(details: ErrorDetails) -> str:
+    match details["type"]:
+        case "stoker":
+            return details["msg"]
+        case "value_error":
+            return str(details["ctx"]["error"])
+        case "missing":
+            return "this key is required"
+        case "literal_error" if isinstance(details["input"], str):
+            choices = re.findall(r"'(.*?)'", details["ctx"]["expected"])
+            return unknown("value", details["input"], choices)
+    return f"{details['msg'].replace('Input should', 'should')}, not {details['input']!r}"

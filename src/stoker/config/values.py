@@ -1,0 +1,93 @@
+"""Small value types that the schema's sections share."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+
+from stoker.config.document import Text
+from stoker.config.problems import suggestion
+
+
+def expecting(description: str) -> WrapValidator:
+    """One message for a union, in place of one for each of its members."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"expected {description}, not {value!r}") from None
+
+    return WrapValidator(validate)
+
+
+def listed(value: Any) -> Any:
+    """One item stands for a list of one."""
+    return value if value is None or isinstance(value, list) else [value]
+
+
+def is_saved(info: ValidationInfo) -> bool:
+    """A run folder's own config may name files that are not on this machine."""
+    return bool(info.context and info.context.get("saved"))
+
+
+def is_placeholder(value: Any) -> bool:
+    """A saved config shows a live object, which it cannot hold, as `<its name>`."""
+    return isinstance(value, str) and value.startswith("<") and value.endswith(">")
+
+
+def folder_of(text: str) -> Path:
+    return text.folder if isinstance(text, Text) else Path.cwd()
+
+
+def locate(text: str) -> Path:
+    """A path as an absolute one, starting from the file that names it."""
+    return Path(os.path.normpath(folder_of(text) / Path(text).expanduser()))
+
+
+def existing(text: str, info: ValidationInfo) -> Path:
+    path = locate(text)
+    if is_saved(info) or path.exists():
+        return path
+    suffix = path.suffix or "*"
+    neighbours = [file.name for file in path.parent.glob(f"*{suffix}")]
+    raise ValueError(
+        f"{path} does not exist. {suggestion(path.name, neighbours) * bool(neighbours)}"
+    )
+
+
+def _source(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, str):
+        return value if is_placeholder(value) else existing(value, info)
+    if value is None or isinstance(value, bool | int | float | list):
+        raise ValueError(f"expected the path of a file or folder, not {value!r}")
+    return value
+
+
+def _name(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | str) else value
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+CountOrAuto = Annotated[Count | Auto, expecting("a whole number above 0, or auto")]
+Switch = Annotated[bool | Auto, expecting("true, false or auto")]
+
+Name = Annotated[str, BeforeValidator(_name)]
+"""A column or a label, which YAML may have read as a number."""
+Names = Annotated[list[Name], BeforeValidator(listed)]
+Source = Annotated[Any, PlainValidator(_source)]
+"""An absolute `Path` or, from Python, the data itself."""

@@ -1,0 +1,59 @@
+"""The config of the tabular task. No torch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from stoker.config.schema import ExperimentConfig, ModelSpec
+from stoker.config.section import Problem, Section
+from stoker.config.splits import Split
+from stoker.config.values import Count, Name, Names, Source, expecting, listed
+
+Activation = Literal["relu", "gelu", "silu", "tanh", "elu", "selu", "mish", "leaky_relu"]
+
+
+class TabularData(Section):
+    train: Source
+    valid: Split | None = Field(default_factory=lambda: Split(share=0.1))
+    test: Split | None = None
+    """Scored once, with the chosen weights."""
+    split_seed: int = 0
+    """Decides the splits, so that runs with different seeds can be paired."""
+    target: Annotated[Names, Field(min_length=1)]
+    kind: Literal["auto", "regression", "binary", "multiclass"] = "auto"
+    features: Names | None = None
+    """The only columns to learn from; by default all that are of use."""
+    drop: Names = Field([])
+    id: Name | None = None
+    """A column that is copied to the predictions, and not learned from."""
+    types: dict[str, Literal["number", "category", "date", "formula"]] = Field({})
+    header: Annotated[bool | list[Name], expecting("true, false or a list of names")] = True
+    """false numbers the columns from 0. A list names them, for a file without a header."""
+    missing: Names = Field([])
+    """Further texts that mean a gap."""
+    labels: dict[str, Name] = Field({})
+    """A renaming of class labels."""
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        targets = set(map(str, listed(given.get("target")) or ()))
+        for key in ("features", "drop", "id"):
+            if both := targets & set(map(str, listed(given.get(key)) or ())):
+                yield (key,), f"{min(both)!r} is the target, so it cannot be in `{key}` too"
+
+
+class MLPOptions(Section):
+    hidden: Annotated[list[Count], BeforeValidator(listed)] = Field([256, 256])
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    batch_norm: bool = False
+    activation: Activation = "relu"
+
+
+class TabularModel(ModelSpec):
+    built_in: ClassVar[Mapping[str, type[Section]]] = {"mlp": MLPOptions}
+
+
+class TabularConfig(ExperimentConfig):
+    data: TabularData
+    model: TabularModel
