@@ -152,3 +152,18 @@ def test_splits_on_columns(frame):
 def test_settings_that_do_not_fit_the_table(frame, settings, message):
     with pytest.raises(DataError, match=message):
         prepared(frame, **settings)
+
+
+def test_a_row_of_totals_is_pointed_out(frame):
+    frame.loc[119, "price"] = frame["price"][:119].sum()
+    assert any("total" in note for note in prepared(frame).notes)
+
+
+def test_a_large_table_is_fitted_on_a_sample_but_checked_throughout(frame, monkeypatch):
+    monkeypatch.setattr("stoker.tasks.tabular.prepare._SAMPLE_ROWS", (50, 50))
+    assert len(prepared(frame, valid=None).splits["train"]) == len(frame)
+    for row in (1, 2, 3):
+        spoiled = frame.astype({"size": object})
+        spoiled.loc[row, "size"] = "large"
+        with pytest.raises(DataError, match=f"row {row + 1}, column 'size'"):
+            prepared(spoiled, valid=None)

@@ -88,6 +88,7 @@ def test_tables_in_memory():
     for source in (columns, rows, pd.DataFrame(columns), pl.DataFrame(columns), *frames):
         assert cells(source) == columns
     assert cells({"a": [1, "x"]}) == {"a": ["1", "x"]}
+    assert cells({"a": pd.cut([1], [0, 2])}) == {"a": ["(0, 2]"]}
     assert cells({"a": 1, "b": "x"}) == {"a": [1], "b": ["x"]}
 
 

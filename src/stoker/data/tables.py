@@ -9,7 +9,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +58,12 @@ class Table(ABC):
         if absent := [name for name in found if name not in bound]:
             spare = [name for name in self.names if name not in claims]
             nearest = difflib.get_close_matches(absent[0], spare, n=1)
+            titled = len(self.names) == 1 or self.names[-1].startswith("Unnamed: ")
             raise DataError(
                 f"{self.title} has no column {listed(absent)}. "
                 + (f"Did you mean {nearest[0]!r}? " if nearest else "")
                 + f"Its columns are {listed(self.names)}."
+                + (" Remove any title or comment above the header." if titled else "")
             )
         return [bound[name] for name in names]
 
@@ -294,13 +296,13 @@ def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 
 def _to_arrow(column: Any) -> pa.ChunkedArray:
-    try:
-        array = (
-            column.to_arrow() if hasattr(column, "to_arrow") else pa.array(column, from_pandas=True)
-        )
-    except (pa.ArrowException, OverflowError):  # mixed types are read as a file would hold them
-        array = pa.array([None if cell is None else str(cell) for cell in column], pa.string())
-    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+    with suppress(pa.ArrowException, OverflowError):
+        polars = hasattr(column, "to_arrow")
+        array = column.to_arrow() if polars else pa.array(column, from_pandas=True)
+        if not isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType):
+            return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+    # Mixed types, intervals and periods are read as a CSV file would hold them.
+    return pa.chunked_array([[None if cell is None else str(cell) for cell in column]], pa.string())
 
 
 def _loosely(name: str) -> str:

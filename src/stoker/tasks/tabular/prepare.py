@@ -46,11 +46,7 @@ class PreparedTables:
 def prepare(spec: TabularData) -> PreparedTables:
     """Read, split and encode the tables. A large one is read three times rather than held."""
     table = open_table(spec.train, spec.header)
-    if spec.header is True and looks_headerless(table) and not all(map(table.find, spec.target)):
-        raise DataError(
-            f"{table.title} has no column {listed(spec.target)}, and its first row looks like "
-            "data. Set data.header to false, to call the columns 0, 1, …, or to a list of names."
-        )
+    _check_header(spec, table)
     roles = _declared_roles(spec, table)
     target, truth, notes = _read_target(spec, table)
     selections = _split(spec, table, target, truth, notes)
@@ -59,8 +55,7 @@ def prepare(spec: TabularData) -> PreparedTables:
     quantities, categories = _fit_inputs(spec, table, selections["train"], roles, notes)
     pa.default_memory_pool().release_unused()
 
-    headerless = isinstance(table, TextTable) and spec.header is not True
-    header = table.names if headerless else None
+    header = None if spec.header is True else table.names
     encoder = Encoder(quantities, categories, target, spec.id, list(spec.missing), header)
     splits = encoder.encode_rows(table, selections, truth)
     del truth
@@ -83,6 +78,16 @@ def _held_out(spec: TabularData) -> dict[str, Split]:
     return {name: s for name, s in (("valid", spec.valid), ("test", spec.test)) if s is not None}
 
 
+def _check_header(spec: TabularData, table: Table) -> None:
+    if spec.header is True and not all(map(table.find, spec.target)) and looks_headerless(table):
+        raise DataError(
+            f"{table.title} has no column {listed(spec.target)}, and its first row looks like "
+            "data. Set data.header to false, to call the columns 0, 1, …, or to a list of names."
+        )
+    if not isinstance(spec.header, bool) and not all(map(table.find, spec.header)):
+        raise DataError(f"data.header is for text files. {table.title} names its own columns.")
+
+
 def _declared_roles(spec: TabularData, table: Table) -> dict[str, str]:
     """The roles of the columns that the config keeps from being inputs."""
     roles = dict.fromkeys(table.require(spec.drop), "dropped")
@@ -103,6 +108,9 @@ def _read_target(spec: TabularData, table: Table) -> tuple[Target, NDArray[Any],
     target, notes = find_target(columns, spec.kind, spec.labels, isinstance(table, TextTable))
     truth = target.read(columns)
     del columns
+    amounts = truth[:, 0] if target.kind == "regression" else truth[:0]
+    if len(amounts) > 10 and np.isclose(np.nansum(amounts[:-1]), amounts[-1], 1e-6, 0):
+        notes.append("The last row's target is the sum of the others. If it is a total, remove it.")
     pa.default_memory_pool().release_unused()
     return target, truth, notes
 

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from stoker.data.keys import NUMBER
 from stoker.tasks.tabular.cells import Cells, Levels
 from stoker.tasks.tabular.dates import looks_like_date
 from stoker.tasks.tabular.formulas import look_like_formulas
@@ -36,15 +37,21 @@ def infer_role(cells: Cells) -> Finding:
     """
     if pa.types.is_temporal(cells.values.type):
         return Finding("date" if cells.values.null_count < len(cells) else "empty")
+    named_like_id = _ID_NAME.fullmatch(cells.name) is not None
     values, words = cells.parsed
     numbers = values[~np.isnan(values)]
     if not words.any():
         if len(numbers) == 0:
             return Finding("empty")
-        counter = named_like_id(cells.name) and (numbers == np.rint(numbers)).all()
-        return Finding("id" if counter and len(np.unique(numbers)) == len(cells) > 1 else "number")
+        if not named_like_id or (numbers != np.rint(numbers)).any():
+            return Finding("number")
+        if len(np.unique(numbers)) == len(cells):
+            return Finding("id")
+        return Finding("number", "is named like an identifier, but repeats, and is read as numbers")
 
     levels = cells.levels(gap_words=True)
+    if named_like_id and len(levels.keys) == len(cells):
+        return Finding("id")
     word_count, distinct_words = int(words.sum()), len(np.unique(levels.codes[words]))
     distinct_numbers = len(levels.keys) - distinct_words
     # "1", "2", "3+" is a scale with a word at its end, and not a slip.
@@ -55,23 +62,18 @@ def infer_role(cells: Cells) -> Finding:
     return _infer_text(cells, levels, mostly_numbers=len(numbers) > word_count)
 
 
-def named_like_id(name: str) -> bool:
-    return _ID_NAME.fullmatch(name) is not None
-
-
 def _infer_text(cells: Cells, levels: Levels, mostly_numbers: bool) -> Finding:
     counts, distinct = levels.counts, len(levels.keys)
     texts = levels.spellings[:: -(-distinct // _EXAMINED)]
     if _most([looks_like_date(text) for text in texts]):
         return Finding("date")
-    if _most([_SEPARATED.fullmatch(text) is not None for text in texts]):
+    words = [text for text in texts if not re.fullmatch(NUMBER, text)]
+    if _most([_SEPARATED.fullmatch(word) is not None for word in words]):
         return Finding("number")
     units = [match["unit"] if (match := _WITH_UNIT.fullmatch(text)) else "" for text in texts]
     measured = _most([bool(unit) for unit in units]) and len(set(units) - {""}) == 1
     if measured and distinct > _FEW:
         return Finding("number")
-    if named_like_id(cells.name) and distinct == len(cells):
-        return Finding("id")
     if look_like_formulas(texts):
         return Finding("formula")
     if counts.max() == 1 or (distinct > _FEW and distinct > counts.sum() / 2):

@@ -10,17 +10,8 @@ from stoker.errors import DataError
 from stoker.tasks.tabular.cells import Cells
 from stoker.tasks.tabular.roles import Role, infer_role
 
-_TARGET_NAMES = (
-    "target",
-    "label",
-    "class",
-    "y",
-    "outcome",
-    "survived",
-    "churn",
-    "saleprice",
-    "price",
-)
+# The surest first.
+_TARGET_NAMES = ("target|label", "class|outcome|y", "survived|churn|fraud", ".*(price|_value)")
 
 
 @dataclass(frozen=True)
@@ -48,7 +39,7 @@ def survey(path: Path, header: Header = True) -> Survey:
         for name, values in zip(table.names, block, strict=True)
     }
     candidates = [name for name, role in roles.items() if role in ("number", "category")]
-    telling = [name for word in _TARGET_NAMES for name in candidates if name.lower() == word]
+    telling = [n for names in _TARGET_NAMES for n in candidates if re.fullmatch(names, n.lower())]
     target = telling[0] if telling else (candidates or table.names)[-1]
     identifier = next((name for name, role in roles.items() if role == "id"), None)
     return Survey(roles, target, identifier, isinstance(table, TextTable) and header is not True)

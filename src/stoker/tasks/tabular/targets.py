@@ -121,10 +121,10 @@ def fit_scale(target: Target, truth: Floats) -> Target:
         values = values[~np.isnan(values)]
         if len(values) == 0:
             raise DataError(f"The target {name!r} has no value in any training row.")
+        if max(-values.min(), values.max()) > 1e150:  # its square would overflow
+            raise DataError(f"The target {name!r} is too large to standardise. Rescale it.")
         means.append(float(values.mean()))
         scales.append(float(values.std()) if values.min() < values.max() else 1.0)
-        if not np.isfinite(scales[-1]):
-            raise DataError(f"The target {name!r} is too large to standardise. Rescale it.")
     return Target(target.names, target.kind, mean=means, scale=scales)
 
 
@@ -141,7 +141,10 @@ def _judge(cells: Cells) -> tuple[str, list[str]]:
                 "classes. Check data.target or, if they are classes, set data.kind to multiclass."
             )
         return "classes", []
-    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    values = values[~np.isnan(values)]
+    if len(np.unique(values[:10_000])) > _MANY_CLASSES:  # spares sorting a long column
+        return "regression", []
+    distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) <= 2:
         return "classes", []
     if len(distinct) > _MANY_CLASSES or (distinct != np.rint(distinct)).any():
