@@ -10,7 +10,8 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+
+from stoker.errors import ConfigError
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -49,7 +50,17 @@ class MLP(nn.Sequential):
 
 
 class PeriodicEnsemble(nn.Module):
-    """Several small MLPs with periodic embeddings of the numbers, trained side by side."""
+    """Several small MLPs that see each number through a periodic embedding, and are averaged.
+
+    The members share no weights, and run as one batched product per layer. In training, the rows
+    of a batch are dealt out among them and each row is predicted by one member. So they learn
+    independently under any loss, and a step costs what it would for one network.
+
+    Periodic embeddings are from Gorishniy et al. (2022), "On Embeddings for Numerical Features in
+    Tabular Deep Learning". Learned input gains and rates set by a layer's width follow RealMLP
+    (Holzmüller et al., 2024), and members packed into one module follow TabM (Gorishniy et al.,
+    2025).
+    """
 
     def __init__(
         self,
@@ -59,66 +70,116 @@ class PeriodicEnsemble(nn.Module):
         num_samples: int,
         hidden: Sequence[int] = (128, 128, 128),
         members: int = 4,
-        activation: str = "gelu",
+        dropout: float = 0.0,
+        activation: str = "relu",
     ) -> None:
         super().__init__()
+        if members < 1:
+            raise ConfigError(f"an ensemble needs at least 1 member, not {members}")
         self.members = members
         self.num_numbers = num_numbers
-        self.embed = _PeriodicEmbedding(members, num_numbers, 48, 8, num_samples / 750)
-        widths = [in_features + num_numbers * 8, *hidden]
+        # Large steps find better minima, given rows enough to keep the gradient steady.
+        pace = min(max(math.sqrt(num_samples / 1000), 1.0), 4.0)
+
+        self.gain = _Gain((members, 1, in_features), 3 * pace)
+        self.embed = _PeriodicEmbedding(members, num_numbers, num_samples, pace)
+        widths = [in_features + self.embed.out_features, *hidden]
         layers: list[nn.Module] = []
         for fan_in, fan_out in pairwise(widths):
-            layers += [_Linears(members, fan_in, fan_out), _activation(activation)]
+            layers += [_Linears(members, fan_in, fan_out, pace), _activation(activation)]
+            if dropout:
+                layers.append(nn.Dropout(dropout))
         self.body = nn.Sequential(*layers)
-        self.head = _Linears(members, widths[-1], out_features)
+        self.head = _Linears(members, widths[-1], out_features, pace)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
-            return self._each(x[None]).mean(0)
+            return self._run_members(x).mean(0)
+        # Seats are drawn at random, so that unshuffled or tiny batches still reach every member.
+        # Spare seats take a repeated row, whose output is dropped.
         rows = x.shape[0]
-        dealt = F.pad(x, (0, 0, 0, -rows % self.members)).unflatten(0, (self.members, -1))
-        return self._each(dealt).flatten(0, 1)[:rows]
+        seats = self.members * math.ceil(rows / self.members)
+        row_of_seat = torch.rand(seats, device=x.device).argsort()
+        dealt = x[row_of_seat % rows].unflatten(0, (self.members, -1))
+        return self._run_members(dealt).flatten(0, 1)[row_of_seat.argsort()[:rows]]
 
-    def _each(self, x: Tensor) -> Tensor:
-        embedded = self.embed(x[..., : self.num_numbers])
-        y: Tensor = self.head(self.body(torch.cat([x.expand(self.members, -1, -1), embedded], 2)))
-        return y
+    def _run_members(self, x: Tensor) -> Tensor:
+        """([members,] rows, in_features) -> (members, rows, out_features)"""
+        inputs = torch.cat([self.gain(x), self.embed(x[..., : self.num_numbers])], dim=2)
+        outputs: Tensor = self.head(self.body(inputs))
+        return outputs
 
 
 class _PeriodicEmbedding(nn.Module):
+    """A few learned functions of each number, each a weighted sum of fixed cosine waves.
+
+    An MLP alone is slow to learn the sharp steps that trees find at once; short waves supply them.
+    """
+
     frequency: Tensor
     phase: Tensor
     amplitude: Tensor
 
-    def __init__(self, members: int, columns: int, waves: int, width: int, cutoff: float) -> None:
+    def __init__(self, members: int, columns: int, num_samples: int, pace: float) -> None:
         super().__init__()
-        jitter = 1 + 0.1 * torch.randn(columns, 1, 1, waves)
-        frequency = torch.logspace(0, math.log10(150), waves) * jitter
+        width = min(max(512 // max(columns, 1), 2), 8)  # narrower for wide tables, to stay quick
+        waves = 6 * width
+        self.out_features = columns * width
+
+        # Fine detail takes many rows to tell from noise, and many waves to cover without holes.
+        highest = min(1.25 * math.sqrt(num_samples), 4 * waves)
+        jitter = 1 + 0.1 * torch.randn(columns, 1, waves)
+        frequency = torch.logspace(0, math.log10(highest), waves) * jitter
         self.register_buffer("frequency", frequency)
         self.register_buffer("phase", 2 * math.pi * torch.rand_like(frequency))
-        self.register_buffer("amplitude", 1 / (1 + frequency.mT / cutoff))
-        self.weight = nn.Parameter(0.1 * torch.randn(columns, members, waves, width) / waves**0.5)
-        self.gain = nn.Parameter(torch.zeros(columns, members, 1, 1))
+        # Short waves are fainter, so the smooth shape of a function is learned before its detail.
+        self.register_buffer("amplitude", pace / (1 + 7.5 * frequency / highest))
+
+        spread = 0.1 / (pace * math.sqrt(waves))
+        self.weight = nn.Parameter(spread * torch.randn(members, width, columns, waves))
+        self.gain = _Gain((members, 1, columns, 1), 5 * pace)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.permute(2, 0, 1).contiguous()[..., None]
-        waves = torch.addcmul(self.phase, x, self.frequency).cos()
-        embedded = waves @ (self.weight * self.amplitude * (1 + 5 * self.gain))
-        return embedded.permute(1, 2, 0, 3).flatten(2)
+        """([members,] rows, columns) -> (members, rows, columns * width)"""
+        x = x.mT.contiguous()[..., None]
+        waves = torch.addcmul(self.phase, x, self.frequency).cos()  # ([m,] columns, rows, waves)
+        weight = self.gain(self.weight * self.amplitude[:, 0])
+        # Rows that all members share are turned into waves only once.
+        equation = "crw,mdcw->mrcd" if waves.ndim == 3 else "mcrw,mdcw->mrcd"
+        return torch.einsum(equation, waves, weight).flatten(2)
+
+
+class _Gain(nn.Module):
+    """A learned factor that starts at 1, and that weight decay pulls back to 1 rather than to 0."""
+
+    def __init__(self, shape: tuple[int, ...], pace: float) -> None:
+        super().__init__()
+        self.pace = pace
+        self.offset = nn.Parameter(torch.zeros(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (1 + self.pace * self.offset)
 
 
 class _Linears(nn.Module):
-    def __init__(self, members: int, fan_in: int, fan_out: int) -> None:
+    """One linear layer per member: (members, rows, fan_in) -> (members, rows, fan_out).
+
+    Adam's step does not depend on a parameter's scale, so weights that are stored divided by
+    `scale` learn `scale` times as fast. That gives each layer its own rate with no parameter groups.
+    """
+
+    def __init__(self, members: int, fan_in: int, fan_out: int, pace: float) -> None:
         super().__init__()
-        bound = fan_in**-0.5
+        self.scale = pace * math.sqrt(128 / fan_in)
+        bound = 1 / math.sqrt(fan_in) / self.scale  # so it starts as `nn.Linear` does
         self.weight = nn.Parameter(torch.empty(members, fan_in, fan_out).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(members, 1, fan_out).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+        return torch.baddbmm(self.bias, x, self.weight, beta=self.scale, alpha=self.scale)
 
 
 def _activation(name: str) -> nn.Module:
     if name not in ACTIVATIONS:
-        raise ValueError(f"unknown activation {name!r}; choose from {', '.join(ACTIVATIONS)}")
+        raise ConfigError(f"unknown activation {name!r}; choose from {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[name]()

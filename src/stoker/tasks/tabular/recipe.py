@@ -1,19 +1,23 @@
-"""How tables are trained unless the config says otherwise."""
+"""How a table is trained on, unless the config says otherwise."""
 
 import math
 from typing import Any, Final
 
 DEFAULTS: Final[dict[str, Any]] = {
-    "optimizer": {"type": "adamw", "lr": 1e-2, "weight_decay": 0.2, "betas": [0.9, 0.95]},
+    "optimizer": {"type": "adamw", "lr": 5e-3, "weight_decay": 0.3, "betas": [0.9, 0.95]},
     "schedule": {"type": "cosine", "warmup": "5%"},
+    "ema": 0.98,
     "monitor": "loss",
 }
 
 
 def sized_defaults(num_samples: int, in_features: int) -> dict[str, int]:
-    """The `epochs` and `batch_size` for a table of this many training rows and encoded columns."""
-    batch_size = 256 if num_samples < 4000 else 1024
-    return {
-        "epochs": math.ceil(1500 / math.ceil(num_samples / batch_size)),
-        "batch_size": batch_size,
-    }
+    """The `epochs` and `batch_size` for this many training rows and encoded columns.
+
+    Both the work and the batch grow as the square root of the rows: 100 rows get 200 updates,
+    15,000 get 98 epochs in batches of 1,024, and 5 million get 5 epochs in batches of 4,096.
+    """
+    row_cost = max(in_features / 128, 1)  # beyond this width, the first layer is most of the work
+    epochs = round(12_000 / math.sqrt(num_samples * row_cost))
+    batch_size = 2 ** round(math.log2(8 * math.sqrt(num_samples)))
+    return {"epochs": min(max(epochs, 3), 200), "batch_size": min(max(batch_size, 256), 4096)}

@@ -7,28 +7,46 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-_KNEE = 3.0  # scaled values are about linear within ±_KNEE, and logarithmic beyond
+_MOST_VALUES = 200_000  # a sample of this size measures a longer column well enough
 
 
 @dataclass(frozen=True)
 class Scaler:
-    """Centres and scales one column, then compresses its tails without clipping them."""
+    """Maps x to `(asinh((x - center) / width) - mean) / deviation`.
+
+    The asinh is linear over the bulk of a column and logarithmic in its tails. Outliers are tamed
+    but never clipped, so order and trends survive beyond the range seen in training.
+    """
 
     center: float
-    scale: float
+    width: float
+    mean: float
+    deviation: float
 
     @classmethod
     def fit(cls, values: NDArray[np.float64]) -> Self:
-        """Measure a column from its finite training values."""
-        if len(values) == 0:
-            return cls(0.0, 1.0)
-        low, median, high = np.quantile(values, [0.25, 0.5, 0.75])
-        return cls(float(median), float(high - low) or float(np.ptp(values)) or 1.0)
+        """Measure a column from its training values, which must be finite."""
+        low, high = float(values.min()), float(values.max())
+        if low == high:
+            return cls(low, 1.0, 0.0, 1.0)
+        if len(values) > _MOST_VALUES:
+            # Random rather than strided, as rows may be periodic. The extremes keep it varied.
+            rows = np.random.default_rng(0).integers(len(values), size=_MOST_VALUES)
+            values = np.append(values[rows], [low, high])
+
+        lower, center, upper = np.quantile(values, [0.25, 0.5, 0.75])
+        # Where one value fills most of the column, the other values set the width.
+        width = upper - lower or np.median(np.abs(values[values != center] - center))
+        squashed = np.arcsinh((values - center) / width)
+        # Standardising would blow up a rare flag, so two values are put 1 apart instead.
+        is_flag = np.all((values == low) | (values == high))
+        deviation = np.ptp(squashed) if is_flag else squashed.std()
+        return cls(float(center), float(width), float(squashed.mean()), float(deviation))
 
     def __call__(self, values: NDArray[np.float64]) -> NDArray[np.float32]:
         """Scale `values`. NaN stays NaN."""
-        scaled = _KNEE * np.arcsinh((values - self.center) / (_KNEE * self.scale))
-        return scaled.astype(np.float32)
+        squashed = np.arcsinh((values - self.center) / self.width)
+        return ((squashed - self.mean) / self.deviation).astype(np.float32)
 
     def to_json(self) -> dict[str, float]:
         return asdict(self)
