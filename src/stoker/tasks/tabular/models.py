@@ -52,14 +52,13 @@ class MLP(nn.Sequential):
 class PeriodicEnsemble(nn.Module):
     """Several small MLPs that see each number through a periodic embedding, and are averaged.
 
-    The members share no weights, and run as one batched product per layer. In training, the rows
-    of a batch are dealt out among them and each row is predicted by one member. So they learn
-    independently under any loss, and a step costs what it would for one network.
+    The members share only a weighting of the columns, and run as one batched product per layer.
+    In training, the rows of a batch are dealt out among them and each row is predicted by one
+    member. So they learn apart under any loss, and a step costs about what one network's would.
 
     Periodic embeddings are from Gorishniy et al. (2022), "On Embeddings for Numerical Features in
-    Tabular Deep Learning". Learned input gains and rates set by a layer's width follow RealMLP
-    (Holzmüller et al., 2024), and members packed into one module follow TabM (Gorishniy et al.,
-    2025).
+    Tabular Deep Learning". Learned column weights and rates set by a layer's width follow RealMLP
+    (Holzmüller et al., 2024); an ensemble inside one module follows TabM (Gorishniy et al., 2025).
     """
 
     def __init__(
@@ -81,9 +80,9 @@ class PeriodicEnsemble(nn.Module):
         # Large steps find better minima, given rows enough to keep the gradient steady.
         pace = min(max(math.sqrt(num_samples / 1000), 1.0), 4.0)
 
-        self.gain = _Gain((members, 1, in_features), 3 * pace)
+        self.relevance = _Relevance(in_features)
         self.embed = _PeriodicEmbedding(members, num_numbers, num_samples, pace)
-        widths = [in_features + self.embed.out_features, *hidden]
+        widths = [in_features + num_numbers * self.embed.width, *hidden]
         layers: list[nn.Module] = []
         for fan_in, fan_out in pairwise(widths):
             layers += [_Linears(members, fan_in, fan_out, pace), _activation(activation)]
@@ -105,9 +104,28 @@ class PeriodicEnsemble(nn.Module):
 
     def _run_members(self, x: Tensor) -> Tensor:
         """([members,] rows, in_features) -> (members, rows, out_features)"""
-        inputs = torch.cat([self.gain(x), self.embed(x[..., : self.num_numbers])], dim=2)
-        outputs: Tensor = self.head(self.body(inputs))
+        relevance = self.relevance()
+        plain = (x * relevance).expand(self.members, -1, -1)
+        embedded = self.embed(x[..., : self.num_numbers], relevance[: self.num_numbers])
+        outputs: Tensor = self.head(self.body(torch.cat([plain, embedded], dim=2)))
         return outputs
+
+
+class _Relevance(nn.Module):
+    """A learned factor for each column, with a mean square of 1.
+
+    The factors learn fast and compete, so useful columns drown out the others before the layers
+    have memorised the noise in them.
+    """
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.pace = 5 * math.sqrt(columns)  # the more columns, the further a useful one must rise
+        self.offset = nn.Parameter(torch.zeros(columns))  # from 1, where weight decay pulls it
+
+    def forward(self) -> Tensor:
+        factor = 1 + self.pace * self.offset
+        return factor * (factor.square().mean() + 1e-6).rsqrt()
 
 
 class _PeriodicEmbedding(nn.Module):
@@ -124,11 +142,12 @@ class _PeriodicEmbedding(nn.Module):
         super().__init__()
         width = min(max(512 // max(columns, 1), 2), 8)  # narrower for wide tables, to stay quick
         waves = 6 * width
-        self.out_features = columns * width
+        self.width = width
+        self.gain_pace = 5 * pace
 
         # Fine detail takes many rows to tell from noise, and many waves to cover without holes.
         highest = min(1.25 * math.sqrt(num_samples), 4 * waves)
-        jitter = 1 + 0.1 * torch.randn(columns, 1, waves)
+        jitter = 1 + 0.1 * torch.randn(columns, waves)
         frequency = torch.logspace(0, math.log10(highest), waves) * jitter
         self.register_buffer("frequency", frequency)
         self.register_buffer("phase", 2 * math.pi * torch.rand_like(frequency))
@@ -137,35 +156,25 @@ class _PeriodicEmbedding(nn.Module):
 
         spread = 0.1 / (pace * math.sqrt(waves))
         self.weight = nn.Parameter(spread * torch.randn(members, width, columns, waves))
-        self.gain = _Gain((members, 1, columns, 1), 5 * pace)
+        # How much a column's embedding counts beside its plain value, as an offset from 1.
+        self.gain = nn.Parameter(torch.zeros(members, 1, columns, 1))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, relevance: Tensor) -> Tensor:
         """([members,] rows, columns) -> (members, rows, columns * width)"""
-        x = x.mT.contiguous()[..., None]
-        waves = torch.addcmul(self.phase, x, self.frequency).cos()  # ([m,] columns, rows, waves)
-        weight = self.gain(self.weight * self.amplitude[:, 0])
+        x = x.transpose(-1, -2).contiguous()[..., None]  # ([members,] columns, rows, 1)
+        waves = torch.addcmul(self.phase[:, None], x, self.frequency[:, None]).cos()
+        gain = relevance[:, None] * (1 + self.gain_pace * self.gain)
+        weight = gain * self.amplitude * self.weight  # (members, width, columns, waves)
         # Rows that all members share are turned into waves only once.
         equation = "crw,mdcw->mrcd" if waves.ndim == 3 else "mcrw,mdcw->mrcd"
         return torch.einsum(equation, waves, weight).flatten(2)
-
-
-class _Gain(nn.Module):
-    """A learned factor that starts at 1, and that weight decay pulls back to 1 rather than to 0."""
-
-    def __init__(self, shape: tuple[int, ...], pace: float) -> None:
-        super().__init__()
-        self.pace = pace
-        self.offset = nn.Parameter(torch.zeros(shape))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * (1 + self.pace * self.offset)
 
 
 class _Linears(nn.Module):
     """One linear layer per member: (members, rows, fan_in) -> (members, rows, fan_out).
 
     Adam's step does not depend on a parameter's scale, so weights that are stored divided by
-    `scale` learn `scale` times as fast. That gives each layer its own rate with no parameter groups.
+    `scale` learn `scale` times as fast. Each layer gets its own rate without parameter groups.
     """
 
     def __init__(self, members: int, fan_in: int, fan_out: int, pace: float) -> None:
