@@ -1,6 +1,8 @@
 """The failures that Stoker explains in a short message rather than a traceback."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class StokerError(Exception):
@@ -41,3 +43,15 @@ class Terminated(SystemExit):
     def __init__(self, exit_status: int) -> None:
         super().__init__(exit_status)
         self.exit_status = exit_status
+
+
+@contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Around the imports of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{feature} needs {error.name}, from Stoker's extra `{extra}`. In Stoker's folder, "
+            f"run: pip install '.[{extra}]'"
+        ) from None

@@ -49,6 +49,12 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
+def write_table(table: Any, path: Path) -> None:
+    """A DataFrame as CSV or, if the name says so, as TSV."""
+    with replacing(path) as draft:
+        table.to_csv(draft, index=False, sep="\t" if path.suffix.lower() == ".tsv" else ",")
+
+
 def sync(path: Path) -> None:
     """Waits until a file's content, or a folder's list of names, is on the disk."""
     if os.name == "nt" and path.is_dir():
@@ -62,7 +68,7 @@ def sync(path: Path) -> None:
 
 def digest_file(path: Path) -> str:
     with path.open("rb") as file:
-        return file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return file_digest(file, xxh3_128).hexdigest()
 
 
 def digest_text(text: str) -> str:

@@ -14,21 +14,30 @@ _COMPONENTS = ("task", "model", "loss", "optimizer", "schedule")
 _RIVALS = {"epochs": "steps", "steps": "epochs", "optimizers": "optimizer"}
 
 
-def compose(source: ConfigSource, overrides: Overrides = ()) -> Node:
+def compose(source: ConfigSource, *overrides: Overrides) -> Node:
     """The document that a file or a dict stands for. Templates see the overrides."""
-    here = Origin("", Path.cwd())
+    here = Origin("")
     files = _Files()
     if isinstance(source, Mapping):
         document = files.extend(from_python(source, here), ())
     else:
         document = files.read(Path(source), here, ())
-    document = layer(document, read_overrides(overrides))
-    return _Templates(document).fill(document).without("ref")
+    for each in overrides:
+        document = layer(document, read_overrides(each))
+    return _spell_out(_Templates(document).fill(document).without("ref"))
+
+
+def with_defaults(document: Node, defaults: Mapping[str, Any]) -> Node:
+    """A section that names its `type` takes nothing from the defaults: it means what it says."""
+    typed = [
+        key for key in _COMPONENTS if _is_set(document, key) and document.value[key].child("type")
+    ]
+    return layer(from_python(defaults, document.origin).without(*typed), document)
 
 
 def read_overrides(overrides: Overrides) -> Node:
     """`["optimizer.lr=1e-3"]` or `{"optimizer.lr": 1e-3}`, as a document."""
-    here = Origin("", Path.cwd())
+    here = Origin("")
     if isinstance(overrides, Mapping):
         values = [(key, from_python(value, here)) for key, value in overrides.items()]
     else:
@@ -42,7 +51,7 @@ def read_overrides(overrides: Overrides) -> Node:
 
 
 def _read_override(text: str) -> tuple[str, Node]:
-    origin = Origin(f"override {text!r}", Path.cwd())
+    origin = Origin(f"override {text!r}")
     dotted, equals, value = text.partition("=")
     if not (dotted and equals):
         raise origin.error("write it as key=value, such as optimizer.lr=1e-3")

@@ -23,7 +23,7 @@ _TAG = "tag:yaml.org,2002:"
 class Origin:
     label: str
     """`housing.yaml:12`, or whatever else the user would recognise."""
-    folder: Path
+    folder: Path = field(default_factory=Path.cwd)
     """Where relative paths start."""
 
     def error(self, message: str) -> ConfigError:

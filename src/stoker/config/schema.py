@@ -14,7 +14,7 @@ from pydantic import (
     ValidationInfo,
 )
 
-from stoker.config.components import Component, NoOptions
+from stoker.config.components import NOTHING, Component, NoOptions
 from stoker.config.document import Node
 from stoker.config.durations import Period, PeriodOrTime, Span
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
@@ -214,6 +214,10 @@ class ModelSpec(Component):
 class TaskSpec(Component):
     noun: ClassVar[str] = "task"
 
+    @classmethod
+    def check_built_in(cls, name: str, given: dict[str, Any]) -> dict[str, Any]:
+        return dict(NoOptions.model_validate(given))  # the name has chosen this schema already
+
 
 def _seeds(value: Any) -> Any:
     is_list = type(value) is list and all(type(seed) is int for seed in value)
@@ -224,6 +228,11 @@ def _seeds(value: Any) -> Any:
 
 class ExperimentConfig(TrainingConfig):
     """Each task family narrows `data` and `model` in a subclass of its own."""
+
+    defaults: ClassVar[Mapping[str, Any]] = NOTHING
+    """The family's settings, which lie beneath the user's."""
+    builds_data: ClassVar[bool] = False
+    """Whether the data comes from code, so that it must be built before it can be identified."""
 
     task: TaskSpec
     data: Any

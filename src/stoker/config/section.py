@@ -44,12 +44,19 @@ class Section(BaseModel):
 
     def written(self, *, deciding_only: bool = False) -> Any:
         """This section as a user would write it. Paths and live objects stay as they are."""
-        fields = type(self).model_fields
         return {
             name: written(value, deciding_only=deciding_only)
             for name, value in self
-            if not (deciding_only and name in fields and INCIDENTAL in fields[name].metadata)
+            if not deciding_only or self._decides(name, value)
         }
+
+    def _decides(self, name: str, value: Any) -> bool:
+        """A key left at its default is left out, so that a key added later changes no identity."""
+        field = type(self).model_fields.get(name)
+        if field is None:
+            return True
+        is_default = type(value) is type(field.default) and value == field.default
+        return not is_default and INCIDENTAL not in field.metadata
 
     @model_validator(mode="wrap")
     @classmethod

@@ -43,8 +43,11 @@ class PreparedTables:
     roles: dict[str, str]  # for each column of the training table, in its order
 
 
-def prepare(spec: TabularData) -> PreparedTables:
-    """Read, split and encode the tables. A large one is read three times rather than held."""
+def prepare(spec: TabularData, encoder: Encoder | None = None) -> PreparedTables:
+    """Read, split and encode the tables. A large one is read three times rather than held.
+
+    A run that goes on passes the `encoder` that it began with.
+    """
     table = open_table(spec.train, spec.header)
     _check_header(spec, table)
     roles = _declared_roles(spec, table)
@@ -56,7 +59,9 @@ def prepare(spec: TabularData) -> PreparedTables:
     pa.default_memory_pool().release_unused()
 
     header = None if spec.header is True else table.names
-    encoder = Encoder(quantities, categories, target, spec.id, list(spec.missing), header)
+    encoder = encoder or Encoder(
+        quantities, categories, target, spec.id, list(spec.missing), header
+    )
     splits = encoder.encode_rows(table, selections, truth)
     del truth
     for name, split in _held_out(spec).items():

@@ -7,7 +7,6 @@ DEFAULTS: Final[dict[str, Any]] = {
     "optimizer": {"type": "adamw", "lr": 5e-3, "weight_decay": 0.5, "betas": [0.9, 0.95]},
     "schedule": {"type": "cosine", "warmup": "5%"},
     "ema": 0.98,
-    "monitor": "loss",
 }
 
 

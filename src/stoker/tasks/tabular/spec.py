@@ -9,6 +9,7 @@ from stoker.config.schema import ExperimentConfig, ModelSpec
 from stoker.config.section import Problem, Section
 from stoker.config.splits import Split
 from stoker.config.values import Count, Name, Names, Source, expecting, listed
+from stoker.tasks.tabular.recipe import DEFAULTS
 
 Activation = Literal["relu", "gelu", "silu", "tanh", "elu", "selu", "mish", "leaky_relu"]
 
@@ -50,10 +51,22 @@ class MLPOptions(Section):
     activation: Activation = "relu"
 
 
+class EnsembleOptions(Section):
+    hidden: Annotated[list[Count], BeforeValidator(listed)] = Field([128, 128, 128])
+    members: Count = 4
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    activation: Activation = "relu"
+
+
 class TabularModel(ModelSpec):
-    built_in: ClassVar[Mapping[str, type[Section]]] = {"mlp": MLPOptions}
+    built_in: ClassVar[Mapping[str, type[Section]]] = {
+        "ensemble": EnsembleOptions,
+        "mlp": MLPOptions,
+    }
 
 
 class TabularConfig(ExperimentConfig):
+    defaults: ClassVar[Mapping[str, Any]] = {"model": "ensemble", **DEFAULTS}
+
     data: TabularData
     model: TabularModel

@@ -1,0 +1,69 @@
+"""`stoker init` and `stoker check`."""
+
+import logging
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stoker.cli.shared import Shared, command
+from stoker.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+@command
+@click.argument("task")
+@click.argument("data", required=False, type=click.Path(exists=True, path_type=Path))
+@click.option("-o", "--output", type=Path, metavar="FILE", help="[default: named after the data]")
+def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> None:
+    """Write a short starter config, with what was found in DATA."""
+    from stoker.config.problems import unknown
+    from stoker.files import write_text
+    from stoker.tasks.catalog import FAMILIES, starter_of
+
+    if task not in FAMILIES:
+        raise ConfigError(unknown("task", task, FAMILIES))
+    output = output or Path(
+        f"{(data.resolve().name.partition('.')[0] if data else '') or task}.yaml"
+    )
+    if output.exists():
+        raise ConfigError(f"{output} exists already. Name another file with -o.")
+    text = starter_of(task)(data, output.absolute().parent)
+    write_text(output, text)
+    log.info("%s\nWrote %s. Next: stoker train %s", text, output, shlex.quote(str(output)))
+    shared.emit({"config": str(output)})
+
+
+@command
+@click.argument("config", type=Path)
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--data", "with_data", is_flag=True, help="Read the data too: roles and split sizes.")
+def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: bool) -> None:
+    """Validate a config and print it resolved. None of your code is run."""
+    from stoker.config.writing import plain_config, to_yaml
+    from stoker.experiment.plan import resolve
+
+    resolved = resolve(config, overrides)
+    values, found = plain_config(resolved), _survey(resolved) if with_data else None
+    if shared.as_json:
+        shared.emit({"config": values} | ({"data": found} if found else {}))
+        return
+    click.echo(to_yaml(values), nl=False)
+    if found:  # as comments, so that the output is still a config
+        lines = to_yaml(found, inline=False).splitlines()
+        click.echo("\n".join(["", *(f"# {line}" for line in lines)]))
+
+
+def _survey(config: Any) -> dict[str, Any]:
+    if config.builds_data:
+        raise ConfigError(
+            "this data comes from your code, which check never runs. Use train --smoke."
+        )
+    from stoker.data.sources import count_samples
+    from stoker.experiment.build import prepare_data
+
+    prepared = prepare_data(config)
+    sizes = {name: count_samples(samples.data) for name, samples in prepared.splits.items()}
+    return {"splits": sizes, "roles": prepared.roles, "notes": prepared.notes}

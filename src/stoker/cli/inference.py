@@ -1,0 +1,103 @@
+"""`stoker evaluate`, `predict` and `extract`."""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stoker.cli.shared import Shared, command, trust_option
+
+if TYPE_CHECKING:
+    from stoker.experiment.trained import TrainedModel
+
+_INPUT = click.Path(exists=True, path_type=Path)
+_SPLIT = click.option("--split", metavar="train|valid|test", help="[default: test, or else valid]")
+
+log = logging.getLogger(__name__)
+
+
+def _run_options(function: Callable[..., None]) -> Callable[..., None]:
+    function = trust_option(function)
+    function = click.option("--device", default="auto", help="auto, cpu, cuda or mps.")(function)
+    return click.option(
+        "--checkpoint", default="best", metavar="best|last|STEP", help="Which weights."
+    )(function)
+
+
+def _using(
+    shared: Shared, run: str, options: dict[str, Any], use: "Callable[[TrainedModel], Any]"
+) -> Any:
+    from stoker.experiment.trained import load
+
+    with redirect_stdout(sys.stderr):  # what the user's code prints is not part of the result
+        return use(load(run, {"device": options.pop("device")}, runs=shared.runs, **options))
+
+
+@command
+@click.argument("run")
+@click.argument("data", required=False, type=_INPUT)
+@_SPLIT
+@_run_options
+def evaluate(
+    shared: Shared, run: str, data: Path | None, split: str | None, **options: Any
+) -> None:
+    """Score one of a run's splits, or new labelled DATA."""
+    from stoker.runs.folder import as_json
+
+    metrics = _using(shared, run, options, lambda model: model.evaluate(data, split=split))
+    shared.emit({"metrics": as_json(metrics)})
+    for name, value in () if shared.as_json else metrics.items():
+        click.echo(f"{name:<{max(map(len, metrics))}}  {value:.6g}")
+
+
+@command
+@click.argument("run")
+@click.argument("source", metavar="INPUT", type=_INPUT)
+@click.option("-o", "--output", type=Path, metavar="FILE", help="[default: CSV on stdout]")
+@_run_options
+def predict(shared: Shared, run: str, source: Path, output: Path | None, **options: Any) -> None:
+    """Predict from a raw file, in its order."""
+    from stoker.cli import outputs
+
+    outputs.check_target(output, source)
+    predictions = _using(shared, run, options, lambda model: model.predict(source))
+    if output is not None:
+        outputs.save(predictions, "prediction", output)
+        log.info("Wrote %s", output)
+        shared.emit({"output": str(output)})
+    elif shared.as_json:
+        shared.emit({"predictions": outputs.records(predictions, "prediction")})
+    else:
+        outputs.print_table(predictions, "prediction")
+
+
+@command
+@click.argument("run")
+@click.argument("source", metavar="[INPUT]", required=False, type=_INPUT)
+@click.option("-o", "--output", type=Path, required=True, metavar="FILE", help="Such as a .npz.")
+@click.option("--layer", help="A module's name, as in model.txt. [default: the embeddings]")
+@_SPLIT
+@_run_options
+def extract(
+    shared: Shared,
+    run: str,
+    source: Path | None,
+    output: Path,
+    layer: str | None,
+    split: str | None,
+    **options: Any,
+) -> None:
+    """Save embeddings, or a layer's output, for INPUT or a split."""
+    from stoker.cli import outputs
+
+    outputs.check_target(output, source)
+    values, keys = _using(
+        shared, run, options, lambda model: model.extract_with_keys(source, layer, split=split)
+    )
+    outputs.save(values, "embeddings", output, keys)
+    log.info("Wrote %s", output)
+    shared.emit({"output": str(output)})

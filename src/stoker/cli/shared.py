@@ -1,0 +1,71 @@
+"""The options that every command takes, before its name or after it."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stoker.experiment.console import speaking
+
+
+@dataclass(frozen=True)
+class Shared:
+    runs: Path | None
+    as_json: bool
+
+    def emit(self, document: Any) -> None:
+        if self.as_json:
+            click.echo(json.dumps(document, indent=2))
+
+
+def _options() -> list[click.Option]:
+    return [
+        click.Option(
+            ["--runs"],
+            type=Path,
+            metavar="DIR",
+            help="The root of the run folders. [default: $STOKER_RUNS or runs]",
+        ),
+        click.Option(
+            ["--json", "as_json"], is_flag=True, help="Print one JSON document on stdout."
+        ),
+        click.Option(["-v", "--verbose"], is_flag=True, help="Show every line of the log."),
+        click.Option(["-q", "--quiet"], is_flag=True, help="Show warnings and errors alone."),
+    ]
+
+
+def add_to_group(group: click.Group) -> None:
+    group.params += _options()
+
+
+def command(function: Callable[..., None]) -> click.Command:
+    """Makes a command of a function whose first argument is `Shared`."""
+
+    @functools.wraps(function)
+    def run(**given: Any) -> None:
+        earlier = click.get_current_context().find_root().params
+        own = {
+            name: given.pop(name) or earlier.get(name)
+            for name in ("runs", "as_json", "verbose", "quiet")
+        }
+        with speaking(1 + bool(own["verbose"]) - bool(own["quiet"])):
+            function(Shared(own["runs"], bool(own["as_json"])), **given)
+
+    made = click.command(run)
+    made.params += _options()
+    return made
+
+
+def files_and_overrides(words: Sequence[str]) -> tuple[list[Path], list[str]]:
+    overrides = [word for word in words if "=" in word and not os.path.isfile(word)]  # noqa: PTH113
+    return [Path(word) for word in words if word not in overrides], overrides
+
+
+def trust_option(function: Callable[..., None]) -> Callable[..., None]:
+    help_text = "Run the Python code of a run that you did not train."
+    return click.option("--trust-code", is_flag=True, help=help_text)(function)

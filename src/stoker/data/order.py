@@ -1,0 +1,116 @@
+"""Which samples make up each update, as a function of the step, and who works on which."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from stoker.errors import DataError
+from stoker.state.randomness import seed_host
+from stoker.state.seeds import derive_seed
+
+Indices = Any  # an integer array, or a list of whatever a user's sampler yields
+
+
+class Update(NamedTuple):
+    step: int
+    epoch: int
+    indices: Indices
+
+
+class Order(Protocol):
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def updates(self, start: int, stop: int) -> Iterator[Update]: ...
+
+
+@dataclass(frozen=True)
+class EpochOrder:
+    """Every sample once an epoch."""
+
+    count: int
+    batch_size: int
+    seed: int = 0
+    shuffle: bool = False
+    drop_last: bool = False
+    least: int = 1
+    """A last batch smaller than this joins the one before: BatchNorm cannot train on one sample."""
+
+    @property
+    def steps_per_epoch(self) -> int:
+        whole, rest = divmod(self.count, self.batch_size)
+        return whole if self.drop_last else max(whole + (rest >= self.least), 1)
+
+    def updates(self, start: int, stop: int) -> Iterator[Update]:
+        size, steps, samples = self.batch_size, self.steps_per_epoch, None
+        for step in range(start, stop):
+            epoch, position = divmod(step, steps)
+            if samples is None or position == 0:
+                samples = self._samples(epoch)
+            takes_rest = position == steps - 1 and not self.drop_last
+            end = None if takes_rest else (position + 1) * size
+            yield Update(step, epoch, samples[position * size : end])
+
+    def _samples(self, epoch: int) -> Indices:
+        samples = np.arange(self.count, dtype=np.int32 if self.count < 2**31 else np.int64)
+        if self.shuffle:
+            # RandomState, unlike Generator, promises the same stream in every NumPy release.
+            bits = np.random.PCG64(derive_seed(self.seed, "order", epoch))
+            np.random.RandomState(bits).shuffle(samples)
+        return samples
+
+
+@dataclass(frozen=True)
+class SamplerOrder:
+    """A user's own batch sampler, made a function of the epoch by seeding all that it may use."""
+
+    batches: Iterable[Sequence[Any]]
+    steps_per_epoch: int
+    seed: int
+
+    def updates(self, start: int, stop: int) -> Iterator[Update]:
+        batches: list[Sequence[Any]] = []
+        for step in range(start, stop):
+            epoch, position = divmod(step, self.steps_per_epoch)
+            if not batches or position == 0:
+                batches = self._draw(epoch)
+            yield Update(step, epoch, batches[position])
+
+    def _draw(self, epoch: int) -> list[Sequence[Any]]:
+        seed = derive_seed(self.seed, "order", epoch)
+        seed_host(seed)
+        for sampler in (self.batches, getattr(self.batches, "sampler", None)):
+            if hasattr(getattr(sampler, "generator", None), "manual_seed"):
+                sampler.generator.manual_seed(seed)  # type: ignore[union-attr]
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        batches: list[Sequence[Any]] = [list(batch) for batch in self.batches]
+        if len(batches) != self.steps_per_epoch:
+            raise DataError(
+                f"the loader's sampler gave {len(batches)} batches in epoch {epoch + 1}, but its "
+                f"length is {self.steps_per_epoch}. Epochs must be equally long."
+            )
+        return batches
+
+
+@dataclass(frozen=True)
+class Share:
+    """One process's part of each update, in pieces of at most `micro_batch` samples."""
+
+    rank: int = 0
+    ranks: int = 1
+    micro_batch: int | None = None
+
+    def pieces(self, count: int) -> list[slice]:
+        """Pieces differ by one sample at most. There are none if the samples do not go round."""
+        if self.ranks == 1 and self.micro_batch is None:
+            return [slice(0, count)]
+        each = -(-count // (self.ranks * self.micro_batch)) if self.micro_batch else 1
+        size, larger = divmod(count, self.ranks * each)
+        starts = [
+            n * size + min(n, larger) for n in range(self.rank * each, (self.rank + 1) * each + 1)
+        ]
+        return [slice(start, stop) for start, stop in pairwise(starts) if stop > start]

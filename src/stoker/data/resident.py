@@ -1,0 +1,93 @@
+"""Data that is held in tensors, from which batches are gathered many steps at a time."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.data.batches import Batch, map_leaves, tensors_of
+from stoker.data.order import Share, Update
+from stoker.data.placement import Placement
+
+_BLOCK_BYTES = 1 << 20  # a gathered block stays in the cache until its batches are used
+_BLOCK_STEPS = 256
+_DEVICE_SHARE = 0.25  # of an accelerator's free memory
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """Samples along the first axis of every tensor in `fields`, which is shaped like a batch."""
+
+    fields: Batch
+    expand: Callable[[Batch], Batch] | None = None
+    """Turns rows from a compact form into what the task takes. It treats each row on its own."""
+    growth: float = 1.0
+    """How many times larger `expand` makes a row."""
+
+    def __len__(self) -> int:
+        return len(tensors_of(self.fields)[0])
+
+    def __getitem__(self, index: int) -> Batch:
+        rows = map_leaves(lambda field: field[index, None], self.fields)
+        return map_leaves(lambda field: field[0], self.expand(rows) if self.expand else rows)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in tensors_of(self.fields))
+
+
+class ResidentReader:
+    def __init__(self, data: Tensors, placement: Placement, batch_size: int) -> None:
+        self._expand = data.expand
+        self._placement = placement
+        self._fields = data.fields
+        if _fits(data, placement.device):
+            self._fields = map_leaves(lambda field: _onto(field, placement.device), data.fields)
+        batch_bytes = max(data.nbytes * data.growth / len(data) * batch_size, 1)
+        self._block_steps = int(np.clip(_BLOCK_BYTES // batch_bytes, 1, _BLOCK_STEPS))
+
+    def read(self, updates: Iterable[Update], share: Share) -> Generator[list[Batch], None, None]:
+        updates = iter(updates)
+        while block := list(islice(updates, self._block_steps)):
+            parts = [[u.indices[part] for part in share.pieces(len(u.indices))] for u in block]
+            pieces = self._gather([indices for update in parts for indices in update])
+            for update in parts:
+                yield list(islice(pieces, len(update)))
+
+    def close(self) -> None:
+        pass
+
+    def _gather(self, pieces: list[Any]) -> Iterator[Batch]:
+        """Copies, so a model that changes its input in place leaves the data alone."""
+        if not pieces:
+            return iter(())
+        index = torch.from_numpy(np.concatenate(pieces))
+        block = map_leaves(lambda f: f.index_select(0, index.to(f.device)), self._fields)
+        if self._expand:
+            block = self._expand(map_leaves(lambda f: _onto(f, self._placement.device), block))
+        return _split(self._placement(block), [len(piece) for piece in pieces])
+
+
+def _split(block: Batch, sizes: list[int]) -> Iterator[Batch]:
+    if isinstance(block, Tensor):
+        # With no shared version counter, a change to one piece cannot upset another's graph.
+        return iter(block.unsafe_split_with_sizes(sizes))
+    if isinstance(block, dict):
+        return (dict(zip(block, row, strict=True)) for row in _split(tuple(block.values()), sizes))
+    rows = zip(*(_split(field, sizes) for field in block), strict=True)
+    return map(block._make, rows) if hasattr(block, "_make") else rows
+
+
+def _fits(data: Tensors, device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True  # host memory, or memory that the host shares
+    return data.nbytes < _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
+
+
+def _onto(field: Tensor, device: torch.device) -> Tensor:
+    lacks_doubles = device.type == "mps" and field.dtype == torch.float64
+    return field.to(device, torch.float32 if lacks_doubles else None)

@@ -1,0 +1,104 @@
+"""Data that can only be iterated."""
+
+from collections.abc import Generator, Iterable, Iterator
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.data.batches import Batch, cut, length_of, map_leaves
+from stoker.data.datasets import Collate, stop_workers
+from stoker.data.order import Share
+from stoker.data.placement import Placement
+from stoker.errors import DataError
+from stoker.state.randomness import seed_host
+from stoker.state.seeds import derive_seed
+from stoker.state.tree import Stateful
+
+
+class StreamBatches:
+    """Updates from a stream of samples or, without a `batch_size`, of ready-made batches.
+
+    Every process reads the whole stream and keeps its share. Nothing is read ahead, so a stream's
+    own `state_dict` always stands at the step that is saved.
+    """
+
+    steps_per_epoch = None
+
+    def __init__(
+        self,
+        stream: Iterable[Any],
+        batch_size: int | None,
+        collate: Collate,
+        placement: Placement,
+        share: Share,
+        seed: int,
+    ) -> None:
+        self._stream = stream
+        self._batch_size = batch_size
+        self._collate = collate
+        self._placement = placement
+        self._share = share
+        self._seed = seed
+        self._items: Iterator[Any] | None = None
+
+    @property
+    def inexact(self) -> str | None:
+        if isinstance(self._stream, Stateful):
+            return None
+        return "the stream has no state_dict and load_state_dict, so a resumed run starts it anew"
+
+    def state_dict(self) -> Any:
+        return self._stream.state_dict() if isinstance(self._stream, Stateful) else None
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(self._stream, Stateful):
+            self._stream.load_state_dict(state)
+
+    def batches(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
+        items = self._endlessly()
+        for step in range(start, stop):
+            seed_host(derive_seed(self._seed, "stream", step))
+            taken = list(islice(items, self._batch_size or 1))
+            if len(taken) < (self._batch_size or 1):
+                raise DataError(f"the stream ran dry after {step} of {stop} steps. Lower `steps`.")
+            yield self._pieces(taken, self._share)
+
+    def once(self) -> Iterator[tuple[int, Batch]]:
+        """One pass for evaluation: this process's batches, with their numbers."""
+        seed_host(derive_seed(self._seed, "stream"))
+        self._items = iter(self._stream)
+        for number in count():
+            seed_host(derive_seed(self._seed, "stream", number))
+            if not (taken := list(islice(self._items, self._batch_size or 1))):
+                return
+            if number % self._share.ranks == self._share.rank:
+                yield number, self._pieces(taken, Share())[0]
+
+    def close(self) -> None:
+        stop_workers(self._items)
+
+    def _endlessly(self) -> Iterator[Any]:
+        empty_passes = 0
+        while empty_passes < 2:  # a restored stream may stand at the very end of a pass
+            empty_passes += 1
+            self._items = iter(self._stream)
+            for item in self._items:
+                empty_passes = 0
+                yield item
+
+    def _pieces(self, taken: list[Any], share: Share) -> list[Batch]:
+        if self._batch_size:
+            pieces = [self._collate(taken[part]) for part in share.pieces(len(taken))]
+        else:
+            pieces = [map_leaves(_as_tensor, taken[0])]
+            if share != Share():
+                length = length_of(pieces[0])
+                pieces = [cut(pieces[0], part, length) for part in share.pieces(length)]
+        return [self._placement(piece) for piece in pieces]
+
+
+def _as_tensor(leaf: Any) -> Any:
+    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
+    return torch.tensor(leaf) if is_numeric else leaf

@@ -1,0 +1,129 @@
+"""Scoring and predicting. Neither changes the model."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker.data.batches import Batch, map_leaves
+from stoker.data.sources import Pass
+from stoker.engine.precision import Precision
+from stoker.engine.tally import LossTally
+from stoker.engine.task import Task, checked
+from stoker.engine.world import World
+from stoker.errors import DataError, TrainingError
+from stoker.metrics.base import Metric
+from stoker.state.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    model: nn.Module
+    task: Task
+    metrics: Mapping[str, Metric]
+    phases: Sequence[str]
+    """The optimisers' names, where there are several."""
+    precision: Precision
+    seed_all: Callable[[int], None]
+    seed: int
+    world: World
+    most_batches: int | None = None
+
+    def score(self, source: Pass) -> dict[str, float]:
+        """Over the whole set, however it is batched and shared out."""
+        tally, metrics = LossTally(self.world), copy.deepcopy(self.metrics)
+        with self._evaluating():
+            for number, batch in self._batches(source):
+                output = None
+                for phase in self.phases or [""]:
+                    with self.precision.autocast():
+                        loss = checked(self.task.loss(self.model, batch, *filter(None, [phase])))
+                    tally.add(number, f"loss/{phase}" if phase else "loss", loss)
+                    output = output if loss.output is None else loss.output
+                if metrics:
+                    self._update(metrics, output, batch)
+        tally.fetch()
+        if not (scores := tally.take_means()):
+            raise DataError(
+                "there is nothing to evaluate: the data is empty, or a used-up iterator"
+            )
+        first, *others = self.world.gather(metrics)
+        for name, metric in first.items():
+            for other in others:
+                metric.merge(other[name])
+            result = metric.compute()
+            parts = result.items() if isinstance(result, Mapping) else [("", result)]
+            scores |= {f"{name}/{part}" if part else name: float(value) for part, value in parts}
+        return scores
+
+    def collect(self, source: Pass, function: Callable[[nn.Module, Batch], Any]) -> Any:
+        """The function's results for all batches, joined, as NumPy where they are tensors."""
+        results = []
+        with self._evaluating():
+            for _, batch in self._batches(source):
+                with self.precision.autocast():
+                    results.append(map_leaves(_to_host, function(self.model, batch)))
+        if not results:
+            raise DataError("there is nothing to predict: the data is empty")
+        return map_leaves(
+            lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, _join(results)
+        )
+
+    def _update(self, metrics: Mapping[str, Metric], output: Any, batch: Batch) -> None:
+        if output is None:
+            raise TrainingError("metrics need the model's output: return Loss(..., output=output)")
+        outcome = self.task.outcome(map_leaves(_widened, output), batch)
+        for metric in metrics.values():
+            metric.update(*outcome)
+
+    def _batches(self, source: Pass) -> Iterator[tuple[int, Batch]]:
+        for number, batch in islice(source.once(), self.most_batches):
+            # The same draws every time, so a model with noise in it is judged on equal terms.
+            self.seed_all(derive_seed(self.seed, "evaluate", number))
+            yield number, batch
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            if modes[0][1]:
+                self.model.train()  # a module may override this to do more than set its flag
+            for module, training in modes:
+                if module.training != training:
+                    module.training = training
+
+
+def _widened(leaf: Any) -> Any:
+    narrow = isinstance(leaf, Tensor) and leaf.dtype in (torch.float16, torch.bfloat16)
+    return leaf.float() if narrow else leaf
+
+
+def _to_host(leaf: Any) -> Any:
+    return _widened(leaf).detach().cpu() if isinstance(leaf, Tensor) else leaf
+
+
+def _join(results: list[Any]) -> Any:
+    """Tensors are concatenated, and so are lists, which hold one item for each sample."""
+    first = results[0]
+    if isinstance(first, Mapping):
+        return {key: _join([result[key] for result in results]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_join(list(parts)) for parts in zip(*results, strict=True))
+    if first is None:
+        return None
+    if isinstance(first, Tensor):
+        # A model that ends in squeeze() takes the first axis from a last batch of one.
+        ndim = max(1, *(result.ndim for result in results))
+        results = [result if result.ndim == ndim else result[None] for result in results]
+        if len({result.shape[1:] for result in results}) == 1:
+            return torch.cat(results)
+    return [sample for result in results for sample in result]

@@ -1,0 +1,91 @@
+"""How the outside sees a run: callbacks, and the events that they get."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from torch import nn
+
+from stoker.state.tree import Stateful
+
+NO_METRICS: Mapping[str, float] = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class Event:
+    step: int
+    """Steps completed."""
+    total_steps: int
+    epoch: float
+    """Epochs completed."""
+    model: nn.Module
+    """For reading: what a callback does to it is not part of the run's identity."""
+    stop: Callable[[], None]
+    """Call this to have the run evaluated once more and finished."""
+    directory: Path | None = None
+    split: str | None = None
+    metrics: Mapping[str, float] = field(default_factory=lambda: NO_METRICS)
+    system: Mapping[str, float] = field(default_factory=lambda: NO_METRICS)
+    checkpoint: Path | None = None
+
+
+class Callback:
+    """Override any of these. With `state_dict` and `load_state_dict`, a callback is saved too.
+
+    Callbacks run in the first process alone.
+    """
+
+    def on_start(self, event: Event) -> None:
+        """Before the first step, and again on each resume."""
+
+    def on_step(self, event: Event) -> None:
+        """After each step. It has no metrics, which are still on the device."""
+
+    def on_log(self, event: Event) -> None:
+        """With the training metrics of the steps since the last log."""
+
+    def on_eval(self, event: Event) -> None:
+        """With the metrics of `event.split`."""
+
+    def on_checkpoint(self, event: Event) -> None:
+        """Once `event.checkpoint` is safely on disk."""
+
+    def on_end(self, event: Event) -> None:
+        """When the run has finished, with the chosen weights in the model."""
+
+    def close(self) -> None:
+        """Last of all, however the run ended: the place to release files and connections."""
+
+
+HOOKS = ("on_start", "on_step", "on_log", "on_eval", "on_checkpoint", "on_end", "close")
+
+
+class Callbacks:
+    """Several callbacks. Any object with some of the hooks serves as one."""
+
+    def __init__(self, callbacks: Sequence[Any]) -> None:
+        self.hooks = {
+            name: [getattr(each, name) for each in callbacks if implements(each, name)]
+            for name in HOOKS
+        }
+        self._stateful: dict[str, Stateful] = {}
+        for callback in callbacks:
+            if isinstance(callback, Stateful):
+                name = type(callback).__name__
+                twins = sum(key.partition("#")[0] == name for key in self._stateful)
+                self._stateful[f"{name}#{twins}"] = callback
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: callback.state_dict() for name, callback in self._stateful.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, callback in self._stateful.items():
+            if name in state:  # callbacks may be added to a run that is under way
+                callback.load_state_dict(state[name])
+
+
+def implements(callback: Any, hook: str) -> bool:
+    method = getattr(callback, hook, None)
+    return method is not None and getattr(method, "__func__", None) is not getattr(Callback, hook)

@@ -1,0 +1,55 @@
+"""Counts the arithmetic of a real step as it runs.
+
+torch's own counter imports the compiler, which would add over a second to every run.
+"""
+
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class FlopCounter(TorchDispatchMode):
+    """Matrix products, convolutions and attention, at two operations for each multiply-add."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.total = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.total += 2 * _multiply_adds(func.__name__.partition(".")[0], args, result)
+        return result
+
+
+def _multiply_adds(name: str, args: Any, result: Any) -> int:
+    if name in ("mm", "bmm", "addmm", "baddbmm"):
+        left = args[0] if name in ("mm", "bmm") else args[1]
+        return int(result.numel() * left.shape[-1])
+    if name == "convolution":
+        values, weight, transposed = args[0], args[1], args[6]
+        return int((values if transposed else result).numel() * weight[0].numel())
+    if name == "convolution_backward":
+        gradient, values, weight, transposed, wanted = (args[n] for n in (0, 1, 2, 7, 10))
+        return int(
+            (values if transposed else gradient).numel() * weight[0].numel() * sum(wanted[:2])
+        )
+    if name.startswith("_scaled_dot_product"):
+        backward = name.endswith("backward")
+        query, key, value = args[1:4] if backward else args[:3]  # (batch, head, token, width)
+        pairs, keys, values = (
+            query.shape[:-1].numel() * key.shape[-2],
+            query.shape[-1],
+            value.shape[-1],
+        )
+        return int(pairs * (3 * keys + 2 * values if backward else keys + values))
+    return 0

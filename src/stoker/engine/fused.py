@@ -1,0 +1,132 @@
+"""Adam, AdamW and SGD as bare calls of torch's fused kernels.
+
+On a small model torch.optim's Python costs several times the update itself, and its first
+constructor spends a second importing the compiler.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.config.optimization import optimizer_defaults
+
+_ADAM_OPTIONS = frozenset({"lr", "betas", "eps", "weight_decay", "amsgrad", "maximize"})
+_OPTIONS = {
+    "adam": _ADAM_OPTIONS,
+    "adamw": _ADAM_OPTIONS,
+    "sgd": frozenset({"lr", "momentum", "weight_decay", "nesterov", "maximize"}),
+}
+
+
+def can_fuse(name: str, groups: Sequence[Mapping[str, Any]]) -> bool:
+    """Whatever is unusual, or wrong, is left to torch.optim."""
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    return (
+        name in _OPTIONS
+        and all(group.keys() - {"params"} <= _OPTIONS[name] for group in groups)
+        and all(group.get("momentum") for group in groups if group.get("nesterov"))
+        and {parameter.dtype for parameter in parameters} in ({torch.float32}, {torch.float64})
+        and all(map(_is_plain, parameters))
+    )
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+    return dense and type(parameter) is torch.nn.Parameter and parameter.device.type != "mps"
+
+
+@dataclass
+class _Moments:
+    """A group's state, as the lists that the kernels take."""
+
+    steps: Tensor  # (parameters,), so that one addition counts a step for all
+    columns: dict[str, list[Tensor]]
+
+
+class FusedOptimizer:
+    """Has as much of torch.optim's interface as the step uses."""
+
+    def __init__(self, name: str, groups: Iterable[Mapping[str, Any]]) -> None:
+        self.name = name
+        defaults = {key: optimizer_defaults(name)[key] for key in sorted(_OPTIONS[name])}
+        self.param_groups = [defaults | dict(group) for group in groups]
+        self._moments = [self._start(group) for group in self.param_groups]
+
+    def step(self) -> None:
+        for group, moments in zip(self.param_groups, self._moments, strict=True):
+            parameters, columns = group["params"], moments.columns
+            gradients = [parameter.grad for parameter in parameters]
+            present = [place for place, gradient in enumerate(gradients) if gradient is not None]
+            if len(present) == len(parameters):
+                moments.steps.add_(1.0)
+            elif present:  # frozen or unused parameters stand still, as under torch.optim
+                parameters, gradients = (
+                    [items[n] for n in present] for items in (parameters, gradients)
+                )
+                columns = {key: [items[n] for n in present] for key, items in columns.items()}
+                torch._foreach_add_(columns["step"], 1.0)
+            else:
+                continue
+            with torch.no_grad():
+                self._update(group, parameters, gradients, columns)
+
+    def _update(
+        self,
+        group: Mapping[str, Any],
+        parameters: list[Tensor],
+        gradients: list[Tensor],
+        columns: Mapping[str, list[Tensor]],
+    ) -> None:
+        if self.name == "sgd":
+            # Without dampening, a buffer of zeros makes the first step like any other.
+            torch._fused_sgd_(
+                parameters,
+                gradients,
+                columns.get("momentum_buffer", []),
+                lr=group["lr"],
+                momentum=group["momentum"],
+                weight_decay=group["weight_decay"],
+                dampening=0.0,
+                nesterov=group["nesterov"],
+                maximize=group["maximize"],
+                is_first_step=False,
+            )
+            return
+        kernel = torch._fused_adamw_ if self.name == "adamw" else torch._fused_adam_
+        kernel(
+            parameters,
+            gradients,
+            columns["exp_avg"],
+            columns["exp_avg_sq"],
+            columns.get("max_exp_avg_sq", []),
+            columns["step"],
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+        )
+
+    def _start(self, group: Mapping[str, Any]) -> _Moments:
+        parameters = group["params"]
+        if self.name == "sgd":
+            keys = ["momentum_buffer"] if group["momentum"] else []
+        else:
+            keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+        steps = torch.zeros(len(parameters), dtype=torch.float32, device=parameters[0].device)
+        columns = {key: [torch.zeros_like(parameter) for parameter in parameters] for key in keys}
+        return _Moments(steps, columns | {"step": list(steps.unbind())})
+
+    def state_dict(self) -> list[dict[str, list[Tensor]]]:
+        return [moments.columns for moments in self._moments]
+
+    def load_state_dict(self, state: list[dict[str, list[Tensor]]]) -> None:
+        for moments, saved in zip(self._moments, state, strict=True):
+            for key in moments.columns.keys() & saved.keys():
+                for own, value in zip(moments.columns[key], saved[key], strict=True):
+                    own.copy_(value)

@@ -1,0 +1,106 @@
+"""Data parallelism: gradients and BatchNorm statistics over all processes.
+
+The model is not wrapped, so a task may call any part of it, any number of times.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from stoker.engine.optimizers import Phase
+from stoker.engine.world import World
+from stoker.errors import ConfigError
+
+
+def add_up_gradients(
+    phase: Phase, count: Any, world: World, has_samples: bool, allow_unused: bool
+) -> Tensor:
+    """Sums `.grad` and the loss's count over the processes, in one exchange. Returns the count."""
+    trained = {n: p for n, p in zip(phase.names, phase.parameters, strict=True) if p.requires_grad}
+    if not trained:
+        return torch.ones(())
+    if allow_unused:
+        # What no process used keeps no gradient, and so stands still as it would on one device.
+        used = world.greatest(*(parameter.grad is not None for parameter in trained.values()))
+        trained = {name: p for (name, p), seen in zip(trained.items(), used, strict=True) if seen}
+    elif has_samples and (unused := [name for name, p in trained.items() if p.grad is None]):
+        raise ConfigError(
+            f"{', '.join(unused[:5])} got no gradient in process {world.rank}. If the model "
+            "leaves parts out on purpose, set find_unused_parameters: true."
+        )
+    gradients = []
+    for parameter in trained.values():
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        elif parameter.grad.is_sparse:
+            raise ConfigError(
+                "several devices need dense gradients. Build embeddings without sparse."
+            )
+        gradients.append(parameter.grad)
+    first = phase.parameters[0]
+    dtype = torch.promote_types(first.dtype, torch.float32)
+    total = torch.as_tensor(count, device=first.device).detach().to(dtype, copy=True)
+    world.add_up([*gradients, total])
+    return total
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+@contextmanager
+def shared_statistics(model: nn.Module) -> Iterator[None]:
+    """BatchNorm layers train on the statistics of all processes, on any kind of device."""
+    layers = batch_norms(model)
+    for layer in layers:
+        if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+            raise ConfigError(f"sync_bn cannot stand in for the forward of {type(layer).__name__}")
+    for layer in layers:
+        layer.forward = partial(_normalise, layer)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor) -> Tensor:
+        total = local.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return _Sum.apply(gradients[0])
+
+
+def _normalise(layer: _BatchNorm, values: Tensor) -> Tensor:
+    if not layer.training:
+        return type(layer).forward(layer, values)
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))  # (batch, channel, ...)
+    axes = [0, *range(2, values.ndim)]
+    shape = [1, -1] + [1] * (values.ndim - 2)
+    variance, mean = (moment.double() for moment in torch.var_mean(wide, axes, correction=0))
+    moments = torch.stack([torch.ones_like(mean), mean, variance + mean**2])  # (3, channel)
+    count, total, squares = _Sum.apply(moments * (values.numel() // values.shape[1]))
+    mean = total / count
+    variance = squares / count - mean**2
+    if layer.running_mean is not None and layer.running_var is not None:
+        assert layer.num_batches_tracked is not None
+        with torch.no_grad():
+            layer.num_batches_tracked += 1
+            pace = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
+            layer.running_mean.lerp_(mean.to(layer.running_mean), pace)
+            layer.running_var.lerp_((variance * count / (count - 1)).to(layer.running_var), pace)
+    gain = (variance + layer.eps).rsqrt().to(wide) * (layer.weight if layer.affine else 1)
+    normalised = (wide - mean.to(wide).view(shape)) * gain.view(shape)
+    shifted: Tensor = normalised if layer.bias is None else normalised + layer.bias.view(shape)
+    return shifted.to(values)

@@ -1,0 +1,86 @@
+"""Hands the loop's numbers to the recorder and the callbacks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from stoker.config.durations import Timeline
+from stoker.engine.events import Callbacks, Event
+from stoker.engine.step import Step
+
+
+class Recorder(Protocol):
+    def append(self, row: Mapping[str, Any]) -> None: ...
+
+
+@dataclass
+class Reporter:
+    update: Step
+    timeline: Timeline
+    samples_per_step: float | None
+    recorder: Recorder
+    callbacks: Callbacks
+    gauges: Callable[[], Mapping[str, float]]
+    directory: Path | None
+    stop_asked: bool = False
+    waited: float = 0.0
+    """Seconds spent waiting for data since the last log."""
+    _since: tuple[int, float] = field(default=(0, 0.0), init=False)  # step, time
+
+    def start(self, step: int) -> None:
+        self._since = step, monotonic()
+
+    def notify(self, hook: str, step: int, **details: Any) -> None:
+        if not (hooks := self.callbacks.hooks[hook]):
+            return
+        model, total = self.update.model, self.timeline.total_steps
+        event = Event(
+            step, total, self.timeline.epoch(step), model, self._stop, self.directory, **details
+        )
+        training = model.training
+        for call in hooks:
+            call(event)
+        if training and not model.training:  # a callback that sampled from the model
+            self.update.freezer.train_mode()
+
+    def report_training(self, step: int, losses: Mapping[str, float]) -> None:
+        (first, started), self._since = self._since, (step, monotonic())
+        seconds = max(self._since[1] - started, 1e-9)
+        system = {"steps_per_second": (step - first) / seconds}
+        if self.samples_per_step:
+            system["samples_per_second"] = system["steps_per_second"] * self.samples_per_step
+        system["data_wait"], self.waited = min(self.waited / seconds, 1.0), 0.0
+        self._report(
+            "on_log", step, "train", {**losses, **self._rates()}, {**system, **self.gauges()}
+        )
+
+    def report_evaluation(self, step: int, split: str, metrics: Mapping[str, float]) -> None:
+        self._report("on_eval", step, split, metrics, {})
+
+    def _report(
+        self,
+        hook: str,
+        step: int,
+        split: str,
+        metrics: Mapping[str, float],
+        system: dict[str, float],
+    ) -> None:
+        epoch = round(self.timeline.epoch(step), 4)
+        position = {"step": step, "epoch": int(epoch) if epoch.is_integer() else epoch}
+        self.recorder.append(position | {"split": split, "metrics": metrics, "system": system})
+        frozen = {"metrics": MappingProxyType(metrics), "system": MappingProxyType(system)}
+        self.notify(hook, step, split=split, **frozen)
+
+    def _rates(self) -> dict[str, float]:
+        """The rate of each optimiser's first group, as the last update used it."""
+        return {
+            "/".join(("lr", *phase.arguments)): float(rate)
+            for phase in self.update.phases
+            if (rate := phase.optimizer.param_groups[0].get("lr")) is not None
+        }
+
+    def _stop(self) -> None:
+        self.stop_asked = True

@@ -1,0 +1,47 @@
+"""Turns Ctrl-C, SIGTERM and SIGUSR1 into a request to stop after the step."""
+
+import os
+import signal
+import threading
+from typing import Any, NoReturn, Self
+
+from stoker.errors import Interrupted, Terminated
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")
+
+
+class StopSignals:
+    """While entered, `received` holds the number of the first such signal, or 0."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._previous: dict[int, Any] = {}
+        self._process = os.getpid()
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
+                if (
+                    signal.getsignal(number) is not None
+                ):  # None was set from C, and cannot be put back
+                    self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        if kind is None and self.received:
+            stop_for(self.received)
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if os.getpid() != self._process:  # a forked child inherited this handler
+            if number == signal.SIGTERM:
+                os._exit(128 + number)
+        elif self.received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        else:
+            self.received = self.received or number
+
+
+def stop_for(number: int) -> NoReturn:
+    raise Interrupted if number == signal.SIGINT else Terminated(128 + number)

@@ -1,0 +1,71 @@
+"""Losses, queued on the device and fetched together."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.engine.task import Loss
+from stoker.engine.world import World
+
+Entry = tuple[int, str, Any, Any]  # position, name, total, count
+
+
+class LossTally:
+    """Sums are taken on the host in a fixed order, so it never matters when they are fetched."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._queue: list[Entry] = []
+        self._sums: dict[str, list[float]] = {}  # name: [total, count]
+
+    def add(self, position: int, name: str, loss: Loss) -> None:
+        count = loss.count.detach() if isinstance(loss.count, Tensor) else loss.count
+        self._queue.append((position, name, loss.total.detach(), count))
+        for term, total in loss.terms.items() if loss.terms else ():
+            total = total.detach() if isinstance(total, Tensor) else total
+            self._queue.append((position, f"{name}/{term}", total, count))
+
+    def fetch(self) -> list[tuple[int, str, float]]:
+        """Empties the queue, in all processes at once. Returns what was not finite."""
+        queue, self._queue = self._queue, []
+        totals, counts = _floats([e[2] for e in queue]), _floats([e[3] for e in queue])
+        mine = [(e[0], e[1], t, c) for e, t, c in zip(queue, totals, counts, strict=True)]
+        entries = [entry for part in self._world.gather(mine) for entry in part]
+        faults = []
+        for position, name, total, count in sorted(entries, key=lambda entry: entry[0]):
+            sums = self._sums.setdefault(name, [0.0, 0.0])
+            sums[0] += total
+            sums[1] += count
+            if not math.isfinite(total):
+                faults.append((position, name, total))
+        return faults
+
+    def take_means(self) -> dict[str, float]:
+        """The means since the last call. With several phases, `loss` is the sum of theirs."""
+        sums, self._sums = self._sums, {}
+        means = {name: total / n if n else math.nan for name, (total, n) in sums.items()}
+        if means and "loss" not in means:
+            return {"loss": sum(v for name, v in means.items() if name.count("/") == 1)} | means
+        return means
+
+    def state_dict(self) -> dict[str, list[float]]:
+        assert not self._queue
+        return self._sums
+
+    def load_state_dict(self, state: dict[str, list[float]]) -> None:
+        self._sums = state
+
+
+def _floats(values: list[Any]) -> list[float]:
+    """One transfer for each kind of tensor, however many values there are."""
+    places: dict[Any, list[int]] = {}
+    for place, value in enumerate(values):
+        if isinstance(value, Tensor):
+            places.setdefault((value.device, value.dtype, value.shape), []).append(place)
+    for alike in places.values():
+        fetched = torch.stack([values[place] for place in alike]).reshape(len(alike)).tolist()
+        for place, value in zip(alike, fetched, strict=True):
+            values[place] = value
+    return [float(value) for value in values]

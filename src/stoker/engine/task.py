@@ -1,0 +1,75 @@
+"""What a user implements to train on anything: a Task, and the Loss that it returns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from stoker.data.batches import Batch, call, has_target, inputs_and_target
+from stoker.errors import ConfigError, TrainingError
+
+
+class Loss(NamedTuple):
+    """A sum and a count, so that the mean is the same however the samples are split."""
+
+    total: Tensor
+    """The loss, summed over the batch."""
+    count: int | float | Tensor  # type: ignore[assignment]
+    """What the sum is divided by: samples, tokens, boxes or class weights."""
+    terms: Mapping[str, Tensor] | None = None
+    """Further sums, divided by the same count and logged as `loss/<name>`."""
+    output: Any = None
+    """The model's output, for the metrics."""
+
+
+class Task(ABC):
+    """The mathematics of a problem. Batches arrive on the model's device, and may be ragged."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
+        """With several `optimizers`, this takes the optimiser's name as a third argument."""
+
+    def raw(self, model: nn.Module, batch: Batch) -> Any:
+        """The model's own output for a batch of inputs."""
+        return call(model, batch)
+
+    def predict(self, model: nn.Module, batch: Batch) -> Any:
+        """What the user wants for a batch of inputs: tensors, or a list with an item a sample."""
+        return self.raw(model, batch)
+
+    def probabilities(self, model: nn.Module, batch: Batch) -> Any:
+        raise ConfigError(f"{type(self).__name__} gives no probabilities. Ask for 'raw'.")
+
+    def metrics(self) -> Mapping[str, Any] | Sequence[Any]:
+        """Metrics, functions of (target, prediction), torchmetrics metrics or built-in names."""
+        return ()
+
+    def outcome(self, output: Any, batch: Batch) -> tuple[Any, Any]:
+        """What the metrics compare. The target is the whole batch where it has no other."""
+        if not has_target(batch):
+            return output, batch
+        target = inputs_and_target(batch)[1]
+        return aligned(output, target), target
+
+
+def aligned(output: Any, target: Any) -> Any:
+    """The output in the target's shape, where the two differ only as (n,) and (n, 1) do."""
+    if isinstance(output, Tensor) and isinstance(target, Tensor):
+        given, wanted = output.shape, target.shape
+        if given == (*wanted, 1) or (*given, 1) == wanted:
+            return output.reshape(wanted)
+        if not given and wanted.numel() == 1:  # squeeze() took the axis of a batch of one
+            return output.reshape(wanted)
+    return output
+
+
+def checked(loss: Any) -> Loss:
+    if not isinstance(loss, Loss):
+        raise TrainingError(
+            f"Task.loss returned a {type(loss).__name__}. Return stoker.Loss(total, count): the "
+            "loss summed over the batch, and the number to divide it by."
+        )
+    if loss.total.ndim:
+        raise TrainingError(f"Loss.total has the shape {tuple(loss.total.shape)}. Sum it.")
+    return loss

@@ -1,0 +1,101 @@
+"""Every `auto`, resolved by rule from the model, the data and the machine. Never by timing."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from stoker.config.document import Origin, from_python
+from stoker.config.schema import TrainingConfig, validate
+from stoker.data.batches import tensors_of
+from stoker.data.sources import as_tensors, has_own_sampler, is_stream, loader_shuffles
+from stoker.engine.world import World
+from stoker.errors import ConfigError
+
+C = TypeVar("C", bound=TrainingConfig)
+
+_UNSET_IS_AUTO = ("epochs", "loss", "metrics", "monitor")
+_ONE_THREAD_WORK = 1_000_000  # parameters × samples, below which threads cost more than they save
+_SMALL_MODEL = 5_000_000  # parameters, below which bf16 gains nothing
+_SEQUENCE_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.MultiheadAttention)
+
+
+def is_open(config: TrainingConfig, key: str) -> bool:
+    value = getattr(config, key)
+    if key == "epochs" and config.steps is not None:
+        return False
+    return (isinstance(value, str) and value == "auto") or (value is None and key in _UNSET_IS_AUTO)
+
+
+def settle(config: C, values: Mapping[str, Any]) -> C:
+    """The config with these values, for those of the keys that it leaves open."""
+    wanted = {key: value for key, value in values.items() if is_open(config, key)}
+    checked = validate(TrainingConfig, from_python(wanted, Origin("the defaults")))
+    return config.model_copy(update={key: getattr(checked, key) for key in wanted})
+
+
+def batching(config: TrainingConfig, train: Any) -> dict[str, Any]:
+    """A loader has settings of its own, which the config must not contradict."""
+    if is_stream(train) and config.steps is None:
+        raise ConfigError("a stream has no length, so set `steps` in place of `epochs`")
+    if is_stream(train) and config.shuffle is True:
+        raise ConfigError("shuffle: a stream can only be read in its own order")
+    if not isinstance(train, DataLoader):
+        # A plain iterable yields whole batches, unless it is given a batch size.
+        has_samples = isinstance(train, IterableDataset) or not is_stream(train)
+        size = {"batch_size": 32} if has_samples else {}
+        return size | {"epochs": 10, "shuffle": not is_stream(train), "drop_last": False}
+    own: dict[str, Any] = {"batch_size": train.batch_size, "drop_last": train.drop_last}
+    own["shuffle"] = None if has_own_sampler(train) else loader_shuffles(train)
+    for key, value in own.items():
+        if not is_open(config, key) and getattr(config, key) != value:
+            theirs = f"has {key}={value}" if value is not None else "decides that itself"
+            raise ConfigError(f"{key} is {getattr(config, key)}, but the loader {theirs}. Set one.")
+    return {"epochs": 10} | {key: value for key, value in own.items() if value is not None}
+
+
+def execution(
+    config: TrainingConfig, model: nn.Module, data: Any, device: torch.device, world: World
+) -> dict[str, Any]:
+    """The rules for a config whose batch size is settled."""
+    weights = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+    batch = config.batch_size if isinstance(config.batch_size, int) else 32
+    piece = config.micro_batch or -(-batch // world.size)
+    tensors = as_tensors(data)
+    rows = tensors_of(tensors[0])[0] if tensors else None
+    is_flat = rows is not None and rows.ndim <= 1 and rows.is_floating_point()
+    is_small = weights < _SMALL_MODEL and not any(
+        isinstance(m, _SEQUENCE_LAYERS) for m in model.modules()
+    )
+    is_narrow = is_small and is_flat and rows is not None and rows.numel() <= 256
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    is_single = all(p.dtype == torch.float32 for p in model.parameters())
+    cores = max(_cores() // world.local_size, 1)
+    threads = max(min(torch.get_num_threads(), cores), 1)
+    return {
+        "devices": world.size,
+        "precision": "bf16" if has_bf16 and is_single and weights >= _SMALL_MODEL else "fp32",
+        "threads": 1 if is_small and is_flat and weights * piece < _ONE_THREAD_WORK else threads,
+        "eval_batch_size": max(piece, 1024) if is_narrow and not config.micro_batch else piece,
+        "workers": _workers(data, device, cores, is_light=is_small),
+        "compile": False,
+    }
+
+
+def _workers(data: Any, device: torch.device, cores: int, *, is_light: bool) -> int:
+    """Workers pay only with cores to spare, and a step that outlasts the hand-over of a batch."""
+    if isinstance(data, DataLoader):
+        return data.num_workers
+    if as_tensors(data) or is_stream(data) or is_light:
+        return 0
+    return min(cores // 4 if device.type == "cpu" else cores - 1, 8)
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    return (
+        len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    )

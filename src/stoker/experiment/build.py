@@ -1,0 +1,138 @@
+"""From a config and its data to the objects that train and predict."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker.config.schema import ExperimentConfig
+from stoker.data.batches import inputs_and_target
+from stoker.data.order import Share
+from stoker.data.placement import Placement
+from stoker.data.sources import Feed, Pass
+from stoker.engine.evaluation import Evaluator
+from stoker.engine.precision import Precision
+from stoker.engine.task import Task
+from stoker.engine.world import World
+from stoker.errors import ConfigError
+from stoker.metrics.base import Metric
+from stoker.state.randomness import seed_host, seeder
+from stoker.state.seeds import derive_seed
+from stoker.tasks.catalog import pipeline_of
+from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.losses import Criterion
+from stoker.tasks.scoring import build_metrics
+
+
+def prepare_data(config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:
+    seed_host(derive_seed(config.data.split_seed, "data"))  # for code that makes its data
+    return pipeline_of(config).prepare(config.data, inputs)
+
+
+def build_model(config: ExperimentConfig, pipeline: Pipeline) -> nn.Module:
+    seed_host(derive_seed(config.seed, "weights"))
+    model = config.model.build(pipeline.models, pipeline.facts(config))
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model: expected a torch.nn.Module, not a {type(model).__name__}")
+    return model
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model on its device, with all that is needed to run it over data."""
+
+    config: ExperimentConfig
+    """With no `auto` left."""
+    pipeline: Pipeline
+    model: nn.Module
+    task: Task
+    metrics: Mapping[str, Metric]
+    device: torch.device
+    world: World
+    most_batches: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        config: ExperimentConfig,
+        pipeline: Pipeline,
+        model: nn.Module,
+        device: torch.device,
+        world: World,
+        most_batches: int | None = None,
+    ) -> "Setup":
+        seed_host(derive_seed(config.seed, "task"))
+        task = pipeline.task(config)
+        model.to(device)
+        _move(task, device, _float_dtype(model))
+        metrics = build_metrics(config, task, pipeline.facts(config))
+        return cls(config, pipeline, model, task, metrics, device, world, most_batches)
+
+    def feed(self, *, labelled: bool = True) -> Feed:
+        config, floats = self.config, _float_dtype(self.model)
+        return Feed(
+            Placement(self.device, floats, config.input_dtype, config.target_dtype, labelled),
+            Share(self.world.rank, self.world.size, config.micro_batch),
+            config.seed,
+            int(config.workers),
+            config.collate.bind() if config.collate else None,
+        )
+
+    def one_pass(self, samples: Samples, *, labelled: bool = True) -> Pass:
+        size, of_samples = int(self.config.eval_batch_size), self.config.batch_size != "auto"
+        return self.feed(labelled=labelled).evaluation(
+            samples.data, size, stream_of_samples=of_samples
+        )
+
+    def evaluator(self) -> Evaluator:
+        return Evaluator(
+            self.model,
+            self.task,
+            self.metrics,
+            list(self.config.optimizers or ()),
+            Precision(self.config.precision, self.device),
+            seeder(self.device),
+            self.config.seed,
+            self.world,
+            self.most_batches,
+        )
+
+    def score(self, samples: Samples) -> dict[str, float]:
+        with closing(self.one_pass(samples)) as source:
+            return self.evaluator().score(source)
+
+    def collect(self, samples: Samples, function: Any, *, labelled: bool = False) -> Any:
+        """`function(model, inputs)` over all the samples."""
+
+        def without_target(model: nn.Module, batch: Any) -> Any:
+            return function(model, inputs_and_target(batch)[0] if labelled else batch)
+
+        with closing(self.one_pass(samples, labelled=labelled)) as source:
+            return self.evaluator().collect(source, without_target)
+
+    def infer(self, samples: Samples, *, labelled: bool = False) -> Infer:
+        task = self.task
+        functions = {
+            "prediction": task.predict,
+            "probabilities": task.probabilities,
+            "raw": task.raw,
+        }
+        return lambda output: self.collect(samples, functions[output], labelled=labelled)
+
+
+def _float_dtype(model: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+
+
+def _move(task: Task, device: torch.device, floats: torch.dtype) -> None:
+    """A task never names a device, so the tensors and modules that it holds are moved for it."""
+    if isinstance(task, nn.Module):
+        task.to(device)
+    for name, held in list(vars(task).items()):
+        if isinstance(held, nn.Module):
+            held.to(device, floats if isinstance(held, Criterion) else None)
+        elif isinstance(held, Tensor):
+            setattr(task, name, held.to(device))

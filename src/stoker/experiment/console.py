@@ -1,0 +1,67 @@
+"""Where Stoker's messages go while it works: stderr, and the run's log.txt."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
+
+
+class _Screen(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        with suppress(OSError):  # a closed pipe is no reason to lose a run
+            # sys.stderr is looked up now, as the progress bar swaps it to keep lines above itself.
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the writes that matter."""
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
+@contextmanager
+def speaking(verbose: int) -> Iterator[None]:
+    """0 shows warnings alone, 1 progress too, and 2 every line of the log."""
+    with _attached(_Screen(_LEVELS[min(max(verbose, 0), 2)])):
+        yield
+
+
+@contextmanager
+def silent() -> Iterator[None]:
+    with _attached(_Screen(logging.CRITICAL)):
+        yield
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    with _attached(handler):
+        yield
+
+
+def shows_bar() -> bool:
+    screens = [each for each in logging.getLogger("stoker").handlers if isinstance(each, _Screen)]
+    return any(screen.level == logging.INFO for screen in screens) and sys.stderr.isatty()
+
+
+@contextmanager
+def _attached(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("stoker")
+    level, propagate, handlers = logger.level, logger.propagate, logger.handlers
+    logger.handlers = [each for each in handlers if type(each) is not type(handler)] + [handler]
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
+        handler.close()

@@ -1,0 +1,152 @@
+"""The machine: which device to use, what to record about it, and the process-wide settings."""
+
+import os
+import platform
+import subprocess
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import stoker
+from stoker.engine.world import World
+from stoker.errors import ConfigError, TrainingError
+
+_NOT_DETERMINISTIC = ("deterministic implementation", "non-deterministic", "not deterministic")
+
+
+def choose_device(wanted: str, world: World, model: Any = None) -> torch.device:
+    """`auto` leaves a live model on the accelerator that it is on."""
+    held = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
+    if wanted == "auto" and world.size == 1 and held is not None and held.device.type != "cpu":
+        return held.device
+    has_mps = torch.backends.mps.is_available()
+    if wanted == "auto":
+        wanted = (
+            "cuda" if torch.cuda.is_available() else "mps" if has_mps and world.size == 1 else "cpu"
+        )
+    device = torch.device(wanted)
+    if device.type == "cpu":
+        return device
+    if device.type == "mps":
+        if not has_mps or world.size > 1:
+            raise ConfigError("device: mps needs an Apple GPU, and serves one process")
+        return torch.device("mps", 0)
+    first, count = device.index or 0, torch.cuda.device_count()
+    if first + world.local_size > count:
+        raise ConfigError(
+            f"device: {wanted} with {world.local_size} process(es) needs "
+            f"{first + world.local_size} GPU(s), and torch sees {count}. Set device: cpu."
+        )
+    return torch.device("cuda", first + world.local_rank)
+
+
+def versions() -> dict[str, str]:
+    libraries = {"stoker": stoker, "torch": torch, "numpy": np}
+    found = {name: str(module.__version__) for name, module in libraries.items()}
+    return found | {"python": platform.python_version()}
+
+
+def hardware(device: torch.device, world: World, threads: int) -> dict[str, Any]:
+    """All of this can change the bits of a result."""
+    found = {"device": device.type, "devices": world.size, "threads": threads, "cpu": _processor()}
+    return found | ({"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {})
+
+
+def _processor() -> str:
+    name = platform.machine()
+    if (info := Path("/proc/cpuinfo")).exists():
+        with info.open() as lines:
+            name = next(
+                (x.partition(":")[2].strip() for x in lines if x.startswith("model name")), name
+            )
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}"
+
+
+def git_commit(folder: Path) -> str | None:
+    if not any((place / ".git").exists() for place in (folder, *folder.parents)):
+        return None
+    try:
+        command = ["git", "rev-parse", "--verify", "HEAD"]
+        answer = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return answer.stdout.strip() or None
+
+
+@contextmanager
+def running_on(device: torch.device, threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with (
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+            torch.enable_grad(),
+        ):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def deterministic_kernels(setting: bool | str, inexact: Callable[[str], None]) -> Iterator[None]:
+    """Under `auto`, a kernel that has no deterministic form runs, and `inexact` hears of it."""
+    if setting is False:
+        inexact("deterministic is false")
+        yield
+        return
+    enabled, warn_only = (
+        torch._C._get_deterministic_algorithms(),
+        torch._C._get_deterministic_algorithms_warn_only(),
+    )
+    fills, benchmark = (
+        torch._C._get_deterministic_fill_uninitialized_memory(),
+        torch.backends.cudnn.benchmark,
+    )
+    workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG")
+    # torch.use_deterministic_algorithms would spend a second importing the compiler.
+    torch._C._set_deterministic_algorithms(True, warn_only=setting == "auto")
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    torch.backends.cudnn.benchmark = False
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = workspace or ":4096:8"
+    try:
+        with _hearing_of_kernels(inexact):
+            yield
+    except RuntimeError as error:
+        if isinstance(error, TrainingError) or not _is_about_determinism(error):
+            raise
+        raise TrainingError(f"deterministic is true, but {_kernel(error)}") from error
+    finally:
+        torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+        torch._C._set_deterministic_fill_uninitialized_memory(fills)
+        torch.backends.cudnn.benchmark = benchmark
+        if workspace is None:
+            del os.environ["CUBLAS_WORKSPACE_CONFIG"]
+
+
+@contextmanager
+def _hearing_of_kernels(inexact: Callable[[str], None]) -> Iterator[None]:
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def intercept(message: Any, *details: Any, **more: Any) -> None:
+            if _is_about_determinism(message):
+                inexact(_kernel(message))
+            else:
+                show(message, *details, **more)
+
+        warnings.showwarning = intercept
+        warnings.filterwarnings("default", f".*({'|'.join(_NOT_DETERMINISTIC)})")
+        yield
+
+
+def _is_about_determinism(message: object) -> bool:
+    return any(phrase in str(message) for phrase in _NOT_DETERMINISTIC)
+
+
+def _kernel(message: object) -> str:
+    return str(message).partition(". ")[0].partition(", but you set")[0]

@@ -1,0 +1,30 @@
+"""Builds a run's callbacks: the progress display, trackers and the user's own."""
+
+from typing import Any
+
+from stoker.callbacks.profiler import Profiler
+from stoker.callbacks.progress import ProgressBar, ProgressLines
+from stoker.callbacks.tensorboard import TensorBoard
+from stoker.config.problems import unknown
+from stoker.config.schema import TrainingConfig
+from stoker.engine.events import HOOKS, Callback, implements
+from stoker.errors import ConfigError
+from stoker.experiment.console import shows_bar
+
+
+def build_callbacks(config: TrainingConfig, *, evaluates: bool) -> list[Any]:
+    built_in = {"profiler": Profiler, "tensorboard": TensorBoard}
+    own = [_checked(spec.build(built_in)) for spec in (*config.trackers, *config.callbacks)]
+    bar = [ProgressBar()] if shows_bar() else []
+    return [ProgressLines(evaluates=evaluates, hidden=bool(bar)), *bar, *own]
+
+
+def _checked(callback: Any) -> Any:
+    """A hook with another library's name would otherwise never be called."""
+    title = type(callback).__name__
+    for name in dir(type(callback)):
+        if name.startswith("on_") and name not in HOOKS and callable(getattr(callback, name)):
+            raise ConfigError(f"callbacks: {title} has an {unknown('hook', name, HOOKS)}")
+    if not (isinstance(callback, Callback) or any(implements(callback, hook) for hook in HOOKS)):
+        raise ConfigError(f"callbacks: a {title} has none of the hooks {', '.join(HOOKS)}")
+    return callback

@@ -1,0 +1,187 @@
+"""`stoker.Trainer`: trains one module in place, on data handed over from Python."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Unpack
+
+from torch import nn
+
+from stoker.config.components import leaves
+from stoker.config.problems import unknown
+from stoker.config.schema import ExperimentConfig
+from stoker.config.scoring import Output
+from stoker.config.writing import plain_config
+from stoker.errors import ConfigError
+from stoker.experiment.books import Books, FolderBooks
+from stoker.experiment.build import prepare_data
+from stoker.experiment.console import speaking
+from stoker.experiment.forks import check_forkable
+from stoker.experiment.keywords import TrainingKeywords
+from stoker.experiment.launch import processes
+from stoker.experiment.plan import Job, find_sources, resolve
+from stoker.experiment.result import Result
+from stoker.experiment.session import Shelf, run_session
+from stoker.experiment.trained import TrainedModel
+from stoker.experiment.user_code import UserCode
+from stoker.runs.folder import RunFolder
+from stoker.runs.place import Place
+from stoker.state.randomness import borrowed_generators
+from stoker.tasks.catalog import CUSTOM
+from stoker.tasks.custom.pipeline import CustomPipeline
+from stoker.tasks.custom.spec import Given
+from stoker.tasks.family import Pipeline
+
+_OF_EXPERIMENTS = ("seeds", "folds", "sweep", "stack")
+
+
+class Trainer:
+    """The keywords are the config's training keys.
+
+    `task` is a `stoker.Task`, in place of `loss`. With a `directory` the run is saved there, and
+    the same call continues or reuses it; without one nothing is written. `verbose` is 0 for
+    warnings alone, 1 for progress and 2 for everything.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        task: Any = None,
+        directory: str | Path | None = None,
+        verbose: int = 1,
+        **settings: Unpack[TrainingKeywords],
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"Trainer takes a built torch.nn.Module, not {model!r}")
+        self.model = model
+        self._verbose = verbose
+        self._place = None if directory is None else Place(Path(directory).expanduser())
+        self._settings = {
+            "task": CUSTOM if task is None else task,
+            "model": model,
+            **_checked(settings),
+        }
+        self._changes: list[Mapping[str, Any]] = []
+        self._data: dict[str, Any] = {"train": Given(None)}
+        self._config = self._resolve()
+        self._books: Books | None = None
+        self._pipeline: Pipeline | None = None
+
+    def fit(
+        self, train: Any, valid: Any = None, test: Any = None, *, restart: bool = False
+    ) -> Result:
+        """Leaves the chosen weights in the model, and the model in eval mode.
+
+        Data is a tuple or dict of arrays, tensors or data frames, a Dataset, a DataLoader or a
+        stream. `valid` and `test` may also be shares of `train`, such as 0.1.
+        """
+        self._give(train, valid, test)
+        return self._run(self._job(restart=restart), FolderBooks() if self._place else Books())
+
+    def resume(
+        self,
+        train: Any = None,
+        valid: Any = None,
+        test: Any = None,
+        **changes: Unpack[TrainingKeywords],
+    ) -> Result:
+        """Goes on from the last step, with these changes. In a new process, pass the data again."""
+        if train is not None:
+            self._give(train, valid, test)
+        elif self._books is None:
+            raise ConfigError("there is nothing to resume. Call fit first, or pass the data.")
+        before, config = self._config, self._resolve(_checked(changes))
+        if self._place is None:
+            books = self._fork_in_memory(before, config)
+            job = self._job(config)
+        else:
+            books, job = FolderBooks(), self._job(config, parent=self._folder(self._place))
+        self._changes.append(changes)
+        try:
+            return self._run(job, books)
+        except ConfigError:
+            self._changes.pop()
+            raise
+        finally:
+            self._config = self._resolve()
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """The loss and the metrics, over every sample once."""
+        if self._pipeline is None:
+            section = self._config.data.model_copy(update={"train": Given(data)})
+            with borrowed_generators():
+                pipeline = prepare_data(self._config.model_copy(update={"data": section})).pipeline
+            return self._trained(pipeline).evaluate(data)
+        return self._trained(self._pipeline).evaluate(data)
+
+    def predict(self, data: Any, output: Output = "prediction") -> Any:
+        """NumPy arrays, in the input's order. Everything in `data` is input."""
+        return self._trained(self._pipeline or CustomPipeline()).predict(data, output)
+
+    def extract(self, data: Any, layer: str | None = None) -> Any:
+        """The output of a named layer, or else the embeddings: what the last layer is given."""
+        return self._trained(self._pipeline or CustomPipeline()).extract(data, layer)
+
+    def _give(self, train: Any, valid: Any, test: Any) -> None:
+        held_out = {name: _as_split(data) for name, data in (("valid", valid), ("test", test))}
+        self._data = {"train": Given(train), **held_out}
+        self._config = self._resolve()
+
+    def _resolve(self, *more: Mapping[str, Any]) -> ExperimentConfig:
+        return resolve({**self._settings, "data": self._data}, *self._changes, *more)
+
+    def _job(self, config: ExperimentConfig | None = None, **how: Any) -> Job:
+        config = config or self._config
+        return Job(config, self._place, find_sources(config), **how)
+
+    def _run(self, job: Job, books: Books) -> Result:
+        shelf = Shelf()
+        try:
+            with speaking(self._verbose), processes(job) as world:
+                result, self._pipeline = run_session(job, books, world, shelf)
+        except KeyboardInterrupt:
+            self._books = books  # the model can be used as it stands, and resumed
+            self._pipeline = shelf.prepared.pipeline if shelf.prepared else self._pipeline
+            raise
+        self._books = books
+        return result
+
+    def _folder(self, place: Place) -> RunFolder:
+        folder = (self._books.folder if self._books else None) or place.newest()
+        return folder or RunFolder(place.base)
+
+    def _fork_in_memory(self, before: ExperimentConfig, after: ExperimentConfig) -> Books:
+        if self._books is None:
+            raise ConfigError("there is nothing to resume: without `directory`, a run is not saved")
+        old, new = (dict(leaves(plain_config(config))) for config in (before, after))
+        changes = {
+            key: f"{key}: {old.get(key)} -> {new.get(key)}"
+            for key in old | new
+            if old.get(key) != new.get(key)
+        }
+        check_forkable(changes)
+        self._books.is_fork = bool(changes)
+        return self._books
+
+    def _trained(self, pipeline: Pipeline) -> TrainedModel:
+        config = self._config
+        return TrainedModel(self.model, config, pipeline, UserCode(find_sources(config)))
+
+
+def _as_split(data: Any) -> Any:
+    is_rule = type(data) is float or (type(data) is dict and bool(data.keys() & {"share", "where"}))
+    return data if data is None or is_rule else Given(data)
+
+
+def _checked(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    known = TrainingKeywords.__annotations__
+    if strays := [key for key in settings if key not in known]:
+        raise ConfigError(
+            "\n".join(
+                f"`{key}` makes several runs, so it belongs to stoker.train"
+                if key in _OF_EXPERIMENTS
+                else unknown("keyword", key, [*known, "task", "directory", "verbose"])
+                for key in strays
+            )
+        )
+    return settings

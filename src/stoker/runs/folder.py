@@ -1,0 +1,125 @@
+"""The layout of one run's folder, and its record."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from stoker.errors import ConfigError, StorageError
+from stoker.files import write_json
+from stoker.runs.lock import is_held
+
+FORMAT = 1
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def find(cls, name: str | Path, root: Path) -> Self:
+        """The run at a path, which may be relative to the root or hold just this one run."""
+        path = Path(name)
+        if not path.exists() and (root / path).exists():
+            path = root / path
+        found = [path] if (path / "run.json").is_file() else runs_in(path)
+        if len(found) == 1:
+            return cls(found[0])
+        if not found:
+            raise ConfigError(f"{name} is not a run folder: there is no run.json in it")
+        names = ", ".join(str(run.relative_to(path)) for run in found[:10])
+        raise ConfigError(f"{name} holds {len(found)} runs. Name one of them: {names}")
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def inputs(self) -> Path:
+        return self.path / "inputs.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log.txt"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "model.txt"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def predictions(self, split: str) -> Path:
+        return self.path / "predictions" / f"{split}.csv"
+
+    def is_vacant(self) -> bool:
+        """Whether a run could be written here without overwriting anything."""
+        files = (self.config, self.weights, self.inputs, self.metrics, self.log, self.summary)
+        folders = (self.code, self.checkpoints, self.path / "predictions")
+        return not any(path.exists() for path in (self.path / "run.json", *files, *folders))
+
+    def read(self) -> Record:
+        record: Record = read_json(self.path / "run.json")
+        if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+            raise StorageError(f"{self.path / 'run.json'} is not the record of a Stoker run")
+        if record["format"] > FORMAT:
+            raise StorageError(f"{self.path} was written by a newer Stoker. Upgrade to open it.")
+        return record
+
+    def peek(self) -> Record | None:
+        """The record, or None where there is none that this Stoker can use."""
+        try:
+            return self.read()
+        except StorageError:
+            return None
+
+    def write(self, record: Record) -> None:
+        write_json(self.path / "run.json", as_json({"format": FORMAT} | record))
+
+    def status(self, record: Record) -> str:
+        """A killed run could not say so itself, but its lock died with it."""
+        is_orphan = record["status"] == "running" and not is_held(self.path)
+        return "interrupted" if is_orphan else str(record["status"])
+
+
+def runs_in(path: Path) -> list[Path]:
+    """The run folders one or two levels down, as under an experiment or a group, in order."""
+    found = [*path.glob("*/run.json"), *path.glob("*/*/run.json")]
+    return sorted((record.parent for record in found), key=natural_order)
+
+
+def natural_order(path: Path) -> list[Any]:
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StorageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def as_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

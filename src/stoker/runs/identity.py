@@ -1,0 +1,54 @@
+"""What makes two runs the same run."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from stoker.files import digest_text
+from stoker.runs.folder import Record
+
+DIGEST = "digest:"
+"""Begins a value that stands for content, and so can only be said to have changed."""
+MEMBER_KEYS = ("seed",)
+"""What the runs in one experiment's folder may differ in."""
+PARENT = "parent"
+
+
+@dataclass(frozen=True)
+class Identity:
+    parts: Mapping[str, str]
+    """Each deciding setting, file and object, by a name that the user would know."""
+    doubt: str | None = None
+    """Why equal parts might not mean equal results."""
+    callbacks: str = ""
+    """They decide the result only of a run that one of them has stopped."""
+
+    def with_parts(self, parts: Mapping[str, str], doubt: str | None = None) -> Self:
+        return replace(self, parts={**self.parts, **parts}, doubt=self.doubt or doubt)
+
+    def differences(self, record: Record, ignoring: Collection[str] = ()) -> dict[str, str]:
+        """A phrase for each part in which a recorded run differs."""
+        old, new = record["identity"], self.parts
+        return {
+            key: _phrase(key, old.get(key), new.get(key))
+            for key in {**old, **new}
+            if old.get(key) != new.get(key) and key not in ignoring
+        }
+
+    def objection(self, record: Record) -> str | None:
+        """Why a finished run with the same parts may still not stand for this one."""
+        if record["stopped_by"] == "callback" and record["callbacks"] != self.callbacks:
+            return "a callback stopped it, and the callbacks have changed"
+        return self.doubt
+
+
+def digest_of(parts: Mapping[str, str]) -> str:
+    return digest_text(repr(sorted(parts.items())))
+
+
+def _phrase(key: str, old: str | None, new: str | None) -> str:
+    if key == PARENT:
+        return "it starts from another point"
+    if any(value and value.startswith(DIGEST) for value in (old, new)):
+        return f"{key} {'is new' if old is None else 'is gone' if new is None else 'has changed'}"
+    return f"{key}: {old or 'default'} -> {new or 'default'}"

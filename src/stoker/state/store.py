@@ -1,0 +1,113 @@
+"""Checkpoints: written beside their place, synced, renamed, and only then pruned."""
+
+import json
+import logging
+import re
+import shutil
+from pathlib import Path
+from typing import Any, Protocol
+
+from stoker.errors import ConfigError, StorageError
+from stoker.files import digest_file, digest_text, sync, writing
+from stoker.state.tree import put_together, snapshot, take_apart
+from stoker.state.weights import read_tensors, write_tensors
+
+FORMAT = 1
+_TENSORS, _TREE = "state.safetensors", "state.json"
+
+log = logging.getLogger(__name__)
+
+
+class Store(Protocol):
+    def save(self, step: int, state: Any, best_step: int | None) -> Path | None: ...
+
+    def newest(self) -> Any | None: ...
+
+
+class DamagedCheckpoint(StorageError):
+    pass
+
+
+class MemoryStore:
+    """Lets a run without a folder be resumed by the process that ran it."""
+
+    def __init__(self) -> None:
+        self._state: Any = None
+
+    def save(self, step: int, state: Any, best_step: int | None) -> None:
+        self._state = snapshot(state)
+
+    def newest(self) -> Any | None:
+        return snapshot(self._state)
+
+
+class CheckpointStore:
+    def __init__(self, directory: Path, keep: int | None = None) -> None:
+        self.directory = directory
+        self._keep = keep
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.directory.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def path(self, step: int) -> Path:
+        return self.directory / f"step-{step:09d}"
+
+    def save(self, step: int, state: Any, best_step: int | None) -> Path:
+        skeleton, tensors = take_apart(state)
+        target, draft = self.path(step), self.directory / ".partial"
+        with writing(target):
+            shutil.rmtree(draft, ignore_errors=True)  # what a kill left behind
+            try:
+                draft.mkdir(parents=True)
+                write_tensors(tensors, draft / _TENSORS)
+                tree = {"format": FORMAT, "checksum": _checksum(draft, skeleton), "state": skeleton}
+                (draft / _TREE).write_text(json.dumps(tree))
+                for written in (draft / _TENSORS, draft / _TREE, draft):
+                    sync(written)
+                self._set_aside(step)
+                draft.rename(target)
+                sync(self.directory)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+            for old in self.steps()[: -self._keep] if self._keep else ():
+                if old not in (best_step, step):
+                    shutil.rmtree(self.path(old).rename(draft))  # never seen half deleted
+        return target
+
+    def newest(self, *, repair: bool = True) -> Any | None:
+        """The newest state that is whole. Only the run's one writer may `repair`."""
+        for step in reversed(self.steps()):
+            try:
+                return self.load(step)
+            except DamagedCheckpoint as error:
+                log.warning("%s. Falling back to what came before it.", error)
+                if repair:
+                    with writing(self.directory):
+                        self._set_aside(step)
+        return None
+
+    def load(self, step: int) -> Any:
+        path = self.path(step)
+        if not path.is_dir():
+            kept = ", ".join(map(str, self.steps())) or "none"
+            raise ConfigError(f"{self.directory} has no step {step}. The steps kept: {kept}.")
+        try:
+            tree = json.loads((path / _TREE).read_bytes())
+            if tree["format"] > FORMAT:
+                raise StorageError(f"{path} was written by a newer Stoker. Upgrade to open it.")
+            if tree["checksum"] != _checksum(path, tree["state"]):
+                raise ValueError("its checksum is wrong")
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"The checkpoint {path} is damaged ({error})") from error
+        return put_together(tree["state"], read_tensors(path / _TENSORS)[0])
+
+    def _set_aside(self, step: int) -> None:
+        if (path := self.path(step)).exists():
+            aside = path.with_name(f"damaged-{path.name}")
+            shutil.rmtree(aside, ignore_errors=True)
+            path.rename(aside)
+
+
+def _checksum(checkpoint: Path, skeleton: Any) -> str:
+    return digest_text(digest_file(checkpoint / _TENSORS) + json.dumps(skeleton))

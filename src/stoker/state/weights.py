@@ -1,0 +1,120 @@
+"""A module's weights under its plain keys, and safetensors files."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from stoker.errors import StorageError
+from stoker.files import replacing
+from stoker.state.tree import put_together, take_apart
+
+# By class name, because importing the compiler's wrapper would import the compiler.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DataParallel": "module",
+    "DistributedDataParallel": "module",
+}
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    inner = _WRAPPERS.get(type(model).__name__)
+    return unwrapped(getattr(model, inner)) if inner else model
+
+
+class Weights:
+    """A model's state, with no trace of wrappers such as torch.compile's in the keys."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._wrappers = [  # innermost first
+            (f"{name}.".lstrip("."), _WRAPPERS[type(module).__name__])
+            for name, module in reversed(list(model.named_modules(remove_duplicate=False)))
+            if type(module).__name__ in _WRAPPERS
+        ]
+
+    def plain(self, key: str) -> str:
+        for prefix, inner in self._wrappers:
+            if key.startswith(f"{prefix}{inner}."):
+                key = prefix + key.removeprefix(f"{prefix}{inner}.")
+        return key
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return {self.plain(name): value for name, value in self._model.named_parameters()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {self.plain(key): value for key, value in self._model.state_dict().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # The model's own dict is refilled because it carries the modules' format versions.
+        own = self._model.state_dict()
+        if misfits := differences({self.plain(key): value for key, value in own.items()}, state):
+            shown = "; ".join(misfits[:5]) + ("; …" if len(misfits) > 5 else "")
+            raise StorageError(f"the saved weights do not fit this model: {shown}")
+        for key in own:
+            own[key] = state[self.plain(key)]
+        self._model.load_state_dict(own)
+
+
+def differences(own: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+    return [
+        *(f"{key} was not saved" for key in own if key not in saved),
+        *(f"the model has no {key}" for key in saved if key not in own),
+        *(
+            f"{key} has the shape {tuple(value.shape)}, not {tuple(saved[key].shape)}"
+            for key, value in own.items()
+            if key in saved and is_reshaped(value, saved[key])
+        ),
+    ]
+
+
+def is_reshaped(own: Any, saved: Any) -> bool:
+    return isinstance(own, Tensor) and not nn.parameter.is_lazy(own) and own.shape != saved.shape
+
+
+def save_weights(state: Mapping[str, Any], path: Path) -> None:
+    """Every key is in the file, tied ones too, so `load_state_dict(load_file(path))` works."""
+    tensors = {k: v for k, v in state.items() if isinstance(v, Tensor) and not v.is_sparse}
+    rest, nested = take_apart({key: value for key, value in state.items() if key not in tensors})
+    with replacing(path) as draft:
+        write_tensors(tensors | nested, draft, {"stoker": json.dumps(rest)} if rest else None)
+
+
+def load_weights(path: Path) -> dict[str, Any]:
+    tensors, metadata = read_tensors(path)
+    rest = put_together(json.loads(metadata.get("stoker", "{}")), tensors)
+    return {key: value for key, value in tensors.items() if not key.startswith("/")} | dict(rest)
+
+
+def write_tensors(
+    tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None
+) -> None:
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().to("cpu").contiguous()
+        storage = tensor.untyped_storage()
+        # safetensors refuses tensors that share memory.
+        shares = storage.data_ptr() in storages or storage.nbytes() != tensor.nbytes
+        separate[name] = tensor.clone(memory_format=torch.contiguous_format) if shares else tensor
+        storages.add(storage.data_ptr())
+    path.touch()
+    usual_mode = path.stat().st_mode  # safetensors would leave the file to its owner alone
+    try:
+        save_file(separate, path, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(usual_mode)
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise StorageError(f"cannot read {path}: {error}") from error

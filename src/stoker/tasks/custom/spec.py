@@ -1,0 +1,73 @@
+"""The config for the user's own data, model and Task. No torch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+from pydantic import PlainValidator, ValidationInfo
+
+from stoker.config.components import Component
+from stoker.config.references import is_reference
+from stoker.config.schema import ExperimentConfig
+from stoker.config.section import Problem, Section
+from stoker.config.splits import Split
+from stoker.config.values import existing, is_placeholder
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """Data handed over from Python, in a wrapper that keeps it from being read as settings."""
+
+    data: Any
+
+
+class DataSpec(Component):
+    noun: ClassVar[str] = "data set"
+
+
+def _data(value: Any, info: ValidationInfo) -> Any:
+    """Code that builds data, a file of arrays, or the data itself."""
+    is_code = (
+        is_reference(value)
+        or is_placeholder(value)
+        or (callable(value) and not hasattr(value, "__len__"))
+    )
+    if is_code or (type(value) is dict and "type" in value):
+        return DataSpec.model_validate(value, context=info.context)
+    if isinstance(value, str):
+        return existing(value, info)
+    if value is None or isinstance(value, bool | int | float):
+        raise ValueError(f"expected file.py:Name or a file of arrays, not {value!r}")
+    return (
+        value if isinstance(value, Given) else Given(tuple(value) if type(value) is list else value)
+    )
+
+
+def _held_out(value: Any, info: ValidationInfo) -> Any:
+    if type(value) in (int, float) or (type(value) is dict and value.keys() & {"share", "where"}):
+        return Split.model_validate(value, context=info.context)
+    return None if value is None else _data(value, info)
+
+
+class CustomData(Section):
+    train: Annotated[Any, PlainValidator(_data)]
+    valid: Annotated[Any, PlainValidator(_held_out)] = None
+    test: Annotated[Any, PlainValidator(_held_out)] = None
+    split_seed: int = 0
+
+
+class CustomConfig(ExperimentConfig):
+    defaults: ClassVar[Mapping[str, Any]] = {"optimizer": {"type": "adamw"}}
+    builds_data: ClassVar[bool] = True
+
+    data: CustomData
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        yield from super().conflicts(given)
+        task = given.get("task")
+        name = task.get("type") if isinstance(task, dict) else task
+        if isinstance(name, str) and name.lower() == "custom":
+            return
+        if given.get("loss") is not None:
+            yield ("loss",), "your own task computes the loss, so this would have no effect"

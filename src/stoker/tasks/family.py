@@ -1,0 +1,77 @@
+"""What a task family gives the experiment."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+from stoker.config.components import NOTHING
+from stoker.config.scoring import Output
+from stoker.engine.task import Task
+
+Infer = Callable[[Output], Any]
+"""Runs the model over some samples, and returns this kind of output for them all."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    data: Any
+    """`Tensors`, a Dataset, a DataLoader or a stream."""
+    origin: Any = None
+    """Whatever the family needs to say which prediction belongs to which sample."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    pipeline: "Pipeline"
+    splits: dict[str, Samples]
+    """`train`, then `valid` and `test` where there are any."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should be told about the data."""
+    roles: dict[str, str] = field(default_factory=dict)
+
+
+class Pipeline(ABC):
+    """All that is learned from the training data before the model is: the way in and out."""
+
+    models: ClassVar[Mapping[str, Callable[..., Any]]] = NOTHING
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, data: Any, inputs: Mapping[str, Any] | None) -> Prepared:
+        """Reads and splits a config's `data`. Given a run's `inputs`, it fits nothing anew."""
+
+    @classmethod
+    @abstractmethod
+    def restore(cls, inputs: Mapping[str, Any]) -> Self: ...
+
+    @abstractmethod
+    def inputs(self) -> dict[str, Any]:
+        """The JSON from which `restore` works, without the data."""
+
+    @abstractmethod
+    def facts(self, config: Any) -> dict[str, Any]:
+        """Values for the omitted arguments of models, losses, metrics and tasks."""
+
+    def defaults(self, config: Any) -> dict[str, Any]:
+        """For keys that were left to `auto`, the values that suit this data."""
+        return {}
+
+    @abstractmethod
+    def task(self, config: Any) -> Task: ...
+
+    @abstractmethod
+    def read(self, source: Any, *, labelled: bool) -> Samples:
+        """New raw data, prepared as the training data was."""
+
+    @abstractmethod
+    def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
+        """What `predict` returns, in the original labels and units."""
+
+    def record(self, samples: Samples, infer: Infer) -> Any:
+        """A DataFrame of predictions beside their targets, for the run folder, or None."""
+        return None
+
+    def keys(self, samples: Samples) -> Any:
+        """What identifies each sample, where there is more to say than its position."""
+        return None

@@ -1,0 +1,140 @@
+"""The tabular family, as the experiment sees it."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.config.scoring import LossSpec, Output
+from stoker.data.resident import Tensors
+from stoker.errors import ConfigError
+from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.losses import build_criterion
+from stoker.tasks.supervised import Supervised
+from stoker.tasks.tabular.encoder import Encoded, Encoder
+from stoker.tasks.tabular.models import MLP, PeriodicEnsemble
+from stoker.tasks.tabular.prepare import prepare
+from stoker.tasks.tabular.recipe import label_smoothing, sized_defaults
+from stoker.tasks.tabular.spec import TabularConfig, TabularData
+from stoker.tasks.tabular.task import Classification, Regression
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TabularPipeline(Pipeline):
+    models: ClassVar[Mapping[str, Callable[..., Any]]] = {"ensemble": PeriodicEnsemble, "mlp": MLP}
+
+    encoder: Encoder
+    training_rows: int
+    class_counts: list[int]
+
+    @classmethod
+    def prepare(cls, data: TabularData, inputs: Mapping[str, Any] | None) -> Prepared:
+        tables = prepare(data, Encoder.from_json(inputs) if inputs else None)
+        train, classes = tables.splits["train"], tables.encoder.classes
+        assert train.target is not None
+        counts = np.bincount(train.target, minlength=len(classes)).tolist() if classes else []
+        pipeline = cls(tables.encoder, len(train), counts)
+        splits = {name: pipeline._samples(rows) for name, rows in tables.splits.items()}
+        return Prepared(pipeline, splits, tables.notes, tables.roles)
+
+    @classmethod
+    def restore(cls, inputs: Mapping[str, Any]) -> Self:
+        return cls(Encoder.from_json(inputs), inputs["training_rows"], inputs["class_counts"])
+
+    def inputs(self) -> dict[str, Any]:
+        counts = {"training_rows": self.training_rows, "class_counts": self.class_counts}
+        return self.encoder.to_json() | counts
+
+    def facts(self, config: TabularConfig) -> dict[str, Any]:
+        encoder = self.encoder
+        facts: dict[str, Any] = {
+            "in_features": self._width,
+            "out_features": len(encoder.classes or encoder.targets),
+            "num_numbers": encoder.number_count,
+            "num_samples": self.training_rows,
+        }
+        if encoder.classes:
+            facts |= {"num_classes": len(encoder.classes), "class_counts": self.class_counts}
+            if config.loss and build_criterion(config.loss, facts).kind == "binary":
+                facts["out_features"] = 1
+        return facts
+
+    def defaults(self, config: TabularConfig) -> dict[str, Any]:
+        sizes: dict[str, Any] = sized_defaults(self.training_rows, self._width)
+        if not self.encoder.classes:
+            return sizes
+        smoothing = label_smoothing(self.training_rows)
+        return sizes | {"loss": {"type": "cross_entropy", "label_smoothing": smoothing}}
+
+    def task(self, config: TabularConfig) -> Supervised:
+        encoder, count = self.encoder, len(self.encoder.classes)
+        spec = config.loss or LossSpec.model_validate("cross_entropy" if count else "mse")
+        criterion = build_criterion(spec, self.facts(config), (0, max(count - 1, 0)))
+        fitting = (
+            ("multiclass", "binary") if count == 2 else ("multiclass" if count else "regression",)
+        )
+        if criterion.kind not in (None, *fitting):
+            raise ConfigError(
+                f"loss: a {criterion.kind} loss does not suit a {encoder.kind} target. "
+                "Choose another loss, or set data.kind."
+            )
+        if count:
+            return Classification(criterion, encoder.classes)
+        return Regression(criterion, encoder.targets, encoder.target_mean, encoder.target_scale)
+
+    def read(self, source: Any, *, labelled: bool) -> Samples:
+        rows = self.encoder.encode(source, labelled)
+        if rows.unlabelled:
+            log.info("Left out, for want of a target: %s rows.", f"{rows.unlabelled:,}")
+        return self._samples(rows)
+
+    def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
+        if output != "prediction":
+            return infer(output)
+        return self.encoder.frame(samples.origin, self._values(infer))
+
+    def record(self, samples: Samples, infer: Infer) -> Any:
+        table = self.encoder.frame(samples.origin, self._values(infer), with_target=True)
+        table.insert(0, "input_row" if "row" in table else "row", samples.origin.rows)
+        return table
+
+    def keys(self, samples: Samples) -> Any:
+        ids = samples.origin.ids
+        return samples.origin.rows if ids is None else ids.to_numpy()
+
+    @property
+    def _width(self) -> int:
+        return self.encoder.number_count + sum(self.encoder.cardinalities)
+
+    def _values(self, infer: Infer) -> Any:
+        return infer("probabilities" if self.encoder.classes else "raw")
+
+    def _samples(self, rows: Encoded) -> Samples:
+        arrays = [rows.numbers, rows.codes, *([] if rows.target is None else [rows.target])]
+        numbers, codes, *target = map(torch.from_numpy, arrays)
+        if not self.encoder.cardinalities:
+            return Samples(Tensors((numbers, *target)), rows)
+        growth = self._width / (numbers.shape[1] + codes.shape[1] / 4)
+        expand = _OneHot(self.encoder.number_count, self.encoder.cardinalities)
+        return Samples(Tensors((numbers, codes, *target), expand, growth), rows)
+
+
+class _OneHot:
+    """Categories are held as codes, and become columns only for the rows in use."""
+
+    def __init__(self, numbers: int, cardinalities: list[int]) -> None:
+        *starts, self._width = np.cumsum([numbers, *cardinalities]).tolist()
+        self._starts = torch.tensor(starts)
+
+    def __call__(self, rows: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        numbers, codes, *target = rows
+        self._starts = self._starts.to(codes.device)
+        matrix = numbers.new_zeros(len(numbers), self._width)  # (rows, in_features)
+        matrix[:, : numbers.shape[1]] = numbers
+        return matrix.scatter_(1, codes + self._starts, 1.0), *target

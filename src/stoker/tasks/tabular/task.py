@@ -1,0 +1,57 @@
+"""Learning from a table. Losses see standardised targets; metrics see the original units."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker.data.batches import Batch
+from stoker.engine.task import Loss, aligned
+from stoker.tasks.losses import Criterion, Elementwise
+from stoker.tasks.supervised import Supervised
+
+
+class Classification(Supervised):
+    def __init__(self, criterion: Criterion, classes: Sequence[Any]) -> None:
+        super().__init__(criterion, criterion.kind or "multiclass", classes=classes, flat=True)
+
+    def metrics(self) -> Sequence[str]:
+        return ("accuracy", "f1", "auc")
+
+
+class Regression(Supervised):
+    def __init__(self, criterion: Criterion, targets: Sequence[str], mean: Any, scale: Any) -> None:
+        self._several = len(targets) > 1
+        super().__init__(criterion, "regression", targets=targets if self._several else None)
+        self._mean, self._scale = mean, scale
+
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
+        inputs, target = batch  # (batch, in_features), (batch, targets)
+        output = model(inputs)
+        if not self._several:  # a row without its one target was left out
+            return self.criterion.forward(output, target)
+        known = ~target.isnan()
+        if not isinstance(self.criterion, Elementwise):
+            return self.criterion.forward(output[known], target[known])._replace(output=output)
+        # A gap is filled with the output itself, which costs nothing and keeps the shapes fixed.
+        filled = torch.where(known, target, self.criterion.fit(output, target).detach())
+        return self.criterion.forward(output, filled)._replace(count=known.sum())
+
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self._unscaled(self.raw(model, batch))
+
+    def metrics(self) -> Sequence[str]:
+        return ("rmse", "mae", "r2")
+
+    def outcome(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._unscaled(aligned(output, batch[1])), self._unscaled(batch[1])
+
+    def _unscaled(self, values: Tensor) -> Tensor:
+        dtype = torch.float32 if values.is_mps else torch.float64
+        mean, scale = (
+            torch.as_tensor(x, dtype=dtype).to(values.device, non_blocking=True)
+            for x in (self._mean, self._scale)
+        )
+        amounts = torch.addcmul(mean, values.to(dtype).reshape(-1, len(mean)), scale)
+        return amounts if self._several else amounts[:, 0]
