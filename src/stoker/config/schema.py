@@ -17,6 +17,7 @@ from pydantic import (
 from stoker.config.components import NOTHING, Component, NoOptions
 from stoker.config.document import Node
 from stoker.config.durations import Period, PeriodOrTime, Span
+from stoker.config.experiments import Folds, Seeds, SweepSection
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
 from stoker.config.problems import unknown
 from stoker.config.scoring import EarlyStopping, LossSpec, Metrics, Monitor
@@ -219,13 +220,6 @@ class TaskSpec(Component):
         return dict(NoOptions.model_validate(given))  # the name has chosen this schema already
 
 
-def _seeds(value: Any) -> Any:
-    is_list = type(value) is list and all(type(seed) is int for seed in value)
-    if (type(value) is int and value > 0) or (is_list and 0 < len(value) == len(set(value))):
-        return value
-    raise ValueError(f"expected a number of seeds, or a list of different seeds, not {value!r}")
-
-
 class ExperimentConfig(TrainingConfig):
     """Each task family narrows `data` and `model` in a subclass of its own."""
 
@@ -237,12 +231,27 @@ class ExperimentConfig(TrainingConfig):
     task: TaskSpec
     data: Any
     model: ModelSpec
-    seeds: Annotated[Annotated[int | list[int], PlainValidator(_seeds)] | None, INCIDENTAL] = None
+    seeds: Annotated[Seeds | None, INCIDENTAL] = None
     """How many seeds to run, counting up from `seed`, or a list of them."""
+    folds: Annotated[Folds | None, INCIDENTAL] = None
+    """Cross-validation. Each run gets its fold as `data.test`, which does decide the result."""
+    sweep: Annotated[SweepSection | None, INCIDENTAL] = None
+    stack: Annotated[Switch, INCIDENTAL] = "auto"
+    """Train seeds and folds together, as one vectorised model."""
     group: Annotated[FolderName | None, INCIDENTAL] = None
     """By default the config's file name."""
     name: Annotated[FolderName | None, INCIDENTAL] = None
     """By default `base`, or the overrides that decide the result."""
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        yield from super().conflicts(given)
+        data = given.get("data")
+        if given.get("folds") and isinstance(data, dict) and data.get("test") is not None:
+            yield (
+                ("data", "test"),
+                "with `folds`, each held-out fold is the test data. Remove this.",
+            )
 
     def written(self, *, deciding_only: bool = False) -> Any:
         keys = super().written(deciding_only=deciding_only)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
+from stoker.config.experiments import Folds
 from stoker.config.section import Problem, Section, written
 from stoker.config.values import Name, Share, Source, listed
 
@@ -20,6 +21,14 @@ class Split(Section):
     """With `share`: a column whose highest values are held out."""
     where: dict[str, Annotated[list[Any], BeforeValidator(listed)]] | None = None
     """The rows in which each of these columns has one of the given values."""
+    fold: Annotated[int, Field(ge=0)] | None = None
+    """The one of the `folds` that a run of a cross-validation is tested on."""
+    folds: Folds | None = None
+
+    @property
+    def groups(self) -> str | None:
+        """The column whose groups this split keeps whole."""
+        return self.by or (self.folds and (self.folds.by or self.folds.column)) or None
 
     @classmethod
     def expand(cls, shorthand: Any) -> Any:
@@ -28,10 +37,15 @@ class Split(Section):
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
         keys = {key for key, value in given.items() if value is not None}
-        if len(keys & {"path", "share", "where"}) != 1:
+        if len(keys & {"path", "share", "where", "folds"}) != 1:
             yield (), "give exactly one of a path, a `share` and `where`"
         elif keys & {"by", "latest"} and "share" not in keys:
             yield (), "`by` and `latest` go with a `share`"
+        if len(keys & {"fold", "folds"}) == 1:
+            yield (
+                (),
+                "`fold` and `folds` go together. For a cross-validation, set `folds` at the top.",
+            )
         if keys >= {"by", "latest"}:
             yield (), "give `by` or `latest`, not both"
 

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.config.experiments import Folds
 from stoker.config.splits import Split
+from stoker.data.folds import group_folds, plain_folds, stratified_folds
 from stoker.data.keys import key_of
 from stoker.errors import DataError
 from stoker.state.seeds import derive_seed
@@ -17,6 +19,7 @@ Column = Callable[[str], NDArray[Any]]
 
 # With fewer groups than this left, giving one up for validation costs too much training data.
 _GROUPS_TO_SPARE_ONE = 5
+_USUAL_FOLDS = 5
 
 
 def split_rows(
@@ -42,12 +45,14 @@ def split_rows(
     free = np.ones(count, dtype=bool)
     held: dict[str, Rows] = {}
     for name, split in (("test", test), ("valid", valid)):
-        if split is None or (split.share is None and split.where is None):
+        if split is None or split.path is not None:
             continue
         rows = np.flatnonzero(free)
         random = np.random.default_rng(derive_seed(seed, f"split/{name}"))
         size = max(1, round(count * (split.share or 0)))
-        if split.where is not None:
+        if split.folds is not None:
+            chosen = _folds(split.folds, count, seed, classes, column)[rows] == split.fold
+        elif split.where is not None:
             chosen = _matching(name, split.where, column)[rows]
         elif split.latest is not None:
             chosen = _latest(name, split.latest, column(split.latest)[rows], size)
@@ -65,6 +70,12 @@ def split_rows(
     return {"train": np.flatnonzero(free), **dict(reversed(held.items()))}
 
 
+def count_folds(folds: Folds, column: Column) -> int:
+    if folds.column is None:
+        return folds.count or _USUAL_FOLDS
+    return int(_groups("test", folds.column, column).max()) + 1
+
+
 def count_identical(hashes: Mapping[str, NDArray[np.uint64]]) -> dict[tuple[str, str], int]:
     """For each `(later, earlier)` pair of splits with any, the later's samples in the earlier."""
     ordered = {name: np.sort(values) for name, values in hashes.items() if len(values)}
@@ -74,6 +85,23 @@ def count_identical(hashes: Mapping[str, NDArray[np.uint64]]) -> dict[tuple[str,
         if found := int((ordered[earlier].take(places, mode="clip") == ordered[later]).sum()):
             counts[later, earlier] = found
     return counts
+
+
+def _folds(
+    folds: Folds, rows: int, split_seed: int, classes: NDArray[Any] | None, column: Column
+) -> Rows:
+    """Each row's fold."""
+    if folds.column is not None:
+        return _groups("test", folds.column, column)
+    count = count_folds(folds, column)
+    seed = split_seed % 2**32 if folds.seed is None else folds.seed
+    if folds.by is not None:
+        return group_folds(_groups("test", folds.by, column), count, seed)
+    return (
+        plain_folds(rows, count, seed)
+        if classes is None
+        else stratified_folds(classes, count, seed)
+    )
 
 
 def _stratified(
@@ -120,9 +148,10 @@ def _whole_groups(groups: Rows, size: int, random: np.random.Generator) -> NDArr
 
 
 def _groups_like_test(test: Split | None, column: Column, rows: Rows) -> Rows | None:
-    if test is None or test.by is None:
+    by = test and (test.by or (test.folds and test.folds.by))
+    if not by:
         return None
-    groups = _groups("test", test.by, column)[rows]
+    groups = _groups("test", by, column)[rows]
     return groups if np.count_nonzero(np.bincount(groups)) >= _GROUPS_TO_SPARE_ONE else None
 
 
@@ -165,8 +194,13 @@ def _factorise(values: NDArray[Any]) -> tuple[list[str], Rows]:
     else:
         distinct, codes = np.unique(values, return_inverse=True)
         spelled = [key_of(value) for value in distinct]
-    places = {key: place for place, key in enumerate(sorted(set(spelled)))}
+    places = {key: place for place, key in enumerate(sorted(set(spelled), key=_counting_order))}
     return list(places), np.array([places[key] for key in spelled], dtype=np.int64)[codes]
+
+
+def _counting_order(key: str) -> tuple[float, str]:
+    """2 comes before 10."""
+    return int(key) if key.isdecimal() else np.inf, key
 
 
 def _require_values(name: str, label: str, values: NDArray[Any]) -> None:
@@ -185,7 +219,7 @@ def _require_both_sides(name: str, split: Split, chosen: NDArray[np.bool_]) -> N
         return
     if split.where is not None:
         remedy = "Change the values under `where`; test rows are taken first."
-    elif label := split.by or split.latest:
+    elif label := split.groups or split.latest:
         remedy = f"Column {label!r} needs more distinct values."
     else:
         remedy = f"Add rows, change the share, or set data.{name} to null."

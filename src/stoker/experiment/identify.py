@@ -11,7 +11,7 @@ from stoker.config.section import written
 from stoker.config.writing import is_live, plain
 from stoker.errors import DataError
 from stoker.experiment.plan import Job, references
-from stoker.files import digest_file, digest_text
+from stoker.files import digest_file
 from stoker.runs.folder import RunFolder
 from stoker.runs.identity import DIGEST, Identity, digest_of
 from stoker.runs.sources import Sources
@@ -33,11 +33,10 @@ def identify(job: Job) -> Identity:
 def with_built_data(identity: Identity, prepared: Any) -> Identity:
     from stoker.experiment.fingerprint import fingerprint_data
 
-    for name, samples in prepared.splits.items():
-        found = fingerprint_data(samples.data)
+    for name, data in prepared.built.items():
+        found = fingerprint_data(data)
         identity = identity.with_parts({BUILT_DATA + name: DIGEST + found.digest}, found.doubt)
-    names = digest_text(json.dumps(prepared.pipeline.inputs()))
-    return identity.with_parts({BUILT_DATA + "columns and classes": DIGEST + names})
+    return identity
 
 
 def is_data_part(key: str) -> bool:

@@ -9,7 +9,7 @@ from stoker.runs.folder import Record
 
 DIGEST = "digest:"
 """Begins a value that stands for content, and so can only be said to have changed."""
-MEMBER_KEYS = ("seed",)
+MEMBER_KEYS = ("seed", "data.test.fold")
 """What the runs in one experiment's folder may differ in."""
 PARENT = "parent"
 

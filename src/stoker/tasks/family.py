@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from stoker.config.components import NOTHING
 from stoker.config.scoring import Output
 from stoker.engine.task import Task
+from stoker.errors import ConfigError
 
 Infer = Callable[[Output], Any]
 """Runs the model over some samples, and returns this kind of output for them all."""
@@ -29,6 +30,8 @@ class Prepared:
     notes: list[str] = field(default_factory=list)
     """What the user should be told about the data."""
     roles: dict[str, str] = field(default_factory=dict)
+    built: dict[str, Any] = field(default_factory=dict)
+    """Data that came from code and not from files, before any split, for the run's identity."""
 
 
 class Pipeline(ABC):
@@ -40,6 +43,11 @@ class Pipeline(ABC):
     @abstractmethod
     def prepare(cls, data: Any, inputs: Mapping[str, Any] | None) -> Prepared:
         """Reads and splits a config's `data`. Given a run's `inputs`, it fits nothing anew."""
+
+    @classmethod
+    def column(cls, data: Any, name: str) -> Any:
+        """A value for each sample of `train`, from which `folds: {column}` counts its folds."""
+        raise ConfigError("folds.column: this task's data has no columns. Give a count.")
 
     @classmethod
     @abstractmethod

@@ -52,10 +52,12 @@ class CustomPipeline(Pipeline):
         if not is_stream(train) and len(dataset_of(train)) == 0:
             raise DataError("the training data is empty")
         held_out = {"valid": data.valid, "test": data.test}
-        splits = _carve(raw, train, held_out, data.split_seed)
-        for name, source in held_out.items():
-            if source is not None and not isinstance(source, Split):
-                splits[name] = convert(_obtain(source), vocabulary, labelled=True)
+        apart = {
+            name: convert(_obtain(source), vocabulary, labelled=True)
+            for name, source in held_out.items()
+            if source is not None and not isinstance(source, Split)
+        }
+        splits = _carve(raw, train, held_out, data.split_seed) | apart
         outline = (
             cls.restore(inputs).outline if inputs else _outline(splits["train"], _labels(train))
         )
@@ -63,7 +65,12 @@ class CustomPipeline(Pipeline):
         ends = [int(end) for each in labels if each is not None for end in each.aminmax()]
         label_range = (min(ends), max(ends)) if len(ends) == 2 * len(labels) else None
         ordered = {name: Samples(splits[name]) for name in ("train", *held_out) if name in splits}
-        return Prepared(cls(vocabulary, outline, label_range), ordered)
+        built = {"train": train, **apart, "columns and classes": [asdict(vocabulary)]}
+        return Prepared(cls(vocabulary, outline, label_range), ordered, built=built)
+
+    @classmethod
+    def column(cls, data: CustomData, name: str) -> Any:
+        return _column(_obtain(data.train), name)
 
     @classmethod
     def restore(cls, inputs: Mapping[str, Any]) -> Self:

@@ -44,7 +44,9 @@ def _data(value: Any, info: ValidationInfo) -> Any:
 
 
 def _held_out(value: Any, info: ValidationInfo) -> Any:
-    if type(value) in (int, float) or (type(value) is dict and value.keys() & {"share", "where"}):
+    if type(value) in (int, float) or (
+        type(value) is dict and value.keys() & {"share", "where", "folds"}
+    ):
         return Split.model_validate(value, context=info.context)
     return None if value is None else _data(value, info)
 

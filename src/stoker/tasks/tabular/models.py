@@ -102,13 +102,21 @@ class PeriodicEnsemble(nn.Module):
         dealt = x[row_of_seat % rows].unflatten(0, (self.members, -1))
         return self._run_members(dealt).flatten(0, 1)[row_of_seat.argsort()[:rows]]
 
+    def extract_features(self, x: Tensor) -> Tensor:
+        """The members' last hidden layers, side by side: (rows, members × width)."""
+        return self._hidden(x).transpose(0, 1).flatten(1)
+
     def _run_members(self, x: Tensor) -> Tensor:
-        """([members,] rows, in_features) -> (members, rows, out_features)"""
+        outputs: Tensor = self.head(self._hidden(x))  # (members, rows, out_features)
+        return outputs
+
+    def _hidden(self, x: Tensor) -> Tensor:
+        """([members,] rows, in_features) -> (members, rows, width)"""
         relevance = self.relevance()
         plain = (x * relevance).expand(self.members, -1, -1)
         embedded = self.embed(x[..., : self.num_numbers], relevance[: self.num_numbers])
-        outputs: Tensor = self.head(self.body(torch.cat([plain, embedded], dim=2)))
-        return outputs
+        hidden: Tensor = self.body(torch.cat([plain, embedded], dim=2))
+        return hidden
 
 
 class _Relevance(nn.Module):

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from stoker.config.scoring import LossSpec, Output
 from stoker.data.resident import Tensors
+from stoker.data.tables import open_table
 from stoker.errors import ConfigError
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Supervised
-from stoker.tasks.tabular.encoder import Encoded, Encoder
+from stoker.tasks.tabular.encoder import Encoded, Encoder, read_cells
 from stoker.tasks.tabular.models import MLP, PeriodicEnsemble
 from stoker.tasks.tabular.prepare import prepare
 from stoker.tasks.tabular.recipe import label_smoothing, sized_defaults
@@ -42,6 +43,11 @@ class TabularPipeline(Pipeline):
         pipeline = cls(tables.encoder, len(train), counts)
         splits = {name: pipeline._samples(rows) for name, rows in tables.splits.items()}
         return Prepared(pipeline, splits, tables.notes, tables.roles)
+
+    @classmethod
+    def column(cls, data: TabularData, name: str) -> Any:
+        (cells,) = read_cells(open_table(data.train, data.header), [name], data.missing)
+        return np.array(cells.levels().keys, dtype=object)
 
     @classmethod
     def restore(cls, inputs: Mapping[str, Any]) -> Self:

@@ -164,7 +164,7 @@ def _fit_inputs(
     """Fit the columns that have no role yet, and record the role of each."""
     names = [name for name in table.names if name not in roles]
     types = dict(zip(table.require(list(spec.types)), spec.types.values(), strict=True))
-    groups = table.require([split.by for split in _held_out(spec).values() if split.by])
+    groups = table.require([split.groups for split in _held_out(spec).values() if split.groups])
     quantities, categories, left_out = [], [], defaultdict(list)
     sample = _sample(rows, len(names), spec.split_seed)
     columns = read_cells(table, names, spec.missing, sample) if names else []

@@ -1,0 +1,104 @@
+"""The keys that make several runs of one config: `seeds`, `folds` and `sweep`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from stoker.config.section import Problem, Section
+from stoker.config.values import Count, Name
+
+
+def _seeds(value: Any) -> Any:
+    is_list = type(value) is list and all(type(seed) is int for seed in value)
+    if (type(value) is int and value > 0) or (is_list and 0 < len(value) == len(set(value))):
+        return value
+    raise ValueError(f"expected a number of seeds, or a list of different seeds, not {value!r}")
+
+
+Seeds = Annotated[int | list[int], PlainValidator(_seeds)]
+
+
+class Folds(Section):
+    count: Annotated[int, Field(ge=2)] | None = None
+    """By default 5."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    """By default `data.split_seed`."""
+    by: Name | None = None
+    """A column whose groups stay whole."""
+    column: Name | None = None
+    """A column that names each row's fold."""
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        return {"count": shorthand}
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        keys = {key for key, value in given.items() if value is not None}
+        if "column" in keys and len(keys) > 1:
+            yield (), "`column` says everything about the folds, so it goes alone"
+
+
+class Range(Section):
+    """Values to draw from at random. Two whole numbers give whole numbers."""
+
+    min: int | float
+    max: int | float
+    log: bool = False
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        low, high = given.get("min"), given.get("max")
+        if isinstance(low, int | float) and isinstance(high, int | float):
+            if low >= high:
+                yield (), "`min` must be below `max`"
+            elif given.get("log") and low <= 0:
+                yield (), "a `log` range must lie above 0"
+
+
+def _choices(value: Any) -> list[Any] | Range:
+    if type(value) is dict:
+        return Range.model_validate(value)
+    if type(value) is not list or not value:
+        raise ValueError(f"expected a list of values, or {{min, max}} with `draws`, not {value!r}")
+    if len({repr(item) for item in value}) < len(value):
+        raise ValueError("a value is listed twice")
+    return value
+
+
+def _dotted(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if type(value) is dict and not value.keys() & {"min", "max"}:
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+class Sweep(Section):
+    """Every combination of the values or, with `draws`, that many random ones."""
+
+    values: Annotated[dict[str, Annotated[Any, PlainValidator(_choices)]], Field(min_length=1)]
+    draws: Count | None = None
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        for key, choices in given["values"].items():
+            if key.partition(".")[0] in ("seed", "seeds", "folds", "sweep", "name", "group"):
+                yield (key,), "this says which runs there are, so it cannot be swept"
+            elif type(choices) is dict and given.get("draws") is None:
+                yield (key,), "a range needs `draws`, the number of settings to try"
+
+    def written(self, *, deciding_only: bool = False) -> Any:
+        keys = super().written()
+        return keys["values"] | ({"draws": self.draws} if self.draws else {})
+
+
+def _sweep(value: Any) -> Any:
+    if type(value) is not dict:
+        raise ValueError("expected settings and their values, as in {optimizer.lr: [1e-3, 3e-3]}")
+    values = dict(_dotted(value))
+    return {"draws": values.pop("draws", None), "values": values}
+
+
+SweepSection = Annotated[Sweep, BeforeValidator(_sweep)]
