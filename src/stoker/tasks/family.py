@@ -65,6 +65,10 @@ class Pipeline(ABC):
         """For keys that were left to `auto`, the values that suit this data."""
         return {}
 
+    def adapt(self, config: Any, model: Any) -> None:
+        """Fits a model that has just been built to how the data is best fed to it."""
+        return None
+
     @abstractmethod
     def task(self, config: Any) -> Task: ...
 
@@ -79,6 +83,10 @@ class Pipeline(ABC):
     def record(self, samples: Samples, infer: Infer) -> Any:
         """A DataFrame of predictions beside their targets, for the run folder, or None."""
         return None
+
+    def summaries(self, record: Any) -> dict[str, Any]:
+        """Further tables by name, made from a `record` and saved beside it."""
+        return {}
 
     def keys(self, samples: Samples) -> Any:
         """What identifies each sample, where there is more to say than its position."""
