@@ -45,7 +45,7 @@ class ResidentReader:
         self._expand = data.expand
         self._placement = placement
         self._fields = data.fields
-        if _fits(data, placement.device):
+        if fits(data.nbytes, placement.device):
             self._fields = map_leaves(lambda field: _onto(field, placement.device), data.fields)
         batch_bytes = max(data.nbytes * data.growth / len(data) * batch_size, 1)
         self._block_steps = int(np.clip(_BLOCK_BYTES // batch_bytes, 1, _BLOCK_STEPS))
@@ -82,10 +82,10 @@ def _split(block: Batch, sizes: list[int]) -> Iterator[Batch]:
     return map(block._make, rows) if hasattr(block, "_make") else rows
 
 
-def _fits(data: Tensors, device: torch.device) -> bool:
+def fits(size: int, device: torch.device) -> bool:
     if device.type != "cuda":
         return True  # host memory, or memory that the host shares
-    return data.nbytes < _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
+    return size < _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
 
 
 def _onto(field: Tensor, device: torch.device) -> Tensor:

@@ -1,0 +1,163 @@
+"""Samples that are costly to decode, kept on disk as rows of one shape. No torch."""
+
+import logging
+import math
+import mmap
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+from platformdirs import user_cache_path
+from xxhash import xxh3_64_intdigest
+
+from stoker.errors import StorageError
+from stoker.files import replacing
+
+_UNUSED_SECONDS = 30 * 24 * 3600
+_IN_MEMORY_BYTES = 256 << 20  # of rows that are not kept
+_CAN_ADVISE = hasattr(mmap, "MADV_DONTNEED")  # not on Windows
+
+log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("STOKER_CACHE") or user_cache_path("stoker")).expanduser()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A file holds the rows, end to end, and then a 64-bit hash of each."""
+
+    shape: tuple[int, ...]
+    """The number of rows comes first."""
+    dtype: str = "uint8"
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
+
+    @property
+    def file_bytes(self) -> int:
+        return self.shape[0] * (self.row_bytes + 8)
+
+
+class Rows:
+    """A memory-mapped array, which processes share and which is never read as a whole."""
+
+    def __init__(self, memory: mmap.mmap, layout: Layout, *, is_file: bool) -> None:
+        self._memory, self._row_bytes = memory, layout.row_bytes
+        self._advises = is_file and _CAN_ADVISE
+        count = layout.shape[0]
+        self.array = np.ndarray(layout.shape, layout.dtype, memory)
+        self.hashes = np.ndarray(count, np.uint64, memory, count * layout.row_bytes).copy()
+        """Equal for equal rows."""
+
+    def take(self, index: NDArray[np.int64]) -> NDArray[Any]:
+        """A copy of these rows. The pages that they came from do not stay in this process."""
+        if not self._advises:
+            return self.array[index]
+        for start in (index * self._row_bytes).tolist():  # so that the disk works on all at once
+            spare = start % mmap.PAGESIZE
+            self._memory.madvise(mmap.MADV_WILLNEED, start - spare, self._row_bytes + spare)
+        taken = np.empty((len(index), *self.array.shape[1:]), self.array.dtype)
+        # The kernel may map megabytes around each row, so they are given back every few rows.
+        for start in range(0, len(index), 16):
+            taken[start : start + 16] = self.array[index[start : start + 16]]
+            self._memory.madvise(mmap.MADV_DONTNEED)
+        return taken
+
+
+def cached_rows(key: str, layout: Layout, blocks: Iterable[NDArray[Any]], noun: str) -> Rows:
+    """The rows under this key, which must cover all that decides them.
+
+    `blocks` is read only if they are not there yet, and by one process however many ask.
+    """
+    path = cache_folder() / "decoded" / f"{key}.rows"
+    try:
+        if not _is_whole(path, layout):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _remove_unused(path.parent)
+            with FileLock(path.with_suffix(".lock")):
+                if not _is_whole(path, layout):
+                    count, size = layout.shape[0], layout.file_bytes / 1e6
+                    log.info("Decoding %s %s, once: %.0f MB in %s", f"{count:,}", noun, size, path)
+                    with replacing(path) as draft, draft.open("wb") as file:
+                        _write(file, layout, blocks)
+        with suppress(OSError):  # a shared cache may be read-only
+            os.utime(path)
+        with path.open("rb") as file:
+            return _mapped(file, layout)
+    except OSError as error:
+        raise _no_room(error, layout) from error
+
+
+def passing_rows(layout: Layout, blocks: Iterable[NDArray[Any]]) -> Rows:
+    """Rows that are needed once, and leave nothing behind."""
+    if layout.file_bytes <= _IN_MEMORY_BYTES:
+        _write(memory := mmap.mmap(-1, layout.file_bytes), layout, blocks)
+        return Rows(memory, layout, is_file=False)
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)  # the usual temporary folder may be RAM
+        with tempfile.TemporaryFile(dir=cache_folder()) as file:
+            _write(file, layout, blocks)
+            file.flush()
+            return _mapped(file, layout)
+    except OSError as error:
+        raise _no_room(error, layout) from error
+
+
+def _is_whole(path: Path, layout: Layout) -> bool:
+    return path.is_file() and path.stat().st_size == layout.file_bytes
+
+
+def _mapped(file: IO[bytes], layout: Layout) -> Rows:
+    return Rows(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), layout, is_file=True)
+
+
+def _write(file: IO[bytes] | mmap.mmap, layout: Layout, blocks: Iterable[NDArray[Any]]) -> None:
+    hashes = []
+    for block in _with_progress(blocks, layout.shape[0]):
+        assert block.shape[1:] == layout.shape[1:] and block.dtype == layout.dtype
+        flat = np.ascontiguousarray(block).reshape(len(block), -1).view(np.uint8)
+        file.write(flat.data)
+        hashes.append(np.fromiter(map(xxh3_64_intdigest, flat), np.uint64, len(flat)))
+    file.write(np.concatenate(hashes).data)
+
+
+def _with_progress(blocks: Iterable[NDArray[Any]], total: int) -> Iterator[NDArray[Any]]:
+    is_heard = any(each.level == logging.INFO for each in logging.getLogger("stoker").handlers)
+    if not (is_heard and sys.stderr.isatty()):
+        yield from blocks
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Decoding", total=total)
+        for block in blocks:
+            yield block
+            bar.advance(task, len(block))
+
+
+def _remove_unused(folder: Path) -> None:
+    for path in folder.glob("*.rows"):  # with the drafts that killed runs have left
+        with suppress(OSError):  # it is another user's, or another run was quicker
+            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+                path.unlink()
+
+
+def _no_room(error: OSError, layout: Layout) -> StorageError:
+    cause = error.__cause__ if isinstance(error, StorageError) else error
+    return StorageError(
+        f"cannot keep {layout.file_bytes / 1e6:,.0f} MB of decoded data in {cache_folder()}: "
+        f"{getattr(cause, 'strerror', None) or cause}. Set STOKER_CACHE to a folder with room."
+    )
