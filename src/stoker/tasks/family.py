@@ -45,6 +45,11 @@ class Pipeline(ABC):
         """Reads and splits a config's `data`. Given a run's `inputs`, it fits nothing anew."""
 
     @classmethod
+    def preload(cls, data: Any) -> Any:
+        """The `data` section with its files read, for folds that each prepare it anew."""
+        return data
+
+    @classmethod
     def column(cls, data: Any, name: str) -> Any:
         """A value for each sample of `train`, from which `folds: {column}` counts its folds."""
         raise ConfigError("folds.column: this task's data has no columns. Give a count.")

@@ -1,0 +1,250 @@
+"""Images as one array: in an IDX, NPZ or NPY file, or in memory. No torch."""
+
+import gzip
+import math
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+from xxhash import xxh3_128
+
+from stoker.data.digests import file_digests
+from stoker.errors import DataError
+from stoker.tasks.image.decoding import Frame, Pixels, from_pixels
+from stoker.tasks.image.images import Images
+from stoker.tasks.image.recipe import Looks
+
+_BLOCK_BYTES = 8 << 20
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """An array that is read in blocks, since it may be larger than memory."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    blocks: Callable[[], Iterator[NDArray[Any]]]
+    file: tuple[Path, str] | None = None
+    """With the array's name in it."""
+
+    @classmethod
+    def of(cls, array: Any) -> "Source":
+        array = np.asarray(array)
+        step = _rows_per_block(array.shape, array.dtype)
+        starts = range(0, len(array) if array.ndim else 0, step)
+        return cls(array.shape, array.dtype, lambda: (array[n : n + step] for n in starts))
+
+    def whole(self) -> NDArray[Any]:
+        return np.concatenate(list(self.blocks()))
+
+
+@dataclass(kw_only=True)
+class Arrays(Images):
+    source: Source
+
+    def __post_init__(self) -> None:
+        shape = self.source.shape
+        if len(shape) not in (3, 4) or 0 in shape or self.source.dtype.kind not in "buif":
+            raise self._misshapen()
+        self._channels_first = len(shape) == 4 and shape[3] > 4
+        if self._channels_first and shape[1] > 4:
+            raise self._misshapen()
+        if self.labels is not None and len(self.labels) != len(self):
+            raise DataError(
+                f"{self.title} has {len(self):,} images but {len(self.labels):,} labels"
+            )
+
+    def __len__(self) -> int:
+        return self.source.shape[0]
+
+    @cached_property
+    def content(self) -> str:
+        if self.source.file is not None:
+            path, name = self.source.file
+            return f"{file_digests([str(path)], path)[0]}/{name}"
+        digest = xxh3_128(f"{self.source.shape} {self.source.dtype}".encode())
+        for block in self.source.blocks():
+            digest.update(block.tobytes())
+        return digest.hexdigest()
+
+    def looks(self) -> Looks:
+        height, width, channels = self._upright(np.empty((0, *self.source.shape[1:]))).shape[1:]
+        return Looks((height, width), (height, width), channels < 3)
+
+    def blocks(self, frame: Frame) -> Iterator[Pixels]:
+        white = self._white()
+        for block in map(self._upright, self.source.blocks()):
+            pixels = (block if white == 255 else block * (255 / white)).round().astype(np.uint8)
+            if pixels.shape[1:] == frame[:3]:
+                yield pixels
+                continue
+            step = _rows_per_block((0, *frame[:3]), pixels.dtype)
+            for start in range(0, len(pixels), step):
+                yield np.stack([from_pixels(each, frame) for each in pixels[start : start + step]])
+
+    def _upright(self, block: NDArray[Any]) -> NDArray[Any]:
+        """(images, height, width, channels)."""
+        if block.ndim == 3:
+            return block[..., None]
+        return np.moveaxis(block, 1, 3) if self._channels_first else block
+
+    def _white(self) -> int:
+        dtype = self.source.dtype
+        if dtype.kind == "u" and dtype.itemsize <= 2:
+            return int(np.iinfo(dtype).max)
+        ends = np.array([(block.min(), block.max()) for block in self.source.blocks()], float)
+        lowest, highest = ends.min(), ends.max()
+        if not 0 <= lowest <= highest <= 255:
+            raise DataError(
+                f"the pixels of {self.title} run from {lowest:g} to {highest:g}. They must lie in "
+                "0 to 1 or 0 to 255, or be uint16. Stoker does the normalising."
+            )
+        return 1 if highest <= 1.001 and dtype.kind in "bf" else 255
+
+    def _misshapen(self) -> DataError:
+        return DataError(
+            f"{self.title} holds {self.source.dtype} of the shape {self.source.shape}. Images are "
+            "numbers, shaped (images, height, width), with any channels second or last."
+        )
+
+
+def is_idx(path: Path) -> bool:
+    return re.search(r"[-._]idx\d?([-._]|$)|-ubyte", path.name.lower()) is not None
+
+
+def idx_images(path: Path, *, labelled: bool) -> Arrays:
+    """The labels lie beside them, under MNIST's names: `labels-idx1` for `images-idx3`."""
+    source, labels = _idx(path), None
+    if labelled and len(source.shape) > 2:
+        beside = path.with_name(re.sub(r"idx\d", "idx1", path.name.replace("images", "labels")))
+        if beside == path or not beside.is_file():
+            wanted = beside.name if beside != path else "a name with `labels` in place of `images`"
+            raise DataError(f"the labels of {path} should lie beside it, under {wanted}")
+        labels = _labels(_idx(beside), str(beside))
+    return Arrays(title=str(path), source=source, labels=labels)
+
+
+def numpy_images(path: Path, split: str, *, labelled: bool) -> Arrays:
+    if path.suffix.lower() == ".npy":
+        sources = {"": _npy(path, "")}
+    else:
+        with _explained(path), zipfile.ZipFile(path) as archive:
+            members = [name for name in archive.namelist() if name.endswith(".npy")]
+        sources = {name.removesuffix(".npy"): _npy(path, name) for name in members}
+    return named_arrays(sources, str(path), split, labelled=labelled)
+
+
+def named_arrays(
+    sources: Mapping[str, Source], title: str, split: str, *, labelled: bool
+) -> Arrays:
+    """Of several splits' arrays, such as x_train and x_test, those of this split are taken."""
+    found = {name: source for name, source in sources.items() if len(source.shape) > 2}
+    if len(found) > 1:
+        word = {"valid": "val"}.get(split, split)
+        sources = {name: source for name, source in sources.items() if word in name.lower()}
+    shapes = ", ".join(f"{name} {source.shape}" for name, source in (sources or found).items())
+    if len(images := [name for name in sources if name in found]) != 1:
+        raise DataError(
+            f"cannot tell which array of {title} holds the {split} images, shaped (images, "
+            f"height, width) with any channels second or last. It has: {shapes}"
+        )
+    source = sources[images[0]]
+    rest = {k: v for k, v in sources.items() if k not in found and v.shape[:1] == source.shape[:1]}
+    usual = [name for name in sources if _LABEL_WORDS & set(re.split(r"[\W_]", name.lower()))]
+    labels = None
+    if labelled:
+        if len(names := usual if len(usual) == 1 else list(rest)) != 1:
+            raise DataError(f"{title} needs one array called `labels`, or `y`. It has: {shapes}")
+        labels = _labels(sources[names[0]], title)
+    columns = {name: each.whole for name, each in rest.items() if len(each.shape) == 1}
+    return Arrays(title=title, source=source, labels=labels, columns=columns)
+
+
+def _labels(source: Source, title: str) -> list[Any]:
+    values = source.whole() if source.shape and source.shape[0] else np.empty(0)
+    if values.ndim == 2 and values.shape[1] > 1:
+        if not (np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all()):
+            raise DataError(f"{title} has several labels for an image. This task takes one.")
+        values = values.argmax(1)
+    if values.dtype.kind == "f":
+        if not (np.isfinite(values) & (values == values.round())).all():
+            raise DataError(f"the labels of {title} are not all whole numbers, so not classes")
+        values = values.astype(np.int64)
+    return list(values.astype(int if values.dtype.kind in "biu" else str).reshape(-1).tolist())
+
+
+def _idx(path: Path) -> Source:
+    with _opened(path, "") as file:
+        zeros, code, axes = struct.unpack(">HBB", file.read(4))
+        if zeros or code not in _IDX_TYPES or not axes:
+            raise ValueError("it is not an IDX file")
+        shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+    return _streamed(path, "", 4 + 4 * axes, shape, np.dtype(_IDX_TYPES[code]))
+
+
+def _npy(path: Path, member: str) -> Source:
+    with _opened(path, member) as file:
+        read = (
+            npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
+        )
+        shape, is_fortran, dtype = read(file)
+        if dtype.hasobject:
+            raise ValueError(f"{member or 'it'} holds Python objects. Save numbers or strings")
+        if is_fortran:
+            file.seek(0)
+            return Source.of(npy.read_array(file))
+        return _streamed(path, member, file.tell(), shape, dtype)
+
+
+def _streamed(
+    path: Path, member: str, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Source:
+    def blocks() -> Iterator[NDArray[Any]]:
+        step, row_bytes = _rows_per_block(shape, dtype), math.prod(shape[1:]) * dtype.itemsize
+        with _opened(path, member) as file:
+            file.seek(offset)
+            for start in range(0, shape[0], step):
+                count = min(step, shape[0] - start)
+                if len(content := file.read(count * row_bytes)) < count * row_bytes:
+                    raise ValueError("it is cut short")
+                yield np.frombuffer(content, dtype).reshape(count, *shape[1:])
+
+    return Source(shape, dtype, blocks, (path, member))
+
+
+@contextmanager
+def _opened(path: Path, member: str) -> Iterator[IO[bytes]]:
+    with _explained(path):
+        if member:
+            with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+                yield file
+        else:
+            opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+            with opener(path, "rb") as file:
+                yield file
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EOFError, struct.error, zlib.error, zipfile.BadZipFile) as error:
+        raise DataError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+
+
+def _rows_per_block(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return max(_BLOCK_BYTES // max(math.prod(shape[1:]) * dtype.itemsize, 1), 1)

@@ -1,0 +1,57 @@
+"""The one map from labels to class numbers, which the training data decides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.data.keys import key_of
+from stoker.data.tables import listed
+from stoker.errors import DataError
+from stoker.tasks.image.folders import counting_order
+from stoker.tasks.image.images import Images
+
+
+@dataclass(frozen=True)
+class ClassMap:
+    classes: Sequence[Any]
+    renaming: Mapping[str, str]
+
+    @classmethod
+    def fit(cls, images: Images, renaming: Mapping[str, str]) -> Self:
+        assert images.labels is not None
+        found = sorted(set(images.labels), key=lambda label: counting_order(str(label)))
+        if renaming and set(map(key_of, renaming)).isdisjoint(map(key_of, found)):
+            raise DataError(
+                f"data.labels renames {listed(list(renaming))}, but the labels of "
+                f"{images.title} are {listed(found)}"
+            )
+        renamed = [_renamed(label, renaming) for label in found]
+        is_numbers = all(isinstance(label, int) for label in renamed)
+        classes = list(dict.fromkeys(sorted(renamed) if is_numbers else map(str, renamed)))
+        if len(classes) < 2:
+            raise DataError(
+                f"{images.title} has the one class {classes[0]!r}. It takes two or more: if that "
+                "folder holds the class folders, name it instead."
+            )
+        return cls(classes, dict(renaming))
+
+    def numbers(self, images: Images) -> NDArray[np.int64]:
+        """`7` finds the class `07`, unless there is a `7` as well."""
+        assert images.labels is not None
+        places = {key_of(name): place for place, name in enumerate(self.classes)}
+        places |= {str(name): place for place, name in enumerate(self.classes)}
+        names = {label: _renamed(label, self.renaming) for label in set(images.labels)}
+        found = {k: places.get(str(name), places.get(key_of(name))) for k, name in names.items()}
+        if strangers := sorted(str(label) for label, place in found.items() if place is None):
+            raise DataError(
+                f"{images.title} has classes that the training data lacks: {listed(strangers)}. "
+                f"The known ones are {listed(self.classes)}. data.labels can rename them."
+            )
+        return np.array([found[label] for label in images.labels], np.int64)
+
+
+def _renamed(label: Any, renaming: Mapping[str, str]) -> Any:
+    return renaming.get(str(label), renaming.get(key_of(label), label))

@@ -1,0 +1,120 @@
+"""Images that a table lists, by path and label. No torch."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.data.keys import key_of
+from stoker.data.tables import Table, listed, open_table
+from stoker.errors import DataError
+from stoker.tasks.image.decoding import SUFFIXES
+from stoker.tasks.image.images import Pictures
+from stoker.tasks.image.spec import Columns
+
+_LABEL_NAMES = ("label", "class", "target", "category")
+_GAPS = ("", "nan", "NaN", "#N/A", "N/A", "NA", "null", "NULL")
+_PROBES = 32
+
+
+def listed_images(source: Any, columns: Columns, *, labelled: bool, is_new: bool) -> Pictures:
+    """The paths of new data start from its own folder, or else from where training's did."""
+    table = open_table(source)
+    path, target = find_columns(table, columns, labelled=labelled)
+    cells = table.read([path, target] if target else [path])
+    names = [str(cell or "").strip() for cell in cells[path].to_pylist()]
+    labels = [_label(cell) for cell in cells[target].to_pylist()] if target else None
+    rows, notes = np.arange(len(names)), []
+    if labels is not None:
+        rows = np.flatnonzero([label is not None for label in labels])
+        if not len(rows):
+            raise DataError(f"{table.title} has no label in its column {target!r}")
+        if lost := sum(map(bool, names)) - sum(bool(names[row]) for row in rows):
+            notes.append(f"Left out, for want of a label: {lost:,} images of {table.title}.")
+        names, labels = [names[row] for row in rows], [labels[row] for row in rows]
+    if "" in names:
+        raise DataError(f"{table.title}, row {rows[names.index('')] + 1}: no path in {path!r}")
+    beside = os.fspath(Path(source).absolute().parent if isinstance(source, Path) else Path.cwd())
+    roots = [beside, columns.root or beside] if is_new else [columns.root or beside]
+    relative = [name.replace("\\", "/") for name in names]
+    root = _root_of(relative, roots, table.title)
+    others = [name for name in table.names if name != path]
+    return Pictures(
+        title=table.title,
+        pictures=[os.path.join(root, name) for name in relative],  # noqa: PTH118
+        names=names,
+        labels=labels,
+        rows=rows,
+        columns={name: partial(_column, table, name, rows) for name in others},
+        notes=notes,
+    )
+
+
+def find_columns(table: Table, columns: Columns, *, labelled: bool) -> tuple[str, str | None]:
+    """The names of the column of paths and, if `labelled`, of the column of labels."""
+    if any(name.lower().endswith(SUFFIXES) for name in table.names):
+        raise DataError(f"{table.title} has no header. Add a first line such as: path,label")
+    if columns.path is not None:
+        (path,) = table.require([columns.path])
+    else:
+        found = [name for name in table.names if _holds_paths(table, name)]
+        path = _only(found, table, "file names", "path")
+    if not labelled:
+        return path, None
+    if columns.target is not None:
+        return path, table.require([columns.target])[0]
+    others = [name for name in table.names if name != path and not name.startswith("Unnamed: ")]
+    usual = [name for name in others if name.lower() in _LABEL_NAMES]
+    return path, _only(usual or others, table, "labels", "target")
+
+
+def _only(found: list[str], table: Table, what: str, key: str) -> str:
+    if len(found) != 1:
+        raise DataError(
+            f"cannot tell which column of {table.title} holds the {what}. Set data.{key} to one "
+            f"of {listed(table.names)}."
+        )
+    return found[0]
+
+
+def _holds_paths(table: Table, name: str) -> bool:
+    try:
+        _, (cells,) = next(table.blocks([name]))
+    except DataError:
+        if name == table.names[0]:
+            raise
+        return False  # a column of lists, say
+    return any(str(cell).strip().lower().endswith(SUFFIXES) for cell in cells[:_PROBES].to_pylist())
+
+
+def _root_of(names: list[str], roots: list[str], title: str) -> str:
+    probes = names[:: max(len(names) // _PROBES, 1)]
+    for root in roots:
+        if any(Path(root, name).is_file() for name in probes):
+            return root
+    raise DataError(
+        f"the images that {title} lists are not there, such as {Path(roots[0], names[0])}. Paths "
+        "start from the table's folder, unless data.root names another."
+    )
+
+
+def _label(cell: Any) -> int | str | None:
+    if cell is None or cell != cell or (text := str(cell).strip()) in _GAPS:
+        return None
+    if isinstance(cell, str):
+        return text
+    return int(key) if (key := key_of(cell)).lstrip("-").isdecimal() else key
+
+
+def _column(table: Table, name: str, rows: NDArray[np.int64]) -> NDArray[Any]:
+    """Numbers where all the cells are, so that `latest` puts 10 after 9."""
+    cells = [_label(cell) for cell in table.read([name], rows)[name].to_pylist()]
+    values = np.array(cells, dtype=object)
+    try:
+        numbers = values.astype(np.float64)
+    except ValueError:
+        return values
+    return numbers if len(np.unique(numbers)) == len(set(cells)) else values  # long ids stay apart

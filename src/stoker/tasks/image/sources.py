@@ -1,0 +1,75 @@
+"""Tells the forms of input apart. No torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import DataError
+from stoker.tasks.image.arrays import Arrays, Source, idx_images, is_idx, named_arrays, numpy_images
+from stoker.tasks.image.decoding import SUFFIXES, Picture
+from stoker.tasks.image.folders import folder_images
+from stoker.tasks.image.images import Images, Pictures
+from stoker.tasks.image.spec import Columns
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
+
+
+def open_images(
+    source: Any, columns: Columns, split: str | None = None, *, labelled: bool = True
+) -> Images:
+    """`split` is None for new data, which a trained model is given."""
+    images = _open(
+        Path(source) if isinstance(source, str | os.PathLike) else source, columns, split, labelled
+    )
+    if labelled and images.labels is None:
+        raise DataError(
+            f"{images.title}: there are no labels. Give class folders, a table of paths and "
+            "labels, or arrays of images and labels."
+        )
+    return images
+
+
+def is_table(source: Any) -> bool:
+    if isinstance(source, Path):
+        return source.is_file() and source.name.lower().endswith(_TABLE_SUFFIXES)
+    if isinstance(source, Mapping):
+        return not any(getattr(value, "ndim", 0) > 2 for value in source.values())
+    return hasattr(source, "columns")
+
+
+def _open(source: Any, columns: Columns, split: str | None, labelled: bool) -> Images:
+    if is_table(source):
+        from stoker.tasks.image.listings import listed_images  # pyarrow is slow to import
+
+        return listed_images(source, columns, labelled=labelled, is_new=split is None)
+    if isinstance(source, Path):
+        return _on_disk(source, split or "test", labelled)
+    if isinstance(source, tuple) and len(source) == 2 and getattr(source[0], "ndim", 0) > 2:
+        source = {"images": source[0], "labels": source[1]}
+    if isinstance(source, Mapping):
+        sources = {str(name): Source.of(array) for name, array in source.items()}
+        return named_arrays(sources, "the data", split or "test", labelled=labelled)
+    pictures = source if isinstance(source, Sequence) else [source]
+    pictures = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in pictures]
+    if pictures and all(isinstance(each, Picture) for each in pictures):
+        names = pictures if all(isinstance(each, str) for each in pictures) else None
+        return Pictures(title="the images", pictures=pictures, names=names, labels=None)
+    return Arrays(title="the array", source=Source.of(source), labels=None)
+
+
+def _on_disk(path: Path, split: str, labelled: bool) -> Images:
+    if path.is_dir():
+        return folder_images(path, labelled=labelled)
+    if not path.exists():
+        raise DataError(f"{path} does not exist")
+    if path.name.lower().endswith(SUFFIXES):
+        return Pictures(title=str(path), pictures=[str(path)], names=[str(path)], labels=None)
+    if path.suffix.lower() in (".npz", ".npy"):
+        return numpy_images(path, split, labelled=labelled)
+    if is_idx(path):
+        return idx_images(path, labelled=labelled)
+    raise DataError(
+        f"cannot tell what {path} is. Give a folder, an image ({', '.join(SUFFIXES)}), a table "
+        "(.csv, .tsv, .parquet), an .npz, or an IDX file such as train-images-idx3-ubyte.gz."
+    )

@@ -1,0 +1,59 @@
+"""A first config for images."""
+
+from pathlib import Path
+
+from stoker.data.tables import listed, open_table
+from stoker.tasks.image.classes import ClassMap
+from stoker.tasks.image.folders import split_folders
+from stoker.tasks.image.listings import find_columns
+from stoker.tasks.image.recipe import suited_defaults
+from stoker.tasks.image.sources import is_table, open_images
+from stoker.tasks.image.spec import Columns
+from stoker.tasks.starters import commented, path_from, scalar
+
+_REMARKS = {
+    "train": "class folders, a table of paths and labels, IDX or NPZ",
+    "valid": "picks the weights",
+    "test": "scored once, at the end",
+}
+
+
+def starter(data: Path | None, folder: Path) -> str:
+    sources = {} if data is None else _sources(data)
+    values = {"train": "photos", "valid": "0.1", "test": "0.1"}
+    values |= {name: path_from(folder, path) for name, path in sources.items()}
+    lines = ["task: image", "data:"]
+    lines += [commented(f"  {name}: {value}", _REMARKS[name]) for name, value in values.items()]
+    looks = None
+    if train := sources.get("train"):
+        if is_table(train):
+            path, target = find_columns(open_table(train), Columns(), labelled=True)
+            lines += [f"  path: {scalar(path)}", f"  target: {scalar(str(target))}"]
+        images = open_images(train, Columns(), "train")
+        classes, looks = ClassMap.fit(images, {}).classes, images.looks()
+        lines += [
+            f"  # {len(images):,} images, about {looks.usual[1]} wide and {looks.usual[0]} high",
+            f"  # {len(classes):,} classes: {listed(classes, 8)}",
+        ]
+    return "\n".join(
+        [
+            *lines,
+            commented("  # size: 160", "smaller is faster"),
+            commented("  # augment: strong", "none, light, strong, or a list"),
+            "",
+            "# The defaults train a good model. To go further:",
+            commented(
+                f"# model: {suited_defaults({}, looks)['model']}", "cnn, resnet or timm/NAME"
+            ),
+            "# epochs: 30\n",
+        ]
+    )
+
+
+def _sources(data: Path) -> dict[str, Path]:
+    """A folder may hold the splits, as folders or as the IDX files of MNIST and its kin."""
+    if not data.is_dir():
+        return {"train": data}
+    patterns = {"train": "*train-images*idx*", "test": "*t[1e][0s][kt]-images*idx*"}
+    found = {name: file for name, each in patterns.items() for file in sorted(data.glob(each))[:1]}
+    return found if "train" in found else split_folders(data) or {"train": data}
