@@ -8,17 +8,21 @@ from stoker.errors import ConfigError, DataError, StokerError, StorageError, Tra
 if TYPE_CHECKING:
     from stoker.engine.events import Callback, Event
     from stoker.engine.task import Loss, Task
+    from stoker.experiment.ensemble import Ensemble
+    from stoker.experiment.loading import load
     from stoker.experiment.result import Result
-    from stoker.experiment.trained import TrainedModel, load
+    from stoker.experiment.trained import TrainedModel
     from stoker.experiment.trainer import Trainer
     from stoker.experiment.training import resume, train
     from stoker.metrics.base import Metric
+    from stoker.report.results import compare
 
 __version__ = "0.1.0"
 __all__ = [
     "Callback",
     "ConfigError",
     "DataError",
+    "Ensemble",
     "Event",
     "Loss",
     "Metric",
@@ -29,6 +33,7 @@ __all__ = [
     "TrainedModel",
     "Trainer",
     "TrainingError",
+    "compare",
     "load",
     "resume",
     "train",
@@ -37,6 +42,7 @@ __all__ = [
 # Imported on first use, so that `stoker --help` and `stoker check` never wait for torch.
 _HOMES = {
     "Callback": "engine.events",
+    "Ensemble": "experiment.ensemble",
     "Event": "engine.events",
     "Loss": "engine.task",
     "Metric": "metrics.base",
@@ -44,7 +50,8 @@ _HOMES = {
     "Task": "engine.task",
     "TrainedModel": "experiment.trained",
     "Trainer": "experiment.trainer",
-    "load": "experiment.trained",
+    "compare": "report.results",
+    "load": "experiment.loading",
     "resume": "experiment.training",
     "train": "experiment.training",
 }

@@ -12,6 +12,7 @@ import click
 from stoker.cli.shared import Shared, command, trust_option
 
 if TYPE_CHECKING:
+    from stoker.experiment.ensemble import Ensemble
     from stoker.experiment.trained import TrainedModel
 
 _INPUT = click.Path(exists=True, path_type=Path)
@@ -29,9 +30,12 @@ def _run_options(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _using(
-    shared: Shared, run: str, options: dict[str, Any], use: "Callable[[TrainedModel], Any]"
+    shared: Shared,
+    run: str,
+    options: dict[str, Any],
+    use: "Callable[[TrainedModel | Ensemble], Any]",
 ) -> Any:
-    from stoker.experiment.trained import load
+    from stoker.experiment.loading import load
 
     with redirect_stdout(sys.stderr):  # what the user's code prints is not part of the result
         return use(load(run, {"device": options.pop("device")}, runs=shared.runs, **options))
@@ -58,13 +62,28 @@ def evaluate(
 @click.argument("run")
 @click.argument("source", metavar="INPUT", type=_INPUT)
 @click.option("-o", "--output", type=Path, metavar="FILE", help="[default: CSV on stdout]")
+@click.option(
+    "--interval", type=float, metavar="SHARE", help="Regression: add bounds that hold, say, 0.9."
+)
 @_run_options
-def predict(shared: Shared, run: str, source: Path, output: Path | None, **options: Any) -> None:
-    """Predict from a raw file, in its order."""
+def predict(
+    shared: Shared,
+    run: str,
+    source: Path,
+    output: Path | None,
+    interval: float | None,
+    **options: Any,
+) -> None:
+    """Predict from a raw file or folder, in its order.
+
+    RUN may be an experiment's folder, whose finished seeds and folds are then averaged.
+    """
     from stoker.cli import outputs
 
     outputs.check_target(output, source)
-    predictions = _using(shared, run, options, lambda model: model.predict(source))
+    predictions = _using(
+        shared, run, options, lambda model: model.predict(source, interval=interval)
+    )
     if output is not None:
         outputs.save(predictions, "prediction", output)
         log.info("Wrote %s", output)

@@ -1,34 +1,31 @@
-"""A trained model with its preprocessing: `stoker.load`, and what it returns."""
+"""A trained model with its preprocessing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from torch import nn
 
-from stoker.config.compose import Overrides
 from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
 from stoker.config.scoring import Output
-from stoker.config.values import is_placeholder
 from stoker.engine.extraction import extractor
 from stoker.engine.world import World
 from stoker.errors import ConfigError, DataError
 from stoker.experiment import autos
-from stoker.experiment.build import Setup, build_model, prepare_data
+from stoker.experiment.build import Setup, prepare_data
 from stoker.experiment.hardware import choose_device, running_on
 from stoker.experiment.identify import identify, is_data_part, with_built_data
-from stoker.experiment.plan import Job, runs_root
-from stoker.experiment.saved import config_to_predict
+from stoker.experiment.plan import Job
 from stoker.experiment.user_code import UserCode
-from stoker.runs.folder import RunFolder, read_json
+from stoker.runs.folder import RunFolder
+from stoker.runs.listing import Run
 from stoker.state.randomness import borrowed_generators
-from stoker.state.store import CheckpointStore
-from stoker.state.weights import Weights, load_weights
-from stoker.tasks.catalog import pipeline_of
 from stoker.tasks.family import Pipeline, Samples
+
+if TYPE_CHECKING:
+    from stoker.experiment.intervals import Margins
 
 
 @dataclass(frozen=True)
@@ -40,17 +37,26 @@ class TrainedModel:
     pipeline: Pipeline
     code: UserCode
     folder: RunFolder | None = None
+    has_chosen_weights: bool = True
 
-    def predict(self, data: Any, output: Output = "prediction") -> Any:
-        """In the input's order, and in the original labels and units."""
+    def predict(
+        self, data: Any, output: Output = "prediction", *, interval: float | None = None
+    ) -> Any:
+        """In the input's order, and in the original labels and units.
+
+        For regression, `interval=0.9` gives a DataFrame with `lower` and `upper` bounds that hold
+        about 90% of true values.
+        """
         if output not in get_args(Output):
             raise ConfigError(f"predict: {unknown('output', output, get_args(Output))}")
-        with self._ready(data, labelled=False) as (setup, samples):
-            return self.pipeline.predictions(samples, setup.infer(samples), output)
+        margins = margins_for([self], output, interval)
+        with self.ready(data, labelled=False) as (setup, samples):
+            predictions = self.pipeline.predictions(samples, setup.infer(samples), output)
+        return margins.around(predictions) if margins else predictions
 
     def evaluate(self, data: Any = None, *, split: str | None = None) -> dict[str, float]:
         """Scores labelled data, or one of the run's splits: by default test, or else valid."""
-        with self._ready(data, labelled=True, split=split) as (setup, samples):
+        with self.ready(data, labelled=True, split=split) as (setup, samples):
             return setup.score(samples)
 
     def extract(
@@ -63,16 +69,17 @@ class TrainedModel:
         self, data: Any = None, layer: str | None = None, *, split: str | None = None
     ) -> tuple[Any, Any]:
         """As `extract`, with each sample's id or row where the task has one."""
-        with self._ready(data, labelled=data is None, split=split) as (setup, samples):
+        with self.ready(data, labelled=data is None, split=split) as (setup, samples):
             function = extractor(self.model, setup.task, layer)
             return setup.collect(samples, function, labelled=data is None), self.pipeline.keys(
                 samples
             )
 
     @contextmanager
-    def _ready(
+    def ready(
         self, data: Any, *, labelled: bool, split: str | None = None
     ) -> Iterator[tuple[Setup, Samples]]:
+        """The model on its device, and the data as it takes it."""
         if data is not None and split is not None:
             raise ConfigError("give data or a split, not both")
         world = World()
@@ -107,66 +114,17 @@ class TrainedModel:
         return prepared.splits[name]
 
 
-def load(
-    run: str | Path,
-    overrides: Overrides = (),
-    *,
-    checkpoint: str | int = "best",
-    model: Any = None,
-    trust_code: bool = False,
-    runs: str | Path | None = None,
-) -> TrainedModel:
-    """Opens a run folder, which is all that is needed to predict.
+def margins_for(
+    models: Sequence[TrainedModel], output: Output, level: float | None
+) -> "Margins | None":
+    """For the mean of these models' predictions. Asked for first, as it may well be refused."""
+    if level is None:
+        return None
+    from stoker.experiment.intervals import Margins
 
-    `checkpoint` is "best", "last" or a step. `model` is the module, or the function that builds
-    it, for a run that was given a live one. `overrides` supplies other live objects, or settings
-    such as `device`.
-    """
-    folder = RunFolder.find(run, runs_root(runs))
-    config, sources = config_to_predict(folder, overrides, trust_code=trust_code)
-    config = _for_this_machine(config, folder.read()["auto"], overrides)
-    if model is not None:
-        config = config.model_copy(
-            update={"model": config.model.model_copy(update={"type": model})}
-        )
-    code = UserCode(sources)
-    pipeline = pipeline_of(config).restore(read_json(folder.inputs))
-    with code.active(), borrowed_generators():
-        module = build_model(config, pipeline)
-    Weights(module).load_state_dict(_weights(folder, checkpoint))
-    return TrainedModel(module.eval(), config, pipeline, code, folder)
-
-
-def _for_this_machine(
-    config: ExperimentConfig, resolved: Mapping[str, Any], overrides: Overrides
-) -> ExperimentConfig:
-    """The machine that trained is not this one; and live metrics were not saved."""
-    asked = {key.partition("=")[0] for key in overrides}
-    update: dict[str, Any] = dict.fromkeys({"device", "threads", "workers"} - asked, "auto")
-    if config.metrics:
-        update["metrics"] = [spec for spec in config.metrics if not is_placeholder(spec.type)]
-    kept = {
-        key: value
-        for key, value in resolved.items()
-        if key not in ("device", "threads", "workers", "precision")
-    }
-    return autos.settle(config.model_copy(update=update), kept)
-
-
-def _weights(folder: RunFolder, checkpoint: str | int) -> Mapping[str, Any]:
-    if checkpoint == "best" and folder.weights.exists():
-        return load_weights(folder.weights)
-    store = CheckpointStore(folder.checkpoints)
-    if checkpoint in ("best", "last"):
-        state = store.newest(repair=False)
-    elif not str(checkpoint).isdecimal():
-        raise ConfigError(f"checkpoint: expected best, last or a step, not {checkpoint!r}")
-    elif int(checkpoint) == folder.read()["best_step"]:
-        return _weights(folder, "best")
-    else:
-        state = store.load(int(checkpoint))
-    if state is None:
-        raise ConfigError(f"{folder.path} has no weights yet")
-    best = state.get("best", {}).get("weights") if checkpoint == "best" else None
-    weights: Mapping[str, Any] = best or state["model"] | state.get("ema", {})
-    return weights
+    if output != "prediction":
+        raise ConfigError(f"interval: this goes with predictions, and not with {output!r}")
+    if not all(model.has_chosen_weights for model in models):
+        raise ConfigError("interval: held-out errors are known only for the checkpoint `best`")
+    runs = [Run.read("", model.folder) for model in models if model.folder]
+    return Margins.of([run for run in runs if run and run.is_finished], level)

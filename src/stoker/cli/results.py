@@ -1,0 +1,133 @@
+"""`stoker list`, `compare` and `report`."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stoker.cli.shared import Shared, command
+from stoker.errors import ConfigError
+
+if TYPE_CHECKING:
+    from stoker.report.comparison import Comparison
+
+Decorated = Callable[..., None]
+
+_FORMAT = click.option(
+    "--format", "form", type=click.Choice(["text", "md", "csv", "latex"]), default="text"
+)
+
+log = logging.getLogger(__name__)
+
+
+def _selection(function: Decorated) -> Decorated:
+    help_text = "A file of further patterns, one to a line."
+    function = click.option("--from", "file", type=Path, metavar="FILE", help=help_text)(function)
+    return click.argument("patterns", nargs=-1, metavar="[PATTERN]...")(function)
+
+
+def _question(function: Decorated) -> Decorated:
+    options = [
+        click.option("--baseline", metavar="NAME", help="The setting to test the others against."),
+        click.option(
+            "--metric",
+            "metrics",
+            multiple=True,
+            metavar="NAME",
+            help="What to show. Of several, the first ranks and is tested.",
+        ),
+        click.option("--mode", metavar="min|max", help="Which way the first metric is better."),
+        click.option(
+            "--epoch", "--checkpoint", default="best", metavar="best|last", help="Which scores."
+        ),
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return _selection(function)
+
+
+def _patterns(patterns: Sequence[str], file: Path | None) -> list[str]:
+    from stoker.runs.selection import read_patterns
+
+    return [*(read_patterns(file) if file else ()), *patterns]
+
+
+def _comparisons(
+    shared: Shared, patterns: Sequence[str], file: Path | None, **asked: Any
+) -> "list[Comparison]":
+    from stoker.report.comparison import Question, compare_runs
+    from stoker.runs.selection import runs_root
+
+    return compare_runs(runs_root(shared.runs), Question(_patterns(patterns, file), **asked))
+
+
+@command
+@_selection
+@click.option("--status", "statuses", multiple=True, metavar="STATUS", help="Such as failed.")
+@_FORMAT
+def list_runs(
+    shared: Shared, patterns: Sequence[str], file: Path | None, statuses: Sequence[str], form: str
+) -> None:
+    """Show runs and their status. PATTERNs are gitignore-style, or paths."""
+    from stoker.config.problems import unknown
+    from stoker.report import formats, inventory
+    from stoker.runs.folder import as_json
+    from stoker.runs.listing import STATUSES, find_runs
+    from stoker.runs.selection import runs_root, select
+
+    for status in set(statuses) - set(STATUSES):
+        raise ConfigError(unknown("status", status, STATUSES))
+    root = runs_root(shared.runs)
+    runs = select(find_runs(root), _patterns(patterns, file), root)
+    runs = [run for run in runs if run.status in (statuses or STATUSES)]
+    if shared.as_json:
+        shared.emit({"runs": as_json([inventory.inventory_record(run) for run in runs])})
+    elif not runs:
+        log.info("There are no %sruns in %s.", f"{' or '.join(statuses)} ".lstrip(), root)
+    elif form == "csv":
+        click.echo(formats.as_csv([inventory.flat_inventory_record(run) for run in runs]))
+    else:
+        click.echo(formats.WRITERS[form](inventory.inventory_table(runs)))
+
+
+list_runs.name = "list"
+
+
+@command
+@_question
+@_FORMAT
+def compare(shared: Shared, form: str, **asked: Any) -> None:
+    """Show a row for each setting, and which differences are real."""
+    from stoker.report import formats, results
+    from stoker.runs.folder import as_json
+
+    comparisons = _comparisons(shared, **asked)
+    if shared.as_json:
+        settings = [record for each in comparisons for record in results.records(each)]
+        notes = [note for each in comparisons for note in results.notes(each)]
+        shared.emit({"settings": as_json(settings), "notes": notes})
+    elif form == "csv":
+        click.echo(formats.as_csv([row for c in comparisons for row in results.flat_records(c)]))
+    else:
+        tables = [formats.WRITERS[form](results.results_table(each)) for each in comparisons]
+        click.echo("\n\n".join(tables))
+
+
+@command
+@_question
+@click.option("-o", "--output", type=Path, default="report.html", metavar="FILE", show_default=True)
+@click.option("--title", help="[default: the groups' names]")
+def report(shared: Shared, output: Path, title: str | None, **asked: Any) -> None:
+    """Write one HTML page of results, which needs no network."""
+    from stoker.files import write_text
+    from stoker.report.page import render_page
+
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"the report is a web page, so name a .html file, not {output}")
+    if not output.absolute().parent.is_dir():
+        raise ConfigError(f"cannot write {output}: there is no folder {output.parent}")
+    write_text(output, render_page(_comparisons(shared, **asked), title))
+    log.info("Wrote %s", output)
+    shared.emit({"output": str(output)})

@@ -1,0 +1,111 @@
+"""The seeds and folds of an experiment, predicting as one model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import tee
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+import torch
+
+from stoker.config.scoring import Output
+from stoker.errors import ConfigError
+from stoker.experiment.trained import TrainedModel, margins_for
+from stoker.state.randomness import borrowed_generators
+from stoker.tasks.supervised import Supervised
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """Each member prepares the data as it was trained to, and then their answers are averaged."""
+
+    members: Sequence[TrainedModel]
+
+    def predict(
+        self, data: Any, output: Output = "prediction", *, interval: float | None = None
+    ) -> Any:
+        """As `TrainedModel.predict`. A class is that with the highest mean probability."""
+        if output == "raw":
+            self._needs_one("raw outputs are on each member's own scale")
+        margins = margins_for(self.members, output, interval)
+        copies = _copies(data, len(self.members) + 1)
+        task = self._classifier(next(copies)) if output in ("prediction", "probabilities") else None
+        if task is not None:
+            return self._classify(copies, output, task)
+        mean = _combined([member.predict(next(copies), output) for member in self.members])
+        return margins.around(mean) if margins else mean
+
+    def evaluate(self, *_: Any, **__: Any) -> NoReturn:
+        self._needs_one("`stoker compare` gives their mean score, and evaluate scores one")
+
+    def extract(self, *_: Any, **__: Any) -> NoReturn:
+        self._needs_one("their embeddings have no common axes")
+
+    extract_with_keys = extract
+
+    def _classifier(self, data: Any) -> Supervised | None:
+        """The members' task, if what it predicts is a class."""
+        first = self.members[0]
+        with first.code.active(), borrowed_generators():
+            task = first.pipeline.task(first.config)
+        if not isinstance(task, Supervised) or task.kind == "regression":
+            return None
+        if task.kind is None:  # the user's own loss, so only the output can tell
+            raw = first.predict(data, "raw")
+            if not (isinstance(raw, np.ndarray) and task.gives_classes(torch.from_numpy(raw))):
+                return None
+        return task
+
+    def _classify(self, copies: Iterator[Any], output: Output, task: Supervised) -> Any:
+        total: Any = 0.0
+        for member in self.members:
+            with member.ready(next(copies), labelled=False) as (setup, samples):
+                if getattr(setup.task, "classes", None) != task.classes:
+                    self._needs_one("they were trained on different classes")
+                probabilities = setup.infer(samples)("probabilities")
+                total = total + probabilities.astype(np.float64)
+        mean = (total / len(self.members)).astype(probabilities.dtype)
+        chosen = (mean > 0.5).astype(np.int64) if task.kind == "multilabel" else mean.argmax(axis=1)
+        answers = {"probabilities": mean, "prediction": chosen}
+        return member.pipeline.predictions(samples, answers.__getitem__, output)
+
+    def _needs_one(self, reason: str) -> NoReturn:
+        folder = self.members[0].folder
+        assert folder is not None
+        raise ConfigError(
+            f"{folder.path.parent} holds {len(self.members)} runs: {reason}. "
+            f"Name one of them, such as {folder.path}."
+        )
+
+
+def _copies(data: Any, count: int) -> Iterator[Any]:
+    """An iterator would be used up by the first member."""
+    return iter(tee(data, count) if isinstance(data, Iterator) else [data] * count)
+
+
+def _combined(answers: Sequence[Any]) -> Any:
+    """The mean of amounts, and the commonest of anything else, in the answers' own structure."""
+    first = answers[0]
+    if isinstance(first, pd.DataFrame):
+        own = [
+            name for name in first if not all(each[name].equals(first[name]) for each in answers)
+        ]
+        return first.assign(**{k: _combined([each[k].to_numpy() for each in answers]) for k in own})
+    if isinstance(first, Mapping):
+        return {key: _combined([each[key] for each in answers]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_combined(parts) for parts in zip(*answers, strict=True))
+    if first is None:
+        return None
+    if any(isinstance(each, list) and not all(map(np.isscalar, each)) for each in answers) or (
+        len({np.shape(each) for each in answers}) > 1
+    ):
+        raise ConfigError(
+            "these predictions have no fixed size, so they cannot be averaged. Name one run."
+        )
+    stacked = np.stack(answers)  # (members, samples, …)
+    if np.issubdtype(stacked.dtype, np.inexact):
+        return stacked.mean(axis=0)
+    votes = np.stack([(stacked == answer).sum(axis=0) for answer in stacked])
+    return np.take_along_axis(stacked, votes.argmax(axis=0, keepdims=True), axis=0)[0]

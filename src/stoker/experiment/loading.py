@@ -1,0 +1,137 @@
+"""`stoker.load`: from the folder of a run, or of an experiment, to something that predicts."""
+
+import copy
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stoker.config.compose import Overrides
+from stoker.config.schema import ExperimentConfig
+from stoker.config.values import is_placeholder
+from stoker.errors import ConfigError
+from stoker.experiment import autos
+from stoker.experiment.build import build_model
+from stoker.experiment.ensemble import Ensemble
+from stoker.experiment.saved import config_to_predict
+from stoker.experiment.trained import TrainedModel
+from stoker.experiment.user_code import UserCode
+from stoker.runs.folder import RunFolder, read_json
+from stoker.runs.listing import find_runs
+from stoker.runs.selection import runs_root
+from stoker.state.randomness import borrowed_generators
+from stoker.state.store import CheckpointStore
+from stoker.state.weights import Weights, load_weights
+from stoker.tasks.catalog import pipeline_of
+
+log = logging.getLogger(__name__)
+
+
+def load(
+    run: str | Path,
+    overrides: Overrides = (),
+    *,
+    checkpoint: str | int = "best",
+    model: Any = None,
+    trust_code: bool = False,
+    runs: str | Path | None = None,
+) -> TrainedModel | Ensemble:
+    """Opens a run's folder, which is all that is needed to predict; or an experiment's, whose
+    finished seeds and folds are then averaged.
+
+    `checkpoint` is "best", "last" or a step. `model` is the module, or the function that builds
+    it, for a run that was given a live one. `overrides` supplies other live objects, or settings
+    such as `device`.
+    """
+    folders = _folders(run, runs_root(runs))
+    if len(folders) == 1:
+        return _load(folders[0], overrides, checkpoint, model, trust_code)
+    log.info("Averaging the %d runs in %s", len(folders), folders[0].path.parent)
+    return Ensemble(
+        [  # a live module can hold only one member's weights
+            _load(folder, overrides, checkpoint, copy.deepcopy(model), trust_code)
+            for folder in folders
+        ]
+    )
+
+
+def _folders(name: str | Path, root: Path) -> list[RunFolder]:
+    """The one run that the name stands for, or an experiment's finished members."""
+    path = Path(name) if Path(name).exists() else root / name
+    found = [] if (path / "run.json").exists() else find_runs(path)
+    members = [run for run in found if run.is_member]
+    finished = [run for run in members if run.is_finished]
+    experiments = sorted({str(run.folder.path.parent) for run in members})
+    if len(experiments) > 1:
+        names = ", ".join(experiments[:10])
+        raise ConfigError(f"{name} holds {len(experiments)} experiments. Name one of them: {names}")
+    if len(members) < 2 or not finished:
+        return [RunFolder.find(name, root)]
+    if odd := next((run for run in finished if run.setting != finished[0].setting), None):
+        raise ConfigError(
+            f"{odd.folder.path} and {finished[0].folder.path} differ in more than their seed and "
+            "fold, so they are not averaged. Name one of them."
+        )
+    if left_out := Counter(run.status for run in members if not run.is_finished):
+        log.warning(
+            "Only %d of the %d runs in %s are finished and used (%s).",
+            len(finished),
+            len(members),
+            experiments[0],
+            ", ".join(f"{count} {status}" for status, count in left_out.items()),
+        )
+    return [run.folder for run in finished]
+
+
+def _load(
+    folder: RunFolder, overrides: Overrides, checkpoint: str | int, model: Any, trust_code: bool
+) -> TrainedModel:
+    config, sources = config_to_predict(folder, overrides, trust_code=trust_code)
+    config = _for_this_machine(config, folder.read()["auto"], overrides)
+    if model is not None:
+        config = config.model_copy(
+            update={"model": config.model.model_copy(update={"type": model})}
+        )
+    code = UserCode(sources)
+    pipeline = pipeline_of(config).restore(read_json(folder.inputs))
+    with code.active(), borrowed_generators():
+        module = build_model(config, pipeline)
+    Weights(module).load_state_dict(_weights(folder, checkpoint))
+    is_chosen = str(checkpoint) in ("best", str(folder.read()["best_step"]))
+    return TrainedModel(module.eval(), config, pipeline, code, folder, is_chosen)
+
+
+def _for_this_machine(
+    config: ExperimentConfig, resolved: Mapping[str, Any], overrides: Overrides
+) -> ExperimentConfig:
+    """The machine that trained is not this one; and live metrics were not saved."""
+    asked = {key.partition("=")[0] for key in overrides}
+    update: dict[str, Any] = dict.fromkeys({"device", "threads", "workers"} - asked, "auto")
+    if config.metrics:
+        update["metrics"] = [spec for spec in config.metrics if not is_placeholder(spec.type)]
+    kept = {
+        key: value
+        for key, value in resolved.items()
+        if key not in ("device", "threads", "workers", "precision")
+    }
+    return autos.settle(config.model_copy(update=update), kept)
+
+
+def _weights(folder: RunFolder, checkpoint: str | int) -> Mapping[str, Any]:
+    if checkpoint == "best" and folder.weights.exists():
+        return load_weights(folder.weights)
+    store = CheckpointStore(folder.checkpoints)
+    if checkpoint in ("best", "last"):
+        state = store.newest(repair=False)
+    elif not str(checkpoint).isdecimal():
+        raise ConfigError(f"checkpoint: expected best, last or a step, not {checkpoint!r}")
+    elif int(checkpoint) == folder.read()["best_step"]:
+        return _weights(folder, "best")
+    else:
+        state = store.load(int(checkpoint))
+    if state is None:
+        raise ConfigError(f"{folder.path} has no weights yet")
+    best = state.get("best", {}).get("weights") if checkpoint == "best" else None
+    weights: Mapping[str, Any] = best or state["model"] | state.get("ema", {})
+    return weights

@@ -1,0 +1,197 @@
+"""Settings ranked on validation, reported on test, and set against a baseline."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from stoker.config.problems import unknown
+from stoker.errors import ConfigError
+from stoker.report.logs import at_last_epoch
+from stoker.report.settings import Setting, by_problem, gather
+from stoker.report.verdicts import OTHER_DATA, Difference, judge
+from stoker.runs.listing import Run, find_runs
+from stoker.runs.selection import select
+
+EPOCHS = ("best", "last")
+MODES = ("min", "max")
+_USUAL_METRICS = 3
+
+
+@dataclass(frozen=True)
+class Question:
+    """What the user asks of the runs."""
+
+    patterns: Sequence[str] = ()
+    baseline: str | None = None
+    metrics: Sequence[str] = ()
+    mode: str | None = None
+    epoch: str = "best"
+
+    def __post_init__(self) -> None:
+        if self.epoch not in EPOCHS:
+            raise ConfigError(unknown("epoch", self.epoch, EPOCHS))
+        if self.mode not in (None, *MODES):
+            raise ConfigError(unknown("mode", self.mode, MODES))
+        if self.mode and not self.metrics:
+            raise ConfigError("a mode says which way a metric is better, so name the metric too")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The settings that work on one problem, best first."""
+
+    settings: Sequence[Setting]
+    ranks: Mapping[Setting, int]
+    metrics: Sequence[str]
+    """Those to show. The first one ranks, and is tested."""
+    mode: str
+    epoch: str
+    baseline: Setting | None
+    differences: Mapping[Setting, Difference]
+
+    @property
+    def metric(self) -> str:
+        return self.metrics[0]
+
+    @cached_property
+    def splits(self) -> list[str]:
+        found = {split for each in self.settings for run in each.finished for split in run.scores}
+        return [split for split in ("valid", "test") if split in found]
+
+    @property
+    def split(self) -> str:
+        """The one that is reported."""
+        return "test" if "test" in self.splits else "valid"
+
+    @cached_property
+    def groups(self) -> list[str]:
+        return sorted({setting.name.partition("/")[0] for setting in self.settings})
+
+    @property
+    def title(self) -> str:
+        return ", ".join(self.groups[:4]) + (", …" if len(self.groups) > 4 else "")
+
+    def label(self, setting: Setting) -> str:
+        """Its name, less a group that they all share."""
+        return (len(self.groups) == 1 and setting.name.partition("/")[2]) or setting.name
+
+
+def compare_runs(root: Path, question: Question) -> list[Comparison]:
+    everything = find_runs(root)
+    runs = select(everything, question.patterns, root)
+    if not runs:
+        raise ConfigError(f"there are no runs in {root}. Name their folder with --runs.")
+    if question.baseline and not _named(question.baseline, gather(runs), root):
+        runs += _baseline_runs(question.baseline, everything, root)
+    if question.epoch == "last":
+        runs = [at_last_epoch(run) for run in runs]
+    known = metric_names(runs)
+    for metric in question.metrics if known else ():
+        if metric not in known:
+            raise ConfigError(unknown("metric", metric, known))
+    return [_compare(settings, question, root) for settings in by_problem(gather(runs))]
+
+
+def metric_names(runs: Sequence[Run]) -> list[str]:
+    names = (name for run in runs for scores in run.scores.values() for name in scores)
+    return list(dict.fromkeys(names))
+
+
+def usual_metrics(runs: Sequence[Run]) -> list[str]:
+    """The monitored metric first, and the loss last: it has no units, and changes with its type."""
+    scored = [run for run in runs if run.scores]
+    monitored = {str(run.section("monitor").get("metric", "loss")) for run in scored}
+    counts = Counter(name for run in scored for name in set().union(*run.scores.values()))
+    directed = {name for run in scored for name in run.directions}
+    names = [name for name in metric_names(scored) if "/" not in name or {name} == monitored]
+    names.sort(
+        key=lambda name: (
+            -counts[name],
+            name not in directed,
+            name == "loss",
+            {name} != monitored,
+        )
+    )
+    return [*names[:1], *(name for name in names[1:] if name != "loss")][:_USUAL_METRICS] or [
+        "loss"
+    ]
+
+
+def _compare(settings: list[Setting], question: Question, root: Path) -> Comparison:
+    runs = [run for setting in settings for run in setting.finished]
+    if question.epoch == "last" and not all("test" in run.scores for run in runs):
+        settings = [_without_test(setting) for setting in settings]  # or a mean would be of a few
+    known = metric_names(runs)
+    asked = [name for name in dict.fromkeys(question.metrics) if name in known]
+    metrics = asked or usual_metrics(runs)[: 1 if question.baseline else None]
+    is_as_asked = bool(asked) and asked[0] == question.metrics[0]
+    mode = (is_as_asked and question.mode) or _direction(metrics[0], runs)
+    ranked = _ranked(settings, metrics[0], mode)
+    ranks = {setting: place for place, setting in enumerate(ranked, 1)}
+    order = [*ranked, *(setting for setting in settings if setting not in ranks)]
+    comparison = Comparison(order, ranks, metrics, mode, question.epoch, None, {})
+    if question.baseline is None:
+        return comparison
+    match _named(question.baseline, settings, root):
+        case []:
+            apart = dict.fromkeys(settings, Difference(obstacle=OTHER_DATA))
+            return replace(comparison, differences=apart)
+        case [baseline]:
+            differences = judge(order, baseline, comparison.split, metrics[0], mode)
+            return replace(comparison, baseline=baseline, differences=differences)
+        case several:
+            names = ", ".join(setting.name for setting in several[:5])
+            raise ConfigError(
+                f"the baseline {question.baseline} could be any of {names}. Name one."
+            )
+
+
+def _without_test(setting: Setting) -> Setting:
+    runs = [
+        replace(run, scores={split: each for split, each in run.scores.items() if split != "test"})
+        for run in setting.runs
+    ]
+    return replace(setting, runs=runs)
+
+
+def _direction(metric: str, runs: Sequence[Run]) -> str:
+    """A part, such as f1/cat, goes the way of its whole."""
+    for name in (metric, metric.partition("/")[0]):
+        if way := next((run.directions[name] for run in runs if name in run.directions), None):
+            return way
+    if metric == "loss":
+        return "min"
+    raise ConfigError(f"say which way {metric} is better: --metric {metric} --mode min, or max")
+
+
+def _ranked(settings: Sequence[Setting], metric: str, mode: str) -> list[Setting]:
+    """Never on test. A mean over only some folds is of other data, and so gets no rank."""
+    costs = {}
+    for setting in settings:
+        lacks_folds = setting.has_folds and setting.units < len({run.fold for run in setting.runs})
+        if (spread := setting.spread("valid", metric)) and not lacks_folds:
+            cost = spread.mean if mode == "min" else -spread.mean
+            costs[setting] = cost if math.isfinite(cost) else math.inf
+    return sorted(costs, key=costs.__getitem__)
+
+
+def _named(name: str, settings: Sequence[Setting], root: Path) -> list[Setting]:
+    """By the whole name or the path, or else by the name's end, or else by its group."""
+    name, path = name.rstrip("/"), Path(name).absolute()
+    return (
+        [each for each in settings if name == each.name or path == root.absolute() / each.name]
+        or [each for each in settings if each.name.endswith(f"/{name}")]
+        or [each for each in settings if each.name.startswith(f"{name}/")]
+        or [each for each in settings if path in (root.absolute() / each.name).parents]
+    )
+
+
+def _baseline_runs(name: str, everything: Sequence[Run], root: Path) -> list[Run]:
+    """A baseline need not be among the patterns."""
+    settings = gather(everything)
+    if not (found := _named(name, settings, root)):
+        raise ConfigError(unknown("baseline", name, [setting.name for setting in settings]))
+    return [run for setting in found for run in setting.runs]

@@ -1,0 +1,66 @@
+"""Reads just enough of a run's metric log, which may be long, damaged or still growing."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from stoker.runs.listing import Run, as_scores
+
+_TAIL_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Entry:
+    step: float
+    epoch: float
+    metrics: dict[str, float]
+    system: dict[str, float]
+
+
+def at_last_epoch(run: Run) -> Run:
+    """With the scores of its last weights. Test data is scored once, with the chosen weights."""
+    if not run.is_finished or run.number("best_step") in (None, run.number("steps")):
+        return run
+    last = _last_validation(run)
+    return replace(run, scores={"valid": last.metrics} if last else {})
+
+
+def sample_log(run: Run, most: int) -> dict[str, list[Entry]]:
+    """For train and valid, at most about so many rows, evenly spaced and with the last."""
+    try:
+        lines = run.folder.metrics.read_bytes().splitlines()
+    except OSError:
+        lines = []
+    entries = {}
+    for split in ("train", "valid"):
+        mark = f'"{split}"'.encode()
+        own = [line for line in lines if mark in line]
+        stride = 1 + len(own) // most
+        entries[split] = list(_entries([*own[:-1:stride], *own[-1:]], split))
+    return entries
+
+
+def _last_validation(run: Run) -> Entry | None:
+    try:
+        with run.folder.metrics.open("rb") as file:
+            size, tail = file.seek(0, os.SEEK_END), _TAIL_BYTES
+            while True:
+                file.seek(max(0, size - tail))
+                entry = next(_entries(reversed(file.read().splitlines()), "valid"), None)
+                if entry or tail >= size:
+                    return entry if entry and entry.step == run.number("steps") else None
+                tail *= 8
+    except OSError:
+        return None
+
+
+def _entries(lines: Iterable[bytes], split: str) -> Iterator[Entry]:
+    for line in lines:
+        try:
+            row = json.loads(line)
+            if row["split"] == split:
+                numbers = as_scores(row["metrics"]), as_scores(row["system"])
+                yield Entry(float(row["step"]), float(row["epoch"] or 0), *numbers)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            continue

@@ -1,0 +1,214 @@
+"""A comparison as a table for people, and as records for programs."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stoker.report.comparison import Comparison, Question, compare_runs, metric_names
+from stoker.report.formats import Column, Table
+from stoker.report.numbers import Digits, counted
+from stoker.report.settings import UNSET, Setting, differing_keys, telling_keys
+from stoker.report.statistics import CONFIDENCE
+from stoker.runs.selection import runs_root
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SPLIT_NAMES = {"valid": "validation", "test": "test"}
+
+
+def compare(
+    *patterns: str | Path,
+    baseline: str | Path | None = None,
+    metric: str | Sequence[str] = (),
+    mode: str | None = None,
+    epoch: str = "best",
+    runs: str | Path | None = None,
+) -> "pd.DataFrame":
+    """The table of `stoker compare`, with a row for each setting and its notes in `attrs`.
+
+    `patterns` are gitignore-style, or paths. The first `metric` ranks the settings and is tested
+    against the `baseline`; `mode` is "min" or "max". `epoch` is "best" or "last".
+    """
+    import pandas as pd
+
+    metrics = [metric] if isinstance(metric, str) else metric
+    question = Question([*map(str, patterns)], baseline and str(baseline), metrics, mode, epoch)
+    comparisons = compare_runs(runs_root(runs), question)
+    table = pd.DataFrame([row for each in comparisons for row in flat_records(each)])
+    table.attrs["notes"] = [note for each in comparisons for note in notes(each)]
+    return table
+
+
+def results_table(comparison: Comparison) -> Table:
+    settings, arrow = comparison.settings, "↓" if comparison.mode == "min" else "↑"
+    columns = [
+        Column("#", [str(comparison.ranks.get(each, UNSET)) for each in settings], True),
+        Column("setting", [comparison.label(each) for each in settings]),
+        *(Column(key, [each.value(key) for each in settings]) for key in telling_keys(settings)),
+        Column("n", [_count(each) for each in settings], True),
+    ]
+    if len(data := _test_data(comparison)) > 1:
+        marks = [str(data[each.scored_on(comparison.split)]) for each in settings]
+        columns.append(Column(f"{comparison.split} set", marks, True))
+    shown = [(split, comparison.metric) for split in comparison.splits]
+    shown += [(comparison.split, metric) for metric in comparison.metrics[1:]]
+    for split, metric in shown:
+        spreads = [each.spread(split, metric) for each in settings]
+        digits = Digits.for_spreads(spreads)
+        heading = f"{split} {metric}" + (f" {arrow}" if (split, metric) == shown[0] else "")
+        columns.append(Column(heading, [digits.spread(spread) for spread in spreads], True))
+    if comparison.differences:
+        columns += _difference_columns(comparison)
+    return Table(columns, comparison.title, list(notes(comparison)))
+
+
+def digits_of(comparison: Comparison) -> Digits:
+    """For the reported score, and differences in it."""
+    split, metric = comparison.split, comparison.metric
+    return Digits.for_spreads(each.spread(split, metric) for each in comparison.settings)
+
+
+def verdict_of(comparison: Comparison, setting: Setting) -> str | None:
+    if difference := comparison.differences.get(setting):
+        return difference.verdict or f"no verdict: {difference.obstacle}"
+    return "baseline" if setting is comparison.baseline else None
+
+
+def notes(comparison: Comparison) -> Iterator[str]:
+    """What a reader needs in order not to be misled by the table."""
+    settings, metric = comparison.settings, comparison.metric
+    units = sorted({_unit(each) for each in settings if each.units > 1})
+    if units:
+        yield f"Mean ± standard deviation over {', or '.join(units)}."
+    if len(settings) > 1 and "valid" in comparison.splits:
+        better = "lower" if comparison.mode == "min" else "higher"
+        yield f"Ranked on validation {metric} at the {comparison.epoch} epoch; {better} is better."
+    elif len(settings) > 1 and comparison.splits:
+        yield "Not ranked: there is no validation data, and choosing on test would bias its scores."
+    if comparison.splits == ["valid"]:
+        yield (
+            "Test data is scored only with the chosen weights, so the last epoch has no test score."
+            if comparison.epoch == "last"
+            else "There is no test data. Validation chose the weights, so its scores flatter them."
+        )
+    if len(_test_data(comparison)) > 1:
+        yield f"Scores on different {_SPLIT_NAMES[comparison.split]} sets cannot be compared."
+    yield from _method(comparison)
+    left_out = Counter(run.status for each in settings for run in each.runs if not run.is_finished)
+    if left_out:
+        counts = ", ".join(f"{count} {status}" for status, count in left_out.items())
+        bias = " A setting looks better without its failures." if "failed" in left_out else ""
+        yield f"Runs left out: {counts}.{bias}"
+
+
+def records(comparison: Comparison) -> list[dict[str, Any]]:
+    """Every metric of every setting, unrounded."""
+    keys, found = differing_keys(comparison.settings), []
+    for setting in comparison.settings:
+        spreads = {
+            split: {name: setting.spread(split, name) for name in metric_names(setting.finished)}
+            for split in comparison.splits
+        }
+        record: dict[str, Any] = {
+            "name": setting.name,
+            "config": {key: _typed(setting.value(key)) for key in keys},
+            "rank": comparison.ranks.get(setting),
+            "n": setting.units,
+            "finished": len(setting.finished),
+            "runs": len(setting.runs),
+            "metric": comparison.metric,
+            "metrics": {
+                split: {name: vars(spread) for name, spread in values.items() if spread}
+                for split, values in spreads.items()
+            },
+        }
+        found.append(record | _against_baseline(comparison, setting))
+    return found
+
+
+def flat_records(comparison: Comparison) -> list[dict[str, Any]]:
+    """The records with a column for each value: `test_mae`, `test_mae_std` and so on."""
+    rows = []
+    for record in records(comparison):
+        row: dict[str, Any] = {}
+        for key, value in record.items():
+            if key == "metrics":
+                for split, spreads in value.items():
+                    for name, spread in spreads.items():
+                        row[f"{split}_{name}"] = spread["mean"]
+                        row[f"{split}_{name}_std"] = spread["std"]
+            else:
+                row |= value if key == "config" else {key: value}
+        rows.append(row)
+    return rows
+
+
+def _against_baseline(comparison: Comparison, setting: Setting) -> dict[str, Any]:
+    if (verdict := verdict_of(comparison, setting)) is None:
+        return {}
+    found: dict[str, Any] = dict.fromkeys(("pairs", "difference", "low", "high", "p"))
+    if difference := comparison.differences.get(setting):
+        found |= {"pairs": len(difference.pairs), "difference": difference.mean}
+        found |= asdict(difference.interval) if difference.interval else {}
+    return found | {"verdict": verdict}
+
+
+def _difference_columns(comparison: Comparison) -> list[Column]:
+    digits, cells = digits_of(comparison), []
+    for setting in comparison.settings:
+        difference, text = comparison.differences.get(setting), ""
+        if difference and difference.mean is not None:
+            text = digits(difference.mean, "+")
+        if difference and (interval := difference.interval):
+            text += f" [{digits(interval.low, '+')}, {digits(interval.high, '+')}]"
+        cells.append(text)
+    verdicts = [verdict_of(comparison, each) or "" for each in comparison.settings]
+    return [Column(f"difference [{CONFIDENCE:.0%}]", cells, True), Column("verdict", verdicts)]
+
+
+def _method(comparison: Comparison) -> Iterator[str]:
+    tested = sum(each.interval is not None for each in comparison.differences.values())
+    if (baseline := comparison.baseline) and tested:
+        test = "fold (corrected resampled t-test)" if baseline.has_folds else "seed (t-test)"
+        several = f", and corrected for {tested} comparisons (Bonferroni)" if tested > 1 else ""
+        yield (
+            f"Differences are in {_SPLIT_NAMES[comparison.split]} {comparison.metric} from "
+            f"{comparison.label(baseline)}, paired by {test}{several}."
+        )
+        if not baseline.has_folds:
+            yield "The intervals cover the luck of the seed, not that of this one split."
+
+
+def _test_data(comparison: Comparison) -> dict[Any, int]:
+    """A number for each set of data that the reported scores come from."""
+    sets = dict.fromkeys(each.scored_on(comparison.split) for each in comparison.settings)
+    return {data: number for number, data in enumerate(sets, 1)}
+
+
+def _unit(setting: Setting) -> str:
+    if not setting.has_folds:
+        return "seeds"
+    return "folds" if len(setting.finished) == setting.units else "folds, with seeds averaged first"
+
+
+def _count(setting: Setting) -> str:
+    done, asked = len(setting.finished), len(setting.runs)
+    runs = str(done) if done == asked else f"{done}/{asked}"
+    if not setting.has_folds:
+        return runs
+    if asked == len({run.fold for run in setting.runs}):
+        return f"{runs} folds"
+    return f"{counted(setting.units, 'fold')}, {runs} runs"
+
+
+def _typed(value: str) -> Any:
+    """Numbers and truth values as such, so that a sweep can be sorted and plotted."""
+    try:
+        parsed = json.loads(value)
+    except ValueError:
+        return None if value == UNSET else value
+    return parsed if isinstance(parsed, int | float) and json.dumps(parsed) == value else value

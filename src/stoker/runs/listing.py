@@ -1,0 +1,152 @@
+"""The runs under a folder, as their records tell of them. Anything else in it is passed over."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from stoker.runs.folder import Record, RunFolder, natural_order
+from stoker.runs.identity import MEMBER_KEYS
+
+STATUSES = ("finished", "running", "interrupted", "failed", "pending", "unreadable")
+Scores = Mapping[str, Mapping[str, float]]
+"""By split, then by metric."""
+
+_MEMBER = re.compile(r"seed(-?[0-9]+)(?:-fold([0-9]+))?")
+_OWN_FOLDERS = ("checkpoints", "code", "predictions")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a record says, with every type checked, so that a damaged one is found out here."""
+
+    name: str
+    """Its path below the folder that was searched."""
+    folder: RunFolder
+    status: str
+    is_member: bool
+    """Whether it is one of the seeds and folds in an experiment's folder."""
+    seed: int
+    fold: int | None
+    setting: Mapping[str, str]
+    """Its identity, less the seed and the fold."""
+    scores: Scores = field(default_factory=dict)
+    planned: Sequence[str] = ()
+    record: Record = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def read(cls, name: str, folder: RunFolder) -> Self | None:
+        if (record := folder.peek()) is None:
+            return None
+        try:
+            identity = {key: str(value) for key, value in record["identity"].items()}
+            seed, fold = (identity.pop(key, None) for key in MEMBER_KEYS)
+            return cls(
+                name,
+                folder,
+                folder.status(record),
+                record["member"] == folder.path.name,
+                int(seed or 0),
+                None if fold is None else int(fold),
+                identity,
+                {split: as_scores(values) for split, values in record["metrics"].items()},
+                [str(member) for member in record.get("planned") or ()],
+                record,
+            )
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status == "finished"
+
+    @cached_property
+    def directions(self) -> dict[str, str]:
+        """ "min" or "max", for each metric whose better way is known."""
+        monitor = self.section("monitor")
+        stated = {"loss": "min", **self.section("directions")}
+        stated[str(monitor.get("metric"))] = monitor.get("mode")
+        return {name: way for name, way in stated.items() if way in ("min", "max")}
+
+    def section(self, key: str) -> Mapping[str, Any]:
+        value = self.record.get(key)
+        return value if isinstance(value, dict) else {}
+
+    def number(self, key: str) -> float | None:
+        value = self.record.get(key)
+        return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def as_scores(values: Mapping[str, Any]) -> dict[str, float]:
+    """JSON holds null for a score that was not finite."""
+    return {name: math.nan if value is None else float(value) for name, value in values.items()}
+
+
+def find_runs(root: Path, name: str = "") -> list[Run]:
+    """At any depth, in order, and with the members that were asked for but have not started."""
+    runs = list(_walk(root, name, set()))
+    return sorted(runs, key=lambda run: natural_order(run.folder.path))
+
+
+def members_of(experiment: Path) -> list[Run]:
+    """The seeds and folds in an experiment's folder."""
+    return [run for run in find_runs(experiment) if run.is_member and "/" not in run.name]
+
+
+def _walk(path: Path, name: str, seen: set[tuple[int, int]]) -> Iterator[Run]:
+    has_record = os.path.isfile(f"{path}/run.json")  # noqa: PTH113 (Path.is_file can raise)
+    run = Run.read(name or path.resolve().name, RunFolder(path)) if has_record else None
+    if run is not None:
+        yield run
+        if run.is_member:
+            return
+    elif has_record:
+        log.warning("Passing over %s: its run.json cannot be read.", path)
+    below = [
+        run
+        for child in _subfolders(path, seen)
+        if not (has_record and child in _OWN_FOLDERS)
+        for run in _walk(path / child, f"{name}/{child}" if name else child, seen)
+    ]
+    yield from below
+    yield from _absent([run for run in below if run.is_member and run.folder.path.parent == path])
+
+
+def _subfolders(path: Path, seen: set[tuple[int, int]]) -> list[str]:
+    """Links are followed, but never to a folder that was searched already."""
+    try:
+        facts = path.stat()
+        if (facts.st_dev, facts.st_ino) in seen:
+            return []
+        seen.add((facts.st_dev, facts.st_ino))
+        with os.scandir(path) as entries:
+            found = sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name))
+    except OSError:
+        return []
+    visible = (entry for entry in found if not entry.name.startswith("."))
+    return [entry.name for entry in visible if os.path.isdir(entry)]  # noqa: PTH112
+
+
+def _absent(members: Sequence[Run]) -> Iterator[Run]:
+    planned = {name for run in members for name in run.planned}
+    for name in planned - {run.folder.path.name for run in members}:
+        if match := _MEMBER.fullmatch(name):
+            sibling = members[0]
+            path = sibling.folder.path.with_name(name)
+            yield replace(
+                sibling,
+                name=sibling.name.removesuffix(sibling.folder.path.name) + name,
+                folder=RunFolder(path),
+                status="unreadable" if os.path.lexists(path / "run.json") else "pending",
+                seed=int(match[1]),
+                fold=None if match[2] is None else int(match[2]),
+                scores={},
+                record={},
+            )

@@ -1,0 +1,118 @@
+"""The predictions that runs keep for their held-out samples, and their mean over seeds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from stoker.errors import StorageError
+from stoker.runs.listing import Run
+from stoker.spreadsheets import as_text
+
+_PROBABILITY = "probability_"
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A table of the row's number, any ids, the targets, their predictions and any probabilities.
+
+    Columns are told apart by their order, as a user's may have any name. Ids and labels stay the
+    text that was written, so that 007 is not 7 and NA is not a gap.
+    """
+
+    table: pd.DataFrame
+    targets: list[str]
+    predicted: list[str]
+    probabilities: list[str]
+
+    @classmethod
+    def read(cls, run: Run, split: str) -> Self:
+        path = run.folder.predictions(split)
+        try:
+            names = list(pd.read_csv(path, nrows=0).columns)
+            targets, predicted, probabilities = _roles(names)
+            numbers = probabilities or [*targets, *predicted]
+            table = pd.read_csv(
+                path,
+                dtype=dict.fromkeys(names, str) | dict.fromkeys(numbers, float) | {names[0]: int},
+                keep_default_na=False,
+                na_values={name: [""] for name in numbers},
+            )
+            size = run.section("samples").get(split) or len(table)
+            if table.empty or len(table) < size:
+                raise ValueError("rows are missing")
+        except (OSError, TypeError, ValueError) as error:
+            raise StorageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        read = cls(table, targets, predicted, probabilities)
+        if guarded := {as_text(label): label for label in read.classes if as_text(label) != label}:
+            table[targets + predicted] = table[targets + predicted].replace(guarded)
+        return read
+
+    @classmethod
+    def pooled(cls, runs: Sequence[Run], split: str, fold_column: str | None = None) -> Self:
+        """Each sample once, in the input's order: averaged over seeds, and joined over folds."""
+        tables = []
+        for fold, seeds in groupby(sorted(runs, key=lambda run: run.fold or 0), lambda r: r.fold):
+            mean = cls._mean(list(seeds), split)
+            if fold_column is not None:
+                name = f"{split}_{fold_column}" if fold_column in mean.table else fold_column
+                mean.table.insert(len(mean.keys), name, fold)
+            tables.append(mean.table)
+        table = pd.concat(tables)
+        return replace(mean, table=table.sort_values(table.columns[0], ignore_index=True))
+
+    @classmethod
+    def _mean(cls, runs: Sequence[Run], split: str) -> Self:
+        first = cls.read(runs[0], split)
+        table, numbers = first.table, first.probabilities or first.predicted
+        total = table[numbers].to_numpy(copy=True)
+        for run in runs[1:]:
+            other = cls.read(run, split).table
+            if not (
+                table.columns.equals(other.columns) and table.iloc[:, 0].equals(other.iloc[:, 0])
+            ):
+                raise StorageError(
+                    f"{runs[0].folder.path} and {run.folder.path} predicted different samples"
+                )
+            total += other[numbers].to_numpy()
+        table[numbers] = total / len(runs)
+        if first.classes and len(runs) > 1:
+            table[first.predicted[0]] = np.array(first.classes)[total.argmax(axis=1)]
+        return first
+
+    @property
+    def keys(self) -> list[str]:
+        """The columns that say which sample a row is."""
+        return list(self.table.columns[: self.table.columns.get_loc(self.targets[0])])
+
+    @property
+    def classes(self) -> list[str]:
+        return [name.removeprefix(_PROBABILITY) for name in self.probabilities]
+
+    def residuals(self) -> NDArray[Any]:
+        """(rows, targets): the truth less the prediction, and NaN where the truth is unknown."""
+        return np.asarray(self.table[self.targets]) - np.asarray(self.table[self.predicted])
+
+
+def have_predictions(runs: Sequence[Run], split: str) -> bool:
+    return bool(runs) and all(run.folder.predictions(split).is_file() for run in runs)
+
+
+def _roles(names: list[str]) -> tuple[list[str], list[str], list[str]]:
+    """The targets stand directly before their predictions, and probabilities after them."""
+    if "prediction" in names[2:]:
+        place = names.index("prediction")
+        if all(name.startswith(_PROBABILITY) for name in names[place + 1 :]):
+            return [names[place - 1]], ["prediction"], names[place + 1 :]
+    for count in range((len(names) - 1) // 2, 0, -1):
+        targets, predicted = names[-2 * count : -count], names[-count:]
+        if all(
+            name.startswith("prediction_") and target.endswith(name.removeprefix("prediction_"))
+            for target, name in zip(targets, predicted, strict=True)
+        ):
+            return targets, predicted, []
+    raise ValueError("it is not a table of targets and predictions")

@@ -1,0 +1,91 @@
+"""Which runs the user means: gitignore-style patterns, paths, and files that list them."""
+
+import glob
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+from stoker.errors import ConfigError
+from stoker.runs.listing import Run, find_runs
+
+log = logging.getLogger(__name__)
+
+
+def runs_root(given: str | Path | None = None) -> Path:
+    return Path(given or os.environ.get("STOKER_RUNS") or "runs").expanduser()
+
+
+def read_patterns(file: Path) -> list[str]:
+    """One to a line, less blank lines and # comments."""
+    try:
+        lines = file.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from None
+    patterns = [line for line in map(str.strip, lines) if line and not line.startswith("#")]
+    if not patterns:
+        raise ConfigError(f"{file} lists no runs")
+    return patterns
+
+
+def select(runs: Sequence[Run], patterns: Sequence[str], root: Path) -> list[Run]:
+    """Each pattern adds runs or, after `!`, takes them away. A first `!` takes from them all."""
+    if not patterns:
+        return list(runs)
+    known, under = {run.name: run for run in runs}, _by_folder(runs)
+    chosen = set(known) if patterns[0].startswith("!") else set()
+    idle = []
+    for given in patterns:
+        pattern = given.removeprefix("!")
+        names = _matching(pattern, under, root)
+        if not names and os.path.isdir(pattern):  # noqa: PTH112 (Path.is_dir can raise)
+            elsewhere = find_runs(Path(pattern), Path(pattern).as_posix())
+            known |= {run.name: run for run in elsewhere}
+            names = {run.name for run in elsewhere}
+        chosen = chosen | names if pattern == given else chosen - names
+        if not names and _below(pattern, root) is None:  # a shell's runs/* names stray files too
+            idle.append(given)
+    if not chosen:
+        is_file = any(map(os.path.isfile, idle))
+        remedy = "A list file goes after --from." if is_file else "`stoker list` shows them all."
+        raise ConfigError(f"no run in {root} matches {' '.join(patterns[:5])}. {remedy}")
+    for pattern in idle:
+        log.warning("No run matches %s.", pattern)
+    return [run for name, run in known.items() if name in chosen]
+
+
+def _by_folder(runs: Sequence[Run]) -> dict[str, set[str]]:
+    """The names of the runs at or below each folder, whose own name ends in a slash."""
+    under = defaultdict(set, {"./": {run.name for run in runs}})
+    for run in runs:
+        for folder in accumulate(f"{part}/" for part in run.name.split("/")):
+            under[folder].add(run.name)
+    return dict(under)
+
+
+def _matching(pattern: str, under: Mapping[str, set[str]], root: Path) -> set[str]:
+    if "/" in pattern.rstrip("/") and (names := under.get(f"{pattern.strip('/')}/")):
+        return names  # spares a list of a thousand runs a million comparisons
+    if names := under.get(f"{_below(pattern, root)}/"):
+        return names
+    from pathspec import GitIgnoreSpec
+
+    as_from_root = (
+        pattern.removeprefix(f"{root.as_posix()}/") if glob.has_magic(pattern) else pattern
+    )
+    line = pattern if as_from_root == pattern else f"/{as_from_root}"
+    try:
+        spec = GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        raise ConfigError(f"{pattern!r} is not a gitignore-style pattern") from None
+    return {name for folder in spec.match_files(under.keys() - {"./"}) for name in under[folder]}
+
+
+def _below(pattern: str, root: Path) -> str | None:
+    """Where a pattern is the path of something in the root, its name there."""
+    if not os.path.exists(pattern):  # noqa: PTH110 (Path.exists can raise)
+        return None
+    path, top = os.path.realpath(pattern), os.path.realpath(root)
+    return Path(os.path.relpath(path, top)).as_posix() if Path(path).is_relative_to(top) else None
