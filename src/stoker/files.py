@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import file_digest
@@ -11,6 +12,7 @@ from typing import Any
 from xxhash import xxh3_128
 
 from stoker.errors import StokerError, StorageError
+from stoker.spreadsheets import write_delimited
 
 
 @contextmanager
@@ -30,14 +32,16 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path beside the target. The target is then the old file or the new, never a mix."""
-    draft = path.with_name(f".partial-{path.name}")
+    # In a folder, which also catches the temporary files of whatever library does the writing.
+    draft = path.with_name(f".partial-{path.name}") / path.name
     with writing(path):
         try:
+            draft.parent.mkdir(exist_ok=True)
             yield draft
             sync(draft)
             draft.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            shutil.rmtree(draft.parent, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -52,7 +56,7 @@ def write_json(path: Path, value: Any) -> None:
 def write_table(table: Any, path: Path) -> None:
     """A DataFrame as CSV or, if the name says so, as TSV."""
     with replacing(path) as draft:
-        table.to_csv(draft, index=False, sep="\t" if path.suffix.lower() == ".tsv" else ",")
+        write_delimited(table, draft, "\t" if path.suffix.lower() == ".tsv" else ",")
 
 
 def sync(path: Path) -> None:

@@ -7,30 +7,32 @@ import shutil
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from stoker.config.components import leaves
-from stoker.config.schema import ExperimentConfig
 from stoker.config.writing import plain_config, to_yaml
 from stoker.errors import StokerError, StorageError, Terminated
 from stoker.experiment.console import logging_to
-from stoker.experiment.forks import check_forkable
+from stoker.experiment.forks import Fork
 from stoker.experiment.hardware import git_commit
-from stoker.experiment.identify import data_fingerprint
-from stoker.experiment.plan import Job, references
+from stoker.experiment.identify import check_unedited, code_named_by, data_fingerprint
+from stoker.experiment.live_weights import LiveWeights
+from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
-from stoker.files import write_json, write_table, write_text, writing
+from stoker.files import sync, write_json, write_table, write_text, writing
 from stoker.runs.folder import Record, RunFolder, read_json
-from stoker.runs.identity import PARENT, Identity, digest_of
+from stoker.runs.identity import Identity
 from stoker.runs.metric_log import MemoryLog, MetricLog
 from stoker.runs.place import Choice, own
 from stoker.runs.trust import trust
 from stoker.state.store import CheckpointStore, MemoryStore, Store
 from stoker.state.weights import save_weights
+
+_RENEWED = ("status", "error", "owner", "callbacks", "code")
+"""The entries of the record that each start writes anew."""
 
 log = logging.getLogger(__name__)
 
@@ -94,53 +96,46 @@ class FolderBooks(Books):
 
     def look(self, job: Job, identity: Identity) -> Past:
         """Finds the run's folder, and writes nothing yet: bad data should leave none behind."""
-        self._identity = identity
-        self._parent: dict[str, Any] | None = None
-        self._in_place = False
-        source = job.parent
-        if source is not None:
-            record = source.read()
-            changes = identity.differences(record, [PARENT])
-            stopped = record["status"] == "finished" and record["stopped_by"] == "callback"
-            self._in_place = not changes and not (
-                stopped and record["callbacks"] != identity.callbacks
-            )
-            if self._in_place:
-                self._identity = replace(identity, parts=record["identity"])
-            else:
-                check_forkable(changes)
-                self._fork_from(source, record)
+        self._fork = job.parent and Fork.needed(job.parent, identity)
+        self._in_place = None if self._fork else job.parent
+        self._identity = self._fork.identity(identity) if self._fork else identity
+        self._live = LiveWeights(job.config)
         choice = self._choose(job)
-        self.folder = choice.folder
-        if choice.record is not None and choice.is_finished:
-            return Past(finished=Result.of(choice.folder, choice.record, reused=True))
-        source = choice.folder if choice.record and choice.folder.inputs.exists() else source
-        if source is None or not source.inputs.exists():
-            return Past()
-        return Past(None, read_json(source.inputs), source.read()["auto"])
+        self.folder = folder = choice.folder
+        if choice.record and not job.parent and (choice.is_finished or folder.has_checkpoint()):
+            self._live.warn_if_unknown_to(folder, choice.record)
+        if choice.record and choice.is_finished:
+            return Past(finished=Result.of(folder, choice.record, reused=True))
+        if choice.record and folder.inputs.exists():
+            return Past(None, read_json(folder.inputs), choice.record["auto"])
+        if self._fork and self._fork.parent.inputs.exists():
+            return Past(None, read_json(self._fork.parent.inputs), self._fork.entries()["auto"])
+        return Past()
 
     @contextmanager
     def opened(self, job: Job, inputs: Mapping[str, Any]) -> Iterator[None]:
         assert job.place is not None
+        check_unedited(job.sources, self._identity)
+        first = self._first_record(job)
         with ExitStack() as held:
-            first = self._first_record(job)
             if self._in_place:
-                held.enter_context(own(self.folder))
+                held.enter_context(own(self._in_place))
                 choice = self._choose(job)
             else:
-                choice = held.enter_context(
-                    job.place.claim(self._identity, first, restart=job.restart)
-                )
+                claim = job.place.claim(self._identity, first, restart=job.restart)
+                choice = held.enter_context(claim)
             self.folder = folder = choice.folder
             self.record = choice.record or first
             self._opened, self._seconds = monotonic(), self.record["seconds"]
-            renewed = {key: first[key] for key in ("status", "owner", "callbacks", "code", "error")}
-            self.record |= renewed
             held.enter_context(self._recording_the_end())
+            renewed = {key: first[key] for key in _RENEWED}
+            if not folder.has_checkpoint():
+                renewed["live_weights"] = first["live_weights"]
+            self.update(**renewed, directory=str(folder.path.resolve()))
             with writing(folder.path):
                 held.enter_context(logging_to(folder.log))
-            if choice.why_new:
-                log.info("A new run, as this one %s.", choice.why_new)
+            if choice.record is None and (news := self._fork or choice.why_new):
+                log.info("%s", news)
             self._write_setup(job, inputs)
             self.log = held.enter_context(closing(MetricLog(folder.metrics)))
             keep = job.config.checkpoint.keep
@@ -174,33 +169,21 @@ class FolderBooks(Books):
             with writing(path):
                 path.parent.mkdir(exist_ok=True)
             write_table(table, path)
+        with writing(self.folder.path):
+            sync(self.folder.path)  # on the disk before the record says that they are
+        self.record |= self._live.left(self.record)
 
     def _choose(self, job: Job) -> Choice:
         assert job.place is not None
-        if job.parent is not None and self._in_place:
-            return Choice(job.parent, job.parent.read())
+        if self._in_place:
+            return Choice(self._in_place, self._in_place.read())
         return job.place.choose(self._identity, restart=job.restart)
-
-    def _fork_from(self, source: RunFolder, record: Record) -> None:
-        state = CheckpointStore(source.checkpoints).newest(repair=False)
-        if state is None and record["status"] == "finished":
-            raise StorageError(
-                f"{source.path} has no checkpoint left. Start from it with `weights`."
-            )
-        step = state["step"] if state else 0
-        self._parent = {"directory": str(source.path.resolve()), "step": step}
-        lineage = f"step {step} of {digest_of(record['identity'])}"
-        self._identity = self._identity.with_parts({PARENT: lineage})
 
     def _first_record(self, job: Job) -> Record:
         assert job.place is not None
-        inherited: Record = {}
-        if job.parent is not None and self._parent and self._parent["step"]:
-            kept = ("exact", "inexact_because", "versions", "hardware", "steps_per_epoch")
-            inherited = {key: value for key, value in job.parent.read().items() if key in kept}
-        return _blank_record() | inherited | {
+        own = {
             "member": job.place.member,
-            "parent": self._parent,
+            "parent": None,
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "owner": {"pid": os.getpid(), "host": socket.gethostname(), "user": _user()},
             "git_commit": git_commit(next(iter(job.sources.paths), Path.cwd())),
@@ -208,13 +191,15 @@ class FolderBooks(Books):
             "identity": dict(self._identity.parts),
             "callbacks": self._identity.callbacks,
             "code": job.sources.to_json(),
-        }  # fmt: skip
+            "live_weights": self._live.given and {"start": self._live.given},
+        }
+        return _blank_record() | own | (self._fork.entries() if self._fork else {})
 
     def _write_setup(self, job: Job, inputs: Mapping[str, Any]) -> None:
         job.sources.copy_to(self.folder.code)
         write_text(self.folder.config, to_yaml(plain_config(job.config)))
         write_json(self.folder.inputs, inputs)
-        if _names_code(job.config):
+        if code_named_by(job.config):
             trust(self.folder, self.record)
 
     @contextmanager
@@ -225,6 +210,8 @@ class FolderBooks(Books):
             stopped = isinstance(error, KeyboardInterrupt | Terminated)
             cause = str(error) if isinstance(error, StokerError) else repr(error)
             steps = max(CheckpointStore(self.folder.checkpoints).steps(), default=0)
+            if stopped:
+                self.record |= self._live.left(self.record)
             if self.record["status"] != "finished":
                 with suppress(StorageError):  # the error in hand matters more
                     status = "interrupted" if stopped else "failed"
@@ -245,10 +232,6 @@ def _blank_record() -> Record:
         "inexact_because": [],
         "auto": {},
     }
-
-
-def _names_code(config: ExperimentConfig) -> bool:
-    return bool(references(dict(leaves(config.written()))))
 
 
 def _user() -> str:

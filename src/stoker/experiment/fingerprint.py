@@ -1,14 +1,13 @@
 """Digests of live objects that are equal in another process, and differ after an edit."""
 
-import dis
 import enum
 import functools
 import inspect
-import sys
+import logging
+import pickle
 import types
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,20 +16,25 @@ from torch import Tensor, nn
 from torch.utils import data as torch_data
 from xxhash import xxh3_128
 
-from stoker.data.resident import Tensors
-from stoker.data.sources import dataset_of, has_own_sampler, is_stream, loader_shuffles
+from stoker.data.loaders import dataset_of, has_own_sampler, is_stream, loader_shuffles
+from stoker.experiment.definitions import (
+    is_standard,
+    is_users,
+    names_in,
+    settings_of,
+    variables_changed_by,
+)
 from stoker.files import digest_file
-from stoker.runs.sources import is_library
+from stoker.runs.imports import Scan
 from stoker.state.randomness import seed_host
 from stoker.state.weights import unwrapped
 
-_DEEPEST = 24
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {
-    "_modules",
-    "_forward_hooks",
-    "_forward_pre_hooks",
-}
-_COLLECTING = ("append", "extend")
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffers"}
+_SIMPLE = (bool, int, float, complex, str, bytes, range, torch.dtype)
+_VALUES = (tuple, frozenset, types.CodeType, np.generic, PurePath, torch.device)
+"""Whether two equal ones are the same object is an accident."""
+_WRAPPERS = (torch_data.Subset, torch_data.ConcatDataset, torch_data.StackDataset)
+_BLOCK = 2**24  # bytes of an array that are hashed at once
 
 
 class Fingerprint(NamedTuple):
@@ -38,57 +42,69 @@ class Fingerprint(NamedTuple):
     doubt: str | None
 
 
-def fingerprint(value: Any) -> Fingerprint:
-    walk = _Walk()
-    walk.add(value)
+def fingerprint(value: Any, saved: Iterable[Any] = ()) -> Fingerprint:
+    """The weights of the modules in `saved` count by shape, since the run restores them."""
+    walk = _Walk(saved)
+    try:
+        walk.add(value)
+    except RecursionError:
+        return Fingerprint("", "it is nested too deeply to be looked into")
     return Fingerprint(walk.hash.hexdigest(), walk.doubt)
 
 
 def fingerprint_data(data: Any) -> Fingerprint:
     """A Dataset may read anything at all, so only its own `fingerprint()` can vouch for it."""
-    dataset, loading = dataset_of(data), None
+    dataset, loading, probes = dataset_of(data), None, []
     if isinstance(data, torch_data.DataLoader):
-        order = data.batch_sampler if has_own_sampler(data) else loader_shuffles(data)
-        loading = [order, data.batch_size, data.drop_last, data.collate_fn]
-    if callable(getattr(dataset, "fingerprint", None)):
-        return fingerprint([loading, type(dataset), dataset.fingerprint()])
-    if _is_transparent(dataset):
+        order = data.batch_sampler or data.sampler if has_own_sampler(data) else None
+        loading = [order or loader_shuffles(data), data.batch_size, data.drop_last, data.collate_fn]
+    if (opaque := _opaque_part(dataset)) is None:
         return fingerprint([loading, dataset])
-    seed_host(0)
-    probes = (
-        [] if is_stream(data) else [dataset[n] for n in (0, len(dataset) // 2, len(dataset) - 1)]
-    )
-    doubt = (
-        f"what {type(dataset).__name__} reads cannot be known, as it has no fingerprint() method"
-    )
+    if not (is_stream(data) or has_own_sampler(data)):  # a sampler's keys may be anything
+        seed_host(0)
+        probes = [dataset[n] for n in (0, len(dataset) // 2, len(dataset) - 1)]
+    doubt = f"what {type(opaque).__name__} reads cannot be known, as it has no fingerprint() method"
     return Fingerprint(fingerprint([loading, probes, dataset]).digest, doubt)
 
 
-def _is_transparent(dataset: Any) -> bool:
-    if type(dataset) is torch_data.Subset:
-        return hasattr(dataset.dataset, "fingerprint") or _is_transparent(dataset.dataset)
-    if type(dataset) is torch_data.ConcatDataset:
-        return all(map(_is_transparent, dataset.datasets))
-    in_stoker = type(dataset).__module__.startswith("stoker.")
-    return in_stoker or type(dataset) in (Tensors, torch_data.TensorDataset, list)
+def _opaque_part(dataset: Any) -> Any:
+    if type(dataset) in _WRAPPERS:
+        parts = getattr(dataset, "datasets", None) or [dataset.dataset]
+        found = map(_opaque_part, parts.values() if isinstance(parts, dict) else parts)
+        return next((part for part in found if part is not None), None)
+    is_held = type(dataset) in (torch_data.TensorDataset, list, Tensor, np.ndarray)
+    is_known = is_held or _vouches(dataset) or type(dataset).__module__.startswith("stoker.")
+    return None if is_known else dataset
+
+
+def _vouches(value: Any) -> bool:
+    """A chemist's `fingerprint(molecule)` is another thing."""
+    method = getattr(type(value), "fingerprint", None)
+    is_data = hasattr(type(value), "__getitem__") or isinstance(value, Iterable)
+    return is_data and inspect.isfunction(method) and method.__code__.co_argcount == 1
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, saved: Iterable[Any]) -> None:
         self.hash = xxh3_128()
         self.doubt: str | None = None
-        self._open: set[int] = set()
-        self._code_seen: set[Any] = set()
+        self._seen: dict[int, tuple[int, Any]] = {}  # the object is held, so that its id stays
+        self._saved = [module for module in saved if isinstance(module, nn.Module)]
+        self._restored = {
+            id(tensor)
+            for each in self._saved
+            for tensor in each.state_dict(keep_vars=True).values()
+        }
 
     def add(self, value: Any) -> None:
-        if value is None or type(value) in (bool, int, float, complex, str, bytes, range):
+        if value is None or type(value) in _SIMPLE:
             self._text(repr(value))
-        elif id(value) in self._open or len(self._open) > _DEEPEST:
-            self._text("…")
+        elif id(value) in self._seen:
+            self._text(f"again {self._seen[id(value)][0]}")
         else:
-            self._open.add(id(value))
+            if not isinstance(value, _VALUES):
+                self._seen[id(value)] = len(self._seen), value
             self._add_object(value)
-            self._open.remove(id(value))
 
     def _text(self, text: str) -> None:
         self.hash.update(text.encode(errors="backslashreplace") + b"\0")
@@ -101,141 +117,161 @@ class _Walk:
 
     def _add_object(self, value: Any) -> None:
         match value:
-            case nn.Parameter():
-                lazy = nn.parameter.is_lazy(value)
-                self._text(
-                    "lazy" if lazy else f"{tuple(value.shape)} {value.dtype} {value.requires_grad}"
-                )
-            case Tensor() | np.ndarray() | np.generic():
+            case types.FunctionType() | type() | types.ModuleType():
+                self._definition(value)
+            case Tensor():
+                self._tensor(value)
+            case np.ndarray() | np.generic():
                 self._array(value)
+            case _ if _vouches(value):
+                self._all([type(value), value.fingerprint()])
+            case torch.jit.ScriptFunction():
+                self._text(value.code)
+            case torch.jit.ScriptModule():
+                self._all([str(value.inlined_graph.str(False)), value.state_dict(keep_vars=True)])
             case nn.Module():
                 self._module(unwrapped(value))
             case torch.optim.Optimizer():
-                self._all([type(value), value.param_groups])
-            case Mapping():
-                self._all(value.items())
-            case list() | tuple():
-                self._all(value)
+                groups = [group | {"initial_lr": None} for group in value.param_groups]
+                self._all([type(value), [sorted(group.items()) for group in groups]])
+            case Mapping() | list() | tuple():
+                self._all(value.items() if isinstance(value, Mapping) else value)
+                if is_users(type(value)):
+                    self._all([type(value), getattr(value, "__dict__", None)])
             case set() | frozenset():
-                self._all(sorted(fingerprint(item).digest for item in value))
-            case PurePath() | enum.Enum() | torch.dtype():
+                self._all(sorted(fingerprint(item, self._saved).digest for item in value))
+            case enum.Enum():
+                self._all([type(value).__name__, value.name, value.value])
+            case PurePath() | str() | int() | float():
                 self._text(str(value))
-            case torch.device():
+            case torch.device() | logging.Logger():
                 pass
             case functools.partial():
                 self._all([value.func, value.args, value.keywords])
             case types.MethodType():
                 self._all([value.__func__, value.__self__])
-            case types.FunctionType() | type() | types.ModuleType():
-                self._definition(value)
             case types.CodeType():
-                self._all([value.co_code, value.co_names, value.co_consts])
+                parts = (value.co_code, value.co_exceptiontable, value.co_names, value.co_consts)
+                self._all([*parts, value.co_varnames[: value.co_argcount]])
             case types.GeneratorType():
                 self.add(value.gi_code)
             case staticmethod() | classmethod():
                 self.add(value.__func__)
+            case functools.cached_property() | functools.partialmethod():
+                self.add(value.func)
             case property():
                 self.add(value.fget)
             case _:
                 self._instance(value)
 
-    def _array(self, array: Any) -> None:
-        self._text(f"{tuple(array.shape)} {array.dtype}")
-        if isinstance(array, np.memmap) and array.filename:  # it may be larger than memory
-            status = Path(array.filename).stat()
-            self._all([array.offset, status.st_size, status.st_mtime_ns, np.array(array[:1])])
-        elif isinstance(array, Tensor):
-            flat = array.detach().to_dense().cpu().contiguous().reshape(-1)
+    def _tensor(self, tensor: Tensor) -> None:
+        if nn.parameter.is_lazy(tensor):
+            self._text("lazy")
+            return
+        self._text(f"{tuple(tensor.shape)} {tensor.dtype} {tensor.requires_grad}")
+        if id(tensor) in self._restored or tensor.is_meta:
+            return
+        tensor = tensor.detach()
+        if tensor.layout != torch.strided:
+            sparse = tensor.to_sparse().coalesce()
+            self._all([sparse.indices(), sparse.values()])
+        elif tensor.numel():
+            flat = tensor.cpu().resolve_conj().contiguous().as_strided([tensor.numel()], [1])
             self.hash.update(flat.view(torch.uint8).numpy().data)
-        elif array.dtype.hasobject:
-            self._all(array.flat)
-        else:
-            self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def _array(self, array: Any) -> None:
+        self._text(f"{array.shape} {array.dtype}")
+        if array.dtype.hasobject:
+            self._all(array.ravel().tolist())
+        elif array.size:
+            rows = np.atleast_1d(array)
+            stride = max(_BLOCK * len(rows) // max(rows.nbytes, 1), 1)
+            for start in range(0, len(rows), stride):  # it may be mapped, and larger than memory
+                self.hash.update(rows[start : start + stride].tobytes())
 
     def _module(self, module: nn.Module) -> None:
-        """Not its weights: a script that is run again builds them at random."""
-        shapes = {
-            name: "lazy" if nn.parameter.is_lazy(buffer) else tuple(buffer.shape)
-            for name, buffer in module.named_buffers(recurse=False)
-        }
-        has_weights = any(True for _ in module.parameters())
+        # A library's own tensors, such as the one that weight_norm keeps, follow from the weights.
+        derives = not is_users(type(module)) and any(True for _ in module.parameters())
         settings = {
-            name: list(value.values()) if name.endswith("_hooks") else value
-            for name, value in _settings(module).items()
-            if name not in _MODULE_INTERNALS and not (isinstance(value, Tensor) and has_weights)
+            name: value
+            for name, value in settings_of(module).items()
+            if name not in _MODULE_INTERNALS and not (derives and isinstance(value, Tensor))
         }
-        constants = module._buffers if "loss" in type(module).__name__.lower() else shapes
-        self._all([type(module), module.extra_repr(), module._parameters, constants, settings])
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        self._all([type(module), module.extra_repr(), settings, hooks])
 
     def _instance(self, value: Any) -> None:
         kind = type(value)
         self.add(kind)
-        if hasattr(value, "to_numpy") and hasattr(value, "shape"):  # pandas and polars
+        if hasattr(kind, "to_numpy") and hasattr(kind, "shape"):  # pandas and polars
             names = getattr(value, "columns", None)
             columns = [value] if names is None else [value[name] for name in names]
             self._all([None if names is None else list(names), *map(np.asarray, columns)])
-        elif hasattr(value, "__dict__") and (
-            not _is_standard(kind) or "Namespace" in kind.__name__
-        ):
-            self.add(_settings(value))
-        elif slots := [name for name in getattr(kind, "__slots__", ()) if name != "__weakref__"]:
-            self._all(getattr(value, name, None) for name in slots)
         elif inspect.isroutine(value):
-            self._all([getattr(value, "__name__", None), getattr(value, "__wrapped__", None)])
-        elif " at 0x" not in (text := repr(value)):
-            self._text(text)
-        elif not _is_standard(kind):
-            self.doubt = self.doubt or f"a {kind.__name__} cannot be looked into"
+            self._all(
+                getattr(value, name, None) for name in ("__name__", "__self__", "__wrapped__")
+            )
+        elif getattr(value, "__dict__", None) and not is_standard(kind):
+            self.add(settings_of(value))
+        else:
+            self._reduced(value)
+
+    def _reduced(self, value: Any) -> None:
+        """An object with no attributes to read may still say what it is made of, as to pickle."""
+        try:
+            recipe = value.__reduce_ex__(4)
+        except (TypeError, RuntimeError, NotImplementedError, pickle.PicklingError):
+            if not is_standard(type(value)):  # locks and open files decide nothing
+                self.doubt = self.doubt or f"a {type(value).__name__} cannot be looked into"
+            return
+        contents = [] if isinstance(recipe, str) else [list(items or ()) for items in recipe[3:5]]
+        self._all([recipe if isinstance(recipe, str) else recipe[1:3], contents])
 
     def _definition(self, value: Any) -> None:
         """The user's own code counts by what it does, and a library's by its name."""
-        self._text(getattr(value, "__qualname__", value.__name__))
         if isinstance(value, types.FunctionType):
-            cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
-            changed = _changed_by(value.__code__)
-            self._all(_content(cell) for name, cell in cells.items() if name not in changed)
-        if value in self._code_seen or not _is_users(value):
-            return
-        self._code_seen.add(value)
-        if isinstance(value, types.ModuleType):
-            self._text(digest_file(Path(str(value.__file__))))
-        elif isinstance(value, type):
+            self._function(vars(value).get("_torchdynamo_orig_callable", value))
+        elif isinstance(value, types.ModuleType):
+            self._text(value.__name__)
+            if is_users(value):
+                self._files(value.__name__)
+        elif is_users(value):
             members = {k: v for k, v in vars(value).items() if not _is_bookkeeping(k, v)}
-            self._all([value.__bases__, members])
+            self._all([value.__qualname__, value.__bases__, members])
         else:
-            self._all([value.__code__, value.__defaults__, value.__kwdefaults__])
-            used = _globals_of(value.__code__) - _changed_by(value.__code__)
-            self._all(value.__globals__[name] for name in sorted(used & value.__globals__.keys()))
+            self._text(f"{value.__module__.partition('.')[0]}.{value.__qualname__}")
 
+    def _function(self, function: types.FunctionType) -> None:
+        code, changed = function.__code__, variables_changed_by(function.__code__)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        used = [_content(cell) for name, cell in cells.items() if name not in changed]
+        if not is_users(function):
+            self._all([function.__qualname__, used])
+            return
+        known = function.__globals__
+        used += [
+            known[name] for name in sorted(names_in(code, "LOAD_GLOBAL") - changed) if name in known
+        ]
+        self._all(
+            [function.__qualname__, code, function.__defaults__, function.__kwdefaults__, used]
+        )
+        self._attributes(used, sorted(names_in(code, "LOAD_ATTR", "LOAD_METHOD")), set())
+        for name in sorted(names_in(code, "IMPORT_NAME")):
+            self._files(name, *(f"{name}.{part}" for part in sorted(names_in(code, "IMPORT_FROM"))))
 
-def _settings(value: Any) -> dict[str, Any]:
-    """An object's attributes, less those in which its own methods collect things."""
-    owners = [kind for kind in type(value).__mro__ if _is_users(kind)]
-    methods = [
-        m
-        for kind in owners
-        for n, m in vars(kind).items()
-        if inspect.isfunction(m) and n != "__init__"
-    ]
-    collected = {name for method in methods for name in _changed_by(method.__code__)}
-    return {name: item for name, item in vars(value).items() if name not in collected}
+    def _attributes(self, owners: list[Any], names: list[str], visited: set[Any]) -> None:
+        """What is read from the user's modules as they are now, which their files may not show."""
+        for owner in owners:
+            if isinstance(owner, types.ModuleType) and owner not in visited and is_users(owner):
+                self._all(found := [vars(owner)[name] for name in names if name in vars(owner)])
+                self._attributes(found, names, visited | {owner})
 
-
-def _changed_by(code: types.CodeType) -> set[str]:
-    """Names that the code rebinds or appends to. They hold its history, not its settings."""
-    steps = list(dis.get_instructions(code))
-    rebound = {s.argval for s in steps if s.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    return rebound | {
-        step.argval
-        for step, following in pairwise(steps)
-        if following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval in _COLLECTING
-        if isinstance(step.argval, str)
-    }
-
-
-def _globals_of(code: types.CodeType) -> set[str]:
-    own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
-    return own.union(*(_globals_of(c) for c in code.co_consts if isinstance(c, types.CodeType)))
+    def _files(self, *modules: str) -> None:
+        scan = Scan([])
+        for module in modules:
+            scan.follow(module)
+        self._all(map(digest_file, scan.modules.values()))
+        self.doubt = self.doubt or scan.doubt
 
 
 def _content(cell: types.CellType) -> Any:
@@ -243,25 +279,6 @@ def _content(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:  # not assigned yet
         return None
-
-
-def _is_users(value: Any) -> bool:
-    if isinstance(value, types.FunctionType):
-        file = value.__code__.co_filename
-        return not (is_library(file) or file.startswith("<frozen"))
-    module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
-    if home := getattr(module, "__file__", None):
-        return not is_library(home)
-    # Defined in a notebook, or by exec: it has no file, but it does have Python methods.
-    return (
-        isinstance(value, type)
-        and not _is_standard(value)
-        and any(map(inspect.isfunction, vars(value).values()))
-    )
-
-
-def _is_standard(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in sys.stdlib_module_names
 
 
 def _is_bookkeeping(name: str, member: Any) -> bool:

@@ -1,15 +1,17 @@
 """Works out a run's identity. No torch, unless the config holds live objects."""
 
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from stoker.config.components import PathArgument, leaves
 from stoker.config.references import Reference
+from stoker.config.schema import ExperimentConfig
 from stoker.config.section import written
 from stoker.config.writing import is_live, plain
-from stoker.errors import DataError
+from stoker.errors import ConfigError, DataError
 from stoker.experiment.plan import Job, references
 from stoker.files import digest_file
 from stoker.runs.folder import RunFolder
@@ -22,12 +24,14 @@ BUILT_DATA = "the data of "
 
 def identify(job: Job) -> Identity:
     config, paths = job.config, job.sources.paths
-    settings = dict(leaves(config.written(deciding_only=True)))
+    known = {key: DIGEST + digest for key, digest in config.data_digests().items()}
+    settings = {k: v for k, v in leaves(config.written(deciding_only=True)) if k not in known}
     if config.builds_data:  # what was handed over is identified by `with_built_data`
         settings = {k: v for k, v in settings.items() if not (k.startswith("data.") and is_live(v))}
-    parts, doubt = _describe_all(settings, paths)
-    observers, _ = _describe_all(dict(leaves(written(config.callbacks))), paths)
-    return Identity(parts, doubt, digest_of(observers))
+    saved = [config.model.type, config.task.type]
+    parts, doubt = _describe_all(settings, paths, saved)
+    observers, _ = _describe_all(dict(leaves(written(config.callbacks))), paths, saved)
+    return Identity(parts | known, doubt, digest_of(observers))
 
 
 def with_built_data(identity: Identity, prepared: Any) -> Identity:
@@ -47,18 +51,32 @@ def data_fingerprint(identity: Identity) -> str:
     return digest_of({key: value for key, value in identity.parts.items() if is_data_part(key)})
 
 
-def _describe_all(settings: dict[str, Any], paths: list[Path]) -> tuple[dict[str, str], str | None]:
-    parts, doubts = {}, []
-    for key, value in settings.items():
-        parts[key], doubt = _describe(key, value)
-        doubts += [doubt] if doubt else []
+def code_named_by(config: ExperimentConfig) -> list[Reference]:
+    return references(dict(leaves(config.written())))
+
+
+def check_unedited(sources: Sources, identity: Identity) -> None:
+    """Loading data can take minutes, and the code that then runs must be what was identified."""
+    for name, digest in _source_parts(sources).items():
+        if identity.parts.get(name, digest) != digest:
+            raise ConfigError(f"{name} was edited while the run was starting. Start it again.")
+
+
+def _describe_all(
+    settings: dict[str, Any], paths: list[Path], saved: list[Any]
+) -> tuple[dict[str, str], str | None]:
+    described = {key: _describe(key, value, saved) for key, value in settings.items()}
     sources = Sources.find(references(settings), paths)
-    for module, file in sources.modules.items():
-        parts[sources.relative_name(module)] = DIGEST + digest_file(file)
-    return parts, doubts[0] if doubts else None
+    parts = {key: text for key, (text, _) in described.items()} | _source_parts(sources)
+    return parts, next((doubt for _, doubt in described.values() if doubt), sources.doubt)
 
 
-def _describe(key: str, value: Any) -> tuple[str, str | None]:
+def _source_parts(sources: Sources) -> dict[str, str]:
+    files = sources.modules.items()
+    return {sources.relative_name(module): DIGEST + digest_file(file) for module, file in files}
+
+
+def _describe(key: str, value: Any, saved: list[Any]) -> tuple[str, str | None]:
     """Paths count by their content, so a project can move."""
     if isinstance(value, Reference):
         return f"{value.module}:{value.name}", None
@@ -69,7 +87,7 @@ def _describe(key: str, value: Any) -> tuple[str, str | None]:
     if is_live(value):
         from stoker.experiment.fingerprint import fingerprint
 
-        found = fingerprint(value)
+        found = fingerprint(value, saved)
         return DIGEST + found.digest, found.doubt and f"{key}: {found.doubt}"
     if key == "weights":
         from stoker.experiment.start_weights import locate_weights
@@ -85,13 +103,21 @@ def _content(path: Path, *, is_weights: bool) -> str:
             return digest_file(path)
         if is_weights:
             return digest_file(weights_in(path))
-        return _folder_content(path, sorted(file for file in path.rglob("*") if file.is_file()))
+        return digest_of({f.relative_to(path).as_posix(): digest_file(f) for f in _files(path)})
     except OSError as error:
         raise DataError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
 
-def _folder_content(root: Path, files: Iterable[Path]) -> str:
-    return digest_of({file.relative_to(root).as_posix(): digest_file(file) for file in files})
+def _files(root: Path) -> Iterator[Path]:
+    """Links are followed. Hidden files and run folders are not data."""
+    seen = set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        is_data = "run.json" not in names and (real := Path(folder).resolve()) not in seen
+        folders[:] = sorted(name for name in folders if is_data and not name.startswith("."))
+        if is_data:
+            seen.add(real)
+            files = (Path(folder, name) for name in names if not name.startswith("."))
+            yield from filter(Path.is_file, files)
 
 
 def weights_in(folder: Path) -> Path:

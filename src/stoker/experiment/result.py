@@ -28,6 +28,8 @@ class Result:
     """Whether an earlier, identical run stood in, so that nothing was trained."""
     rows: Sequence[Row] = field(default=(), repr=False, compare=False)
     """The metric log, where there is no folder to hold it."""
+    error: BaseException | None = field(default=None, repr=False, compare=False)
+    """Why a run of several failed."""
 
     @classmethod
     def of(cls, folder: RunFolder | None, record: Record, **more: Any) -> Self:
@@ -53,4 +55,4 @@ class Result:
             "steps": self.steps,
             "metrics": as_json(self.metrics),
             "reused": self.reused,
-        }
+        } | ({"error": str(self.error)} if self.error else {})

@@ -69,19 +69,25 @@ class RunFolder:
     def predictions(self, split: str) -> Path:
         return self.path / "predictions" / f"{split}.csv"
 
-    def is_vacant(self) -> bool:
-        """Whether a run could be written here without overwriting anything."""
+    def contents(self) -> list[Path]:
+        """What is here under any name that a run writes to. The record comes last."""
         files = (self.config, self.weights, self.inputs, self.metrics, self.log, self.summary)
         folders = (self.code, self.checkpoints, self.path / "predictions")
-        return not any(path.exists() for path in (self.path / "run.json", *files, *folders))
+        return [path for path in (*files, *folders, self.path / "run.json") if path.exists()]
+
+    def has_checkpoint(self) -> bool:
+        return any(self.checkpoints.glob("step-*"))
 
     def read(self) -> Record:
         record: Record = read_json(self.path / "run.json")
-        if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-            raise StorageError(f"{self.path / 'run.json'} is not the record of a Stoker run")
-        if record["format"] > FORMAT:
-            raise StorageError(f"{self.path} was written by a newer Stoker. Upgrade to open it.")
-        return record
+        match record:
+            case {"format": int(version)} if version > FORMAT:
+                raise StorageError(
+                    f"{self.path} was written by a newer Stoker. Upgrade to open it."
+                )
+            case {"format": int(), "status": str(), "identity": dict()}:
+                return record
+        raise StorageError(f"{self.path / 'run.json'} is not the record of a Stoker run")
 
     def peek(self) -> Record | None:
         """The record, or None where there is none that this Stoker can use."""

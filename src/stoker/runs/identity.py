@@ -12,6 +12,7 @@ DIGEST = "digest:"
 MEMBER_KEYS = ("seed", "data.test.fold")
 """What the runs in one experiment's folder may differ in."""
 PARENT = "parent"
+"""The part for the setting that a fork came from, which the forks of its seeds share."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Identity:
     """Why equal parts might not mean equal results."""
     callbacks: str = ""
     """They decide the result only of a run that one of them has stopped."""
+    fork_point: str | None = None
+    """The checksum of the checkpoint that a fork starts from."""
 
     def with_parts(self, parts: Mapping[str, str], doubt: str | None = None) -> Self:
         return replace(self, parts={**self.parts, **parts}, doubt=self.doubt or doubt)
@@ -35,9 +38,15 @@ class Identity:
             if old.get(key) != new.get(key) and key not in ignoring
         }
 
+    def starts_as(self, record: Record) -> bool:
+        return self.fork_point == (record.get("parent") or {}).get("checksum")
+
+    def has_other_stoppers(self, record: Record) -> bool:
+        return bool(record["stopped_by"] == "callback" and record["callbacks"] != self.callbacks)
+
     def objection(self, record: Record) -> str | None:
         """Why a finished run with the same parts may still not stand for this one."""
-        if record["stopped_by"] == "callback" and record["callbacks"] != self.callbacks:
+        if self.has_other_stoppers(record):
             return "a callback stopped it, and the callbacks have changed"
         return self.doubt
 
@@ -48,7 +57,8 @@ def digest_of(parts: Mapping[str, str]) -> str:
 
 def _phrase(key: str, old: str | None, new: str | None) -> str:
     if key == PARENT:
-        return "it starts from another point"
+        return "that run is a fork" if new is None else "this one has another parent"
+    name = key.removesuffix(".type")
     if any(value and value.startswith(DIGEST) for value in (old, new)):
-        return f"{key} {'is new' if old is None else 'is gone' if new is None else 'has changed'}"
-    return f"{key}: {old or 'default'} -> {new or 'default'}"
+        return f"{name} {'is new' if old is None else 'is gone' if new is None else 'has changed'}"
+    return f"{name}: {old or 'default'} -> {new or 'default'}"

@@ -24,10 +24,13 @@ class Choice:
     record: Record | None = None
     """None for a new run."""
     why_new: str | None = None
+    """For the user, where an earlier run might have been expected to serve."""
 
     @property
     def is_finished(self) -> bool:
-        return self.record is not None and self.record["status"] == "finished"
+        """A run that has lost its weights is not: its last checkpoint can give them back."""
+        has_ended = self.record is not None and self.record["status"] == "finished"
+        return has_ended and self.folder.weights.exists()
 
 
 @dataclass(frozen=True)
@@ -45,32 +48,31 @@ class Place:
 
     def choose(self, identity: Identity, *, restart: bool = False) -> Choice:
         """Only looks. The newest folder with this identity, or else a new one."""
-        versions, why_new = self._versions(), None
+        versions, objection = self._versions(), None
+        others: list[tuple[RunFolder, Record, dict[str, str]]] = []
         for version in reversed(versions):
             folder = self._run(version)
             record = folder.peek()
-            if (witness := record or self._sibling(version)) is None:
-                continue
-            if changes := identity.differences(witness, MEMBER_KEYS if record is None else ()):
-                if not _is_stillborn(folder, record):
-                    why_new = why_new or f"differs from {version}: {'; '.join(changes.values())}"
-                continue
-            if folder.is_vacant():
+            witness = (folder, record) if record else self._sibling(version)
+            if witness is None or (record is None and folder.contents()):
+                objection = objection or _obstacle(folder)
+            elif changes := identity.differences(witness[1], () if record else MEMBER_KEYS):
+                others += [] if _is_stillborn(*witness) else [(*witness, changes)]
+            elif record is None:
                 return Choice(folder)
-            choice = Choice(folder, record)
-            objection = identity.objection(witness) if choice.is_finished else None
-            if record is not None and not restart and not objection:
-                return choice
-            why_new = f"{folder.path} is not reused: {objection}" if objection else None
-            break
+            elif identity.starts_as(record):
+                objection = None if restart else _objection(identity, folder, record)
+                if not (restart or objection):
+                    return Choice(folder, record)
+                others = []
+                break
+        why_new = objection or _nearest(others)
         last = versions[-1] if versions else self.base
         folder = self._run(last)
-        if self._sibling(last) is None and (
-            folder.is_vacant() or _is_stillborn(folder, folder.peek())
-        ):
-            return Choice(folder, None, why_new)
-        following = self.base.with_name(f"{self.base.name}@{self._number(last) + 1}")
-        return Choice(self._run(following), None, why_new)
+        is_free = not folder.contents() or _is_stillborn(folder, folder.peek())
+        if not is_free or self._sibling(last):
+            folder = self._run(self.base.with_name(f"{self.base.name}@{self._number(last) + 1}"))
+        return Choice(folder, None, why_new)
 
     @contextmanager
     def claim(self, identity: Identity, first_record: Record, *, restart: bool) -> Iterator[Choice]:
@@ -88,7 +90,7 @@ class Place:
                         folder.path.mkdir(exist_ok=True)
                         held.enter_context(own(folder))
                         if choice.record is None:
-                            shutil.rmtree(folder.code, ignore_errors=True)
+                            _clear(folder)
                             folder.write(first_record)
                             sync(folder.path)
                         break
@@ -100,7 +102,7 @@ class Place:
 
     def _versions(self) -> list[Path]:
         others = self.base.parent.glob(f"{glob.escape(self.base.name)}@*")
-        found = [path for path in (self.base, *others) if self._number(path) and path.is_dir()]
+        found = [path for path in (self.base, *others) if self._number(path) and path.exists()]
         return sorted(found, key=self._number)
 
     def _number(self, version: Path) -> int:
@@ -110,15 +112,14 @@ class Place:
     def _run(self, version: Path) -> RunFolder:
         return RunFolder(version / self.member if self.member else version)
 
-    def _sibling(self, version: Path) -> Record | None:
-        """The record of any other run in an experiment's folder."""
-        others = (
-            (RunFolder(file.parent) for file in version.glob("*/run.json")) if self.member else ()
-        )
-        records = ((run, run.peek()) for run in others if run.path.name != self.member)
-        return next(
-            (record for run, record in records if record and not _is_stillborn(run, record)), None
-        )
+    def _sibling(self, version: Path) -> tuple[RunFolder, Record] | None:
+        """Any other run in an experiment's folder."""
+        for file in sorted(version.glob("*/run.json")) if self.member else ():
+            run = RunFolder(file.parent)
+            record = run.peek() if run.path.name != self.member else None
+            if record and not _is_stillborn(run, record):
+                return run, record
+        return None
 
 
 @contextmanager
@@ -138,8 +139,46 @@ def own(folder: RunFolder) -> Iterator[None]:
         yield
 
 
+def _objection(identity: Identity, folder: RunFolder, record: Record) -> str | None:
+    if record["status"] != "finished":
+        return None
+    is_lost = not (folder.weights.exists() or folder.has_checkpoint())
+    reason = "its weights are gone" if is_lost else identity.objection(record)
+    return reason and f"A new run, as {folder.path} cannot be reused: {reason}."
+
+
+def _obstacle(folder: RunFolder) -> str | None:
+    """What keeps a folder that has no usable record from being used."""
+    found = folder.contents()
+    if not found or found[-1].name != "run.json":
+        return f"A new folder, so as not to overwrite {found[0]}." if found else None
+    try:
+        folder.read()
+    except StorageError as error:
+        return f"A new run: {error}"
+    return None
+
+
+def _nearest(others: list[tuple[RunFolder, Record, dict[str, str]]]) -> str | None:
+    if not others:
+        return None
+    folder, record, changes = min(others, key=lambda other: len(other[2]))
+    text = f"A new run, as this one differs from {folder.path}: {'; '.join(changes.values())}."
+    if record["status"] != "finished" and folder.has_checkpoint():
+        text += " That one is unfinished: `resume` would take it on from its last checkpoint."
+    return text
+
+
 def _is_stillborn(folder: RunFolder, record: Record | None) -> bool:
     """A run that failed before it logged or saved anything need not keep its name."""
     if record is None or record["status"] != "failed" or any(folder.checkpoints.glob("*step-*")):
         return False
-    return not folder.metrics.exists() or folder.metrics.stat().st_size == 0
+    has_rows = folder.metrics.exists() and folder.metrics.stat().st_size > 0
+    return not has_rows and not folder.weights.exists()
+
+
+def _clear(folder: RunFolder) -> None:
+    """What a stillborn run learned from its data must not pass for its successor's."""
+    shutil.rmtree(folder.code, ignore_errors=True)
+    for file in (folder.inputs, folder.config, folder.summary):
+        file.unlink(missing_ok=True)

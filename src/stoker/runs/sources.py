@@ -1,21 +1,16 @@
 """The user's Python files that a config loads, found by reading them and not by running them."""
 
-import ast
 import os
 import shutil
-import site
-import sys
-import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
 from stoker.config.references import Reference
 from stoker.errors import ConfigError
 from stoker.files import replacing, writing
+from stoker.runs.imports import Scan
 
 
 @dataclass(frozen=True)
@@ -25,6 +20,8 @@ class Sources:
     modules: dict[str, Path] = field(default_factory=dict)
     assets: list[Path] = field(default_factory=list)
     """Other files that a model needs in order to be built."""
+    doubt: str | None = None
+    """Why these might not be all the files that get loaded."""
 
     @classmethod
     def find(
@@ -40,13 +37,14 @@ class Sources:
             *first,
             *(root for reference in references for root in reference.roots),
         ]
-        scan = _Scan(list(dict.fromkeys(roots)))
+        scan = Scan(list(dict.fromkeys(roots)))
         for reference in references:
             scan.follow(reference.module)
             if reference.file and scan.modules.get(reference.module) != reference.file:
                 other = scan.modules.get(reference.module, "an installed package")
                 raise ConfigError(f"{reference.file} and {other} would be one module. Rename one.")
-        return cls([path for path in scan.paths if path in scan.used], scan.modules, list(assets))
+        paths = [path for path in scan.paths if path in scan.used]
+        return cls(paths, scan.modules, list(assets), scan.doubt)
 
     def relative_name(self, module: str) -> str:
         """The file's name wherever the project lies."""
@@ -55,7 +53,10 @@ class Sources:
         return "/".join(file.parts[-depth:])
 
     def copy_to(self, code: Path) -> None:
-        for file in self._files:
+        """Nothing else stays there: it would be trusted along with the user's own files."""
+        if not any(file.resolve().is_relative_to(code.resolve()) for file in self.files):
+            shutil.rmtree(code, ignore_errors=True)
+        for file in self.files:
             target = code / file.relative_to(self._root)
             if not (target.exists() and target.samefile(file)):
                 with writing(target):
@@ -64,7 +65,7 @@ class Sources:
                     shutil.copyfile(file, draft)
 
     def to_json(self) -> dict[str, Any] | None:
-        if not self._files:
+        if not self.files:
             return None
         root = self._root
         return {
@@ -88,69 +89,9 @@ class Sources:
         )
 
     @property
-    def _files(self) -> list[Path]:
+    def files(self) -> list[Path]:
         return [*self.modules.values(), *self.assets]
 
     @property
     def _root(self) -> Path:
-        return Path(os.path.commonpath([*self.paths, *(file.parent for file in self._files)]))
-
-
-def is_library(file: str | Path) -> bool:
-    """Whether a file belongs to Python, to an installed package or to Stoker."""
-    homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), str(Path(__file__).parents[1])]
-    inside = str(file).startswith(tuple(f"{home}{os.sep}" for home in homes))
-    return inside or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-
-
-class _Scan:
-    def __init__(self, paths: list[Path]) -> None:
-        self.paths = paths
-        self.used: set[Path] = set()
-        self.modules: dict[str, Path] = {}
-
-    def follow(self, name: str) -> None:
-        """Records a module, the packages above it and all that they import."""
-        parts = name.split(".")
-        root = self._root_of(parts[0])
-        for depth in range(1, len(parts) + 1) if root else ():
-            module, stem = ".".join(parts[:depth]), root.joinpath(*parts[:depth])  # type: ignore[union-attr]
-            candidates = (stem / "__init__.py", stem.with_name(f"{stem.name}.py"))
-            file = next((path for path in candidates if path.is_file()), None)
-            if file and module not in self.modules:
-                self.modules[module] = file
-                self.used.add(root)  # type: ignore[arg-type]
-                package = parts[: depth if file.name == "__init__.py" else depth - 1]
-                for imported in _imports(file, package):
-                    self.follow(imported)
-
-    def _root_of(self, top: str) -> Path | None:
-        if not top or top in sys.stdlib_module_names or top in ("stoker", "__main__"):
-            return None
-        spec = PathFinder.find_spec(top, [*map(str, self.paths), *sys.path])
-        if spec is None and top not in sys.modules:
-            spec = find_spec(top)  # an editable install has a finder of its own
-        homes = [*(spec.submodule_search_locations or ()), spec.origin] if spec else [None]
-        if not homes[0] or is_library(homes[0]):
-            return None
-        root = Path(homes[0]).absolute().parent
-        self.paths += [root] if root not in self.paths else []
-        return root
-
-
-def _imports(file: Path, package: list[str]) -> Iterator[str]:
-    try:
-        tree = ast.parse(file.read_bytes())
-    except SyntaxError:
-        return  # importing it will say so, with the line
-    for node in ast.walk(tree):
-        match node:
-            case ast.Import(names=names):
-                yield from (alias.name for alias in names)
-            case ast.ImportFrom(module=module, names=names, level=level):
-                base = package[: len(package) - level + 1] if level else []
-                start = ".".join([*base, *filter(None, [module])])
-                yield from (f"{start}.{alias.name}" for alias in names)
-            case ast.Call(args=[ast.Constant(value=str(module)), *_], func=function):
-                if ast.unparse(function).endswith(("import_module", "__import__")):
-                    yield module
+        return Path(os.path.commonpath([*self.paths, *(file.parent for file in self.files)]))

@@ -27,10 +27,13 @@ def is_trusted(folder: RunFolder, record: Record) -> bool:
 
 def _mark(folder: RunFolder, record: Record) -> Path:
     """It lies outside the run, and is named after all that decides what would be executed."""
-    files = [folder.config, *sorted(path for path in folder.code.rglob("*") if path.is_file())]
     contents = {
-        file.relative_to(folder.path).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()
-        for file in files
+        path.relative_to(folder.path).as_posix(): path.is_file() and _digest(path.read_bytes())
+        for path in (folder.config, *folder.code.rglob("*"))
     }
-    digest = hashlib.sha256(json.dumps([record["code"], contents], sort_keys=True).encode())
-    return user_state_path("stoker") / "trusted" / digest.hexdigest()
+    facts = json.dumps([record["code"], record.get("directory"), contents], sort_keys=True)
+    return user_state_path("stoker") / "trusted" / _digest(facts.encode())
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -17,7 +17,8 @@ class Generator(NamedTuple):
 # torch.manual_seed takes a hundred times as long as seeding the one generator that is needed.
 HOST_GENERATORS = (
     Generator(torch.default_generator.manual_seed, lambda: torch.rand((), dtype=float).item()),  # type: ignore[call-overload]
-    Generator(lambda seed: np.random.seed(seed & 0xFFFF_FFFF), np.random.random),
+    # The high half: torch takes the low one, and the same algorithm would give the same stream.
+    Generator(lambda seed: np.random.seed(seed >> 32), np.random.random),
     Generator(random.seed, random.random),
 )
 

@@ -4,6 +4,8 @@ import json
 import logging
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -45,6 +47,7 @@ class CheckpointStore:
     def __init__(self, directory: Path, keep: int | None = None) -> None:
         self.directory = directory
         self._keep = keep
+        self._draft = directory / ".partial"
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.directory.glob("step-*"))
@@ -55,21 +58,17 @@ class CheckpointStore:
 
     def save(self, step: int, state: Any, best_step: int | None) -> Path:
         skeleton, tensors = take_apart(state)
-        target, draft = self.path(step), self.directory / ".partial"
-        with writing(target):
-            shutil.rmtree(draft, ignore_errors=True)  # what a kill left behind
-            try:
-                draft.mkdir(parents=True)
-                write_tensors(tensors, draft / _TENSORS)
-                tree = {"format": FORMAT, "checksum": _checksum(draft, skeleton), "state": skeleton}
-                (draft / _TREE).write_text(json.dumps(tree))
-                for written in (draft / _TENSORS, draft / _TREE, draft):
-                    sync(written)
-                self._set_aside(step)
-                draft.rename(target)
-                sync(self.directory)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+        target = self.path(step)
+        with writing(target), self._drafting() as draft:
+            draft.mkdir(parents=True)
+            write_tensors(tensors, draft / _TENSORS)
+            tree = {"format": FORMAT, "checksum": _checksum(draft, skeleton), "state": skeleton}
+            (draft / _TREE).write_text(json.dumps(tree))
+            for written in (draft / _TENSORS, draft / _TREE, draft):
+                sync(written)
+            self._set_aside(step)
+            draft.rename(target)
+            sync(self.directory)
             for old in self.steps()[: -self._keep] if self._keep else ():
                 if old not in (best_step, step):
                     shutil.rmtree(self.path(old).rename(draft))  # never seen half deleted
@@ -77,30 +76,68 @@ class CheckpointStore:
 
     def newest(self, *, repair: bool = True) -> Any | None:
         """The newest state that is whole. Only the run's one writer may `repair`."""
-        for step in reversed(self.steps()):
+        step = self.newest_step()
+        if repair:
+            with writing(self.directory), self._drafting():
+                for later in self.steps():
+                    if step is None or later > step:
+                        self._set_aside(later)
+        return None if step is None else self._read(step)
+
+    def newest_step(self) -> int | None:
+        steps = self.steps()
+        while steps:
             try:
-                return self.load(step)
+                self.checksum(steps[-1])
             except DamagedCheckpoint as error:
-                log.warning("%s. Falling back to what came before it.", error)
-                if repair:
-                    with writing(self.directory):
-                        self._set_aside(step)
+                steps.pop()
+                instead = f"Falling back to step {steps[-1]:,}" if steps else "There is no other"
+                log.warning("%s. %s.", error, instead)
+            else:
+                return steps[-1]
         return None
 
     def load(self, step: int) -> Any:
+        self.checksum(step)
+        return self._read(step)
+
+    def checksum(self, step: int) -> str:
+        """Of the whole checkpoint, once its content is found to match."""
         path = self.path(step)
         if not path.is_dir():
             kept = ", ".join(map(str, self.steps())) or "none"
             raise ConfigError(f"{self.directory} has no step {step}. The steps kept: {kept}.")
         try:
-            tree = json.loads((path / _TREE).read_bytes())
+            tree = self._tree(step)
             if tree["format"] > FORMAT:
                 raise StorageError(f"{path} was written by a newer Stoker. Upgrade to open it.")
-            if tree["checksum"] != _checksum(path, tree["state"]):
-                raise ValueError("its checksum is wrong")
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpoint(f"The checkpoint {path} is damaged ({error})") from error
-        return put_together(tree["state"], read_tensors(path / _TENSORS)[0])
+            if tree["checksum"] == (checksum := _checksum(path, tree["state"])):
+                return checksum
+            fault = "its checksum is wrong"
+        except FileNotFoundError as error:
+            fault = f"{Path(error.filename).name} is missing"
+        except (ValueError, KeyError, TypeError):
+            fault = f"{_TREE} cannot be understood"
+        except StorageError:
+            raise
+        except OSError as error:  # it may well be whole, so it is not passed over
+            raise StorageError(f"cannot read {path}: {error.strerror}") from error
+        raise DamagedCheckpoint(f"The checkpoint {path} is damaged: {fault}")
+
+    def _tree(self, step: int) -> Any:
+        return json.loads((self.path(step) / _TREE).read_bytes())
+
+    def _read(self, step: int) -> Any:
+        tensors, _ = read_tensors(self.path(step) / _TENSORS)
+        return put_together(self._tree(step)["state"], tensors)
+
+    @contextmanager
+    def _drafting(self) -> Iterator[Path]:
+        shutil.rmtree(self._draft, ignore_errors=True)  # what a kill left behind
+        try:
+            yield self._draft
+        finally:
+            shutil.rmtree(self._draft, ignore_errors=True)
 
     def _set_aside(self, step: int) -> None:
         if (path := self.path(step)).exists():

@@ -1,7 +1,7 @@
 """A tree of state as named tensors plus JSON, and back. Nothing is pickled."""
 
 import math
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from stoker.errors import TrainingError
 
-_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+_DEFAULTS = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+_LAYOUTS = {str(layout): layout for layout in (torch.sparse_csr, torch.sparse_csc)}
 
 
 @runtime_checkable
@@ -33,19 +35,31 @@ def take_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
             tensors[names[view]] = tensor
         return names[view]
 
+    def encode_tensor(tensor: Tensor, path: str) -> Any:
+        if tensor.layout in _LAYOUTS.values():
+            return {"$compressed": encode(tensor.to_sparse(), path), "as": str(tensor.layout)}
+        if tensor.is_sparse:
+            parts = [tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()]
+            return {"$sparse": encode(parts, path)}
+        if tensor.is_complex():
+            return {"$complex": encode(torch.view_as_real(tensor.resolve_conj()), path)}
+        if tensor.is_contiguous():
+            return {"$tensor": store(tensor, path)}
+        # Fused optimisers need a moment to lie in memory as its parameter does: channels last, say.
+        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        return {"$tensor": store(tensor, path), "order": order}
+
     def encode(value: Any, path: str) -> Any:
         match value:
-            case np.ndarray() | np.generic() if value.dtype.kind in "biuf":
-                array = torch.from_numpy(np.array(value))
-                return {"$array": store(array, path), "scalar": isinstance(value, np.generic)}
+            case np.ndarray() | np.generic() if value.dtype.kind in "biufc":
+                array = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+                return {"$array": encode(array, path), "scalar": isinstance(value, np.generic)}
             case float() if not math.isfinite(value):
                 return {"$float": str(value)}
             case None | bool() | int() | float() | str():
                 return value
-            case Tensor() if value.is_sparse:
-                return {"$sparse": store(value.to_dense(), path), "axes": value.sparse_dim()}
             case Tensor():
-                return {"$tensor": store(value.detach(), path)}
+                return encode_tensor(value.detach(), path)
             case bytes():
                 return {"$bytes": value.hex()}
             case list():
@@ -53,15 +67,17 @@ def take_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
             case deque():
                 return {"$deque": encode(list(value), path), "most": value.maxlen}
             case tuple() | set() | frozenset():
-                kind = next(name for name, cls in _COLLECTIONS.items() if isinstance(value, cls))
-                return {f"${kind}": encode(list(value), path)}
+                tag = next(tag for tag, kind in _COLLECTIONS.items() if isinstance(value, kind))
+                return {tag: encode(list(value), path)}
+            case Counter():
+                return {"$counter": encode(dict(value), path)}
+            case defaultdict() if value.default_factory in _DEFAULTS.values():
+                return {"$default": encode(dict(value), path), "of": value.default_factory.__name__}
             case Mapping() if all(isinstance(key, str) and key[:1] != "$" for key in value):
                 return {key: encode(item, f"{path}/{key}") for key, item in value.items()}
             case Mapping():
-                pairs = [
-                    [encode(k, path), encode(item, f"{path}/{k}")] for k, item in value.items()
-                ]
-                return {"$pairs": pairs}
+                pairs = value.items()
+                return {"$pairs": [[encode(k, path), encode(v, f"{path}/{k}")] for k, v in pairs]}
         raise TrainingError(
             f"cannot save {path.lstrip('/')}, which is a {type(value).__name__}. A state_dict may "
             "hold tensors, numeric arrays, numbers and text, in lists, tuples, sets and dicts."
@@ -71,16 +87,28 @@ def take_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
 
 
 def put_together(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """No tensor of the tree shares memory with another, or with those given."""
+
     def decode(value: Any) -> Any:
         match value:
             case list():
                 return [decode(item) for item in value]
+            case {"$tensor": name, "order": order}:
+                saved = tensors[name]
+                return torch.empty_permuted(saved.shape, order, dtype=saved.dtype).copy_(saved)
             case {"$tensor": name}:
-                return tensors[name].clone()
-            case {"$sparse": name, "axes": axes}:
-                return tensors[name].to_sparse(axes)
-            case {"$array": name, "scalar": scalar}:
-                array = tensors[name].numpy().copy()
+                return tensors[name].to("cpu", copy=True)
+            case {"$complex": pairs}:
+                return torch.view_as_complex(decode(pairs))
+            case {"$sparse": parts}:
+                *arguments, coalesced = decode(parts)
+                return torch.sparse_coo_tensor(
+                    *arguments, is_coalesced=coalesced, check_invariants=True
+                )
+            case {"$compressed": sparse, "as": layout}:
+                return decode(sparse).to_sparse(layout=_LAYOUTS[layout])
+            case {"$array": tensor, "scalar": scalar}:
+                array = decode(tensor).numpy()
                 return array[()] if scalar else array
             case {"$float": text}:
                 return float(text)
@@ -88,12 +116,15 @@ def put_together(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
                 return bytes.fromhex(text)
             case {"$deque": items, "most": most}:
                 return deque(decode(items), most)
+            case {"$counter": counts}:
+                return Counter(decode(counts))
+            case {"$default": items, "of": kind}:
+                return defaultdict(_DEFAULTS[kind], decode(items))
             case {"$pairs": pairs}:
                 return dict(decode(pairs))
             case dict():
-                for name, collection in _COLLECTIONS.items():
-                    if f"${name}" in value:
-                        return collection(decode(value[f"${name}"]))
+                for tag in _COLLECTIONS.keys() & value.keys():
+                    return _COLLECTIONS[tag](decode(value[tag]))
                 return {key: decode(item) for key, item in value.items()}
         return value
 
@@ -102,5 +133,4 @@ def put_together(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
 
 def snapshot(tree: Any) -> Any:
     """A copy in host memory that further training leaves alone."""
-    skeleton, tensors = take_apart(tree)
-    return put_together(skeleton, {name: tensor.cpu() for name, tensor in tensors.items()})
+    return put_together(*take_apart(tree))

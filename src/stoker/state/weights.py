@@ -74,15 +74,21 @@ def differences(own: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
 
 
 def is_reshaped(own: Any, saved: Any) -> bool:
-    return isinstance(own, Tensor) and not nn.parameter.is_lazy(own) and own.shape != saved.shape
+    are_tensors = isinstance(own, Tensor) and isinstance(saved, Tensor)
+    return are_tensors and not nn.parameter.is_lazy(own) and own.shape != saved.shape
 
 
 def save_weights(state: Mapping[str, Any], path: Path) -> None:
     """Every key is in the file, tied ones too, so `load_state_dict(load_file(path))` works."""
-    tensors = {k: v for k, v in state.items() if isinstance(v, Tensor) and not v.is_sparse}
+    tensors = {key: value for key, value in state.items() if _is_storable(value)}
     rest, nested = take_apart({key: value for key, value in state.items() if key not in tensors})
     with replacing(path) as draft:
         write_tensors(tensors | nested, draft, {"stoker": json.dumps(rest)} if rest else None)
+
+
+def _is_storable(value: Any) -> bool:
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return is_dense and value.dtype != torch.complex128
 
 
 def load_weights(path: Path) -> dict[str, Any]:

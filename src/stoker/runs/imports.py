@@ -1,0 +1,120 @@
+"""Follows the imports of the user's Python files, by reading them and not by running them."""
+
+import ast
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+_IMPORTERS = ("import_module", "__import__")
+_FILE_LOADERS = ("spec_from_file_location", "SourceFileLoader", "run_path")
+_MOST_LEVELS_UP = 3
+
+
+def is_library(file: str | Path) -> bool:
+    """Whether a file belongs to Python, to an installed package or to Stoker."""
+    homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), str(Path(__file__).parents[1])]
+    inside = str(file).startswith(tuple(f"{home}{os.sep}" for home in homes))
+    return inside or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+class Scan:
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
+        self.used: set[Path] = set()
+        self.modules: dict[str, Path] = {}
+        self.doubt: str | None = None
+        self._added: list[Path] = []  # where the code may have pointed sys.path
+
+    def follow(self, name: str) -> None:
+        """Records a module, the packages above it and all that they import."""
+        parts = name.split(".")
+        if (root := self._root_of(parts[0])) is None:
+            return
+        for depth in range(1, len(parts) + 1):
+            module, stem = ".".join(parts[:depth]), root.joinpath(*parts[:depth])
+            candidates = (stem / "__init__.py", stem.with_name(f"{stem.name}.py"))
+            file = next((path for path in candidates if path.is_file()), None)
+            if file and module not in self.modules:
+                self.modules[module] = file
+                self.used.add(root)
+                self._read(file, parts[: depth if file.name == "__init__.py" else depth - 1])
+
+    def _read(self, file: Path, package: list[str]) -> None:
+        try:
+            nodes = list(ast.walk(ast.parse(file.read_bytes())))
+        except (SyntaxError, ValueError):
+            return  # importing it will say so, with the line
+        calls = [(ast.unparse(node.func), node) for node in nodes if isinstance(node, ast.Call)]
+        for function, call in calls:
+            if function in ("sys.path.insert", "sys.path.append", "sys.path.extend"):
+                self._added += _folders_meant(call, file)
+        for name in _imported(nodes, package):
+            self.follow(name)
+        for function, call in calls:
+            is_followed = function.endswith(_IMPORTERS) and self._follow_call(call, package)
+            if function.endswith((*_IMPORTERS, *_FILE_LOADERS)) and not is_followed:
+                self.doubt = f"what {file.name} imports at line {call.lineno} cannot be known"
+
+    def _follow_call(self, call: ast.Call, package: list[str]) -> bool:
+        """Of a name such as f"models.{kind}", every module that it could be."""
+        match call.args:
+            case [ast.Constant(value=str(name)), *_]:
+                self.follow(_absolute(name, package))
+                return True
+            case [
+                ast.JoinedStr(values=[ast.Constant(value=str(start)), *_])
+                | ast.BinOp(left=ast.Constant(value=str(start)), op=ast.Add()),
+                *_,
+            ] if "." in start and "%" not in start:
+                parts = _absolute(start, package).split(".")[:-1]
+                if parts and (root := self._root_of(parts[0])):
+                    for file in sorted(root.joinpath(*parts).rglob("*.py")):
+                        self.follow(".".join(file.relative_to(root).with_suffix("").parts))
+                return bool(parts)
+        return False
+
+    def _root_of(self, top: str) -> Path | None:
+        if not top or top in sys.stdlib_module_names or top in ("stoker", "__main__"):
+            return None
+        spec = PathFinder.find_spec(top, [*map(str, self.paths), *sys.path])
+        if spec is None and top not in sys.modules:
+            spec = find_spec(top)  # an editable install has a finder of its own
+        if spec is None and self._added:
+            spec = PathFinder.find_spec(top, list(map(str, self._added)))
+            if spec is None:
+                self.doubt = f"the code changes sys.path, so where {top} comes from cannot be known"
+        homes = [*(spec.submodule_search_locations or ()), spec.origin] if spec else [None]
+        if not homes[0] or is_library(homes[0]):
+            return None
+        root = Path(homes[0]).absolute().parent
+        self.paths += [root] if root not in self.paths else []
+        return root
+
+
+def _imported(nodes: list[ast.AST], package: list[str]) -> Iterator[str]:
+    for node in nodes:
+        match node:
+            case ast.Import(names=names):
+                yield from (alias.name for alias in names)
+            case ast.ImportFrom(module=module, names=names, level=level):
+                start = "." * level + (f"{module}." if module else "")
+                yield from (_absolute(start + alias.name, package) for alias in names)
+
+
+def _absolute(name: str, package: list[str]) -> str:
+    level = len(name) - len(name.lstrip("."))
+    return ".".join([*package[: len(package) - level + 1], name[level:]]) if level else name
+
+
+def _folders_meant(call: ast.Call, file: Path) -> list[Path]:
+    """The text in a call such as sys.path.insert(0, HERE.parent / "lib"), from nearby folders."""
+    constants = [node for node in ast.walk(call) if isinstance(node, ast.Constant)]
+    constants.sort(key=lambda node: (node.lineno, node.col_offset))
+    words = [node.value for node in constants if isinstance(node.value, str)]
+    starts = (*file.parents[: _MOST_LEVELS_UP + 1], Path.cwd())
+    return [Path(os.path.normpath(start.joinpath(*words))) for start in starts]
