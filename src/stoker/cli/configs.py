@@ -20,17 +20,19 @@ log = logging.getLogger(__name__)
 def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> None:
     """Write a short starter config, with what was found in DATA."""
     from stoker.config.problems import unknown
-    from stoker.files import write_text
+    from stoker.files import write_text, writing
     from stoker.tasks.catalog import FAMILIES, starter_of
 
     if task not in FAMILIES:
-        raise ConfigError(unknown("task", task, FAMILIES))
+        raise ConfigError(f"{unknown('task', task, FAMILIES)} Run: stoker init TASK [DATA]")
     output = output or Path(
         f"{(data.resolve().name.partition('.')[0] if data else '') or task}.yaml"
     )
     if output.exists():
         raise ConfigError(f"{output} exists already. Name another file with -o.")
     text = starter_of(task)(data, output.absolute().parent)
+    with writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
     write_text(output, text)
     log.info("%s\nWrote %s. Next: stoker train %s", text, output, shlex.quote(str(output)))
     shared.emit({"config": str(output)})
@@ -61,7 +63,7 @@ def _survey(config: Any) -> dict[str, Any]:
         raise ConfigError(
             "this data comes from your code, which check never runs. Use train --smoke."
         )
-    from stoker.data.sources import count_samples
+    from stoker.data.loaders import count_samples
     from stoker.experiment.build import prepare_data
 
     prepared = prepare_data(config)

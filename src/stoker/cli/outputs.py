@@ -1,6 +1,7 @@
 """Predictions and embeddings as files, in the format that the name asks for."""
 
 import json
+import math
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import pandas as pd
 
 from stoker.errors import ConfigError
 from stoker.files import replacing, write_table
+from stoker.spreadsheets import write_delimited
 
 _FORMATS = (".csv", ".tsv", ".parquet", ".json", ".npy", ".npz")
 
@@ -31,55 +33,64 @@ def check_target(output: Path | None, source: Path | None) -> None:
 
 def save(values: Any, name: str, path: Path, keys: Any = None) -> None:
     suffix = path.suffix.lower()
-    arrays = ({} if keys is None or suffix == ".npy" else {"keys": _array(keys)}) | _arrays(
-        values, name
-    )
-    if suffix == ".npy" and len(arrays) > 1:
-        raise ConfigError(f"a .npy holds one array, and there are {', '.join(arrays)}. Use .npz.")
+    parts = ({} if keys is None or suffix == ".npy" else {"keys": keys}) | _parts(values, name)
+    if suffix == ".npy" and len(parts) > 1:
+        raise ConfigError(f"a .npy holds one array, and there are {', '.join(parts)}. Use .npz.")
     if suffix in (".csv", ".tsv"):
-        write_table(_table(arrays), path)
+        write_table(_table(parts), path)
         return
     with replacing(path) as draft, draft.open("wb") as file:
         if suffix == ".npy":
-            np.save(file, *arrays.values())
+            np.save(file, *map(_unpickled, parts.values()))
         elif suffix == ".npz":
-            np.savez(file, allow_pickle=False, **arrays)
+            np.savez(file, allow_pickle=False, **{k: _unpickled(v) for k, v in parts.items()})
         elif suffix == ".parquet":
-            _table(arrays).to_parquet(file, index=False)
+            _table(parts).to_parquet(file, index=False)
         else:
-            file.write(json.dumps(records(arrays, name)).encode())
+            file.write(json.dumps(records(parts, name)).encode())
 
 
 def print_table(values: Any, name: str) -> None:
-    _table(_arrays(values, name)).to_csv(sys.stdout, index=False)
+    write_delimited(_table(_parts(values, name)), sys.stdout)
 
 
-def records(values: Any, name: str) -> Any:
-    return json.loads(_table(_arrays(values, name)).to_json(orient="records", double_precision=15))
+def records(values: Any, name: str) -> list[dict[str, Any]]:
+    """Not through pandas' JSON, which rounds a small number to 0."""
+    rows = _table(_parts(values, name)).to_dict("records")
+    return [{column: _as_json(cell) for column, cell in row.items()} for row in rows]
 
 
-def _arrays(values: Any, name: str) -> dict[str, Any]:
+def _as_json(cell: Any) -> Any:
+    if pd.isna(cell) or cell in (math.inf, -math.inf):
+        return None
+    return cell if isinstance(cell, bool | int | float) else str(cell)
+
+
+def _parts(values: Any, name: str) -> dict[str, Any]:
     if isinstance(values, pd.DataFrame | Mapping):
-        return {str(key): _array(part) for key, part in values.items()}
+        return {str(key): part for key, part in values.items()}
     if isinstance(values, tuple):
-        return {
-            k: v for n, part in enumerate(values) for k, v in _arrays(part, f"{name}_{n}").items()
-        }
-    return {name: _array(values)}
+        named = [_parts(part, f"{name}_{n}") for n, part in enumerate(values)]
+        return {key: part for each in named for key, part in each.items()}
+    return {name: values}
 
 
 def _array(values: Any) -> Any:
     try:
-        array = np.asarray(values)
+        return np.asarray(values)
     except ValueError:
         raise ConfigError("the outputs differ in size, so they fit no table. Use Python.") from None
+
+
+def _unpickled(values: Any) -> Any:
+    array = _array(values)
     return np.where(pd.isna(array), "", array).astype(str) if array.dtype.hasobject else array
 
 
-def _table(arrays: Mapping[str, Any]) -> pd.DataFrame:
+def _table(parts: Mapping[str, Any]) -> pd.DataFrame:
     columns: dict[str, Any] = {}
-    for name, array in arrays.items():
-        flat = array.reshape(len(array), -1)
+    for name, array in zip(parts, map(_array, parts.values()), strict=True):
+        flat = array.reshape(len(array), math.prod(array.shape[1:]))
         names = [name] if flat.shape[1] == 1 else [f"{name}_{n}" for n in range(flat.shape[1])]
         columns |= dict(zip(names, flat.T, strict=True))
     return pd.DataFrame(columns)

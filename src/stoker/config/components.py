@@ -192,7 +192,7 @@ def _with_paths(value: Any) -> Any:
 def _exists(text: str) -> bool:
     try:
         return locate(text).exists()
-    except (OSError, RuntimeError, ValueError):
+    except OSError:
         return False
 
 

@@ -6,11 +6,22 @@ from typing import Any
 
 from stoker.config.document import DEEPEST, Node, Origin, from_python, read_file, read_value
 from stoker.config.problems import unknown
+from stoker.config.values import locate
 
 ConfigSource = str | Path | Mapping[str, Any]
 Overrides = Mapping[str, Any] | Sequence[str]
 
 _COMPONENTS = ("task", "model", "loss", "optimizer", "schedule")
+# A bare value stands for the first of these keys. The others are alternatives to it.
+_MAIN_KEYS = {
+    "monitor": ("metric",),
+    "early_stopping": ("patience",),
+    "freeze": ("params",),
+    "eval_every": ("every",),
+    "folds": ("count", "column"),
+    "data.valid": ("share", "path", "where"),
+    "data.test": ("share", "path", "where"),
+}
 _RIVALS = {"epochs": "steps", "steps": "epochs", "optimizers": "optimizer"}
 
 
@@ -32,7 +43,8 @@ def with_defaults(document: Node, defaults: Mapping[str, Any]) -> Node:
     typed = [
         key for key in _COMPONENTS if _is_set(document, key) and document.value[key].child("type")
     ]
-    return layer(from_python(defaults, document.origin).without(*typed), document)
+    cleared = [key for key in ("model", "optimizer") if not _is_set(document, key)]
+    return layer(from_python(defaults, document.origin).without(*typed), document.without(*cleared))
 
 
 def read_overrides(overrides: Overrides) -> Node:
@@ -44,6 +56,8 @@ def read_overrides(overrides: Overrides) -> Node:
         values = [_read_override(text) for text in overrides]
     document = Node({}, here)
     for dotted, node in values:
+        if dotted == "extends":
+            raise node.origin.error("`extends` belongs in a file, and cannot be overridden")
         for key in reversed(dotted.split(".")):
             node = Node({key: node}, node.origin)
         document = merge(document, _spell_out(node))
@@ -53,7 +67,7 @@ def read_overrides(overrides: Overrides) -> Node:
 def _read_override(text: str) -> tuple[str, Node]:
     origin = Origin(f"override {text!r}")
     dotted, equals, value = text.partition("=")
-    if not (dotted and equals):
+    if not (equals and all(dotted.strip().split("."))):
         raise origin.error("write it as key=value, such as optimizer.lr=1e-3")
     return dotted.strip(), read_value(value, origin)
 
@@ -65,24 +79,47 @@ def layer(base: Node, over: Node) -> Node:
     return Node(merged.value, over.origin if over.origin.label else base.origin)
 
 
-def merge(base: Node, over: Node) -> Node:
+def merge(base: Node, over: Node, path: str = "") -> Node:
     """Mappings merge, lists replace, and a new `type` replaces its section."""
-    if base.is_list and over.is_mapping and over.value and all(map(base.child, over.value)):
-        items = list(base.value)  # an override such as `model.hidden.0=64`
-        for index, item in over.value.items():
-            items[int(index)] = merge(items[int(index)], item)
-        return Node(items, over.origin)
-    if not (base.is_mapping and over.is_mapping) or _changes_type(base, over):
+    if not over.is_mapping:
+        return over
+    if path in _MAIN_KEYS and base.value is not None and not base.is_mapping:
+        if path.startswith("data.") and not isinstance(base.value, float):
+            return over  # data of its own, and not a share
+        base = Node({_MAIN_KEYS[path][0]: base}, base.origin)
+    if base.is_list and over.value and all(map(str.isdecimal, over.value)):
+        return _merge_items(base, over, path)
+    if not base.is_mapping or _is_another_kind(base, over, path):
         return over
     keys = dict(base.value)
     for key, item in over.value.items():
-        keys[key] = merge(keys[key], item) if key in keys else item
+        keys[key] = merge(keys[key], item, f"{path}.{key}".lstrip(".")) if key in keys else item
     return Node(keys, over.origin)
 
 
-def _changes_type(base: Node, over: Node) -> bool:
-    old, new = base.child("type"), over.child("type")
-    return bool(old and new and str(old.value).lower() != str(new.value).lower())
+def _merge_items(base: Node, over: Node, path: str) -> Node:
+    """For an override such as `model.hidden.0=64`."""
+    items = list(base.value)
+    for index, item in over.value.items():
+        if int(index) >= len(items):
+            raise item.origin.error(f"{path} has no item {index}: it has {len(items)}, from 0")
+        items[int(index)] = merge(items[int(index)], item, f"{path}.{index}")
+    return Node(items, over.origin)
+
+
+def _is_another_kind(base: Node, over: Node, path: str) -> bool:
+    """The old keys, such as the `mode` of another metric, would not apply."""
+    name = "metric" if path == "monitor" else "type"
+    if (old := base.child(name)) and (new := over.child(name)):
+        return _name_of(old) != _name_of(new)
+    main_keys = (*_MAIN_KEYS[path], "type") if path in _MAIN_KEYS else ()
+    before, after = ({key for key in main_keys if _is_set(each, key)} for each in (base, over))
+    return bool(before and after and before != after)
+
+
+def _name_of(node: Node) -> object:
+    """A live object is the same only as itself, whatever it prints as."""
+    return node.value.lower() if isinstance(node.value, str) else id(node.value)
 
 
 def _is_set(document: Node, key: str) -> bool:
@@ -124,7 +161,7 @@ class _Files:
         for parent in parents.value if parents.is_list else [parents]:
             if not isinstance(parent.value, str):
                 raise parent.origin.error("`extends` takes a file name, or a list of them")
-            path = parent.origin.folder / Path(parent.value).expanduser()
+            path = locate(parent.value, parent.origin.folder)
             base = layer(base, self.read(path, parent.origin, chain))
         return layer(base, document.without("extends"))
 
@@ -157,7 +194,7 @@ class _Templates:
         template, own = self._follow(link), section.without("same_as")
         if own.value and not template.is_mapping:
             raise link.origin.error(f"{link.value!r} is not a section, so it has no keys to give")
-        return merge(template, own) if own.value else template
+        return merge(template, own, f"same_as {link.value}") if own.value else template
 
     def _follow(self, link: Node) -> Node:
         if not isinstance(link.value, str):

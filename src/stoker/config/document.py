@@ -17,6 +17,11 @@ MOST_BYTES = 1_000_000
 MOST_VALUES = 100_000
 DEEPEST = 50
 _TAG = "tag:yaml.org,2002:"
+_REMEDIES = {
+    "alias": " Quote text that starts with *.",
+    r"'\t'": " Indent with spaces.",
+    "double-quoted scalar": " A backslash needs single quotes, or none.",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,12 @@ class Origin:
     """`housing.yaml:12`, or whatever else the user would recognise."""
     folder: Path = field(default_factory=Path.cwd)
     """Where relative paths start."""
+
+    @property
+    def position(self) -> tuple[str, int]:
+        """The file and the line, to sort by."""
+        file, _, line = self.label.rpartition(":")
+        return (file, int(line)) if line.isdecimal() else (self.label, 0)
 
     def error(self, message: str) -> ConfigError:
         return ConfigError(f"{self.label}: {message}" if self.label else message)
@@ -94,6 +105,8 @@ class Node:
 def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
     if depth > DEEPEST:
         raise origin.error(f"this contains itself, or is nested more than {DEEPEST} levels deep")
+    if isinstance(value, Text):
+        return Node(value, Origin(origin.label, value.folder))
     if isinstance(value, Mapping):
         items = {str(key): from_python(item, origin, depth + 1) for key, item in value.items()}
         return Node(items, origin)
@@ -138,7 +151,10 @@ class _Parser:
             return Node(None, self._origin) if root is None else self._convert(root)
         except MarkedYAMLError as error:
             cause = ", ".join(filter(None, (error.context, error.problem)))
-            raise self._at(error.problem_mark).error(f"not valid YAML: {cause}") from None
+            remedy = next((text for sign, text in _REMEDIES.items() if sign in cause), "")
+            raise self._at(error.problem_mark).error(f"not valid YAML: {cause}.{remedy}") from None
+        except AssertionError:  # how ruamel refuses a version that it does not know
+            raise self._origin.error("a config is YAML 1.2. Remove the %YAML line.") from None
         except YAMLError as error:
             cause = str(error).splitlines()[0]
             raise self._origin.error(f"not valid YAML text: {cause}. Save it as UTF-8.") from None
@@ -174,7 +190,7 @@ class _Parser:
                     return self._yaml.constructor.construct_object(source)
                 except (ValueError, KeyError, IndexError):
                     raise origin.error(f"{source.value[:40]!r} is not a valid {tag}") from None
-        raise origin.error(f"the tag {tag!r} is not allowed here. A config holds plain values.")
+        raise origin.error(f"the tag {tag!r} is not allowed. Quote text that starts with !.")
 
     def _mapping(self, source: yaml_nodes.Node) -> dict[str, Node]:
         own: dict[str, Node] = {}

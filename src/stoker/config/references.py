@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationInfo
 
 from stoker.config.problems import unknown
-from stoker.config.values import existing, folder_of, is_saved
+from stoker.config.values import existing, folder_of, is_saved, locate
 from stoker.errors import ConfigError
 
 
@@ -55,7 +55,7 @@ def parse_reference(text: str, info: ValidationInfo) -> Reference:
             raise ValueError(f"no module named {package!r} is installed, or lies in {folder}")
         return Reference(place, name, roots)
 
-    file = existing(str(folder / Path(place).expanduser()), info)
+    file = existing(str(locate(place, folder)), info)
     root = file.parent
     while (root / "__init__.py").is_file():
         root = root.parent

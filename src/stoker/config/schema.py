@@ -33,7 +33,7 @@ from stoker.config.values import (
     Switch,
     existing,
     expecting,
-    listed,
+    listed_or_none,
     locate,
 )
 from stoker.errors import ConfigError
@@ -195,8 +195,10 @@ class TrainingConfig(Section):
     compile: Annotated[Switch, INCIDENTAL] = "auto"
     deterministic: Annotated[Switch, INCIDENTAL] = "auto"
     """true makes it an error when a run cannot be exact; false allows any kernel."""
-    callbacks: Annotated[list[CallbackSpec], BeforeValidator(listed), INCIDENTAL] = Field([])
-    trackers: Annotated[list[TrackerSpec], BeforeValidator(listed), INCIDENTAL] = Field([])
+    callbacks: Annotated[list[CallbackSpec], BeforeValidator(listed_or_none), INCIDENTAL] = Field(
+        []
+    )
+    trackers: Annotated[list[TrackerSpec], BeforeValidator(listed_or_none), INCIDENTAL] = Field([])
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
@@ -248,10 +250,16 @@ class ExperimentConfig(TrainingConfig):
         yield from super().conflicts(given)
         data = given.get("data")
         if given.get("folds") and isinstance(data, dict) and data.get("test") is not None:
-            yield (
-                ("data", "test"),
-                "with `folds`, each held-out fold is the test data. Remove this.",
-            )
+            yield ("data", "test"), "with `folds`, each fold is the test data. Set this to null."
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`defaults`, for a family in which they depend on what was given, not yet validated."""
+        return cls.defaults
+
+    def data_digests(self) -> dict[str, str]:
+        """The content behind `data` keys, where the family knows better which files count."""
+        return {}
 
     def written(self, *, deciding_only: bool = False) -> Any:
         keys = super().written(deciding_only=deciding_only)
@@ -263,10 +271,11 @@ def validate(schema: type[S], document: Node, *, saved: bool = False) -> S:
     try:
         return schema.model_validate(document.plain(), context={"saved": saved})
     except ValidationError as error:
-        lines = dict.fromkeys(
-            str(document.origin_of(location).error(f"{'.'.join(map(str, location))}: {text}"))
-            for location, text in problems_of(error)
-        )
+        found = [(document.origin_of(place), place, text) for place, text in problems_of(error)]
+    lines = dict.fromkeys(
+        str(origin.error(f"{'.'.join(map(str, place))}: {text}" if place else text))
+        for origin, place, text in sorted(found, key=lambda problem: problem[0].position)
+    )
     if len(lines) == 1:
         raise ConfigError(*lines)
     raise ConfigError("\n  ".join([f"{len(lines)} mistakes in the config:", *lines]))

@@ -32,6 +32,8 @@ class Split(Section):
 
     @classmethod
     def expand(cls, shorthand: Any) -> Any:
+        if isinstance(shorthand, int | float) and not shorthand:
+            raise ValueError("to do without this split, write null")
         return {"share" if isinstance(shorthand, int | float) else "path": shorthand}
 
     @classmethod
@@ -42,10 +44,7 @@ class Split(Section):
         elif keys & {"by", "latest"} and "share" not in keys:
             yield (), "`by` and `latest` go with a `share`"
         if len(keys & {"fold", "folds"}) == 1:
-            yield (
-                (),
-                "`fold` and `folds` go together. For a cross-validation, set `folds` at the top.",
-            )
+            yield (), "for a cross-validation, set `folds` at the top of the config"
         if keys >= {"by", "latest"}:
             yield (), "give `by` or `latest`, not both"
 

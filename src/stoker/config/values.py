@@ -35,6 +35,11 @@ def listed(value: Any) -> Any:
     return value if value is None or isinstance(value, list) else [value]
 
 
+def listed_or_none(value: Any) -> Any:
+    """As `listed`, for a key whose list may be empty: null clears it."""
+    return [] if value is None else listed(value)
+
+
 def is_saved(info: ValidationInfo) -> bool:
     """A run folder's own config may name files that are not on this machine."""
     return bool(info.context and info.context.get("saved"))
@@ -49,20 +54,24 @@ def folder_of(text: str) -> Path:
     return text.folder if isinstance(text, Text) else Path.cwd()
 
 
-def locate(text: str) -> Path:
+def locate(text: str, folder: Path | None = None) -> Path:
     """A path as an absolute one, starting from the file that names it."""
-    return Path(os.path.normpath(folder_of(text) / Path(text).expanduser()))
+    # Path.expanduser raises on a name such as ~old.csv, which is nobody's home.
+    expanded = os.path.expanduser(text)  # noqa: PTH111
+    return Path(os.path.normpath((folder or folder_of(text)) / expanded))
 
 
 def existing(text: str, info: ValidationInfo) -> Path:
     path = locate(text)
-    if is_saved(info) or path.exists():
-        return path
-    suffix = path.suffix or "*"
-    neighbours = [file.name for file in path.parent.glob(f"*{suffix}")]
-    raise ValueError(
-        f"{path} does not exist. {suggestion(path.name, neighbours) * bool(neighbours)}"
-    )
+    try:
+        if is_saved(info) or path.exists():
+            return path
+        beside = list(path.parent.iterdir()) if path.parent.is_dir() else []
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    neighbours = [file.name for file in beside if file.suffix == path.suffix]
+    hint = f" {suggestion(path.name, neighbours)}" if neighbours else ""
+    raise ValueError(f"{path} does not exist.{hint}")
 
 
 def _source(value: Any, info: ValidationInfo) -> Any:
@@ -79,8 +88,13 @@ def _name(value: Any) -> Any:
     return str(value) if isinstance(value, int | float | str) else value
 
 
+def _whole(value: Any) -> Any:
+    """`steps: 1e5` is a float to YAML and to Python."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 Auto = Literal["auto"]
-Count = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 CountOrAuto = Annotated[Count | Auto, expecting("a whole number above 0, or auto")]

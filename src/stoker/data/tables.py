@@ -26,6 +26,7 @@ _DELIMITERS = {".csv": ",", ".data": ",", ".test": ",", ".txt": ",", ".tsv": "\t
 # Blocks are long enough to hide Python's cost per column, and small beside a large table.
 _BLOCK_ROWS = 65_536
 _BLOCK_BYTES = 8 << 20
+_HELD_BYTES = 128 << 20
 
 
 class Table(ABC):
@@ -33,6 +34,7 @@ class Table(ABC):
 
     def __init__(self, title: str, names: Iterable[object]) -> None:
         self.title = title
+        self._held: list[list[pa.Array]] = []
         # Nameless columns are called what pandas calls them, so that a file and its frame agree.
         self.names = [str(name).strip() or f"Unnamed: {i}" for i, name in enumerate(names)]
         if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
@@ -71,7 +73,8 @@ class Table(ABC):
         """Successive blocks of those columns, each with the position of its first row."""
         places = [self.names.index(name) for name in self.require(names)]
         start = 0
-        for block in self._read(places):
+        held = ([block[place] for place in places] for block in self._held)
+        for block in held if self._held else self._read(places):
             if len(block[0]):
                 yield start, [self._plain(*pair) for pair in zip(names, block, strict=True)]
                 start += len(block[0])
@@ -89,6 +92,15 @@ class Table(ABC):
                 block = [column.take(rows[first:last] - start) for column in block]
             chunks.append(block)
         return {name: pa.chunked_array([c[i] for c in chunks]) for i, name in enumerate(names)}
+
+    def hold(self) -> None:
+        """Keeps the cells in memory for later reads, unless they are too many."""
+        blocks, size = [], 0
+        for block in self._read(list(range(len(self.names)))):
+            blocks.append(block)
+            if (size := size + sum(column.nbytes for column in block)) > _HELD_BYTES:
+                return
+        self._held = blocks
 
     @abstractmethod
     def _read(self, places: list[int]) -> Iterator[list[pa.Array]]: ...
@@ -231,6 +243,8 @@ def open_table(source: Any, header: Header = True) -> Table:
 
     `header` concerns text files: `False` names the columns "0", "1", …, and a list names them.
     """
+    if isinstance(source, Table):
+        return source
     if isinstance(source, str | os.PathLike):
         return _open_file(Path(source), header)
     if hasattr(source, "get_columns"):  # polars

@@ -1,6 +1,7 @@
 """Learning rates as a function of the number of real updates."""
 
 import inspect
+import logging
 import math
 import warnings
 from bisect import bisect_right
@@ -16,6 +17,8 @@ from stoker.errors import ConfigError
 
 Curve = Callable[[int], float]
 """The share of the configured rate that an update uses, given how many came before it."""
+
+log = logging.getLogger(__name__)
 
 
 class Schedule(Protocol):
@@ -138,9 +141,11 @@ def build_schedule(
         return CurveSchedule(phases, lambda updates: 1.0, None)
     if wraps_optimizer(spec):
         return _torch_schedule(spec, phases, timeline.total_steps)
+    warmup = timeline.steps(spec.warmup) if spec.warmup else 0
+    if warmup > timeline.total_steps:
+        log.warning("The warm-up of %s is longer than the whole run.", spec.warmup)
     if spec.type == "onecycle":
         return CurveSchedule(phases, _one_cycle(spec, timeline), None)
-    warmup = timeline.steps(spec.warmup) if spec.warmup else 0
     curve = _curve(spec, warmup, timeline)
     plateau = Plateau(spec.arguments, timeline) if spec.type == "plateau" else None
     return CurveSchedule(phases, lambda n: curve(n) * min((n + 1) / (warmup or 1), 1.0), plateau)

@@ -29,22 +29,28 @@ class _File(logging.FileHandler):
 @contextmanager
 def speaking(verbose: int) -> Iterator[None]:
     """0 shows warnings alone, 1 progress too, and 2 every line of the log."""
-    with _attached(_Screen(_LEVELS[min(max(verbose, 0), 2)])):
+    with _showing(_Screen(_LEVELS[min(max(verbose, 0), 2)])):
         yield
 
 
 @contextmanager
 def silent() -> Iterator[None]:
-    with _attached(_Screen(logging.CRITICAL)):
+    with _showing(_Screen(logging.CRITICAL)):
         yield
 
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
+    """Within `speaking` or `silent`. The runs of a stack each have a file open."""
     handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    with _attached(handler):
+    logger = logging.getLogger("stoker")
+    logger.addHandler(handler)
+    try:
         yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
 
 
 def shows_bar() -> bool:
@@ -53,15 +59,18 @@ def shows_bar() -> bool:
 
 
 @contextmanager
-def _attached(handler: logging.Handler) -> Iterator[None]:
+def _showing(screen: _Screen) -> Iterator[None]:
+    """In place of any screen that is attached already."""
     logger = logging.getLogger("stoker")
-    level, propagate, handlers = logger.level, logger.propagate, logger.handlers
-    logger.handlers = [each for each in handlers if type(each) is not type(handler)] + [handler]
+    level, propagate = logger.level, logger.propagate
+    outer = [each for each in logger.handlers if isinstance(each, _Screen)]
+    logger.handlers = [each for each in logger.handlers if each not in outer] + [screen]
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     try:
         yield
     finally:
-        logger.handlers, logger.propagate = handlers, propagate
+        logger.handlers = [each for each in logger.handlers if each is not screen] + outer
+        logger.propagate = propagate
         logger.setLevel(level)
-        handler.close()
+        screen.close()

@@ -1,6 +1,5 @@
 """Two ways to hold what a metric has seen on the device until the score is asked for."""
 
-from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -35,30 +34,41 @@ class Tally:
 
 
 class Rows:
-    """Tensors that are kept as they come and joined along their first axis on the host."""
+    """Tensors joined along their first axis, in one buffer that doubles as it fills.
+
+    A list would do, but each small tensor in it keeps the allocator from reusing the memory of
+    that batch's activations: hundreds of megabytes over a long evaluation.
+    """
 
     def __init__(self) -> None:
-        self._parts: list[Tensor] = []
+        self._buffer: Tensor | None = None
+        self._length = 0
 
     def __bool__(self) -> bool:
-        return bool(self._parts)
+        return self._buffer is not None
 
     def add(self, rows: Tensor) -> None:
-        # The caller may reuse its buffer, and a view would pin and pickle all that it looks into.
-        self._parts.append(rows.detach().clone())
-
-    def merge(self, other: Self) -> None:
-        self._parts.extend(other._parts)
-
-    def join(self) -> Tensor:
-        if len({part.shape[1:] for part in self._parts}) > 1:
+        buffer = rows.new_empty(rows.shape) if self._buffer is None else self._buffer
+        if buffer.shape[1:] != rows.shape[1:]:
             raise DataError(
                 "A metric cannot join batches that differ in shape beyond their first axis. "
                 "Pad them to one shape, or give sequences a last axis: (batch, length, 1)."
             )
-        # One transfer for each stretch of parts on a device, not one for each batch.
-        stretches = groupby(self._parts, key=lambda part: part.device)
-        return torch.cat([torch.cat(list(parts)).cpu() for _, parts in stretches])
+        start, stop = self._length, self._length + len(rows)
+        if stop > len(buffer) or buffer.dtype != rows.dtype:
+            dtype = torch.promote_types(buffer.dtype, rows.dtype)
+            held, buffer = buffer, buffer.new_empty((2 * stop, *rows.shape[1:]), dtype=dtype)
+            buffer[:start] = held[:start]
+        buffer[start:stop] = rows.detach()
+        self._buffer, self._length = buffer, stop
+
+    def merge(self, other: Self) -> None:
+        if other._buffer is not None:
+            self.add(other._buffer[: other._length])
+
+    def join(self) -> Tensor:
+        assert self._buffer is not None
+        return self._buffer[: self._length].to("cpu", copy=True)
 
     def fetch(self) -> Floats:
         return self.join().double().numpy()

@@ -77,6 +77,8 @@ class Elementwise(Criterion):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._sum = module.forward
+        weights = getattr(module, "pos_weight", None)
+        self._weights = len(weights) if weights is not None and weights.ndim == 1 else 1
         self.kind = "binary" if type(module) in (nn.BCELoss, nn.BCEWithLogitsLoss) else "regression"
 
     def forward(self, output: Any, target: Any) -> Loss:
@@ -91,6 +93,11 @@ class Elementwise(Criterion):
         fitted: Tensor = output if output.shape == target.shape else aligned(output, target)
         if fitted.shape != target.shape:
             raise _mismatch(output, target, "They must be equal, and are never broadcast.")
+        if self._weights > 1 and (target.ndim < 2 or target.shape[-1] != self._weights):
+            raise ConfigError(
+                f"loss.pos_weight has {self._weights} weights, one for each label, but the target "
+                f"has the shape {tuple(target.shape)}"
+            )
         return fitted
 
     def logits(self, output: Tensor) -> Tensor:
@@ -112,6 +119,11 @@ class Classes(Criterion):
 
     def forward(self, output: Any, target: Any) -> Loss:
         logits, labels = self.fit(output, target)
+        weight = self.function.weight  # type: ignore[attr-defined]
+        if weight is not None and len(weight) != logits.shape[1]:
+            raise ConfigError(
+                f"loss.weight has {len(weight)} weights, for {logits.shape[1]} classes"
+            )
         if labels.is_floating_point():  # a distribution over the classes
             return Loss(self._sum(logits, labels), labels.numel() // logits.shape[1], None, output)
         try:
@@ -119,7 +131,6 @@ class Classes(Criterion):
         except IndexError:
             wrong = (labels != self._ignored) & ((labels < 0) | (labels >= logits.shape[1]))
             raise _unknown_label(int(labels[wrong][0]), logits) from None
-        weight = self.function.weight  # type: ignore[attr-defined]
         if weight is None and self._ignores_none:
             return Loss(total, labels.numel(), None, output)
         counted = labels != self._ignored
@@ -178,8 +189,6 @@ def _built_in(spec: LossSpec, facts: Mapping[str, Any]) -> nn.Module:
         if not counts:
             raise ConfigError("loss.weight: the classes of this data cannot be counted. List them.")
         arguments["weight"] = [sum(counts) / (len(counts) * max(count, 1)) for count in counts]
-    elif counts and arguments.get("weight") and len(arguments["weight"]) < len(counts):
-        raise ConfigError(f"loss.weight needs a weight for each of the {len(counts)} classes")
     for key in ("weight", "pos_weight"):
         if arguments.get(key) is not None:
             arguments[key] = torch.tensor(arguments[key], dtype=torch.float32)

@@ -10,7 +10,7 @@ _NOT_TEXT = ("true", "false", "null")
 
 def scalar(text: str) -> str:
     """YAML for exactly this text."""
-    is_plain = re.fullmatch(r"[A-Za-z_][\w./-]*", text) and text.lower() not in _NOT_TEXT
+    is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text) and text.lower() not in _NOT_TEXT
     return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
 
 

@@ -35,7 +35,8 @@ class Supervised(Task):
         self._flat = flat
         """Whether the target has one axis, so that predictions should too."""
 
-    def loss(self, model: nn.Module, batch: Batch) -> Loss:
+    def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
+        """Several optimisers, such as Muon and AdamW, each get the same loss."""
         inputs, target = inputs_and_target(batch)
         return self.criterion.forward(call(model, inputs), target)
 

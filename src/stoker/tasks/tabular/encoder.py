@@ -146,7 +146,7 @@ class Encoder:
             }
             given = {} if truth is None else {self.targets[0]: labels[truth]}
         if encoded.ids is not None:
-            given = {str(self.id): encoded.ids.to_pandas(), **given}
+            given = {str(self.id): encoded.ids.to_pandas(integer_object_nulls=True), **given}
         given = {f"input_{name}" if name in predicted else name: v for name, v in given.items()}
         return pd.DataFrame(given | predicted)
 

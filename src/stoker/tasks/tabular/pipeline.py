@@ -45,6 +45,12 @@ class TabularPipeline(Pipeline):
         return Prepared(pipeline, splits, tables.notes, tables.roles)
 
     @classmethod
+    def preload(cls, data: TabularData) -> TabularData:
+        table = open_table(data.train, data.header)
+        table.hold()
+        return data.model_copy(update={"train": table})
+
+    @classmethod
     def column(cls, data: TabularData, name: str) -> Any:
         (cells,) = read_cells(open_table(data.train, data.header), [name], data.missing)
         return np.array(cells.levels().keys, dtype=object)

@@ -8,10 +8,11 @@ from pydantic import BeforeValidator, Field
 from stoker.config.schema import ExperimentConfig, ModelSpec
 from stoker.config.section import Problem, Section
 from stoker.config.splits import Split
-from stoker.config.values import Count, Name, Names, Source, expecting, listed
+from stoker.config.values import Count, Name, Names, Source, expecting, listed, listed_or_none
 from stoker.tasks.tabular.recipe import DEFAULTS
 
 Activation = Literal["relu", "gelu", "silu", "tanh", "elu", "selu", "mish", "leaky_relu"]
+AnyNames = Annotated[list[Name], BeforeValidator(listed_or_none)]
 
 
 class TabularData(Section):
@@ -25,13 +26,13 @@ class TabularData(Section):
     kind: Literal["auto", "regression", "binary", "multiclass"] = "auto"
     features: Names | None = None
     """The only columns to learn from; by default all that are of use."""
-    drop: Names = Field([])
+    drop: AnyNames = Field([])
     id: Name | None = None
     """A column that is copied to the predictions, and not learned from."""
     types: dict[str, Literal["number", "category", "date", "formula"]] = Field({})
     header: Annotated[bool | list[Name], expecting("true, false or a list of names")] = True
     """false numbers the columns from 0. A list names them, for a file without a header."""
-    missing: Names = Field([])
+    missing: AnyNames = Field([])
     """Further texts that mean a gap."""
     labels: dict[str, Name] = Field({})
     """A renaming of class labels."""
@@ -70,3 +71,14 @@ class TabularConfig(ExperimentConfig):
 
     data: TabularData
     model: TabularModel
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        yield from super().conflicts(given)
+        for key in ("input_dtype", "target_dtype"):
+            if given.get(key) is not None:
+                yield (key,), "a table is scaled to floats of the model's dtype. Remove this."
+        model = given.get("model")
+        for key in ("batch_size", "micro_batch"):
+            if isinstance(model, dict) and model.get("batch_norm") is True and given.get(key) == 1:
+                yield (key,), "`model.batch_norm` needs at least 2 rows in a forward pass"
