@@ -1,9 +1,12 @@
-"""What a batch is: tensors, or anything else, in nested tuples, lists and dicts."""
+"""What a batch is: tensors, or anything else, in nested tuples, lists, dicts and dataclasses."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import is_dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from stoker.errors import DataError
 
@@ -11,12 +14,24 @@ Batch = Any
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Batch) -> Batch:
+    """An object that moves itself with `to`, such as a packed sequence or a graph, is a leaf."""
+    if type(batch) is Tensor or isinstance(batch, PackedSequence):
+        return function(batch)
     if isinstance(batch, tuple | list):
         items = [map_leaves(function, item) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if isinstance(batch, Mapping):
         return {key: map_leaves(function, item) for key, item in batch.items()}
+    if _is_record(batch):
+        mapped = copy.copy(batch)
+        for name in batch.__dataclass_fields__:
+            object.__setattr__(mapped, name, map_leaves(function, getattr(batch, name)))
+        return mapped
     return function(batch)
+
+
+def _is_record(batch: Batch) -> bool:
+    return is_dataclass(batch) and not isinstance(batch, type) and not hasattr(batch, "to")
 
 
 def tensors_of(batch: Batch) -> list[Tensor]:
@@ -46,7 +61,7 @@ def has_target(batch: Batch) -> bool:
 
 def call(model: Callable[..., Any], inputs: Batch) -> Any:
     """A tuple holds positional inputs, and a dict keywords."""
-    if isinstance(inputs, tuple | list):
+    if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
         return model(*inputs)
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
 
@@ -54,25 +69,37 @@ def call(model: Callable[..., Any], inputs: Batch) -> Any:
 def length_of(batch: Batch) -> int:
     """The number of samples in a ready-made batch. Below its top level, a list is ragged data."""
     fields = list(batch.values()) if isinstance(batch, Mapping) else batch
-    first = fields[0] if isinstance(fields, tuple | list) else fields
-    return length_of(first) if isinstance(first, Mapping) else len(first)
+    fields = fields if isinstance(fields, tuple | list) else [fields]
+    for field in fields:
+        if isinstance(field, Tensor) and field.ndim:
+            return len(field)
+    for field in fields:
+        if isinstance(field, Mapping):
+            return length_of(field)
+        if isinstance(field, Sized) and not isinstance(field, Tensor | str):
+            return len(field)
+    raise DataError("cannot tell how many samples a batch holds: it has no tensor and no list")
 
 
 def cut(batch: Batch, part: slice, length: int) -> Batch:
-    """Some of the samples of a ready-made batch."""
+    """Some of the samples of a ready-made batch. What is the same for all of them stays."""
 
     def cut_field(field: Any) -> Any:
         if isinstance(field, Mapping):
             return {key: cut_field(item) for key, item in field.items()}
-        if not isinstance(field, Tensor | list | tuple) or getattr(field, "ndim", 1) == 0:
+        if field is None or isinstance(field, str | float | int) or getattr(field, "ndim", 1) == 0:
             return field
-        if len(field) != length:
+        if type(field) in (tuple, list) and len(field) != length and tensors_of(field):
+            return type(field)(map(cut_field, field))
+        if not (hasattr(field, "__getitem__") and isinstance(field, Sized)) or len(field) != length:
             raise DataError(
-                f"cannot share out a batch whose fields hold {length} and {len(field)} samples. "
+                f"cannot share out a batch of {length} samples, as one field, a "
+                f"{type(field).__name__}, does not hold that many along its first axis. "
                 "Let the stream yield samples, and set `collate`."
             )
-        return field[part]
+        return field[part]  # type: ignore[index]
 
     if isinstance(batch, tuple | list):
-        return tuple(cut_field(field) for field in batch)
+        items = [cut_field(field) for field in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else tuple(items)
     return cut_field(batch)

@@ -1,34 +1,23 @@
 """Reads a map-style Dataset, here or in workers, with the same result either way."""
 
-import signal
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from stoker.data.batches import Batch
+from stoker.data.collation import Collate, stack_samples
 from stoker.data.order import Share, Update
 from stoker.data.placement import Placement
-from stoker.errors import DataError
+from stoker.data.workers import WorkerStart, for_the_pipe, stop_workers
 from stoker.state.randomness import HOST_GENERATORS, seed_host
 from stoker.state.randomness import Generator as HostGenerator
 from stoker.state.seeds import derive_seed
 
-Collate = Callable[[list[Any]], Batch]
 Ticket = tuple[Update, list[slice]]
-
-
-def stack_samples(samples: list[Any]) -> Batch:
-    try:
-        return default_collate(samples)
-    except (RuntimeError, TypeError) as error:
-        raise DataError(
-            f"cannot stack the samples into a batch: {error}. If they differ in size, or are not "
-            "arrays, set `collate` to a function that turns a list of samples into a batch."
-        ) from error
 
 
 @dataclass(frozen=True)
@@ -39,6 +28,8 @@ class Loading:
     workers: int = 0
     start_worker: Callable[[int], None] | None = None
     context: Any = None
+    prefetch: int | None = None
+    """Updates that each worker reads ahead."""
 
 
 class Fetcher:
@@ -60,22 +51,27 @@ class Fetcher:
         update, parts = ticket
         pieces = []
         for part in parts:
-            indices = update.indices[part]
-            indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
-            samples = self._read(indices, update.epoch)
-            seed_host(derive_seed(self._seed, "collate", update.step, part.start))
+            samples = self._read(update, part)
+            if self._collate is not stack_samples:
+                seed_host(derive_seed(self._seed, "collate", update.step, part.start))
             pieces.append(self._collate(samples))
         return pieces
 
-    def _read(self, indices: list[Any], epoch: int) -> list[Any]:
+    def _read(self, update: Update, part: slice) -> list[Any]:
+        dataset, indices = self._dataset, update.indices[part]
+        indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
         while True:
             seed_host(0)
             if used := [HOST_GENERATORS[number] for number in self._used]:
-                samples = [self._read_seeded(index, epoch, used) for index in indices]
-            elif read_many := getattr(self._dataset, "__getitems__", None):
+                repeats = update.repeats[part] if update.repeats else [0] * len(indices)
+                samples = [
+                    self._read_seeded(used, update.epoch, index, repeat)
+                    for index, repeat in zip(indices, repeats, strict=True)
+                ]
+            elif read_many := getattr(dataset, "__getitems__", None):
                 samples = read_many(indices)
             else:
-                samples = [self._dataset[index] for index in indices]
+                samples = [dataset[index] for index in indices]
             moved = {
                 number
                 for number, generator in enumerate(HOST_GENERATORS)
@@ -85,9 +81,9 @@ class Fetcher:
                 return samples
             self._used |= moved
 
-    def _read_seeded(self, index: Any, epoch: int, generators: list[HostGenerator]) -> Any:
-        seed = derive_seed(self._seed, "sample", epoch, index)
-        for generator in generators:
+    def _read_seeded(self, used: list[HostGenerator], epoch: int, index: Any, repeat: int) -> Any:
+        seed = derive_seed(self._seed, "sample", epoch, index, repeat)
+        for generator in used:
             generator.seed(seed)
         return self._dataset[index]
 
@@ -103,8 +99,9 @@ class DatasetReader:
                 self._fetcher,  # type: ignore[arg-type]
                 sampler=self._tickets,
                 batch_size=None,
-                collate_fn=_unchanged,
+                collate_fn=for_the_pipe,
                 num_workers=loading.workers,
+                prefetch_factor=loading.prefetch,
                 persistent_workers=True,
                 pin_memory=placement.device.type == "cuda",
                 worker_init_fn=WorkerStart(loading.start_worker),
@@ -131,27 +128,6 @@ class DatasetReader:
             torch.set_num_threads(threads)
 
 
-@dataclass(frozen=True)
-class WorkerStart:
-    """A terminal or a scheduler signals the workers too, but the step in hand still needs them."""
-
-    then: Callable[[int], None] | None
-
-    def __call__(self, worker: int) -> None:
-        for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
-            if hasattr(signal, name):
-                signal.signal(getattr(signal, name), signal.SIG_IGN)
-        if self.then:
-            self.then(worker)
-
-
-def stop_workers(iterator: Any) -> None:
-    if workers := getattr(iterator, "_workers", None):
-        iterator._shutdown_workers()
-        for worker in workers:
-            worker.kill()  # one that is stuck would ignore anything milder
-
-
 class _Tickets:
     """A sampler whose content is set before each pass, so that the workers can stay."""
 
@@ -159,7 +135,3 @@ class _Tickets:
 
     def __iter__(self) -> Iterator[Ticket]:
         return iter(self.pending)
-
-
-def _unchanged(pieces: list[Batch]) -> list[Batch]:
-    return pieces

@@ -1,5 +1,6 @@
 """Which samples make up each update, as a function of the step, and who works on which."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,6 +19,8 @@ class Update(NamedTuple):
     step: int
     epoch: int
     indices: Indices
+    repeats: Sequence[int] = ()
+    """How often each has come before in this epoch, where a sampler may draw one again."""
 
 
 class Order(Protocol):
@@ -72,12 +75,21 @@ class SamplerOrder:
     seed: int
 
     def updates(self, start: int, stop: int) -> Iterator[Update]:
-        batches: list[Sequence[Any]] = []
+        updates: list[Update] = []
         for step in range(start, stop):
             epoch, position = divmod(step, self.steps_per_epoch)
-            if not batches or position == 0:
-                batches = self._draw(epoch)
-            yield Update(step, epoch, batches[position])
+            if not updates or position == 0:
+                updates = list(self._epoch(epoch))
+            yield updates[position]
+
+    def _epoch(self, epoch: int) -> Iterator[Update]:
+        seen: Counter[Any] = Counter()
+        for step, indices in enumerate(self._draw(epoch), epoch * self.steps_per_epoch):
+            repeats = []
+            for index in map(str, indices):
+                repeats.append(seen[index])
+                seen[index] += 1
+            yield Update(step, epoch, indices, repeats)
 
     def _draw(self, epoch: int) -> list[Sequence[Any]]:
         seed = derive_seed(self.seed, "order", epoch)
@@ -87,7 +99,7 @@ class SamplerOrder:
                 sampler.generator.manual_seed(seed)  # type: ignore[union-attr]
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)  # type: ignore[union-attr]
-        batches: list[Sequence[Any]] = [list(batch) for batch in self.batches]
+        batches: list[Sequence[Any]] = [list(map(_plain, batch)) for batch in self.batches]
         if len(batches) != self.steps_per_epoch:
             raise DataError(
                 f"the loader's sampler gave {len(batches)} batches in epoch {epoch + 1}, but its "
@@ -103,14 +115,29 @@ class Share:
     rank: int = 0
     ranks: int = 1
     micro_batch: int | None = None
+    least: int = 1
+    """A process gets this many samples or none."""
+    every_rank: bool = False
 
     def pieces(self, count: int) -> list[slice]:
         """Pieces differ by one sample at most. There are none if the samples do not go round."""
         if self.ranks == 1 and self.micro_batch is None:
             return [slice(0, count)]
-        each = -(-count // (self.ranks * self.micro_batch)) if self.micro_batch else 1
-        size, larger = divmod(count, self.ranks * each)
-        starts = [
-            n * size + min(n, larger) for n in range(self.rank * each, (self.rank + 1) * each + 1)
-        ]
+        if self.every_rank and count < self.ranks:
+            raise DataError(
+                f"sync_bn needs a sample for each of the {self.ranks} devices, but a batch has "
+                f"only {count}. Use larger batches, or drop the last one."
+            )
+        busy = self.ranks if self.every_rank else min(self.ranks, max(count // self.least, 1))
+        if self.rank >= busy:
+            return []
+        each = -(-count // (busy * self.micro_batch)) if self.micro_batch else 1
+        size, larger = divmod(count, busy * each)
+        numbers = range(self.rank * each, (self.rank + 1) * each + 1)
+        starts = [number * size + min(number, larger) for number in numbers]
         return [slice(start, stop) for start, stop in pairwise(starts) if stop > start]
+
+
+def _plain(index: Any) -> Any:
+    """A sampler over an array or a tensor yields its scalars."""
+    return index.item() if getattr(index, "ndim", None) == 0 else index

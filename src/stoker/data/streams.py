@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from stoker.data.batches import Batch, cut, length_of, map_leaves
-from stoker.data.datasets import Collate, stop_workers
+from stoker.data.collation import Collate
 from stoker.data.order import Share
 from stoker.data.placement import Placement
+from stoker.data.workers import stop_workers
 from stoker.errors import DataError
 from stoker.state.randomness import seed_host
 from stoker.state.seeds import derive_seed
@@ -63,7 +64,7 @@ class StreamBatches:
             taken = list(islice(items, self._batch_size or 1))
             if len(taken) < (self._batch_size or 1):
                 raise DataError(f"the stream ran dry after {step} of {stop} steps. Lower `steps`.")
-            yield self._pieces(taken, self._share)
+            yield self._pieces(taken, self._share, step)
 
     def once(self) -> Iterator[tuple[int, Batch]]:
         """One pass for evaluation: this process's batches, with their numbers."""
@@ -74,7 +75,7 @@ class StreamBatches:
             if not (taken := list(islice(self._items, self._batch_size or 1))):
                 return
             if number % self._share.ranks == self._share.rank:
-                yield number, self._pieces(taken, Share())[0]
+                yield number, self._pieces(taken, Share(), number)[0]
 
     def close(self) -> None:
         stop_workers(self._items)
@@ -88,12 +89,15 @@ class StreamBatches:
                 empty_passes = 0
                 yield item
 
-    def _pieces(self, taken: list[Any], share: Share) -> list[Batch]:
+    def _pieces(self, taken: list[Any], share: Share, step: int) -> list[Batch]:
         if self._batch_size:
-            pieces = [self._collate(taken[part]) for part in share.pieces(len(taken))]
+            pieces = []
+            for part in share.pieces(len(taken)):
+                seed_host(derive_seed(self._seed, "collate", step, part.start))
+                pieces.append(self._collate(taken[part]))
         else:
             pieces = [map_leaves(_as_tensor, taken[0])]
-            if share != Share():
+            if share.ranks > 1 or share.micro_batch:
                 length = length_of(pieces[0])
                 pieces = [cut(pieces[0], part, length) for part in share.pieces(length)]
         return [self._placement(piece) for piece in pieces]
@@ -101,4 +105,4 @@ class StreamBatches:
 
 def _as_tensor(leaf: Any) -> Any:
     is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
-    return torch.tensor(leaf) if is_numeric else leaf
+    return torch.from_numpy(leaf.copy()) if is_numeric else leaf

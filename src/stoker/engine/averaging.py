@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from stoker.state.weights import Weights
 
 _WARM_UP = 10  # the decay after n updates is at most (1 + n) / (_WARM_UP + n)
+_STATISTICS = ("running_mean", "running_var")
+_NARROW = (torch.float16, torch.bfloat16)
 
 
 class MovingAverage:
@@ -17,37 +19,46 @@ class MovingAverage:
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._decay = decay
         plain = Weights(model).plain
-        live: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        statistics = ("running_mean", "running_var")
-        live |= {name: value for name, value in model.named_buffers() if name.endswith(statistics)}
-        self._names = [plain(name) for name in live]
-        self._live = list(live.values())
-        self._average = [tensor.detach().clone() for tensor in self._live]
+        parameters = model.named_parameters(remove_duplicate=False)
+        named: dict[str, Tensor] = {name: p for name, p in parameters if p.requires_grad}
+        buffers = model.named_buffers(remove_duplicate=False)
+        named |= {name: value for name, value in buffers if name.endswith(_STATISTICS)}
+        self._live = list(dict.fromkeys(named.values()))
+        # In 16 bits, a thousandth of a difference would be rounded away.
+        self._average = [_widened(tensor).clone() for tensor in self._live]
+        self._is_narrow = any(tensor.dtype in _NARROW for tensor in self._live)
+        places = {tensor: place for place, tensor in enumerate(self._live)}
+        self._places = {plain(name): places[tensor] for name, tensor in named.items()}
 
     def update(self, updates: int) -> None:
         decay = min(self._decay, (1 + updates) / (_WARM_UP + updates))
         with torch.no_grad():
-            torch._foreach_lerp_(self._average, self._live, 1 - decay)
+            live = [_widened(tensor) for tensor in self._live] if self._is_narrow else self._live
+            torch._foreach_lerp_(self._average, live, 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """The model holds the average for a while."""
-        self._swap()
+        held = [tensor.detach().clone() for tensor in self._live]
+        self._put(self._average)
         try:
             yield
         finally:
-            self._swap()
+            self._put(held)
 
-    def _swap(self) -> None:
+    def _put(self, values: list[Tensor]) -> None:
         with torch.no_grad():
-            for live, average in zip(self._live, self._average, strict=True):
-                held = live.clone()
-                live.copy_(average)
-                average.copy_(held)
+            for live, value in zip(self._live, values, strict=True):
+                live.copy_(value)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return dict(zip(self._names, self._average, strict=True))
+        """Tied weights under each of their names, as in the model's own."""
+        return {name: self._average[place] for name, place in self._places.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        for name, average, live in zip(self._names, self._average, self._live, strict=True):
-            average.copy_(state.get(name, live.detach()))
+        for name, place in self._places.items():
+            self._average[place].copy_(state.get(name, self._live[place].detach()))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().float() if tensor.dtype in _NARROW else tensor.detach()

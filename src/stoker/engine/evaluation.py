@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stoker.data.batches import Batch, map_leaves
+from stoker.data.batches import Batch, length_of, map_leaves
 from stoker.data.sources import Pass
 from stoker.engine.precision import Precision
 from stoker.engine.tally import LossTally
@@ -67,7 +68,8 @@ class Evaluator:
         with self._evaluating():
             for _, batch in self._batches(source):
                 with self.precision.autocast():
-                    results.append(map_leaves(_to_host, function(self.model, batch)))
+                    results.append(_per_sample(function(self.model, batch), batch))
+                _gather_up(results)
         if not results:
             raise DataError("there is nothing to predict: the data is empty")
         return map_leaves(
@@ -90,16 +92,31 @@ class Evaluator:
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         modes = [(module, module.training) for module in self.model.modules()]
+        # Some modules, such as quantisers, keep statistics in eval mode too.
+        buffers = [(buffer, buffer.clone()) for buffer in _learned_buffers(self.model)]
         self.model.eval()
         try:
             with torch.no_grad():
                 yield
         finally:
+            with torch.no_grad():
+                for buffer, before in buffers:
+                    if buffer.shape == before.shape:
+                        buffer.copy_(before)
             if modes[0][1]:
                 self.model.train()  # a module may override this to do more than set its flag
             for module, training in modes:
                 if module.training != training:
                     module.training = training
+
+
+def _learned_buffers(model: nn.Module) -> Iterator[Tensor]:
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            is_whole = buffer.layout is torch.strided and not nn.parameter.is_lazy(buffer)
+            is_saved = name not in module._non_persistent_buffers_set
+            if is_saved and is_whole and 0 not in buffer.stride():
+                yield buffer
 
 
 def _widened(leaf: Any) -> Any:
@@ -111,15 +128,44 @@ def _to_host(leaf: Any) -> Any:
     return _widened(leaf).detach().cpu() if isinstance(leaf, Tensor) else leaf
 
 
+def _per_sample(result: Any, batch: Batch) -> Any:
+    """On the host. A list that is not one item a sample, as of several heads, becomes a tuple."""
+    if isinstance(result, Mapping):
+        return {key: _per_sample(part, batch) for key, part in result.items()}
+    is_heads = type(result) is list and all(isinstance(part, Tensor) for part in result)
+    if isinstance(result, tuple) or (is_heads and result and _are_heads(result, batch)):
+        return tuple(_per_sample(part, batch) for part in result)
+    return map_leaves(_to_host, result)
+
+
+def _are_heads(parts: list[Tensor], batch: Batch) -> bool:
+    sizes = {part.shape[:1] for part in parts}
+    return len(sizes) == 1 and sizes == {(length_of(batch),)} != {(len(parts),)}
+
+
+def _gather_up(results: list[Any]) -> None:
+    """Keeps the parts few: each would stop the allocator from reusing a batch's activations."""
+    while len(results) > 1:
+        older, newer = results[-2:]
+        are_rows = all(isinstance(part, Tensor) and part.ndim for part in (older, newer))
+        if not (are_rows and older.shape[1:] == newer.shape[1:] and len(older) <= len(newer)):
+            return
+        results[-2:] = [torch.cat([older, newer])]
+
+
 def _join(results: list[Any]) -> Any:
     """Tensors are concatenated, and so are lists, which hold one item for each sample."""
     first = results[0]
     if isinstance(first, Mapping):
         return {key: _join([result[key] for result in results]) for key in first}
-    if isinstance(first, tuple):
+    if any(isinstance(result, tuple) for result in results):
         return tuple(_join(list(parts)) for parts in zip(*results, strict=True))
     if first is None:
         return None
+    if isinstance(first, np.ndarray) and len({result.shape[1:] for result in results}) == 1:
+        return np.concatenate(results)
+    if not isinstance(first, Tensor | np.ndarray | list):
+        return results  # one for each batch, such as a model's cache
     if isinstance(first, Tensor):
         # A model that ends in squeeze() takes the first axis from a last batch of one.
         ndim = max(1, *(result.ndim for result in results))

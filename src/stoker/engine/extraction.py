@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from stoker.config.problems import unknown
 from stoker.data.batches import Batch, call, map_leaves
@@ -24,27 +25,43 @@ def extractor(model: nn.Module, task: Task, layer: str | None) -> Callable[[nn.M
     layers = {plain(f"{name}.")[:-1]: module for name, module in model.named_modules()}
     if layer is not None and layer not in layers:
         raise ConfigError(unknown("layer", layer, filter(None, layers)))
-    has_weights = [module for module in layers.values() if list(module.parameters(recurse=False))]
-    watched = has_weights if layer is None else [layers[layer]]
+    if layer is None:
+        watched = [module for module in layers.values() if _has_weights(module)]
+    else:
+        watched = [layers[layer]]
 
     def extract(model: nn.Module, batch: Batch) -> Any:
         seen: list[Any] = []
 
-        def keep(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-            # A copy, since the next layer may work in place.
-            seen[:] = [map_leaves(_copy, inputs[0] if layer is None and inputs else output)]
+        def keep(value: Any) -> None:
+            seen[:] = [map_leaves(_copy, value)]  # a copy, as the next layer may work in place
 
-        hooks = [module.register_forward_hook(keep) for module in watched]
+        def before(_: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            if given := [*inputs, *keywords.values()]:
+                keep(given[0])
+
+        hooks = [
+            # Before the call, since a model with weights of its own returns after its layers do.
+            module.register_forward_pre_hook(before, with_kwargs=True)
+            if layer is None
+            else module.register_forward_hook(lambda _, inputs, output: keep(output))
+            for module in watched
+        ]
         try:
             task.predict(model, batch)
         finally:
             for hook in hooks:
                 hook.remove()
         if not seen:
-            raise ConfigError(f"the layer {layer!r} is never called when the model predicts")
+            what = "no layer with weights is" if layer is None else f"the layer {layer!r} is not"
+            raise ConfigError(f"{what} called when the model predicts")
         return seen[0]
 
     return extract
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return bool(list(module.parameters(recurse=False))) or is_parametrized(module)
 
 
 def _copy(leaf: Any) -> Any:

@@ -37,6 +37,9 @@ class Freezer:
         self._model.train()
         for module in self._resting:
             module.eval()
+        for module in self._resting:
+            if isinstance(module, nn.RNNBase) and not module.dropout:
+                module.train()  # which changes nothing, but lets cuDNN pass gradients through
 
     def release(self) -> None:
         for parameter in self._frozen:

@@ -1,6 +1,7 @@
 """The processes that train one model. Alone, every operation here is a no-op."""
 
-from collections.abc import Callable, Sequence
+import io
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,7 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stoker.errors import TrainingError
+
 T = TypeVar("T")
+
+_BUCKET_BYTES = 64 * 2**20
+
+
+class LostProcess(TrainingError):
+    """An exchange broke off, because another process failed or was killed."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,8 @@ class World:
     local_size: int = 1
     host_group: Any = None
     """A gloo group, so that agreeing on something never waits for a GPU."""
+    cause: Callable[[], Exception | None] = lambda: None
+    """What happened to the process with which an exchange broke off."""
 
     @property
     def leads(self) -> bool:
@@ -30,9 +41,9 @@ class World:
         if self.size == 1:
             return produce()
         result = produce() if self.leads else None
-        message = [cloudpickle.dumps(result)]
-        dist.broadcast_object_list(message, src=0, group=self.host_group)
-        shared: T = result if self.leads else cloudpickle.loads(message[0])  # type: ignore[assignment]
+        message = [_packed(result)]
+        self._exchange(dist.broadcast_object_list, message, src=0, group=self.host_group)
+        shared: T = result if self.leads else _unpacked(message[0])  # type: ignore[assignment]
         return shared
 
     def gather(self, value: T) -> list[T]:
@@ -40,14 +51,14 @@ class World:
         if self.size == 1:
             return [value]
         messages: list[Any] = [None] * self.size
-        dist.all_gather_object(messages, cloudpickle.dumps(value), group=self.host_group)
-        return [value if n == self.rank else cloudpickle.loads(m) for n, m in enumerate(messages)]
+        self._exchange(dist.all_gather_object, messages, _packed(value), group=self.host_group)
+        return [value if n == self.rank else _unpacked(m) for n, m in enumerate(messages)]
 
     def greatest(self, *values: int) -> Sequence[int]:
         if self.size == 1:
             return values
         shared = torch.tensor(values, dtype=torch.int64)
-        dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group)
+        self._exchange(dist.all_reduce, shared, dist.ReduceOp.MAX, group=self.host_group)
         return shared.tolist()
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
@@ -55,17 +66,55 @@ class World:
         self._in_buckets(tensors, dist.all_reduce)
 
     def follow_leader(self, tensors: Sequence[Tensor]) -> None:
-        """Replaces each tensor with the first process's."""
-        self._in_buckets(tensors, lambda bucket: dist.broadcast(bucket, src=0))
+        """Replaces each tensor with the first process's. Sparse ones are taken as constant."""
+        dense = [tensor for tensor in tensors if tensor.layout is torch.strided]
+        self._in_buckets(dense, dist.broadcast, src=0)
 
-    def _in_buckets(self, tensors: Sequence[Tensor], exchange: Callable[[Tensor], Any]) -> None:
+    def _in_buckets(self, tensors: Sequence[Tensor], operation: Any, **how: Any) -> None:
         if self.size == 1:
             return
         with torch.no_grad():
-            for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-                alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-                bucket = torch.cat([tensor.reshape(-1) for tensor in alike])
-                exchange(bucket)
-                parts = bucket.split([tensor.numel() for tensor in alike])
-                for tensor, part in zip(alike, parts, strict=True):
-                    tensor.copy_(part.view_as(tensor))
+            for members in _buckets(tensors):
+                bucket = torch.cat([tensor.reshape(-1) for tensor in members])
+                self._exchange(operation, bucket, **how)
+                if operation is dist.broadcast and self.leads:
+                    continue
+                parts = bucket.split([tensor.numel() for tensor in members])
+                for tensor, part in zip(members, parts, strict=True):
+                    # An expanded tensor, as position ids often are, has one place for many values.
+                    own = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+                    tensor[own].copy_(part.view_as(tensor)[own])
+
+    def _exchange(self, operation: Any, *arguments: Any, **how: Any) -> None:
+        try:
+            operation(*arguments, **how)
+        except RuntimeError as error:
+            raise self.cause() or LostProcess(f"another process is gone: {error}") from None
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Few exchanges, with little memory beside the tensors themselves."""
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        members: list[Tensor] = []
+        size = 0
+        for tensor in (tensor for tensor in tensors if tensor.dtype == dtype):
+            if members and size + tensor.nbytes > _BUCKET_BYTES:
+                yield members
+                members, size = [], 0
+            members.append(tensor)
+            size += tensor.nbytes
+        yield members
+
+
+def _packed(value: Any) -> bytes:
+    torch.save(value, buffer := io.BytesIO(), pickle_module=cloudpickle)
+    return buffer.getvalue()
+
+
+def _unpacked(message: bytes) -> Any:
+    """What was on the sender's GPU arrives on this process's own."""
+
+    def here(storage: Any, location: str) -> Any:
+        return storage.cuda() if location.startswith("cuda") else storage
+
+    return torch.load(io.BytesIO(message), map_location=here, weights_only=False)

@@ -1,54 +1,55 @@
 """The program of each further process that `devices` starts."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
 import time
-import traceback
+from contextlib import suppress
 from pathlib import Path
 
-import cloudpickle
+from stoker.errors import Interrupted, Terminated
 
-from stoker.errors import Interrupted, StokerError, Terminated, TrainingError
+# For the first process to see which one failed, or for this one to see that the first did.
+_LINGER_SECONDS = 0.5
 
 
-def follow(meeting: Path, size: int, rank: int) -> None:
-    sys.path[:], message = cloudpickle.loads((meeting / "job").read_bytes())
+def follow(meeting: Path, rank: int, size: int) -> None:
+    import torch
+
+    from stoker.engine.world import LostProcess
     from stoker.experiment.books import Books
-    from stoker.experiment.launch import join
+    from stoker.experiment.launch import join, meeting_store, reporting_failure
     from stoker.experiment.session import Shelf, run_session
 
-    job = cloudpickle.loads(message)
-    del message
-    (meeting / f"ready-{rank}").touch()
-    run_session(job, Books(), join(job, meeting, rank, size), Shelf())
+    store = meeting_store(meeting)
+    try:
+        with suppress(Interrupted, Terminated), reporting_failure(store, rank):
+            job = torch.load(meeting / "job", map_location="cpu", weights_only=False, mmap=True)
+            store.add("ready", 1)
+            run_session(job, Books(), join(job, store, rank, size, lambda: None), Shelf())
+    except Exception as error:
+        if isinstance(error, LostProcess):
+            time.sleep(_LINGER_SECONDS)
+        sys.stdout.flush()
+        os._exit(1)  # at once: closing the connections is what tells the others
 
 
-def _end_with_leader() -> None:
+def _end_with_leader(meeting: Path) -> None:
     os.read(sys.stdin.fileno(), 1)  # returns when the first process is gone, however it went
+    shutil.rmtree(meeting, ignore_errors=True)  # it may hold a copy of the data
     os._exit(1)
 
 
-def main(folder: str, size: str, rank: str) -> None:
-    threading.Thread(target=_end_with_leader, daemon=True).start()
-    for name in (
-        "SIGTERM",
-        "SIGUSR1",
-    ):  # between the loop's own handlers, the first process decides
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
-    try:
-        follow(Path(folder), int(size), int(rank))
-    except (Interrupted, Terminated):
-        pass
-    except BaseException as error:
-        failure = TrainingError(f"process {rank} failed:\n{traceback.format_exc().strip()}")
-        draft = Path(folder, f".error-{rank}")
-        draft.write_bytes(cloudpickle.dumps(error if isinstance(error, StokerError) else failure))
-        draft.rename(Path(folder, f"error-{rank}"))
-        os._exit(1)  # at once: closing the connections is what tells the others
+def main(folder: str, rank: str, size: str) -> None:
+    watch = threading.Thread(target=_end_with_leader, args=(Path(folder),), daemon=True)
+    watch.start()
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)  # outside the loop, the first process decides
+    follow(Path(folder), int(rank), int(size))
     sys.stdout.flush()
-    time.sleep(3600)  # the first process may still be saving, and ends this one when it is done
+    watch.join()  # the first process may still be saving, and ends this one when it is done
 
 
 if __name__ == "__main__":

@@ -99,22 +99,16 @@ def deterministic_kernels(setting: bool | str, inexact: Callable[[str], None]) -
         inexact("deterministic is false")
         yield
         return
-    enabled, warn_only = (
-        torch._C._get_deterministic_algorithms(),
-        torch._C._get_deterministic_algorithms_warn_only(),
-    )
-    fills, benchmark = (
-        torch._C._get_deterministic_fill_uninitialized_memory(),
-        torch.backends.cudnn.benchmark,
-    )
-    workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG")
+    enabled = torch._C._get_deterministic_algorithms()
+    warn_only = torch._C._get_deterministic_algorithms_warn_only()
+    fills = torch._C._get_deterministic_fill_uninitialized_memory()
+    benchmark = torch.backends.cudnn.benchmark
     # torch.use_deterministic_algorithms would spend a second importing the compiler.
     torch._C._set_deterministic_algorithms(True, warn_only=setting == "auto")
     torch._C._set_deterministic_fill_uninitialized_memory(False)
     torch.backends.cudnn.benchmark = False
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = workspace or ":4096:8"
     try:
-        with _hearing_of_kernels(inexact):
+        with environment(CUBLAS_WORKSPACE_CONFIG=":4096:8"), _hearing_of_kernels(inexact):
             yield
     except RuntimeError as error:
         if isinstance(error, TrainingError) or not _is_about_determinism(error):
@@ -124,8 +118,18 @@ def deterministic_kernels(setting: bool | str, inexact: Callable[[str], None]) -
         torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
         torch._C._set_deterministic_fill_uninitialized_memory(fills)
         torch.backends.cudnn.benchmark = benchmark
-        if workspace is None:
-            del os.environ["CUBLAS_WORKSPACE_CONFIG"]
+
+
+@contextmanager
+def environment(**defaults: str) -> Iterator[None]:
+    """Sets for a while those of the variables that the user has not."""
+    added = defaults.keys() - os.environ.keys()
+    os.environ.update({name: defaults[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 @contextmanager

@@ -2,13 +2,16 @@
 
 import atexit
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +20,15 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from stoker.engine.world import World
+from stoker.engine.world import LostProcess, World
 from stoker.errors import ConfigError, StokerError, TrainingError
-from stoker.experiment.hardware import choose_device
+from stoker.experiment.hardware import choose_device, environment
 from stoker.experiment.plan import Job
 
-_GRACE_SECONDS = 5.0
+_FAILURE = "stoker/failure"
+_GRACE_SECONDS = 2.0  # between a connection breaking and its process being seen to have ended
+
+Followers = list[subprocess.Popen[bytes]]
 
 
 @contextmanager
@@ -32,7 +38,9 @@ def processes(job: Job) -> Iterator[World]:
         world = _join_launched(job)
         if wanted not in ("auto", world.size):
             raise ConfigError(f"devices is {wanted}, but {world.size} processes were launched")
-        yield world
+        store = dist.distributed_c10d._get_default_store()
+        with reporting_failure(store, world.rank):
+            yield replace(world, cause=partial(_reported, store))
     elif wanted in ("auto", 1):
         yield World()
     else:
@@ -46,39 +54,73 @@ def is_launched() -> bool:
     return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
-def join(job: Job, meeting: Path, rank: int, size: int) -> World:
+def leads() -> bool:
+    """Whether this is the process that speaks for a launch."""
+    return not is_launched() or _launched_as()[0] == 0
+
+
+def meeting_store(meeting: Path) -> Any:
+    return dist.FileStore(str(meeting / "store"))  # type: ignore[attr-defined]
+
+
+def join(job: Job, store: Any, rank: int, size: int, cause: Callable[[], Any]) -> World:
     """Processes on one machine meet through a file, and then talk over the loopback alone."""
     loopback = next(
         name
         for name, addresses in psutil.net_if_addrs().items()
         if any(address.address == "127.0.0.1" for address in addresses)
     )
-    with _environment({"GLOO_SOCKET_IFNAME": loopback}):
-        store = dist.FileStore(str(meeting / "store"), size)  # type: ignore[attr-defined]
-        return _connect(job, World(rank, size, rank, size), store=store, rank=rank, world_size=size)
+    world = World(rank, size, rank, size, cause=cause)
+    with environment(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback):
+        return _connect(job, world, store=store, rank=rank, world_size=size)
+
+
+@contextmanager
+def reporting_failure(store: Any, rank: int) -> Iterator[None]:
+    """Leaves an error where the other processes look once their connection to this one breaks."""
+    try:
+        yield
+    except LostProcess:
+        raise
+    except Exception as error:
+        told = TrainingError(f"process {rank} failed:\n{traceback.format_exc().strip()}")
+        with suppress(RuntimeError):  # the store may have gone with the process that held it
+            if not store.check([_FAILURE]):
+                store.set(_FAILURE, pickle.dumps(error if isinstance(error, StokerError) else told))
+        raise
+
+
+def _reported(store: Any) -> Exception | None:
+    with suppress(RuntimeError):
+        if store.check([_FAILURE]):
+            failure: Exception = pickle.loads(store.get(_FAILURE))
+            return failure
+    return None
+
+
+def _launched_as() -> tuple[int, int]:
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
 def _join_launched(job: Job) -> World:
-    ready = dist.is_initialized()
-    rank = dist.get_rank() if ready else int(os.environ["RANK"])
-    size = dist.get_world_size() if ready else int(os.environ["WORLD_SIZE"])
-    local = (
-        int(os.environ.get(name, default))
-        for name, default in (("LOCAL_RANK", rank), ("LOCAL_WORLD_SIZE", size))
-    )
-    world = World(rank, size, *local)
-    if ready:
-        has_gloo = "gloo" in dist.get_backend_config()
-        return world if has_gloo else replace(world, host_group=dist.new_group(backend="gloo"))
-    atexit.register(_leave)  # the launcher's meeting place cannot be joined a second time
-    return _connect(job, world)
+    rank, size = _launched_as()
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    world = World(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+    if not dist.is_initialized():
+        atexit.register(_leave)  # the launcher's meeting place cannot be joined a second time
+        return _connect(job, world)
+    has_gloo = "gloo" in dist.get_backend_config()
+    return world if has_gloo else replace(world, host_group=dist.new_group(backend="gloo"))
 
 
 def _connect(job: Job, world: World, **how: Any) -> World:
-    device = choose_device(job.config.device, world)
+    device, hook = choose_device(job.config.device, world), sys.excepthook
     if device.type == "cuda":
-        torch.cuda.set_device(device)
+        how["device_id"] = device
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **how)
+    sys.excepthook = hook  # torch.distributed has replaced it
     return world
 
 
@@ -91,73 +133,53 @@ def _leave() -> None:
 def _started(job: Job, size: int) -> Iterator[World]:
     """This process is the first. The others get the job as it stands, live objects and all."""
     choose_device(job.config.device, World(0, size, 0, size))
-    try:
-        message = cloudpickle.dumps((sys.path, cloudpickle.dumps(job)))
-    except (TypeError, AttributeError, RuntimeError, cloudpickle.pickle.PicklingError) as error:
-        raise ConfigError(
-            "devices: the model, data and callbacks cannot be copied to other processes "
-            f"({error}). Launch the script with torchrun instead."
-        ) from None
     with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
         meeting = Path(folder)
-        (meeting / "job").write_bytes(message)
-        del message
-        command = [sys.executable, "-m", "stoker.experiment.follower", folder, str(size)]
-        followers = [
-            # In a session of its own, so that Ctrl-C reaches the first process alone.
-            subprocess.Popen([*command, str(rank)], stdin=subprocess.PIPE, start_new_session=True)
-            for rank in range(1, size)
-        ]
-        hook = sys.excepthook  # torch.distributed replaces it
+        _write_job(job, meeting / "job")
+        store, followers = meeting_store(meeting), Followers()
+        cause = partial(_cause, store, followers)
         try:
-            _await(followers, meeting)
-            yield join(job, meeting, 0, size)
-        except RuntimeError as error:
-            if not isinstance(error, StokerError) and (
-                failure := _failure(followers, meeting, error)
-            ):
-                raise failure from None
-            raise
+            followers.extend(_follower(meeting, rank, size) for rank in range(1, size))
+            # Joining would wait for half an hour on a process that died while starting.
+            while store.add("ready", 0) < len(followers):
+                if any(follower.poll() is not None for follower in followers):
+                    raise cause() or TrainingError("a process ended before training began")
+                time.sleep(0.02)
+            yield join(job, store, 0, size, cause)
         finally:
             for follower in followers:
                 follower.kill()
                 follower.communicate()
             _leave()
-            sys.excepthook = hook
 
 
-def _await(followers: list[subprocess.Popen[bytes]], meeting: Path) -> None:
-    """Joining would wait for half an hour on a process that died while starting."""
-    while len(list(meeting.glob("ready-*"))) < len(followers):
-        if any(follower.poll() is not None for follower in followers):
-            raise RuntimeError("a process ended before training began")
-        time.sleep(0.02)
-
-
-def _failure(
-    followers: list[subprocess.Popen[bytes]], meeting: Path, error: RuntimeError
-) -> StokerError | None:
-    """Here, another process's failure shows as a broken connection. This finds its cause."""
-    looks_remote = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
-    deadline = time.monotonic() + (_GRACE_SECONDS if looks_remote else 0)
-    while all(follower.poll() is None for follower in followers) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    for rank, follower in enumerate(followers, start=1):
-        if (status := follower.poll()) is not None and status < 0:
-            return TrainingError(f"process {rank} was killed by signal {-status}")
-    reports = sorted(meeting.glob("error-*"), key=lambda path: path.stat().st_mtime_ns)
-    if not reports or not (looks_remote or any(f.poll() for f in followers)):
-        return None
-    failure: StokerError = cloudpickle.loads(reports[0].read_bytes())
-    return failure
-
-
-@contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    added = values.keys() - os.environ.keys()
-    os.environ.update({name: values[name] for name in added})
+def _write_job(job: Job, path: Path) -> None:
+    """In torch's format, so that views stay views and all the processes can map one copy."""
     try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
+        torch.save(job, path, pickle_module=cloudpickle, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
+        raise ConfigError(
+            "devices: the model, data and callbacks cannot be copied to other processes "
+            f"({error}). Launch the script with torchrun instead."
+        ) from None
+
+
+def _follower(meeting: Path, rank: int, size: int) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "stoker.experiment.follower", meeting, str(rank), str(size)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        stdin=subprocess.PIPE,
+        stdout=sys.__stderr__,  # what the user's code prints there is not part of the result
+        start_new_session=True,  # so that Ctrl-C reaches the first process alone
+    )
+
+
+def _cause(store: Any, followers: Followers) -> Exception | None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while not (failure := _reported(store)) and time.monotonic() < deadline:
+        for rank, follower in enumerate(followers, start=1):
+            if (status := follower.poll()) is not None and not _reported(store):
+                how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+                return TrainingError(f"process {rank} {how}")
+        time.sleep(0.02)
+    return failure

@@ -2,6 +2,8 @@
 
 import logging
 import pickle
+import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,8 @@ from stoker.errors import ConfigError, StorageError, needs_extra
 from stoker.experiment.identify import weights_in
 from stoker.state.weights import Weights, is_reshaped, load_weights
 
-_HEAD_NAMES = ("head", "fc", "classifier", "lm_head")
-_WRAPPER_PREFIXES = ("", "module.", "_orig_mod.", "model.")
+_NAMED_HEAD = re.compile(r"(fc|(\w+_)?(heads?|classifier))\d*\.")
+_PREFIX_DEPTH = 3
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +41,12 @@ def start_from(source: Path | str, model: nn.Module) -> None:
     own = weights.state_dict()
     given = _aligned(_read(locate_weights(source)), own)
     fitting = {k: v for k, v in given.items() if k in own and not is_reshaped(own[k], v)}
+    # Files from the hub hold tied weights once.
+    tied = {_storage_of(own[key]): value for key, value in fitting.items()}
+    fitting = {k: tied[_storage_of(v)] for k, v in own.items() if _storage_of(v) in tied} | fitting
     left = [key for key in own if key not in fitting and not key.endswith("num_batches_tracked")]
-    head = _head(list(weights.parameters()))
-    if misfits := [key for key in left if not (fitting and key.startswith(head))]:
+    last = list(weights.parameters())[-1]
+    if misfits := [key for key in left if not (fitting and _is_in_head(key, last))]:
         shown = [
             f"{key} is {tuple(own[key].shape)} here and {tuple(given[key].shape)} there"
             if key in given
@@ -65,10 +70,10 @@ def _read(path: Path) -> Mapping[str, Any]:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except (StorageError, OSError, RuntimeError, EOFError) as error:
         raise ConfigError(f"weights: cannot read {path}: {error}") from None
-    except pickle.UnpicklingError:
+    except (pickle.UnpicklingError, LookupError, ValueError):
         raise ConfigError(
-            f"weights: {path} holds more than tensors, and reading it could run code. "
-            "Save the model's state_dict() alone."
+            f"weights: {path} is not a file of tensors alone, and reading anything else could run "
+            "code. Save the model's state_dict()."
         ) from None
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(saved, Mapping) and isinstance(saved.get(key), Mapping):
@@ -79,12 +84,35 @@ def _read(path: Path) -> Mapping[str, Any]:
 
 
 def _aligned(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the prefix, if any, that a wrapper of the saved model added."""
-    prefix = max(_WRAPPER_PREFIXES, key=lambda p: sum(p + key in given for key in own))
-    return {key.removeprefix(prefix): value for key, value in given.items()}
+    """Under the model's names, where one of the two models is wrapped in another."""
+    homes = defaultdict(list)
+    for key in own:
+        for prefix, rest in _cuts(key):
+            homes[rest].append(prefix)
+    # A wrapper adds a prefix on one side. Swapping one for another could match unrelated layers.
+    votes = Counter(
+        (theirs, ours)
+        for key in given
+        for theirs, rest in _cuts(key)
+        for ours in homes.get(rest, ())
+        if not (theirs and ours) and not is_reshaped(own[ours + rest], given[key])
+    )
+    theirs, ours = max([("", ""), *votes], key=votes.__getitem__)
+    renamed = {key: ours + key.removeprefix(theirs) for key in given if key.startswith(theirs)}
+    return {renamed[k] if renamed.get(k, "") in own else k: value for k, value in given.items()}
 
 
-def _head(parameters: list[str]) -> tuple[str, ...]:
-    """The prefixes of the last layer, and of any part that is named as a head."""
-    layer, dot, _ = parameters[-1].rpartition(".")
-    return (layer + dot or parameters[-1], *(f"{name}." for name in _HEAD_NAMES))
+def _cuts(key: str) -> list[tuple[str, str]]:
+    starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
+    return [(key[:start], key[start:]) for start in starts[: _PREFIX_DEPTH + 1]]
+
+
+def _storage_of(value: Any) -> Any:
+    is_dense = isinstance(value, Tensor) and not (nn.parameter.is_lazy(value) or value.is_sparse)
+    return (value.data_ptr(), value.shape, value.stride()) if is_dense else id(value)
+
+
+def _is_in_head(key: str, last_parameter: str) -> bool:
+    """The last layer, and any part that is named as a head."""
+    layer, dot, _ = last_parameter.rpartition(".")
+    return key.startswith(layer + dot or last_parameter) or bool(_NAMED_HEAD.match(key))

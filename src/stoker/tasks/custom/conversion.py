@@ -1,7 +1,7 @@
 """Arrays, tensors and data frames as tensors, with columns and labels bound by name."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.data.batches import tensors_of
 from stoker.data.resident import Tensors
 from stoker.errors import DataError
-from stoker.state.weights import read_tensors
+from stoker.tasks.custom.arrays import read_arrays
+from stoker.tasks.custom.spec import MOST_FIELDS
 
 TARGET = "target"
 
@@ -39,52 +39,70 @@ class Zipped:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        if isinstance(self.fields, dict):
-            return {key: items[index] for key, items in self.fields.items()}
-        return tuple(items[index] for items in self.fields)
+        return _sample(self.fields, index)
 
 
 def convert(data: Any, vocabulary: Vocabulary, *, labelled: bool, fit: bool = False) -> Any:
     """`Tensors` for data that is held in memory. Data sets, loaders and streams pass through."""
     if isinstance(data, str | Path):
-        data = _read_arrays(Path(data), labelled)
-    if is_frame(data) and labelled and TARGET in data.columns:
-        data = (data[[name for name in data.columns if name != TARGET]], data[TARGET])
-    if type(data) is list and labelled and 1 < len(data) < 9 and _are_fields(data):
-        data = tuple(data)
+        data = read_arrays(Path(data), labelled=labelled)
+    if labelled:
+        data = _as_fields(data)
     converter = _Converter(vocabulary, fit)
     if isinstance(data, Mapping):
-        fields: Any = {key: converter.field(item, str(key)) for key, item in data.items()}
-    elif isinstance(data, tuple):
-        names = [*map(str, range(len(data)))]
-        names[-1:] = [TARGET] if labelled and len(data) > 1 else names[-1:]
-        fields = tuple(converter.field(*pair) for pair in zip(data, names, strict=True))
-    elif hasattr(data, "__array__") or is_frame(data) or _is_nested_numbers(data):
-        fields = converter.field(data, "0")
-    elif hasattr(data, "__getitem__") or hasattr(data, "__iter__"):
+        return _together({key: converter.field(item, str(key)) for key, item in data.items()})
+    if isinstance(data, tuple):
+        names = [str(place) for place in range(len(data))]
+        if labelled and len(data) > 1:
+            names[-1] = TARGET
+        return _together(tuple(map(converter.field, data, names)))
+    if hasattr(data, "__array__") or hasattr(data, "toarray") or _is_nested_numbers(data):
+        only = converter.field(data, "0")
+        return only if isinstance(only, list) else _together(only)
+    if hasattr(data, "__getitem__") or hasattr(data, "__iter__"):
         return data
-    else:
-        raise DataError(f"expected arrays, a Dataset or a stream, not a {type(data).__name__}")
-    return _together(fields)
+    raise DataError(f"expected arrays, a Dataset or a stream, not a {type(data).__name__}")
 
 
 def is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
 
 
-def _together(fields: Any) -> Any:
-    parts = list(fields.values()) if isinstance(fields, dict) else fields
-    parts = [parts] if isinstance(fields, Tensor | list) else parts
-    ragged = [part for part in parts if isinstance(part, list)]
-    regular = tensors_of([part for part in parts if not isinstance(part, list)])
-    lengths = [*map(len, regular), *map(len, ragged)]
+def _as_fields(data: Any) -> Any:
+    """A frame with a `target` column, and `[X, y]`, stand for `(X, y)`."""
+    if is_frame(data) and TARGET in data.columns:
+        return data[[name for name in data.columns if name != TARGET]], data[TARGET]
+    if type(data) is list and 1 < len(data) <= MOST_FIELDS:
+        lengths = {tuple(getattr(item, "shape", ()))[:1] for item in data}
+        return tuple(data) if len(lengths) == 1 and lengths != {()} else data
+    return data
+
+
+def _together(fields: Any) -> Tensors | Zipped:
+    parts = list(_parts(fields))
+    lengths = [len(part) for part in parts]
     if len(set(lengths)) > 1:
         raise DataError(f"the data's fields differ in their number of samples: {lengths}")
     if not any(lengths):
         raise DataError("the data is empty")
-    if isinstance(fields, list):
-        return fields
-    return Zipped(fields, lengths[0]) if ragged else Tensors(fields)
+    is_ragged = any(isinstance(part, list) for part in parts)
+    return Zipped(fields, lengths[0]) if is_ragged else Tensors(fields)
+
+
+def _parts(fields: Any) -> Iterator[Tensor | list[Any]]:
+    if isinstance(fields, dict | tuple):
+        for part in fields.values() if isinstance(fields, dict) else fields:
+            yield from _parts(part)
+    else:
+        yield fields
+
+
+def _sample(fields: Any, index: int) -> Any:
+    if isinstance(fields, dict):
+        return {key: _sample(part, index) for key, part in fields.items()}
+    if isinstance(fields, tuple):
+        return tuple(_sample(part, index) for part in fields)
+    return fields[index]
 
 
 @dataclass(frozen=True)
@@ -95,29 +113,29 @@ class _Converter:
     def field(self, value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
             return {key: self.field(item, f"{name}.{key}") for key, item in value.items()}
-        if isinstance(value, tuple) and all(
-            hasattr(item, "shape") and item.shape for item in value
-        ):
+        if isinstance(value, tuple) and all(getattr(item, "ndim", 0) for item in value):
             return tuple(self.field(item, f"{name}.{n}") for n, item in enumerate(value))
+        if hasattr(value, "toarray") or getattr(value, "layout", torch.strided) != torch.strided:
+            raise DataError(f"{_title(name)} is sparse. Make it dense, or pass a Dataset.")
         if isinstance(value, Tensor) and value.ndim:
             return value.detach()
-        if hasattr(value, "toarray"):
-            raise DataError(
-                f"{_title(name)} is a sparse matrix. Pass its .toarray(), or a Dataset."
-            )
-        try:
-            array = self._frame(value, name) if is_frame(value) else np.asarray(value)
-        except ValueError as error:
-            if isinstance(error, DataError):
-                raise
-            return list(value)  # ragged, for `collate` to deal with
+        if is_frame(value):
+            return self._array(self._frame(value, name), name)
+        if isinstance(value, list | tuple) and not _is_regular(value):
+            return list(value)  # for `collate` to deal with
+        return self._array(np.asarray(value), name)
+
+    def _array(self, array: Any, name: str) -> Any:
         if array.ndim == 0:
             raise DataError(f"{_title(name)} is a single value, not one for each sample")
         if array.dtype.kind in "biufc":
             return _tensor(array)
-        if name == TARGET and all(isinstance(label, str) for label in array.flat):
+        is_text = all(isinstance(item, str) for item in array.flat)
+        if is_text and name == TARGET:
             return self._class_numbers(array)
-        return list(value) if type(value) is list else _tensor(_numbers(array, _title(name)))
+        if array.ndim == 1 and (is_text or all(np.ndim(item) for item in array)):
+            return array.tolist()
+        return _tensor(_numbers(array, _title(name)))
 
     def _frame(self, frame: Any, name: str) -> Any:
         by_name = {str(column): column for column in frame.columns}
@@ -172,33 +190,16 @@ def _tensor(array: Any) -> Tensor:
         return torch.from_numpy(array)
 
 
-def _read_arrays(path: Path, labelled: bool) -> Any:
-    """One array, or several: `target` or `y` is the target, and a lone other one is positional."""
+def _is_regular(samples: Sequence[Any]) -> bool:
+    """Whether a list of samples makes one array."""
     try:
-        if path.suffix == ".safetensors":
-            arrays: Any = read_tensors(path)[0]
-        elif path.suffix == ".npz":
-            with np.load(path) as archive:
-                arrays = dict(archive)
-        elif path.suffix == ".npy":
-            return np.load(path)
-        else:
-            raise ValueError(
-                "expected .npz, .npy or .safetensors. For a table, use `task: tabular`"
-            )
-    except (OSError, ValueError, EOFError) as error:
-        raise DataError(f"cannot read {path}: {error}") from None
-    target = arrays.pop(TARGET if TARGET in arrays else "y", None)
-    targets = [target] if labelled and target is not None else []
-    if len(arrays) == 1:
-        return (*arrays.values(), *targets) if targets else next(iter(arrays.values()))
-    return arrays | dict(zip([TARGET], targets, strict=False))
+        return np.asarray(samples).dtype.kind != "O" or all(map(_is_scalar, samples))
+    except (RuntimeError, TypeError, ValueError):
+        return False
 
 
-def _are_fields(items: list[Any]) -> bool:
-    """`[X, y]` for `(X, y)`."""
-    shapes = [tuple(getattr(item, "shape", ())) for item in items]
-    return all(shapes) and len({shape[0] for shape in shapes}) == 1 and len(set(shapes)) > 1
+def _is_scalar(value: Any) -> bool:
+    return value is None or np.isscalar(value)
 
 
 def _is_nested_numbers(data: Any) -> bool:

@@ -13,6 +13,9 @@ from stoker.config.section import Problem, Section
 from stoker.config.splits import Split
 from stoker.config.values import existing, is_placeholder
 
+MOST_FIELDS = 8
+"""A longer list holds samples."""
+
 
 @dataclass(frozen=True, eq=False)
 class Given:
@@ -27,20 +30,22 @@ class DataSpec(Component):
 
 def _data(value: Any, info: ValidationInfo) -> Any:
     """Code that builds data, a file of arrays, or the data itself."""
-    is_code = (
-        is_reference(value)
-        or is_placeholder(value)
-        or (callable(value) and not hasattr(value, "__len__"))
-    )
+    is_maker = callable(value) and (isinstance(value, type) or not hasattr(value, "__len__"))
+    is_code = is_reference(value) or is_placeholder(value) or is_maker
     if is_code or (type(value) is dict and "type" in value):
         return DataSpec.model_validate(value, context=info.context)
     if isinstance(value, str):
         return existing(value, info)
     if value is None or isinstance(value, bool | int | float):
         raise ValueError(f"expected file.py:Name or a file of arrays, not {value!r}")
-    return (
-        value if isinstance(value, Given) else Given(tuple(value) if type(value) is list else value)
-    )
+    if type(value) is list:  # reading a config has made lists of its tuples
+        are_samples = len(value) > MOST_FIELDS
+        value = [_as_tuple(sample) for sample in value] if are_samples else tuple(value)
+    return value if isinstance(value, Given) else Given(value)
+
+
+def _as_tuple(sample: Any) -> Any:
+    return tuple(sample) if type(sample) is list else sample
 
 
 def _held_out(value: Any, info: ValidationInfo) -> Any:

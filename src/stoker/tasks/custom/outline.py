@@ -1,0 +1,97 @@
+"""What can be seen of the training data without going through a data set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset
+
+from stoker.data.batches import has_target, inputs_and_target
+from stoker.data.loaders import as_tensors, dataset_of, has_own_sampler, is_stream
+from stoker.tasks.custom.conversion import Zipped
+
+_MOST_CLASSES = 1_000_000  # beyond this, integer targets are amounts
+
+
+@dataclass(frozen=True)
+class Outline:
+    facts: dict[str, Any] = field(default_factory=dict)
+    target_shape: list[int] | None = None
+    """Of one sample's target."""
+    whole_numbers: bool = False
+
+    @classmethod
+    def of(cls, train: Any, whole: Any) -> Self:
+        """`whole` is the data before any split was taken from it, and so has every class."""
+        if is_stream(train):
+            return cls()
+        dataset = dataset_of(train)
+        sample = dataset[next(iter(train.batch_sampler))[0] if has_own_sampler(train) else 0]
+        inputs, target = inputs_and_target(sample) if has_target(sample) else (sample, None)
+        facts = {"num_samples": len(dataset)} | _input_facts(inputs)
+        if not isinstance(target, Tensor | np.ndarray | np.number | np.bool_ | int | float):
+            return cls(facts)
+        if not isinstance(target, Tensor) and np.asarray(target).dtype.kind not in "biuf":
+            return cls(facts)
+        target = target if isinstance(target, Tensor) else torch.tensor(np.asarray(target))
+        facts["out_features"] = target.shape[-1] if target.ndim else 1
+        if _is_whole(target) and target.numel() == 1:
+            facts |= _class_facts(train, whole)
+        return cls(facts, list(target.shape), _is_whole(target))
+
+    @property
+    def has_one_target(self) -> bool:
+        return self.target_shape in ([], [1])
+
+
+def labels_of(data: Any) -> Tensor | None:
+    """All the targets, where they are at hand and are integers."""
+    held = as_tensors(data) or dataset_of(data)
+    if isinstance(held, Subset) and (labels := labels_of(held.dataset)) is not None:
+        return labels[torch.as_tensor(held.indices, dtype=torch.int64)]
+    if not (as_tensors(data) or isinstance(held, Zipped)) or not has_target(held.fields):
+        return None
+    target = inputs_and_target(held.fields)[1]
+    return target if isinstance(target, Tensor) and _is_whole(target) and target.numel() else None
+
+
+def label_range(splits: list[Any]) -> tuple[int, int] | None:
+    """The lowest and highest label, where all of them are at hand."""
+    ends = []
+    for split in splits:
+        if (labels := labels_of(split)) is None:
+            return None
+        ends += [int(labels.min()), int(labels.max())]
+    return min(ends), max(ends)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _input_facts(inputs: Any) -> dict[str, int]:
+    """Of the first input."""
+    while isinstance(inputs, Mapping | tuple | list) and inputs:
+        inputs = next(iter(inputs.values() if isinstance(inputs, Mapping) else inputs))
+    shape = tuple(getattr(inputs, "shape", ()))
+    if not shape:
+        return {}
+    return {"in_features": shape[-1]} | ({"in_channels": shape[0]} if len(shape) > 1 else {})
+
+
+def _class_facts(train: Any, whole: Any) -> dict[str, Any]:
+    labels, ends = labels_of(train), label_range([whole])
+    if labels is not None and ends is not None:
+        if ends[1] >= _MOST_CLASSES or ends[1] < 0:
+            return {}
+        counted = labels[labels >= 0].long()  # a negative label is one to ignore
+        counts = counted.bincount(minlength=ends[1] + 1).tolist()
+        return {"num_classes": len(counts), "class_counts": counts}
+    dataset = dataset_of(whole)
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    classes = getattr(dataset, "classes", None)  # torchvision's convention
+    return {"num_classes": len(classes)} if isinstance(classes, list | tuple) else {}
