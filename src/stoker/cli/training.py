@@ -1,8 +1,8 @@
 """`stoker train` and `stoker resume`."""
 
-import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
@@ -11,23 +11,35 @@ import click
 from stoker.cli.shared import Shared, command, files_and_overrides, trust_option
 
 if TYPE_CHECKING:
-    from stoker.experiment.result import Result
+    from stoker.experiment.plan import Job
+
+
+def _shard(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]+)/([1-9][0-9]*)", text or "0/1")
+    if not match or int(match[1]) > int(match[2]):
+        raise click.BadParameter("write it as I/N, with I from 0 to N-1 or from 1 to N")
+    return int(match[1]) % int(match[2]), int(match[2])
 
 
 @command
 @click.argument("words", nargs=-1, required=True, metavar="CONFIG... [KEY=VALUE]...")
 @click.option("--restart", is_flag=True, help="Train anew, in a new folder. Nothing is deleted.")
 @click.option("--smoke", is_flag=True, help="Try a few batches end to end, in a temporary folder.")
-def train(shared: Shared, words: tuple[str, ...], restart: bool, smoke: bool) -> None:
+@click.option(
+    "--shard", "part", metavar="I/N", callback=_shard, help="Train one of N shares of the runs."
+)
+def train(
+    shared: Shared, words: tuple[str, ...], restart: bool, smoke: bool, part: tuple[int, int]
+) -> None:
     """Train each config. The same command again continues, or reuses, its runs."""
-    from stoker.experiment.plan import plan, runs_root
-    from stoker.experiment.training import run_jobs
+    from stoker.experiment.plan import plan, shard
+    from stoker.runs.selection import runs_root
 
     files, overrides = files_and_overrides(words)
     if not files:
         raise click.UsageError("name a config file")
     jobs = [job for file in files for job in plan(file, overrides, runs_root(shared.runs))]
-    _report(shared, lambda seen: run_jobs(jobs, restart=restart, smoke=smoke, seen=seen))
+    _work(shared, shard(jobs, *part), restart=restart, smoke=smoke)
 
 
 @command
@@ -36,24 +48,29 @@ def train(shared: Shared, words: tuple[str, ...], restart: bool, smoke: bool) ->
 @trust_option
 def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: bool) -> None:
     """Continue a run: with more epochs, another rate, or fixed code."""
-    from stoker.experiment.plan import runs_root
-    from stoker.experiment.training import plan_resume, run_jobs
+    from stoker.experiment.training import plan_resume
     from stoker.runs.folder import RunFolder
+    from stoker.runs.selection import runs_root
 
-    job = plan_resume(RunFolder.find(run, runs_root(shared.runs)), overrides, trust_code=trust_code)
-    _report(shared, lambda seen: run_jobs([job], seen=seen))
+    folder = RunFolder.find(run, runs_root(shared.runs))
+    _work(shared, [plan_resume(folder, overrides, trust_code=trust_code)])
 
 
-def _report(shared: Shared, work: "Callable[[list[Result]], object]") -> None:
+def _work(shared: Shared, jobs: "Sequence[Job]", **how: bool) -> None:
     """The document lists the runs that failed or were stopped, too."""
-    seen: list[Result] = []
+    from stoker.experiment.launch import leads
+    from stoker.experiment.result import Result
+    from stoker.experiment.training import work_through
+
+    results: list[Result] = []
     try:
         with redirect_stdout(sys.stderr if shared.as_json else sys.stdout):  # the user's own prints
-            work(seen)
+            work_through(jobs, results, **how)
     finally:
-        if seen and _is_first_process():
-            shared.emit({"runs": [result.to_json() for result in seen]})
-
-
-def _is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+        if leads():
+            shared.emit({"runs": [result.to_json() for result in results]})
+    if errors := [result.error for result in results if result.error]:
+        click.echo(
+            f"Error: {len(errors)} of {len(results)} runs failed. The first: {errors[0]}", err=True
+        )
+        sys.exit(min(getattr(error, "exit_status", 1) for error in errors))

@@ -3,19 +3,25 @@
 torch's own counter imports the compiler, which would add over a second to every run.
 """
 
-from typing import Any
+from typing import Any, Self
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-class FlopCounter(TorchDispatchMode):
-    """Matrix products, convolutions and attention, at two operations for each multiply-add."""
+class KernelWatcher(TorchDispatchMode):
+    """While entered, it is shown every kernel that runs, in the backward pass too."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.total = 0
+
+    def __enter__(self) -> Self:
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def saw(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        raise NotImplementedError
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -27,8 +33,17 @@ class FlopCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.total += 2 * _multiply_adds(func.__name__.partition(".")[0], args, result)
+        self.saw(func, args, kwargs or {}, result)
         return result
+
+
+class FlopCounter(KernelWatcher):
+    """Matrix products, convolutions and attention, at two operations for each multiply-add."""
+
+    total = 0
+
+    def saw(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        self.total += 2 * _multiply_adds(kernel.__name__.partition(".")[0], args, result)
 
 
 def _multiply_adds(name: str, args: Any, result: Any) -> int:

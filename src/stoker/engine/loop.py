@@ -1,25 +1,22 @@
-"""The one loop: batch, step, log, evaluate, decide on stopping, save."""
+"""The one loop: batch, step, log, evaluate, decide on stopping, save.
+
+It drives one run, or the members of a stack side by side.
+"""
 
 import logging
 import signal
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any
 
-from stoker.config.durations import Timeline
-from stoker.data.batches import Batch
-from stoker.data.sources import BatchSource
-from stoker.engine.cadence import Cadence, SaveClock
-from stoker.engine.reporting import Reporter
+from stoker.engine.cadence import SaveClock
+from stoker.engine.events import Callbacks
+from stoker.engine.flops import FlopCounter
+from stoker.engine.run import Run
 from stoker.engine.signals import StopSignals, stop_for
-from stoker.engine.step import Step
-from stoker.engine.validation import Validation
-from stoker.engine.vitals import Vitals
+from stoker.engine.stack import Stack
 from stoker.engine.world import World
-from stoker.state.store import Store
-from stoker.state.tree import Stateful
+from stoker.errors import TrainingError
 
 _CHECK_SECONDS = 0.5  # how long a loss that is not finite may go unnoticed
 
@@ -28,105 +25,96 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Loop:
-    source: BatchSource
-    update: Step
-    first_update: Callable[[Sequence[Batch], int], None]
-    """The same step, measured as it runs."""
-    validation: Validation | None
-    vitals: Vitals
-    reporter: Reporter
-    store: Store
-    parts: Mapping[str, Stateful]
-    """All that the run has learned. Everything else follows from the config and the step."""
-    timeline: Timeline
-    cadence: Cadence
+    runs: Sequence[Run]
     save_clock: SaveClock
     world: World
-    step: int = 0
-    stopped_by: str | None = None
-
-    @property
-    def done(self) -> bool:
-        return self.step >= self.timeline.total_steps or self.stopped_by is not None
+    display: Callbacks
+    """Shows the progress of the first run that is still going."""
+    on_first_step: Callable[[Run, int], None]
+    """Is told how many FLOPs that took."""
+    stack: Stack | None = None
+    slots: Mapping[Run, int] = field(default_factory=dict)
 
     def run(self) -> None:
-        batches = self.source.batches(self.step, self.timeline.total_steps)
+        """A run that diverges gets an `error`, and the others go on."""
         next_check = 0.0
-        with StopSignals() as signals, closing(batches):
-            self.reporter.notify("on_start", self.step)
-            while not self.done:
-                asked = monotonic()
-                pieces = next(batches)
-                self.reporter.waited += monotonic() - asked
-                (self.update if self.step else self.first_update)(pieces, self.step)
-                self.step += 1
-                self.reporter.notify("on_step", self.step)
+        with StopSignals() as signals:
+            self._start()
+            while due := self._due():
+                (self._step if due[0].step else self._first_step)(due)
 
-                if self.cadence.logs(self.step):
-                    self.log()
-                if self.cadence.evaluates(self.step):
-                    self.evaluate()
+                for run in due:
+                    try:
+                        run.reporter.notify("on_step", run.step)
+                        if run.cadence.logs(run.step):
+                            run.log()
+                        if run.cadence.evaluates(run.step):
+                            run.evaluate()
+                    except TrainingError as error:
+                        run.error = error
 
                 # Clocks, signals and callbacks differ between processes, so they agree first.
-                now = monotonic()
-                received, stop_asked, save_due, check_due = self.world.greatest(
+                step, now = due[0].step, monotonic()
+                received, save_due, check_due, *stops_asked = self.world.greatest(
                     signals.received,
-                    self.reporter.stop_asked,
-                    self.save_clock.is_due(self.step, now),
+                    self.save_clock.is_due(step, now),
                     now >= next_check,
+                    *[run.reporter.stop_asked for run in due],
                 )
-                if stop_asked and not self.done:
-                    self.stopped_by = "callback"
-                if self.done:
-                    self.wind_up()
+                for run, stop_asked in zip(due, stops_asked, strict=True):
+                    if stop_asked and not run.done:
+                        run.stopped_by = "callback"
+                    if (run.done or check_due or save_due or received) and not run.error:
+                        self._settle(run, save=bool(save_due or received))
                 if check_due:
-                    self.vitals.check_losses()
                     next_check = now + _CHECK_SECONDS
-                if self.done or save_due or received:
-                    self.save()
+                if save_due:
+                    self.save_clock.saved(now)
                 if received:
-                    log.warning(
-                        "Stopped by %s at step %d.", signal.Signals(received).name, self.step
-                    )
+                    log.warning("Stopped by %s at step %d.", signal.Signals(received).name, step)
                     stop_for(received)
 
-    def log(self) -> None:
-        self.vitals.check_losses()
-        self.reporter.report_training(self.step, self.update.tally.take_means())
+    def _start(self) -> None:
+        self.runs[0].reporter.display = self.display
+        for run in self.runs:
+            run.start()
 
-    def evaluate(self) -> None:
-        if self.validation is None:
-            return
-        self.vitals.check_all(self.step)
-        metrics, patience_ran_out = self.validation.judge(self.step)
-        if patience_ran_out and not self.done:
-            self.stopped_by = "early_stopping"
-        self.reporter.report_evaluation(self.step, "valid", metrics)
+    def _due(self) -> list[Run]:
+        """A kill between two members' saves leaves one ahead, and it waits for the others."""
+        going = [run for run in self.runs if not run.done]
+        if len(self.runs) > 1 and going:
+            step = min([run.step for run in going])
+            going = [run for run in going if run.step == step]
+            if going[0].reporter.display is None:
+                for run in self.runs:
+                    run.reporter.display = self.display if run is going[0] else None
+        return going
 
-    def wind_up(self) -> None:
-        """The last step is always logged and evaluated."""
-        if not self.cadence.logs(self.step):
-            self.log()
-        if not self.cadence.evaluates(self.step):
-            self.evaluate()
+    def _step(self, due: Sequence[Run]) -> None:
+        batches = [run.next_batch() for run in due]
+        if self.stack:
+            members = zip(due, batches, strict=True)
+            seated = {self.slots[run]: (run.update.model, pieces[0]) for run, pieces in members}
+            self.stack.find_gradients(seated, due[0].step)
+        for run, pieces in zip(due, batches, strict=True):
+            run.update(pieces, run.step)
+            run.step += 1
 
-    def save(self) -> None:
-        self.vitals.check_all(self.step)
-        if self.world.leads:
-            started = monotonic()
-            best_step = self.validation.best.step if self.validation else None
-            path = self.store.save(self.step, self.state_dict(), best_step)
-            self.save_clock.saved(started)
-            if path:
-                self.reporter.notify("on_checkpoint", self.step, checkpoint=path)
+    def _first_step(self, due: Sequence[Run]) -> None:
+        with FlopCounter() as counter:
+            self._step(due)
+        for run in due:
+            self.on_first_step(
+                run, counter.total * self.world.size // (self.stack.size if self.stack else 1)
+            )
 
-    def state_dict(self) -> dict[str, Any]:
-        learned = {name: part.state_dict() for name, part in self.parts.items()}
-        return {"step": self.step, "stopped_by": self.stopped_by} | learned
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.step, self.stopped_by = state["step"], state["stopped_by"]
-        for name, part in self.parts.items():
-            # A part that a fork adds, such as a moving average, starts from the restored weights.
-            if name in state or name == "ema":
-                part.load_state_dict(state.get(name, {}))
+    @staticmethod
+    def _settle(run: Run, *, save: bool) -> None:
+        try:
+            run.vitals.check_losses()
+            if run.done:
+                run.wind_up()
+            if run.done or save:
+                run.save()
+        except TrainingError as error:
+            run.error = error

@@ -25,6 +25,7 @@ class Reporter:
     callbacks: Callbacks
     gauges: Callable[[], Mapping[str, float]]
     directory: Path | None
+    display: Callbacks | None = None
     stop_asked: bool = False
     waited: float = 0.0
     """Seconds spent waiting for data since the last log."""
@@ -32,9 +33,13 @@ class Reporter:
 
     def start(self, step: int) -> None:
         self._since = step, monotonic()
+        self.notify("on_start", step)
 
     def notify(self, hook: str, step: int, **details: Any) -> None:
-        if not (hooks := self.callbacks.hooks[hook]):
+        hooks = self.callbacks.hooks[hook]
+        if self.display and self.display.hooks[hook]:
+            hooks = self.display.hooks[hook] + hooks
+        if not hooks:
             return
         model, total = self.update.model, self.timeline.total_steps
         event = Event(

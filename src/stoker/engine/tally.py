@@ -21,11 +21,10 @@ class LossTally:
         self._sums: dict[str, list[float]] = {}  # name: [total, count]
 
     def add(self, position: int, name: str, loss: Loss) -> None:
-        count = loss.count.detach() if isinstance(loss.count, Tensor) else loss.count
-        self._queue.append((position, name, loss.total.detach(), count))
+        count = _kept(loss.count)
+        self._queue.append((position, name, _kept(loss.total), count))
         for term, total in loss.terms.items() if loss.terms else ():
-            total = total.detach() if isinstance(total, Tensor) else total
-            self._queue.append((position, f"{name}/{term}", total, count))
+            self._queue.append((position, f"{name}/{term}", _kept(total), count))
 
     def fetch(self) -> list[tuple[int, str, float]]:
         """Empties the queue, in all processes at once. Returns what was not finite."""
@@ -56,6 +55,13 @@ class LossTally:
 
     def load_state_dict(self, state: dict[str, list[float]]) -> None:
         self._sums = state
+
+
+def _kept(value: Any) -> Any:
+    """On the CPU a number is free to read, and a small tensor would pin a hole in the heap."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.item() if value.is_cpu else value.detach()
 
 
 def _floats(values: list[Any]) -> list[float]:

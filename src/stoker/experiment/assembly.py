@@ -1,6 +1,6 @@
-"""Wires a setup, its data and its books into the engine's loop."""
+"""Wires a setup, its data and its books into a run that the loop can drive."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -9,18 +9,18 @@ from torch import nn
 
 from stoker.callbacks.resources import Gauges
 from stoker.config.durations import Timeline
-from stoker.data.batches import Batch
-from stoker.data.sources import BatchSource, count_samples
+from stoker.data.loaders import count_samples
+from stoker.data.sources import BatchSource
 from stoker.engine.averaging import MovingAverage
-from stoker.engine.cadence import Cadence, SaveClock
+from stoker.engine.cadence import Cadence
 from stoker.engine.events import Callbacks
-from stoker.engine.flops import FlopCounter
 from stoker.engine.freezing import Freezer
-from stoker.engine.loop import Loop
-from stoker.engine.optimizers import build_phases
+from stoker.engine.gradients import Backpropagation, Gradients, Replayed
+from stoker.engine.optimizers import Phase, build_phases
 from stoker.engine.parallel import batch_norms, shared_statistics
 from stoker.engine.precision import Precision
 from stoker.engine.reporting import Reporter
+from stoker.engine.run import Run
 from stoker.engine.schedules import build_schedule, wraps_optimizer
 from stoker.engine.selection import Best, Patience
 from stoker.engine.step import Step
@@ -31,7 +31,7 @@ from stoker.errors import ConfigError
 from stoker.experiment.books import Books
 from stoker.experiment.build import Setup
 from stoker.experiment.observers import build_callbacks
-from stoker.experiment.summary import describe_model
+from stoker.experiment.shortcuts import can_replay
 from stoker.state.randomness import seeder
 from stoker.state.seeds import derive_seed
 from stoker.state.tree import Stateful, take_apart
@@ -40,21 +40,18 @@ from stoker.tasks.family import Samples
 from stoker.tasks.scoring import find_goal
 
 
-def assemble(setup: Setup, splits: Mapping[str, Samples], books: Books, cleanup: ExitStack) -> Loop:
+def assemble(setup: Setup, splits: Mapping[str, Samples], books: Books, cleanup: ExitStack) -> Run:
     """`cleanup` stops the workers and hands the user's objects back as they were."""
     config, world, train = setup.config, setup.world, splits["train"].data
-    source = cleanup.enter_context(closing(_training_batches(setup, train)))
+    source = cleanup.enter_context(closing(training_batches(setup, train)))
     epoch = source.steps_per_epoch
     timeline = Timeline(config.steps or int(config.epochs or 0) * (epoch or 0), epoch)
     _start_alike(setup, source)
     step = _step(setup, timeline, cleanup)
     validation = _validation(setup, splits.get("valid"), step, timeline, cleanup)
-    callbacks = Callbacks(
-        build_callbacks(config, evaluates=validation is not None) if world.leads else []
-    )
+    callbacks = Callbacks(build_callbacks(config) if world.leads else [])
     for close in callbacks.hooks["close"]:
         cleanup.callback(close)
-    take_apart({"callbacks": callbacks.state_dict()})  # what cannot be saved fails before step 1
 
     weights = Weights(setup.model)
     parts = {
@@ -72,47 +69,50 @@ def assemble(setup: Setup, splits: Mapping[str, Samples], books: Books, cleanup:
         "callbacks": callbacks,
         "log": books.log,
     }
-    per_step = count_samples(train) / epoch if epoch else config.batch_size
-    samples = (
-        None
-        if per_step == "auto"
-        else float(config.batch_size if config.drop_last is True else per_step)
-    )
-    return Loop(
+    stateful = {name: part for name, part in parts.items() if isinstance(part, Stateful)}
+    for name in stateful.keys() & {"task", "data", "callbacks"}:
+        take_apart({name: stateful[name].state_dict()})  # what cannot be saved fails before step 1
+
+    labels = frozenset(phase.label for phase in step.phases)
+    samples, gauges = _samples_per_step(setup, train, epoch), Gauges(setup.device)
+    return Run(
         source,
         step,
-        _measured(step, books),
         validation,
-        Vitals(
-            step.tally,
-            frozenset(phase.label for phase in step.phases),
-            weights.parameters(),
-            source,
-        ),
-        Reporter(
-            step, timeline, samples, books.log, callbacks, Gauges(setup.device), books.directory
-        ),
+        Vitals(step.tally, labels, weights.parameters(), source),
+        Reporter(step, timeline, samples, books.log, callbacks, gauges, books.directory),
         books.store,
-        {name: part for name, part in parts.items() if isinstance(part, Stateful)},
+        stateful,
         timeline,
         Cadence(config, timeline),
-        SaveClock(config.checkpoint.every, timeline, periodic=books.directory is not None),
         world,
     )
 
 
-def _training_batches(setup: Setup, train: Any) -> BatchSource:
+def training_batches(setup: Setup, train: Any) -> BatchSource:
     config, world = setup.config, setup.world
     size = config.batch_size if isinstance(config.batch_size, int) else None
-    least = 2 * world.size if batch_norms(setup.model) else 1
-    if size is not None and size < least:
-        if config.sync_bn and world.size > 1:
-            raise ConfigError(
-                f"sync_bn on {world.size} devices needs a batch_size of {least} or more"
-            )
-        least = 1
-    shuffle, drop_last = config.shuffle is True, config.drop_last is True
-    return setup.feed().training(train, size, shuffle=shuffle, drop_last=drop_last, least=least)
+    normalises = bool(batch_norms(setup.model))
+    synced = normalises and config.sync_bn and world.size > 1
+    if synced and size is not None and size < world.size:
+        raise ConfigError(
+            f"sync_bn needs a batch_size of at least {world.size}, one for each device"
+        )
+    return setup.feed().training(
+        train,
+        size,
+        shuffle=config.shuffle is True,
+        drop_last=config.drop_last is True,
+        least=2 if normalises else 1,
+        every_rank=synced,
+    )
+
+
+def _samples_per_step(setup: Setup, train: Any, steps_per_epoch: int | None) -> float | None:
+    size = setup.config.batch_size
+    if isinstance(size, int) and (steps_per_epoch is None or setup.config.drop_last is True):
+        return size
+    return count_samples(train) / steps_per_epoch if steps_per_epoch else None
 
 
 def _start_alike(setup: Setup, source: BatchSource) -> None:
@@ -140,22 +140,38 @@ def _step(setup: Setup, timeline: Timeline, cleanup: ExitStack) -> Step:
     if config.precision == "fp16" and any(phase.needs_closure for phase in phases):
         raise ConfigError("precision: fp16 cannot scale the loss of an optimiser with a closure")
     if config.sync_bn and setup.world.size > 1:
-        cleanup.enter_context(shared_statistics(model))
-    loss: Any = setup.task.loss
+        cleanup.enter_context(shared_statistics(model, setup.world))
+    precision = Precision(config.precision, setup.device)
     return Step(
-        config,
         model,
-        torch.compile(loss) if config.compile is True else loss,
+        _gradients(setup, phases, precision),
         phases,
         build_schedule(config.schedule, phases, timeline),
-        Precision(config.precision, setup.device),
+        precision,
         freezer,
         MovingAverage(model, config.ema) if config.ema else None,
         LossTally(setup.world),
         setup.world,
+        config.clip_value,
+        config.clip_norm,
+    )
+
+
+def _gradients(setup: Setup, phases: list[Phase], precision: Precision) -> Gradients:
+    config = setup.config
+    loss: Any = setup.task.loss
+    eager = Backpropagation(
+        setup.model,
+        torch.compile(loss) if config.compile is True else loss,
+        phases,
+        precision,
+        setup.world,
+        config.seed,
         seeder(setup.device),
+        config.find_unused_parameters,
         config.batch_size if isinstance(config.batch_size, int) else 1,
     )
+    return Replayed(eager) if can_replay(setup) else eager
 
 
 def _validation(
@@ -177,12 +193,3 @@ def _validation(
         step.schedule,
         patience,
     )
-
-
-def _measured(step: Step, books: Books) -> Callable[[Sequence[Batch], int], None]:
-    def first_update(pieces: Sequence[Batch], number: int) -> None:
-        with FlopCounter() as counter:
-            step(pieces, number)
-        books.describe_model(describe_model(step.model, counter.total * step.world.size))
-
-    return first_update

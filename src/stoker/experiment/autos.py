@@ -1,5 +1,6 @@
 """Every `auto`, resolved by rule from the model, the data and the machine. Never by timing."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -11,7 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from stoker.config.document import Origin, from_python
 from stoker.config.schema import TrainingConfig, validate
 from stoker.data.batches import tensors_of
-from stoker.data.sources import as_tensors, has_own_sampler, is_stream, loader_shuffles
+from stoker.data.loaders import as_tensors, has_own_sampler, is_stream, loader_shuffles
+from stoker.data.stored import Stored
 from stoker.engine.world import World
 from stoker.errors import ConfigError
 
@@ -61,41 +63,55 @@ def execution(
     config: TrainingConfig, model: nn.Module, data: Any, device: torch.device, world: World
 ) -> dict[str, Any]:
     """The rules for a config whose batch size is settled."""
-    weights = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+    weights, light, tensors = count_weights(model), is_light(model), as_tensors(data)
     batch = config.batch_size if isinstance(config.batch_size, int) else 32
     piece = config.micro_batch or -(-batch // world.size)
-    tensors = as_tensors(data)
-    rows = tensors_of(tensors[0])[0] if tensors else None
-    is_flat = rows is not None and rows.ndim <= 1 and rows.is_floating_point()
-    is_small = weights < _SMALL_MODEL and not any(
-        isinstance(m, _SEQUENCE_LAYERS) for m in model.modules()
+    row = tensors_of(tensors[0])[0] if tensors else None
+    # A light model on rows of numbers: its work and its memory can be told from its size.
+    width = (
+        row.numel()
+        if light and row is not None and row.ndim <= 1 and row.is_floating_point()
+        else math.inf
     )
-    is_narrow = is_small and is_flat and rows is not None and rows.numel() <= 256
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     is_single = all(p.dtype == torch.float32 for p in model.parameters())
-    cores = max(_cores() // world.local_size, 1)
-    threads = max(min(torch.get_num_threads(), cores), 1)
+    is_tiny = width < math.inf and weights * piece < _ONE_THREAD_WORK
     return {
         "devices": world.size,
         "precision": "bf16" if has_bf16 and is_single and weights >= _SMALL_MODEL else "fp32",
-        "threads": 1 if is_small and is_flat and weights * piece < _ONE_THREAD_WORK else threads,
-        "eval_batch_size": max(piece, 1024) if is_narrow and not config.micro_batch else piece,
-        "workers": _workers(data, device, cores, is_light=is_small),
-        "compile": False,
+        "threads": 1 if is_tiny else all_threads(world),
+        "eval_batch_size": max(piece, 1024) if width <= 256 and not config.micro_batch else piece,
+        "workers": 0
+        if light and not isinstance(data, DataLoader)
+        else _workers(data, device, world),
     }
 
 
-def _workers(data: Any, device: torch.device, cores: int, *, is_light: bool) -> int:
+def count_weights(model: nn.Module) -> int:
+    return sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+
+
+def is_light(model: nn.Module) -> bool:
+    """Few weights, each used once for a sample: Python, not arithmetic, may set the pace."""
+    reuses_weights = any(isinstance(module, _SEQUENCE_LAYERS) for module in model.modules())
+    return count_weights(model) < _SMALL_MODEL and not reuses_weights
+
+
+def all_threads(world: World) -> int:
+    return min(torch.get_num_threads(), _cores(world))
+
+
+def _workers(data: Any, device: torch.device, world: World) -> int:
     """Workers pay only with cores to spare, and a step that outlasts the hand-over of a batch."""
     if isinstance(data, DataLoader):
         return data.num_workers
-    if as_tensors(data) or is_stream(data) or is_light:
+    if as_tensors(data) or is_stream(data) or isinstance(data, Stored):
         return 0
-    return min(cores // 4 if device.type == "cpu" else cores - 1, 8)
+    return min(_cores(world) // 4 if device.type == "cpu" else _cores(world) - 1, 8)
 
 
-def _cores() -> int:
+def _cores(world: World) -> int:
+    """This process's share of them."""
     process = psutil.Process()
-    return (
-        len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-    )
+    usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+    return max((usable or 1) // world.local_size, 1)

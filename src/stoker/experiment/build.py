@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.config.schema import ExperimentConfig
-from stoker.data.batches import inputs_and_target
+from stoker.data.batches import has_target, inputs_and_target
 from stoker.data.order import Share
 from stoker.data.placement import Placement
 from stoker.data.sources import Feed, Pass
@@ -37,6 +37,7 @@ def build_model(config: ExperimentConfig, pipeline: Pipeline) -> nn.Module:
     model = config.model.build(pipeline.models, pipeline.facts(config))
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model: expected a torch.nn.Module, not a {type(model).__name__}")
+    pipeline.adapt(config, model)
     return model
 
 
@@ -108,7 +109,9 @@ class Setup:
         """`function(model, inputs)` over all the samples."""
 
         def without_target(model: nn.Module, batch: Any) -> Any:
-            return function(model, inputs_and_target(batch)[0] if labelled else batch)
+            return function(
+                model, inputs_and_target(batch)[0] if labelled and has_target(batch) else batch
+            )
 
         with closing(self.one_pass(samples, labelled=labelled)) as source:
             return self.evaluator().collect(source, without_target)

@@ -53,9 +53,14 @@ def logging_to(path: Path) -> Iterator[None]:
         handler.close()
 
 
+def verbosity() -> int:
+    """What `speaking` was given."""
+    levels = [each.level for each in logging.getLogger("stoker").handlers if type(each) is _Screen]
+    return _LEVELS.index(levels[0]) if levels and levels[0] in _LEVELS else 0
+
+
 def shows_bar() -> bool:
-    screens = [each for each in logging.getLogger("stoker").handlers if isinstance(each, _Screen)]
-    return any(screen.level == logging.INFO for screen in screens) and sys.stderr.isatty()
+    return verbosity() == 1 and sys.stderr.isatty()
 
 
 @contextmanager

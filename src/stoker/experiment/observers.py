@@ -12,11 +12,14 @@ from stoker.errors import ConfigError
 from stoker.experiment.console import shows_bar
 
 
-def build_callbacks(config: TrainingConfig, *, evaluates: bool) -> list[Any]:
+def build_callbacks(config: TrainingConfig) -> list[Any]:
     built_in = {"profiler": Profiler, "tensorboard": TensorBoard}
-    own = [_checked(spec.build(built_in)) for spec in (*config.trackers, *config.callbacks)]
+    return [_checked(spec.build(built_in)) for spec in (*config.trackers, *config.callbacks)]
+
+
+def build_display(*, evaluates: bool) -> list[Any]:
     bar = [ProgressBar()] if shows_bar() else []
-    return [ProgressLines(evaluates=evaluates, hidden=bool(bar)), *bar, *own]
+    return [ProgressLines(evaluates=evaluates, hidden=bool(bar)), *bar]
 
 
 def _checked(callback: Any) -> Any:

@@ -1,9 +1,9 @@
 """From a config and its overrides to the runs that they stand for. No torch."""
 
-import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,20 @@ from stoker.config.problems import unknown
 from stoker.config.references import Reference, is_reference
 from stoker.config.schema import ExperimentConfig, validate
 from stoker.config.section import INCIDENTAL
+from stoker.config.splits import Split
 from stoker.config.values import is_placeholder
 from stoker.config.writing import plain
+from stoker.errors import ConfigError
+from stoker.experiment.sweeps import expand
+from stoker.experiment.user_code import UserCode
 from stoker.files import digest_text
 from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.runs.sources import Sources
-from stoker.tasks.catalog import FAMILIES, family_of, schema_of
+from stoker.tasks.catalog import FAMILIES, family_of, pipeline_of, schema_of
 
 _LONGEST_NAME = 80
+_SMOKE_BATCHES = 3
 _LARGEST_ASSET = 64 * 2**20
 _MODEL_KEYS = ("task", "model", "loss", "metrics", "collate")
 
@@ -40,10 +45,10 @@ class Job:
     restart: bool = False
     most_batches: int | None = None
     """Of each evaluation, for a smoke test."""
-
-
-def runs_root(given: str | Path | None = None) -> Path:
-    return Path(given or os.environ.get("STOKER_RUNS") or "runs").expanduser()
+    planned: tuple[str, ...] = ()
+    """The names of all the runs of its experiment."""
+    experiment: object = field(default_factory=object)
+    """The same for the seeds and folds of one setting."""
 
 
 def resolve(source: ConfigSource, *overrides: Overrides) -> ExperimentConfig:
@@ -63,30 +68,63 @@ def resolve_document(document: Node, *, saved: bool = False) -> ExperimentConfig
         raise task.origin.error(f"{unknown('task', name, FAMILIES)} Your own is file.py:Name.")
     schema = schema_of(family_of(name))
     return validate(
-        schema, document if saved else with_defaults(document, schema.defaults), saved=saved
+        schema,
+        document if saved else with_defaults(document, schema.defaults_for(document.plain())),
+        saved=saved,
     )
 
 
-def plan(source: ConfigSource, overrides: Overrides, root: Path) -> list[Job]:
+def settings(source: ConfigSource, overrides: Overrides) -> list[tuple[str, ExperimentConfig]]:
+    """The config, or each setting of its sweep, validated and with its folder's name."""
     config = resolve(source, overrides)
-    group = config.group or (Path(source).stem if isinstance(source, str | Path) else "default")
-    base, sources = root / group / (config.name or _name(config, overrides)), find_sources(config)
-    return [
-        Job(
-            config.model_copy(update={"seed": seed, "seeds": None}),
-            Place(base, f"seed{seed}"),
-            sources,
-        )
-        for seed in _seeds(config)
+    if config.sweep is None:
+        return [(config.name or _name(config, overrides) or "base", config)]
+    pinned = {key for key, _ in leaves(read_overrides(overrides).plain())}
+    named: dict[str, ExperimentConfig] = {}
+    for setting in expand(config.sweep, pinned):
+        try:
+            swept = resolve(source, overrides, setting | {"sweep": None})
+        except ConfigError as error:
+            raise ConfigError(f"in the sweep's setting {plain(setting)}: {error}") from None
+        name = _name(config, setting) if config.name else _name(config, overrides, setting)
+        name = ",".join(filter(None, [config.name, name])) or "base"
+        named[f"{name}~{len(named)}" if name in named else name] = swept
+    return list(named.items())
+
+
+def plan(source: ConfigSource, overrides: Overrides, root: Path) -> list[Job]:
+    """A job for each seed and fold of each setting."""
+    jobs = []
+    for name, config in settings(source, overrides):
+        file = Path(source).stem if isinstance(source, str | Path) else "default"
+        base, sources = root / (config.group or file) / name, find_sources(config)
+        members = dict(_members(config, sources))
+        shared: dict[str, Any] = {"planned": tuple(members), "experiment": object()}
+        jobs += [Job(each, Place(base, key), sources, **shared) for key, each in members.items()]
+    models = [job.config.model.type for job in jobs]
+    built = [
+        id(model)
+        for model in models
+        if hasattr(model, "state_dict") and not isinstance(model, type)
     ]
+    if len(set(built)) < len(built):
+        raise ConfigError("model: several runs need a function that builds one, not a built module")
+    return jobs
 
 
-def smoke_test(job: Job, root: Path) -> Job:
-    """A few steps of the run, and a few batches of each evaluation, under another root."""
-    assert job.place is not None
-    config = job.config.model_copy(update={"epochs": None, "steps": min(job.config.steps or 3, 3)})
-    place = Place(root / job.place.base.name, job.place.member)
-    return replace(job, config=config, place=place, most_batches=3)
+def shard(jobs: Sequence[Job], index: int, count: int) -> Sequence[Job]:
+    """Neighbours stay together, so that they can still be stacked and share their data."""
+    return jobs[-(-len(jobs) * index // count) : -(-len(jobs) * (index + 1) // count)]
+
+
+def smoke_tests(jobs: Sequence[Job], root: Path) -> list[Job]:
+    """A few steps and a few batches of each evaluation, for one run of each setting."""
+    tests = []
+    for number, (_, (job, *_)) in enumerate(groupby(jobs, lambda job: job.experiment)):
+        short = {"epochs": None, "steps": min(job.config.steps or _SMOKE_BATCHES, _SMOKE_BATCHES)}
+        config, place = job.config.model_copy(update=short), Place(root / str(number))
+        tests.append(Job(config, place, job.sources, most_batches=_SMOKE_BATCHES))
+    return tests
 
 
 def find_sources(config: ExperimentConfig, first: list[Path] | None = None) -> Sources:
@@ -104,18 +142,42 @@ def references(values: dict[str, Any]) -> list[Reference]:
     return [value for value in values.values() if isinstance(value, Reference)]
 
 
-def _seeds(config: ExperimentConfig) -> list[int]:
-    if isinstance(config.seeds, list):
-        return config.seeds
-    return list(range(config.seed, config.seed + (config.seeds or 1)))
+def _members(config: ExperimentConfig, sources: Sources) -> Iterator[tuple[str, ExperimentConfig]]:
+    """Each run's name, and a config that stands for that run alone."""
+    seeds = (
+        config.seeds
+        if isinstance(config.seeds, list)
+        else range(config.seed, config.seed + (config.seeds or 1))
+    )
+    parts = {"": config.data}
+    if config.folds is not None:
+        tests = [
+            Split(fold=fold, folds=config.folds) for fold in range(_count_folds(config, sources))
+        ]
+        parts = {
+            f"-fold{test.fold}": config.data.model_copy(update={"test": test}) for test in tests
+        }
+    for suffix, data in parts.items():
+        for seed in seeds:
+            own = {"seed": seed, "data": data, "seeds": None, "folds": None}
+            yield f"seed{seed}{suffix}", config.model_copy(update=own)
 
 
-def _name(config: ExperimentConfig, overrides: Overrides) -> str:
-    text = ",".join(sorted(_deciding(config, read_overrides(overrides).plain())))
+def _count_folds(config: ExperimentConfig, sources: Sources) -> int:
+    from stoker.data.splits import count_folds  # NumPy
+
+    assert config.folds is not None
+    with UserCode(sources).active():
+        return count_folds(config.folds, lambda name: pipeline_of(config).column(config.data, name))
+
+
+def _name(config: ExperimentConfig, *overrides: Overrides) -> str:
+    words = (word for each in overrides for word in _deciding(config, read_overrides(each).plain()))
+    text = ",".join(sorted(words))
     name = re.sub(r"[^\w.,=%+-]+", "_", text)
     if len(name) > _LONGEST_NAME:
         return f"{name[: _LONGEST_NAME - 9]}~{digest_text(text)[:8]}"
-    return name or "base"
+    return name
 
 
 def _deciding(config: ExperimentConfig, section: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -1,110 +1,194 @@
-"""One run from start to finish, as every process of it goes through it."""
+"""One run from its config to its closed books, as every process of it goes through it."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
-from time import monotonic
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
-from stoker.callbacks.progress import scores
 from stoker.config.schema import ExperimentConfig
 from stoker.config.writing import plain
-from stoker.engine.loop import Loop
+from stoker.data.loaders import count_samples, is_stream
+from stoker.engine.run import Run
 from stoker.engine.world import World
 from stoker.errors import ConfigError
 from stoker.experiment import autos
 from stoker.experiment.assembly import assemble
 from stoker.experiment.books import Books, Past
-from stoker.experiment.build import Setup, build_model, prepare_data
-from stoker.experiment.console import silent
-from stoker.experiment.hardware import (
-    choose_device,
-    deterministic_kernels,
-    hardware,
-    running_on,
-    versions,
-)
+from stoker.experiment.build import Setup, build_model
+from stoker.experiment.ending import report_scores
+from stoker.experiment.hardware import choose_device, hardware, versions
 from stoker.experiment.identify import identify, with_built_data
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
+from stoker.experiment.shelf import Shelf
 from stoker.experiment.start_weights import start_from
-from stoker.experiment.user_code import UserCode
 from stoker.runs.folder import RunFolder
 from stoker.runs.identity import Identity
-from stoker.state.randomness import borrowed_generators
-from stoker.state.tree import snapshot
 from stoker.state.weights import Weights, load_weights
-from stoker.tasks.family import Pipeline, Prepared
+from stoker.tasks.family import Prepared
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Shelf:
-    """The data of the last run, which the next one may share, as seeds do."""
+class Session:
+    """Its methods are called in their order. Nothing is written before `open`."""
 
-    section: Any = None
-    prepared: Prepared | None = None
+    past: Past
+    prepared: Prepared
+    setup: Setup
+    run: Run
 
-    def fetch(self, config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:
-        held = self.prepared if self.section is config.data and not config.builds_data else None
-        if held is None or inputs not in (None, held.pipeline.inputs()):
-            self.prepared = held = None  # not two data sets in memory at once
-            self.section, self.prepared = config.data, prepare_data(config, inputs)
-        assert self.prepared is not None
-        return self.prepared
+    def __init__(self, job: Job, books: Books, world: World, shelf: Shelf) -> None:
+        self.job = job
+        self.books = books if world.leads else Books()  # the others keep theirs in memory
+        self.world = world
+        self.device = choose_device(job.config.device, world, job.config.model.type)
+        self.seat: dict[str, Any] | None = None
+        """The stack that this run is part of, if any: its `members` and its `seed`."""
+        self._shelf = shelf
 
+    def look(self) -> None:
+        """Finds out what earlier work there is."""
+        if self.job.config.builds_data:
+            self.prepared = self._shelf.fetch(self.job.config)
+        self.past = self.world.from_leader(lambda: self.books.look(self.job, self._identity()))
+        self.seat = self.past.autos.get("stack")
 
-def run_session(
-    job: Job, books: Books, world: World, shelf: Shelf
-) -> tuple[Result, Pipeline | None]:
-    """`books` serves the first process. The others keep theirs in memory."""
-    config, books = job.config, books if world.leads else Books()
-    device = choose_device(config.device, world, config.model.type)
-    quiet = nullcontext() if world.leads else silent()
-    with quiet, UserCode(job.sources).active(), borrowed_generators(device):
-        prepared = shelf.fetch(config) if config.builds_data else None
-        past: Past = world.from_leader(lambda: books.look(job, _identity(job, prepared)))
-        if past.finished is not None:
-            _reuse(past.finished, config, world)
-            return past.finished, prepared.pipeline if prepared else None
-
-        prepared = prepared or shelf.fetch(config, past.inputs)
-        _check_splits(config, prepared)
-        if past.autos.get("device") == "cpu" and config.device == "auto":
-            device = torch.device("cpu")
-        setup = _set_up(job, prepared, past, device, world)
-        with (
-            books.opened(job, prepared.pipeline.inputs()),
-            running_on(device, int(setup.config.threads)),
-        ):
-            for note in prepared.notes:
-                log.info("%s", note)
-            with deterministic_kernels(config.deterministic, books.inexact), ExitStack() as cleanup:
-                _train(job, setup, prepared, books, cleanup)
-        return world.from_leader(books.result), prepared.pipeline
-
-
-def _identity(job: Job, prepared: Prepared | None) -> Identity:
-    if job.place is None:
-        return Identity({})
-    return with_built_data(identify(job), prepared) if prepared else identify(job)
-
-
-def _reuse(result: Result, config: ExperimentConfig, world: World) -> None:
-    log.info(
-        "Reusing %s: the same run is finished there. Restart to train it anew.", result.directory
-    )
-    _report_scores(result.metrics)
-    if isinstance(model := config.model.type, nn.Module) and (directory := result.directory):
-        Weights(model).load_state_dict(
-            world.from_leader(lambda: load_weights(RunFolder(directory).weights))
+    def reuse(self, result: Result) -> None:
+        log.info(
+            "Reusing %s: the same run is finished there. Restart to train it anew.",
+            result.directory,
         )
-        model.eval()
+        report_scores(result.metrics)
+        if isinstance(model := self.job.config.model.type, nn.Module) and (
+            path := result.directory
+        ):
+            weights = self.world.from_leader(lambda: load_weights(RunFolder(path).weights))
+            Weights(model).load_state_dict(weights)
+            model.eval()
+
+    def set_up(self) -> None:
+        """What the run began with comes first, then the family's rules, then the general ones."""
+        config, world, earlier = self.job.config, self.world, dict(self.past.autos)
+        if not config.builds_data:
+            self.prepared = self._shelf.fetch(config, self.past.inputs)
+        _check_splits(config, self.prepared)
+        if earlier.get("device") == "cpu" and config.device == "auto":
+            self.device = torch.device("cpu")
+        if (
+            earlier.get("threads", 0) > torch.get_num_threads()
+            or earlier.get("devices") != world.size
+        ):
+            earlier.pop("threads", None)  # fewer cores than there were, or shared out otherwise
+        for key in ("device", "devices", "stack"):
+            earlier.pop(key, None)
+        pipeline, train = self.prepared.pipeline, self.prepared.splits["train"].data
+        config = autos.settle(
+            config, autos.batching(config, train) | pipeline.defaults(config) | earlier
+        )
+        model = build_model(config, pipeline)
+        if config.weights is not None:
+            start_from(config.weights, model)
+        config = autos.settle(config, autos.execution(config, model, train, self.device, world))
+        self.setup = Setup.of(config, pipeline, model, self.device, world, self.job.most_batches)
+
+    def take_seat(self, seat: dict[str, Any]) -> None:
+        """A stack has work for more threads than one of its members."""
+        self.seat = seat
+        if self.job.config.threads == "auto" and "threads" not in self.past.autos:
+            config = self.setup.config.model_copy(update={"threads": autos.all_threads(self.world)})
+            self.setup = replace(self.setup, config=config)
+
+    def open(self, cleanup: ExitStack) -> None:
+        cleanup.enter_context(self.books.opened(self.job, self.prepared.pipeline.inputs()))
+
+    def begin(self, cleanup: ExitStack) -> None:
+        """Builds the run, and brings it to the step that its books had reached."""
+        books = self.books
+        self.run = assemble(self.setup, self.prepared.splits, books, cleanup)
+        state, is_fork = self.world.from_leader(lambda: (books.starting_state(), books.is_fork))
+        self._check_exactness(resumes=state is not None)
+        if state is not None:
+            self._restore(state, is_fork=is_fork)
+        books.update(**self._particulars())
+        if is_fork:
+            self.run.save()  # from here on the fork needs nothing of its parent
+
+    def _identity(self) -> Identity:
+        if self.job.place is None:
+            return Identity({})
+        identity = identify(self.job)
+        return with_built_data(identity, self.prepared) if self.job.config.builds_data else identity
+
+    def _machine(self) -> dict[str, Any]:
+        return hardware(self.device, self.world, int(self.setup.config.threads))
+
+    def _check_exactness(self, *, resumes: bool) -> None:
+        reasons = [self.run.source.inexact] if self.run.source.inexact else []
+        if resumes:
+            record, now = self.books.record, versions() | self._machine()
+            before = record.get("versions", {}) | record.get("hardware", {})
+            changes = [
+                f"{key} from {old} to {now.get(key)}"
+                for key, old in before.items()
+                if now.get(key) != old
+            ]
+            if changes:
+                reasons.append(f"it was resumed with a change of {', '.join(changes)}")
+            if "stack" in self.past.autos and self.seat is None:
+                reasons.append("it began in a stack and goes on alone")
+        for reason in reasons:
+            if self.setup.config.deterministic is True:
+                raise ConfigError(f"deterministic is true, but {reason}")
+            self.books.inexact(reason)
+
+    def _restore(self, state: dict[str, Any], *, is_fork: bool) -> None:
+        run = self.run
+        total, epoch = run.timeline.total_steps, run.timeline.steps_per_epoch
+        if state["step"] > total:
+            raise ConfigError(
+                f"the run is at step {state['step']} already, past the {total} asked for"
+            )
+        if (before := self.books.record.get("steps_per_epoch", epoch)) != epoch:
+            raise ConfigError(f"cannot resume: an epoch had {before} steps, and now has {epoch}")
+        run.load_state_dict(state)
+        if is_fork:
+            was_stopped, run.stopped_by = run.stopped_by is not None, None
+            if was_stopped:
+                log.info(
+                    "The run had been stopped early. It goes on, and its patience starts again."
+                )
+            if run.validation:
+                run.validation.reopen(run.step, was_stopped=was_stopped)
+
+    def _particulars(self) -> dict[str, Any]:
+        given, settled, timeline = self.job.config, self.setup.config, self.run.timeline
+        resolved = {
+            key: plain(value)
+            for key, value in settled.written().items()
+            if autos.is_open(given, key) and not autos.is_open(settled, key)
+        }
+        splits = {name: split.data for name, split in self.prepared.splits.items()}
+        return {
+            "steps": self.run.step,
+            "total_steps": timeline.total_steps,
+            "steps_per_epoch": timeline.steps_per_epoch,
+            "auto": resolved
+            | {"device": self.device.type}
+            | ({"stack": self.seat} if self.seat else {}),
+            "versions": versions(),
+            "hardware": self._machine(),
+            "parameters": sum(parameter.numel() for parameter in self.setup.model.parameters()),
+            "samples": {
+                name: count_samples(data) for name, data in splits.items() if not is_stream(data)
+            },
+            "directions": {name: metric.direction for name, metric in self.setup.metrics.items()},
+            "planned": list(self.job.planned),
+        }
 
 
 def _check_splits(config: ExperimentConfig, prepared: Prepared) -> None:
@@ -117,171 +201,14 @@ def _check_splits(config: ExperimentConfig, prepared: Prepared) -> None:
     for key, is_set in needs_valid.items():
         if is_set and "valid" not in prepared.splits:
             raise ConfigError(f"`{key}` needs validation data. Give `valid`, such as valid: 0.1.")
-
-
-def _set_up(job: Job, prepared: Prepared, past: Past, device: torch.device, world: World) -> Setup:
-    """What the run began with comes first, then the family's rules, then the general ones."""
-    config, pipeline, train = job.config, prepared.pipeline, prepared.splits["train"].data
-    batching = autos.batching(config, train)
-    earlier = {key: value for key, value in past.autos.items() if key not in ("device", "devices")}
-    if past.autos.get("threads", 0) > torch.get_num_threads():
-        del earlier["threads"]  # a smaller machine
-    config = autos.settle(config, batching | pipeline.defaults(config) | earlier)
-    model = build_model(config, pipeline)
-    if config.weights is not None:
-        start_from(config.weights, model)
-    config = autos.settle(config, autos.execution(config, model, train, device, world))
-    return Setup.of(config, pipeline, model, device, world, job.most_batches)
-
-
-def _train(job: Job, setup: Setup, prepared: Prepared, books: Books, cleanup: ExitStack) -> None:
-    started, world = monotonic(), setup.world
-    loop = assemble(setup, prepared.splits, books, cleanup)
-    state, is_fork = world.from_leader(lambda: (books.starting_state(), books.is_fork))
-    _check_exactness(setup, loop, books, resumes=state is not None)
-    if state is not None:
-        _restore(loop, state, books, is_fork=is_fork)
-        del state
-    resolved = setup.config.written()
-    books.update(
-        steps=loop.step,
-        total_steps=loop.timeline.total_steps,
-        steps_per_epoch=loop.timeline.steps_per_epoch,
-        auto={
-            key: plain(resolved[key])
-            for key in resolved
-            if _was_resolved(job.config, setup.config, key)
-        }
-        | {"device": setup.device.type},
-        versions=versions(),
-        hardware=hardware(setup.device, world, int(setup.config.threads)),
-        parameters=sum(parameter.numel() for parameter in setup.model.parameters()),
-    )
-    _announce(setup, loop, books)
-    if is_fork:
-        loop.save()  # from here on the fork needs nothing of its parent
-    loop.update.freezer.apply(loop.step)
-    loop.reporter.start(loop.step)
-    loop.run()
-    _finish(setup, loop, prepared, books)
-    _report_end(loop, books, monotonic() - started)
-
-
-def _was_resolved(given: ExperimentConfig, settled: ExperimentConfig, key: str) -> bool:
-    return key != "deterministic" and autos.is_open(given, key) and not autos.is_open(settled, key)
-
-
-def _check_exactness(setup: Setup, loop: Loop, books: Books, *, resumes: bool) -> None:
-    reasons = [loop.source.inexact] if loop.source.inexact else []
-    if resumes:
-        now = versions() | hardware(setup.device, setup.world, int(setup.config.threads))
-        before = books.record.get("versions", {}) | books.record.get("hardware", {})
-        changes = [
-            f"{key} from {old} to {now.get(key)}"
-            for key, old in before.items()
-            if now.get(key) != old
-        ]
-        if changes:
-            reasons.append(f"it was resumed with a change of {', '.join(changes)}")
-    for reason in reasons:
-        if setup.config.deterministic is True:
-            raise ConfigError(f"deterministic is true, but {reason}")
-        books.inexact(reason)
-
-
-def _restore(loop: Loop, state: dict[str, Any], books: Books, *, is_fork: bool) -> None:
-    total, epoch = loop.timeline.total_steps, loop.timeline.steps_per_epoch
-    if state["step"] > total:
-        raise ConfigError(f"the run is at step {state['step']} already, past the {total} asked for")
-    if (before := books.record.get("steps_per_epoch", epoch)) != epoch:
-        raise ConfigError(f"cannot resume: an epoch had {before} steps, and now has {epoch}")
-    loop.load_state_dict(state)
-    if is_fork:
-        was_stopped, loop.stopped_by = loop.stopped_by is not None, None
-        if was_stopped:
-            log.info("The run had been stopped early. It goes on, and its patience starts again.")
-        if loop.validation:
-            loop.validation.reopen(loop.step, was_stopped=was_stopped)
-
-
-def _announce(setup: Setup, loop: Loop, books: Books) -> None:
-    total, epoch = loop.timeline.total_steps, loop.timeline.steps_per_epoch
-    length = f"{total:,} steps" + (f" ({total / epoch:.4g} epochs)" if epoch else "")
-    devices = f"{setup.world.size} × {setup.device.type}" if setup.world.size > 1 else setup.device
-    verb = f"Continuing from step {loop.step:,} of" if loop.step else "Training for"
-    where = f", in {books.directory}" if books.directory else ""
-    log.info(
-        "%s %s: %s parameters on %s%s",
-        verb,
-        length,
-        f"{books.record['parameters']:,}",
-        devices,
-        where,
-    )
-
-
-def _finish(setup: Setup, loop: Loop, prepared: Prepared, books: Books) -> None:
-    """Puts the chosen weights in the model, scores the test data, and closes the books."""
-    weights, average = Weights(setup.model), loop.update.average
-    best = loop.validation.best if loop.validation else None
-    metrics = {}
-    if best is not None and best.weights is not None:
-        weights.load_state_dict(best.weights)
-        metrics["valid"] = best.metrics
-        if best.goal.cost(best.metrics) == float("inf"):
-            log.warning(
-                "The validation %s was never finite, so the last weights are kept.",
-                best.goal.metric,
+    for name, split in prepared.splits.items():
+        own = (
+            split.data.batch_size
+            if name != "train" and isinstance(split.data, DataLoader)
+            else None
+        )
+        if own and config.eval_batch_size not in ("auto", own):
+            raise ConfigError(
+                f"eval_batch_size is {config.eval_batch_size}, but the {name} loader has "
+                f"batch_size={own}. Set one."
             )
-    elif average is not None:
-        with average.applied():
-            averaged = snapshot(weights.state_dict())
-        weights.load_state_dict(averaged)
-    setup.model.eval()
-    if "test" in prepared.splits:
-        metrics["test"] = setup.score(prepared.splits["test"])
-        loop.reporter.report_evaluation(loop.step, "test", metrics["test"])
-    books.log.state_dict()  # on the disk before the record says so
-    books.keep(weights.state_dict(), _predictions(setup, prepared) if books.directory else {})
-    books.update(
-        status="finished",
-        steps=loop.step,
-        best_step=best and best.step,
-        stopped_by=loop.stopped_by,
-        monitor=best and {"metric": best.goal.metric, "mode": best.goal.mode},
-        metrics=metrics,
-    )
-    loop.reporter.notify(
-        "on_end", loop.step, split="valid" if best else None, metrics=metrics.get("valid", {})
-    )
-
-
-def _predictions(setup: Setup, prepared: Prepared) -> dict[str, Any]:
-    if setup.most_batches:
-        return {}
-    alone = replace(setup, world=World())
-    tables = {
-        name: setup.pipeline.record(samples, alone.infer(samples, labelled=True))
-        for name, samples in prepared.splits.items()
-        if name != "train"
-    }
-    return {name: table for name, table in tables.items() if table is not None}
-
-
-def _report_end(loop: Loop, books: Books, seconds: float) -> None:
-    record = books.record
-    how = {"early_stopping": "Stopped early", "callback": "Stopped by a callback"}.get(
-        record["stopped_by"], "Finished"
-    )
-    chosen = (
-        f" The weights are those of step {record['best_step']:,}." if record["best_step"] else ""
-    )
-    log.info("%s after %s steps, in %.1f s.%s", how, f"{loop.step:,}", seconds, chosen)
-    _report_scores(record["metrics"])
-    if books.directory:
-        log.info("Results are in %s", books.directory)
-
-
-def _report_scores(metrics: Mapping[str, Mapping[str, float]]) -> None:
-    for split, values in metrics.items():
-        log.info("  %-5s  %s", split, scores(values))

@@ -10,8 +10,8 @@ from stoker.config.components import leaves
 from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
 from stoker.config.scoring import Output
-from stoker.config.writing import plain_config
-from stoker.errors import ConfigError
+from stoker.config.writing import plain
+from stoker.errors import ConfigError, DataError
 from stoker.experiment.books import Books, FolderBooks
 from stoker.experiment.build import prepare_data
 from stoker.experiment.console import speaking
@@ -20,7 +20,8 @@ from stoker.experiment.keywords import TrainingKeywords
 from stoker.experiment.launch import processes
 from stoker.experiment.plan import Job, find_sources, resolve
 from stoker.experiment.result import Result
-from stoker.experiment.session import Shelf, run_session
+from stoker.experiment.driver import run_session
+from stoker.experiment.shelf import Shelf
 from stoker.experiment.trained import TrainedModel
 from stoker.experiment.user_code import UserCode
 from stoker.runs.folder import RunFolder
@@ -55,7 +56,7 @@ class Trainer:
             raise ConfigError(f"Trainer takes a built torch.nn.Module, not {model!r}")
         self.model = model
         self._verbose = verbose
-        self._place = None if directory is None else Place(Path(directory).expanduser())
+        self._place = None if directory is None else Place.at(Path(directory).expanduser())
         self._settings = {
             "task": CUSTOM if task is None else task,
             "model": model,
@@ -86,11 +87,14 @@ class Trainer:
         **changes: Unpack[TrainingKeywords],
     ) -> Result:
         """Goes on from the last step, with these changes. In a new process, pass the data again."""
+        before = self._config
         if train is not None:
             self._give(train, valid, test)
-        elif self._books is None:
+        elif valid is not None or test is not None:
+            raise ConfigError("resume takes all the data again, or none of it. Pass `train` too.")
+        elif self._data["train"].data is None:
             raise ConfigError("there is nothing to resume. Call fit first, or pass the data.")
-        before, config = self._config, self._resolve(_checked(changes))
+        config = self._resolve(_checked(changes))
         if self._place is None:
             books = self._fork_in_memory(before, config)
             job = self._job(config)
@@ -139,7 +143,9 @@ class Trainer:
         try:
             with speaking(self._verbose), processes(job) as world:
                 result, self._pipeline = run_session(job, books, world, shelf)
-        except KeyboardInterrupt:
+        except (ConfigError, DataError):
+            raise
+        except BaseException:
             self._books = books  # the model can be used as it stands, and resumed
             self._pipeline = shelf.prepared.pipeline if shelf.prepared else self._pipeline
             raise
@@ -147,25 +153,43 @@ class Trainer:
         return result
 
     def _folder(self, place: Place) -> RunFolder:
-        folder = (self._books.folder if self._books else None) or place.newest()
-        return folder or RunFolder(place.base)
+        own = self._books.folder if self._books else None
+        if (folder := own if own and own.peek() else place.newest()) is None:
+            raise ConfigError(f"there is nothing to resume: {place.base} holds no run. Call fit.")
+        return folder
 
     def _fork_in_memory(self, before: ExperimentConfig, after: ExperimentConfig) -> Books:
-        if self._books is None:
-            raise ConfigError("there is nothing to resume: without `directory`, a run is not saved")
-        old, new = (dict(leaves(plain_config(config))) for config in (before, after))
+        if self._books is None or self._books.starting_state() is None:
+            raise ConfigError(
+                "there is nothing to resume: without `directory`, a run is kept only when it "
+                "ends or is stopped by one Ctrl-C"
+            )
+        old, new = (_deciding(config) for config in (before, after))
         changes = {
-            key: f"{key}: {old.get(key)} -> {new.get(key)}"
+            key: f"{key}: {plain(old.get(key))} -> {plain(new.get(key))}"
             for key in old | new
             if old.get(key) != new.get(key)
         }
         check_forkable(changes)
-        self._books.is_fork = bool(changes)
+        other_stoppers = self._books.record["stopped_by"] == "callback" and (
+            before.callbacks != after.callbacks
+        )
+        self._books.is_fork = bool(changes) or other_stoppers
         return self._books
 
     def _trained(self, pipeline: Pipeline) -> TrainedModel:
         config = self._config
         return TrainedModel(self.model, config, pipeline, UserCode(find_sources(config)))
+
+
+def _deciding(config: ExperimentConfig) -> dict[str, Any]:
+    """Less the data itself, which may be passed again in other objects."""
+    settings = leaves(config.written(deciding_only=True))
+    return {
+        key: value.tolist() if hasattr(value, "tolist") else value
+        for key, value in settings
+        if not isinstance(value, Given)
+    }
 
 
 def _as_split(data: Any) -> Any:

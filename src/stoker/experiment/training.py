@@ -2,18 +2,18 @@
 
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from stoker.config.compose import ConfigSource, Overrides
 from stoker.errors import ConfigError
 from stoker.experiment.console import speaking
-from stoker.experiment.plan import Job, plan, runs_root, smoke_test
+from stoker.experiment.plan import Job, plan, smoke_tests
 from stoker.experiment.result import Result
 from stoker.experiment.saved import config_to_resume
 from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
+from stoker.runs.selection import runs_root
 
 
 def train(
@@ -28,11 +28,18 @@ def train(
     """Trains the runs of a config file or dict, continuing or reusing those that exist.
 
     `overrides` maps dotted keys to values. `runs` is the root folder; `restart` trains anew in a
-    folder of its own; `smoke` tries a few batches in a temporary folder.
+    folder of its own; `smoke` tries a few batches in a temporary folder. A run that fails has its
+    `error` in its result, unless all of them fail: then the first one's is raised.
     """
-    jobs = plan(config, overrides, runs_root(runs))
+    results: list[Result] = []
     with speaking(verbose):
-        return run_jobs(jobs, restart=restart, smoke=smoke)
+        work_through(
+            plan(config, overrides, runs_root(runs)), results, restart=restart, smoke=smoke
+        )
+    errors = [result.error for result in results if result.error]
+    if errors and len(errors) == len(results):
+        raise errors[0]
+    return results
 
 
 def resume(
@@ -45,45 +52,34 @@ def resume(
 ) -> Result:
     """Continues a run. With a change that decides the result, it goes on in a new folder."""
     job = plan_resume(RunFolder.find(run, runs_root(runs)), overrides, trust_code=trust_code)
+    results: list[Result] = []
     with speaking(verbose):
-        return run_jobs([job])[0]
+        work_through([job], results)
+    return results[0]
 
 
 def plan_resume(folder: RunFolder, overrides: Overrides, *, trust_code: bool) -> Job:
     config, sources = config_to_resume(folder, overrides, trust_code=trust_code)
-    if config.seeds is not None:
-        raise ConfigError("resume takes one run. For more seeds, use train with `seeds`.")
-    place = Place.of(folder, folder.read())
+    if config.seeds or config.folds or config.sweep:
+        raise ConfigError("resume takes one run. For seeds, folds or a sweep, use train.")
+    record = folder.read()
+    place = Place.of(folder, record)
     if place.member:
         group = place.base.parent.parent / config.group if config.group else place.base.parent
         place = replace(place, base=group / (config.name or place.base.name))
-    return Job(config, place, sources, parent=folder)
+    return Job(config, place, sources, parent=folder, planned=tuple(record.get("planned", ())))
 
 
-def run_jobs(
-    jobs: Sequence[Job],
-    *,
-    restart: bool = False,
-    smoke: bool = False,
-    seen: list[Result] | None = None,
-) -> list[Result]:
-    """`seen` collects each run as it ends, so that a caller has them even after an error."""
-    from stoker.experiment.books import FolderBooks
-    from stoker.experiment.launch import processes
-    from stoker.experiment.session import Shelf, run_session
+def work_through(
+    jobs: Sequence[Job], results: list[Result], *, restart: bool = False, smoke: bool = False
+) -> None:
+    from stoker.experiment.runner import run_jobs  # torch, once the configs are known to be good
 
-    results, shelf = [] if seen is None else seen, Shelf()
-    for job in jobs:
-        with ExitStack() as stack:
-            if smoke:
-                job = smoke_test(job, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            job, books = replace(job, restart=restart), FolderBooks()
-            try:
-                with processes(job) as world:
-                    result, _ = run_session(job, books, world, shelf)
-            except BaseException:
-                if books.record["status"] != "running":
-                    results.append(books.result())
-                raise
-        results.append(replace(result, directory=None) if smoke else result)
-    return results
+    if not smoke:
+        run_jobs([replace(job, restart=restart) for job in jobs], results)
+        return
+    with tempfile.TemporaryDirectory(prefix="stoker-") as root:
+        try:
+            run_jobs(smoke_tests(jobs, Path(root)), results)
+        finally:
+            results[:] = [replace(result, directory=None) for result in results]

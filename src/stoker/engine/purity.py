@@ -1,0 +1,204 @@
+"""Whether Python code does nothing but tensor operations, so that a replay may stand in for it.
+
+The check is strict and reads only bytecode and attributes. What it cannot vouch for runs eagerly.
+"""
+
+import dis
+import functools
+import inspect
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_WRITES = frozenset(
+    {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME"},
+)
+_CONTAINER_WRITES = frozenset({"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"})
+_CONTAINER_METHODS = frozenset(
+    [
+        "append",
+        "clear",
+        "extend",
+        "insert",
+        "pop",
+        "popitem",
+        "remove",
+        "reverse",
+        "setdefault",
+        "sort",
+        "update",
+    ]
+)
+_SIDE_DOORS = frozenset(
+    [
+        "__dict__",
+        "__setattr__",
+        "add_module",
+        "backward",
+        "data_ptr",
+        "eval",
+        "get_rng_state",
+        "grad",
+        "initial_seed",
+        "manual_seed",
+        "numpy",
+        "register_buffer",
+        "register_forward_hook",
+        "register_hook",
+        "register_parameter",
+        "requires_grad_",
+        "save",
+        "seed",
+        "set_rng_state",
+        "storage",
+        "tolist",
+        "train",
+        "untyped_storage",
+    ]
+)
+_BUILTINS = frozenset(
+    [
+        "AssertionError",
+        "NotImplementedError",
+        "RuntimeError",
+        "TypeError",
+        "ValueError",
+        "abs",
+        "all",
+        "any",
+        "bool",
+        "dict",
+        "enumerate",
+        "float",
+        "int",
+        "isinstance",
+        "len",
+        "list",
+        "max",
+        "min",
+        "range",
+        "reversed",
+        "round",
+        "sum",
+        "super",
+        "tuple",
+        "zip",
+    ]
+)
+_CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, range)
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class Impure(Exception):
+    """The message says what was found."""
+
+
+def require_pure(model: nn.Module, task: Any) -> None:
+    if any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS):
+        raise Impure("a global module hook is set")
+    check = _Check()
+    check.value(model)
+    check.owner(task)
+    check.members()
+    if check.writes_containers and check.reaches_containers:
+        raise Impure("the step may change a list or a dict that outlives it")
+
+
+class _Check:
+    """Follows every name that the code uses, on every module and on the task."""
+
+    def __init__(self) -> None:
+        self.writes_containers = self.reaches_containers = False
+        self._owners: list[Any] = []
+        self._names = {"__call__", "forward", "loss"}
+        self._seen: dict[int, Any] = {}  # the values stay alive, so that no id is used twice
+
+    def value(self, value: Any) -> None:
+        if isinstance(value, _CONSTANTS) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        match value:
+            case Tensor() if type(value) in (Tensor, nn.Parameter):
+                if value._backward_hooks or value._post_accumulate_grad_hooks:
+                    raise Impure("a parameter has a hook")
+            case nn.Module():
+                if any(getattr(value, name) for name in _HOOKS):
+                    raise Impure(f"a {type(value).__name__} has a hook")
+                self.value((*value.children(), *value.parameters(recurse=False)))
+                self.owner(value)
+            case tuple() | list() | dict():
+                self.reaches_containers |= not isinstance(value, tuple)
+                for item in value.values() if isinstance(value, dict) else value:
+                    self.value(item)
+            case functools.partial():
+                self.value((value.func, value.args, tuple(value.keywords.values())))
+            case _ if _is_trusted(value):
+                pass
+            case types.FunctionType():
+                self._function(value)
+            case _:
+                raise Impure(f"the step uses {getattr(value, '__name__', type(value).__name__)}")
+
+    def owner(self, owner: Any) -> None:
+        self._owners.append(owner)
+        # Trusted code is not read, but it calls what it was given: a loss, or an activation.
+        self.value(tuple(filter(callable, _attributes(owner).values())))
+
+    def members(self) -> None:
+        done: set[tuple[int, str]] = set()
+        while pending := [
+            (o, n) for o in self._owners for n in self._names if (id(o), n) not in done
+        ]:
+            for owner, name in pending:
+                done.add((id(owner), name))
+                self.value(_attributes(owner).get(name))
+                for kind in type(owner).__mro__:  # super() may lead to any of them
+                    if name in vars(kind) and not _is_trusted(kind):
+                        member = vars(kind)[name]
+                        self.value(getattr(member, "__func__", getattr(member, "fget", member)))
+
+    def _function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
+        operations = {step.opname for step in steps}
+        names = {name for each in _nested(code) for name in each.co_names}
+        rebinds = any(s.opname == "STORE_DEREF" and s.argval in code.co_freevars for s in steps)
+        if rebinds or operations & _WRITES or names & _SIDE_DOORS:
+            raise Impure(f"{function.__qualname__} keeps state in Python, or reads tensors there")
+        self.writes_containers |= bool(operations & _CONTAINER_WRITES or names & _CONTAINER_METHODS)
+        self._names |= names
+        for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}:
+            if name in function.__globals__:
+                self.value(function.__globals__[name])
+            elif name not in _BUILTINS:
+                raise Impure(f"{function.__qualname__} calls {name}")
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        self.value(tuple(cell.cell_contents for name, cell in cells if name != "__class__"))
+        self.value((function.__defaults__, tuple((function.__kwdefaults__ or {}).values())))
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(owner).items() if name not in _MODULE_INTERNALS}
+
+
+def _is_trusted(value: Any) -> bool:
+    """torch's layers and functions, `math`, and Stoker's own tasks and models."""
+    home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or ""
+    if inspect.isclass(value):
+        return (
+            home.startswith(("torch.nn.modules.", "torch.distributions.", "stoker."))
+            or home in ("abc", "typing")
+            or value is object
+        )
+    if inspect.ismethod(value):
+        return _is_trusted(type(value.__self__))
+    is_code = inspect.ismodule(value) or inspect.isroutine(value)
+    return is_code and home.partition(".")[0] in ("torch", "math", "stoker")
+
+
+def _nested(code: types.CodeType) -> list[types.CodeType]:
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return [code, *(found for each in inner for found in _nested(each))]

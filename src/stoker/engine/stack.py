@@ -1,0 +1,170 @@
+"""Several runs of one architecture, whose forward and backward passes are done as one.
+
+Only the gradients are shared work. Each member keeps its own model, optimiser, schedule and
+books; its weights just live in one slot of the stack's tensors while it takes part. Nothing in a
+slot touches another, so members may stop, diverge or catch up after a kill on their own.
+"""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker.data.batches import Batch
+from stoker.engine.gradients import Gradients, mean_gradients
+from stoker.engine.precision import Precision
+from stoker.engine.purity import Impure
+from stoker.engine.replay import Replay
+from stoker.engine.task import Loss, Task, checked
+from stoker.state.seeds import derive_seed
+
+
+class _Objective(nn.Module):
+    """The task's loss as a module, which is what torch can run on borrowed weights."""
+
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.model = model
+        self._loss = task.loss
+
+    def forward(self, batch: Batch) -> Loss:
+        return checked(self._loss(self.model, batch))
+
+
+class Stack:
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        size: int,
+        precision: Precision,
+        seed: int,
+        seed_all: Callable[[int], None],
+        *,
+        replay: bool = False,
+    ) -> None:
+        """`model` is any one member's, in the modes that it trains in."""
+        self.size = size
+        self._objective = _Objective(copy.deepcopy(model), task)
+        self._precision = precision
+        self._seed = seed
+        self._seed_all = seed_all
+        self._tensors = {  # (size, ...)
+            name: torch.stack([tensor.detach()] * size).requires_grad_(tensor.requires_grad)
+            for name, tensor in _tensors(model).items()
+        }
+        self._trained = {
+            name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad
+        }
+        self._gradients = {name: torch.zeros_like(tensor) for name, tensor in self._trained.items()}
+        self._replay = (
+            Replay(self._derive, list(self._tensors.values()), seed_all) if replay else None
+        )
+        self._seated: dict[int, nn.Module] = {}
+        self._losses: Sequence[Loss] = ()
+        self._unused: set[str] = set()
+
+    def find_gradients(self, members: Mapping[int, tuple[nn.Module, Batch]], step: int) -> None:
+        """For the members in these slots. The other slots go along, and are not looked at."""
+        batches = [batch for _, batch in members.values()]
+        if len(batches) < self.size:
+            batches = [
+                members[slot][1] if slot in members else batches[0] for slot in range(self.size)
+            ]
+        arrived = members.keys() - self._seated.keys()
+        self.release(*(self._seated.keys() - members.keys()))
+        for slot in arrived:
+            self._seat(slot, members[slot][0])
+        stacked, seed = _stacked(batches), derive_seed(self._seed, "stack", step)
+        if self._replay is None:
+            self._seed_all(seed)
+        loss, _ = self._derive(stacked) if self._replay is None else self._replay(stacked, seed)
+        self._losses = _unstacked(loss, self.size)
+        for slot in arrived:
+            for name, tensor in _tensors(members[slot][0]).items():
+                if name in self._gradients and name not in self._unused:
+                    tensor.grad = self._gradients[name][slot]
+
+    def slot(self, slot: int) -> Gradients:
+        """A member's way to its gradients, which are in place by the time that it asks."""
+        return lambda phase, pieces, step: (self._losses[slot],)
+
+    def release(self, *slots: int) -> None:
+        """Gives members their weights back, before the slots move on without them."""
+        for slot in slots:
+            for tensor in _tensors(self._seated.pop(slot)).values():
+                tensor.data, tensor.grad = tensor.detach().clone(), None
+
+    def rehearse(self, batch: Batch) -> None:
+        """Raises if the model cannot run this way, or would lose state that it keeps in Python."""
+        modules = list(self._objective.modules())
+        before = [dict(vars(module)) for module in modules]
+        self._derive(_stacked([batch] * self.size))
+        for module, earlier in zip(modules, before, strict=True):
+            if changed := [
+                key for key, value in vars(module).items() if value is not earlier.get(key)
+            ]:
+                raise Impure(f"{type(module).__name__}.{changed[0]} changes in the forward pass")
+
+    def _seat(self, slot: int, model: nn.Module) -> None:
+        self._seated[slot] = model
+        for name, tensor in _tensors(model).items():
+            tensor.data = self._tensors[name].data[slot].copy_(tensor.detach())
+
+    def _derive(self, batches: Batch) -> tuple[Loss, list[Tensor | None]]:
+        counts: list[Any] = []
+
+        def one_member(tensors: dict[str, Tensor], batch: Batch) -> Any:
+            lent = {f"model.{name}": tensor for name, tensor in tensors.items()}
+            with self._precision.autocast():
+                loss = torch.func.functional_call(self._objective, lent, (batch,))
+            if rebound := [name for name in tensors if lent[f"model.{name}"] is not tensors[name]]:
+                raise Impure(f"{rebound[0]} is replaced in the forward pass, not changed in place")
+            counts.append(loss.count)
+            varying = [loss.count] if isinstance(loss.count, Tensor) else []
+            return loss.total, varying, dict(loss.terms or {})
+
+        total, varying, terms = torch.vmap(one_member, randomness="different")(
+            self._tensors, batches
+        )
+        loss = Loss(total, varying[0] if varying else counts[0], terms)
+        found = mean_gradients(loss, list(self._trained.values()))
+        self._unused = {
+            name for name, each in zip(self._trained, found, strict=True) if each is None
+        }
+        for kept, gradient in zip(self._gradients.values(), found, strict=True):
+            if gradient is not None:
+                kept.copy_(gradient)
+        return loss, list(self._gradients.values())
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _stacked(batches: Sequence[Batch]) -> Batch:
+    first = batches[0]
+    if isinstance(first, Tensor):
+        return torch.stack(list(batches))
+    if isinstance(first, dict):
+        return {key: _stacked([batch[key] for batch in batches]) for key in first}
+    fields = map(_stacked, zip(*batches, strict=True))
+    return first._make(fields) if hasattr(first, "_make") else tuple(fields)
+
+
+def _unstacked(loss: Loss, size: int) -> list[Loss]:
+    def each(values: Any) -> Any:
+        if not isinstance(values, Tensor):
+            return [values] * size
+        return values.tolist() if values.is_cpu else values.detach().unbind()
+
+    counts, terms = (
+        each(loss.count),
+        {name: each(sums) for name, sums in (loss.terms or {}).items()},
+    )
+    return [
+        Loss(total, counts[slot], terms and {name: sums[slot] for name, sums in terms.items()})
+        for slot, total in enumerate(each(loss.total))
+    ]

@@ -1,0 +1,92 @@
+"""Shares runs out over several GPUs, with one process for each."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import cloudpickle
+
+from stoker.engine.signals import StopSignals
+from stoker.errors import TrainingError
+from stoker.experiment.console import speaking, verbosity
+from stoker.experiment.plan import Job, shard
+from stoker.experiment.result import Result
+
+Runner = Callable[[Sequence[Job], list[Result]], None]
+
+
+def share_out(
+    jobs: Sequence[Job], devices: Sequence[str], run: Runner, results: list[Result]
+) -> None:
+    """Each device gets the same share of the jobs every time, so that a rerun is exact."""
+    with tempfile.TemporaryDirectory(prefix="stoker-") as folder, StopSignals() as signals:
+        workers = {}
+        for number, device in enumerate(devices):
+            own = [_on(device, job) for job in shard(jobs, number, len(devices))]
+            order = Path(folder, str(number))
+            work = cloudpickle.dumps((run, own, verbosity()))
+            order.write_bytes(cloudpickle.dumps((sys.path, work)))
+            command = [sys.executable, "-m", __name__, str(order)]
+            workers[order] = subprocess.Popen(
+                command, stdin=subprocess.PIPE, start_new_session=True
+            )
+        try:
+            _wait(list(workers.values()), signals)
+        finally:
+            for worker in workers.values():
+                worker.kill()
+                worker.communicate()
+        reports = [order.with_suffix(".results") for order in workers]
+        results += [
+            each
+            for file in reports
+            if file.exists()
+            for each in cloudpickle.loads(file.read_bytes())
+        ]
+        for device, worker in zip(devices, workers.values(), strict=True):
+            if worker.returncode and not signals.received:
+                raise TrainingError(
+                    f"the process for {device} ended with status {worker.returncode}"
+                )
+
+
+def _on(device: str, job: Job) -> Job:
+    return replace(job, config=job.config.model_copy(update={"device": device}))
+
+
+def _wait(workers: list[subprocess.Popen[bytes]], signals: StopSignals) -> None:
+    passed_on = False
+    while running := [worker for worker in workers if worker.poll() is None]:
+        if signals.received and not passed_on:
+            passed_on = True
+            for worker in running:
+                worker.send_signal(signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            running[0].wait(0.1)
+
+
+def _serve(order: Path) -> None:
+    def end_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    sys.path[:], work = cloudpickle.loads(order.read_bytes())
+    run, jobs, verbose = cloudpickle.loads(work)
+    results: list[Result] = []
+    try:
+        with speaking(verbose):
+            run(jobs, results)
+    finally:
+        order.with_suffix(".results").write_bytes(cloudpickle.dumps(results))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

@@ -1,0 +1,153 @@
+"""Works through the runs of a command, so that one's failure does not stop the rest."""
+
+import logging
+import math
+import statistics
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+import torch
+
+from stoker.callbacks.progress import number
+from stoker.engine.world import World
+from stoker.errors import StokerError
+from stoker.experiment.books import Books, FolderBooks
+from stoker.experiment.driver import run_session, train_together, working_on
+from stoker.experiment.launch import is_launched, leads, processes
+from stoker.experiment.out_of_fold import write_out_of_fold
+from stoker.experiment.plan import Job
+from stoker.experiment.pool import share_out
+from stoker.experiment.result import Result
+from stoker.experiment.session import Session
+from stoker.experiment.shelf import Shelf
+from stoker.experiment.stacking import form_stacks
+
+log = logging.getLogger(__name__)
+
+
+def run_jobs(jobs: Sequence[Job], results: list[Result]) -> None:
+    """Adds to `results` as it goes, so that the caller has them after a signal too."""
+    if devices := _spare_gpus(jobs):
+        share_out(jobs, devices, _run_here, results)
+    else:
+        _run_here(jobs, results)
+
+
+def _run_here(jobs: Sequence[Job], results: list[Result]) -> None:
+    shelf = Shelf()
+    for _, members in groupby(jobs, lambda job: job.experiment):
+        experiment = _Experiment(list(members), shelf, is_alone=len(jobs) == 1)
+        try:
+            experiment.run()
+        finally:
+            results += experiment.results
+
+
+def _spare_gpus(jobs: Sequence[Job]) -> list[str]:
+    is_free = all(
+        job.config.device in ("auto", "cuda") and job.config.devices in ("auto", 1) for job in jobs
+    )
+    count = min(torch.cuda.device_count(), len(jobs)) if is_free and not is_launched() else 0
+    return [f"cuda:{index}" for index in range(count)] if count > 1 else []
+
+
+class _Experiment:
+    """The seeds and folds of one setting."""
+
+    def __init__(self, jobs: list[Job], shelf: Shelf, *, is_alone: bool) -> None:
+        self._jobs = jobs
+        self._shelf = shelf
+        self._is_alone = is_alone
+        self._ended: dict[int, Result] = {}  # by the job's id
+
+    @property
+    def results(self) -> list[Result]:
+        return [self._ended[id(job)] for job in self._jobs if id(job) in self._ended]
+
+    def run(self) -> None:
+        config = self._jobs[0].config
+        if len(self._jobs) > 1 and config.stack is not False and not is_launched():
+            self._run_stacks()
+        for job in self._jobs:
+            if id(job) not in self._ended:
+                self._run_alone(job)
+        folders = [result.directory for result in self.results if result.status == "finished"]
+        if len(self._jobs[0].planned) > 1 and folders and folders[-1]:
+            self._summarise(folders[-1].parent)
+
+    def _run_stacks(self) -> None:
+        with working_on(self._jobs[0], World()):
+            sessions = [Session(job, FolderBooks(), World(), self._shelf) for job in self._jobs]
+            try:
+                for session in sessions:
+                    session.look()
+                stacks = form_stacks([each for each in sessions if not each.past.finished])
+            except Exception:
+                if self._jobs[0].config.stack is True:
+                    raise
+                return  # the run that has this fault meets it again alone, and is told of it there
+            for stack in stacks:
+                self._run_stack(stack)
+
+    def _run_stack(self, stack: list[Session]) -> None:
+        failure: Exception | None = None
+        try:
+            train_together(stack)
+        except Exception as error:
+            _explain(failure := error)
+        finally:
+            for member in stack:
+                own = member.run.error if hasattr(member, "run") else None
+                self._note(member.job, member.books, own or failure)
+
+    def _run_alone(self, job: Job) -> None:
+        books = FolderBooks()
+        try:
+            with processes(job) as world:
+                self._ended[id(job)], _ = run_session(job, books, world, self._shelf)
+        except BaseException as error:
+            self._note(job, books, error if isinstance(error, Exception) else None)
+            # Under torchrun the other processes may be waiting inside the run that failed.
+            if self._is_alone or not isinstance(error, Exception) or is_launched():
+                raise
+            _explain(error)
+
+    def _note(self, job: Job, books: Books, error: Exception | None) -> None:
+        if books.record["status"] != "running":
+            self._ended[id(job)] = replace(books.result(), error=error)
+        elif error:  # before it had a folder
+            self._ended[id(job)] = Result(None, "failed", 0, {}, None, True, error=error)
+
+    def _summarise(self, folder: Path) -> None:
+        finished = [result for result in self.results if result.status == "finished"]
+        log.info("%d of %d runs are finished, in %s", len(finished), len(self._jobs), folder)
+        for split, first in finished[0].metrics.items():
+            columns = {
+                name: [run.metrics[split].get(name) for run in finished]
+                for name in first
+                if "/" not in name
+            }
+            log.info(
+                "  %-5s  %s",
+                split,
+                "  ".join(f"{name} {_spread(values)}" for name, values in columns.items()),
+            )
+        if leads():
+            write_out_of_fold(folder)
+
+
+def _spread(values: Sequence[float | None]) -> str:
+    known = [value for value in values if value is not None and math.isfinite(value)]
+    if len(known) < 2:
+        return number(known[0] if known else None)
+    return f"{number(statistics.fmean(known))} ± {number(statistics.stdev(known))}"
+
+
+def _explain(error: Exception) -> None:
+    text = (
+        str(error) if isinstance(error, StokerError) else "".join(traceback.format_exception(error))
+    )
+    log.warning("A run failed, and the others go on: %s", text.strip())

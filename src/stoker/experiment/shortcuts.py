@@ -1,0 +1,59 @@
+"""When a run may take a faster path: a replayed step, or a seat in a stack."""
+
+import logging
+from typing import Any
+
+from stoker.config.schema import TrainingConfig
+from stoker.data.loaders import as_tensors, has_own_sampler
+from stoker.engine.purity import Impure, require_pure
+from stoker.experiment.autos import is_light
+from stoker.experiment.build import Setup
+
+log = logging.getLogger(__name__)
+
+
+def irregularity(config: TrainingConfig) -> str | None:
+    """What keeps a step from being one forward and one backward pass, the same every time."""
+    optimizer = config.optimizer
+    obstacles = {
+        "it has several optimizers": optimizer is None,
+        "its optimizer is LBFGS, or your own": optimizer
+        and (not optimizer.is_built_in or optimizer.type == "lbfgs"),
+        "it has a micro_batch": config.micro_batch,
+        "it runs in several processes": config.devices not in ("auto", 1),
+        "fp16 may skip updates": config.precision == "fp16",
+        "it thaws parameters on the way": config.freeze and config.freeze.until,
+        "it has a collate function": config.collate,
+        "it is compiled": config.compile is True,
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def has_regular_batches(train: Any) -> bool:
+    collate = getattr(train, "collate_fn", None)
+    is_stacked = collate is None or collate.__module__.startswith("torch.utils.data")
+    return as_tensors(train) is not None and is_stacked and not has_own_sampler(train)
+
+
+def can_replay(setup: Setup) -> bool:
+    """Replaying changes no bit, so nothing depends on this but the speed."""
+    config = setup.config
+    if config.compile is False or setup.device.type != "cpu" or not is_light(setup.model):
+        return False
+    reason = irregularity(config) or _obstacle(setup)
+    if reason:
+        log.debug("The step is not replayed: %s.", reason)
+    return reason is None
+
+
+def _obstacle(setup: Setup) -> str | None:
+    config = setup.config
+    if config.callbacks or not all(tracker.is_built_in for tracker in config.trackers):
+        return "a callback may change the model"
+    if config.precision != "fp32":
+        return "it runs in mixed precision"
+    try:
+        require_pure(setup.model, setup.task)
+    except Impure as impurity:
+        return str(impurity)
+    return None

@@ -1,0 +1,173 @@
+"""Which seeds and folds of an experiment train together."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from torch import Tensor, nn
+
+from stoker.config.durations import Timeline
+from stoker.config.writing import is_live
+from stoker.data.loaders import count_samples
+from stoker.engine.freezing import Freezer
+from stoker.engine.precision import Precision
+from stoker.engine.stack import Stack
+from stoker.errors import ConfigError, StokerError
+from stoker.experiment.assembly import training_batches
+from stoker.experiment.autos import count_weights, is_light
+from stoker.experiment.fingerprint import fingerprint
+from stoker.experiment.session import Session
+from stoker.experiment.shelf import size_of
+from stoker.experiment.shortcuts import can_replay, has_regular_batches, irregularity
+from stoker.state.randomness import seeder
+from stoker.state.tree import Stateful
+from stoker.tasks.supervised import Supervised
+
+_MOST_MEMBERS = 32
+_MOST_BYTES = 2 << 30  # of data, over all members
+# Parameters × samples in one member's step, above which the arithmetic sets the pace anyway.
+_MOST_WORK = {"cpu": 8e6, "cuda": 2e9, "mps": 2e8}
+
+log = logging.getLogger(__name__)
+
+
+def form_stacks(sessions: Sequence[Session]) -> list[list[Session]]:
+    """Of unfinished runs that have been looked up, those that train together, set up and seated.
+
+    A stack that was begun keeps its members, and only runs that are new form new ones.
+    """
+    seats = {name: each.seat for each in sessions if each.seat for name in each.seat["members"]}
+    begun: dict[str, list[Session]] = defaultdict(list)
+    for session in sessions:
+        if seat := session.seat or (None if session.past.autos else seats.get(_name(session))):
+            session.set_up()
+            session.take_seat(seat)
+            begun[repr(seat)].append(session)
+    new = [session for session in sessions if not (session.seat or session.past.autos)]
+    kept = [stack for stack in begun.values() if can_keep_seat(stack[0])]
+    return kept + (_new_stacks(new) if len(new) > 1 else [])
+
+
+def can_keep_seat(session: Session) -> bool:
+    return session.job.config.stack is not False and irregularity(session.setup.config) is None
+
+
+def slot_of(session: Session) -> int:
+    assert session.seat is not None
+    return int(session.seat["members"].index(_name(session)))
+
+
+def build_stack(session: Session, seat: dict[str, Any], *, replay: bool = True) -> Stack:
+    setup, config = session.setup, session.setup.config
+    freezer = Freezer(setup.model, config.freeze, Timeline(1, 1))
+    trained = [parameter.requires_grad for parameter in setup.model.parameters()]
+    freezer.apply(0)
+    stack = Stack(
+        setup.model,
+        setup.task,
+        len(seat["members"]),
+        Precision(config.precision, setup.device),
+        seat["seed"],
+        seeder(setup.device),
+        replay=replay and can_replay(setup),
+    )
+    for parameter, trains in zip(setup.model.parameters(), trained, strict=True):
+        parameter.requires_grad_(trains)
+    return stack
+
+
+def _new_stacks(sessions: Sequence[Session]) -> list[list[Session]]:
+    first = sessions[0]
+    first.set_up()
+    insists = first.job.config.stack is True
+    if (
+        reason := _obstacle(first)
+        or (None if insists else _loss_of_time(first, len(sessions)))
+        or _rehearsal(first)
+    ):
+        if insists:
+            raise ConfigError(f"stack is true, but these runs cannot be stacked: {reason}")
+        log.info("The %d runs train in turn, not as a stack: %s.", len(sessions), reason)
+        return []
+    alike: dict[Any, list[Session]] = defaultdict(list)
+    for session in sessions:
+        if session is not first:
+            session.set_up()
+        alike[_likeness(session)].append(session)
+    parts = [
+        group[start : start + _MOST_MEMBERS]
+        for group in alike.values()
+        for start in range(0, len(group), _MOST_MEMBERS)
+    ]
+    stacks = [part for part in parts if len(part) > 1]
+    if alone := len(parts) - len(stacks):
+        log.info("%d of the runs train alone: no other has their model's and data's sizes.", alone)
+    for stack in stacks:
+        seat = {"members": [_name(member) for member in stack], "seed": stack[0].job.config.seed}
+        for member in stack:
+            member.take_seat(seat)
+    return stacks
+
+
+def _obstacle(session: Session) -> str | None:
+    setup, config = session.setup, session.setup.config
+    observers = (*config.callbacks, *config.trackers)
+    obstacles = {
+        "the data is not held in tensors": not has_regular_batches(
+            session.prepared.splits["train"].data
+        ),
+        "a callback is meant for one run at a time": any(
+            spec.type == "profiler" or (is_live(spec.type) and not callable(spec.type))
+            for spec in observers
+        ),
+        "a callback may change the model": any(not spec.is_built_in for spec in config.callbacks)
+        and config.stack is not True,
+        "the task has state": isinstance(setup.task, Stateful),
+        "the model has lazy layers": any(map(nn.parameter.is_lazy, setup.model.parameters())),
+    }
+    return irregularity(config) or next((why for why, holds in obstacles.items() if holds), None)
+
+
+def _loss_of_time(session: Session, members: int) -> str | None:
+    setup, device = session.setup, session.device.type
+    rows = min(int(setup.config.batch_size), count_samples(session.prepared.splits["train"].data))
+    if not is_light(setup.model) or count_weights(setup.model) * rows > _MOST_WORK[device]:
+        return "one run's step is large enough to keep the device busy"
+    if size_of(session.prepared) * min(members, _MOST_MEMBERS) > _MOST_BYTES:
+        return "their data would take too much memory"
+    return None
+
+
+def _rehearsal(session: Session) -> str | None:
+    """On copies of the weights, so that it leaves no trace."""
+    setup, train = session.setup, session.prepared.splits["train"].data
+    task_before = dict(vars(setup.task))
+    try:
+        with closing(training_batches(setup, train)) as source:
+            (batch,) = next(source.batches(0, 1))
+        build_stack(session, {"members": ["", ""], "seed": 0}, replay=False).rehearse(batch)
+    except StokerError:
+        raise
+    except Exception as error:  # a fault in the model itself shows again when it trains alone
+        return f"the model cannot be vectorised ({str(error).strip().partition('. ')[0][:200]})"
+    changed = any(value is not task_before.get(key) for key, value in vars(setup.task).items())
+    return "the task changes as it trains" if changed else None
+
+
+def _likeness(session: Session) -> Any:
+    """Members differ only in their tensors' values, so that one's code can stand for all."""
+    setup = session.setup
+    plain = [
+        x for each in setup.model.modules() for x in vars(each).values() if isinstance(x, Tensor)
+    ]
+    # A built-in task's other attributes, such as a fold's target scale, serve evaluation alone.
+    objective = setup.task.criterion if isinstance(setup.task, Supervised) else setup.task
+    sizes = count_samples(session.prepared.splits["train"].data), setup.config.batch_size
+    return sizes, fingerprint([setup.model, plain, objective]).digest
+
+
+def _name(session: Session) -> str:
+    assert session.job.place is not None
+    return str(session.job.place.member)
