@@ -25,9 +25,8 @@ def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> N
 
     if task not in FAMILIES:
         raise ConfigError(f"{unknown('task', task, FAMILIES)} Run: stoker init TASK [DATA]")
-    output = output or Path(
-        f"{(data.resolve().name.partition('.')[0] if data else '') or task}.yaml"
-    )
+    stem = data.resolve().name.partition(".")[0] if data else ""
+    output = output or Path(f"{stem or task}.yaml")
     if output.exists():
         raise ConfigError(f"{output} exists already. Name another file with -o.")
     text = starter_of(task)(data, output.absolute().parent)
@@ -45,10 +44,11 @@ def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> N
 def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: bool) -> None:
     """Validate a config and print it resolved. None of your code is run."""
     from stoker.config.writing import plain_config, to_yaml
-    from stoker.experiment.plan import resolve
+    from stoker.experiment.plan import resolve, settings
 
-    resolved = resolve(config, overrides)
-    values, found = plain_config(resolved), _survey(resolved) if with_data else None
+    values = plain_config(resolve(config, overrides))
+    settings(config, overrides)  # each value of a sweep is validated too
+    found = _survey(config, overrides) if with_data else None
     if shared.as_json:
         shared.emit({"config": values} | ({"data": found} if found else {}))
         return
@@ -58,14 +58,17 @@ def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: b
         click.echo("\n".join(["", *(f"# {line}" for line in lines)]))
 
 
-def _survey(config: Any) -> dict[str, Any]:
-    if config.builds_data:
+def _survey(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
+    """The data as the first run would see it."""
+    from stoker.experiment.plan import plan, settings
+
+    if any(setting.builds_data for _, setting in settings(config, overrides)):
         raise ConfigError(
             "this data comes from your code, which check never runs. Use train --smoke."
         )
     from stoker.data.loaders import count_samples
     from stoker.experiment.build import prepare_data
 
-    prepared = prepare_data(config)
+    prepared = prepare_data(plan(config, overrides, Path())[0].config)
     sizes = {name: count_samples(samples.data) for name, samples in prepared.splits.items()}
     return {"splits": sizes, "roles": prepared.roles, "notes": prepared.notes}

@@ -180,7 +180,14 @@ def build_criterion(
     summing.reduction = "sum"
     if type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss):
         return Classes(summing, label_range)
-    return Elementwise(summing)
+    criterion = Elementwise(summing)
+    lowest, highest = label_range or (0, 1)
+    if criterion.kind == "binary" and (lowest < 0 or highest > 1):
+        raise DataError(
+            f"unknown label {lowest if lowest < 0 else highest}: bce takes targets from 0 to 1. "
+            "Recode two classes as 0 and 1, or use cross_entropy for more."
+        )
+    return criterion
 
 
 def _built_in(spec: LossSpec, facts: Mapping[str, Any]) -> nn.Module:

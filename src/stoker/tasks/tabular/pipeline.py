@@ -87,15 +87,14 @@ class TabularPipeline(Pipeline):
     def task(self, config: TabularConfig) -> Supervised:
         encoder, count = self.encoder, len(self.encoder.classes)
         spec = config.loss or LossSpec.model_validate("cross_entropy" if count else "mse")
-        criterion = build_criterion(spec, self.facts(config), (0, max(count - 1, 0)))
-        fitting = (
-            ("multiclass", "binary") if count == 2 else ("multiclass" if count else "regression",)
-        )
-        if criterion.kind not in (None, *fitting):
+        facts = self.facts(config)
+        fitting = {0: ["regression"], 2: ["binary", "multiclass"]}.get(count, ["multiclass"])
+        if (kind := build_criterion(spec, facts).kind) not in (None, *fitting):
             raise ConfigError(
-                f"loss: a {criterion.kind} loss does not suit a {encoder.kind} target. "
+                f"loss: a {kind} loss does not suit a {encoder.kind} target. "
                 "Choose another loss, or set data.kind."
             )
+        criterion = build_criterion(spec, facts, (0, max(count - 1, 0)))
         if count:
             return Classification(criterion, encoder.classes)
         return Regression(criterion, encoder.targets, encoder.target_mean, encoder.target_scale)
