@@ -129,7 +129,7 @@ def _write(file: IO[bytes] | mmap.mmap, layout: Layout, blocks: Iterable[NDArray
         assert block.shape[1:] == layout.shape[1:] and block.dtype == layout.dtype
         flat = np.ascontiguousarray(block).reshape(len(block), -1).view(np.uint8)
         file.write(flat.data)
-        hashes.append(np.fromiter(map(xxh3_64_intdigest, flat), np.uint64, len(flat)))
+        hashes.append(np.array([xxh3_64_intdigest(row.data) for row in flat], np.uint64))
     file.write(np.concatenate(hashes).data)
 
 

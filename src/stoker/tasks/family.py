@@ -70,9 +70,8 @@ class Pipeline(ABC):
         """For keys that were left to `auto`, the values that suit this data."""
         return {}
 
-    def adapt(self, config: Any, model: Any) -> None:
+    def adapt(self, config: Any, model: Any) -> None:  # noqa: B027 (optional)
         """Fits a model that has just been built to how the data is best fed to it."""
-        return None
 
     @abstractmethod
     def task(self, config: Any) -> Task: ...

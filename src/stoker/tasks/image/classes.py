@@ -1,6 +1,6 @@
 """The one map from labels to class numbers, which the training data decides."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,11 +23,6 @@ class ClassMap:
     def fit(cls, images: Images, renaming: Mapping[str, str]) -> Self:
         assert images.labels is not None
         found = sorted(set(images.labels), key=lambda label: counting_order(str(label)))
-        if renaming and set(map(key_of, renaming)).isdisjoint(map(key_of, found)):
-            raise DataError(
-                f"data.labels renames {listed(list(renaming))}, but the labels of "
-                f"{images.title} are {listed(found)}"
-            )
         renamed = [_renamed(label, renaming) for label in found]
         is_numbers = all(isinstance(label, int) for label in renamed)
         classes = list(dict.fromkeys(sorted(renamed) if is_numbers else map(str, renamed)))
@@ -51,6 +46,17 @@ class ClassMap:
                 f"The known ones are {listed(self.classes)}. data.labels can rename them."
             )
         return np.array([found[label] for label in images.labels], np.int64)
+
+
+def check_renaming(renaming: Mapping[str, str], collections: Iterable[Images]) -> None:
+    """A list of names may run past the labels that this data happens to have."""
+    found = {key_of(label) for images in collections for label in set(images.labels or ())}
+    strays = [name for name in renaming if key_of(name) not in found]
+    if strays and (len(strays) == len(renaming) or not all(map(str.isdecimal, strays))):
+        raise DataError(
+            f"data.labels renames {listed(strays)}, but the labels are "
+            f"{listed(sorted(found, key=counting_order))}"
+        )
 
 
 def _renamed(label: Any, renaming: Mapping[str, str]) -> Any:

@@ -92,8 +92,9 @@ class Pictures(Images):
 
     def looks(self) -> Looks:
         places = np.unique(np.linspace(0, len(self) - 1, _GLANCES).astype(int))
+        glances = [glance(self.pictures[place]) for place in places]
         # With nothing readable, any size will do: decoding is about to name every file.
-        seen = np.array([*filter(None, (glance(self.pictures[n]) for n in places))] or [(8, 8, 0)])
+        seen = np.array([each for each in glances if each] or [(8, 8, False)])
         (height, width), (tallest, widest) = np.median(seen[:, :2], 0), seen[:, :2].max(0)
         return Looks((int(height), int(width)), (int(tallest), int(widest)), bool(seen[:, 2].all()))
 

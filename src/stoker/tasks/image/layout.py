@@ -20,14 +20,14 @@ def use_channels_last(config: ExperimentConfig, model: nn.Module, shape: tuple[i
     ):
         return
     if config.model.type in ("cnn", "resnet") or _allows_it(model, shape):
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
 
 
 def _allows_it(model: nn.Module, shape: tuple[int, ...]) -> bool:
     """Code such as `x.view(len(x), -1)` does not. A copy is tried, and no draw is used up."""
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            trial = copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            trial = copy.deepcopy(model).to(memory_format=torch.channels_last)
             for training in (True, False):
                 trial.train(training)(torch.zeros(2, *shape))
     except Exception:  # a fault that is not the layout's will come again, with its traceback

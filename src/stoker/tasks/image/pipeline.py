@@ -52,7 +52,9 @@ class ImagePipeline(Pipeline):
     @classmethod
     def prepare(cls, data: ImageData, inputs: Mapping[str, Any] | None) -> Prepared:
         before = cls.restore(inputs) if inputs else None
-        parts = prepare(data, before and before.view, before and before.class_map)
+        parts = (
+            prepare(data, before.view, before.class_map) if before else prepare(data, None, None)
+        )
         view, classes = parts.view, parts.class_map.classes
         trained: Any = parts.splits["train"].labels
         counts = np.bincount(trained, minlength=len(classes)).tolist()
@@ -120,7 +122,7 @@ class ImagePipeline(Pipeline):
         return Classification(criterion, "multiclass", classes=self.class_map.classes)
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
-        images = open_images(source, self.columns, labelled=labelled)
+        images = open_images(self._as_batch(source), self.columns, labelled=labelled)
         for note in images.notes:
             log.info("%s", note)
         labels, frame = self.class_map.numbers(images) if labelled else None, self.view.frame
@@ -149,6 +151,14 @@ class ImagePipeline(Pipeline):
     def keys(self, samples: Samples) -> Any:
         part: Part = samples.origin
         return _row_numbers(part) if part.images.names is None else _paths(part)
+
+    def _as_batch(self, source: Any) -> Any:
+        """An array may be one image, which three axes alone do not tell from several grey ones."""
+        shape: Sequence[int] = getattr(source, "shape", ())
+        if hasattr(source, "columns") or len(shape) not in (2, 3):
+            return source
+        has_colours = shape[0] == 3 and self.view.frame.channels == 3
+        return source[None] if len(shape) == 2 or shape[2] <= 4 or has_colours else source
 
     def _table(self, part: Part, infer: Infer) -> Any:
         probabilities = infer("probabilities")

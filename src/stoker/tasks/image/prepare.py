@@ -12,7 +12,7 @@ from stoker.data.splits import count_identical, split_rows
 from stoker.data.tables import listed
 from stoker.errors import ConfigError
 from stoker.files import digest_text
-from stoker.tasks.image.classes import ClassMap
+from stoker.tasks.image.classes import ClassMap, check_renaming
 from stoker.tasks.image.decoding import VERSION, Frame
 from stoker.tasks.image.images import Images, UnreadableImages
 from stoker.tasks.image.sources import is_table, open_images
@@ -48,6 +48,7 @@ def prepare(data: ImageData, view: View | None, class_map: ClassMap | None) -> P
                 raise ConfigError(f"data.{key} is for a table of paths and labels. Remove it.")
     opened = {name: open_images(source, data.columns(), name) for name, source in sources.items()}
     train = opened["train"]
+    check_renaming(data.labels, opened.values())
     class_map = class_map or ClassMap.fit(train, data.labels)
     labels = {name: class_map.numbers(images) for name, images in opened.items()}
     shared = split_rows(
@@ -60,7 +61,7 @@ def prepare(data: ImageData, view: View | None, class_map: ClassMap | None) -> P
     )
     view = view or View.choose(data, train.looks())
     rows = _decoded(opened, view.frame)
-    splits = {}
+    splits: dict[str, Part] = {}
     for name in ("train", "valid", "test"):
         if name in shared or name in opened:
             home = "train" if name in shared else name
@@ -94,6 +95,6 @@ def _remarks(splits: Mapping[str, Part], class_map: ClassMap) -> list[str]:
     ]
     trained: Any = splits["train"].labels
     counts = np.bincount(trained, minlength=len(class_map.classes))
-    if absent := [class_map.classes[number] for number in np.flatnonzero(counts == 0)]:
+    if absent := [name for name, count in zip(class_map.classes, counts, strict=True) if not count]:
         remarks.append(f"No image is left to train on for the classes {listed(absent)}.")
     return remarks

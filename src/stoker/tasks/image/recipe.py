@@ -64,7 +64,8 @@ def preset(name: str, stored: tuple[int, int]) -> list[Any]:
     """A preset's steps, for images that are stored at this size."""
     light = ["crop" if is_little(stored) else "resized_crop", "flip"]
     mixes = [{"type": "mixup", "p": 0.25}, {"type": "cutmix", "p": 0.25}]
-    return {"none": [], "light": light, "strong": [*light, "colour", "erase", *mixes]}[name]
+    strong: list[Any] = [*light, "colour", "erase", *mixes]
+    return [] if name == "none" else light if name == "light" else strong
 
 
 def _between(value: int, least: int, most: int) -> int:

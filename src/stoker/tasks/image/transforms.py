@@ -73,7 +73,7 @@ def colour(
     else:  # saturation and hue scale and turn the two axes of YIQ that carry colour
         cos, sin = (vivid * part(2 * np.pi * swings[:, 3]) for part in (np.cos, np.sin))
         turn = np.zeros((len(draws), 3, 3))
-        turn[:, 0, 0], turn[:, 1:, 1:] = 1, np.moveaxis([[cos, sin], [-sin, cos]], 2, 0)
+        turn[:, 0, 0], turn[:, 1:, 1:] = 1, np.array([[cos, -sin], [sin, cos]]).T
         mixing, luma = np.linalg.inv(_TO_YIQ) @ turn @ _TO_YIQ, _LUMA
     grey = (images.mean((2, 3)) * onto(luma.astype("f"), images.device)).sum(1)
     matrices = onto((mixing * (bright * stark)[:, None, None]).astype("f"), images.device)

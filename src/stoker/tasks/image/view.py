@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from stoker.data.cache import Rows
 from stoker.data.stored import onto
 from stoker.tasks.image.decoding import Frame
-from stoker.tasks.image.pretrained import timm_inputs
+from stoker.tasks.image.pretrained import Inputs, timm_inputs
 from stoker.tasks.image.recipe import Looks
 from stoker.tasks.image.spec import ImageData
 
@@ -32,13 +32,14 @@ class View:
 
     @classmethod
     def choose(cls, data: ImageData, looks: Looks) -> Self:
-        channels = data.channels if data.channels != "auto" else 1 if looks.is_grey else 3
-        size, kept, mean, std = _own_size(looks), 1.0, (), ()
-        if data.like is not None:
-            size, kept, mean, std = timm_inputs(data.like)
-            channels = min(channels, len(mean))
-        if data.size != "auto":
-            size = (data.size, data.size) if isinstance(data.size, int) else (*data.size,)
+        channels: int = data.channels if data.channels != "auto" else 1 if looks.is_grey else 3
+        own = Inputs(_own_size(looks), kept=1.0, mean=(), std=())
+        size, kept, mean, std = own if data.like is None else timm_inputs(data.like)
+        channels = min(channels, len(mean) or channels)
+        if isinstance(data.size, int):
+            size = data.size, data.size
+        elif data.size != "auto":
+            size = data.size[0], data.size[1]
         margin = 1 / kept if data.fit == "crop" else 1
         # Enlarging adds nothing, so it is left to the device.
         scale = min(margin, max(looks.largest[0] / size[0], looks.largest[1] / size[1]))
@@ -74,7 +75,8 @@ class View:
     def centre(self, images: Tensor) -> Tensor:
         (height, width), (stored_height, stored_width) = self.size, images.shape[2:]
         if stored_height < height or stored_width < width:
-            return F.interpolate(images, self.size, mode="bilinear")
+            enlarged: Tensor = F.interpolate(images, self.size, mode="bilinear")
+            return enlarged
         top, left = (stored_height - height) // 2, (stored_width - width) // 2
         return images[:, :, top : top + height, left : left + width]
 

@@ -1,0 +1,108 @@
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from stoker.data import digests
+from stoker.data.cache import Layout, cache_folder, cached_rows
+from stoker.errors import StorageError
+
+LAYOUT = Layout((6, 4))
+ROWS = np.arange(24, dtype=np.uint8).reshape(6, 4)
+WRITER = """
+import os, sys, time, numpy as np
+from stoker.data.cache import Layout, cached_rows
+def blocks():
+    print("decoding", flush=True)
+    yield np.arange(12, dtype=np.uint8).reshape(3, 4)
+    sys.stdin.readline()
+    yield np.arange(12, 24, dtype=np.uint8).reshape(3, 4)
+print("asking", flush=True)
+print(cached_rows("key", Layout((6, 4)), blocks(), "rows").array.sum())
+"""
+
+
+def writer():
+    pipe = subprocess.PIPE
+    process = subprocess.Popen([sys.executable, "-c", WRITER], stdin=pipe, stdout=pipe, text=True)
+    assert process.stdout.readline() == "asking\n"
+    return process
+
+
+def never():
+    raise AssertionError("decoded again")
+    yield
+
+
+def test_rows_are_decoded_once_unless_their_file_is_damaged():
+    cached_rows("key", LAYOUT, [ROWS[:2], ROWS[2:]], "rows")
+    assert (
+        cached_rows("key", LAYOUT, never(), "rows").take(np.array([5, 0])) == ROWS[[5, 0]]
+    ).all()
+    os.truncate(cache_folder() / "decoded/key.rows", 10)
+    assert (cached_rows("key", LAYOUT, [ROWS], "rows").array == ROWS).all()
+
+
+def test_a_kill_while_decoding_leaves_nothing_that_is_used():
+    with writer() as process:
+        assert process.stdout.readline() == "decoding\n"
+        process.kill()
+    assert (cached_rows("key", LAYOUT, [ROWS + 1], "rows").array == ROWS + 1).all()
+    assert [file.name for file in cache_folder().glob("decoded/*.rows")] == ["key.rows"]
+
+
+def test_of_two_runs_at_once_one_decodes():
+    first = writer()
+    assert first.stdout.readline() == "decoding\n"
+    second = writer()
+    assert first.communicate("\n")[0] == second.communicate("\n")[0] == f"{ROWS.sum()}\n"
+
+
+def test_what_has_not_been_used_for_a_month_is_removed():
+    for key in ("old", "used"):
+        cached_rows(key, LAYOUT, [ROWS], "rows")
+    for file in cache_folder().glob("decoded/*.rows"):
+        os.utime(file, (time.time() - 40 * 86400,) * 2)
+    cached_rows("used", LAYOUT, never(), "rows")
+    cached_rows("new", LAYOUT, [ROWS], "rows")
+    assert {file.stem for file in cache_folder().glob("decoded/*.rows")} == {"used", "new"}
+
+
+def test_a_cache_that_cannot_be_written_names_the_remedy(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("STOKER_CACHE", "file/cache")
+    with pytest.raises(StorageError, match="STOKER_CACHE"):
+        cached_rows("key", LAYOUT, [ROWS], "rows")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="others count mapped pages differently")
+def test_reading_all_the_rows_does_not_grow_the_process():
+    blocks = (np.full((10, 100_000), n, np.uint8) for n in range(100))
+    rows = cached_rows("key", Layout((1000, 100_000)), blocks, "rows")
+    before = psutil.Process().memory_info().rss
+    for index in np.random.default_rng(0).permutation(1000).reshape(-1, 20):
+        assert (rows.take(index)[:, -1] == index // 10).all()
+    assert psutil.Process().memory_info().rss - before < 20e6
+
+
+def test_an_unchanged_file_is_read_once_and_an_edit_is_seen(monkeypatch):
+    monkeypatch.setattr(digests, "_SETTLED_NS", 0)
+    read, digest = [], digests._digest
+    monkeypatch.setattr(digests, "_digest", lambda path: read.append(path) or digest(path))
+    for name, text in (("a", "one"), ("b", "two"), ("c", "one")):
+        Path(name).write_text(text)
+    time.sleep(0.02)
+    first = digests.file_digests(["a", "b", "c"], "owner")
+    assert first[0] == first[2] != first[1]
+    shutil.copystat("b", "c")
+    Path("b").write_text("one")
+    shutil.copystat("c", "b")  # the same size and time of modification as before
+    read.clear()
+    assert (digests.file_digests(["a", "b"], "owner") == first[0]).all()
+    assert read == ["b"]
