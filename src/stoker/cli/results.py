@@ -1,6 +1,8 @@
 """`stoker list`, `compare` and `report`."""
 
 import logging
+import shutil
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -111,8 +113,11 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
     elif form == "csv":
         click.echo(formats.as_csv([row for c in comparisons for row in results.flat_records(c)]))
     else:
-        tables = [formats.WRITERS[form](results.results_table(each)) for each in comparisons]
-        click.echo("\n\n".join(tables))
+        tables = [results.results_table(each) for each in comparisons]
+        room = shutil.get_terminal_size().columns
+        if form == "text" and sys.stdout.isatty() and any(each.width > room for each in tables):
+            tables = [results.results_table(each, compact=True) for each in comparisons]
+        click.echo("\n\n".join(map(formats.WRITERS[form], tables)))
 
 
 @command
@@ -121,13 +126,14 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
 @click.option("--title", help="[default: the groups' names]")
 def report(shared: Shared, output: Path, title: str | None, **asked: Any) -> None:
     """Write one HTML page of results, which needs no network."""
+    from stoker.experiment.thumbnails import thumbnails
     from stoker.files import write_text
-    from stoker.report.page import render_page
+    from stoker.report.page.document import render_page
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"the report is a web page, so name a .html file, not {output}")
     if not output.absolute().parent.is_dir():
         raise ConfigError(f"cannot write {output}: there is no folder {output.parent}")
-    write_text(output, render_page(_comparisons(shared, **asked), title))
+    write_text(output, render_page(_comparisons(shared, **asked), title, thumbnails))
     log.info("Wrote %s", output)
     shared.emit({"output": str(output)})

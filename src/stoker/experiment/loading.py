@@ -113,7 +113,7 @@ def _for_this_machine(
     kept = {
         key: value
         for key, value in resolved.items()
-        if key not in ("device", "threads", "workers", "precision")
+        if key not in ("device", "threads", "workers", "precision", "stack")
     }
     return autos.settle(config.model_copy(update=update), kept)
 

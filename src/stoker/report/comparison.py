@@ -74,6 +74,13 @@ class Comparison:
     def title(self) -> str:
         return ", ".join(self.groups[:4]) + (", …" if len(self.groups) > 4 else "")
 
+    def leaders(self, count: int) -> list[Setting]:
+        """The first settings, with the baseline among them."""
+        first = list(self.settings[:count])
+        if self.baseline is not None and self.baseline not in first:
+            first[-1] = self.baseline
+        return first
+
     def label(self, setting: Setting) -> str:
         """Its name, less a group that they all share."""
         return (len(self.groups) == 1 and setting.name.partition("/")[2]) or setting.name

@@ -43,6 +43,11 @@ class Table:
     title: str = ""
     notes: Sequence[str] = ()
 
+    @property
+    def width(self) -> int:
+        """As plain text."""
+        return sum(2 + max(map(_width, (each.heading, *each.cells))) for each in self.columns) - 2
+
 
 def printable(text: str) -> str:
     """With line breaks, terminal codes and undecodable bytes spelled out."""

@@ -18,6 +18,10 @@ class Entry:
     system: dict[str, float]
 
 
+Log = dict[str, list[Entry]]
+"""By split."""
+
+
 def at_last_epoch(run: Run) -> Run:
     """With the scores of its last weights. Test data is scored once, with the chosen weights."""
     if not run.is_finished or run.number("best_step") in (None, run.number("steps")):
@@ -26,7 +30,7 @@ def at_last_epoch(run: Run) -> Run:
     return replace(run, scores={"valid": last.metrics} if last else {})
 
 
-def sample_log(run: Run, most: int) -> dict[str, list[Entry]]:
+def sample_log(run: Run, most: int) -> Log:
     """For train and valid, at most about so many rows, evenly spaced and with the last."""
     try:
         lines = run.folder.metrics.read_bytes().splitlines()

@@ -38,7 +38,7 @@ class Digits:
 def brief(value: float) -> str:
     if not math.isfinite(value):
         return "NaN"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:#.4g}"
 
 
 def duration(seconds: float) -> str:

@@ -1,6 +1,7 @@
 """A comparison as a table for people, and as records for programs."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -17,6 +18,7 @@ from stoker.runs.selection import runs_root
 if TYPE_CHECKING:
     import pandas as pd
 
+_OF_OVERRIDES = re.compile(r"base|[^/@~]+=[^/@~]+")
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
 
 
@@ -43,12 +45,16 @@ def compare(
     return table
 
 
-def results_table(comparison: Comparison) -> Table:
+def results_table(comparison: Comparison, *, compact: bool = False) -> Table:
+    """If `compact`, the keys that differ get no columns where the names spell them out."""
     settings, arrow = comparison.settings, "↓" if comparison.mode == "min" else "↑"
+    names = [comparison.label(setting) for setting in settings]
+    is_spelled_out = all(_OF_OVERRIDES.fullmatch(name) for name in names)
+    keys = [] if compact and is_spelled_out else telling_keys(settings)
     columns = [
         Column("#", [str(comparison.ranks.get(each, UNSET)) for each in settings], True),
-        Column("setting", [comparison.label(each) for each in settings]),
-        *(Column(key, [each.value(key) for each in settings]) for key in telling_keys(settings)),
+        Column("setting", names),
+        *(Column(key, [each.value(key) for each in settings]) for key in keys),
         Column("n", [_count(each) for each in settings], True),
     ]
     if len(data := _test_data(comparison)) > 1:

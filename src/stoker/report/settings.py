@@ -13,7 +13,10 @@ from stoker.runs.listing import Run
 
 UNSET = "–"
 _BUILT = "the data of "
-_INPUT_KEYS = ("features", "drop", "types", "missing", "header", "id", "size", "augment", "frames")
+_INPUT_KEYS = (
+    *("features", "drop", "types", "missing", "header", "id"),
+    *("size", "channels", "fit", "like", "augment"),
+)
 """The keys of `data` that change what a model sees of a sample, and not which are scored."""
 
 Member = tuple[int, int | None]

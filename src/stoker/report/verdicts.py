@@ -50,9 +50,8 @@ def judge(
 
 
 def _pair(setting: Setting, baseline: Setting, split: str, metric: str) -> Difference:
-    if setting.scored_on(split) != baseline.scored_on(split) or _sizes_differ(
-        setting, baseline, split
-    ):
+    is_same = setting.scored_on(split) == baseline.scored_on(split)
+    if not is_same or _sizes_differ(setting, baseline, split):
         return Difference(obstacle=OTHER_DATA if split == "test" else "different validation data")
     if _definition(setting, metric) != _definition(baseline, metric):
         return Difference(obstacle=f"{metric} is defined differently")

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -69,7 +70,7 @@ class Run:
 
     @cached_property
     def directions(self) -> dict[str, str]:
-        """ "min" or "max", for each metric whose better way is known."""
+        """`min` or `max`, for each metric whose better way is known."""
         monitor = self.section("monitor")
         stated = {"loss": "min", **self.section("directions")}
         stated[str(monitor.get("metric"))] = monitor.get("mode")
@@ -91,7 +92,7 @@ def as_scores(values: Mapping[str, Any]) -> dict[str, float]:
 
 def find_runs(root: Path, name: str = "") -> list[Run]:
     """At any depth, in order, and with the members that were asked for but have not started."""
-    runs = list(_walk(root, name, set()))
+    runs = list(_walk(root, name, [Path(os.path.realpath(root))]))
     return sorted(runs, key=lambda run: natural_order(run.folder.path))
 
 
@@ -100,7 +101,7 @@ def members_of(experiment: Path) -> list[Run]:
     return [run for run in find_runs(experiment) if run.is_member and "/" not in run.name]
 
 
-def _walk(path: Path, name: str, seen: set[tuple[int, int]]) -> Iterator[Run]:
+def _walk(path: Path, name: str, searched: list[Path]) -> Iterator[Run]:
     has_record = os.path.isfile(f"{path}/run.json")  # noqa: PTH113 (Path.is_file can raise)
     run = Run.read(name or path.resolve().name, RunFolder(path)) if has_record else None
     if run is not None:
@@ -111,27 +112,28 @@ def _walk(path: Path, name: str, seen: set[tuple[int, int]]) -> Iterator[Run]:
         log.warning("Passing over %s: its run.json cannot be read.", path)
     below = [
         run
-        for child in _subfolders(path, seen)
+        for child in _subfolders(path, searched)
         if not (has_record and child in _OWN_FOLDERS)
-        for run in _walk(path / child, f"{name}/{child}" if name else child, seen)
+        for run in _walk(path / child, f"{name}/{child}" if name else child, searched)
     ]
     yield from below
     yield from _absent([run for run in below if run.is_member and run.folder.path.parent == path])
 
 
-def _subfolders(path: Path, seen: set[tuple[int, int]]) -> list[str]:
-    """Links are followed, but never to a folder that was searched already."""
-    try:
-        facts = path.stat()
-        if (facts.st_dev, facts.st_ino) in seen:
-            return []
-        seen.add((facts.st_dev, facts.st_ino))
-        with os.scandir(path) as entries:
-            found = sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name))
-    except OSError:
-        return []
-    visible = (entry for entry in found if not entry.name.startswith("."))
-    return [entry.name for entry in visible if os.path.isdir(entry)]  # noqa: PTH112
+def _subfolders(path: Path, searched: list[Path]) -> Iterator[str]:
+    """Links are followed, but never into or around a folder that is being searched."""
+    with suppress(OSError):
+        for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+            if entry.name.startswith(".") or not os.path.isdir(entry):  # noqa: PTH112
+                continue
+            if entry.is_symlink():
+                target = Path(entry).resolve()
+                if any(
+                    target.is_relative_to(top) or top.is_relative_to(target) for top in searched
+                ):
+                    continue
+                searched.append(target)
+            yield entry.name
 
 
 def _absent(members: Sequence[Run]) -> Iterator[Run]:
