@@ -108,7 +108,7 @@ class Replayed:
         for place, (parameter, gradient) in enumerate(
             zip(self._parameters, gradients, strict=True)
         ):
-            if gradient is None:
+            if gradient is None or gradient.is_sparse:
                 continue
             # What `.backward()` sees to: the fused kernels and in-place clipping depend on it.
             storage = gradient.untyped_storage().data_ptr()

@@ -26,9 +26,9 @@ _SEQUENCE_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.MultiheadAttention)
 
 
 def is_open(config: TrainingConfig, key: str) -> bool:
-    value = getattr(config, key)
-    if key == "epochs" and config.steps is not None:
+    if key not in TrainingConfig.model_fields or (key == "epochs" and config.steps is not None):
         return False
+    value = getattr(config, key)
     return (isinstance(value, str) and value == "auto") or (value is None and key in _UNSET_IS_AUTO)
 
 

@@ -13,7 +13,7 @@ from stoker.config.document import Node
 from stoker.config.problems import unknown
 from stoker.config.references import Reference, is_reference
 from stoker.config.schema import ExperimentConfig, validate
-from stoker.config.section import INCIDENTAL
+from stoker.config.section import INCIDENTAL, Section
 from stoker.config.splits import Split
 from stoker.config.values import is_placeholder
 from stoker.config.writing import plain
@@ -180,13 +180,13 @@ def _name(config: ExperimentConfig, *overrides: Overrides) -> str:
     return name
 
 
-def _deciding(config: ExperimentConfig, section: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def _deciding(schema: Any, section: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in section.items():
-        known = None if prefix else type(config).model_fields.get(key)
-        if known and (key == "seed" or INCIDENTAL in known.metadata):
+        known = type(schema).model_fields.get(key) if isinstance(schema, Section) else None
+        if known and (prefix + key == "seed" or INCIDENTAL in known.metadata):
             continue
         if type(value) is dict:
-            yield from _deciding(config, value, f"{prefix}{key}.")
+            yield from _deciding(getattr(schema, key, None), value, f"{prefix}{key}.")
         else:
             words = [_word(leaf) for _, leaf in leaves(plain(value))]
             yield f"{prefix}{key}".removesuffix(".type") + f"={'-'.join(words)}"

@@ -85,10 +85,11 @@ class _Experiment:
                 for session in sessions:
                     session.look()
                 stacks = form_stacks([each for each in sessions if not each.past.finished])
-            except Exception:
+            except Exception as error:  # the run at fault meets this again alone, and fails alone
                 if self._jobs[0].config.stack is True:
                     raise
-                return  # the run that has this fault meets it again alone, and is told of it there
+                log.info("The runs train in turn, not as a stack: one cannot start (%s).", error)
+                return
             for stack in stacks:
                 self._run_stack(stack)
 

@@ -84,7 +84,7 @@ class Session:
             or earlier.get("devices") != world.size
         ):
             earlier.pop("threads", None)  # fewer cores than there were, or shared out otherwise
-        for key in ("device", "devices", "stack"):
+        for key in ("device", "devices"):
             earlier.pop(key, None)
         pipeline, train = self.prepared.pipeline, self.prepared.splits["train"].data
         config = autos.settle(

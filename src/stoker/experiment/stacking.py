@@ -159,13 +159,10 @@ def _rehearsal(session: Session) -> str | None:
 def _likeness(session: Session) -> Any:
     """Members differ only in their tensors' values, so that one's code can stand for all."""
     setup = session.setup
-    plain = [
-        x for each in setup.model.modules() for x in vars(each).values() if isinstance(x, Tensor)
-    ]
     # A built-in task's other attributes, such as a fold's target scale, serve evaluation alone.
     objective = setup.task.criterion if isinstance(setup.task, Supervised) else setup.task
     sizes = count_samples(session.prepared.splits["train"].data), setup.config.batch_size
-    return sizes, fingerprint([setup.model, plain, objective]).digest
+    return sizes, fingerprint([setup.model, objective], saved=[setup.model]).digest
 
 
 def _name(session: Session) -> str:

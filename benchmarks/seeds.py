@@ -1,0 +1,86 @@
+"""Sixteen seeds of the small MLP: Stoker's stack against running them in turn.
+
+python -m benchmarks.seeds [--seeds 16] [--epochs 10] [--repeats 2]
+"""
+
+import argparse
+import statistics
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import stoker
+from benchmarks.contenders import ignite, tuned
+from benchmarks.workloads import WORKLOADS, Job, Pair, Workload
+
+
+def with_stoker(workload: Workload, data: Pair, seeds: int, folder: Path, stack: object) -> list:
+    config = {
+        "task": "custom",
+        "data": {"train": data},
+        "model": lambda: workload.model(),
+        "loss": workload.loss,
+        "optimizer": {"type": "adamw", "lr": workload.lr},
+        "epochs": workload.epochs,
+        "batch_size": workload.batch_size,
+        "device": "cpu",
+    }
+    results = stoker.train(config, {"seeds": seeds, "stack": stack}, runs=folder, verbose=0)
+    return [load_file(result.directory / "model.safetensors") for result in results]
+
+
+def in_turn(contender, workload: Workload, data: Pair, seeds: int, folder: Path) -> list:
+    states = []
+    for seed in range(seeds):
+        torch.manual_seed(seed)
+        model = workload.model()
+        contender.fit(Job(workload, model, data, folder))
+        states.append(model.state_dict())
+    return states
+
+
+def mean_loss(workload: Workload, data: Pair, states: list) -> float:
+    model: nn.Module = workload.model().eval()
+    losses = []
+    for state in states:
+        model.load_state_dict(state)
+        losses.append(workload.criterion()(model(data[0]), data[1]).item())
+    return statistics.fmean(losses)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", nargs="?", default="mlp")
+    parser.add_argument("--seeds", type=int, default=16)
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--repeats", type=int, default=2)
+    options = parser.parse_args()
+    workload = replace(WORKLOADS[options.workload], epochs=options.epochs)
+    data = workload.data()
+    contenders = {
+        "stoker": partial(with_stoker, stack="auto"),
+        "stoker, in turn": partial(with_stoker, stack=False),
+        "tuned, in turn": partial(in_turn, tuned),
+        "ignite, in turn": partial(in_turn, ignite),
+    }
+    times, losses = {name: [] for name in contenders}, {}
+    for _ in range(options.repeats):
+        for name, fit in contenders.items():
+            with tempfile.TemporaryDirectory() as folder:
+                started = perf_counter()
+                states = fit(workload, data, options.seeds, Path(folder))
+                times[name].append(perf_counter() - started)
+                losses[name] = mean_loss(workload, data, states)
+    for name, seconds in times.items():
+        ratio = min(seconds) / min(times["stoker"])
+        print(f"{name:<16} {min(seconds):6.2f} s  {ratio:5.2f}×  mean loss {losses[name]:.4f}")
+
+
+if __name__ == "__main__":
+    main()
