@@ -52,7 +52,7 @@ def only_batches_a_stream(data: Any) -> bool:
 
 def has_own_sampler(data: Any) -> bool:
     """Whether a loader does more than go through its data set, in order or shuffled."""
-    if not isinstance(data, DataLoader):
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, torch_data.IterableDataset):
         return False
     sampler: Any = data.sampler
     if data.batch_size is None:

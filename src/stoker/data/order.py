@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 
 from stoker.errors import DataError
 from stoker.state.randomness import seed_host
@@ -94,12 +96,14 @@ class SamplerOrder:
     def _draw(self, epoch: int) -> list[Sequence[Any]]:
         seed = derive_seed(self.seed, "order", epoch)
         seed_host(seed)
-        for sampler in (self.batches, getattr(self.batches, "sampler", None)):
-            if hasattr(getattr(sampler, "generator", None), "manual_seed"):
-                sampler.generator.manual_seed(seed)  # type: ignore[union-attr]
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)  # type: ignore[union-attr]
-        batches: list[Sequence[Any]] = [list(map(_plain, batch)) for batch in self.batches]
+        with ExitStack() as borrowed:
+            for sampler in (self.batches, getattr(self.batches, "sampler", None)):
+                if isinstance(own := getattr(sampler, "generator", None), torch.Generator):
+                    borrowed.callback(own.set_state, own.get_state())
+                    own.manual_seed(seed)
+                if set_epoch := getattr(sampler, "set_epoch", None):
+                    set_epoch(epoch)
+            batches: list[Sequence[Any]] = [list(map(_plain, batch)) for batch in self.batches]
         if len(batches) != self.steps_per_epoch:
             raise DataError(
                 f"the loader's sampler gave {len(batches)} batches in epoch {epoch + 1}, but its "
@@ -120,7 +124,7 @@ class Share:
     every_rank: bool = False
 
     def pieces(self, count: int) -> list[slice]:
-        """Pieces differ by one sample at most. There are none if the samples do not go round."""
+        """Pieces are as even as can be. There are none if the samples do not go round."""
         if self.ranks == 1 and self.micro_batch is None:
             return [slice(0, count)]
         if self.every_rank and count < self.ranks:
@@ -131,11 +135,17 @@ class Share:
         busy = self.ranks if self.every_rank else min(self.ranks, max(count // self.least, 1))
         if self.rank >= busy:
             return []
-        each = -(-count // (busy * self.micro_batch)) if self.micro_batch else 1
-        size, larger = divmod(count, busy * each)
-        numbers = range(self.rank * each, (self.rank + 1) * each + 1)
-        starts = [number * size + min(number, larger) for number in numbers]
-        return [slice(start, stop) for start, stop in pairwise(starts) if stop > start]
+        shares = _evenly(slice(0, count), busy)
+        if self.micro_batch is None:
+            return [shares[self.rank]]
+        pace = shares[0 if self.every_rank else self.rank]  # together, all make as many passes
+        return _evenly(shares[self.rank], -(-(pace.stop - pace.start) // self.micro_batch))
+
+
+def _evenly(whole: slice, parts: int) -> list[slice]:
+    size, larger = divmod(whole.stop - whole.start, parts)
+    starts = [whole.start + n * size + min(n, larger) for n in range(parts + 1)]
+    return [slice(start, stop) for start, stop in pairwise(starts)]
 
 
 def _plain(index: Any) -> Any:

@@ -30,6 +30,10 @@ class Event:
     system: Mapping[str, float] = field(default_factory=lambda: NO_METRICS)
     checkpoint: Path | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.metrics, dict):  # they may be the run's own record
+            object.__setattr__(self, "metrics", MappingProxyType(self.metrics))
+
 
 class Callback:
     """Override any of these. With `state_dict` and `load_state_dict`, a callback is saved too.

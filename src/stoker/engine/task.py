@@ -70,6 +70,8 @@ def checked(loss: Any) -> Loss:
             f"Task.loss returned a {type(loss).__name__}. Return stoker.Loss(total, count): the "
             "loss summed over the batch, and the number to divide it by."
         )
+    if not isinstance(loss.total, Tensor):
+        raise TrainingError(f"Loss.total is a {type(loss.total).__name__}, not a tensor")
     if loss.total.ndim:
         raise TrainingError(f"Loss.total has the shape {tuple(loss.total.shape)}. Sum it.")
     return loss

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.errors import Interrupted, Terminated
+from stoker.errors import Terminated
 
 # For the first process to see which one failed, or for this one to see that the first did.
 _LINGER_SECONDS = 0.5
@@ -20,13 +20,13 @@ def follow(meeting: Path, rank: int, size: int) -> None:
 
     from stoker.engine.world import LostProcess
     from stoker.experiment.books import Books
-    from stoker.experiment.launch import join, meeting_store, reporting_failure
     from stoker.experiment.driver import run_session
+    from stoker.experiment.launch import join, meeting_store, reporting_failure
     from stoker.experiment.shelf import Shelf
 
     store = meeting_store(meeting)
     try:
-        with suppress(Interrupted, Terminated), reporting_failure(store, rank):
+        with suppress(KeyboardInterrupt, Terminated), reporting_failure(store, rank):
             job = torch.load(meeting / "job", map_location="cpu", weights_only=False, mmap=True)
             store.add("ready", 1)
             run_session(job, Books(), join(job, store, rank, size, lambda: None), Shelf())

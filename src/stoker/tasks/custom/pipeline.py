@@ -1,9 +1,10 @@
 """The user's own data, as the experiment sees it."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from types import GeneratorType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -74,12 +75,13 @@ class CustomPipeline(Pipeline):
 
     def task(self, config: CustomConfig) -> Task:
         if config.task.is_built_in:
-            supervised = self._supervised(config)
-            self._recorded = None if config.collate else supervised
-            return supervised
-        task = config.task.build(facts=self.facts(config))
+            task = self._supervised(config)
+            self._recorded = None if config.collate else task
+        else:
+            task = config.task.build(facts=self.facts(config))
         if not isinstance(task, Task):
             raise ConfigError(f"task: expected a stoker.Task, not a {type(task).__name__}")
+        _check_phases(task, config)
         return task
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
@@ -101,10 +103,9 @@ class CustomPipeline(Pipeline):
 
     def _supervised(self, config: CustomConfig) -> Supervised:
         shape, classes = self.outline.target_shape, self.vocabulary.classes
-        if config.loss is None and shape is None:
-            raise ConfigError("set `loss`, or `task`: this data does not show what its target is")
         is_label = self.outline.whole_numbers and self.outline.has_one_target
-        spec = config.loss or LossSpec.model_validate("cross_entropy" if is_label else "mse")
+        usual = _no_loss if shape is None else "cross_entropy" if is_label else "mse"
+        spec = config.loss or LossSpec.model_validate(usual)
         criterion = build_criterion(spec, self.facts(config), self.label_range)
         kind = criterion.kind
         if kind == "binary" and shape is not None and not self.outline.has_one_target:
@@ -130,6 +131,22 @@ class _Replayed:
 
     def __iter__(self) -> Iterator[Any]:
         return self.start()
+
+
+def _check_phases(task: Task, config: CustomConfig) -> None:
+    arguments = ["model", "batch", *(["phase"] if config.optimizers else [])]
+    try:
+        inspect.signature(task.loss).bind(*arguments)
+    except TypeError:
+        raise ConfigError(
+            "task: a Task's loss takes (model, batch, phase) with `optimizers`, and (model, batch) "
+            f"without. That of {type(task).__name__} takes {inspect.signature(task.loss)}."
+        ) from None
+
+
+def _no_loss(output: Any, target: Any) -> NoReturn:
+    """Predicting needs none, so its lack is an error only once it is called for."""
+    raise ConfigError("set `loss`, or `task`: this data does not show what its target is")
 
 
 def _obtain(source: Any) -> Any:

@@ -1,0 +1,65 @@
+"""For a machine with a CUDA device."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from by_hand import assert_close, by_hand, fit, values
+from stopping import fitting, stops_anywhere
+from support import classification, mlp, regression
+from torch import nn
+
+import stoker
+
+pytestmark = pytest.mark.gpu
+DATA = regression(101)
+
+
+@pytest.mark.parametrize("data", [DATA, list(zip(*DATA, strict=True))])
+def test_training_agrees_with_the_cpu(data):
+    fit(model := mlp(), data, device="cuda", micro_batch=20, workers=1, directory="run")
+    assert model[0].weight.is_cuda
+    assert_close(model.cpu(), by_hand(mlp(), DATA), 1e-4)
+    row = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
+    assert row["system"]["gpu_memory_mb"] > 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_stops_anywhere(precision):
+    def build():
+        return mlp(4, 1, nn.BatchNorm1d(8), nn.Dropout(0.2))
+
+    stops_anywhere(fitting(build, DATA, 0.2, device="cuda", precision=precision, ema=0.9, steps=7))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_mixed_precision_learns(name, dtype):
+    model, dtypes = mlp(4, 3), set()
+    model.register_forward_hook(lambda _, inputs, output: dtypes.add(output.dtype))
+    losses = values(fit(model, classification(), device="cuda", precision=name, epochs=30), "loss")
+    assert dtypes == {dtype} and losses[-1] < losses[0] / 2
+
+
+def test_a_step_never_waits_for_the_gpu(monkeypatch):
+    class Strict(stoker.Callback):
+        def on_step(self, event):
+            torch.cuda.set_sync_debug_mode("error" if 10 <= event.step < 15 else "default")
+
+        def close(self):
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr("stoker.engine.loop._CHECK_SECONDS", 600)  # which fetches the losses
+    settings = {"optimizer": "adamw", "schedule": "cosine", "clip_norm": 1, "ema": 0.9}
+    data = classification(640)
+    result = fit(mlp(4, 3), data, device="cuda", steps=20, callbacks=[Strict()], **settings)
+    assert result.steps == 20
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_agree_with_one():
+    models = [mlp(4, 1, nn.BatchNorm1d(8)) for _ in range(2)]
+    settings = {"device": "cuda", "sync_bn": True, "metrics": "rmse"}
+    one, two = (fit(m, DATA, DATA, devices=n, **settings) for n, m in enumerate(models, start=1))
+    assert_close(*models, 1e-4)
+    assert two.metrics["valid"] == pytest.approx(one.metrics["valid"], rel=1e-4)
