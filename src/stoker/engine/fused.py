@@ -43,6 +43,7 @@ class _Moments:
     """A group's state, as the lists that the kernels take."""
 
     steps: Tensor  # (parameters,), so that one addition counts a step for all
+    ones: Tensor
     columns: dict[str, list[Tensor]]
 
 
@@ -61,7 +62,7 @@ class FusedOptimizer:
             gradients = [parameter.grad for parameter in parameters]
             present = [place for place, gradient in enumerate(gradients) if gradient is not None]
             if len(present) == len(parameters):
-                moments.steps.add_(1.0)
+                moments.steps.add_(moments.ones)
             elif present:  # frozen or unused parameters stand still, as under torch.optim
                 parameters, gradients = (
                     [items[n] for n in present] for items in (parameters, gradients)
@@ -70,7 +71,7 @@ class FusedOptimizer:
                 torch._foreach_add_(columns["step"], 1.0)
             else:
                 continue
-            with torch.no_grad():
+            with torch._C._AutoDispatchBelowAutograd():  # no_grad, at a fifth of its cost
                 self._update(group, parameters, gradients, columns)
 
     def _update(
@@ -120,7 +121,7 @@ class FusedOptimizer:
             keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
         steps = torch.zeros(len(parameters), dtype=torch.float32, device=parameters[0].device)
         columns = {key: [torch.zeros_like(parameter) for parameter in parameters] for key in keys}
-        return _Moments(steps, columns | {"step": list(steps.unbind())})
+        return _Moments(steps, torch.ones_like(steps), columns | {"step": list(steps.unbind())})
 
     def state_dict(self) -> list[dict[str, list[Tensor]]]:
         return [moments.columns for moments in self._moments]

@@ -37,6 +37,7 @@ _SIDE_DOORS = frozenset(
         "__setattr__",
         "add_module",
         "backward",
+        "checkpoint",
         "data_ptr",
         "eval",
         "get_rng_state",

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from stoker.data.batches import Batch
 from stoker.engine.gradients import Gradients, mean_gradients
+from stoker.engine.linear import StackedLinear
 from stoker.engine.precision import Precision
 from stoker.engine.purity import Impure
 from stoker.engine.replay import Replay
@@ -118,7 +119,7 @@ class Stack:
 
         def one_member(tensors: dict[str, Tensor], batch: Batch) -> Any:
             lent = {f"model.{name}": tensor for name, tensor in tensors.items()}
-            with self._precision.autocast():
+            with self._precision.autocast(), StackedLinear():
                 loss = torch.func.functional_call(self._objective, lent, (batch,))
             if rebound := [name for name in tensors if lent[f"model.{name}"] is not tensors[name]]:
                 raise Impure(f"{rebound[0]} is replaced in the forward pass, not changed in place")

@@ -16,6 +16,7 @@ from stoker.engine.cadence import Cadence
 from stoker.engine.events import Callbacks
 from stoker.engine.freezing import Freezer
 from stoker.engine.gradients import Backpropagation, Gradients, Replayed
+from stoker.engine.linear import with_one_dnn
 from stoker.engine.optimizers import Phase, build_phases
 from stoker.engine.parallel import batch_norms, shared_statistics
 from stoker.engine.precision import Precision
@@ -31,7 +32,7 @@ from stoker.errors import ConfigError
 from stoker.experiment.books import Books
 from stoker.experiment.build import Setup
 from stoker.experiment.observers import build_callbacks
-from stoker.experiment.shortcuts import can_replay
+from stoker.experiment.shortcuts import can_replay, prefers_one_dnn
 from stoker.state.randomness import seeder
 from stoker.state.seeds import derive_seed
 from stoker.state.tree import Stateful, take_apart
@@ -160,6 +161,8 @@ def _step(setup: Setup, timeline: Timeline, cleanup: ExitStack) -> Step:
 def _gradients(setup: Setup, phases: list[Phase], precision: Precision) -> Gradients:
     config = setup.config
     loss: Any = setup.task.loss
+    if prefers_one_dnn(setup):
+        loss = with_one_dnn(loss)
     eager = Backpropagation(
         setup.model,
         torch.compile(loss) if config.compile is True else loss,

@@ -53,11 +53,11 @@ def versions() -> dict[str, str]:
 
 def hardware(device: torch.device, world: World, threads: int) -> dict[str, Any]:
     """All of this can change the bits of a result."""
-    found = {"device": device.type, "devices": world.size, "threads": threads, "cpu": _processor()}
+    found = {"device": device.type, "devices": world.size, "threads": threads, "cpu": processor()}
     return found | ({"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {})
 
 
-def _processor() -> str:
+def processor() -> str:
     name = platform.machine()
     if (info := Path("/proc/cpuinfo")).exists():
         with info.open() as lines:

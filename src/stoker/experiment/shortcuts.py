@@ -1,13 +1,18 @@
-"""When a run may take a faster path: a replayed step, or a seat in a stack."""
+"""When a run may take a faster path: a replayed step, other kernels, or a seat in a stack."""
 
 import logging
 from typing import Any
 
+import torch
+from torch import nn
+
 from stoker.config.schema import TrainingConfig
 from stoker.data.loaders import as_tensors, has_own_sampler
+from stoker.engine.linear import WIDE
 from stoker.engine.purity import Impure, require_pure
 from stoker.experiment.autos import is_light
 from stoker.experiment.build import Setup
+from stoker.experiment.hardware import processor
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +51,32 @@ def can_replay(setup: Setup) -> bool:
     return reason is None
 
 
+def prefers_one_dnn(setup: Setup) -> bool:
+    """This does change the rounding, so it rests on the model and the hardware alone."""
+    config = setup.config
+    sizes = [m.weight.numel() for m in setup.model.modules() if type(m) is nn.Linear]
+    rows = config.micro_batch or config.batch_size
+    if setup.device.type != "cpu" or config.precision != "fp32" or config.compile is True:
+        return False
+    if not (sizes and isinstance(rows, int) and rows * max(sizes) >= WIDE):
+        return False
+    machine = processor()
+    suits = (
+        machine.startswith("AMD")
+        and machine.endswith("AVX512")
+        and torch.backends.mkldnn.is_available()
+    )
+    return suits and _impurity(setup) is None
+
+
 def _obstacle(setup: Setup) -> str | None:
     config = setup.config
     if config.callbacks or not all(tracker.is_built_in for tracker in config.trackers):
         return "a callback may change the model"
-    if config.precision != "fp32":
-        return "it runs in mixed precision"
+    return "it runs in mixed precision" if config.precision != "fp32" else _impurity(setup)
+
+
+def _impurity(setup: Setup) -> str | None:
     try:
         require_pure(setup.model, setup.task)
     except Impure as impurity:

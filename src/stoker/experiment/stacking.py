@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from stoker.config.durations import Timeline
 from stoker.config.writing import is_live

@@ -1,0 +1,46 @@
+"""The other kernels for linear layers give torch's values and gradients, to rounding."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from stoker.engine.linear import StackedLinear, with_one_dnn
+
+
+def derivatives(layer, *operands):
+    """The output, the gradients, and the gradients of a penalty on those."""
+    output = layer(*operands).tanh()
+    leaves = [each for each in operands if each is not None]
+    first = torch.autograd.grad(output.square().sum(), leaves, retain_graph=True)
+    (slope,) = torch.autograd.grad(output.sum(), operands[0], create_graph=True)
+    return output, first, torch.autograd.grad(slope.square().sum(), leaves)
+
+
+def draw(*shape):
+    return (torch.randn(*shape, generator=torch.Generator().manual_seed(0)) / 16).requires_grad_()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("with_bias", [True, False])
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.t().contiguous().t(), lambda x: x.repeat(1, 2)[:, ::2]]
+)
+def test_one_dnn(with_bias, view):
+    operands = view(draw(130, 300)), view(draw(200, 300)), draw(400)[::2] if with_bias else None
+    ours = with_one_dnn(F.linear)
+    assert "Wide" in type(ours(*operands).grad_fn).__name__
+    torch.testing.assert_close(
+        derivatives(ours, *operands), derivatives(F.linear, *operands), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("shared_input", [False, True])
+def test_stacked(shared_input):
+    def layer(*operands):
+        with StackedLinear():
+            return F.linear(*operands)
+
+    operands = draw(5, 4) if shared_input else draw(3, 5, 4), draw(3, 2, 4), draw(3, 2)
+    axes = (None if shared_input else 0, 0, 0)
+    ours, theirs = torch.vmap(layer, axes), torch.vmap(F.linear, axes)
+    torch.testing.assert_close(derivatives(ours, *operands), derivatives(theirs, *operands))
