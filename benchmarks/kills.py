@@ -190,6 +190,8 @@ def main(small: int, large: int, seed: int) -> None:
         table = pd.DataFrame(np.random.default_rng(0).normal(size=(120, 4)), columns=list("abcd"))
         table.assign(y=np.sin(table.sum(axis=1))).to_csv(Path(name, "table.csv"), index=False)
         for model, kills in {"100 MB": large, "small": small}.items():
+            if not kills:
+                continue
             landed, wrong = stress(model, kills, Path(name), chance)
             where = ", ".join(f"{landed[phase]} {phase}" for phase in (*PHASES, "exiting"))
             click.echo(f"{model}: {kills} kills ({where}); {wrong} reruns differed")

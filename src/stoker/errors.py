@@ -1,6 +1,5 @@
 """The failures that Stoker explains in a short message rather than a traceback."""
 
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -31,14 +30,8 @@ class StorageError(StokerError, OSError):
     """A run folder could not be written, read or locked."""
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped the run, after it was saved."""
-
-    exit_status = 128 + signal.SIGINT
-
-
 class Terminated(SystemExit):
-    """Another signal stopped the run, after it was saved. Uncaught, it exits with 128+n."""
+    """SIGTERM or SIGUSR1 stopped the run, once it was saved. Uncaught, it exits with 128+n."""
 
     def __init__(self, exit_status: int) -> None:
         super().__init__(exit_status)

@@ -32,16 +32,25 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path beside the target. The target is then the old file or the new, never a mix."""
-    # In a folder, which also catches the temporary files of whatever library does the writing.
-    draft = path.with_name(f".partial-{path.name}") / path.name
+    draft = path.with_name(f".partial-{path.name}")
     with writing(path):
         try:
-            draft.parent.mkdir(exist_ok=True)
             yield draft
             sync(draft)
             draft.replace(path)
         finally:
-            shutil.rmtree(draft.parent, ignore_errors=True)
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that is gone afterwards, along with whatever a kill had left in it."""
+    shutil.rmtree(path, ignore_errors=True)
+    try:
+        path.mkdir(parents=True)
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,9 +5,10 @@ import signal
 import threading
 from typing import Any, NoReturn, Self
 
-from stoker.errors import Interrupted, Terminated
+from stoker.errors import Terminated
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")
+_NOTICE = b"\nSaving after this step. Press Ctrl-C again to stop at once.\n"
 
 
 class StopSignals:
@@ -21,9 +22,7 @@ class StopSignals:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
-                if (
-                    signal.getsignal(number) is not None
-                ):  # None was set from C, and cannot be put back
+                if signal.getsignal(number) is not None:  # one set from C cannot be put back
                     self._previous[number] = signal.signal(number, self._handle)
         return self
 
@@ -41,7 +40,9 @@ class StopSignals:
             raise KeyboardInterrupt
         else:
             self.received = self.received or number
+            if number == signal.SIGINT and os.isatty(2):
+                os.write(2, _NOTICE)  # not print, which this handler may have interrupted
 
 
 def stop_for(number: int) -> NoReturn:
-    raise Interrupted if number == signal.SIGINT else Terminated(128 + number)
+    raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)

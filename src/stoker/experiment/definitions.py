@@ -4,15 +4,18 @@ import dis
 import inspect
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import Sampler
 
 from stoker.runs.imports import is_library
 
 _COLLECTING = ("append", "extend")
+_READING = ("__getitem__", "__iter__", "__next__")
 
 
 def is_users(value: FunctionType | type | ModuleType) -> bool:
@@ -45,22 +48,41 @@ def variables_changed_by(code: CodeType) -> set[str]:
 
 
 def settings_of(value: Any) -> dict[str, Any]:
-    """An object's attributes, less those in which it collects things or keeps its last pass."""
-    methods = [
-        (name, method.__code__)
-        for kind in type(value).__mro__
-        if is_users(kind)
-        for name, method in vars(kind).items()
-        if inspect.isfunction(method) and name != "__init__"
-    ]
-    collected = {name for _, code in methods for name in _appended_to(code, "LOAD_ATTR")}
-    passes = (code for name, code in methods if name in ("forward", "loss"))
-    scratch = {name for code in passes for name in names_in(code, "STORE_ATTR")}
+    """An object's attributes, less those that being used leaves changed."""
+    traces, activations = _traces_of_use(type(value))
     return {
         name: item
         for name, item in vars(value).items()
-        if name not in collected and not (name in scratch and _is_activation(item))
+        if name not in traces and not (name in activations and _is_activation(item))
     }
+
+
+@lru_cache(256)  # a data set may hold a million objects of one class
+def _traces_of_use(kind: type) -> tuple[set[str], set[str]]:
+    """Attributes that hold a history, and those that may hold the last forward pass."""
+    traces, activations = {"generator"} if issubclass(kind, Sampler) else set(), set()
+    for owner in kind.__mro__:
+        for name, method in vars(owner).items():
+            if not inspect.isfunction(method) or name == "__init__":
+                continue
+            code = method.__code__
+            if name == "set_epoch":  # Stoker calls it, as it seeds a sampler's generator
+                traces |= names_in(code, "STORE_ATTR")
+            if not is_users(method):
+                continue
+            traces |= _appended_to(code, "LOAD_ATTR")
+            if name in _READING:
+                traces |= names_in(code, "STORE_ATTR") | _filled_by(code)
+            if name in ("forward", "loss"):
+                activations |= names_in(code, "STORE_ATTR")
+    return traces, activations
+
+
+def _filled_by(code: CodeType) -> set[str]:
+    """As in `self.cache[index] = sample`."""
+    steps = list(_steps(code))
+    triples = zip(steps, steps[2:], strict=False)
+    return {a.argval for a, b in triples if (a.opname, b.opname) == ("LOAD_ATTR", "STORE_SUBSCR")}
 
 
 def _is_activation(value: Any) -> bool:

@@ -1,22 +1,22 @@
 """Digests of live objects that are equal in another process, and differ after an edit."""
 
+import copyreg
 import enum
 import functools
 import inspect
 import logging
 import pickle
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import ItemsView, Iterable, KeysView, Mapping, ValuesView
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import data as torch_data
+from torch.utils.hooks import RemovableHandle
 from xxhash import xxh3_128
 
-from stoker.data.loaders import dataset_of, has_own_sampler, is_stream, loader_shuffles
 from stoker.experiment.definitions import (
     is_standard,
     is_users,
@@ -26,15 +26,15 @@ from stoker.experiment.definitions import (
 )
 from stoker.files import digest_file
 from stoker.runs.imports import Scan
-from stoker.state.randomness import seed_host
 from stoker.state.weights import unwrapped
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffers"}
 _SIMPLE = (bool, int, float, complex, str, bytes, range, torch.dtype)
 _VALUES = (tuple, frozenset, types.CodeType, np.generic, PurePath, torch.device)
 """Whether two equal ones are the same object is an accident."""
-_WRAPPERS = (torch_data.Subset, torch_data.ConcatDataset, torch_data.StackDataset)
 _BLOCK = 2**24  # bytes of an array that are hashed at once
+
+Kinds = tuple[type, ...]
 
 
 class Fingerprint(NamedTuple):
@@ -42,9 +42,12 @@ class Fingerprint(NamedTuple):
     doubt: str | None
 
 
-def fingerprint(value: Any, saved: Iterable[Any] = ()) -> Fingerprint:
-    """The weights of the modules in `saved` count by shape, since the run restores them."""
-    walk = _Walk(saved)
+def fingerprint(value: Any, saved: Iterable[Any] = (), unread: Kinds = ()) -> Fingerprint:
+    """The weights of the modules in `saved` count by shape, since the run restores them.
+
+    Objects of the `unread` classes are passed over, and make for a doubt.
+    """
+    walk = _Walk(saved, unread)
     try:
         walk.add(value)
     except RecursionError:
@@ -52,32 +55,7 @@ def fingerprint(value: Any, saved: Iterable[Any] = ()) -> Fingerprint:
     return Fingerprint(walk.hash.hexdigest(), walk.doubt)
 
 
-def fingerprint_data(data: Any) -> Fingerprint:
-    """A Dataset may read anything at all, so only its own `fingerprint()` can vouch for it."""
-    dataset, loading, probes = dataset_of(data), None, []
-    if isinstance(data, torch_data.DataLoader):
-        order = data.batch_sampler or data.sampler if has_own_sampler(data) else None
-        loading = [order or loader_shuffles(data), data.batch_size, data.drop_last, data.collate_fn]
-    if (opaque := _opaque_part(dataset)) is None:
-        return fingerprint([loading, dataset])
-    if not (is_stream(data) or has_own_sampler(data)):  # a sampler's keys may be anything
-        seed_host(0)
-        probes = [dataset[n] for n in (0, len(dataset) // 2, len(dataset) - 1)]
-    doubt = f"what {type(opaque).__name__} reads cannot be known, as it has no fingerprint() method"
-    return Fingerprint(fingerprint([loading, probes, dataset]).digest, doubt)
-
-
-def _opaque_part(dataset: Any) -> Any:
-    if type(dataset) in _WRAPPERS:
-        parts = getattr(dataset, "datasets", None) or [dataset.dataset]
-        found = map(_opaque_part, parts.values() if isinstance(parts, dict) else parts)
-        return next((part for part in found if part is not None), None)
-    is_held = type(dataset) in (torch_data.TensorDataset, list, Tensor, np.ndarray)
-    is_known = is_held or _vouches(dataset) or type(dataset).__module__.startswith("stoker.")
-    return None if is_known else dataset
-
-
-def _vouches(value: Any) -> bool:
+def vouches(value: Any) -> bool:
     """A chemist's `fingerprint(molecule)` is another thing."""
     method = getattr(type(value), "fingerprint", None)
     is_data = hasattr(type(value), "__getitem__") or isinstance(value, Iterable)
@@ -85,10 +63,11 @@ def _vouches(value: Any) -> bool:
 
 
 class _Walk:
-    def __init__(self, saved: Iterable[Any]) -> None:
+    def __init__(self, saved: Iterable[Any], unread: Kinds) -> None:
         self.hash = xxh3_128()
         self.doubt: str | None = None
         self._seen: dict[int, tuple[int, Any]] = {}  # the object is held, so that its id stays
+        self._unread = unread
         self._saved = [module for module in saved if isinstance(module, nn.Module)]
         self._restored = {
             id(tensor)
@@ -123,7 +102,9 @@ class _Walk:
                 self._tensor(value)
             case np.ndarray() | np.generic():
                 self._array(value)
-            case _ if _vouches(value):
+            case _ if isinstance(value, self._unread):
+                self.doubt = self.doubt or f"the state of its {type(value).__name__} is not saved"
+            case _ if vouches(value):
                 self._all([type(value), value.fingerprint()])
             case torch.jit.ScriptFunction():
                 self._text(value.code)
@@ -138,13 +119,15 @@ class _Walk:
                 self._all(value.items() if isinstance(value, Mapping) else value)
                 if is_users(type(value)):
                     self._all([type(value), getattr(value, "__dict__", None)])
+            case KeysView() | ValuesView() | ItemsView():
+                self._all(value)
             case set() | frozenset():
                 self._all(sorted(fingerprint(item, self._saved).digest for item in value))
             case enum.Enum():
                 self._all([type(value).__name__, value.name, value.value])
             case PurePath() | str() | int() | float():
                 self._text(str(value))
-            case torch.device() | logging.Logger():
+            case torch.device() | logging.Logger() | RemovableHandle():
                 pass
             case functools.partial():
                 self._all([value.func, value.args, value.keywords])
@@ -211,18 +194,20 @@ class _Walk:
             self._all(
                 getattr(value, name, None) for name in ("__name__", "__self__", "__wrapped__")
             )
-        elif getattr(value, "__dict__", None) and not is_standard(kind):
+        elif getattr(value, "__dict__", None) and (is_users(kind) or not _packs_itself(kind)):
             self.add(settings_of(value))
         else:
             self._reduced(value)
 
     def _reduced(self, value: Any) -> None:
-        """An object with no attributes to read may still say what it is made of, as to pickle."""
+        """What an object says that it is made of when it is copied."""
         try:
-            recipe = value.__reduce_ex__(4)
+            registered = copyreg.dispatch_table.get(type(value))
+            recipe = registered(value) if registered else value.__reduce_ex__(4)
         except (TypeError, RuntimeError, NotImplementedError, pickle.PicklingError):
-            if not is_standard(type(value)):  # locks and open files decide nothing
-                self.doubt = self.doubt or f"a {type(value).__name__} cannot be looked into"
+            kind = type(value)  # locks and open files decide nothing, but extensions say "builtins"
+            if kind.__module__ == "builtins" or not is_standard(kind):
+                self.doubt = self.doubt or f"a {kind.__name__} cannot be looked into"
             return
         contents = [] if isinstance(recipe, str) else [list(items or ()) for items in recipe[3:5]]
         self._all([recipe if isinstance(recipe, str) else recipe[1:3], contents])
@@ -272,6 +257,11 @@ class _Walk:
             scan.follow(module)
         self._all(map(digest_file, scan.modules.values()))
         self.doubt = self.doubt or scan.doubt
+
+
+def _packs_itself(kind: type) -> bool:
+    """As an image does, whose attributes do not show its pixels."""
+    return is_standard(kind) or kind.__getstate__ is not object.__getstate__
 
 
 def _content(cell: types.CellType) -> Any:

@@ -35,7 +35,7 @@ def identify(job: Job) -> Identity:
 
 
 def with_built_data(identity: Identity, prepared: Any) -> Identity:
-    from stoker.experiment.fingerprint import fingerprint_data
+    from stoker.experiment.data_fingerprint import fingerprint_data
 
     for name, data in prepared.built.items():
         found = fingerprint_data(data)
@@ -83,7 +83,8 @@ def _describe(key: str, value: Any, saved: list[Any]) -> tuple[str, str | None]:
     if isinstance(value, PathArgument) and Path(value).is_dir():
         return Path(value).name, f"what is read from the folder {key} cannot be known"
     if isinstance(value, Path | PathArgument):
-        return DIGEST + _content(Path(value), is_weights=key == "weights"), None
+        is_run = key == "weights" and Path(value).is_dir()
+        return DIGEST + digest_content(weights_in(Path(value)) if is_run else Path(value)), None
     if is_live(value):
         from stoker.experiment.fingerprint import fingerprint
 
@@ -97,12 +98,10 @@ def _describe(key: str, value: Any, saved: list[Any]) -> tuple[str, str | None]:
     return value if isinstance(value, str) else json.dumps(value), None
 
 
-def _content(path: Path, *, is_weights: bool) -> str:
+def digest_content(path: Path) -> str:
     try:
         if not path.is_dir():
             return digest_file(path)
-        if is_weights:
-            return digest_file(weights_in(path))
         return digest_of({f.relative_to(path).as_posix(): digest_file(f) for f in _files(path)})
     except OSError as error:
         raise DataError(f"cannot read {error.filename or path}: {error.strerror}") from None

@@ -15,12 +15,12 @@ from stoker.errors import ConfigError, DataError
 from stoker.experiment.books import Books, FolderBooks
 from stoker.experiment.build import prepare_data
 from stoker.experiment.console import speaking
+from stoker.experiment.driver import run_session
 from stoker.experiment.forks import check_forkable
 from stoker.experiment.keywords import TrainingKeywords
 from stoker.experiment.launch import processes
 from stoker.experiment.plan import Job, find_sources, resolve
 from stoker.experiment.result import Result
-from stoker.experiment.driver import run_session
 from stoker.experiment.shelf import Shelf
 from stoker.experiment.trained import TrainedModel
 from stoker.experiment.user_code import UserCode

@@ -1,6 +1,7 @@
 """metrics.jsonl: one row for each log and each evaluation."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Row = Mapping[str, Any]
+
+log = logging.getLogger(__name__)
 
 
 class MetricLog:
@@ -36,7 +39,8 @@ class MetricLog:
         return self._path.stat().st_size
 
     def load_state_dict(self, length: int) -> None:
-        if length > self._path.stat().st_size:  # damaged: keep its whole lines
+        if length > self._path.stat().st_size:
+            log.warning("%s has lost rows, which cannot be logged again.", self._path)
             length = self._path.read_bytes().rfind(b"\n") + 1
         with writing(self._path):
             self._file.truncate(length)

@@ -40,6 +40,11 @@ class Place:
     """The run's folder within an experiment's, such as `seed0`. Without it, the two are one."""
 
     @classmethod
+    def at(cls, directory: Path) -> Self:
+        """For a run that has a folder to itself. `name@2` needs a name, which `.` has not."""
+        return cls(directory.resolve() if directory.name in ("", "..") else directory)
+
+    @classmethod
     def of(cls, folder: RunFolder, record: Record) -> Self:
         path, member = folder.path, record["member"]
         path = path.resolve() if len(path.parts) < 2 or ".." in path.parts[-2:] else path
@@ -97,8 +102,10 @@ class Place:
             yield choice
 
     def newest(self) -> RunFolder | None:
-        runs = [self._run(version) for version in self._versions()]
-        return next((run for run in reversed(runs) if run.peek()), None)
+        for run in map(self._run, reversed(self._versions())):
+            if (record := run.peek()) and not _is_stillborn(run, record):
+                return run
+        return None
 
     def _versions(self) -> list[Path]:
         others = self.base.parent.glob(f"{glob.escape(self.base.name)}@*")
@@ -174,7 +181,8 @@ def _is_stillborn(folder: RunFolder, record: Record | None) -> bool:
     if record is None or record["status"] != "failed" or any(folder.checkpoints.glob("*step-*")):
         return False
     has_rows = folder.metrics.exists() and folder.metrics.stat().st_size > 0
-    return not has_rows and not folder.weights.exists()
+    has_own_rows = has_rows and not (record.get("parent") or {}).get("step")
+    return not has_own_rows and not folder.weights.exists()
 
 
 def _clear(folder: RunFolder) -> None:

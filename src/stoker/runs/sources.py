@@ -55,7 +55,11 @@ class Sources:
     def copy_to(self, code: Path) -> None:
         """Nothing else stays there: it would be trusted along with the user's own files."""
         if not any(file.resolve().is_relative_to(code.resolve()) for file in self.files):
-            shutil.rmtree(code, ignore_errors=True)
+            wanted = {code / file.relative_to(self._root) for file in self.files}
+            with writing(code):
+                for path in list(code.rglob("*")):
+                    if path.is_symlink() or (path.is_file() and path not in wanted):
+                        path.unlink()
         for file in self.files:
             target = code / file.relative_to(self._root)
             if not (target.exists() and target.samefile(file)):

@@ -4,13 +4,11 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 from stoker.errors import ConfigError, StorageError
-from stoker.files import digest_file, digest_text, sync, writing
+from stoker.files import digest_file, digest_text, scratch_folder, sync, writing
 from stoker.state.tree import put_together, snapshot, take_apart
 from stoker.state.weights import read_tensors, write_tensors
 
@@ -59,8 +57,7 @@ class CheckpointStore:
     def save(self, step: int, state: Any, best_step: int | None) -> Path:
         skeleton, tensors = take_apart(state)
         target = self.path(step)
-        with writing(target), self._drafting() as draft:
-            draft.mkdir(parents=True)
+        with writing(target), scratch_folder(self._draft) as draft:
             write_tensors(tensors, draft / _TENSORS)
             tree = {"format": FORMAT, "checksum": _checksum(draft, skeleton), "state": skeleton}
             (draft / _TREE).write_text(json.dumps(tree))
@@ -78,7 +75,8 @@ class CheckpointStore:
         """The newest state that is whole. Only the run's one writer may `repair`."""
         step = self.newest_step()
         if repair:
-            with writing(self.directory), self._drafting():
+            # This clears a kill's draft, and if saving cannot work, fails before the first step.
+            with writing(self.directory), scratch_folder(self._draft):
                 for later in self.steps():
                     if step is None or later > step:
                         self._set_aside(later)
@@ -130,14 +128,6 @@ class CheckpointStore:
     def _read(self, step: int) -> Any:
         tensors, _ = read_tensors(self.path(step) / _TENSORS)
         return put_together(self._tree(step)["state"], tensors)
-
-    @contextmanager
-    def _drafting(self) -> Iterator[Path]:
-        shutil.rmtree(self._draft, ignore_errors=True)  # what a kill left behind
-        try:
-            yield self._draft
-        finally:
-            shutil.rmtree(self._draft, ignore_errors=True)
 
     def _set_aside(self, step: int) -> None:
         if (path := self.path(step)).exists():

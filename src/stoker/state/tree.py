@@ -42,7 +42,7 @@ def take_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
             parts = [tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()]
             return {"$sparse": encode(parts, path)}
         if tensor.is_complex():
-            return {"$complex": encode(torch.view_as_real(tensor.resolve_conj()), path)}
+            return {"$complex": encode([tensor.real, tensor.imag.resolve_neg()], path)}
         if tensor.is_contiguous():
             return {"$tensor": store(tensor, path)}
         # Fused optimisers need a moment to lie in memory as its parameter does: channels last, say.
@@ -98,8 +98,8 @@ def put_together(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
                 return torch.empty_permuted(saved.shape, order, dtype=saved.dtype).copy_(saved)
             case {"$tensor": name}:
                 return tensors[name].to("cpu", copy=True)
-            case {"$complex": pairs}:
-                return torch.view_as_complex(decode(pairs))
+            case {"$complex": parts}:
+                return torch.complex(*decode(parts))
             case {"$sparse": parts}:
                 *arguments, coalesced = decode(parts)
                 return torch.sparse_coo_tensor(

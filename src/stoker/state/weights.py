@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from stoker.errors import StorageError
-from stoker.files import replacing
+from stoker.files import replacing, scratch_folder
 from stoker.state.tree import put_together, take_apart
 
 # By class name, because importing the compiler's wrapper would import the compiler.
@@ -82,8 +82,11 @@ def save_weights(state: Mapping[str, Any], path: Path) -> None:
     """Every key is in the file, tied ones too, so `load_state_dict(load_file(path))` works."""
     tensors = {key: value for key, value in state.items() if _is_storable(value)}
     rest, nested = take_apart({key: value for key, value in state.items() if key not in tensors})
-    with replacing(path) as draft:
-        write_tensors(tensors | nested, draft, {"stoker": json.dumps(rest)} if rest else None)
+    metadata = {"stoker": json.dumps(rest)} if rest else None
+    # safetensors writes under a random name first, which a kill would leave lying for ever.
+    with replacing(path) as draft, scratch_folder(draft.with_name(f"{draft.name}.d")) as folder:
+        write_tensors(tensors | nested, folder / path.name, metadata)
+        (folder / path.name).replace(draft)
 
 
 def _is_storable(value: Any) -> bool:

@@ -1,0 +1,132 @@
+"""What saving costs under default settings, and whether resuming slows down as a run grows.
+
+python -m benchmarks.saving share
+python -m benchmarks.saving resuming
+"""
+
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any
+from unittest import mock
+
+import click
+import torch
+from torch import nn
+
+import stoker
+from stoker.engine.run import Run
+from stoker.experiment.books import FolderBooks
+
+_WRITERS = ((Run, "save"), (FolderBooks, "keep"), (FolderBooks, "update"))
+"""Checkpoints, the final weights and predictions, and the record."""
+
+
+class StopAfter(stoker.Callback):
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def on_start(self, event: stoker.Event) -> None:
+        self.end = perf_counter() + self.seconds
+
+    def on_step(self, event: stoker.Event) -> None:
+        if perf_counter() > self.end:
+            event.stop()
+
+
+class InterruptAt(stoker.Callback):
+    """At the first step that is this one or later."""
+
+    def __init__(self, step: int) -> None:
+        self.step, self.reached = step, 0.0
+
+    def on_step(self, event: stoker.Event) -> None:
+        if event.step >= self.step:
+            self.reached = perf_counter()
+            signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
+def timing_writes() -> Iterator[list[float]]:
+    spent: list[float] = []
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            started = perf_counter()
+            result = method(*arguments, **keywords)
+            spent.append(perf_counter() - started)
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for owner, name in _WRITERS:
+            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        yield spent
+
+
+def _data(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    inputs = torch.randn(rows, 16, generator=torch.Generator().manual_seed(0))
+    return inputs, inputs.sum(1).sin()
+
+
+@click.group(context_settings={"show_default": True})
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.option("--width", default=5000, help="Of two hidden layers. 5000 makes 100 MB of weights.")
+@click.option("--seconds", default=100.0, help="How long to train.")
+def share(width: int, seconds: float) -> None:
+    """The share of a run that goes on saving, with AdamW's moments and the best weights."""
+    layers = (
+        nn.Linear(16, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+        nn.Linear(width, 1),
+    )
+    model = nn.Sequential(*layers)
+    with tempfile.TemporaryDirectory() as folder, timing_writes() as spent:
+        settings: dict[str, Any] = {"epochs": 10**6, "callbacks": [StopAfter(seconds)]}
+        started = perf_counter()
+        stoker.Trainer(model, directory=folder, verbose=0, **settings).fit(_data(4096), 0.1)
+        whole = perf_counter() - started
+    size = sum(parameter.nbytes for parameter in model.parameters()) / 1e6
+    click.echo(f"{size:.1f} MB: {sum(spent):.3f} s of {whole:.1f} s, {sum(spent) / whole:.2%}")
+
+
+@main.command()
+@click.option("--step", default=1_000_000, help="To which the long run is really trained.")
+@click.option("--repeats", default=21)
+def resuming(step: int, repeats: int) -> None:
+    """The time from `fit` to the end of the first new step, early in a run and late."""
+    data = _data(4096)
+
+    def go_on(folder: Path, until: int) -> float:
+        stopper = InterruptAt(until)
+        torch.manual_seed(0)
+        trainer = stoker.Trainer(
+            nn.Linear(16, 1), steps=2 * step, directory=folder, callbacks=[stopper], verbose=0
+        )
+        started = perf_counter()
+        with suppress(KeyboardInterrupt):
+            trainer.fit(data)
+        return stopper.reached - started
+
+    with tempfile.TemporaryDirectory() as name:
+        folders = {at: Path(name, str(at)) for at in (10, step)}
+        for at, folder in folders.items():
+            go_on(folder, at)
+        rounds = [[go_on(folder, 0) for folder in folders.values()] for _ in range(repeats)]
+    for at, times in zip(folders, zip(*rounds, strict=True), strict=True):
+        click.echo(f"step {at:,}: {median(times) * 1e3:.1f} ms, at best {min(times) * 1e3:.1f} ms")
+
+
+if __name__ == "__main__":
+    main()
