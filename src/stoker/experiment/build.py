@@ -33,7 +33,9 @@ def prepare_data(config: ExperimentConfig, inputs: Mapping[str, Any] | None = No
 
 
 def build_model(config: ExperimentConfig, pipeline: Pipeline) -> nn.Module:
-    seed_host(derive_seed(config.seed, "weights"))
+    # Folds that shared a start would share its luck, which their spread could not show.
+    fold = getattr(config.data.test, "fold", None)
+    seed_host(derive_seed(config.seed, "weights", *([] if fold is None else [fold])))
     model = config.model.build(pipeline.models, pipeline.facts(config))
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model: expected a torch.nn.Module, not a {type(model).__name__}")
