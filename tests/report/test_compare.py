@@ -190,7 +190,8 @@ def test_lists_are_shown_whole(write_run, compared):
 def test_python_gives_a_data_frame(write_seeds):
     write_seeds("g/base", BASE)
     write_seeds("g/fast", LOWER, setting=FAST)
-    table = stoker.compare("g", baseline="base", metric="mae").set_index("name")
+    table = stoker.compare(["g"], baseline="base", metric="mae").set_index("name")
+    assert table["directory"].tolist() == ["runs/g/base", "runs/g/fast"]
     assert table["optimizer.lr"].tolist() == [0.001, 0.01]
     assert table["test_mae"].tolist() == pytest.approx([np.mean(BASE), np.mean(LOWER)])
     assert table.loc["g/fast", "p"] == pytest.approx(stats.ttest_rel(LOWER, BASE).pvalue)

@@ -122,3 +122,8 @@ def test_a_damaged_member_is_still_counted(write_seeds):
     (folders[1] / "run.json").write_text("{")
     assert list(listed().values()) == ["finished", "unreadable"]
     assert "1/2" in cli("compare").stdout
+
+
+def test_a_fork_does_not_wait_for_its_parents_siblings(write_run):
+    write_run("g/base@2", planned=["seed0", "seed1"], parent={"step": 20})
+    assert listed() == {"g/base@2/seed0": "finished"}

@@ -181,3 +181,10 @@ def test_the_worst_images_are_shown_until_the_data_changes(train):
 def test_only_a_web_page_is_written(write_run):
     record = write_run("g/base") / "run.json"
     assert cli("report", "-o", record).exit_code == cli("report", "-o", "no/a.html").exit_code == 2
+
+
+def test_runs_that_have_not_finished_still_show_their_curves(write_run):
+    keep(write_run("g/base", status="interrupted"), {})
+    write_run("g/fast", status="failed", setting={"ema": "0.9"})
+    headings = [text(heading) for heading in page("--baseline", "base").iter("h3")]
+    assert headings == ["Results", "Learning curves", "Config differences", "Unfinished runs"]

@@ -6,7 +6,7 @@ from scipy import stats
 
 from stoker.report.settings import Setting
 from stoker.report.statistics import Spread, critical_t, paired_interval, two_sided_p
-from stoker.report.verdicts import BETTER, UNCLEAR, WORSE, judge
+from stoker.report.verdicts import BETTER, WORSE, judge
 from stoker.runs.folder import RunFolder
 from stoker.runs.listing import Run
 
@@ -55,7 +55,7 @@ def verdicts(scores):
 
 
 def share_with_a_finding(trials):
-    return np.mean([set(verdicts(scores)) != {UNCLEAR} for scores in trials])
+    return np.mean([bool({BETTER, WORSE} & set(verdicts(scores))) for scores in trials])
 
 
 @pytest.mark.parametrize(("seeds", "others"), [(3, 1), (5, 1), (10, 1), (5, 6)])
@@ -94,6 +94,13 @@ def test_the_correction_holds_where_folds_agree_and_the_plain_test_fails():
     trials = trials + 0.5 * random.normal(size=(TRIALS, 2, 3, 5))
     plain = stats.ttest_rel(*trials.reshape(TRIALS, 2, 15).transpose(1, 2, 0)).pvalue < 0.05
     assert share_with_a_finding(trials) <= 0.07 < 0.25 < plain.mean()
+
+
+@pytest.mark.parametrize(("seeds", "luck"), [(3, 0.5), (3, 1), (5, 1), (5, 4)])
+def test_a_seed_that_is_lucky_in_every_fold_is_no_finding(seeds, luck):
+    random = np.random.default_rng(0)
+    shared = luck * random.normal(size=(TRIALS, 2, seeds, 1))
+    assert share_with_a_finding(shared + random.normal(size=(TRIALS, 2, seeds, 5))) <= 0.07
 
 
 @pytest.mark.parametrize("folds", [1, 5])

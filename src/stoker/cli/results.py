@@ -116,7 +116,7 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
         tables = [results.results_table(each) for each in comparisons]
         room = shutil.get_terminal_size().columns
         if form == "text" and sys.stdout.isatty() and any(each.width > room for each in tables):
-            tables = [results.results_table(each, compact=True) for each in comparisons]
+            tables = [results.results_table(c, with_keys=not c.names_tell_all) for c in comparisons]
         click.echo("\n\n".join(map(formats.WRITERS[form], tables)))
 
 

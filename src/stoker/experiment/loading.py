@@ -45,15 +45,14 @@ def load(
     such as `device`.
     """
     folders = _folders(run, runs_root(runs))
-    if len(folders) == 1:
-        return _load(folders[0], overrides, checkpoint, model, trust_code)
+    members = [
+        _load(folder, overrides, checkpoint, model, trust_code, is_alone=len(folders) == 1)
+        for folder in folders
+    ]
+    if len(members) == 1:
+        return members[0]
     log.info("Averaging the %d runs in %s", len(folders), folders[0].path.parent)
-    return Ensemble(
-        [  # a live module can hold only one member's weights
-            _load(folder, overrides, checkpoint, copy.deepcopy(model), trust_code)
-            for folder in folders
-        ]
-    )
+    return Ensemble(members)
 
 
 def _folders(name: str | Path, root: Path) -> list[RunFolder]:
@@ -85,7 +84,13 @@ def _folders(name: str | Path, root: Path) -> list[RunFolder]:
 
 
 def _load(
-    folder: RunFolder, overrides: Overrides, checkpoint: str | int, model: Any, trust_code: bool
+    folder: RunFolder,
+    overrides: Overrides,
+    checkpoint: str | int,
+    model: Any,
+    trust_code: bool,
+    *,
+    is_alone: bool,
 ) -> TrainedModel:
     config, sources = config_to_predict(folder, overrides, trust_code=trust_code)
     config = _for_this_machine(config, folder.read()["auto"], overrides)
@@ -97,6 +102,8 @@ def _load(
     pipeline = pipeline_of(config).restore(read_json(folder.inputs))
     with code.active(), borrowed_generators():
         module = build_model(config, pipeline)
+    if module is config.model.type and not is_alone:
+        module = copy.deepcopy(module)  # a live module can hold only one member's weights
     Weights(module).load_state_dict(_weights(folder, checkpoint))
     is_chosen = str(checkpoint) in ("best", str(folder.read()["best_step"]))
     return TrainedModel(module.eval(), config, pipeline, code, folder, is_chosen)

@@ -1,6 +1,7 @@
 """Settings ranked on validation, reported on test, and set against a baseline."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from stoker.runs.selection import select
 EPOCHS = ("best", "last")
 MODES = ("min", "max")
 _USUAL_METRICS = 3
+_OF_OVERRIDES = re.compile(r"base|[^/@~]+=[^/@~]+")
 
 
 @dataclass(frozen=True)
@@ -68,11 +70,17 @@ class Comparison:
 
     @cached_property
     def groups(self) -> list[str]:
-        return sorted({setting.name.partition("/")[0] for setting in self.settings})
+        return sorted({setting.group for setting in self.settings})
 
     @property
     def title(self) -> str:
-        return ", ".join(self.groups[:4]) + (", …" if len(self.groups) > 4 else "")
+        names = [group.rpartition("/")[2] for group in self.groups]
+        return ", ".join(names[:4]) + (", …" if len(names) > 4 else "")
+
+    @property
+    def names_tell_all(self) -> bool:
+        """Whether each setting is named after its overrides, so that its keys need no columns."""
+        return all(_OF_OVERRIDES.fullmatch(self.label(setting)) for setting in self.settings)
 
     def leaders(self, count: int) -> list[Setting]:
         """The first settings, with the baseline among them."""
@@ -83,7 +91,7 @@ class Comparison:
 
     def label(self, setting: Setting) -> str:
         """Its name, less a group that they all share."""
-        return (len(self.groups) == 1 and setting.name.partition("/")[2]) or setting.name
+        return setting.name.rpartition("/")[2] if len(self.groups) == 1 else setting.name
 
 
 def compare_runs(root: Path, question: Question) -> list[Comparison]:

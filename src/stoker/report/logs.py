@@ -26,8 +26,9 @@ def at_last_epoch(run: Run) -> Run:
     """With the scores of its last weights. Test data is scored once, with the chosen weights."""
     if not run.is_finished or run.number("best_step") in (None, run.number("steps")):
         return run
-    last = _last_validation(run)
-    return replace(run, scores={"valid": last.metrics} if last else {})
+    if (last := _last_validation(run)) is None:
+        return replace(run, status="unreadable", scores={})
+    return replace(run, scores={"valid": last.metrics})
 
 
 def sample_log(run: Run, most: int) -> Log:

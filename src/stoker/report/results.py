@@ -1,7 +1,6 @@
 """A comparison as a table for people, and as records for programs."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -18,12 +17,11 @@ from stoker.runs.selection import runs_root
 if TYPE_CHECKING:
     import pandas as pd
 
-_OF_OVERRIDES = re.compile(r"base|[^/@~]+=[^/@~]+")
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
 
 
 def compare(
-    *patterns: str | Path,
+    *patterns: str | Path | Sequence[str | Path],
     baseline: str | Path | None = None,
     metric: str | Sequence[str] = (),
     mode: str | None = None,
@@ -38,22 +36,21 @@ def compare(
     import pandas as pd
 
     metrics = [metric] if isinstance(metric, str) else metric
-    question = Question([*map(str, patterns)], baseline and str(baseline), metrics, mode, epoch)
+    lists = ([each] if isinstance(each, str | Path) else each for each in patterns)
+    words = [str(pattern) for each in lists for pattern in each]
+    question = Question(words, str(baseline) if baseline else None, metrics, mode, epoch)
     comparisons = compare_runs(runs_root(runs), question)
     table = pd.DataFrame([row for each in comparisons for row in flat_records(each)])
     table.attrs["notes"] = [note for each in comparisons for note in notes(each)]
     return table
 
 
-def results_table(comparison: Comparison, *, compact: bool = False) -> Table:
-    """If `compact`, the keys that differ get no columns where the names spell them out."""
+def results_table(comparison: Comparison, *, with_keys: bool = True) -> Table:
     settings, arrow = comparison.settings, "↓" if comparison.mode == "min" else "↑"
-    names = [comparison.label(setting) for setting in settings]
-    is_spelled_out = all(_OF_OVERRIDES.fullmatch(name) for name in names)
-    keys = [] if compact and is_spelled_out else telling_keys(settings)
+    keys = telling_keys(settings) if with_keys else []
     columns = [
         Column("#", [str(comparison.ranks.get(each, UNSET)) for each in settings], True),
-        Column("setting", names),
+        Column("setting", [comparison.label(each) for each in settings]),
         *(Column(key, [each.value(key) for each in settings]) for key in keys),
         Column("n", [_count(each) for each in settings], True),
     ]
@@ -126,6 +123,7 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             "n": setting.units,
             "finished": len(setting.finished),
             "runs": len(setting.runs),
+            "directory": setting.directory,
             "metric": comparison.metric,
             "metrics": {
                 split: {name: vars(spread) for name, spread in values.items() if spread}

@@ -31,6 +31,19 @@ class Setting:
     runs: Sequence[Run]
 
     @property
+    def group(self) -> str:
+        """The folder that it lies in. Directly in the root, it is a group of its own."""
+        return self.name.rpartition("/")[0] or self.name
+
+    @property
+    def directory(self) -> str | None:
+        """What `stoker.load` takes. A Trainer's seeds have no folder in common."""
+        first = self.runs[0]
+        if first.is_member:
+            return str(first.folder.path.parent)
+        return str(first.folder.path) if len(self.runs) == 1 else None
+
+    @property
     def identity(self) -> Mapping[str, str]:
         return self.runs[0].setting
 
@@ -134,7 +147,7 @@ def by_problem(settings: Sequence[Setting]) -> list[list[Setting]]:
     problems: list[tuple[set[Hashable], list[Setting]]] = []
     for setting in settings:
         identity = setting.identity
-        ties: list[Hashable] = [setting.name.partition("/")[0]]
+        ties: list[Hashable] = [setting.group]
         ties += [identity.get(key) for key in ("data.train", "data.test.path")]
         ties += [identity.get(_BUILT + split) for split in ("train", "test")]
         marks: set[Hashable] = {(setting.config.get("data.target"), tie) for tie in ties if tie}

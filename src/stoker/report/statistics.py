@@ -37,6 +37,11 @@ def average(values: Sequence[float]) -> float:
     return sum(values) / len(values)
 
 
+def variance(values: Sequence[float]) -> float:
+    mean = average(values)
+    return sum((value - mean) * (value - mean) for value in values) / (len(values) - 1)
+
+
 def paired_interval(
     differences: Sequence[float], *, comparisons: int = 1, test_share: float = 0.0
 ) -> Interval:
@@ -52,6 +57,30 @@ def paired_interval(
     margin = error * critical_t((1 - CONFIDENCE) / comparisons, count - 1)
     p = min(1.0, comparisons * two_sided_p(spread.mean / error, count - 1))
     return Interval(spread.mean - margin, spread.mean + margin, p)
+
+
+def crossed_p(differences: Sequence[Sequence[float]], test_share: float) -> float:
+    """As `paired_interval` tests folds, but allowing that a seed is lucky in all of them at once.
+
+    `differences` is (seeds, folds), at least two of each. What the seeds' means vary by, beyond
+    the noise of single runs, is added to the variance, with Satterthwaite's degrees of freedom.
+    """
+    seeds, folds = len(differences), len(differences[0])
+    by_seed = [average(row) for row in differences]
+    by_fold = [average(column) for column in zip(*differences, strict=True)]
+    mean = average(by_seed)
+    residuals = (
+        value - of_seed - of_fold + mean
+        for row, of_seed in zip(differences, by_seed, strict=True)
+        for value, of_fold in zip(row, by_fold, strict=True)
+    )
+    noise = sum(each * each for each in residuals) / ((seeds - 1) * (folds - 1))
+    of_folds = variance(by_fold) * (1 / folds + test_share)
+    of_seeds = max(0.0, variance(by_seed) - noise / folds) / seeds
+    if not 0 < (total := of_folds + of_seeds) < math.inf:
+        return 1.0
+    freedom = 1 / ((of_folds / total) ** 2 / (folds - 1) + (of_seeds / total) ** 2 / (seeds - 1))
+    return two_sided_p(mean / math.sqrt(total), max(1, min(round(freedom), folds - 1)))
 
 
 def two_sided_p(t: float, freedom: int) -> float:

@@ -3,11 +3,12 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from stoker.report.settings import Setting, by_unit
-from stoker.report.statistics import Interval, Spread, paired_interval
+from stoker.report.settings import Member, Setting, by_unit
+from stoker.report.statistics import CONFIDENCE, Interval, Spread, crossed_p, paired_interval
 
 FEWEST_PAIRS = 3
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
@@ -19,11 +20,15 @@ _ROUNDING = 1e-12
 class Difference:
     """The setting's score less the baseline's, over the seeds and folds that both finished."""
 
-    pairs: Sequence[float] = ()
+    by_member: Mapping[Member, float] = field(default_factory=dict)
     obstacle: str | None = None
     """Why there can be no verdict."""
     interval: Interval | None = None
     verdict: str | None = None
+
+    @cached_property
+    def pairs(self) -> list[float]:
+        return by_unit(self.by_member)
 
     @property
     def mean(self) -> float | None:
@@ -36,17 +41,30 @@ def judge(
     found = {
         each: _pair(each, baseline, split, metric) for each in settings if each is not baseline
     }
-    testable = [setting for setting, difference in found.items() if difference.obstacle is None]
-    for setting in testable:
-        interval = paired_interval(
-            found[setting].pairs, comparisons=len(testable), test_share=_test_share(baseline)
-        )
-        if interval.low <= 0 <= interval.high:
-            verdict = UNCLEAR
-        else:
-            verdict = BETTER if (interval.low > 0) == (mode == "max") else WORSE
-        found[setting] = replace(found[setting], interval=interval, verdict=verdict)
-    return found
+    testable = {setting: each for setting, each in found.items() if each.obstacle is None}
+    share = _test_share(baseline)
+    return found | {
+        setting: _tested(difference, len(testable), share, mode)
+        for setting, difference in testable.items()
+    }
+
+
+def _tested(difference: Difference, comparisons: int, test_share: float, mode: str) -> Difference:
+    interval = paired_interval(difference.pairs, comparisons=comparisons, test_share=test_share)
+    if interval.low <= 0 <= interval.high:
+        return replace(difference, interval=interval, verdict=UNCLEAR)
+    grid = _whole_seeds(difference.by_member) if test_share else []
+    if len(grid) > 1 and comparisons * crossed_p(grid, test_share) >= 1 - CONFIDENCE:
+        return replace(difference, interval=interval, obstacle="it may be the seeds' luck")
+    verdict = BETTER if (interval.low > 0) == (mode == "max") else WORSE
+    return replace(difference, interval=interval, verdict=verdict)
+
+
+def _whole_seeds(values: Mapping[Member, float]) -> list[list[float]]:
+    """(seeds, folds), of the seeds that have every fold."""
+    seeds, folds = (dict.fromkeys(part) for part in zip(*values, strict=True))
+    rows = ([values[seed, fold] for fold in folds if (seed, fold) in values] for seed in seeds)
+    return [row for row in rows if len(row) == len(folds)]
 
 
 def _pair(setting: Setting, baseline: Setting, split: str, metric: str) -> Difference:
@@ -56,15 +74,16 @@ def _pair(setting: Setting, baseline: Setting, split: str, metric: str) -> Diffe
     if _definition(setting, metric) != _definition(baseline, metric):
         return Difference(obstacle=f"{metric} is defined differently")
     own, base = setting.scores(split, metric), baseline.scores(split, metric)
-    pairs = by_unit({member: own[member] - base[member] for member in own if member in base})
+    shared = {member: own[member] - base[member] for member in own if member in base}
+    pairs = by_unit(shared)
     unit = "folds" if baseline.has_folds else "seeds"
     if len(pairs) < FEWEST_PAIRS:
-        return Difference(pairs, f"under {FEWEST_PAIRS} shared {unit}")
+        return Difference(shared, f"under {FEWEST_PAIRS} shared {unit}")
     if not all(map(math.isfinite, [*own.values(), *base.values()])):
-        return Difference(pairs, "a score is not finite")
+        return Difference(shared, "a score is not finite")
     if max(pairs) - min(pairs) <= _ROUNDING * max(map(abs, base.values())):
-        return Difference(pairs, f"the {unit} do not vary" if any(pairs) else "identical scores")
-    return Difference(pairs)
+        return Difference(shared, f"the {unit} do not vary" if any(pairs) else "identical scores")
+    return Difference(shared)
 
 
 def _sizes_differ(setting: Setting, baseline: Setting, split: str) -> bool:

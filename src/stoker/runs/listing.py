@@ -48,13 +48,14 @@ class Run:
             return None
         try:
             identity = {key: str(value) for key, value in record["identity"].items()}
-            seed, fold = (identity.pop(key, None) for key in MEMBER_KEYS)
+            own = {key: identity.pop(key) for key in MEMBER_KEYS if key in identity}
+            fold = own.get("data.test.fold")
             return cls(
                 name,
                 folder,
                 folder.status(record),
                 record["member"] == folder.path.name,
-                int(seed or 0),
+                int(own.get("seed", 0)),
                 None if fold is None else int(fold),
                 identity,
                 {split: as_scores(values) for split, values in record["metrics"].items()},
@@ -137,7 +138,8 @@ def _subfolders(path: Path, searched: list[Path]) -> Iterator[str]:
 
 
 def _absent(members: Sequence[Run]) -> Iterator[Run]:
-    planned = {name for run in members for name in run.planned}
+    """A fork is of one run, whatever was asked for along with its parent."""
+    planned = {name for run in members if not run.section("parent") for name in run.planned}
     for name in planned - {run.folder.path.name for run in members}:
         if match := _MEMBER.fullmatch(name):
             sibling = members[0]

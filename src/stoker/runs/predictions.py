@@ -95,7 +95,7 @@ class Predictions:
 
     def residuals(self) -> NDArray[Any]:
         """(rows, targets): the truth less the prediction, and NaN where the truth is unknown."""
-        return np.asarray(self.table[self.targets]) - np.asarray(self.table[self.predicted])
+        return np.asarray(self.table[self.targets] - self.table[self.predicted].to_numpy())
 
 
 def have_predictions(runs: Sequence[Run], split: str) -> bool:

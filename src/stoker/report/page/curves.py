@@ -67,7 +67,7 @@ def band_of(logs: Sequence[Log], split: str, metric: str, axis: str) -> Band | N
         return None
     x = np.unique(np.concatenate([trace[0] for trace in traces]))
     x = x[np.unique(np.linspace(0, len(x) - 1, _POINTS).round().astype(int))]
-    values = np.stack([np.interp(x, *trace, left=np.nan, right=np.nan) for trace in traces])
+    values = np.stack([np.interp(x, xs, ys, left=np.nan, right=np.nan) for xs, ys in traces])
     kept = 2 * np.isfinite(values).sum(axis=0) >= len(traces)
     if not kept.any():
         return None

@@ -16,12 +16,13 @@ from stoker.report.page.mistakes import Thumbnails, mistakes
 from stoker.report.page.resources import speed_and_memory
 from stoker.report.page.strips import score_strips
 from stoker.report.results import digits_of, results_table, verdict_of
-from stoker.report.settings import Setting, differing_keys
+from stoker.report.settings import Setting, differing_keys, telling_keys
 from stoker.report.verdicts import BETTER, UNCLEAR, WORSE
 from stoker.runs.listing import Run
 
 _COLOURS = 6
 _LOG_ROWS = 300
+_MOST_KEYS = 2
 _MOST_FAILURES = 20
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
@@ -108,11 +109,12 @@ def _cards(comparison: Comparison) -> Iterator[Element]:
     runs = [run for setting in settings for run in setting.runs]
     seconds = sum(run.number("seconds") or 0 for run in runs)
     finished = f"{sum(run.is_finished for run in runs):,} of {len(runs):,}"
-    yield card("Runs finished", finished, f"{duration(seconds)} of training")
+    yield card("Runs finished", finished, f"{duration(seconds)}, summed")
 
 
 def _results(comparison: Comparison, colours: Mapping[Setting, str]) -> Element:
-    results = results_table(comparison, compact=True)
+    has_room = len(telling_keys(comparison.settings)) <= _MOST_KEYS  # the rest of the page has them
+    results = results_table(comparison, with_keys=has_room and not comparison.names_tell_all)
     made = table(results.columns)
     for setting, row in zip(comparison.settings, body_rows(made), strict=True):
         swatch = tag(f"i.swatch.{colours.get(setting, 'none')}")

@@ -100,10 +100,12 @@ def _classes(
     np.add.at(counts, (truth[known], predicted[known]), 1)
     probabilities = rows[predictions.probabilities].to_numpy()
     wrong = known[truth[known] != predicted[known]]
-    worst = wrong[np.argsort(probabilities[wrong, truth[wrong]], kind="stable")[:_WORST]]
+    worst = wrong[np.argsort(-probabilities[wrong, predicted[wrong]], kind="stable")[:_WORST]]
     if not len(worst):
         return [_confusion(counts, classes)]
-    heading = tag("figcaption", f"Worst samples, of {counted(len(wrong), 'mistake')}")
+    heading = tag(
+        "figcaption", f"Worst samples: the most confident of {counted(len(wrong), 'mistake')}"
+    )
     chances = [f"{probabilities[row, predicted[row]]:.1%}" for row in worst]
     true, said = ([classes[each[row]] for row in worst] for each in (truth, predicted))
     listed = table(
@@ -155,8 +157,9 @@ def _confusion(counts: NDArray[Any], classes: Sequence[str]) -> Element:
     title = "Confusion matrix: true classes down, predicted across"
     if len(shown) < len(classes):
         title += f" (the {len(shown)} most confused of {len(classes):,})"
-    is_crowded = len(shown) > 5
-    matrix = tag("table.confusion" + ".crowded" * is_crowded, head, *lines)
+    is_crowded, has_words = len(shown) > 5, any(len(classes[n]) > 3 for n in shown)
+    kinds = ".crowded" * is_crowded + ".upright" * (is_crowded and has_words)
+    matrix = tag(f"table.confusion{kinds}", head, *lines)
     return tag("figure.matrix", tag("figcaption", title), tag("div.scroll", matrix))
 
 

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from stoker.report.comparison import Comparison
 from stoker.report.numbers import brief
 from stoker.report.page.axes import Scale
-from stoker.report.page.markup import block, tag
+from stoker.report.page.markup import block, breakable, tag
 from stoker.report.settings import Setting, by_unit
 from stoker.report.statistics import CONFIDENCE, average
 from stoker.report.verdicts import BETTER, WORSE
@@ -38,7 +38,7 @@ def score_strips(comparison: Comparison, colours: Mapping[Setting, str]) -> Elem
     rows = [
         tag(
             "tr",
-            tag("td", comparison.label(setting)),
+            tag("td", *breakable(comparison.label(setting))),
             *(_strip(scale, marks.get(setting, [])) for scale, marks in panels.values()),
         )
         for setting in scores
