@@ -112,6 +112,8 @@ def test_a_run_has_one_writer_and_a_dead_ones_is_taken_over(start):
     process.kill()  # its child lives on
     process.wait(600)
     assert (record(RUN)["status"], status()) == ("running", "interrupted")
+    (listed,) = json.loads(cli("list", RUN, "--json").stdout)["runs"]
+    assert (listed["status"], listed["steps"]) == ("interrupted", 4)
     assert_rerun_completes(4)
     assert record(RUN)["owner"]["pid"] == os.getpid()
 

@@ -102,7 +102,7 @@ class FolderBooks(Books):
         self._live = LiveWeights(job.config)
         choice = self._choose(job)
         self.folder = folder = choice.folder
-        if choice.record and not job.parent and (choice.is_finished or folder.has_checkpoint()):
+        if choice.record and not job.parent and (choice.is_finished or folder.saved_step()):
             self._live.warn_if_unknown_to(folder, choice.record)
         if choice.record and choice.is_finished:
             return Past(finished=Result.of(folder, choice.record, reused=True))
@@ -129,9 +129,11 @@ class FolderBooks(Books):
             self._opened, self._seconds = monotonic(), self.record["seconds"]
             held.enter_context(self._recording_the_end())
             renewed = {key: first[key] for key in _RENEWED}
-            if not folder.has_checkpoint():
+            if not folder.saved_step():
                 renewed["live_weights"] = first["live_weights"]
-            self.update(**renewed, directory=str(folder.path.resolve()))
+            self.record |= renewed | {"directory": str(folder.path.resolve())}
+            if choice.record:  # a new one has just been written
+                self.update()
             with writing(folder.path):
                 held.enter_context(logging_to(folder.log))
             if choice.record is None and (news := self._fork or choice.why_new):
@@ -209,7 +211,7 @@ class FolderBooks(Books):
         except BaseException as error:
             stopped = isinstance(error, KeyboardInterrupt | Terminated)
             cause = str(error) if isinstance(error, StokerError) else repr(error)
-            steps = max(CheckpointStore(self.folder.checkpoints).steps(), default=0)
+            steps = self.folder.saved_step()
             if stopped:
                 self.record |= self._live.left(self.record)
             if self.record["status"] != "finished":

@@ -3,9 +3,8 @@
 import dis
 import inspect
 import sys
-from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -80,7 +79,7 @@ def _traces_of_use(kind: type) -> tuple[set[str], set[str]]:
 
 def _filled_by(code: CodeType) -> set[str]:
     """As in `self.cache[index] = sample`."""
-    steps = list(_steps(code))
+    steps = _steps(code)
     triples = zip(steps, steps[2:], strict=False)
     return {a.argval for a, b in triples if (a.opname, b.opname) == ("LOAD_ATTR", "STORE_SUBSCR")}
 
@@ -100,8 +99,7 @@ def _appended_to(code: CodeType, *operations: str) -> set[str]:
     }
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _steps(constant)
+@lru_cache(1024)
+def _steps(code: CodeType) -> tuple[dis.Instruction, ...]:
+    nested = (_steps(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return tuple(chain(dis.get_instructions(code), *nested))

@@ -227,7 +227,8 @@ class _Walk:
             self._text(f"{value.__module__.partition('.')[0]}.{value.__qualname__}")
 
     def _function(self, function: types.FunctionType) -> None:
-        code, changed = function.__code__, variables_changed_by(function.__code__)
+        code = function.__code__
+        changed = variables_changed_by(code) if code.co_freevars or is_users(function) else set()
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         used = [_content(cell) for name, cell in cells.items() if name not in changed]
         if not is_users(function):

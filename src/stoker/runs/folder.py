@@ -75,8 +75,10 @@ class RunFolder:
         folders = (self.code, self.checkpoints, self.path / "predictions")
         return [path for path in (*files, *folders, self.path / "run.json") if path.exists()]
 
-    def has_checkpoint(self) -> bool:
-        return any(self.checkpoints.glob("step-*"))
+    def saved_step(self) -> int:
+        """That of the newest checkpoint, or 0."""
+        steps = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
+        return max(map(int, filter(str.isdecimal, steps)), default=0)
 
     def read(self) -> Record:
         record: Record = read_json(self.path / "run.json")
@@ -85,6 +87,8 @@ class RunFolder:
                 raise StorageError(
                     f"{self.path} was written by a newer Stoker. Upgrade to open it."
                 )
+            case {"format": int(), "status": "running", "identity": dict(), "steps": int(steps)}:
+                return record | {"steps": max(steps, self.saved_step())}  # saves leave it as it is
             case {"format": int(), "status": str(), "identity": dict()}:
                 return record
         raise StorageError(f"{self.path / 'run.json'} is not the record of a Stoker run")

@@ -6,6 +6,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
+from functools import lru_cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,7 @@ _FILE_LOADERS = ("spec_from_file_location", "SourceFileLoader", "run_path")
 _MOST_LEVELS_UP = 3
 
 
+@lru_cache(1024)
 def is_library(file: str | Path) -> bool:
     """Whether a file belongs to Python, to an installed package or to Stoker."""
     homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), str(Path(__file__).parents[1])]

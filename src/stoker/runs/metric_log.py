@@ -23,7 +23,7 @@ class MetricLog:
     """Its state is its length, so a resumed run cuts off the rows that it is about to repeat."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._synced = path, 0
         with writing(path):
             self._file = path.open("ab", buffering=0)
 
@@ -34,9 +34,11 @@ class MetricLog:
                 line = line[self._file.write(line) :]
 
     def state_dict(self) -> int:
-        with writing(self._path):
-            os.fsync(self._file.fileno())
-        return self._path.stat().st_size
+        if (length := self._path.stat().st_size) != self._synced:
+            with writing(self._path):
+                os.fsync(self._file.fileno())
+            self._synced = length
+        return length
 
     def load_state_dict(self, length: int) -> None:
         if length > self._path.stat().st_size:
@@ -44,6 +46,7 @@ class MetricLog:
             length = self._path.read_bytes().rfind(b"\n") + 1
         with writing(self._path):
             self._file.truncate(length)
+        self._synced = 0
 
     def close(self) -> None:
         self._file.close()

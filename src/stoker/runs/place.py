@@ -96,7 +96,7 @@ class Place:
                         held.enter_context(own(folder))
                         if choice.record is None:
                             _clear(folder)
-                            folder.write(first_record)
+                            folder.write(first_record | {"directory": str(folder.path.resolve())})
                             sync(folder.path)
                         break
             yield choice
@@ -149,7 +149,7 @@ def own(folder: RunFolder) -> Iterator[None]:
 def _objection(identity: Identity, folder: RunFolder, record: Record) -> str | None:
     if record["status"] != "finished":
         return None
-    is_lost = not (folder.weights.exists() or folder.has_checkpoint())
+    is_lost = not (folder.weights.exists() or folder.saved_step())
     reason = "its weights are gone" if is_lost else identity.objection(record)
     return reason and f"A new run, as {folder.path} cannot be reused: {reason}."
 
@@ -171,7 +171,7 @@ def _nearest(others: list[tuple[RunFolder, Record, dict[str, str]]]) -> str | No
         return None
     folder, record, changes = min(others, key=lambda other: len(other[2]))
     text = f"A new run, as this one differs from {folder.path}: {'; '.join(changes.values())}."
-    if record["status"] != "finished" and folder.has_checkpoint():
+    if record["status"] != "finished" and folder.saved_step():
         text += " That one is unfinished: `resume` would take it on from its last checkpoint."
     return text
 
