@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from sklearn import metrics
 from support import cli, logged, process, record, weights_bytes
 from torch import nn
@@ -134,6 +135,14 @@ def test_folds_test_each_image_once_and_share_one_cache(write_folder, config):
     tables = [pd.read_csv(result.directory / "predictions/test.csv") for result in results]
     assert sorted(pd.concat(tables)["row"]) == list(range(30))
     assert len(list(cache_folder().glob("decoded/*.rows"))) == 1
+
+
+def test_two_devices_train_as_one_does(write_folder, train):
+    write_folder()
+    shared = {"data": {"augment": "strong"}, "optimizer": {"type": "sgd", "lr": 0.05}}
+    one, two = (train(name=f"on{n}", devices=n, sync_bn=n > 1, **shared) for n in (1, 2))
+    weights = [load_file(result.directory / "model.safetensors") for result in (one, two)]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
 def test_channels_last_is_used_only_where_the_model_allows_it(write_folder, train):

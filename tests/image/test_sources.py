@@ -113,6 +113,14 @@ def test_a_table_is_split_by_its_columns(write_folder, prepare):
     assert "want of a label: 1" in prepared.notes[0]
 
 
+def test_a_guessed_column_and_a_misspelt_class_are_pointed_out(write_folder, prepare):
+    table = listing(write_folder()).rename(columns={"label": "kind"})
+    table.loc[0, "kind"] = "Red."
+    guess, misspelt = prepare(table).notes
+    assert "column 'kind'" in guess and "'Red.', 'red'" in misspelt
+    assert prepare(table, labels={"Red.": "red"}).pipeline.class_counts == [8, 8, 8]
+
+
 def test_a_table_that_cannot_be_understood_says_what_to_set(write_folder, prepare):
     table = listing(write_folder()).rename(columns={"label": "kind"})
     table.assign(site=1).to_csv("two.csv", index=False)

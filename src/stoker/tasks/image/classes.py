@@ -1,5 +1,8 @@
 """The one map from labels to class numbers, which the training data decides."""
 
+import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -32,6 +35,14 @@ class ClassMap:
                 "folder holds the class folders, name it instead."
             )
         return cls(classes, dict(renaming))
+
+    def lookalikes(self) -> list[list[Any]]:
+        """Groups of classes that differ only in case, spacing or a full stop."""
+        groups = defaultdict(list)
+        for name in self.classes:
+            plain = unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".")
+            groups[key_of(re.sub(r"[\s_]", "", plain))].append(name)
+        return [group for group in groups.values() if len(group) > 1]
 
     def numbers(self, images: Images) -> NDArray[np.int64]:
         """`7` finds the class `07`, unless there is a `7` as well."""

@@ -28,6 +28,8 @@ def listed_images(source: Any, columns: Columns, *, labelled: bool, is_new: bool
     names = [str(cell or "").strip() for cell in cells[path].to_pylist()]
     labels = [_label(cell) for cell in cells[target].to_pylist()] if target else None
     rows, notes = np.arange(len(names)), []
+    if target and columns.target is None and target.lower() not in _LABEL_NAMES:
+        notes.append(f"The labels of {table.title} are taken from its column {target!r}.")
     if labels is not None:
         rows = np.flatnonzero([label is not None for label in labels])
         if not len(rows):

@@ -93,6 +93,10 @@ def _remarks(splits: Mapping[str, Part], class_map: ClassMap) -> list[str]:
         f"{count:,} image(s) of {later} are also in {earlier}, which flatters the scores."
         for (later, earlier), count in count_identical(hashes).items()
     ]
+    remarks += [
+        f"{listed(group)} count as different classes. If they are one, rename with data.labels."
+        for group in class_map.lookalikes()
+    ]
     trained: Any = splits["train"].labels
     counts = np.bincount(trained, minlength=len(class_map.classes))
     if absent := [name for name, count in zip(class_map.classes, counts, strict=True) if not count]:

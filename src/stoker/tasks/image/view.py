@@ -84,7 +84,7 @@ class View:
         """A grey image is spread over the model's channels here, so it is stored once."""
         mean, std = np.array([self.mean, self.std], np.float32)[:, :, None, None]
         scale, shift = onto(np.stack([1 / std, -mean / std]), images.device)
-        return (images * scale).add_(shift).contiguous()
+        return torch.mul(images, scale).add_(shift).contiguous()
 
 
 def planes(pixels: Tensor) -> Tensor:
