@@ -45,7 +45,7 @@ def adult(train: Path, test: Path) -> None:
 
 @main.command()
 @click.option("--rows", default=5_000_000)
-@click.option("--columns", default=20, help="Inputs, besides the target.")
+@click.option("--columns", default=10, help="Inputs, besides the target.")
 @click.option("--suffix", default="csv", type=click.Choice(["csv", "parquet"]))
 @click.option("--steps", type=int, help="Cuts the training short. All else is still done.")
 def memory(rows: int, columns: int, suffix: str, steps: int | None) -> None:

@@ -39,10 +39,8 @@ def test_what_check_prints_is_the_same_config():
 def test_check_shows_roles_and_splits():
     found = checked(write_config(), "data.test=0.25", "--data")["data"]
     assert found["splits"] == {"train": 78, "valid": 12, "test": 30}
-    assert found["roles"] == {
-        **dict.fromkeys(["area", "age", "street"], "number"),
-        **{"id": "id", "town": "category", "price": "target", "band": "dropped"},
-    }
+    roles = {"id": "id", "town": "category", "price": "target", "band": "dropped"}
+    assert found["roles"] == roles | dict.fromkeys(["area", "age", "street"], "number")
     assert checked(write_config(), "folds=3", "--data")["data"]["splits"]["test"] == 40
 
 

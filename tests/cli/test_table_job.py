@@ -71,6 +71,7 @@ def test_predictions_are_bound_by_name_and_in_the_original_units():
     changed = ~np.isclose(found.prediction[::-1], expected.prediction, rtol=1e-5)
     assert np.flatnonzero(changed).tolist() == [3, 5]
     assert found.prediction.between(0, 1.2 * new.price.max()).all()
+    assert "1 of the 40 values of 'town'" in cli("predict", run, "new.csv").stderr
 
 
 def test_a_missing_column_is_named():

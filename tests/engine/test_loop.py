@@ -127,7 +127,9 @@ def test_the_python_tour():
 
     results = stoker.train(write_config("housing.yaml"), {"seeds": 5})
     assert len({result.metrics["valid"]["loss"] for result in results}) == 5
-    predictions = stoker.load(results[0].directory).predict(houses())
+    frame = houses().iloc[[7, 3, 3, 90]]
+    predictions = stoker.load(results[0].directory).predict(frame)
+    assert predictions.id.to_dict() == frame.id.to_dict()  # so assigning a column lines up
     assert isinstance(predictions, pd.DataFrame)
     assert list(predictions.columns) == ["id", "prediction"]
 

@@ -79,7 +79,8 @@ def test_targets_are_standardised_and_predictions_restored(frame, tmp_path):
     rows = frame.iloc[train.rows]
     expected = StandardScaler().fit_transform(rows[["price", "size"]])
     np.testing.assert_allclose(train.target, expected, atol=1e-5)
-    table = found.encoder.frame(train, train.target, with_target=True)
+    valid = found.splits["valid"]
+    table, rows = found.encoder.frame(valid, valid.target, with_target=True), frame.iloc[valid.rows]
     assert list(table) == ["id", "price", "size", "prediction_price", "prediction_size"]
     assert table["id"].tolist() == rows["id"].tolist()
     assert table["price"].tolist() == rows["price"].tolist()

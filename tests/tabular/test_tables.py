@@ -103,3 +103,13 @@ def test_chosen_rows_across_blocks(tmp_path):
     pd.DataFrame({"n": np.arange(150_000)}).to_parquet(path := tmp_path / "t.parquet")
     rows = np.array([0, 65_535, 65_536, 149_999])
     assert open_table(path).read(["n"], rows)["n"].to_pylist() == rows.tolist()
+
+
+def test_a_held_table_is_not_read_again(tmp_path):
+    path = tmp_path / "held.csv"
+    path.write_text("a,b,c\n1,x,\n2,y,z\n")
+    table = open_table(path)
+    expected = table.read(["c", "a"])
+    table.hold()
+    path.unlink()
+    assert open_table(table).read(["c", "a"]) == expected

@@ -65,14 +65,17 @@ class ProgressBar(Callback):
     def __init__(self) -> None:
         from rich import progress
         from rich.console import Console
+        from rich.table import Column
 
+        rest = Column(no_wrap=True, ratio=1)  # on a narrow screen, only the scores are cut short
         self._bar = progress.Progress(
-            progress.BarColumn(bar_width=20),
+            progress.BarColumn(bar_width=12),
             progress.MofNCompleteColumn(),
             progress.TextColumn("ETA"),
             progress.TimeRemainingColumn(),
-            progress.TextColumn("{task.description}", markup=False),
-            console=Console(stderr=True),
+            progress.TextColumn("{task.description}", markup=False, table_column=rest),
+            console=Console(stderr=True, soft_wrap=True),  # a path stays whole, to be copied
+            expand=True,
             auto_refresh=False,  # its thread would contend with the loop for the interpreter
             redirect_stdout=False,
             transient=True,

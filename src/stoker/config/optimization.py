@@ -7,13 +7,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from stoker.config.components import Component
 from stoker.config.durations import Period, Span, parse_duration
 from stoker.config.problems import unknown
 from stoker.config.section import Problem, Section, refusal, unknown_keys
-from stoker.config.values import Names, Positive, Share, listed
+from stoker.config.values import Names, Positive, Several, Share, listed
 
 Floor = Annotated[float, Field(ge=0, le=1)]
 
@@ -27,7 +27,7 @@ class Group(Section):
 
 class OptimizerSpec(Component):
     noun: ClassVar[str] = "optimizer"
-    groups: Annotated[list[Group], BeforeValidator(listed)] = Field(default=[])
+    groups: Several[Group] = Field(default=[])
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
@@ -60,7 +60,7 @@ class ConstantSchedule(Section):
 
 class StepSchedule(Section):
     every: Period | None = None
-    at: Annotated[list[Period], BeforeValidator(listed)] = Field(default=[])
+    at: Several[Period] = Field(default=[])
     """The points at which the rate drops, in place of `every`."""
     factor: Positive = 0.1
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     PlainValidator,
     ValidationError,
@@ -29,11 +28,11 @@ from stoker.config.values import (
     Name,
     Names,
     Positive,
+    Several,
     Share,
     Switch,
     existing,
     expecting,
-    listed_or_none,
     locate,
 )
 from stoker.errors import ConfigError
@@ -195,10 +194,8 @@ class TrainingConfig(Section):
     compile: Annotated[Switch, INCIDENTAL] = "auto"
     deterministic: Annotated[Switch, INCIDENTAL] = "auto"
     """true makes it an error when a run cannot be exact; false allows any kernel."""
-    callbacks: Annotated[list[CallbackSpec], BeforeValidator(listed_or_none), INCIDENTAL] = Field(
-        []
-    )
-    trackers: Annotated[list[TrackerSpec], BeforeValidator(listed_or_none), INCIDENTAL] = Field([])
+    callbacks: Annotated[Several[CallbackSpec], INCIDENTAL] = Field([])
+    trackers: Annotated[Several[TrackerSpec], INCIDENTAL] = Field([])
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -16,6 +16,8 @@ from pydantic import (
 
 from stoker.config.document import Text
 from stoker.config.problems import suggestion
+
+T = TypeVar("T")
 
 
 def expecting(description: str) -> WrapValidator:
@@ -33,11 +35,6 @@ def expecting(description: str) -> WrapValidator:
 def listed(value: Any) -> Any:
     """One item stands for a list of one."""
     return value if value is None or isinstance(value, list) else [value]
-
-
-def listed_or_none(value: Any) -> Any:
-    """As `listed`, for a key whose list may be empty: null clears it."""
-    return [] if value is None else listed(value)
 
 
 def is_saved(info: ValidationInfo) -> bool:
@@ -99,6 +96,9 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 CountOrAuto = Annotated[Count | Auto, expecting("a whole number above 0, or auto")]
 Switch = Annotated[bool | Auto, expecting("true, false or auto")]
+
+Several = Annotated[list[T], BeforeValidator(lambda value: [] if value is None else listed(value))]
+"""A list that may be empty, so null clears it."""
 
 Name = Annotated[str, BeforeValidator(_name)]
 """A column or a label, which YAML may have read as a number."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -14,9 +15,6 @@ from stoker.tasks.tabular.cells import Cells, Floats
 from stoker.tasks.tabular.features import Category, Quantity
 from stoker.tasks.tabular.targets import Kind, Label, Target
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 
 @dataclass(frozen=True)
 class Encoded:
@@ -25,10 +23,11 @@ class Encoded:
     numbers: NDArray[np.float32]  # (rows, number_count), scaled and finite
     codes: NDArray[np.signedinteger[Any]]  # (rows, categories), int8 or int16
     target: NDArray[Any] | None  # (rows, targets) standardised float32, or (rows,) int64 classes
-    truth: NDArray[Any] | None  # as `target`, but float64 in the original units for regression
+    truth: NDArray[Any] | None  # as `target`, but in the original units; not kept for training rows
     rows: Rows  # (rows,) positions in the source
     ids: pa.ChunkedArray | None  # (rows,) as the source has them
     unlabelled: int = 0  # rows of the source that `Encoder.encode` left out for want of a target
+    index: pd.Index | None = None  # a pandas source's, so that predictions line up with its rows
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -80,7 +79,9 @@ class Encoder:
         table.require([*self._inputs, *(self.targets if labelled else ())])
         if not labelled:
             count = sum(len(block[0]) for _, block in table.blocks(self._inputs[:1]))
-            return self.encode_rows(table, {"all": np.arange(count)}, None)["all"]
+            encoded = self.encode_rows(table, {"all": np.arange(count)}, None)["all"]
+            is_pandas = isinstance(source, pd.DataFrame)
+            return replace(encoded, index=source.index) if is_pandas else encoded
         truth = self.target.read(read_cells(table, self.targets, self.missing))
         rows = self.target.labelled_rows(truth, table.title)
         encoded = self.encode_rows(table, {"all": rows}, truth)["all"]
@@ -123,13 +124,11 @@ class Encoder:
 
     def frame(
         self, encoded: Encoded, values: NDArray[Any], with_target: bool = False
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """Predictions in the original units and labels.
 
         `values` holds standardised outputs (rows, targets) or probabilities (rows, classes).
         """
-        import pandas as pd
-
         values = np.asarray(values).reshape(len(encoded), len(self.classes or self.targets))
         truth = encoded.truth if with_target else None
         predicted: dict[str, Any]
@@ -148,7 +147,8 @@ class Encoder:
         if encoded.ids is not None:
             given = {str(self.id): encoded.ids.to_pandas(integer_object_nulls=True), **given}
         given = {f"input_{name}" if name in predicted else name: v for name, v in given.items()}
-        return pd.DataFrame(given | predicted)
+        table = pd.DataFrame(given | predicted)
+        return table if encoded.index is None else table.set_axis(encoded.index)
 
     def to_json(self) -> dict[str, Any]:
         return {

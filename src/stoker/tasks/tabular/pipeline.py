@@ -79,6 +79,8 @@ class TabularPipeline(Pipeline):
 
     def defaults(self, config: TabularConfig) -> dict[str, Any]:
         sizes: dict[str, Any] = sized_defaults(self.training_rows, self._width)
+        if config.model.type == "ensemble" and config.micro_batch is None:
+            sizes["eval_batch_size"] = 1024  # every member sees every row, unlike in training
         if not self.encoder.classes:
             return sizes
         smoothing = label_smoothing(self.training_rows)
@@ -103,6 +105,10 @@ class TabularPipeline(Pipeline):
         rows = self.encoder.encode(source, labelled)
         if rows.unlabelled:
             log.info("Left out, for want of a target: %s rows.", f"{rows.unlabelled:,}")
+        for category, count in zip(self.encoder.categories, (rows.codes == 0).sum(0), strict=True):
+            if count:
+                share = f"{count:,} of the {len(rows):,} values of {category.name!r}"
+                log.info("Rare or never seen in training: %s.", share)
         return self._samples(rows)
 
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:

@@ -1,7 +1,7 @@
 """From a config's tables to encoded splits, with all preprocessing fitted on training rows."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -64,6 +64,7 @@ def prepare(spec: TabularData, encoder: Encoder | None = None) -> PreparedTables
     )
     splits = encoder.encode_rows(table, selections, truth)
     del truth
+    splits["train"] = replace(splits["train"], truth=None)  # only held-out rows are written out
     for name, split in _held_out(spec).items():
         if split.path is not None:
             splits[name] = encoder.encode(split.path, labelled=True)
@@ -155,6 +156,7 @@ def _split(
         trained = np.bincount(classes[parts["train"]], minlength=len(target.classes))
         if unseen := [label for label, n in zip(target.classes, trained, strict=True) if n == 0]:
             notes.append(f"The split leaves no training row of the class {listed(unseen)}.")
+    usable = usable.astype(np.int32 if len(truth) < 2**31 else np.int64)  # kept for the whole run
     return {name: usable[rows] for name, rows in parts.items()}
 
 

@@ -8,11 +8,10 @@ from pydantic import BeforeValidator, Field
 from stoker.config.schema import ExperimentConfig, ModelSpec
 from stoker.config.section import Problem, Section
 from stoker.config.splits import Split
-from stoker.config.values import Count, Name, Names, Source, expecting, listed, listed_or_none
+from stoker.config.values import Count, Name, Names, Several, Source, expecting, listed
 from stoker.tasks.tabular.recipe import DEFAULTS
 
 Activation = Literal["relu", "gelu", "silu", "tanh", "elu", "selu", "mish", "leaky_relu"]
-AnyNames = Annotated[list[Name], BeforeValidator(listed_or_none)]
 
 
 class TabularData(Section):
@@ -26,13 +25,13 @@ class TabularData(Section):
     kind: Literal["auto", "regression", "binary", "multiclass"] = "auto"
     features: Names | None = None
     """The only columns to learn from; by default all that are of use."""
-    drop: AnyNames = Field([])
+    drop: Several[Name] = Field([])
     id: Name | None = None
     """A column that is copied to the predictions, and not learned from."""
     types: dict[str, Literal["number", "category", "date", "formula"]] = Field({})
     header: Annotated[bool | list[Name], expecting("true, false or a list of names")] = True
     """false numbers the columns from 0. A list names them, for a file without a header."""
-    missing: AnyNames = Field([])
+    missing: Several[Name] = Field([])
     """Further texts that mean a gap."""
     labels: dict[str, Name] = Field({})
     """A renaming of class labels."""

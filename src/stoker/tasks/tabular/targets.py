@@ -155,6 +155,8 @@ def _judge(cells: Cells) -> tuple[str, list[str]]:
     said = f"The target {cells.name!r} has {len(distinct)} distinct whole numbers, taken as"
     if counts.mean() >= 3 and (len(distinct) <= _FEW_CLASSES or even):
         return "classes", [f"{said} classes. If they are amounts, set data.kind to regression."]
+    if counts.max() == 1 and len(distinct) > _FEW_CLASSES:
+        return "regression", []
     return "regression", [f"{said} amounts. If they are classes, set data.kind to multiclass."]
 
 
