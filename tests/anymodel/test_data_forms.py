@@ -208,6 +208,15 @@ def test_dtypes(data, settings, expected):
     assert seen == expected
 
 
+def test_torchs_errors_get_a_remedy():
+    with pytest.raises(RuntimeError, match="set input_dtype: float32"):
+        fit(mlp(), (X.long(), Y))
+    fit(model := mlp(), (X.long(), Y), input_dtype="float32")
+    assert_close(model, by_hand(mlp(), (X.trunc(), Y)))
+    with pytest.raises(TypeError, match="leave any target out"):
+        stoker.Trainer(model).predict(Rows(X, Y))
+
+
 def test_floats_follow_a_double_model():
     fit(model := mlp().double(), (X, Y))
     assert_close(model, by_hand(mlp().double(), (X.double(), Y.double())), 1e-12)

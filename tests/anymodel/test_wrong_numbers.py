@@ -1,4 +1,4 @@
-"""Ways in which trainers give wrong numbers without a word. Those of devices are in distributed/."""
+"""How trainers come to give wrong numbers. For several devices, see tests/distributed."""
 
 import random
 

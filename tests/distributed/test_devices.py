@@ -41,11 +41,27 @@ def test_live_objects_train_on_two_devices():
     sizes, addresses, model = [], set(), mlp()
 
     def loss(output, target):
-        sizes.append(len(target))
+        sizes.extend([len(target)] * output.requires_grad)
         addresses.update(each.laddr.ip for each in psutil.Process().net_connections())
         return F.mse_loss(output, target)
 
-    result = fit(model, list(zip(*DATA, strict=True)), loss=loss, devices=2, directory="run")
+    class Total(stoker.Metric):
+        total = 0
+
+        def update(self, output, target):
+            self.total += target.sum()
+
+        def merge(self, other):
+            self.total += other.total
+
+        def compute(self):
+            return self.total
+
+    methods, samples = dict(vars(Total)), list(zip(*DATA, strict=True))
+    settings = {"loss": loss, "metrics": Total, "eval_every": "100%", "directory": "run"}
+    result = fit(model, samples, samples, devices=2, **settings)
+    assert result.metrics["valid"]["total"] == pytest.approx(DATA[1].sum().item(), abs=1e-4)
+    assert vars(Total)["update"] is methods["update"]
     assert_close(model, by_hand(mlp(), DATA))
     assert sizes == 2 * [16, 16, 16, 1] and addresses == {"127.0.0.1"}
     assert result.exact and record("run")["hardware"]["devices"] == 2
@@ -57,7 +73,7 @@ def test_an_error_in_one_process_stops_all_with_its_traceback():
 
     with pytest.raises(stoker.TrainingError, match=r"(?s)process 2 failed.*in loss.*only here"):
         fit(mlp(), DATA, loss=loss, devices=3, directory="run")
-    assert record("run")["status"] == "failed" and "only here" in Path("run/log.txt").read_text()
+    assert record("run")["status"] == "failed" and "process 2 failed" in str(record("run"))
 
 
 def test_a_killed_process_stops_all():

@@ -61,9 +61,14 @@ def has_target(batch: Batch) -> bool:
 
 def call(model: Callable[..., Any], inputs: Batch) -> Any:
     """A tuple holds positional inputs, and a dict keywords."""
-    if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
-        return model(*inputs)
-    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    try:
+        if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
+            return model(*inputs)
+        return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    except RuntimeError as error:
+        if "type" in str(error) and not all(t.is_floating_point() for t in tensors_of(inputs)):
+            error.add_note("Integer inputs stay integers. For floats, set input_dtype: float32.")
+        raise
 
 
 def length_of(batch: Batch) -> int:

@@ -14,6 +14,10 @@ from stoker.errors import DataError
 Collate = Callable[[list[Any]], Batch]
 
 
+class Ragged(dict[str, Any]):
+    """A part of a sample whose size varies, such as its boxes. A batch holds a list of them."""
+
+
 def stack_samples(samples: list[Any]) -> Batch:
     """As torch's default_collate, but tuples stay tuples, and NumPy samples are stacked at once."""
     try:
@@ -35,6 +39,8 @@ def _stack(samples: Sequence[Any]) -> Batch:
     if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc":
         array = np.array(samples, order="C")
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+    if isinstance(first, Ragged):
+        return list(samples)
     if isinstance(first, Mapping):
         return {key: _stack([sample[key] for sample in samples]) for key in first}
     return default_collate(list(samples))

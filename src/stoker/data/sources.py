@@ -16,7 +16,6 @@ from stoker.data.loaders import (
     dataset_of,
     has_own_sampler,
     is_stream,
-    loader_shuffles,  # noqa: F401
     only_batches_a_stream,
     own_randomness,
     picks_samples,
@@ -25,7 +24,7 @@ from stoker.data.order import EpochOrder, Order, SamplerOrder, Share, Update
 from stoker.data.placement import Placement
 from stoker.data.resident import ResidentReader
 from stoker.data.stored import Stored, StoredReader
-from stoker.data.streams import StreamBatches
+from stoker.data.streams import Gather, StreamBatches
 from stoker.errors import ConfigError, DataError
 from stoker.state.seeds import derive_seed
 
@@ -97,6 +96,7 @@ class Feed:
     seed: int
     workers: int = 0
     collate: Collate | None = None
+    gather: Gather | None = None
 
     def training(
         self,
@@ -160,7 +160,8 @@ class Feed:
             size = None
         if collate and size is None:
             raise ConfigError("`collate` has no effect on a stream that yields whole batches")
-        return StreamBatches(data, size, collate or stack_samples, self.placement, share, seed)
+        collate = collate or stack_samples
+        return StreamBatches(data, size, collate, self.placement, share, seed, self.gather)
 
     def _reader(self, data: Any, batch_size: int, seed: int, *, training: bool = False) -> Reader:
         collate = self._collate_for(data)

@@ -1,11 +1,13 @@
 """Data that can only be iterated."""
 
-from collections.abc import Generator, Iterable, Iterator
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
+from xxhash import xxh3_64
 
 from stoker.data.batches import Batch, cut, length_of, map_leaves
 from stoker.data.collation import Collate
@@ -16,6 +18,11 @@ from stoker.errors import DataError
 from stoker.state.randomness import seed_host
 from stoker.state.seeds import derive_seed
 from stoker.state.tree import Stateful
+
+Gather = Callable[[Any], list[Any]]
+"""Every process's value."""
+
+log = logging.getLogger(__name__)
 
 
 class StreamBatches:
@@ -35,6 +42,7 @@ class StreamBatches:
         placement: Placement,
         share: Share,
         seed: int,
+        gather: Gather | None = None,
     ) -> None:
         self._stream = stream
         self._batch_size = batch_size
@@ -42,6 +50,7 @@ class StreamBatches:
         self._placement = placement
         self._share = share
         self._seed = seed
+        self._gather = gather
         self._items: Iterator[Any] | None = None
 
     @property
@@ -61,7 +70,7 @@ class StreamBatches:
         items = self._endlessly()
         for step in range(start, stop):
             seed_host(derive_seed(self._seed, "stream", step))
-            taken = list(islice(items, self._batch_size or 1))
+            taken = self._take(items)
             if len(taken) < (self._batch_size or 1):
                 raise DataError(f"the stream ran dry after {step} of {stop} steps. Lower `steps`.")
             yield self._pieces(taken, self._share, step)
@@ -72,13 +81,23 @@ class StreamBatches:
         self._items = iter(self._stream)
         for number in count():
             seed_host(derive_seed(self._seed, "stream", number))
-            if not (taken := list(islice(self._items, self._batch_size or 1))):
+            if not (taken := self._take(self._items)):
                 return
             if number % self._share.ranks == self._share.rank:
                 yield number, self._pieces(taken, Share(), number)[0]
 
     def close(self) -> None:
         stop_workers(self._items)
+
+    def _take(self, items: Iterator[Any]) -> list[Any]:
+        taken = list(islice(items, self._batch_size or 1))
+        gather, self._gather = self._gather, None  # the first batch tells
+        if gather and self._share.ranks > 1 and len(set(gather(_digest(taken)))) > 1:
+            log.warning(
+                "The stream differs between the processes, and each keeps only its share of what "
+                "it reads. If the stream shards itself by rank, samples are lost: remove that."
+            )
+        return taken
 
     def _endlessly(self) -> Iterator[Any]:
         empty_passes = 0
@@ -101,6 +120,19 @@ class StreamBatches:
                 length = length_of(pieces[0])
                 pieces = [cut(pieces[0], part, length) for part in share.pieces(length)]
         return [self._placement(piece) for piece in pieces]
+
+
+def _digest(items: list[Any]) -> int:
+    digest = xxh3_64()
+
+    def add(leaf: Any) -> None:
+        if isinstance(leaf := _as_tensor(leaf), torch.Tensor) and not leaf.is_sparse:
+            leaf = leaf.flatten()[:: leaf.numel() // 64 + 1].tolist()  # a few values will do
+        if isinstance(leaf, list | str | float | int):
+            digest.update(ascii(leaf).encode())
+
+    map_leaves(add, items)
+    return digest.intdigest()
 
 
 def _as_tensor(leaf: Any) -> Any:

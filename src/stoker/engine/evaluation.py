@@ -53,7 +53,7 @@ class Evaluator:
             raise DataError(
                 "there is nothing to evaluate: the data is empty, or a used-up iterator"
             )
-        first, *others = self.world.gather(metrics)
+        first, *others = self.world.gather(metrics, like=self.metrics)
         for name, metric in first.items():
             for other in others:
                 metric.merge(other[name])

@@ -32,7 +32,12 @@ class Task(ABC):
 
     def raw(self, model: nn.Module, batch: Batch) -> Any:
         """The model's own output for a batch of inputs."""
-        return call(model, batch)
+        try:
+            return call(model, batch)
+        except TypeError as error:
+            if has_target(batch):
+                error.add_note("In predict every field is an input, so leave any target out.")
+            raise
 
     def predict(self, model: nn.Module, batch: Batch) -> Any:
         """What the user wants for a batch of inputs: tensors, or a list with an item a sample."""

@@ -1,15 +1,14 @@
 """The processes that train one model. Alone, every operation here is a no-op."""
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stoker.engine.messages import classes_in, pack, unpack
 from stoker.errors import TrainingError
 
 T = TypeVar("T")
@@ -41,18 +40,18 @@ class World:
         if self.size == 1:
             return produce()
         result = produce() if self.leads else None
-        message = [_packed(result)]
+        message = [pack(result)]
         self._exchange(dist.broadcast_object_list, message, src=0, group=self.host_group)
-        shared: T = result if self.leads else _unpacked(message[0])  # type: ignore[assignment]
+        shared: T = result if self.leads else unpack(message[0])  # type: ignore[assignment]
         return shared
 
-    def gather(self, value: T) -> list[T]:
-        """Every process's value, in the order of their ranks."""
+    def gather(self, value: T, *, like: Any = None) -> list[T]:
+        """Every process's value, by rank. All hold `like`, so its classes are not sent."""
         if self.size == 1:
             return [value]
-        messages: list[Any] = [None] * self.size
-        self._exchange(dist.all_gather_object, messages, _packed(value), group=self.host_group)
-        return [value if n == self.rank else _unpacked(m) for n, m in enumerate(messages)]
+        classes, messages = classes_in(like), [b""] * self.size
+        self._exchange(dist.all_gather_object, messages, pack(value, classes), self.host_group)
+        return [value if n == self.rank else unpack(m, classes) for n, m in enumerate(messages)]
 
     def greatest(self, *values: int) -> Sequence[int]:
         if self.size == 1:
@@ -104,17 +103,3 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
             members.append(tensor)
             size += tensor.nbytes
         yield members
-
-
-def _packed(value: Any) -> bytes:
-    torch.save(value, buffer := io.BytesIO(), pickle_module=cloudpickle)
-    return buffer.getvalue()
-
-
-def _unpacked(message: bytes) -> Any:
-    """What was on the sender's GPU arrives on this process's own."""
-
-    def here(storage: Any, location: str) -> Any:
-        return storage.cuda() if location.startswith("cuda") else storage
-
-    return torch.load(io.BytesIO(message), map_location=here, weights_only=False)
