@@ -229,6 +229,46 @@ def test_a_callback_that_changes_the_model_is_obeyed(plays):
     assert not plays
 
 
+@pytest.mark.parametrize("change", ["attribute", "layer", "variable"])
+def test_a_stream_that_changes_the_model_is_obeyed(change, plays):
+    def weights(**settings):
+        torch.manual_seed(0)
+        model, inputs, targets = nn.Sequential(Residual(), nn.Dropout(0.1)), *regression()
+        weight = 1.0
+
+        def batches():
+            nonlocal weight
+            yield from [(inputs, targets)] * 12
+            if change == "variable":
+                weight = 5.0
+            else:
+                setattr(*((model[0], "scale") if change == "attribute" else (model[1], "p")), 0.7)
+            yield from [(inputs, targets)] * 12
+
+        def loss(output, target):
+            return (output - weight * target).square().mean()
+
+        stoker.Trainer(model, loss=loss, steps=24, **settings).fit(batches())
+        return model.state_dict()
+
+    torch.testing.assert_close(weights(), weights(compile=False), rtol=0, atol=0)
+    assert 0 < len(plays) < 12
+
+
+def test_tensors_that_a_task_updates_in_place_advance_once_a_step(plays):
+    class Counted(stoker.Task):
+        def __init__(self):
+            self.steps = torch.zeros(())
+
+        def loss(self, model, batch):
+            self.steps.add_(1)
+            return stoker.Loss(model(batch[0]).square().sum(), len(batch[0]))
+
+    task = Counted()
+    stoker.Trainer(mlp(), task=task, steps=20, batch_size=8).fit(regression())
+    assert plays and task.steps == 20
+
+
 def test_a_late_unknown_label_still_gets_its_message(plays):
     inputs, labels = classification(400)
     samples = [*zip(inputs, labels.tolist(), strict=True)]

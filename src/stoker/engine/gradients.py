@@ -12,6 +12,7 @@ from stoker.data.batches import Batch
 from stoker.engine.optimizers import Phase
 from stoker.engine.parallel import add_up_gradients
 from stoker.engine.precision import Precision
+from stoker.engine.purity import Reach
 from stoker.engine.replay import Replay
 from stoker.engine.task import Loss, checked
 from stoker.engine.world import World
@@ -90,11 +91,11 @@ class Backpropagation:
 class Replayed:
     """The same bits as `Backpropagation`, for one piece, one phase and one process."""
 
-    def __init__(self, eager: Backpropagation) -> None:
+    def __init__(self, eager: Backpropagation, reach: Reach) -> None:
         self._eager = eager
         (self._phase,) = eager.phases
         self._parameters = [p for p in self._phase.parameters if p.requires_grad]
-        self._replay = Replay(self._derive, held_tensors(eager.model), eager.seed_all)
+        self._replay = Replay(self._derive, reach, eager.seed_all)
 
     def __call__(self, phase: Phase, pieces: Sequence[Batch], step: int) -> Sequence[Loss]:
         loss, gradients = self._replay(pieces[0], self._eager.seed_of(phase, step))
@@ -123,14 +124,6 @@ class Replayed:
 def mean_gradients(loss: Loss, parameters: Sequence[Tensor]) -> list[Tensor | None]:
     start = weighting(loss.total, 1 / divisor(loss.count))
     return list(torch.autograd.grad(loss.total, parameters, start, allow_unused=True))
-
-
-def held_tensors(model: nn.Module) -> list[Tensor]:
-    """What a forward pass may change in place."""
-    plain = (
-        x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor)
-    )
-    return [*model.buffers(), *plain, *model.parameters()]
 
 
 def weighting(total: Tensor, weight: float | Tensor) -> Tensor:

@@ -7,6 +7,8 @@ import dis
 import functools
 import inspect
 import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,78 +18,24 @@ _WRITES = frozenset(
     {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME"},
 )
 _CONTAINER_WRITES = frozenset({"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"})
-_CONTAINER_METHODS = frozenset(
-    [
-        "append",
-        "clear",
-        "extend",
-        "insert",
-        "pop",
-        "popitem",
-        "remove",
-        "reverse",
-        "setdefault",
-        "sort",
-        "update",
-    ]
-)
-_SIDE_DOORS = frozenset(
-    [
-        "__dict__",
-        "__setattr__",
-        "add_module",
-        "backward",
-        "checkpoint",
-        "data_ptr",
-        "eval",
-        "get_rng_state",
-        "grad",
-        "initial_seed",
-        "manual_seed",
-        "numpy",
-        "register_buffer",
-        "register_forward_hook",
-        "register_hook",
-        "register_parameter",
-        "requires_grad_",
-        "save",
-        "seed",
-        "set_rng_state",
-        "storage",
-        "tolist",
-        "train",
-        "untyped_storage",
-    ]
-)
-_BUILTINS = frozenset(
-    [
-        "AssertionError",
-        "NotImplementedError",
-        "RuntimeError",
-        "TypeError",
-        "ValueError",
-        "abs",
-        "all",
-        "any",
-        "bool",
-        "dict",
-        "enumerate",
-        "float",
-        "int",
-        "isinstance",
-        "len",
-        "list",
-        "max",
-        "min",
-        "range",
-        "reversed",
-        "round",
-        "sum",
-        "super",
-        "tuple",
-        "zip",
-    ]
-)
+# fmt: off
+_CONTAINER_METHODS = frozenset({
+    "append", "clear", "extend", "insert", "pop", "popitem", "remove", "reverse", "setdefault",
+    "sort", "update",
+})
+_SIDE_DOORS = frozenset({
+    "__dict__", "__setattr__", "add_module", "backward", "checkpoint", "checkpoint_sequential",
+    "data_ptr", "eval", "get_rng_state", "grad", "initial_seed", "manual_seed", "numpy",
+    "register_buffer", "register_forward_hook", "register_hook", "register_parameter",
+    "requires_grad_", "save", "seed", "set_rng_state", "storage", "tolist", "train",
+    "untyped_storage",
+})
+_BUILTINS = frozenset({
+    "AssertionError", "NotImplementedError", "RuntimeError", "TypeError", "ValueError", "abs",
+    "all", "any", "bool", "dict", "enumerate", "float", "int", "isinstance", "len", "list", "max",
+    "min", "range", "reversed", "round", "sum", "super", "tuple", "zip",
+})
+# fmt: on
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, range)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -97,7 +45,32 @@ class Impure(Exception):
     """The message says what was found."""
 
 
-def require_pure(model: nn.Module, task: Any) -> None:
+@dataclass
+class Reach:
+    """All that a pure step can get at."""
+
+    tensors: list[Tensor] = field(default_factory=list)
+    """It may change these in place."""
+    containers: list[dict[Any, Any] | list[Any]] = field(default_factory=list)
+    """Its objects' attributes among them."""
+    variables: list[Callable[[], Any]] = field(default_factory=list)
+    """Readers of its globals and closures."""
+
+    def watch(self) -> Callable[[], bool]:
+        """A test that nothing else, such as a generator of batches, has changed any of it since."""
+        containers, variables = self.containers, self.variables
+        copies, values = [each.copy() for each in containers], [read() for read in variables]
+
+        def is_unchanged() -> bool:
+            try:
+                return containers == copies and [read() for read in variables] == values
+            except RuntimeError:  # two different tensors were compared
+                return False
+
+        return is_unchanged
+
+
+def require_pure(model: nn.Module, task: Any) -> Reach:
     if any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS):
         raise Impure("a global module hook is set")
     check = _Check()
@@ -106,6 +79,7 @@ def require_pure(model: nn.Module, task: Any) -> None:
     check.members()
     if check.writes_containers and check.reaches_containers:
         raise Impure("the step may change a list or a dict that outlives it")
+    return check.reach
 
 
 class _Check:
@@ -113,8 +87,9 @@ class _Check:
 
     def __init__(self) -> None:
         self.writes_containers = self.reaches_containers = False
+        self.reach = Reach()
         self._owners: list[Any] = []
-        self._names = {"__call__", "forward", "loss"}
+        self._names = {"__call__", "forward", "loss", "train"}
         self._seen: dict[int, Any] = {}  # the values stay alive, so that no id is used twice
 
     def value(self, value: Any) -> None:
@@ -125,13 +100,16 @@ class _Check:
             case Tensor() if type(value) in (Tensor, nn.Parameter):
                 if value._backward_hooks or value._post_accumulate_grad_hooks:
                     raise Impure("a parameter has a hook")
+                self.reach.tensors.append(value)
             case nn.Module():
                 if any(getattr(value, name) for name in _HOOKS):
                     raise Impure(f"a {type(value).__name__} has a hook")
-                self.value((*value.children(), *value.parameters(recurse=False)))
+                self.value((*value.children(), *value.parameters(False), *value.buffers(False)))
                 self.owner(value)
             case tuple() | list() | dict():
-                self.reaches_containers |= not isinstance(value, tuple)
+                if not isinstance(value, tuple):
+                    self.reaches_containers = True
+                    self.reach.containers.append(value)
                 for item in value.values() if isinstance(value, dict) else value:
                     self.value(item)
             case functools.partial():
@@ -145,6 +123,7 @@ class _Check:
 
     def owner(self, owner: Any) -> None:
         self._owners.append(owner)
+        self.reach.containers.append(vars(owner))
         # Trusted code is not read, but it calls what it was given: a loss, or an activation.
         self.value(tuple(filter(callable, _attributes(owner).values())))
 
@@ -174,10 +153,13 @@ class _Check:
         for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}:
             if name in function.__globals__:
                 self.value(function.__globals__[name])
+                self.reach.variables.append(functools.partial(function.__globals__.get, name))
             elif name not in _BUILTINS:
                 raise Impure(f"{function.__qualname__} calls {name}")
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        self.value(tuple(cell.cell_contents for name, cell in cells if name != "__class__"))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__":
+                self.value(cell.cell_contents)
+                self.reach.variables.append(functools.partial(getattr, cell, "cell_contents"))
         self.value((function.__defaults__, tuple((function.__kwdefaults__ or {}).values())))
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stoker.data.batches import Batch
-from stoker.engine.purity import Impure
+from stoker.engine.purity import Impure, Reach
 from stoker.engine.recording import Program, record
 from stoker.engine.task import Loss
 
@@ -29,13 +29,12 @@ log = logging.getLogger(__name__)
 
 
 class Replay:
-    """`derive` must be pure, but for what it does to `buffers` and draws from torch's generator."""
+    """`derive` must be pure: it works on its batch, what is in `reach` and torch's generator."""
 
-    def __init__(
-        self, derive: Derive, buffers: Sequence[Tensor], seed_all: Callable[[int], None]
-    ) -> None:
+    def __init__(self, derive: Derive, reach: Reach, seed_all: Callable[[int], None]) -> None:
         self._derive = derive
-        self._buffers = buffers
+        self._reach = reach
+        self._is_unchanged: Callable[[], bool] | None = None
         self._seed_all = seed_all
         self._seen: dict[Any, int] = {}
         self._on_trial: dict[Any, Program] = {}
@@ -46,6 +45,8 @@ class Replay:
     def __call__(self, batch: Batch, seed: int) -> tuple[Loss, list[Tensor | None]]:
         inputs = _fields(batch)
         shape = _shape(inputs)
+        if self._is_unchanged and not self._is_unchanged():
+            self._give_up("something outside the step has changed the model")
         if program := self._trusted.get(shape):
             try:
                 return self._play(program, inputs, seed)
@@ -79,16 +80,17 @@ class Replay:
         try:
             with self._rehearsing(inputs, seed):
                 if program is None:
+                    self._is_unchanged = self._is_unchanged or self._reach.watch()
                     self._on_trial[shape] = record(lambda: self._flat(*self._derive(batch)), inputs)
                 else:
                     outputs = self._flat(*self._play(program, inputs, seed))
-                    played = _copies([*outputs, *self._buffers])
+                    played = _copies([*outputs, *self._reach.tensors])
         except Exception as error:  # whatever went wrong, the eager pass does not need a recording
             self._give_up(str(error) if isinstance(error, Impure) else repr(error))
         self._seed_all(seed)
         result = self._derive(batch)
         if program is not None and played is not None:
-            if all(map(_same, played, [*self._flat(*result), *self._buffers])):
+            if all(map(_same, played, [*self._flat(*result), *self._reach.tensors])):
                 self._trusted[shape] = program
             else:
                 self._give_up("a recording of it gave other bits")
@@ -100,7 +102,7 @@ class Replay:
 
     @contextmanager
     def _rehearsing(self, inputs: Sequence[Tensor], seed: int) -> Iterator[None]:
-        changing = [*self._buffers, *inputs]
+        changing = [*self._reach.tensors, *inputs]
         before = _copies(changing)
         self._seed_all(seed)
         try:
@@ -111,7 +113,8 @@ class Replay:
                     tensor.copy_(value)
 
     def _give_up(self, reason: str) -> None:
-        self._given_up = True
+        self._given_up, self._is_unchanged = True, None
+        self._trusted.clear()
         log.debug("The step is not replayed: %s.", reason)
 
 

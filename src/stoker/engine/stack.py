@@ -6,6 +6,7 @@ slot touches another, so members may stop, diverge or catch up after a kill on t
 """
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from stoker.data.batches import Batch
 from stoker.engine.gradients import Gradients, mean_gradients
 from stoker.engine.linear import StackedLinear
 from stoker.engine.precision import Precision
-from stoker.engine.purity import Impure
+from stoker.engine.purity import Impure, require_pure
 from stoker.engine.replay import Replay
 from stoker.engine.task import Loss, Task, checked
 from stoker.state.seeds import derive_seed
@@ -43,8 +44,7 @@ class Stack:
         precision: Precision,
         seed: int,
         seed_all: Callable[[int], None],
-        *,
-        replay: bool = False,
+        replay: bool,
     ) -> None:
         """`model` is any one member's, in the modes that it trains in."""
         self.size = size
@@ -60,9 +60,11 @@ class Stack:
             name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad
         }
         self._gradients = {name: torch.zeros_like(tensor) for name, tensor in self._trained.items()}
-        self._replay = (
-            Replay(self._derive, list(self._tensors.values()), seed_all) if replay else None
-        )
+        self._replay = None
+        if replay:
+            reach = require_pure(self._objective.model, task)
+            reach.tensors += self._tensors.values()
+            self._replay = Replay(self._derive, reach, seed_all)
         self._seated: dict[int, nn.Module] = {}
         self._losses: Sequence[Loss] = ()
         self._unused: set[str] = set()
@@ -127,9 +129,10 @@ class Stack:
             varying = [loss.count] if isinstance(loss.count, Tensor) else []
             return loss.total, varying, dict(loss.terms or {})
 
-        total, varying, terms = torch.vmap(one_member, randomness="different")(
-            self._tensors, batches
-        )
+        with warnings.catch_warnings():  # a kernel that vmap runs in a loop is still right
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            all_members = torch.vmap(one_member, randomness="different")
+            total, varying, terms = all_members(self._tensors, batches)
         loss = Loss(total, varying[0] if varying else counts[0], terms)
         found = mean_gradients(loss, list(self._trained.values()))
         self._unused = {

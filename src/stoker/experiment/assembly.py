@@ -20,6 +20,7 @@ from stoker.engine.linear import with_one_dnn
 from stoker.engine.optimizers import Phase, build_phases
 from stoker.engine.parallel import batch_norms, shared_statistics
 from stoker.engine.precision import Precision
+from stoker.engine.purity import require_pure
 from stoker.engine.reporting import Reporter
 from stoker.engine.run import Run
 from stoker.engine.schedules import build_schedule, wraps_optimizer
@@ -174,7 +175,7 @@ def _gradients(setup: Setup, phases: list[Phase], precision: Precision) -> Gradi
         config.find_unused_parameters,
         config.batch_size if isinstance(config.batch_size, int) else 1,
     )
-    return Replayed(eager) if can_replay(setup) else eager
+    return Replayed(eager, require_pure(setup.model, setup.task)) if can_replay(setup) else eager
 
 
 def _validation(

@@ -82,6 +82,7 @@ class Setup:
             config.seed,
             int(config.workers),
             config.collate.bind() if config.collate else None,
+            gather=self.world.gather,
         )
 
     def one_pass(self, samples: Samples, *, labelled: bool = True) -> Pass:

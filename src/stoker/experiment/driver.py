@@ -10,6 +10,7 @@ from stoker.engine.events import Callbacks
 from stoker.engine.loop import Loop
 from stoker.engine.run import Run
 from stoker.engine.world import World
+from stoker.experiment.allocator import keeping_freed_memory
 from stoker.experiment.books import Books
 from stoker.experiment.console import silent
 from stoker.experiment.ending import finish, report_end
@@ -67,6 +68,8 @@ def train_together(sessions: Sequence[Session]) -> None:
         for session in sessions:
             session.open(cleanup)
         cleanup.enter_context(running_on(first.device, int(config.threads)))
+        if first.device.type == "cpu":
+            cleanup.enter_context(keeping_freed_memory())
         cleanup.enter_context(deterministic_kernels(config.deterministic, inexact))
         for note in dict.fromkeys(note for each in sessions for note in each.prepared.notes):
             log.info("%s", note)
