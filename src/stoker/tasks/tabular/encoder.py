@@ -22,7 +22,7 @@ class Encoded:
 
     numbers: NDArray[np.float32]  # (rows, number_count), scaled and finite
     codes: NDArray[np.signedinteger[Any]]  # (rows, categories), int8 or int16
-    target: NDArray[Any] | None  # (rows, targets) standardised float32, or (rows,) int64 classes
+    target: NDArray[Any] | None  # (rows, targets) standardised float32, or (rows,) class numbers
     truth: NDArray[Any] | None  # as `target`, but in the original units; not kept for training rows
     rows: Rows  # (rows,) positions in the source
     ids: pa.ChunkedArray | None  # (rows,) as the source has them

@@ -135,22 +135,25 @@ class TabularPipeline(Pipeline):
     def _samples(self, rows: Encoded) -> Samples:
         arrays = [rows.numbers, rows.codes, *([] if rows.target is None else [rows.target])]
         numbers, codes, *target = map(torch.from_numpy, arrays)
-        if not self.encoder.cardinalities:
+        if not (self.encoder.cardinalities or self.encoder.classes):
             return Samples(Tensors((numbers, *target)), rows)
         growth = self._width / (numbers.shape[1] + codes.shape[1] / 4)
-        expand = _OneHot(self.encoder.number_count, self.encoder.cardinalities)
+        expand = _Widen(self.encoder.number_count, self.encoder.cardinalities)
         return Samples(Tensors((numbers, codes, *target), expand, growth), rows)
 
 
-class _OneHot:
-    """Categories are held as codes, and become columns only for the rows in use."""
+class _Widen:
+    """Categories and classes are held as small codes, and widened only for the rows in use."""
 
     def __init__(self, numbers: int, cardinalities: list[int]) -> None:
         *starts, self._width = np.cumsum([numbers, *cardinalities]).tolist()
-        self._starts = torch.tensor(starts)
+        self._starts = torch.tensor(starts, dtype=torch.int64)
 
     def __call__(self, rows: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         numbers, codes, *target = rows
+        target = [each if each.is_floating_point() else each.long() for each in target]
+        if not len(self._starts):
+            return numbers, *target
         self._starts = self._starts.to(codes.device)
         matrix = numbers.new_zeros(len(numbers), self._width)  # (rows, in_features)
         matrix[:, : numbers.shape[1]] = numbers

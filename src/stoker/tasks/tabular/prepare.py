@@ -59,12 +59,16 @@ def prepare(spec: TabularData, encoder: Encoder | None = None) -> PreparedTables
     pa.default_memory_pool().release_unused()
 
     header = None if spec.header is True else table.names
+    is_new = encoder is None
     encoder = encoder or Encoder(
         quantities, categories, target, spec.id, list(spec.missing), header
     )
     splits = encoder.encode_rows(table, selections, truth)
     del truth
-    splits["train"] = replace(splits["train"], truth=None)  # only held-out rows are written out
+    # A run writes out only held-out rows. A loaded one may be asked for the training rows' ids.
+    train = splits.pop("train")
+    splits["train"] = train = replace(train, truth=None, ids=None if is_new else train.ids)
+    pa.default_memory_pool().release_unused()
     for name, split in _held_out(spec).items():
         if split.path is not None:
             splits[name] = encoder.encode(split.path, labelled=True)

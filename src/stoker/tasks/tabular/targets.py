@@ -47,7 +47,7 @@ class Target:
             if key not in known and key.lower() not in GAP_WORDS:
                 raise cells.error(levels.first(level), self._unknown(text))
             places.append(known.get(key, -1))
-        return np.array([*places, -1], dtype=np.int64)[levels.codes]
+        return np.array([*places, -1], np.min_scalar_type(-len(self.classes)))[levels.codes]
 
     def labelled_rows(self, truth: NDArray[Any], source: str) -> NDArray[np.int64]:
         """The rows of `read`'s result that have any target."""
