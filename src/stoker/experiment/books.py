@@ -22,7 +22,7 @@ from stoker.experiment.identify import check_unedited, code_named_by, data_finge
 from stoker.experiment.live_weights import LiveWeights
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
-from stoker.files import sync, write_json, write_table, write_text, writing
+from stoker.files import replacing, sync, write_json, write_table, write_text, writing
 from stoker.runs.folder import Record, RunFolder, read_json
 from stoker.runs.identity import Identity
 from stoker.runs.metric_log import MemoryLog, MetricLog
@@ -170,7 +170,11 @@ class FolderBooks(Books):
             path = self.folder.predictions(split)
             with writing(path):
                 path.parent.mkdir(exist_ok=True)
-            write_table(table, path)
+            if isinstance(table, bytes):
+                with replacing(path.with_name(split)) as draft:
+                    draft.write_bytes(table)
+            else:
+                write_table(table, path)
         with writing(self.folder.path):
             sync(self.folder.path)  # on the disk before the record says that they are
         self.record |= self._live.left(self.record)
