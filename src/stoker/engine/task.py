@@ -26,6 +26,9 @@ class Loss(NamedTuple):
 class Task(ABC):
     """The mathematics of a problem. Batches arrive on the model's device, and may be ragged."""
 
+    keeps_metrics = False
+    """Whether a config's `metrics` come on top of the task's own, and not in their place."""
+
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         """With several `optimizers`, this takes the optimiser's name as a third argument."""

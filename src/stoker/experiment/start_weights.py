@@ -16,6 +16,7 @@ from stoker.experiment.identify import weights_in
 from stoker.state.weights import Weights, is_reshaped, load_weights
 
 _NAMED_HEAD = re.compile(r"(fc|(\w+_)?(heads?|classifier))\d*\.")
+_CLASS_LAYER = re.compile(r"(class_embed|score_head|class_labels_classifier)\.")  # of detectors
 _PREFIX_DEPTH = 3
 
 log = logging.getLogger(__name__)
@@ -115,4 +116,6 @@ def _storage_of(value: Any) -> Any:
 def _is_in_head(key: str, last_parameter: str) -> bool:
     """The last layer, and any part that is named as a head."""
     layer, dot, _ = last_parameter.rpartition(".")
-    return key.startswith(layer + dot or last_parameter) or bool(_NAMED_HEAD.match(key))
+    return key.startswith(layer + dot or last_parameter) or bool(
+        _NAMED_HEAD.match(key) or _CLASS_LAYER.search(key)
+    )

@@ -27,10 +27,10 @@ def build_metrics(
     config: TrainingConfig, task: Task, facts: Mapping[str, Any]
 ) -> dict[str, Metric]:
     """The config's metrics, or else the task's, and the monitored one in any case."""
-    specs = config.metrics
-    if specs is None:
+    specs = config.metrics or []
+    if config.metrics is None or task.keeps_metrics:
         own = from_python({"metrics": task.metrics()}, Origin(f"{type(task).__name__}.metrics"))
-        specs = validate(TrainingConfig, own).metrics or []
+        specs = [*(validate(TrainingConfig, own).metrics or []), *specs]
     metrics: dict[str, Metric] = {}
     for spec in specs:
         name, metric = _build(spec, task, facts)
