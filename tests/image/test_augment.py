@@ -3,11 +3,11 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional as tv
 
+from stoker.data import transforms
 from stoker.data.order import Share
 from stoker.data.placement import Placement
 from stoker.data.sources import Feed
 from stoker.errors import ConfigError
-from stoker.tasks.image import transforms
 
 IMAGES = torch.rand(64, 3, 10, 14, generator=torch.Generator().manual_seed(0))
 DRAWS = np.random.default_rng(0).random((64, transforms.DRAWS))

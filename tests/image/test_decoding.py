@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stoker.tasks.image.decoding import Frame, Unreadable, decode, glance
+from stoker.data.pictures import Unreadable, glance
+from stoker.tasks.image.decoding import Frame, decode
 
 RGB = Frame(8, 8, 3, "crop")
 

@@ -85,6 +85,10 @@ def _name(value: Any) -> Any:
     return str(value) if isinstance(value, int | float | str) else value
 
 
+def _by_number(labels: Any) -> Any:
+    return {str(n): name for n, name in enumerate(labels)} if isinstance(labels, list) else labels
+
+
 def _whole(value: Any) -> Any:
     """`steps: 1e5` is a float to YAML and to Python."""
     return int(value) if type(value) is float and value.is_integer() else value
@@ -94,6 +98,7 @@ Auto = Literal["auto"]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
+Chance = Annotated[float, Field(ge=0, le=1)]
 CountOrAuto = Annotated[Count | Auto, expecting("a whole number above 0, or auto")]
 Switch = Annotated[bool | Auto, expecting("true, false or auto")]
 
@@ -103,5 +108,7 @@ Several = Annotated[list[T], BeforeValidator(lambda value: [] if value is None e
 Name = Annotated[str, BeforeValidator(_name)]
 """A column or a label, which YAML may have read as a number."""
 Names = Annotated[list[Name], BeforeValidator(listed)]
+Renaming = Annotated[dict[str, Name], BeforeValidator(_by_number)]
+"""New names for labels, or a list of names for the labels 0, 1, 2…"""
 Source = Annotated[Any, PlainValidator(_source)]
 """An absolute `Path` or, from Python, the data itself."""

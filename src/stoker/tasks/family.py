@@ -34,6 +34,14 @@ class Prepared:
     """Data that came from code and not from files, before any split, for the run's identity."""
 
 
+class Records(list[dict[str, Any]], ABC):
+    """Predictions of which a sample has any number, in a form that JSON holds as it is."""
+
+    @abstractmethod
+    def table(self) -> Any:
+        """As a DataFrame."""
+
+
 class Pipeline(ABC):
     """All that is learned from the training data before the model is: the way in and out."""
 
@@ -70,6 +78,10 @@ class Pipeline(ABC):
         """For keys that were left to `auto`, the values that suit this data."""
         return {}
 
+    def describe(self, model: Any) -> dict[str, Any]:
+        """Saved with `inputs`: what it takes to build this model again without a download."""
+        return {}
+
     def adapt(self, config: Any, model: Any) -> None:  # noqa: B027 (optional)
         """Fits a model that has just been built to how the data is best fed to it."""
 
@@ -90,6 +102,10 @@ class Pipeline(ABC):
 
     def summaries(self, record: Any) -> dict[str, Any]:
         """Further tables by name, made from a `record` and saved beside it."""
+        return {}
+
+    def attachments(self, samples: Samples, infer: Infer) -> dict[str, bytes]:
+        """Files of predictions that are not tables, by what follows the split in their names."""
         return {}
 
     def keys(self, samples: Samples) -> Any:

@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.data.folders import counting_order
 from stoker.data.keys import key_of
 from stoker.data.tables import listed
 from stoker.errors import DataError
-from stoker.tasks.image.folders import counting_order
 from stoker.tasks.image.images import Images
 
 

@@ -1,13 +1,12 @@
 """Images in a folder, whose subfolders name their classes. No torch."""
 
 import os
-import re
 import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 
+from stoker.data.folders import visible_files
+from stoker.data.pictures import SUFFIXES
 from stoker.errors import DataError
-from stoker.tasks.image.decoding import SUFFIXES
 from stoker.tasks.image.images import Pictures
 
 SPLIT_FOLDERS = {
@@ -16,14 +15,9 @@ SPLIT_FOLDERS = {
     "test": ("test", "testing"),
 }
 
-_LITTER = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
-
 
 def folder_images(root: Path, *, labelled: bool) -> Pictures:
-    try:
-        found = sorted(_walk(os.fspath(root), "", ()), key=counting_order)
-    except OSError as error:
-        raise DataError(f"cannot read {error.filename}: {error.strerror}") from None
+    found = visible_files(root)
     names = [name for name in found if name.lower().endswith(SUFFIXES)]
     if not names:
         other = f" It holds {found[0]} and the like." if found else ""
@@ -41,29 +35,11 @@ def folder_images(root: Path, *, labelled: bool) -> Pictures:
     return Pictures(title=str(root), pictures=paths, names=shown, labels=labels, notes=notes)
 
 
-def counting_order(name: str) -> tuple[str, str]:
-    """2 comes before 10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name
-
-
 def split_folders(root: Path) -> dict[str, Path]:
     """The subfolders of a folder that is divided into train, valid and test."""
     folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
     found = {s: folders[n] for s, names in SPLIT_FOLDERS.items() for n in names if n in folders}
     return found if "train" in found and len(found) > 1 else {}
-
-
-def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
-    """The relative names of the files not hidden. Links are followed, but not in circles."""
-    if (real := os.path.realpath(folder)) in above:
-        return
-    with os.scandir(folder) as entries:
-        visible = [e for e in entries if not (e.name.startswith(".") or e.name in _LITTER)]
-    for entry in visible:
-        if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
-        else:
-            yield prefix + entry.name
 
 
 def _check_classes(root: Path, classes: set[str]) -> None:

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from stoker.data.digests import file_digests
+from stoker.data.pictures import Picture, Unreadable, glance
 from stoker.errors import DataError
 from stoker.files import digest_text
-from stoker.tasks.image.decoding import Frame, Picture, Pixels, Unreadable, decode, glance
+from stoker.tasks.image.decoding import Frame, Pixels, decode
 from stoker.tasks.image.recipe import Looks
 
 _GLANCES = 256

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.data.keys import key_of
+from stoker.data.pictures import SUFFIXES
 from stoker.data.tables import Table, listed, open_table
 from stoker.errors import DataError
-from stoker.tasks.image.decoding import SUFFIXES
 from stoker.tasks.image.images import Pictures
 from stoker.tasks.image.spec import Columns
 

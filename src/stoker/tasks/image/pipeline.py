@@ -16,7 +16,6 @@ from stoker.errors import ConfigError
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.image.augment import Augmenter
 from stoker.tasks.image.classes import ClassMap
-from stoker.tasks.image.layout import use_channels_last
 from stoker.tasks.image.models import CNN, ResNet
 from stoker.tasks.image.prepare import Part, prepare
 from stoker.tasks.image.pretrained import timm_model
@@ -24,6 +23,7 @@ from stoker.tasks.image.recipe import TIMM, preset, sized_defaults
 from stoker.tasks.image.sources import open_images
 from stoker.tasks.image.spec import AugmentSpec, Columns, ImageConfig, ImageData
 from stoker.tasks.image.view import View
+from stoker.tasks.layout import use_channels_last
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Supervised
 
@@ -109,7 +109,8 @@ class ImagePipeline(Pipeline):
         return sized_defaults(sum(self.class_counts), self.view.size, is_pretrained=is_pretrained)
 
     def adapt(self, config: ImageConfig, model: nn.Module) -> None:
-        use_channels_last(config, model, (len(self.view.mean), *self.view.size))
+        shape = len(self.view.mean), *self.view.size
+        use_channels_last(config, model, None if config.model.type in ("cnn", "resnet") else shape)
 
     def task(self, config: ImageConfig) -> Supervised:
         spec = config.loss or LossSpec.model_validate("cross_entropy")

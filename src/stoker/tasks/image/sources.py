@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stoker.data.pictures import SUFFIXES, Picture
 from stoker.errors import DataError
 from stoker.tasks.image.arrays import Arrays, Source, idx_images, is_idx, named_arrays, numpy_images
-from stoker.tasks.image.decoding import SUFFIXES, Picture
 from stoker.tasks.image.folders import folder_images
 from stoker.tasks.image.images import Images, Pictures
 from stoker.tasks.image.spec import Columns

@@ -19,14 +19,13 @@ from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig, ModelSpec
 from stoker.config.section import INCIDENTAL, Section, refusal
 from stoker.config.splits import Split
-from stoker.config.values import Count, Name, Positive, Source, expecting, listed
+from stoker.config.values import Chance, Count, Name, Positive, Renaming, Source, expecting, listed
 from stoker.errors import StokerError
 from stoker.tasks.image.recipe import DEFAULTS, TIMM, suited_defaults
 
 PRESETS = ("none", "light", "strong")
 MIXES = ("mixup", "cutmix")
 
-Chance = Annotated[float, Field(ge=0, le=1)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -34,10 +33,6 @@ def _rising(pair: list[float]) -> list[float]:
     if len(pair) != 2 or pair[0] > pair[1]:
         raise ValueError(f"expected [lowest, highest], not {pair}")
     return pair
-
-
-def _by_number(labels: Any) -> Any:
-    return {str(n): name for n, name in enumerate(labels)} if isinstance(labels, list) else labels
 
 
 Range = Annotated[list[Positive], AfterValidator(_rising)]
@@ -135,7 +130,7 @@ class ImageData(Section):
     """A table's column of labels; by default the only other one, or one called `label`."""
     root: Annotated[Source | None, INCIDENTAL] = None
     """The folder from which a table's paths start; by default the table's own."""
-    labels: Annotated[dict[str, Name], BeforeValidator(_by_number)] = Field({})
+    labels: Renaming = Field({})
     """A renaming of class labels, or a list of names for the labels 0, 1, 2…"""
     size: Annotated[
         Count | Annotated[list[Count], Field(min_length=2, max_length=2)] | Literal["auto"],

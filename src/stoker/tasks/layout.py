@@ -10,8 +10,13 @@ from stoker.config.schema import ExperimentConfig
 _ANY_LAYOUT = ("adam", "adamw", "sgd")  # others may take a gradient as a flat view
 
 
-def use_channels_last(config: ExperimentConfig, model: nn.Module, shape: tuple[int, ...]) -> None:
-    """The weights decide the layout, so the model still takes and gives what it did."""
+def use_channels_last(
+    config: ExperimentConfig, model: nn.Module, shape: tuple[int, ...] | None
+) -> None:
+    """The weights decide the layout, so the model still takes and gives what it did.
+
+    It is tried on an input of this `shape` first. One that is known to allow it needs none.
+    """
     optimizer = config.optimizer
     if optimizer is None or optimizer.type not in _ANY_LAYOUT or optimizer.arguments.get("fused"):
         return
@@ -19,7 +24,7 @@ def use_channels_last(config: ExperimentConfig, model: nn.Module, shape: tuple[i
         isinstance(module, nn.Conv2d) for module in model.modules()
     ):
         return
-    if config.model.type in ("cnn", "resnet") or _allows_it(model, shape):
+    if shape is None or _allows_it(model, shape):
         model.to(memory_format=torch.channels_last)
 
 
