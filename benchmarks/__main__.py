@@ -7,25 +7,31 @@ from pathlib import Path
 import click
 from rich.console import Console
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.images import IMAGE_WORKLOADS
 from benchmarks.race import race
 from benchmarks.report import machine, summarise, table
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
+
+ALL = {**WORKLOADS, **IMAGE_WORKLOADS}
 
 
-def _contenders(context: click.Context, option: click.Parameter, names: str) -> list[str]:
-    choice = click.Choice(CONTENDERS)
-    return [choice.convert(name, option, context) for name in dict.fromkeys(names.split(","))]
+def _contenders(workload: Workload, only: str | None) -> list[str]:
+    names = list(dict.fromkeys(only.split(","))) if only else workload.contenders
+    return [click.Choice(workload.contenders).convert(name, None, None) for name in names]
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
-@click.option("--only", default=",".join(CONTENDERS), callback=_contenders, help="Who takes part.")
+@click.argument("workloads", nargs=-1, type=click.Choice(list(ALL)))
+@click.option("--only", metavar="NAME,NAME", help="Who takes part. [default: all]")
 @click.option("--repeats", default=3, type=click.IntRange(1), help="Warm fits; the best counts.")
 @click.option("--epochs", type=click.IntRange(1), help="Replaces each workload's own.")
 @click.option("--json", "file", type=click.Path(dir_okay=False, path_type=Path), help="Every fit.")
 def main(
-    workloads: tuple[str, ...], only: list[str], repeats: int, epochs: int | None, file: Path | None
+    workloads: tuple[str, ...],
+    only: str | None,
+    repeats: int,
+    epochs: int | None,
+    file: Path | None,
 ) -> None:
     """Time Stoker and its peers on the CPU, on the named workloads or on all.
 
@@ -34,10 +40,10 @@ def main(
     failed, made the wrong number of updates or did not reach the others' loss.
     """
     results, progress, failed = {}, Console(stderr=True), False
-    for name in workloads or WORKLOADS:
-        workload = replace(WORKLOADS[name], epochs=epochs or WORKLOADS[name].epochs)
+    for name in workloads or ALL:
+        workload = replace(ALL[name], epochs=epochs or ALL[name].epochs)
         with progress.status(name) as status:
-            standings = race(workload, only, repeats, tell=status.update)
+            standings = race(workload, _contenders(workload, only), repeats, tell=status.update)
         results[name] = summarise(standings)
         Console().print(table(name, results[name]))
         for standing in standings:

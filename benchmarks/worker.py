@@ -36,7 +36,7 @@ def prepare_process() -> None:
 
 
 def time_fit(contender: str, workload: Workload) -> Fit:
-    fit = importlib.import_module(f"benchmarks.contenders.{contender}").fit
+    fit = importlib.import_module(f"{workload.package}.{contender}").fit
     entered = perf_counter()
     tensors = workload.data()
     data = workload.dataset(*tensors) if workload.dataset else tensors
@@ -45,6 +45,7 @@ def time_fit(contender: str, workload: Workload) -> Fit:
     loss_before = _loss(workload, model, tensors)
     with tempfile.TemporaryDirectory() as directory:
         job = Job(workload, model.train(), data, Path(directory))
+        workload.write_files(job.directory)
         gc.collect()
         started = perf_counter()
         updates = fit(job)
@@ -62,4 +63,5 @@ def time_fit(contender: str, workload: Workload) -> Fit:
 @torch.no_grad()
 def _loss(workload: Workload, model: torch.nn.Module, tensors: Pair) -> float:
     x, y = tensors
-    return float(workload.criterion()(model.eval()(x), y))
+    outputs = [model.eval()(part) for part in x.split(workload.batch_size)]
+    return float(workload.criterion()(torch.cat(outputs), y))

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
+from pkgutil import iter_modules
 from types import MappingProxyType
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,9 @@ Pair = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class Workload:
+    package: ClassVar[str] = "benchmarks.contenders"
+    """Holds a module for each contender."""
+
     model: Callable[[], nn.Module]
     data: Callable[[], Pair]
     loss: Literal["mse", "cross_entropy"]
@@ -29,6 +34,13 @@ class Workload:
     @property
     def criterion(self) -> type[nn.Module]:
         return nn.MSELoss if self.loss == "mse" else nn.CrossEntropyLoss
+
+    @property
+    def contenders(self) -> list[str]:
+        return [module.name for module in iter_modules(import_module(self.package).__path__)]
+
+    def write_files(self, directory: Path) -> None:
+        """For contenders that start from the disk."""
 
 
 @dataclass(frozen=True)

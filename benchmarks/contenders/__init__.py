@@ -4,11 +4,7 @@ To add a contender, add a module. Each is imported only by the process that time
 cold start pays for its own imports and no others.
 """
 
-import pkgutil
-
 from torch.optim import Optimizer
-
-CONTENDERS = tuple(module.name for module in pkgutil.iter_modules(__path__))
 
 
 def updates_made(optimizer: Optimizer) -> int:
