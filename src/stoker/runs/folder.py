@@ -69,6 +69,10 @@ class RunFolder:
     def predictions(self, split: str) -> Path:
         return self.path / "predictions" / f"{split}.csv"
 
+    def pictures(self, split: str) -> list[Path]:
+        """Of predictions, where the task draws any."""
+        return sorted(self.predictions(split).parent.glob(f"{split}-*.jpg"))
+
     def contents(self) -> list[Path]:
         """What is here under any name that a run writes to. The record comes last."""
         files = (self.config, self.weights, self.inputs, self.metrics, self.log, self.summary)
