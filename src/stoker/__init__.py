@@ -8,10 +8,10 @@ from stoker.errors import ConfigError, DataError, StokerError, StorageError, Tra
 if TYPE_CHECKING:
     from stoker.engine.events import Callback, Event
     from stoker.engine.task import Loss, Task
-    from stoker.experiment.ensemble import Ensemble
-    from stoker.experiment.loading import load
+    from stoker.experiment.inference.ensemble import Ensemble
+    from stoker.experiment.inference.loading import load
+    from stoker.experiment.inference.trained import TrainedModel
     from stoker.experiment.result import Result
-    from stoker.experiment.trained import TrainedModel
     from stoker.experiment.trainer import Trainer
     from stoker.experiment.training import resume, train
     from stoker.metrics.base import Metric
@@ -42,16 +42,16 @@ __all__ = [
 # Imported on first use, so that `stoker --help` and `stoker check` never wait for torch.
 _HOMES = {
     "Callback": "engine.events",
-    "Ensemble": "experiment.ensemble",
+    "Ensemble": "experiment.inference.ensemble",
     "Event": "engine.events",
     "Loss": "engine.task",
     "Metric": "metrics.base",
     "Result": "experiment.result",
     "Task": "engine.task",
-    "TrainedModel": "experiment.trained",
+    "TrainedModel": "experiment.inference.trained",
     "Trainer": "experiment.trainer",
     "compare": "report.results",
-    "load": "experiment.loading",
+    "load": "experiment.inference.loading",
     "resume": "experiment.training",
     "train": "experiment.training",
 }

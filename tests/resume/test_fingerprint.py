@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
-from stoker.experiment.data_fingerprint import fingerprint_data
-from stoker.experiment.fingerprint import fingerprint
+from stoker.experiment.identity.data_fingerprint import fingerprint_data
+from stoker.experiment.identity.fingerprint import fingerprint
 
 HEADER = """
 import collections, dataclasses, enum, functools, operator, random, re, types

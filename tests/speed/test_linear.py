@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stoker.engine.linear import StackedLinear, with_one_dnn
+from stoker.engine.fast.linear import StackedLinear, with_one_dnn
 
 
 def derivatives(layer, *operands):

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import stoker
-from stoker.engine.recording import Program
-from stoker.engine.replay import Replay
+from stoker.engine.fast.recording import Program
+from stoker.engine.fast.replay import Replay
 
 SEEN = []
 COUNTER = {"calls": 0}

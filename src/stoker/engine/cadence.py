@@ -8,6 +8,7 @@ from stoker.config.schema import TrainingConfig
 
 _SAVE_SECONDS = 60.0
 _SAVE_SHARE = 0.01  # of the run's time, where saving is slow
+_SAVE_SECONDS_PER_WEIGHT = 16 / 300e6  # until one has been timed: four floats each, at 300 MB/s
 
 
 class Cadence:
@@ -34,16 +35,20 @@ class Cadence:
 class SaveClock:
     """The one thing in a run that looks at the time. Saving never changes a result."""
 
-    def __init__(self, every: Duration | None, timeline: Timeline, *, periodic: bool) -> None:
+    def __init__(
+        self, every: Duration | None, timeline: Timeline, weights: int, *, periodic: bool
+    ) -> None:
         self._adapts = every is None and periodic
         self._steps = timeline.steps(every) if every and every.seconds is None else None
         self._seconds = _SAVE_SECONDS if self._adapts else (every and every.seconds) or math.inf
-        self._next = monotonic() + self._seconds
+        self._wait(monotonic(), weights * _SAVE_SECONDS_PER_WEIGHT)
 
     def is_due(self, step: int, now: float) -> bool:
         return now >= self._next or (self._steps is not None and step % self._steps == 0)
 
     def saved(self, started: float) -> None:
         now = monotonic()
-        pause = (now - started) / _SAVE_SHARE if self._adapts else 0.0
-        self._next = now + max(self._seconds, pause)
+        self._wait(now, now - started)
+
+    def _wait(self, now: float, save_seconds: float) -> None:
+        self._next = now + max(self._seconds, save_seconds / _SAVE_SHARE if self._adapts else 0.0)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 
 from stoker.data.batches import Batch
+from stoker.engine.fast.purity import Reach
+from stoker.engine.fast.replay import Replay
 from stoker.engine.optimizers import Phase
 from stoker.engine.parallel import add_up_gradients
 from stoker.engine.precision import Precision
-from stoker.engine.purity import Reach
-from stoker.engine.replay import Replay
 from stoker.engine.task import Loss, checked
 from stoker.engine.world import World
 from stoker.errors import TrainingError

@@ -11,10 +11,10 @@ from time import monotonic
 
 from stoker.engine.cadence import SaveClock
 from stoker.engine.events import Callbacks
+from stoker.engine.fast.stack import Stack
 from stoker.engine.flops import FlopCounter
 from stoker.engine.run import Run
 from stoker.engine.signals import StopSignals, stop_for
-from stoker.engine.stack import Stack
 from stoker.engine.world import World
 from stoker.errors import TrainingError
 

@@ -14,13 +14,13 @@ from stoker.data.sources import BatchSource
 from stoker.engine.averaging import MovingAverage
 from stoker.engine.cadence import Cadence
 from stoker.engine.events import Callbacks
+from stoker.engine.fast.linear import with_one_dnn
+from stoker.engine.fast.purity import require_pure
 from stoker.engine.freezing import Freezer
 from stoker.engine.gradients import Backpropagation, Gradients, Replayed
-from stoker.engine.linear import with_one_dnn
 from stoker.engine.optimizers import Phase, build_phases
 from stoker.engine.parallel import batch_norms, shared_statistics
 from stoker.engine.precision import Precision
-from stoker.engine.purity import require_pure
 from stoker.engine.reporting import Reporter
 from stoker.engine.run import Run
 from stoker.engine.schedules import build_schedule, wraps_optimizer

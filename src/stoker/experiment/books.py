@@ -17,9 +17,9 @@ from stoker.config.writing import plain_config, to_yaml
 from stoker.errors import StokerError, StorageError, Terminated
 from stoker.experiment.console import logging_to
 from stoker.experiment.forks import Fork
-from stoker.experiment.hardware import git_commit
-from stoker.experiment.identify import check_unedited, code_named_by, data_fingerprint
-from stoker.experiment.live_weights import LiveWeights
+from stoker.experiment.identity.identify import check_unedited, code_named_by, data_fingerprint
+from stoker.experiment.identity.live_weights import LiveWeights
+from stoker.experiment.machine.hardware import git_commit
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
 from stoker.files import replacing, sync, write_json, write_table, write_text, writing

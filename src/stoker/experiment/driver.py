@@ -10,11 +10,11 @@ from stoker.engine.events import Callbacks
 from stoker.engine.loop import Loop
 from stoker.engine.run import Run
 from stoker.engine.world import World
-from stoker.experiment.allocator import keeping_freed_memory
 from stoker.experiment.books import Books
 from stoker.experiment.console import silent
 from stoker.experiment.ending import finish, report_end
-from stoker.experiment.hardware import choose_device, deterministic_kernels, running_on
+from stoker.experiment.machine.allocator import keeping_freed_memory
+from stoker.experiment.machine.hardware import choose_device, deterministic_kernels, running_on
 from stoker.experiment.observers import build_display
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
@@ -102,9 +102,10 @@ def _loop(sessions: Sequence[Session], cleanup: ExitStack) -> Loop:
         books[run].describe_model(describe_model(run.update.model, flops))
 
     every, has_folder = first.setup.config.checkpoint.every, first.books.directory is not None
+    weights = sum(each.record["parameters"] for each in books.values())
     loop = Loop(
         list(books),
-        SaveClock(every, first.run.timeline, periodic=has_folder),
+        SaveClock(every, first.run.timeline, weights, periodic=has_folder),
         first.world,
         display,
         describe,

@@ -16,10 +16,10 @@ from stoker.engine.world import World
 from stoker.errors import StokerError
 from stoker.experiment.books import Books, FolderBooks
 from stoker.experiment.driver import run_session, train_together, working_on
-from stoker.experiment.launch import is_launched, leads, processes
-from stoker.experiment.out_of_fold import write_out_of_fold
+from stoker.experiment.inference.out_of_fold import write_out_of_fold
+from stoker.experiment.machine.launch import is_launched, leads, processes
+from stoker.experiment.machine.pool import share_out
 from stoker.experiment.plan import Job
-from stoker.experiment.pool import share_out
 from stoker.experiment.result import Result
 from stoker.experiment.session import Session
 from stoker.experiment.shelf import Shelf

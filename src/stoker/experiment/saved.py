@@ -14,7 +14,7 @@ from stoker.config.references import is_reference
 from stoker.config.schema import ExperimentConfig
 from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError
-from stoker.experiment.identify import code_named_by
+from stoker.experiment.identity.identify import code_named_by
 from stoker.experiment.plan import find_sources, resolve_document
 from stoker.runs.folder import Record, RunFolder
 from stoker.runs.sources import Sources

@@ -20,8 +20,8 @@ from stoker.experiment.assembly import assemble
 from stoker.experiment.books import Books, Past
 from stoker.experiment.build import Setup, build_model
 from stoker.experiment.ending import report_scores
-from stoker.experiment.hardware import choose_device, hardware, versions
-from stoker.experiment.identify import identify, with_built_data
+from stoker.experiment.identity.identify import identify, with_built_data
+from stoker.experiment.machine.hardware import choose_device, hardware, versions
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
 from stoker.experiment.shelf import Shelf

@@ -8,11 +8,11 @@ from torch import nn
 
 from stoker.config.schema import TrainingConfig
 from stoker.data.loaders import as_tensors, has_own_sampler
-from stoker.engine.linear import WIDE
-from stoker.engine.purity import Impure, require_pure
+from stoker.engine.fast.linear import WIDE
+from stoker.engine.fast.purity import Impure, require_pure
 from stoker.experiment.autos import is_light
 from stoker.experiment.build import Setup
-from stoker.experiment.hardware import processor
+from stoker.experiment.machine.hardware import processor
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from torch import nn
 from stoker.config.durations import Timeline
 from stoker.config.writing import is_live
 from stoker.data.loaders import count_samples
+from stoker.engine.fast.stack import Stack
 from stoker.engine.freezing import Freezer
 from stoker.engine.precision import Precision
-from stoker.engine.stack import Stack
 from stoker.errors import ConfigError, StokerError
 from stoker.experiment.assembly import training_batches
 from stoker.experiment.autos import count_weights, is_light
-from stoker.experiment.fingerprint import fingerprint
+from stoker.experiment.identity.fingerprint import fingerprint
 from stoker.experiment.session import Session
 from stoker.experiment.shelf import size_of
 from stoker.experiment.shortcuts import can_replay, has_regular_batches, irregularity

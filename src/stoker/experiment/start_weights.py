@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.errors import ConfigError, StorageError, needs_extra
-from stoker.experiment.identify import weights_in
+from stoker.experiment.identity.identify import weights_in
 from stoker.state.weights import Weights, is_reshaped, load_weights
 
 _NAMED_HEAD = re.compile(r"(fc|(\w+_)?(heads?|classifier))\d*\.")

@@ -17,12 +17,12 @@ from stoker.experiment.build import prepare_data
 from stoker.experiment.console import speaking
 from stoker.experiment.driver import run_session
 from stoker.experiment.forks import check_forkable
+from stoker.experiment.inference.trained import TrainedModel
 from stoker.experiment.keywords import TrainingKeywords
-from stoker.experiment.launch import processes
+from stoker.experiment.machine.launch import processes
 from stoker.experiment.plan import Job, find_sources, resolve
 from stoker.experiment.result import Result
 from stoker.experiment.shelf import Shelf
-from stoker.experiment.trained import TrainedModel
 from stoker.experiment.user_code import UserCode
 from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from stoker.data.batches import Batch
+from stoker.engine.fast.linear import StackedLinear
+from stoker.engine.fast.purity import Impure, require_pure
+from stoker.engine.fast.replay import Replay
 from stoker.engine.gradients import Gradients, mean_gradients
-from stoker.engine.linear import StackedLinear
 from stoker.engine.precision import Precision
-from stoker.engine.purity import Impure, require_pure
-from stoker.engine.replay import Replay
 from stoker.engine.task import Loss, Task, checked
 from stoker.state.seeds import derive_seed
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from stoker.data.batches import Batch
-from stoker.engine.purity import Impure, Reach
-from stoker.engine.recording import Program, record
+from stoker.engine.fast.purity import Impure, Reach
+from stoker.engine.fast.recording import Program, record
 from stoker.engine.task import Loss
 
 Derive = Callable[[Batch], tuple[Loss, list[Tensor | None]]]

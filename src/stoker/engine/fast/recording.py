@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker.engine.fast.purity import Impure
 from stoker.engine.flops import KernelWatcher
-from stoker.engine.purity import Impure
 
 _UNPREDICTABLE = frozenset(
     {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from stoker.config.schema import ExperimentConfig
-from stoker.experiment.fingerprint import fingerprint
+from stoker.experiment.identity.fingerprint import fingerprint
 from stoker.runs.folder import Record, RunFolder
 from stoker.state.weights import Weights
 

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from stoker.engine.world import LostProcess, World
 from stoker.errors import ConfigError, StokerError, TrainingError
-from stoker.experiment.hardware import choose_device, environment
+from stoker.experiment.machine.hardware import choose_device, environment
 from stoker.experiment.plan import Job
 
 _FAILURE = "stoker/failure"
@@ -166,7 +166,15 @@ def _write_job(job: Job, path: Path) -> None:
 
 def _follower(meeting: Path, rank: int, size: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "stoker.experiment.follower", meeting, str(rank), str(size)],
+        [
+            sys.executable,
+            "-P",
+            "-m",
+            "stoker.experiment.machine.follower",
+            meeting,
+            str(rank),
+            str(size),
+        ],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
         stdin=subprocess.PIPE,
         stdout=sys.__stderr__,  # what the user's code prints there is not part of the result

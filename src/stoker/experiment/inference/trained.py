@@ -15,8 +15,8 @@ from stoker.engine.world import World
 from stoker.errors import ConfigError, DataError
 from stoker.experiment import autos
 from stoker.experiment.build import Setup, prepare_data
-from stoker.experiment.hardware import choose_device, running_on
-from stoker.experiment.identify import identify, is_data_part, with_built_data
+from stoker.experiment.identity.identify import identify, is_data_part, with_built_data
+from stoker.experiment.machine.hardware import choose_device, running_on
 from stoker.experiment.plan import Job
 from stoker.experiment.user_code import UserCode
 from stoker.runs.folder import RunFolder
@@ -25,7 +25,7 @@ from stoker.state.randomness import borrowed_generators
 from stoker.tasks.family import Pipeline, Samples
 
 if TYPE_CHECKING:
-    from stoker.experiment.intervals import Margins
+    from stoker.experiment.inference.intervals import Margins
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def margins_for(
     """For the mean of these models' predictions. Asked for first, as it may well be refused."""
     if level is None:
         return None
-    from stoker.experiment.intervals import Margins
+    from stoker.experiment.inference.intervals import Margins
 
     if output != "prediction":
         raise ConfigError(f"interval: this goes with predictions, and not with {output!r}")

@@ -13,9 +13,9 @@ from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError
 from stoker.experiment import autos
 from stoker.experiment.build import build_model
-from stoker.experiment.ensemble import Ensemble
+from stoker.experiment.inference.ensemble import Ensemble
+from stoker.experiment.inference.trained import TrainedModel
 from stoker.experiment.saved import config_to_predict
-from stoker.experiment.trained import TrainedModel
 from stoker.experiment.user_code import UserCode
 from stoker.runs.folder import RunFolder, read_json
 from stoker.runs.listing import find_runs

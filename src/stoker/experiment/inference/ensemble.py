@@ -11,7 +11,7 @@ import torch
 
 from stoker.config.scoring import Output
 from stoker.errors import ConfigError
-from stoker.experiment.trained import TrainedModel, margins_for
+from stoker.experiment.inference.trained import TrainedModel, margins_for
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.supervised import Supervised
 

@@ -35,7 +35,7 @@ def identify(job: Job) -> Identity:
 
 
 def with_built_data(identity: Identity, prepared: Any) -> Identity:
-    from stoker.experiment.data_fingerprint import fingerprint_data
+    from stoker.experiment.identity.data_fingerprint import fingerprint_data
 
     for name, data in prepared.built.items():
         found = fingerprint_data(data)
@@ -86,7 +86,7 @@ def _describe(key: str, value: Any, saved: list[Any]) -> tuple[str, str | None]:
         is_run = key == "weights" and Path(value).is_dir()
         return DIGEST + digest_content(weights_in(Path(value)) if is_run else Path(value)), None
     if is_live(value):
-        from stoker.experiment.fingerprint import fingerprint
+        from stoker.experiment.identity.fingerprint import fingerprint
 
         found = fingerprint(value, saved)
         return DIGEST + found.digest, found.doubt and f"{key}: {found.doubt}"

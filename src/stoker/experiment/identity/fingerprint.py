@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from xxhash import xxh3_128
 
-from stoker.experiment.definitions import (
+from stoker.experiment.identity.definitions import (
     is_standard,
     is_users,
     names_in,

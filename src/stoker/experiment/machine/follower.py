@@ -21,7 +21,7 @@ def follow(meeting: Path, rank: int, size: int) -> None:
     from stoker.engine.world import LostProcess
     from stoker.experiment.books import Books
     from stoker.experiment.driver import run_session
-    from stoker.experiment.launch import join, meeting_store, reporting_failure
+    from stoker.experiment.machine.launch import join, meeting_store, reporting_failure
     from stoker.experiment.shelf import Shelf
 
     store = meeting_store(meeting)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, TensorDataset
 
 from stoker.data.loaders import dataset_of, has_own_sampler, is_stream, loader_shuffles
-from stoker.experiment.fingerprint import Fingerprint, fingerprint, vouches
+from stoker.experiment.identity.fingerprint import Fingerprint, fingerprint, vouches
 from stoker.files import digest_text
 from stoker.state.randomness import seed_host
 

@@ -1,0 +1,1 @@
+"""Quicker ways to the same gradients: replays, stacks and other kernels."""

@@ -1,0 +1,1 @@
+"""What makes a run the same run, from its config, files and live objects."""

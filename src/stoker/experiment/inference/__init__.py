@@ -1,0 +1,1 @@
+"""Using finished runs: loading, predicting, averaging and intervals."""
