@@ -18,7 +18,8 @@ class FunctionMetric(Metric):
     """Calls `function(target, prediction)` once, on the whole set as NumPy arrays.
 
     `convert(output, target)` first turns the joined CPU tensors into `(prediction, target)`.
-    Outputs and targets may be tensors, or tuples or dicts of them.
+    Outputs and targets may be tensors, or tuples or dicts of them. Ragged ones, which come as
+    a list with a dict for each sample, stay such a list.
     """
 
     def __init__(
@@ -32,14 +33,19 @@ class FunctionMetric(Metric):
         self.direction = direction
         self._layout: Any = None  # a batch with each tensor replaced by its place in `_fields`
         self._fields: list[Rows] = []
+        self._ragged: list[tuple[Any, Any]] = []  # the output and target of each sample
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Copying a bound method would copy its owner too, which may hold a model or the data.
         twin = copy.copy(self)
         twin._fields = copy.deepcopy(self._fields, memo)
+        twin._ragged = list(self._ragged)
         return twin
 
     def update(self, output: Any, target: Any) -> None:
+        if isinstance(target, list) and all(isinstance(each, Mapping) for each in target):
+            self._ragged += zip(output, target, strict=True)
+            return
         tensors, structure = pytree.tree_flatten((output, target))
         if not self._fields:
             self._layout = pytree.tree_unflatten(range(len(tensors)), structure)
@@ -48,6 +54,7 @@ class FunctionMetric(Metric):
             field.add(tensor)
 
     def merge(self, other: Self) -> None:
+        self._ragged += other._ragged
         if not other._fields:
             return
         if not self._fields:
@@ -56,9 +63,13 @@ class FunctionMetric(Metric):
             mine.merge(theirs)
 
     def compute(self) -> float | Mapping[str, float]:
-        if not self._fields:
+        if self._ragged:
+            sides = [list(side) for side in zip(*self._ragged, strict=True)]
+            joined = pytree.tree_map_only(Tensor, lambda part: _widen(part).cpu(), sides)
+        elif self._fields:
+            joined = pytree.tree_map(lambda at: _widen(self._fields[at].join()), self._layout)
+        else:
             return math.nan
-        joined = pytree.tree_map(lambda place: _widen(self._fields[place].join()), self._layout)
         prediction, target = pytree.tree_map_only(Tensor, Tensor.numpy, self.convert(*joined))
         return _as_scores(self.function(target, prediction))
 
