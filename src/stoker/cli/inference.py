@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stoker.cli.shared import Shared, command, trust_option
+from stoker.errors import ConfigError
 
 if TYPE_CHECKING:
-    from stoker.experiment.ensemble import Ensemble
-    from stoker.experiment.trained import TrainedModel
+    from stoker.experiment.inference.ensemble import Ensemble
+    from stoker.experiment.inference.trained import TrainedModel
 
 _INPUT = click.Path(exists=True, path_type=Path)
 _SPLIT = click.option("--split", metavar="train|valid|test", help="[default: test, or else valid]")
@@ -35,7 +36,7 @@ def _using(
     options: dict[str, Any],
     use: "Callable[[TrainedModel | Ensemble], Any]",
 ) -> Any:
-    from stoker.experiment.loading import load
+    from stoker.experiment.inference.loading import load
 
     with redirect_stdout(sys.stderr):  # what the user's code prints is not part of the result
         return use(load(run, {"device": options.pop("device")}, runs=shared.runs, **options))
@@ -65,6 +66,15 @@ def evaluate(
 @click.option(
     "--interval", type=float, metavar="SHARE", help="Regression: add bounds that hold, say, 0.9."
 )
+@click.option(
+    "--min-score", type=click.FloatRange(0, 1), help="Detection: leave out the boxes below this."
+)
+@click.option(
+    "--draw",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help="Detection: also write the images, with the boxes above --min-score, or else 0.5.",
+)
 @_run_options
 def predict(
     shared: Shared,
@@ -72,6 +82,8 @@ def predict(
     source: Path,
     output: Path | None,
     interval: float | None,
+    min_score: float | None,
+    draw: Path | None,
     **options: Any,
 ) -> None:
     """Predict from a raw file or folder, in its order.
@@ -84,6 +96,8 @@ def predict(
     predictions = _using(
         shared, run, options, lambda model: model.predict(source, interval=interval)
     )
+    if min_score is not None or draw is not None:
+        predictions = _boxes(predictions, min_score, draw)
     if output is not None:
         outputs.save(predictions, "prediction", output)
         log.info("Wrote %s", output)
@@ -92,6 +106,15 @@ def predict(
         shared.emit({"predictions": outputs.records(predictions, "prediction")})
     else:
         outputs.print_table(predictions, "prediction")
+
+
+def _boxes(predictions: Any, min_score: float | None, folder: Path | None) -> Any:
+    if not hasattr(predictions, "draw"):
+        raise ConfigError("--min-score and --draw are for the boxes of the detection task")
+    if folder is not None:
+        predictions.draw(folder, *([] if min_score is None else [min_score]))
+        log.info("Drew the boxes in %s", folder)
+    return predictions.above(min_score or 0)
 
 
 @command

@@ -13,6 +13,7 @@ import pandas as pd
 from stoker.errors import ConfigError
 from stoker.files import replacing, write_table
 from stoker.spreadsheets import write_delimited
+from stoker.tasks.family import Records
 
 _FORMATS = (".csv", ".tsv", ".parquet", ".json", ".npy", ".npz")
 
@@ -47,7 +48,7 @@ def save(values: Any, name: str, path: Path, keys: Any = None) -> None:
         elif suffix == ".parquet":
             _table(parts).to_parquet(file, index=False)
         else:
-            file.write(json.dumps(records(parts, name)).encode())
+            file.write(json.dumps(records(parts if keys is not None else values, name)).encode())
 
 
 def print_table(values: Any, name: str) -> None:
@@ -56,6 +57,8 @@ def print_table(values: Any, name: str) -> None:
 
 def records(values: Any, name: str) -> list[dict[str, Any]]:
     """Not through pandas' JSON, which rounds a small number to 0."""
+    if isinstance(values, Records):
+        return values
     rows = _table(_parts(values, name)).to_dict("records")
     return [{column: _as_json(cell) for column, cell in row.items()} for row in rows]
 
@@ -67,6 +70,7 @@ def _as_json(cell: Any) -> Any:
 
 
 def _parts(values: Any, name: str) -> dict[str, Any]:
+    values = values.table() if isinstance(values, Records) else values
     if isinstance(values, pd.DataFrame | Mapping):
         return {str(key): part for key, part in values.items()}
     if isinstance(values, tuple):

@@ -15,7 +15,7 @@ UNSET = "–"
 _BUILT = "the data of "
 _INPUT_KEYS = (
     *("features", "drop", "types", "missing", "header", "id"),
-    *("size", "channels", "fit", "like", "augment"),
+    *("size", "channels", "fit", "like", "augment", "scales"),
 )
 """The keys of `data` that change what a model sees of a sample, and not which are scored."""
 

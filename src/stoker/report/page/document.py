@@ -13,6 +13,7 @@ from stoker.report.numbers import counted, duration
 from stoker.report.page.curves import learning_curves
 from stoker.report.page.markup import block, body_rows, breakable, table, tag
 from stoker.report.page.mistakes import Thumbnails, mistakes
+from stoker.report.page.pictures import pictures
 from stoker.report.page.resources import speed_and_memory
 from stoker.report.page.strips import score_strips
 from stoker.report.results import digits_of, results_table, verdict_of
@@ -75,6 +76,7 @@ def _parts(comparison: Comparison, thumbnails: Thumbnails) -> list[Element | Non
         score_strips(comparison, colours),
         learning_curves(comparison, logs, colours),
         mistakes(comparison, thumbnails),
+        pictures(comparison),
         _configs(comparison),
         speed_and_memory(comparison, logs),
         _unfinished(comparison),

@@ -1,0 +1,48 @@
+"""Finds the files of a data set. No torch."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from stoker.data.folders import visible_files
+from stoker.data.pictures import SUFFIXES
+from stoker.errors import DataError
+
+
+def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    paths = (folder / name for name in visible_files(folder)) if folder.is_dir() else ()
+    return [path for path in paths if path.suffix.lower() in suffixes]
+
+
+def images_under(folder: Path) -> list[Path]:
+    return files_under(folder, SUFFIXES)
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def first_existing(paths: Iterable[Path]) -> Path | None:
+    return next((path for path in paths if path.exists()), None)
+
+
+def text_of(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text. Save it as that.") from None
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from None
+
+
+def lines_of(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    lines = enumerate(map(str.strip, text_of(path).splitlines()), 1)
+    return [(number, line) for number, line in lines if line]
+
+
+def as_path(written: str) -> Path:
+    return Path(written.strip().replace("\\", "/"))
+
+
+def name_in(home: Path, path: Path) -> str:
+    return path.relative_to(home).as_posix() if path.is_relative_to(home) else path.name

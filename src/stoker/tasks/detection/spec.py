@@ -1,0 +1,173 @@
+"""The config of the detection task. No torch."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
+
+from stoker.config.problems import unknown
+from stoker.config.references import is_reference
+from stoker.config.schema import ExperimentConfig, ModelSpec
+from stoker.config.section import INCIDENTAL, Problem, Section
+from stoker.config.splits import Split
+from stoker.config.values import (
+    Chance,
+    Count,
+    Renaming,
+    Source,
+    existing,
+    expecting,
+    listed,
+    locate,
+)
+from stoker.tasks.detection.recipe import DEFAULTS, PRESETS, names_a_checkpoint, suited_defaults
+
+Format = Literal["coco", "voc", "yolo"]
+Side = Annotated[int, Field(gt=0, multiple_of=32)]
+
+_NOT_TAKEN = {
+    "loss": "a detector brings its own loss",
+    "collate": "this task makes its own batches",
+    "optimizers": "a detector has one loss, and so one `optimizer`",
+    "input_dtype": "images take the model's dtype",
+    "target_dtype": "boxes take the model's dtype",
+}
+
+
+class Augment(Section):
+    """The chance of each change, in the order in which they are made. Omitted ones are `light`."""
+
+    colour: Chance = 0.5
+    zoom_out: Chance = 0.3
+    max_zoom: Annotated[float, Field(ge=1)] = 1.5
+    """How many times as wide and high as the image the canvas may be."""
+    crop: Chance = 0.5
+    min_crop: Annotated[float, Field(gt=0, le=1)] = 0.6
+    """The least share of each side that a crop keeps."""
+    flip: Chance = 0.5
+    vertical_flip: Chance = 0.0
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        name = "none" if shorthand is None or shorthand is False else str(shorthand)
+        if name not in PRESETS:
+            raise ValueError(unknown("preset", name, PRESETS))
+        return PRESETS[name]
+
+
+class DetectionData(Section):
+    train: Source
+    """A COCO file, a folder of VOC or YOLO data, or a text file that lists its images."""
+    valid: Split | None = Field(default_factory=lambda: Split(share=0.1))
+    test: Split | None = None
+    """Scored once, with the chosen weights."""
+    split_seed: int = 0
+    """Decides the splits, so that runs with different seeds can be paired."""
+    format: Annotated[Format | Literal["auto"], expecting("coco, voc, yolo or auto")] = "auto"
+    root: Annotated[Source | None, INCIDENTAL] = None
+    """Where the images are, if not in the format's usual place."""
+    labels: Renaming = Field({})
+    """A renaming of classes, or a list of names for YOLO's classes 0, 1, 2…"""
+    size: Annotated[
+        Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | Literal["auto"],
+        expecting("a multiple of 32 pixels, [height, width] or auto"),
+    ] = "auto"
+    """What every image is squashed to. By default the images' usual size, up to 640 a side."""
+    scales: Annotated[list[Side], BeforeValidator(listed)] = Field([])
+    """Lengths of the longer side, of which each training batch gets one."""
+    augment: Augment = Field(default_factory=Augment)
+
+    def sources(self) -> dict[str, Path]:
+        """Each split that has data of its own."""
+        held = {"valid": self.valid, "test": self.test}
+        own = {name: split.path for name, split in held.items() if split and split.path is not None}
+        return {"train": self.train} | own
+
+
+class RTDetrOptions(Section):
+    backbone: Literal["resnet18", "resnet34", "resnet50"] = "resnet18"
+    pretrained: bool = True
+    """Start the backbone from ImageNet weights."""
+    queries: Count = 300
+    """The most objects that can be found in an image."""
+    denoising: Annotated[int, Field(ge=0)] = 100
+    """Noisy copies of true boxes, which are extra queries in training."""
+    decoder_layers: Count | None = None
+    """By default 3, 4 or 6, as published for the backbone."""
+
+
+def _name_or_folder(value: Any) -> Path | str:
+    if not isinstance(value, str | Path):
+        raise ValueError(f"expected a name on the hub or a folder, not {value!r}")
+    text = value if isinstance(value, str) else str(value)
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not locate(text).exists()
+    return str(text) if is_name else locate(text)
+
+
+class TransformersOptions(Section):
+    name: Annotated[Path | str, PlainValidator(_name_or_folder)]
+    """On the Hugging Face hub, or a folder that `save_pretrained` wrote."""
+    settings: dict[str, Any] = Field({})
+    """Changes to the model's own config, such as `num_queries`."""
+
+
+class DetectionModel(ModelSpec):
+    built_in: ClassVar[Mapping[str, type[Section]]] = {
+        "rtdetr": RTDetrOptions,
+        "transformers": TransformersOptions,
+    }
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _name_as_type(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """`model: facebook/detr-resnet-50` is short for the type `transformers` with that name."""
+        if isinstance(given, str):
+            given = cls.expand(given)
+        if isinstance(given, dict) and names_a_checkpoint(given.get("type")):
+            given = given | {"type": "transformers", "name": given["type"]}
+        return handler(given)
+
+    @model_validator(mode="after")
+    def _find_folder(self, info: ValidationInfo) -> Self:
+        if self.type == "transformers" and isinstance(name := self.arguments["name"], Path):
+            existing(str(name), info)
+        return self
+
+
+class DetectionConfig(ExperimentConfig):
+    defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
+
+    data: DetectionData
+    model: DetectionModel
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        yield from super().conflicts(given)
+        for key, reason in _NOT_TAKEN.items():
+            if given.get(key) is not None:
+                yield (key,), f"{reason}. Remove this key."
+        metrics = listed(given.get("metrics")) or []
+        if any(isinstance(name, str) and not is_reference(name) for name in metrics):
+            yield ("metrics",), "COCO's figures are always given. List only metrics of your own."
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return suited_defaults(given)
+
+    def data_digests(self) -> dict[str, str]:
+        from stoker.tasks.detection.sources import read_annotations
+
+        keys = {"train": "data.train", "valid": "data.valid.path", "test": "data.test.path"}
+        return {
+            keys[name]: read_annotations(source, self.data.format, self.data.root).digest()
+            for name, source in self.data.sources().items()
+        }
