@@ -277,3 +277,35 @@ def test_a_late_unknown_label_still_gets_its_message(plays):
     with pytest.raises(stoker.DataError, match="unknown label 7"):
         trainer.fit(samples)
     assert plays
+
+
+def test_a_class_attribute_that_changes_on_the_way_is_seen():
+    class Tempered(Base):
+        def middle(self, x):
+            return x * self.temperature
+
+    def build():
+        Tempered.temperature = 1.0
+        return Tempered()
+
+    def schedule(step):
+        Tempered.temperature = 1.0 if step < 20 else 3.0
+        return 1.0
+
+    assert_same_as_eager(build, regression(), schedule=schedule)
+
+
+def test_batches_of_one_shape_may_name_their_fields_otherwise():
+    class Either(Base):
+        def forward(self, left=None, right=None):
+            return super().forward(left) if right is None else -super().forward(right)
+
+    inputs, target = regression()
+    weights = []
+    for compiled in ("auto", False):
+        torch.manual_seed(0)
+        model = Either()
+        stream = ({side: inputs, "target": target} for side in ["left"] * 12 + ["right"] * 12)
+        stoker.Trainer(model, loss="mse", steps=24, compile=compiled).fit(stream)
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -62,6 +62,7 @@ class _Experiment:
         self._shelf = shelf
         self._is_alone = is_alone
         self._ended: dict[int, Result] = {}  # by the job's id
+        self._explained: set[str] = set()
 
     @property
     def results(self) -> list[Result]:
@@ -76,7 +77,10 @@ class _Experiment:
                 self._run_alone(job)
         folders = [result.directory for result in self.results if result.status == "finished"]
         if len(self._jobs[0].planned) > 1 and folders and folders[-1]:
-            self._summarise(folders[-1].parent)
+            if len(self._jobs) > 1:
+                self._summarise(folders[-1].parent)
+            if leads():
+                write_out_of_fold(folders[-1].parent)
 
     def _run_stacks(self) -> None:
         with working_on(self._jobs[0], World()):
@@ -98,7 +102,7 @@ class _Experiment:
         try:
             train_together(stack)
         except Exception as error:
-            _explain(failure := error)
+            self._explain(failure := error)
         finally:
             for member in stack:
                 own = member.run.error if hasattr(member, "run") else None
@@ -114,7 +118,15 @@ class _Experiment:
             # Under torchrun the other processes may be waiting inside the run that failed.
             if self._is_alone or not isinstance(error, Exception) or is_launched():
                 raise
-            _explain(error)
+            self._explain(error)
+
+    def _explain(self, error: Exception) -> None:
+        """Once, where every seed and fold meets the same mistake."""
+        is_known = isinstance(error, StokerError)
+        text = str(error) if is_known else "".join(traceback.format_exception(error)).strip()
+        if text not in self._explained:
+            self._explained.add(text)
+            log.warning("A run failed, and the others go on: %s", text)
 
     def _note(self, job: Job, books: Books, error: Exception | None) -> None:
         if books.record["status"] != "running":
@@ -136,8 +148,6 @@ class _Experiment:
                 split,
                 "  ".join(f"{name} {_spread(values)}" for name, values in columns.items()),
             )
-        if leads():
-            write_out_of_fold(folder)
 
 
 def _spread(values: Sequence[float | None]) -> str:
@@ -145,10 +155,3 @@ def _spread(values: Sequence[float | None]) -> str:
     if len(known) < 2:
         return number(known[0] if known else None)
     return f"{number(statistics.fmean(known))} ± {number(statistics.stdev(known))}"
-
-
-def _explain(error: Exception) -> None:
-    text = (
-        str(error) if isinstance(error, StokerError) else "".join(traceback.format_exception(error))
-    )
-    log.warning("A run failed, and the others go on: %s", text.strip())

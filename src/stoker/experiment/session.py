@@ -1,6 +1,7 @@
 """One run from its config to its closed books, as every process of it goes through it."""
 
 import logging
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 from stoker.config.schema import ExperimentConfig
 from stoker.config.writing import plain
 from stoker.data.loaders import count_samples, is_stream
+from stoker.engine.patterns import select
 from stoker.engine.run import Run
 from stoker.engine.world import World
 from stoker.errors import ConfigError
@@ -90,11 +92,25 @@ class Session:
         config = autos.settle(
             config, autos.batching(config, train) | pipeline.defaults(config) | earlier
         )
-        model = build_model(config, pipeline)
+        model = self.new_model(config)
         if config.weights is not None:
             start_from(config.weights, model)
         config = autos.settle(config, autos.execution(config, model, train, self.device, world))
         self.setup = Setup.of(config, pipeline, model, self.device, world, self.job.most_batches)
+
+    def new_model(self, config: ExperimentConfig) -> nn.Module:
+        model, freeze = build_model(config, self.prepared.pipeline), config.freeze
+        parameters = Weights(model).parameters()
+        frozen: Collection[str] = ()
+        if freeze and not freeze.until:
+            frozen = select(parameters, freeze.params, "freeze.params")
+        for name, parameter in parameters.items():
+            if parameter.requires_grad and name not in frozen and not self._shelf.claim(parameter):
+                raise ConfigError(
+                    f"model: every call returns the same {name}, so one run would start from what "
+                    "another has learned. Build that part anew, or copy.deepcopy it."
+                )
+        return model
 
     def take_seat(self, seat: dict[str, Any]) -> None:
         """A stack has work for more threads than one of its members."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 from stoker.config.components import leaves
 from stoker.config.schema import ExperimentConfig
@@ -22,6 +23,13 @@ class Shelf:
         """What was fetched last."""
         self._held: dict[str, Prepared] = {}
         self._preloaded: tuple[str, Any] | None = None
+        self._claimed: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def claim(self, thing: Any) -> bool:
+        """For what runs must not share. False if an earlier one has had it."""
+        is_free = id(thing) not in self._claimed
+        self._claimed[id(thing)] = thing
+        return is_free
 
     def fetch(self, config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:
         key, self.prepared = _key(config.data), None

@@ -11,6 +11,7 @@ from torch import nn
 from stoker.config.durations import Timeline
 from stoker.config.writing import is_live
 from stoker.data.loaders import count_samples
+from stoker.engine.fast.rehearsal import rehearse
 from stoker.engine.fast.stack import Stack
 from stoker.engine.freezing import Freezer
 from stoker.engine.precision import Precision
@@ -59,7 +60,7 @@ def slot_of(session: Session) -> int:
     return int(session.seat["members"].index(_name(session)))
 
 
-def build_stack(session: Session, seat: dict[str, Any], *, replay: bool = True) -> Stack:
+def build_stack(session: Session, seat: dict[str, Any]) -> Stack:
     setup, config = session.setup, session.setup.config
     freezer = Freezer(setup.model, config.freeze, Timeline(1, 1))
     trained = [parameter.requires_grad for parameter in setup.model.parameters()]
@@ -71,7 +72,7 @@ def build_stack(session: Session, seat: dict[str, Any], *, replay: bool = True) 
         Precision(config.precision, setup.device),
         seat["seed"],
         seeder(setup.device),
-        replay=replay and can_replay(setup),
+        replay=can_replay(setup),
     )
     for parameter, trains in zip(setup.model.parameters(), trained, strict=True):
         parameter.requires_grad_(trains)
@@ -141,17 +142,25 @@ def _loss_of_time(session: Session, members: int) -> str | None:
 
 
 def _rehearsal(session: Session) -> str | None:
-    """On copies of the weights, so that it leaves no trace."""
+    """On a spare model, so that it leaves no trace."""
     setup, train = session.setup, session.prepared.splits["train"].data
-    task_before = dict(vars(setup.task))
+    spare = session.new_model(setup.config).to(setup.device)
+    freezer = Freezer(spare, setup.config.freeze, Timeline(1, 1))
+    freezer.apply(0)
+    task_before, model_before = dict(vars(setup.task)), fingerprint(spare, saved=[spare])
     try:
         with closing(training_batches(setup, train)) as source:
             (batch,) = next(source.batches(0, 1))
-        build_stack(session, {"members": ["", ""], "seed": 0}, replay=False).rehearse(batch)
+        precision = Precision(setup.config.precision, setup.device)
+        rehearse(spare, setup.task, batch, precision, setup.device)
+        if fingerprint(spare, saved=[spare]) != model_before:
+            return "the model keeps state outside its state_dict"
     except StokerError:
         raise
     except Exception as error:  # a fault in the model itself shows again when it trains alone
         return f"the model cannot be vectorised ({str(error).strip().partition('. ')[0][:200]})"
+    finally:
+        freezer.release()
     changed = any(value is not task_before.get(key) for key, value in vars(setup.task).items())
     return "the task changes as it trains" if changed else None
 

@@ -54,7 +54,7 @@ class Reach:
     containers: list[dict[Any, Any] | list[Any]] = field(default_factory=list)
     """Its objects' attributes among them."""
     variables: list[Callable[[], Any]] = field(default_factory=list)
-    """Readers of its globals and closures."""
+    """Readers of its globals, closures and class attributes."""
 
     def watch(self) -> Callable[[], bool]:
         """A test that nothing else, such as a generator of batches, has changed any of it since."""
@@ -139,6 +139,8 @@ class _Check:
                     if name in vars(kind) and not _is_trusted(kind):
                         member = vars(kind)[name]
                         self.value(getattr(member, "__func__", getattr(member, "fget", member)))
+                        if not inspect.isfunction(member):
+                            self.reach.variables.append(functools.partial(vars(kind).get, name))
 
     def _function(self, function: types.FunctionType) -> None:
         code = function.__code__

@@ -44,7 +44,7 @@ class Replay:
 
     def __call__(self, batch: Batch, seed: int) -> tuple[Loss, list[Tensor | None]]:
         inputs = _fields(batch)
-        shape = _shape(inputs)
+        shape = _shape(batch, inputs)
         if self._is_unchanged and not self._is_unchanged():
             self._give_up("something outside the step has changed the model")
         if program := self._trusted.get(shape):
@@ -75,7 +75,7 @@ class Replay:
         self, batch: Batch, inputs: Sequence[Tensor], seed: int
     ) -> tuple[Loss, list[Tensor | None]]:
         """Records, or tries the recording out. Either way the eager pass is the one that counts."""
-        shape, played = _shape(inputs), None
+        shape, played = _shape(batch, inputs), None
         program = self._on_trial.pop(shape, None)
         try:
             with self._rehearsing(inputs, seed):
@@ -131,8 +131,10 @@ def _fields(batch: Batch) -> Sequence[Tensor]:
     return fields if len(distinct) == len(fields) else ()
 
 
-def _shape(inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-    return tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs])
+def _shape(batch: Batch, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+    """The fields' names belong to it: they decide what the model does with each."""
+    names = tuple(batch) if type(batch) is dict else type(batch)
+    return names, *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
 
 
 def _copies(values: Sequence[Any]) -> list[Any]:

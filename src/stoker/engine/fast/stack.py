@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from stoker.data.batches import Batch
 from stoker.engine.fast.linear import StackedLinear
@@ -33,6 +35,17 @@ class _Objective(nn.Module):
 
     def forward(self, batch: Batch) -> Loss:
         return checked(self._loss(self.model, batch))
+
+
+class _PaddedEmbedding(TorchFunctionMode):
+    """vmap joins the members' tables, and then spares only the first one's padding row."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is F.embedding and (padding := kwargs["padding_idx"]) is not None:
+            indices, table = args
+            return result.where(indices[..., None] != padding % len(table), result.detach())
+        return result
 
 
 class Stack:
@@ -67,7 +80,7 @@ class Stack:
             self._replay = Replay(self._derive, reach, seed_all)
         self._seated: dict[int, nn.Module] = {}
         self._losses: Sequence[Loss] = ()
-        self._unused: set[str] = set()
+        self._used: list[bool] = []
 
     def find_gradients(self, members: Mapping[int, tuple[nn.Module, Batch]], step: int) -> None:
         """For the members in these slots. The other slots go along, and are not looked at."""
@@ -83,12 +96,15 @@ class Stack:
         stacked, seed = _stacked(batches), derive_seed(self._seed, "stack", step)
         if self._replay is None:
             self._seed_all(seed)
-        loss, _ = self._derive(stacked) if self._replay is None else self._replay(stacked, seed)
+        loss, found = self._derive(stacked) if self._replay is None else self._replay(stacked, seed)
         self._losses = _unstacked(loss, self.size)
-        for slot in arrived:
-            for name, tensor in _tensors(members[slot][0]).items():
-                if name in self._gradients and name not in self._unused:
-                    tensor.grad = self._gradients[name][slot]
+        # A parameter that this step did not use must have no gradient, or its optimiser moves it.
+        used, before = [gradient is not None for gradient in found], self._used
+        self._used = used
+        for slot in arrived if used == before else members:
+            own = _tensors(members[slot][0])
+            for (name, gradient), is_used in zip(self._gradients.items(), used, strict=True):
+                own[name].grad = gradient[slot] if is_used else None
 
     def slot(self, slot: int) -> Gradients:
         """A member's way to its gradients, which are in place by the time that it asks."""
@@ -100,28 +116,31 @@ class Stack:
             for tensor in _tensors(self._seated.pop(slot)).values():
                 tensor.data, tensor.grad = tensor.detach().clone(), None
 
-    def rehearse(self, batch: Batch) -> None:
-        """Raises if the model cannot run this way, or would lose state that it keeps in Python."""
+    def rehearse(self, batch: Batch) -> list[Tensor | None]:
+        """The last slot's gradients, with the draws of a pass alone. Raises if state is lost."""
         modules = list(self._objective.modules())
         before = [dict(vars(module)) for module in modules]
-        self._derive(_stacked([batch] * self.size))
+        _, gradients = self._derive(_stacked([batch] * self.size), randomness="same")
         for module, earlier in zip(modules, before, strict=True):
             if changed := [
                 key for key, value in vars(module).items() if value is not earlier.get(key)
             ]:
                 raise Impure(f"{type(module).__name__}.{changed[0]} changes in the forward pass")
+        return [None if each is None else each[-1] for each in gradients]
 
     def _seat(self, slot: int, model: nn.Module) -> None:
         self._seated[slot] = model
         for name, tensor in _tensors(model).items():
             tensor.data = self._tensors[name].data[slot].copy_(tensor.detach())
 
-    def _derive(self, batches: Batch) -> tuple[Loss, list[Tensor | None]]:
+    def _derive(
+        self, batches: Batch, randomness: str = "different"
+    ) -> tuple[Loss, list[Tensor | None]]:
         counts: list[Any] = []
 
         def one_member(tensors: dict[str, Tensor], batch: Batch) -> Any:
             lent = {f"model.{name}": tensor for name, tensor in tensors.items()}
-            with self._precision.autocast(), StackedLinear():
+            with self._precision.autocast(), StackedLinear(), _PaddedEmbedding():
                 loss = torch.func.functional_call(self._objective, lent, (batch,))
             if rebound := [name for name in tensors if lent[f"model.{name}"] is not tensors[name]]:
                 raise Impure(f"{rebound[0]} is replaced in the forward pass, not changed in place")
@@ -131,17 +150,12 @@ class Stack:
 
         with warnings.catch_warnings():  # a kernel that vmap runs in a loop is still right
             warnings.filterwarnings("ignore", "There is a performance drop")
-            all_members = torch.vmap(one_member, randomness="different")
+            all_members = torch.vmap(one_member, randomness=randomness)
             total, varying, terms = all_members(self._tensors, batches)
         loss = Loss(total, varying[0] if varying else counts[0], terms)
         found = mean_gradients(loss, list(self._trained.values()))
-        self._unused = {
-            name for name, each in zip(self._trained, found, strict=True) if each is None
-        }
-        for kept, gradient in zip(self._gradients.values(), found, strict=True):
-            if gradient is not None:
-                kept.copy_(gradient)
-        return loss, list(self._gradients.values())
+        pairs = zip(self._gradients.values(), found, strict=True)
+        return loss, [None if new is None else kept.copy_(new) for kept, new in pairs]
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

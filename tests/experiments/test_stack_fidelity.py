@@ -1,0 +1,108 @@
+"""Models that vmap would train otherwise without a word: a stack is right, or is not formed."""
+
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import record, regression
+from torch import nn
+
+import stoker
+
+
+class Net(nn.Module):
+    def __init__(self, middle=None, prepare=None):
+        super().__init__()
+        self.first, self.extra, self.last = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 1)
+        self.table = nn.Embedding(3, 8, padding_idx=-1)
+        self.counts, self.clock = {"steps": 0}, torch.zeros(())
+        self.middle = middle or (lambda net, x: x)
+        if prepare:
+            prepare(self)
+
+    def forward(self, x):
+        return self.last(self.middle(self, self.first(x)).tanh())
+
+
+def reversed_gradient(net, x):
+    if x.requires_grad:
+        x.register_hook(torch.neg)
+    return x
+
+
+def warming_up(net, x):
+    net.counts["steps"] += net.training
+    return x * min(net.counts["steps"] / 10, 1)
+
+
+def through_a_closure(net):
+    net.middle = lambda _, x: x * net.last.weight
+
+
+def behind_zeros(net):
+    nn.init.zeros_(net.last.weight)
+
+
+STACKED = {
+    "padding": {"middle": lambda net, x: x + net.table((x[:, 0] > 0) * 2)},
+    "a layer for full batches": {"middle": lambda net, x: net.extra(x) if len(x) == 32 else x},
+    "a layer for short ones": {"middle": lambda net, x: net.extra(x) if len(x) < 32 else x},
+    "a last layer of zeros": {"prepare": behind_zeros},
+}
+IN_TURN = {
+    "a hook that clips": {
+        "prepare": lambda net: net.first.weight.register_hook(lambda g: g.clamp(-0.2, 0.2))
+    },
+    "a backward hook": {
+        "prepare": lambda net: net.last.register_full_backward_hook(lambda _, i, o: (-i[0],))
+    },
+    "a hook set in forward": {"middle": reversed_gradient},
+    "the same, behind zeros": {"middle": reversed_gradient, "prepare": behind_zeros},
+    "the same, with dropout": {
+        "middle": lambda net, x: torch.dropout(reversed_gradient(net, x), 0.2, net.training)
+    },
+    "a counter in a dict": {"middle": warming_up},
+    "a counter in a tensor": {"middle": lambda net, x: x * net.clock.add_(net.training).tanh()},
+    "a weight in a closure": {"prepare": through_a_closure},
+    "Python's randomness": {"middle": lambda net, x: net.extra(x) if random.random() < 0.5 else x},
+}
+
+
+def train(model, runs="runs", **settings):
+    config = {"task": "custom", "data": {"train": regression(100)}, "model": model, "epochs": 6}
+    optimizer = {"type": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}
+    return stoker.train(config | {"seeds": 2, "optimizer": optimizer} | settings, runs=runs)
+
+
+@pytest.mark.parametrize("case", STACKED | IN_TURN)
+def test_a_seed_trains_as_it_would_alone(case):
+    parts = (STACKED | IN_TURN)[case]
+    together, alone = (train(lambda: Net(**parts), str(how), stack=how) for how in ("auto", False))
+    for pair in zip(together, alone, strict=True):
+        weights = (load_file(run.directory / "model.safetensors") for run in pair)
+        torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-5)
+    assert ("stack" in record(together[0].directory)["auto"]) == (case in STACKED)
+
+
+@pytest.mark.parametrize("noise", [nn.Dropout(0.5), nn.AlphaDropout(0.3), torch.randn_like])
+def test_noise_from_torch_is_no_obstacle(noise):
+    results = train(lambda: Net(lambda net, x: x + noise(x)), stack=True)
+    assert all("stack" in record(result.directory)["auto"] for result in results)
+
+
+@pytest.mark.parametrize("stack", ["auto", False])
+def test_runs_may_share_a_part_only_if_it_is_frozen(stack):
+    backbone = nn.Linear(4, 8)
+    before = backbone.weight.detach().clone()
+
+    def build():
+        return nn.Sequential(backbone, nn.Linear(8, 1))
+
+    assert [result.status for result in train(build, stack=stack, freeze="0")] == ["finished"] * 2
+    assert torch.equal(backbone.weight, before)
+    try:
+        error = train(build, stack=stack)[-1].error
+    except stoker.ConfigError as raised:
+        error = raised
+    assert "every call returns the same 0.weight" in str(error)
