@@ -4,6 +4,8 @@ import json
 import signal
 import subprocess
 import time
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -159,6 +161,49 @@ def test_an_override_pins_a_swept_key():
     config = write_config(sweep={"optimizer.lr": [0.01, 0.1], "epochs": [1, 2]})
     jobs = plan(config, ["optimizer.lr=0.5"], Path("runs"))
     assert [(job.config.optimizer.lr, job.config.epochs) for job in jobs] == [(0.5, 1), (0.5, 2)]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "word", "read", "expected"),
+    [
+        ({"model.hidden": [[4], [6]]}, "model.hidden=[5,5]", "model.hidden", [[5, 5]]),
+        ({"optimizer": ["adam", "sgd"]}, "optimizer=rmsprop", "optimizer.type", ["rmsprop"]),
+        ({"optimizer.type": ["adam", "sgd"]}, "optimizer.lr=0.5", "optimizer.lr", [0.5, 0.5]),
+        ({"optimizer.lr": [0.1, 0.2]}, "optimizer=sgd", "optimizer.lr", [0.1, 0.2]),
+        ({"epochs": [1, 2]}, "steps=7", "steps", [7]),
+        ({"schedule.floor": [0.1, 0.2]}, "schedule=null", "schedule", [None]),
+    ],
+)
+def test_a_sweep_never_undoes_an_override(sweep, word, read, expected):
+    config = write_config(sweep=sweep, optimizer={"type": "adamw", "lr": 0.01})
+    documents = [job.config.written() for job in plan(config, [word], Path("runs"))]
+    assert [reduce(getitem, read.split("."), each) for each in documents] == expected
+
+
+def test_of_a_seed_and_a_list_of_seeds_the_later_layer_wins():
+    def seeds(config, *words):
+        return [job.config.seed for job in plan(config, words, Path("runs"))]
+
+    assert seeds(write_config(seeds=[1, 2]), "seed=7") == [7]
+    assert seeds(write_config(seed=7), "seeds=[1,2]") == [1, 2]
+    with pytest.raises(stoker.ConfigError, match="no effect"):
+        seeds(write_config(seed=7, seeds=[1, 2]))
+
+
+def test_forks_of_some_folds_get_no_rank_and_no_out_of_fold_table():
+    forked = Path("runs/houses/base@2/oof.csv")
+    for fold in stoker.train(write_config(folds=3)):
+        assert not forked.exists()
+        assert stoker.compare().query("name == 'base@2'")["rank"].isna().all()
+        stoker.resume(fold.directory, {"epochs": 3})
+    assert len(pd.read_csv(forked)) == len(houses())
+    assert stoker.compare()["rank"].notna().all()
+
+
+def test_a_mistake_that_every_run_meets_is_explained_once():
+    done = cli("train", write_config(folds=200), "-q")
+    assert done.exit_code == 2
+    assert done.stderr.count("Warning") == 1
 
 
 def test_swept_paths_are_relative_to_their_config():

@@ -98,6 +98,7 @@ def test_a_fork_may_be_named(parent):
     [
         ("batch_size=16", "batch_size: 32 -> 16"),
         ("data.split_seed=1", "could end up held out"),
+        ("seed=4", "the old seed"),
         ("epochs=1", "already"),
         ("model.hidden=[9]", "do not fit this model"),
     ],

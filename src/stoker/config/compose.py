@@ -64,6 +64,20 @@ def read_overrides(overrides: Overrides) -> Node:
     return document
 
 
+def overrules(overrides: Node, dotted: str) -> bool:
+    """Whether they leave nothing of a lower layer's value for this key."""
+    keys = dotted.split(".")
+    if keys[0] in _beaten_by(overrides):
+        return True
+    node = overrides
+    for key in keys:
+        if (child := node.child(key)) is None:
+            return False
+        if not (node := child).is_mapping:
+            return True
+    return node.child("type") is not None
+
+
 def _read_override(text: str) -> tuple[str, Node]:
     origin = Origin(f"override {text!r}")
     dotted, equals, value = text.partition("=")
@@ -74,9 +88,21 @@ def _read_override(text: str) -> tuple[str, Node]:
 
 def layer(base: Node, over: Node) -> Node:
     """One whole config on top of another. Setting `steps` drops the base's `epochs`, and so on."""
-    beaten = [rival for key, rival in _RIVALS.items() if _is_set(over, key)]
+    beaten = _beaten_by(over)
+    if _is_set(over, "seed") and _lists_seeds(base):
+        beaten.append("seeds")
     merged = merge(_spell_out(base.without(*beaten)), _spell_out(over))
     return Node(merged.value, over.origin if over.origin.label else base.origin)
+
+
+def _beaten_by(over: Node) -> list[str]:
+    rivals = [rival for key, rival in _RIVALS.items() if _is_set(over, key)]
+    return [*rivals, "seed"] if _lists_seeds(over) else rivals
+
+
+def _lists_seeds(document: Node) -> bool:
+    seeds = document.child("seeds")
+    return seeds is not None and seeds.is_list
 
 
 def merge(base: Node, over: Node, path: str = "") -> Node:

@@ -248,6 +248,8 @@ class ExperimentConfig(TrainingConfig):
         data = given.get("data")
         if given.get("folds") and isinstance(data, dict) and data.get("test") is not None:
             yield ("data", "test"), "with `folds`, each fold is the test data. Set this to null."
+        if type(given.get("seeds")) is list and given.get("seed"):
+            yield ("seed",), "`seeds` lists them all, so this would have no effect"
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -12,6 +12,7 @@ from stoker.state.store import CheckpointStore
 _FIXED = {
     "batch_size": "the step would no longer say which samples have been seen",
     "drop_last": "the step would no longer say which samples have been seen",
+    "seed": "the weights would still be those that the old seed began",
     "data": "samples that were trained on could end up held out",
     "weights": "the checkpoint's weights would replace them",
 }

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from stoker.config.components import PathArgument, leaves
-from stoker.config.compose import ConfigSource, Overrides, compose, read_overrides, with_defaults
+from stoker.config.compose import (
+    ConfigSource,
+    Overrides,
+    compose,
+    overrules,
+    read_overrides,
+    with_defaults,
+)
 from stoker.config.document import Node
 from stoker.config.problems import unknown
 from stoker.config.references import Reference, is_reference
@@ -79,11 +86,13 @@ def settings(source: ConfigSource, overrides: Overrides) -> list[tuple[str, Expe
     config = resolve(source, overrides)
     if config.sweep is None:
         return [(config.name or _name(config, overrides) or "base", config)]
-    pinned = {key for key, _ in leaves(read_overrides(overrides).plain())}
+    given = read_overrides(overrides)
+    pinned = {key for key in config.sweep.values if overrules(given, key)}
     named: dict[str, ExperimentConfig] = {}
     for setting in expand(config.sweep, pinned):
         try:
-            swept = resolve(source, overrides, setting | {"sweep": None})
+            # Twice, as a new `type` on either side would drop what the other has set.
+            swept = resolve(source, overrides, setting, overrides, {"sweep": None})
         except ConfigError as error:
             raise ConfigError(f"in the sweep's setting {plain(setting)}: {error}") from None
         name = _name(config, setting) if config.name else _name(config, overrides, setting)

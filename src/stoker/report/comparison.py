@@ -13,7 +13,7 @@ from stoker.errors import ConfigError
 from stoker.report.logs import at_last_epoch
 from stoker.report.settings import Setting, by_problem, gather
 from stoker.report.verdicts import OTHER_DATA, Difference, judge
-from stoker.runs.listing import Run, find_runs
+from stoker.runs.listing import Run, find_runs, folds_of
 from stoker.runs.selection import select
 
 EPOCHS = ("best", "last")
@@ -186,7 +186,7 @@ def _ranked(settings: Sequence[Setting], metric: str, mode: str) -> list[Setting
     """Never on test. A mean over only some folds is of other data, and so gets no rank."""
     costs = {}
     for setting in settings:
-        lacks_folds = setting.has_folds and setting.units < len({run.fold for run in setting.runs})
+        lacks_folds = setting.has_folds and setting.units < len(folds_of(setting.runs))
         if (spread := setting.spread("valid", metric)) and not lacks_folds:
             cost = spread.mean if mode == "min" else -spread.mean
             costs[setting] = cost if math.isfinite(cost) else math.inf

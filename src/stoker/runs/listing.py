@@ -102,6 +102,12 @@ def members_of(experiment: Path) -> list[Run]:
     return [run for run in find_runs(experiment) if run.is_member and "/" not in run.name]
 
 
+def folds_of(members: Sequence[Run]) -> set[int | None]:
+    """All that the data was dealt into, though only some of them may have been forked."""
+    planned = map(_MEMBER.fullmatch, {name for run in members for name in run.planned})
+    return {run.fold for run in members} | {int(m[2]) for m in planned if m and m[2]}
+
+
 def _walk(path: Path, name: str, searched: list[Path]) -> Iterator[Run]:
     has_record = os.path.isfile(f"{path}/run.json")  # noqa: PTH113 (Path.is_file can raise)
     run = Run.read(name or path.resolve().name, RunFolder(path)) if has_record else None

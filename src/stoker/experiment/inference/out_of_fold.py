@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from stoker.errors import StorageError
 from stoker.files import write_table, writing
-from stoker.runs.listing import members_of
+from stoker.runs.listing import folds_of, members_of
 from stoker.runs.predictions import Predictions, have_predictions
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ def write_out_of_fold(experiment: Path) -> Path | None:
     with writing(path), FileLock(experiment / ".oof.lock"):
         members = members_of(experiment)
         finished = [run for run in members if run.is_finished]
-        is_complete = {run.fold for run in finished} == {run.fold for run in members}
+        is_complete = {run.fold for run in finished} == folds_of(members)
         if not is_complete or not have_predictions(finished, "test"):
             return None
         try:
