@@ -15,6 +15,7 @@ from stoker.engine.averaging import MovingAverage
 from stoker.engine.cadence import Cadence
 from stoker.engine.events import Callbacks
 from stoker.engine.fast.linear import with_one_dnn
+from stoker.engine.fast.pooling import with_early_pooling
 from stoker.engine.fast.purity import require_pure
 from stoker.engine.freezing import Freezer
 from stoker.engine.gradients import Backpropagation, Gradients, Replayed
@@ -162,6 +163,8 @@ def _step(setup: Setup, timeline: Timeline, cleanup: ExitStack) -> Step:
 def _gradients(setup: Setup, phases: list[Phase], precision: Precision) -> Gradients:
     config = setup.config
     loss: Any = setup.task.loss
+    if config.compile is not True:
+        loss = with_early_pooling(loss, setup.model)
     if prefers_one_dnn(setup):
         loss = with_one_dnn(loss)
     eager = Backpropagation(

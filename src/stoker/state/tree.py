@@ -72,7 +72,8 @@ def take_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
             case Counter():
                 return {"$counter": encode(dict(value), path)}
             case defaultdict() if value.default_factory in _DEFAULTS.values():
-                return {"$default": encode(dict(value), path), "of": value.default_factory.__name__}
+                of = next(name for name, cls in _DEFAULTS.items() if cls is value.default_factory)
+                return {"$default": encode(dict(value), path), "of": of}
             case Mapping() if all(isinstance(key, str) and key[:1] != "$" for key in value):
                 return {key: encode(item, f"{path}/{key}") for key, item in value.items()}
             case Mapping():

@@ -16,6 +16,11 @@ _MAKERS = (nn.Conv2d, nn.BatchNorm2d, nn.GroupNorm)
 
 def with_early_pooling(function: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
     """The model is reordered only while `function` runs."""
+    if any(
+        hasattr(each, "_orig_mod") or getattr(each, "_compiled_call_impl", None)
+        for each in model.modules()
+    ):
+        return function  # the compiler fuses the two anyway
     chains = [
         module
         for module in model.modules()

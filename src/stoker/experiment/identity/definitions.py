@@ -48,7 +48,8 @@ def variables_changed_by(code: CodeType) -> set[str]:
 
 def settings_of(value: Any) -> dict[str, Any]:
     """An object's attributes, less those that being used leaves changed."""
-    traces, activations = _traces_of_use(type(value))
+    kind: type = type(value)
+    traces, activations = _traces_of_use(kind)
     return {
         name: item
         for name, item in vars(value).items()

@@ -107,9 +107,10 @@ class _Walk:
             case _ if vouches(value):
                 self._all([type(value), value.fingerprint()])
             case torch.jit.ScriptFunction():
-                self._text(value.code)
+                self._text(str(value.code))
             case torch.jit.ScriptModule():
-                self._all([str(value.inlined_graph.str(False)), value.state_dict(keep_vars=True)])
+                graph: Any = value.inlined_graph
+                self._all([graph.str(False), value.state_dict(keep_vars=True)])
             case nn.Module():
                 self._module(unwrapped(value))
             case torch.optim.Optimizer():
@@ -262,7 +263,7 @@ class _Walk:
 
 def _packs_itself(kind: type) -> bool:
     """As an image does, whose attributes do not show its pixels."""
-    return is_standard(kind) or kind.__getstate__ is not object.__getstate__
+    return is_standard(kind) or any("__getstate__" in vars(base) for base in kind.__mro__[:-1])
 
 
 def _content(cell: types.CellType) -> Any:
