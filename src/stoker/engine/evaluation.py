@@ -16,6 +16,7 @@ from stoker.data.sources import Pass
 from stoker.engine.precision import Precision
 from stoker.engine.tally import LossTally
 from stoker.engine.task import Task, checked
+from stoker.engine.task_modules import modules_of
 from stoker.engine.world import World
 from stoker.errors import DataError, TrainingError
 from stoker.metrics.base import Metric
@@ -91,18 +92,25 @@ class Evaluator:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self.model.modules()]
+        held = list(modules_of(self.task).modules())
+        modes = [(module, module.training) for module in (*self.model.modules(), *held)]
         # Some modules, such as quantisers, keep statistics in eval mode too.
-        buffers = [(buffer, buffer.clone()) for buffer in _learned_buffers(self.model)]
+        buffers = [
+            (module, name, buffer, buffer.clone())
+            for module, _ in modes
+            for name, buffer in _learned_buffers(module)
+        ]
         self.model.eval()
+        for module in held:
+            module.training = False
         try:
             with torch.no_grad():
                 yield
         finally:
             with torch.no_grad():
-                for buffer, before in buffers:
-                    if buffer.shape == before.shape:
-                        buffer.copy_(before)
+                for module, name, buffer, before in buffers:
+                    if getattr(getattr(module, name), "shape", None) == before.shape:
+                        module._buffers[name] = buffer.copy_(before)  # it may have been rebound
             if modes[0][1]:
                 self.model.train()  # a module may override this to do more than set its flag
             for module, training in modes:
@@ -110,13 +118,12 @@ class Evaluator:
                     module.training = training
 
 
-def _learned_buffers(model: nn.Module) -> Iterator[Tensor]:
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            is_whole = buffer.layout is torch.strided and not nn.parameter.is_lazy(buffer)
-            is_saved = name not in module._non_persistent_buffers_set
-            if is_saved and is_whole and 0 not in buffer.stride():
-                yield buffer
+def _learned_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, buffer in module.named_buffers(recurse=False):
+        is_whole = buffer.layout is torch.strided and not nn.parameter.is_lazy(buffer)
+        is_saved = name not in module._non_persistent_buffers_set
+        if is_saved and is_whole and 0 not in buffer.stride():
+            yield name, buffer
 
 
 def _widened(leaf: Any) -> Any:

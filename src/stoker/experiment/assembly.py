@@ -28,6 +28,7 @@ from stoker.engine.schedules import build_schedule, wraps_optimizer
 from stoker.engine.selection import Best, Patience
 from stoker.engine.step import Step
 from stoker.engine.tally import LossTally
+from stoker.engine.task_modules import TaskBuffers
 from stoker.engine.validation import Validation
 from stoker.engine.vitals import Vitals
 from stoker.errors import ConfigError
@@ -68,6 +69,7 @@ def assemble(setup: Setup, splits: Mapping[str, Samples], books: Books, cleanup:
         "best": validation and validation.best,
         "patience": validation and validation.patience,
         "task": setup.task,
+        "task_buffers": TaskBuffers(setup.task),
         "data": source,
         "callbacks": callbacks,
         "log": books.log,

@@ -17,6 +17,7 @@ from stoker.errors import StokerError
 from stoker.experiment.books import Books, FolderBooks
 from stoker.experiment.driver import run_session, train_together, working_on
 from stoker.experiment.inference.out_of_fold import write_out_of_fold
+from stoker.experiment.live_state import LiveState
 from stoker.experiment.machine.launch import is_launched, leads, processes
 from stoker.experiment.machine.pool import share_out
 from stoker.experiment.plan import Job
@@ -37,9 +38,9 @@ def run_jobs(jobs: Sequence[Job], results: list[Result]) -> None:
 
 
 def _run_here(jobs: Sequence[Job], results: list[Result]) -> None:
-    shelf = Shelf()
+    shelf, live = Shelf(), LiveState(jobs)
     for _, members in groupby(jobs, lambda job: job.experiment):
-        experiment = _Experiment(list(members), shelf, is_alone=len(jobs) == 1)
+        experiment = _Experiment(list(members), shelf, live, is_alone=len(jobs) == 1)
         try:
             experiment.run()
         finally:
@@ -57,9 +58,10 @@ def _spare_gpus(jobs: Sequence[Job]) -> list[str]:
 class _Experiment:
     """The seeds and folds of one setting."""
 
-    def __init__(self, jobs: list[Job], shelf: Shelf, *, is_alone: bool) -> None:
+    def __init__(self, jobs: list[Job], shelf: Shelf, live: LiveState, *, is_alone: bool) -> None:
         self._jobs = jobs
         self._shelf = shelf
+        self._live = live
         self._is_alone = is_alone
         self._ended: dict[int, Result] = {}  # by the job's id
         self._explained: set[str] = set()
@@ -83,6 +85,7 @@ class _Experiment:
                 write_out_of_fold(folders[-1].parent)
 
     def _run_stacks(self) -> None:
+        self._live.reset()
         with working_on(self._jobs[0], World()):
             sessions = [Session(job, FolderBooks(), World(), self._shelf) for job in self._jobs]
             try:
@@ -110,6 +113,7 @@ class _Experiment:
 
     def _run_alone(self, job: Job) -> None:
         books = FolderBooks()
+        self._live.reset()
         try:
             with processes(job) as world:
                 self._ended[id(job)], _ = run_session(job, books, world, self._shelf)

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
+import torch
 from torch import nn
 
 from stoker.config.durations import Timeline
 from stoker.config.writing import is_live
+from stoker.data.batches import map_leaves
 from stoker.data.loaders import count_samples
 from stoker.engine.fast.rehearsal import rehearse
 from stoker.engine.fast.stack import Stack
@@ -18,6 +20,7 @@ from stoker.engine.precision import Precision
 from stoker.errors import ConfigError, StokerError
 from stoker.experiment.assembly import training_batches
 from stoker.experiment.autos import count_weights, is_light
+from stoker.experiment.build import Setup
 from stoker.experiment.identity.fingerprint import fingerprint
 from stoker.experiment.session import Session
 from stoker.experiment.shelf import size_of
@@ -142,27 +145,33 @@ def _loss_of_time(session: Session, members: int) -> str | None:
 
 
 def _rehearsal(session: Session) -> str | None:
-    """On a spare model, so that it leaves no trace."""
-    setup, train = session.setup, session.prepared.splits["train"].data
-    spare = session.new_model(setup.config).to(setup.device)
-    freezer = Freezer(spare, setup.config.freeze, Timeline(1, 1))
+    """On a spare model and task, so that it leaves no trace."""
+    config, train = session.setup.config, session.prepared.splits["train"].data
+    model = session.new_model(config)
+    spare = Setup.of(config, session.prepared.pipeline, model, session.device, session.world)
+    task, freezer = spare.task, Freezer(model, config.freeze, Timeline(1, 1))
+    objective = task.criterion.function if isinstance(task, Supervised) else task
     freezer.apply(0)
-    task_before, model_before = dict(vars(setup.task)), fingerprint(spare, saved=[spare])
+    attributes, before = dict(vars(task)), fingerprint(objective)
+    state = fingerprint(model, saved=[model])
     try:
-        with closing(training_batches(setup, train)) as source:
+        with closing(training_batches(spare, train)) as source:
             (batch,) = next(source.batches(0, 1))
-        precision = Precision(setup.config.precision, setup.device)
-        rehearse(spare, setup.task, batch, precision, setup.device)
-        if fingerprint(spare, saved=[spare]) != model_before:
-            return "the model keeps state outside its state_dict"
+        # Plainly at first: a live task must not be left holding one of vmap's tensors.
+        task.loss(model, map_leaves(torch.clone, batch))
+        rebinds = any(value is not attributes.get(key) for key, value in vars(task).items())
+        if rebinds or fingerprint(objective) != before:
+            return "the task or the loss changes as it trains"
+        rehearse(model, task, batch, Precision(config.precision, spare.device), spare.device)
+        if fingerprint(model, saved=[model]) != state:
+            return "a step changes state outside the model's state_dict"
     except StokerError:
         raise
     except Exception as error:  # a fault in the model itself shows again when it trains alone
         return f"the model cannot be vectorised ({str(error).strip().partition('. ')[0][:200]})"
     finally:
         freezer.release()
-    changed = any(value is not task_before.get(key) for key, value in vars(setup.task).items())
-    return "the task changes as it trains" if changed else None
+    return None
 
 
 def _likeness(session: Session) -> Any:
