@@ -22,7 +22,7 @@ bench: .venv/installed
 
 # Installs nothing, so that it also serves on a GPU machine with no network.
 gpu:
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -q -m gpu
+	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) -m pytest -q -m gpu
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

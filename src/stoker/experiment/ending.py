@@ -86,7 +86,9 @@ def _predictions(setup: Setup, prepared: Prepared) -> dict[str, Any]:
     for name, samples in prepared.splits.items():
         if name == "train" or setup.most_batches:
             continue
-        if (table := pipeline.record(samples, alone.infer(samples, labelled=True))) is not None:
+        infer = alone.infer(samples, labelled=True)
+        tables |= {name + end: file for end, file in pipeline.attachments(samples, infer).items()}
+        if (table := pipeline.record(samples, infer)) is not None:
             tables[name] = table
             tables |= {f"{name}-{kind}": part for kind, part in pipeline.summaries(table).items()}
     return tables

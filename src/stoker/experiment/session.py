@@ -120,7 +120,9 @@ class Session:
             self.setup = replace(self.setup, config=config)
 
     def open(self, cleanup: ExitStack) -> None:
-        cleanup.enter_context(self.books.opened(self.job, self.prepared.pipeline.inputs()))
+        pipeline = self.prepared.pipeline
+        inputs = pipeline.inputs() | pipeline.describe(self.setup.model)
+        cleanup.enter_context(self.books.opened(self.job, inputs))
 
     def begin(self, cleanup: ExitStack) -> None:
         """Builds the run, and brings it to the step that its books had reached."""
