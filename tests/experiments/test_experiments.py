@@ -25,6 +25,7 @@ from support import (
     weights_bytes,
     write_config,
 )
+from torch.nn import HuberLoss
 
 import stoker
 from stoker.config.experiments import Folds
@@ -204,6 +205,23 @@ def test_a_mistake_that_every_run_meets_is_explained_once():
     done = cli("train", write_config(folds=200), "-q")
     assert done.exit_code == 2
     assert done.stderr.count("Warning") == 1
+
+
+def test_a_sweep_from_python_takes_arrays_and_objects_that_print_alike():
+    sweep = {"optimizer.lr": np.logspace(-3, -2, 2), "loss": [HuberLoss(delta=d) for d in (1, 2)]}
+    config = {"task": "custom", "data": {"train": regression()}, "model": mlp, "sweep": sweep}
+    jobs = plan(config, "epochs=1", Path("runs"))
+    assert [job.config.loss.type.delta for job in jobs] == [1, 2, 1, 2]
+    assert len({job.place for job in jobs}) == 4
+    with pytest.raises(stoker.ConfigError, match="one file or a dict"):
+        stoker.train([config])
+
+
+def test_a_share_may_be_a_numpy_number():
+    trainer = stoker.Trainer(mlp(), epochs=1)
+    assert "valid" in trainer.fit(regression(), valid=np.float32(0.25)).metrics
+    with pytest.raises(stoker.ConfigError, match="valid"):
+        trainer.fit(regression(), valid=20)
 
 
 def test_swept_paths_are_relative_to_their_config():

@@ -1,6 +1,7 @@
 """Joins files, overrides and templates into one document: `extends`, `same_as` and `ref`."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,10 @@ def compose(source: ConfigSource, *overrides: Overrides) -> Node:
     files = _Files()
     if isinstance(source, Mapping):
         document = files.extend(from_python(source, here), ())
-    else:
+    elif isinstance(source, str | PathLike):
         document = files.read(Path(source), here, ())
+    else:
+        raise here.error(f"a config is one file or a dict, not a {type(source).__name__}")
     for each in overrides:
         document = layer(document, read_overrides(each))
     return _spell_out(_Templates(document).fill(document).without("ref"))
@@ -53,7 +56,8 @@ def read_overrides(overrides: Overrides) -> Node:
     if isinstance(overrides, Mapping):
         values = [(key, from_python(value, here)) for key, value in overrides.items()]
     else:
-        values = [_read_override(text) for text in overrides]
+        texts = [overrides] if isinstance(overrides, str) else overrides
+        values = [_read_override(text) for text in texts]
     document = Node({}, here)
     for dotted, node in values:
         if dotted == "extends":

@@ -5,8 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from stoker.config.components import leaves
 from stoker.config.section import Problem, Section
 from stoker.config.values import Count, Name
+from stoker.config.writing import is_live
 
 
 def _seeds(value: Any) -> Any:
@@ -57,12 +59,19 @@ class Range(Section):
                 yield (), "a `log` range must lie above 0"
 
 
+def choice_key(choice: Any) -> str:
+    """Live objects that print alike may still differ."""
+    return repr([(key, id(leaf) if is_live(leaf) else leaf) for key, leaf in leaves(choice)])
+
+
 def _choices(value: Any) -> list[Any] | Range:
+    if hasattr(value, "tolist"):  # such as np.logspace(-4, -2, 3)
+        value = value.tolist()
     if type(value) is dict:
         return Range.model_validate(value)
     if type(value) is not list or not value:
         raise ValueError(f"expected a list of values, or {{min, max}} with `draws`, not {value!r}")
-    if len({repr(item) for item in value}) < len(value):
+    if len(set(map(choice_key, value))) < len(value):
         raise ValueError("a value is listed twice")
     return value
 

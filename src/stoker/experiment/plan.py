@@ -203,5 +203,5 @@ def _deciding(schema: Any, section: dict[str, Any], prefix: str = "") -> Iterato
 
 def _word(value: Any) -> str:
     if isinstance(value, str):
-        return value.rpartition("/")[2].strip("<>").replace(" ", "")
+        return re.split("/|<locals>.", value)[-1].strip("<>").replace(" ", "")
     return "null" if value is None else str(value).lower()

@@ -4,7 +4,7 @@ import math
 from itertools import product
 from typing import Any
 
-from stoker.config.experiments import Range, Sweep
+from stoker.config.experiments import Range, Sweep, choice_key
 from stoker.errors import ConfigError
 from stoker.state.seeds import derive_seed
 
@@ -26,7 +26,7 @@ def expand(sweep: Sweep, pinned: set[str]) -> list[dict[str, Any]]:
     settings: dict[str, dict[str, Any]] = {}
     for draw in range(int(count) * _TRIES_PER_DRAW):
         setting = {key: _draw(key, choices, draw) for key, choices in values.items()}
-        settings.setdefault(repr(setting), setting)
+        settings.setdefault(choice_key(setting), setting)
         if len(settings) == count:
             break
     return list(settings.values())

@@ -1,6 +1,7 @@
 """`stoker.Trainer`: trains one module in place, on data handed over from Python."""
 
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -193,7 +194,8 @@ def _deciding(config: ExperimentConfig) -> dict[str, Any]:
 
 
 def _as_split(data: Any) -> Any:
-    is_rule = type(data) is float or (type(data) is dict and bool(data.keys() & {"share", "where"}))
+    has_rule = type(data) is dict and bool(data.keys() & {"share", "where"})
+    is_rule = isinstance(data, Real) or has_rule
     return data if data is None or is_rule else Given(data)
 
 
