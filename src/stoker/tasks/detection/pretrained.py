@@ -71,12 +71,16 @@ def _normalisation(name: str | Path, transformers: Any) -> tuple[Any, Any]:
 @contextmanager
 def _explained(name: str | Path, transformers: Any) -> Iterator[None]:
     """Without transformers' own table of the weights that do not fit, which reads as a failure."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
+    voice = transformers.logging
+    verbosity, had_bar = voice.get_verbosity(), voice.is_progress_bar_enabled()
+    voice.set_verbosity_error()
+    voice.disable_progress_bar()
     try:
         yield
     except Exception as error:  # the hub's client has errors of many unrelated classes
         reason = str(error).strip().splitlines()[0]
         raise ConfigError(f"model: cannot load {name} as a detector: {reason}") from None
     finally:
-        transformers.logging.set_verbosity(verbosity)
+        voice.set_verbosity(verbosity)
+        if had_bar:
+            voice.enable_progress_bar()
