@@ -87,7 +87,7 @@ def train_together(sessions: Sequence[Session]) -> None:
                 finish(session.run, session.setup, session.prepared, session.books)
         if len(sessions) == 1:
             report_end(first.books.record, monotonic() - started)
-            if first.books.directory:
+            if first.books.directory and not first.job.most_batches:
                 log.info("Results are in %s", first.books.directory)
 
 

@@ -97,6 +97,10 @@ class _Experiment:
                     raise
                 log.info("The runs train in turn, not as a stack: one cannot start (%s).", error)
                 return
+            for session in sessions:
+                if result := session.past.finished:
+                    session.reuse(result)
+                    self._ended[id(session.job)] = result
             for stack in stacks:
                 self._run_stack(stack)
 
