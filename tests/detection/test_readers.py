@@ -66,11 +66,11 @@ def test_every_format_gives_the_same_boxes(shapes, write_coco):
     pictures = shapes()
     Path("list.txt").write_text("".join(f".\\images\\{name}\n" for name, *_ in pictures))
     assert boxes_of(read(write_yolo(pictures))) == pictures
-    assert [each[1:] for each in boxes_of(read("list.txt"))] == [each[1:] for each in pictures]
     assert boxes_of(read(write_coco(pictures))) == pictures
     Path("boxes.json.gz").write_bytes(gzip.compress(Path("boxes.json").read_bytes()))
     assert boxes_of(read("boxes.json.gz")) == pictures
     assert boxes_of(read(write_voc(pictures))) == pictures
+    assert [each[1:] for each in boxes_of(read("list.txt"))] == [each[1:] for each in pictures]
     Path("ImageSets/Main").mkdir(parents=True)
     Path("ImageSets/Main/train.txt").write_text("p3\r\n\r\np1\r\n")
     assert boxes_of(read("ImageSets/Main/train.txt")) == [pictures[3], pictures[1]]
@@ -146,6 +146,8 @@ def test_bad_files_are_named(shapes, write_coco):
     Path("stray.json").write_text(json.dumps(document | {"images": document["images"][1:]}))
     with pytest.raises(DataError, match=r"annotation 1: its image_id, 'id-p0\.png', is not"):
         read("stray.json")
+    with pytest.raises(DataError, match="the category 3 has no name"):
+        read(write_coco(pictures, "blank.json", {"ball": 1, "crate": 2, " ": 3}))
     Path("images/p1.png").write_text("")
     with pytest.raises(DataError, match=r"cannot read .*p1\.png"):
         read("boxes.json")

@@ -43,6 +43,8 @@ def _read(document: dict[str, Any], source: Path, root: Path | None) -> Annotati
         if len(counts) < len(records):
             raise DataError(f"{source}: two {noun} have the id {counts.most_common(1)[0][0]}")
     names = {str(category["id"]): str(category["name"]).strip() for category in declared}
+    if unnamed := [c["id"] for c in declared if c["name"] is None or not names[str(c["id"])]]:
+        raise DataError(f"{source}: the category {unnamed[0]!r} has no name")
     marks: dict[str, list[Mark]] = {str(image["id"]): [] for image in images}
     used = set()
     for number, record in enumerate(document.get("annotations", []), 1):

@@ -20,6 +20,8 @@ class MissingImages(DataError):
 def format_of(source: Path) -> str:
     if source.name.lower().endswith((".json", ".json.gz")) or _only_json(source):
         return "coco"
+    if source.is_file() and any(path.is_file() for path in yolo_images(source, None)[1][:1]):
+        return "yolo"  # a list of paths, though the data may have VOC's files as well
     return "voc" if xml_folder(source) else "yolo"
 
 

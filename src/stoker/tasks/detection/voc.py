@@ -55,7 +55,7 @@ def read_voc(source: Path, root: Path | None) -> Annotations:
 def xml_folder(source: Path) -> Path | None:
     homes = [source] if source.is_dir() else source.parents[:3]
     named = (home / name for home in homes for name in ("Annotations", "annotations"))
-    found = (folder for folder in (*named, *homes[:1]) if next(folder.rglob("*.xml"), None))
+    found = (folder for folder in (*named, *homes[:1]) if files_under(folder, [".xml"]))
     return next(found, None)
 
 
