@@ -126,7 +126,7 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
 @click.option("--title", help="[default: the groups' names]")
 def report(shared: Shared, output: Path, title: str | None, **asked: Any) -> None:
     """Write one HTML page of results, which needs no network."""
-    from stoker.experiment.thumbnails import thumbnails
+    from stoker.experiment.inference.thumbnails import thumbnails
     from stoker.files import write_text
     from stoker.report.page.document import render_page
 

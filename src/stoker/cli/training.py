@@ -58,7 +58,7 @@ def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: boo
 
 def _work(shared: Shared, jobs: "Sequence[Job]", **how: bool) -> None:
     """The document lists the runs that failed or were stopped, too."""
-    from stoker.experiment.launch import leads
+    from stoker.experiment.machine.launch import leads
     from stoker.experiment.result import Result
     from stoker.experiment.training import work_through
 
