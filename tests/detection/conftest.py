@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageDraw
 
 import stoker
@@ -88,7 +89,12 @@ def tiny(shapes, write_coco):
         num_labels=11,
         initializer_range=0.5,
     )
-    RTDetrForObjectDetection(config).save_pretrained("Tiny")
+    torch.manual_seed(0)
+    model = RTDetrForObjectDetection(config)
+    # Random boxes would be slivers, whose overlaps turn on the hundredth of a pixel.
+    for parameter in model.model.enc_bbox_head.layers[-1].parameters():
+        torch.nn.init.constant_(parameter, 0.0 if parameter.ndim == 2 else 1.0)
+    model.save_pretrained("Tiny")
     data = {"train": str(write_coco(shapes())), "valid": {"where": {"day": 2}}, "size": 64}
     return {"task": "detection", "data": data, "model": "./Tiny", "epochs": 1, "batch_size": 2}
 

@@ -3,6 +3,7 @@ import timm
 import torch
 from torch import nn
 
+from stoker.engine.fast.linear import with_one_dnn
 from stoker.tasks.detection.backbones import transplant
 from stoker.tasks.detection.rtdetr import rtdetr
 from stoker.tasks.detection.task import Detection
@@ -76,3 +77,15 @@ def test_the_loss_is_summed_over_single_objects_at_one_of_the_scales():
     size, (labels,) = model.seen[-1]
     assert size == (64, 128) and labels["class_labels"].tolist() == [1, 0]
     torch.testing.assert_close(labels["boxes"], torch.tensor([[0.2] * 4, [0.5, 0.5, 1, 1]]))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_faster_linear_kernel_agrees_on_tokens():
+    layer, tokens = nn.Linear(256, 128), torch.randn(300, 2, 256, requires_grad=True)
+
+    def loss():
+        return layer(tokens.transpose(0, 1)).relu_().square().mean((0, 2))[::7].sum()
+
+    wanted = (tokens, *layer.parameters())
+    ours, theirs = (torch.autograd.grad(each(), wanted) for each in (with_one_dnn(loss), loss))
+    torch.testing.assert_close(ours, theirs)

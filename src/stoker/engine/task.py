@@ -26,6 +26,8 @@ class Loss(NamedTuple):
 class Task(ABC):
     """The mathematics of a problem. Batches arrive on the model's device, and may be ragged."""
 
+    has_many_tokens = False
+    """Whether linear layers see hundreds of rows a sample, so that faster kernels for them pay."""
     keeps_metrics = False
     """Whether a config's `metrics` come on top of the task's own, and not in their place."""
 

@@ -58,7 +58,8 @@ def prefers_one_dnn(setup: Setup) -> bool:
     rows = config.micro_batch or config.batch_size
     if setup.device.type != "cpu" or config.precision != "fp32" or config.compile is True:
         return False
-    if not (sizes and isinstance(rows, int) and rows * max(sizes) >= WIDE):
+    is_wide = bool(sizes) and isinstance(rows, int) and rows * max(sizes) >= WIDE
+    if not (is_wide or setup.task.has_many_tokens):
         return False
     machine = processor()
     suits = (
@@ -66,7 +67,7 @@ def prefers_one_dnn(setup: Setup) -> bool:
         and machine.endswith("AVX512")
         and torch.backends.mkldnn.is_available()
     )
-    return suits and _impurity(setup) is None
+    return suits and (setup.task.has_many_tokens or _impurity(setup) is None)
 
 
 def _obstacle(setup: Setup) -> str | None:

@@ -25,7 +25,10 @@ def with_one_dnn(function: Callable[..., Any]) -> Callable[..., Any]:
 class _OneDnnLinear(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs and _is_wide(*args[:2]):
-            return _Wide.apply(*args, *[None] * (3 - len(args)))
+            values, rest = args[0], [*args[1:], None][:2]  # the bias may be left out
+            if values.ndim == 2:
+                return _Wide.apply(values, *rest)
+            return _Wide.apply(values.flatten(0, -2), *rest).unflatten(0, values.shape[:-1])
         return func(*args, **(kwargs or {}))
 
 
@@ -44,10 +47,11 @@ class StackedLinear(TorchFunctionMode):
 
 
 def _is_wide(values: Tensor, weight: Tensor) -> bool:
+    rows = values.shape[:-1].numel()
     return (
-        values.ndim == weight.ndim == 2
-        and min(len(values), *weight.shape) >= _NARROWEST
-        and len(values) * weight.numel() >= WIDE
+        values.ndim >= weight.ndim == 2
+        and min(rows, *weight.shape) >= _NARROWEST
+        and rows * weight.numel() >= WIDE
         and values.dtype == weight.dtype == torch.float32
         and values.layout == torch.strided
         and not torch._C._are_functorch_transforms_active()

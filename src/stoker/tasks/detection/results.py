@@ -39,7 +39,7 @@ class Detections(Records):
         for number, scene in enumerate(scenes):
             corners = found["boxes"][number].astype(float) * np.tile(scene.size[::-1], 2)
             corners[:, 2:] -= corners[:, :2]
-            columns = (corners.round(2), found["scores"][number].astype(float).round(6))
+            columns = (corners.round(2), found["scores"][number])
             rows = zip(*(c.tolist() for c in (*columns, found["labels"][number])), strict=True)
             image = {"image_id": scene.id, "file_name": scene.name}
             boxes.append(

@@ -16,6 +16,7 @@ _MOST_BOXES = 300
 
 
 class Detection(Task):
+    has_many_tokens = True
     keeps_metrics = True
 
     def __init__(self, classes: Sequence[str], scales: Sequence[int] = ()) -> None:
