@@ -16,7 +16,6 @@ from stoker.engine.cadence import Cadence
 from stoker.engine.events import Callbacks
 from stoker.engine.fast.linear import with_one_dnn
 from stoker.engine.fast.pooling import with_early_pooling
-from stoker.engine.fast.purity import require_pure
 from stoker.engine.freezing import Freezer
 from stoker.engine.gradients import Backpropagation, Gradients, Replayed
 from stoker.engine.optimizers import Phase, build_phases
@@ -35,7 +34,7 @@ from stoker.errors import ConfigError
 from stoker.experiment.books import Books
 from stoker.experiment.build import Setup
 from stoker.experiment.observers import build_callbacks
-from stoker.experiment.shortcuts import can_replay, prefers_one_dnn
+from stoker.experiment.shortcuts import prefers_one_dnn, replayable
 from stoker.state.randomness import seeder
 from stoker.state.seeds import derive_seed
 from stoker.state.tree import Stateful, take_apart
@@ -180,7 +179,8 @@ def _gradients(setup: Setup, phases: list[Phase], precision: Precision) -> Gradi
         config.find_unused_parameters,
         config.batch_size if isinstance(config.batch_size, int) else 1,
     )
-    return Replayed(eager, require_pure(setup.model, setup.task)) if can_replay(setup) else eager
+    reach = replayable(setup)
+    return eager if reach is None else Replayed(eager, reach)
 
 
 def _validation(

@@ -9,7 +9,7 @@ from torch import nn
 from stoker.config.schema import TrainingConfig
 from stoker.data.loaders import as_tensors, has_own_sampler
 from stoker.engine.fast.linear import WIDE
-from stoker.engine.fast.purity import Impure, require_pure
+from stoker.engine.fast.purity import Impure, Reach, require_pure
 from stoker.experiment.autos import is_light
 from stoker.experiment.build import Setup
 from stoker.experiment.machine.hardware import processor
@@ -40,15 +40,19 @@ def has_regular_batches(train: Any) -> bool:
     return as_tensors(train) is not None and is_stacked and not has_own_sampler(train)
 
 
-def can_replay(setup: Setup) -> bool:
-    """Replaying changes no bit, so nothing depends on this but the speed."""
+def replayable(setup: Setup) -> Reach | None:
+    """What the step can get at, if it may be replayed. Nothing but the speed depends on this."""
     config = setup.config
     if config.compile is False or setup.device.type != "cpu" or not is_light(setup.model):
-        return False
-    reason = irregularity(config) or _obstacle(setup)
-    if reason:
-        log.debug("The step is not replayed: %s.", reason)
-    return reason is None
+        return None
+    reason = irregularity(config) or _obstacle(config)
+    if reason is None:
+        try:
+            return require_pure(setup.model, setup.task)
+        except Impure as impurity:
+            reason = str(impurity)
+    log.debug("The step is not replayed: %s.", reason)
+    return None
 
 
 def prefers_one_dnn(setup: Setup) -> bool:
@@ -67,19 +71,18 @@ def prefers_one_dnn(setup: Setup) -> bool:
         and machine.endswith("AVX512")
         and torch.backends.mkldnn.is_available()
     )
-    return suits and (setup.task.has_many_tokens or _impurity(setup) is None)
+    return suits and (setup.task.has_many_tokens or _is_pure(setup))
 
 
-def _obstacle(setup: Setup) -> str | None:
-    config = setup.config
+def _obstacle(config: TrainingConfig) -> str | None:
     if config.callbacks or not all(tracker.is_built_in for tracker in config.trackers):
         return "a callback may change the model"
-    return "it runs in mixed precision" if config.precision != "fp32" else _impurity(setup)
+    return "it runs in mixed precision" if config.precision != "fp32" else None
 
 
-def _impurity(setup: Setup) -> str | None:
+def _is_pure(setup: Setup) -> bool:
     try:
         require_pure(setup.model, setup.task)
-    except Impure as impurity:
-        return str(impurity)
-    return None
+    except Impure:
+        return False
+    return True

@@ -24,7 +24,7 @@ from stoker.experiment.build import Setup
 from stoker.experiment.identity.fingerprint import fingerprint
 from stoker.experiment.session import Session
 from stoker.experiment.shelf import size_of
-from stoker.experiment.shortcuts import can_replay, has_regular_batches, irregularity
+from stoker.experiment.shortcuts import has_regular_batches, irregularity, replayable
 from stoker.state.randomness import seeder
 from stoker.state.tree import Stateful
 from stoker.tasks.supervised import Supervised
@@ -75,7 +75,7 @@ def build_stack(session: Session, seat: dict[str, Any]) -> Stack:
         Precision(config.precision, setup.device),
         seat["seed"],
         seeder(setup.device),
-        replay=can_replay(setup),
+        replay=replayable(setup) is not None,
     )
     for parameter, trains in zip(setup.model.parameters(), trained, strict=True):
         parameter.requires_grad_(trains)
