@@ -1,0 +1,231 @@
+"""The arrays in NPY, NPZ, MAT, HDF5 and text files, by name. Nothing is unpickled. No torch."""
+
+import gzip
+import math
+import struct
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from stoker.errors import DataError, StokerError, needs_extra
+
+Array = NDArray[Any]
+Opener = Callable[[], IO[bytes]]
+
+_BLOCK_BYTES = 8 << 20
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class LazyArray:
+    """An array that is read in blocks of rows, since it may be larger than memory."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    blocks: Callable[[], Iterator[Array]]
+    file: tuple[Path, str] | None = None
+    """With the array's name in it."""
+
+    @classmethod
+    def of(cls, array: Any, file: tuple[Path, str] | None = None) -> Self:
+        array = np.asarray(array)
+        return cls(array.shape, array.dtype, partial(_slices, array), file)
+
+    def whole(self) -> Array:
+        blocks = list(self.blocks())
+        return np.concatenate(blocks) if blocks else np.empty(self.shape, self.dtype)
+
+
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in _READERS
+
+
+def open_arrays(path: Path) -> dict[str, LazyArray]:
+    """The one array of an NPY or text file is called "". A single value has the shape (1,).
+
+    What lies in a group or a struct is `outer/inner`, and the cells of `outer` are `outer/0`….
+    """
+    if not is_array_file(path):
+        raise DataError(f"cannot read {path}: arrays are read from {', '.join(_READERS)} files")
+    with explained(path):
+        path.open("rb").close()  # so that a missing file is reported alike for every format
+        return dict(_READERS[path.suffix.lower()](path))
+
+
+def read_array(path: Path, name: str | None = None) -> Array:
+    """The array of that name, or the file's only one."""
+    return pick(open_arrays(path), name, str(path)).whole()
+
+
+def pick(arrays: Mapping[str, LazyArray], name: str | None, title: str) -> LazyArray:
+    if len(arrays) == 1 and (not name or "" in arrays):
+        return next(iter(arrays.values()))
+    if name and name in arrays:
+        return arrays[name]
+    problem = f"has no array {name!r}" if name else "needs the name of one array"
+    raise DataError(f"{title} {problem}. It has: {contents(arrays)}")
+
+
+def contents(arrays: Mapping[str, LazyArray]) -> str:
+    """Names and shapes, as a message shows them."""
+    shown = [f"{name} {array.shape}".strip() for name, array in arrays.items()]
+    more = f" and {len(shown) - _MOST_LISTED:,} more" if len(shown) > _MOST_LISTED else ""
+    return ", ".join(shown[:_MOST_LISTED]) + more or "nothing"
+
+
+def streamed(
+    opener: Opener,
+    file: tuple[Path, str],
+    offset: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+) -> LazyArray:
+    """The array whose rows lie one after another from `offset` on."""
+
+    def blocks() -> Iterator[Array]:
+        step, row_bytes = rows_per_block(shape, dtype), math.prod(shape[1:]) * dtype.itemsize
+        with explained(file[0]), opener() as stream:
+            stream.seek(offset)
+            for start in range(0, shape[0], step):
+                count = min(step, shape[0] - start)
+                if len(content := stream.read(count * row_bytes)) < count * row_bytes:
+                    raise ValueError("it is cut short")
+                yield np.frombuffer(content, dtype).reshape(count, *shape[1:])
+
+    return LazyArray(shape, dtype, blocks, file)
+
+
+def opener_of(path: Path) -> Opener:
+    unpacking: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return partial(unpacking, path, "rb")
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turns what a damaged or missing file raises into a clear error."""
+    try:
+        yield
+    except StokerError:
+        raise
+    except (OSError, ValueError, EOFError, struct.error, zlib.error, zipfile.BadZipFile) as error:
+        raise DataError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+
+
+def rows_per_block(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return max(_BLOCK_BYTES // max(math.prod(shape[1:]) * dtype.itemsize, 1), 1)
+
+
+def _slices(array: Any) -> Iterator[Array]:
+    if not array.shape:
+        array = np.reshape(array[()], 1)
+    step = rows_per_block(array.shape, array.dtype)
+    return (array[start : start + step] for start in range(0, len(array), step))
+
+
+def _npy(path: Path) -> Iterator[tuple[str, LazyArray]]:
+    yield "", _member(opener_of(path), (path, ""))
+
+
+def _npz(path: Path) -> Iterator[tuple[str, LazyArray]]:
+    archive = zipfile.ZipFile(path)  # open while its arrays live: its index is slow to read
+    for member in archive.namelist():
+        if member.endswith(".npy"):
+            name = member.removesuffix(".npy")
+            yield name, _member(partial(archive.open, member), (path, name))
+
+
+def _member(opener: Opener, file: tuple[Path, str]) -> LazyArray:
+    with opener() as stream:
+        is_first = npy.read_magic(stream)[0] == 1
+        read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read(stream)
+        offset = stream.tell()
+
+    def at_once() -> Iterator[Array]:
+        with explained(file[0]), opener() as stream:
+            if dtype.hasobject:
+                raise ValueError(
+                    f"{file[1] or 'it'} holds Python objects. Save numbers or strings, and "
+                    "sequences of different lengths each as an array of its own"
+                )
+            yield from _slices(npy.read_array(stream))
+
+    if is_fortran or dtype.hasobject:
+        return LazyArray(shape or (1,), dtype, at_once, file)
+    return streamed(opener, file, offset, shape or (1,), dtype)
+
+
+def _hdf5(path: Path) -> Iterator[tuple[str, LazyArray]]:
+    with needs_extra("arrays", "An HDF5 file"):
+        import h5py
+
+    store = h5py.File(path, "r", locking=False)  # open while its arrays live
+
+    def blocks(name: str) -> Iterator[Array]:
+        with explained(path):
+            data = store[name]
+            is_text = h5py.check_string_dtype(data.dtype)
+            for block in _slices(data):
+                yield np.char.decode(block.astype(bytes), "utf-8") if is_text else block
+
+    found: list[tuple[str, LazyArray]] = []
+
+    def visit(name: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset) and node.shape is not None:
+            dtype = np.dtype(str) if h5py.check_string_dtype(node.dtype) else node.dtype
+            array = LazyArray(node.shape or (1,), dtype, partial(blocks, name), (path, name))
+            found.append((name, array))
+
+    store.visititems(visit)
+    yield from found
+
+
+def _mat(path: Path) -> Iterator[tuple[str, LazyArray]]:
+    with needs_extra("arrays", "A MAT file"):
+        from stoker.data.matlab import variables
+
+        for name, array in variables(path):
+            yield name, LazyArray.of(array, (path, name))
+
+
+def _text(path: Path) -> Iterator[tuple[str, LazyArray]]:
+    """Rows of numbers, separated by commas or by white space."""
+    lines = path.read_text("utf-8-sig").splitlines()
+    rows = [line for line in lines if line.partition("#")[0].strip(", \t")]
+    if not rows:
+        raise ValueError("it is empty")
+    delimiter = "," if "," in rows[0].partition("#")[0] else None
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            array = np.loadtxt([row.rstrip(", \t") for row in rows], delimiter=delimiter, ndmin=2)
+        except ValueError as error:
+            raise ValueError(
+                f"{str(error).partition(';')[0].rstrip('.')}. It should hold numbers alone, with "
+                "a point for decimals, and commas or spaces between them"
+            ) from None
+    yield "", LazyArray.of(array, (path, ""))
+
+
+_READERS = {
+    ".npy": _npy,
+    ".npz": _npz,
+    ".mat": _mat,
+    ".h5": _hdf5,
+    ".hdf5": _hdf5,
+    ".txt": _text,
+    ".csv": _text,
+    ".tsv": _text,
+    ".dat": _text,
+}
