@@ -28,19 +28,25 @@ class NoOptions(Section):
     """The options of a built-in that has none."""
 
 
+class AnyOptions(Section):
+    """The options of a built-in that hands them on unchecked."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 class Component(Section):
     """Every key but `type` (and a subclass's own) is an argument."""
 
     model_config = ConfigDict(extra="allow")
+    bare_key = "type"
     noun: ClassVar[str] = "type"
     built_in: ClassVar[Mapping[str, "type[Section]"]] = NOTHING
     """The options of each built-in name."""
+    open_names: ClassVar[Mapping[str, "type[Section]"]] = NOTHING
+    """The same for names such as `timm/NAME`, whose capitals stand for any text."""
 
     type: Any
-
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"type": shorthand}
+    """A built-in name, `file.py:Name` or `package.module:Name`."""
 
     @classmethod
     def check_built_in(cls, name: str, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Lengths of training: `200 steps`, `2 epochs`, `10%` and, for checkpoints, `1 min`."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, PlainValidator
 
+from stoker.config.section import Wording, WrittenAs
 from stoker.errors import ConfigError
 
 Unit = Literal["steps", "epochs", "%", "s", "min", "h"]
@@ -90,8 +92,21 @@ def _positive(duration: Duration) -> Duration:
     return duration
 
 
-Span = Annotated[Duration, PlainValidator(lambda value: parse_duration(value))]
-Period = Annotated[Span, AfterValidator(_positive)]
+def _text(noun: str, units: Iterable[Unit]) -> Any:
+    spellings = "|".join(_SPELLINGS[unit] for unit in units)
+    return Annotated[str, Wording(noun, rf"^[0-9._]+(e[+-]?[0-9]+)? *({spellings})$")]
+
+
+_LENGTH = _text("duration", ("steps", "epochs", "%"))
+
+Span = Annotated[
+    Duration,
+    PlainValidator(lambda value: parse_duration(value)),
+    WrittenAs(_LENGTH | Literal[0]),
+]
+Period = Annotated[Span, AfterValidator(_positive), WrittenAs(_LENGTH)]
 PeriodOrTime = Annotated[
-    Duration, PlainValidator(lambda value: _positive(parse_duration(value, times=True)))
+    Duration,
+    PlainValidator(lambda value: _positive(parse_duration(value, times=True))),
+    WrittenAs(_text("duration or time", _SPELLINGS)),
 ]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from stoker.config.components import leaves
-from stoker.config.section import Problem, Section
+from stoker.config.section import Problem, Section, WrittenAs
 from stoker.config.values import Count, Name
 from stoker.config.writing import is_live
 
@@ -18,22 +18,20 @@ def _seeds(value: Any) -> Any:
     raise ValueError(f"expected a number of seeds, or a list of different seeds, not {value!r}")
 
 
-Seeds = Annotated[int | list[int], PlainValidator(_seeds)]
+Seeds = Annotated[int | list[int], PlainValidator(_seeds), WrittenAs(Count | list[int])]
 
 
 class Folds(Section):
+    bare_key = "count"
+
     count: Annotated[int, Field(ge=2)] | None = None
-    """By default 5."""
+    """How many folds; by default 5."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
-    """By default `data.split_seed`."""
+    """Decides the folds; by default `data.split_seed`."""
     by: Name | None = None
     """A column whose groups stay whole."""
     column: Name | None = None
     """A column that names each row's fold."""
-
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"count": shorthand}
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
@@ -46,8 +44,11 @@ class Range(Section):
     """Values to draw from at random. Two whole numbers give whole numbers."""
 
     min: int | float
+    """The lowest value."""
     max: int | float
+    """The highest value."""
     log: bool = False
+    """Draw evenly over the orders of magnitude."""
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
@@ -110,4 +111,4 @@ def _sweep(value: Any) -> Any:
     return {"draws": values.pop("draws", None), "values": values}
 
 
-SweepSection = Annotated[Sweep, BeforeValidator(_sweep)]
+SweepSection = Annotated[Sweep, BeforeValidator(_sweep), WrittenAs(dict[str, Any])]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Literal
 
+from stoker.config.components import NoOptions
 from stoker.config.section import Section
 
 MetricKind = Literal["regression", "classification"]
@@ -32,20 +33,12 @@ METRIC_KINDS: Mapping[str, MetricKind] = MappingProxyType(
 )
 
 
-class NoOptions(Section):
-    """For a metric that has nothing to set."""
-
-
 class PerClassOptions(Section):
-    """For a metric that scores each class by itself."""
-
     per_class: bool = False
     """Also report each class, as in `f1/cat`."""
 
 
 class AverageOptions(PerClassOptions):
-    """For precision, recall and F1."""
-
     average: Average | None = None
     """How the classes make one score. By default `binary` for two classes, else `macro`."""
 

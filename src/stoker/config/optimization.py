@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
-from stoker.config.components import Component
+from stoker.config.components import Component, NoOptions
 from stoker.config.durations import Period, Span, parse_duration
 from stoker.config.problems import unknown
 from stoker.config.section import Problem, Section, refusal, unknown_keys
@@ -23,11 +23,13 @@ class Group(Section):
 
     model_config = ConfigDict(extra="allow")
     params: Names
+    """Patterns over parameter names. Further keys are the optimiser's arguments for them."""
 
 
 class OptimizerSpec(Component):
     noun: ClassVar[str] = "optimizer"
     groups: Several[Group] = Field(default=[])
+    """Other arguments for some of the parameters. The first matching group wins."""
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
@@ -54,15 +56,15 @@ class PhaseSpec(OptimizerSpec):
     """Patterns for the parameters that it updates."""
 
 
-class ConstantSchedule(Section):
-    pass
-
-
 class StepSchedule(Section):
+    """As torch's `StepLR` or `MultiStepLR`."""
+
     every: Period | None = None
+    """How often the rate drops."""
     at: Several[Period] = Field(default=[])
     """The points at which the rate drops, in place of `every`."""
     factor: Positive = 0.1
+    """What each drop multiplies the rate by."""
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
@@ -71,28 +73,40 @@ class StepSchedule(Section):
 
 
 class CosineSchedule(Section):
+    """As torch's `CosineAnnealingLR`, over the steps after the warm-up."""
+
     floor: Floor = 0.0
     """The final rate, as a share of the optimiser's."""
 
 
 class OneCycleSchedule(Section):
+    """As torch's `OneCycleLR`, in the rise too. Momentum is not cycled."""
+
     start: Floor = 0.04
     """The first rate, as a share of the optimiser's, which is the peak."""
     floor: Floor = 4e-6
+    """The final rate, as a share of the peak."""
 
 
 class PlateauSchedule(Section):
+    """As torch's `ReduceLROnPlateau` on the monitored score, but one evaluation sooner."""
+
     patience: Period = parse_duration("3 epochs")
+    """How long the score may go without improving before the rate drops."""
     factor: Share = 0.1
+    """What each drop multiplies the rate by."""
     floor: Floor = 0.0
+    """The lowest rate, as a share of the optimiser's."""
     min_delta: Annotated[float, Field(ge=0)] = 0.0
+    """A smaller gain does not count as an improvement."""
     relative: bool = False
+    """Take `min_delta` as a share of the best score's magnitude."""
 
 
 class ScheduleSpec(Component):
     noun: ClassVar[str] = "schedule"
     built_in: ClassVar[Mapping[str, type[Section]]] = {
-        "constant": ConstantSchedule,
+        "constant": NoOptions,
         "step": StepSchedule,
         "cosine": CosineSchedule,
         "onecycle": OneCycleSchedule,

@@ -9,7 +9,7 @@ from stoker.config.components import Component, NoOptions
 from stoker.config.durations import Period
 from stoker.config.metric_names import METRIC_KINDS, metric_kind, metric_options
 from stoker.config.problems import unknown
-from stoker.config.section import Section, refusal
+from stoker.config.section import Section, WrittenAs, refusal
 from stoker.config.values import Positive, expecting, listed
 
 Mode = Literal["min", "max"]
@@ -18,21 +18,28 @@ Output = Literal["prediction", "probabilities", "raw"]
 
 class HuberOptions(Section):
     delta: Positive = 1.0
+    """The error at which the loss turns from squared to linear."""
 
 
 class CrossEntropyOptions(Section):
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of each target that is spread over all classes."""
     weight: Annotated[
         list[Annotated[float, Field(ge=0)]] | Literal["balanced"] | None,
         expecting("a weight for each class, or balanced"),
     ] = None
+    """A weight for each class. `balanced` makes the classes count alike."""
     ignore_index: int = -100
+    """A target that does not count, such as padding."""
 
 
 class BinaryOptions(Section):
+    """Binary cross-entropy, on logits."""
+
     pos_weight: Annotated[
         Positive | list[Positive] | None, expecting("a number above 0, or one for each label")
     ] = None
+    """The weight of a positive target, or one for each label."""
 
 
 class LossSpec(Component):
@@ -48,6 +55,11 @@ class LossSpec(Component):
 
 class MetricSpec(Component):
     noun: ClassVar[str] = "metric"
+    built_in: ClassVar[Mapping[str, type[Section]]] = {
+        name: metric_options(name) for name in METRIC_KINDS
+    }
+    open_names: ClassVar[Mapping[str, type[Section]]] = {"topK": NoOptions}
+
     name: str | None = None
     """Its name in logs and in `monitor`; by default that of its type."""
     output: Output | None = None
@@ -70,27 +82,28 @@ def _metric_list(value: Any) -> Any:
     ]
 
 
-Metrics = Annotated[list[MetricSpec], BeforeValidator(_metric_list)]
+Metrics = Annotated[
+    list[MetricSpec],
+    BeforeValidator(_metric_list),
+    WrittenAs(MetricSpec | list[MetricSpec] | dict[str, MetricSpec]),
+]
 
 
 class Monitor(Section):
-    metric: str
-    mode: Mode | None = None
-    """By default the metric's own direction."""
+    bare_key = "metric"
 
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"metric": shorthand}
+    metric: str
+    """`loss`, or one of the metrics."""
+    mode: Mode | None = None
+    """Which way is better; by default the metric's own direction."""
 
 
 class EarlyStopping(Section):
+    bare_key = "patience"
+
     patience: Period
     """How long the monitored metric may go without improving."""
     min_delta: Annotated[float, Field(ge=0)] = 0.0
     """A smaller gain does not count as an improvement."""
     relative: bool = False
     """Take `min_delta` as a share of the best score's magnitude."""
-
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"patience": shorthand}

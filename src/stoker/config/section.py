@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Final, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar, Final, Self
 
 from pydantic import (
     BaseModel,
@@ -23,6 +24,21 @@ INCIDENTAL: Final = "incidental"
 """Marks a field, through `Annotated`, as not deciding the result."""
 
 
+@dataclass(frozen=True)
+class WrittenAs:
+    """Tells editors and the reference, through `Annotated`, what a validator takes in YAML."""
+
+    annotation: Any
+
+
+@dataclass(frozen=True)
+class Wording:
+    """Marks text, through `Annotated`, as being of one kind, such as a path or a duration."""
+
+    noun: str
+    pattern: str | None = None
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         strict=True,
@@ -31,11 +47,15 @@ class Section(BaseModel):
         arbitrary_types_allowed=True,
         defer_build=True,  # `stoker check` builds only the sections that it meets
     )
+    bare_key: ClassVar[str | None] = None
+    """The key that a bare value, in place of the mapping, stands for."""
+    bare_type: ClassVar[Any] = None
+    """The bare values of a section that has an `expand` of its own."""
 
     @classmethod
     def expand(cls, shorthand: Any) -> Any:
         """The mapping that a bare value, such as `valid: 0.1`, stands for."""
-        return shorthand
+        return {cls.bare_key: shorthand} if cls.bare_key else shorthand
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:

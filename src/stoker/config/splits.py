@@ -11,6 +11,8 @@ from stoker.config.values import Name, Share, Source, listed
 
 
 class Split(Section):
+    bare_type = Source | Share
+
     path: Source | None = None
     """Data of its own, apart from `train`."""
     share: Share | None = None
@@ -22,8 +24,9 @@ class Split(Section):
     where: dict[str, Annotated[list[Any], BeforeValidator(listed)]] | None = None
     """The rows in which each of these columns has one of the given values."""
     fold: Annotated[int, Field(ge=0)] | None = None
-    """The one of the `folds` that a run of a cross-validation is tested on."""
+    """Filled in for each run of a cross-validation: the fold that it is tested on."""
     folds: Folds | None = None
+    """Filled in from the config's `folds`, in the saved config of each run."""
 
     @property
     def groups(self) -> str | None:
