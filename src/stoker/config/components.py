@@ -44,6 +44,8 @@ class Component(Section):
     """The options of each built-in name."""
     open_names: ClassVar[Mapping[str, "type[Section]"]] = NOTHING
     """The same for names such as `timm/NAME`, whose capitals stand for any text."""
+    takes_code: ClassVar[bool] = True
+    """Whether `type` may name the user's own code."""
 
     type: Any
     """A built-in name, `file.py:Name` or `package.module:Name`."""
@@ -59,6 +61,8 @@ class Component(Section):
     @field_validator("type")
     @classmethod
     def _read_type(cls, value: Any, info: ValidationInfo) -> Any:
+        if not (cls.takes_code or _is_name(value)):
+            raise ValueError(f"expected one of {', '.join(cls.built_in)}")
         if is_reference(value):
             return parse_reference(value, info)
         if value is None or isinstance(value, bool | int | float | list | dict):
