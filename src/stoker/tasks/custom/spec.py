@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, ValidationInfo
@@ -9,7 +10,7 @@ from pydantic import PlainValidator, ValidationInfo
 from stoker.config.components import Component
 from stoker.config.references import is_reference
 from stoker.config.schema import ExperimentConfig
-from stoker.config.section import Problem, Section
+from stoker.config.section import Problem, Section, WrittenAs
 from stoker.config.splits import Split
 from stoker.config.values import existing, is_placeholder
 
@@ -56,11 +57,18 @@ def _held_out(value: Any, info: ValidationInfo) -> Any:
     return None if value is None else _data(value, info)
 
 
+HeldOut = Annotated[Any, PlainValidator(_held_out), WrittenAs(Split | DataSpec | None)]
+
+
 class CustomData(Section):
-    train: Annotated[Any, PlainValidator(_data)]
-    valid: Annotated[Any, PlainValidator(_held_out)] = None
-    test: Annotated[Any, PlainValidator(_held_out)] = None
+    train: Annotated[Any, PlainValidator(_data), WrittenAs(Path | DataSpec)]
+    """A data set or a function as `file.py:Name`, with its arguments, or a file of arrays."""
+    valid: HeldOut = None
+    """Picks the weights: data as for `train`, or a part of it."""
+    test: HeldOut = None
+    """Scored once, with the chosen weights."""
     split_seed: int = 0
+    """Decides the splits, so that runs with different seeds can be paired."""
 
 
 class CustomConfig(ExperimentConfig):

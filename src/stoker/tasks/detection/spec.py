@@ -47,14 +47,21 @@ class Augment(Section):
     """The chance of each change, in the order in which they are made. Omitted ones are `light`."""
 
     colour: Chance = 0.5
+    """The chance of a change in brightness, contrast, saturation and hue."""
     zoom_out: Chance = 0.3
+    """The chance of a black canvas around the image."""
     max_zoom: Annotated[float, Field(ge=1)] = 1.5
     """How many times as wide and high as the image the canvas may be."""
     crop: Chance = 0.5
+    """The chance of SSD's IoU crop. A box stays if its centre does."""
     min_crop: Annotated[float, Field(gt=0, le=1)] = 0.6
     """The least share of each side that a crop keeps."""
     flip: Chance = 0.5
+    """The chance of swapping left and right."""
     vertical_flip: Chance = 0.0
+    """The chance of swapping top and bottom."""
+
+    bare_type = Literal["none", "light", "strong", False] | None
 
     @classmethod
     def expand(cls, shorthand: Any) -> Any:
@@ -68,11 +75,13 @@ class DetectionData(Section):
     train: Source
     """A COCO file, a folder of VOC or YOLO data, or a text file that lists its images."""
     valid: Split | None = Field(default_factory=lambda: Split(share=0.1))
+    """Picks the weights. With null, the last are kept."""
     test: Split | None = None
     """Scored once, with the chosen weights."""
     split_seed: int = 0
     """Decides the splits, so that runs with different seeds can be paired."""
     format: Annotated[Format | Literal["auto"], expecting("coco, voc, yolo or auto")] = "auto"
+    """By default told from the path."""
     root: Annotated[Source | None, INCIDENTAL] = None
     """Where the images are, if not in the format's usual place."""
     labels: Renaming = Field({})
@@ -85,6 +94,7 @@ class DetectionData(Section):
     scales: Annotated[list[Side], BeforeValidator(listed)] = Field([])
     """Lengths of the longer side, of which each training batch gets one."""
     augment: Augment = Field(default_factory=Augment)
+    """A preset, or a mapping of changes to `light`."""
 
     def sources(self) -> dict[str, Path]:
         """Each split that has data of its own."""
@@ -94,7 +104,10 @@ class DetectionData(Section):
 
 
 class RTDetrOptions(Section):
+    """RT-DETR, as published."""
+
     backbone: Literal["resnet18", "resnet34", "resnet50"] = "resnet18"
+    """The ResNet that reads the image."""
     pretrained: bool = True
     """Start the backbone from ImageNet weights."""
     queries: Count = 300
@@ -113,11 +126,18 @@ def _name_or_folder(value: Any) -> Path | str:
     return str(text) if is_name else locate(text)
 
 
-class TransformersOptions(Section):
-    name: Annotated[Path | str, PlainValidator(_name_or_folder)]
-    """On the Hugging Face hub, or a folder that `save_pretrained` wrote."""
+class CheckpointOptions(Section):
+    """A name on the hub or a folder: short for `transformers` with that `name`."""
+
     settings: dict[str, Any] = Field({})
     """Changes to the model's own config, such as `num_queries`."""
+
+
+class TransformersOptions(CheckpointOptions):
+    """A detector of transformers, whose class layers start afresh where their number differs."""
+
+    name: Annotated[Path | str, PlainValidator(_name_or_folder)]
+    """On the Hugging Face hub, or a folder that `save_pretrained` wrote."""
 
 
 class DetectionModel(ModelSpec):
@@ -125,6 +145,7 @@ class DetectionModel(ModelSpec):
         "rtdetr": RTDetrOptions,
         "transformers": TransformersOptions,
     }
+    open_names: ClassVar[Mapping[str, type[Section]]] = {"OWNER/NAME": CheckpointOptions}
 
     @model_validator(mode="wrap")
     @classmethod
