@@ -20,7 +20,7 @@ from stoker.config.experiments import Folds, Seeds, SweepSection
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
 from stoker.config.problems import unknown
 from stoker.config.scoring import EarlyStopping, LossSpec, Metrics, Monitor
-from stoker.config.section import INCIDENTAL, Problem, Section, problems_of
+from stoker.config.section import INCIDENTAL, Problem, Section, Wording, WrittenAs, problems_of
 from stoker.config.values import (
     Auto,
     Count,
@@ -78,7 +78,11 @@ def _folder_name(name: str) -> str:
     return name
 
 
-Dtypes = Annotated[Any, PlainValidator(_dtypes)]
+_Dtype = Annotated[str, Wording("dtype")] | None
+_Device = (
+    Literal["auto", "cpu", "cuda", "mps"] | Annotated[str, Wording("`cuda:N`", "^cuda:[0-9]+$")]
+)
+Dtypes = Annotated[Any, PlainValidator(_dtypes), WrittenAs(_Dtype | list[Any] | dict[str, Any])]
 FolderName = Annotated[Name, AfterValidator(_folder_name)]
 
 
@@ -86,21 +90,20 @@ class Freeze(Section):
     params: Names
     """Patterns over parameter names. A later one wins, and `!` takes matches back."""
     until: Period | None = None
+    """When they start to train; by default never."""
 
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"params": shorthand}
+    bare_key = "params"
 
 
 class Evaluations(Section):
     every: Period
+    """The interval between evaluations."""
     after: Span | None = None
     """From this point on, evaluate at the interval `then`."""
     then: Period | None = None
+    """The interval from `after` on."""
 
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        return {"every": shorthand}
+    bare_key = "every"
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
@@ -115,12 +118,16 @@ class Checkpoints(Section):
     every: PeriodOrTime | None = None
     """By default a minute, or longer where saving would take over 1% of the time."""
     keep: Annotated[Count | Literal["all"], expecting("a whole number above 0, or all")] = 2
+    """How many of the newest to keep, besides that of the best step."""
 
 
 class ProfilerOptions(Section):
+    """Writes `trace.json`, for Perfetto."""
+
     skip: Annotated[int, Field(ge=0)] = 3
     """Steps that pass before the trace begins."""
     steps: Count = 5
+    """Steps that are traced."""
 
 
 class CallbackSpec(Component):
@@ -141,48 +148,64 @@ class TrainingConfig(Section):
     """Fields decide the result, and so a run's identity, unless marked INCIDENTAL."""
 
     loss: LossSpec | None = None
-    """By default mse for numbers and cross_entropy for classes."""
+    """What is minimised; by default `mse` for numbers and `cross_entropy` for classes."""
     metrics: Metrics | None = None
-    """Scores besides the loss; by default the task's."""
+    """Scores besides the loss, as a list or by name; by default the task's."""
     optimizer: OptimizerSpec | None = None
+    """Any class of `torch.optim` by name, with its own arguments; by default the task's."""
     optimizers: Annotated[dict[str, PhaseSpec], Field(min_length=1)] | None = None
     """Several by name. A step calls `Task.loss(model, batch, phase)` for each, in order."""
     schedule: ScheduleSpec | None = None
+    """How the learning rate changes over the updates; by default as the task has it."""
     epochs: CountOrAuto | None = None
+    """The length of the run; by default the task's, or 10."""
     steps: Count | None = None
+    """The length of the run in updates, in place of `epochs`. A stream needs it."""
     batch_size: CountOrAuto = "auto"
-    """Samples per update, over all devices."""
+    """Samples per update, over all devices; by default the task's, or 32."""
     micro_batch: Count | None = None
     """The most samples in one forward pass on one device."""
     eval_batch_size: CountOrAuto = "auto"
+    """Samples per pass in evaluation and prediction."""
     shuffle: Switch = "auto"
+    """A new order each epoch. `auto` is true, unless a `DataLoader` says otherwise."""
     drop_last: Switch = "auto"
+    """Skip an epoch's short last batch in training. `auto` is false, or a `DataLoader`'s."""
     collate: CollateSpec | None = None
     """Turns a list of samples into a batch."""
     input_dtype: Dtypes = None
-    """One for all inputs, a list by position, or a mapping by name."""
+    """One for all inputs, a list by position or a mapping by name. Floats take the model's."""
     target_dtype: Dtypes = None
+    """The same for the targets."""
     clip_norm: Positive | None = None
+    """The most that the whole gradient's norm may be."""
     clip_value: Positive | None = None
+    """The most that each value of the gradient may be. It applies before `clip_norm`."""
     ema: Share | None = None
     """The decay of a moving average of the weights, which is what gets evaluated and kept."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type in which the forward pass is computed."""
     weights: Annotated[Path | str, PlainValidator(_weights)] | None = None
     """Where to start from: a run folder, a safetensors or .pt file, or a model on the hub."""
     freeze: Freeze | None = None
+    """Parameters that are not trained, for a while or at all."""
     monitor: Monitor | None = None
     """The validation metric that picks the weights; by default the task's."""
     early_stopping: EarlyStopping | None = None
+    """Ends the run once the monitored metric has stopped improving."""
     eval_every: Evaluations | None = None
-    """By default each epoch, or a tenth of the run for a stream."""
+    """By default each epoch, or a tenth of a stream's run. The last step is always evaluated."""
     seed: int = 0
+    """Decides the initial weights, order, augmentation and dropout, but never the splits."""
     sync_bn: bool = False
     """BatchNorm takes its statistics over all devices."""
 
     log_every: Annotated[Period | None, INCIDENTAL] = None
     """By default each epoch, or 100 steps where an epoch has over 500."""
     checkpoint: Annotated[Checkpoints, INCIDENTAL] = Field(default_factory=Checkpoints)
-    device: Annotated[str, PlainValidator(_device), INCIDENTAL] = "auto"
+    """How often the run is saved, and how many checkpoints stay."""
+    device: Annotated[str, PlainValidator(_device), WrittenAs(_Device), INCIDENTAL] = "auto"
+    """Where to train. `auto` takes a GPU if there is one."""
     devices: Annotated[CountOrAuto, INCIDENTAL] = "auto"
     """The number of processes; by default one, or what torchrun started."""
     find_unused_parameters: Annotated[bool, INCIDENTAL] = False
@@ -190,12 +213,17 @@ class TrainingConfig(Section):
     workers: Annotated[
         Annotated[int, Field(ge=0)] | Auto, expecting("a whole number, or auto"), INCIDENTAL
     ] = "auto"
+    """Processes that load data."""
     threads: Annotated[CountOrAuto, INCIDENTAL] = "auto"
+    """The threads that torch computes with."""
     compile: Annotated[Switch, INCIDENTAL] = "auto"
+    """true uses `torch.compile`, and false runs the model's Python on every step."""
     deterministic: Annotated[Switch, INCIDENTAL] = "auto"
     """true makes it an error when a run cannot be exact; false allows any kernel."""
     callbacks: Annotated[Several[CallbackSpec], INCIDENTAL] = Field([])
+    """Observers of the run: your own, or `profiler`."""
     trackers: Annotated[Several[TrackerSpec], INCIDENTAL] = Field([])
+    """Where the metrics go besides `metrics.jsonl`."""
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
@@ -228,19 +256,23 @@ class ExperimentConfig(TrainingConfig):
     """Whether the data comes from code, so that it must be built before it can be identified."""
 
     task: TaskSpec
+    """A task family, or your own `stoker.Task` as `file.py:Name`."""
     data: Any
+    """What to train on and what to hold out. Its keys depend on the task."""
     model: ModelSpec
+    """One of the task's models, or your own as `file.py:Name`."""
     seeds: Annotated[Seeds | None, INCIDENTAL] = None
     """How many seeds to run, counting up from `seed`, or a list of them."""
     folds: Annotated[Folds | None, INCIDENTAL] = None
     """Cross-validation. Each run gets its fold as `data.test`, which does decide the result."""
     sweep: Annotated[SweepSection | None, INCIDENTAL] = None
+    """Dotted keys, each with a list of values or, with `draws`, a range to draw from."""
     stack: Annotated[Switch, INCIDENTAL] = "auto"
     """Train seeds and folds together, as one vectorised model."""
     group: Annotated[FolderName | None, INCIDENTAL] = None
-    """By default the config's file name."""
+    """The folder under the root of the runs; by default the config's file name."""
     name: Annotated[FolderName | None, INCIDENTAL] = None
-    """By default `base`, or the overrides that decide the result."""
+    """The folder under the group; by default `base`, or the overrides that decide the result."""
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
