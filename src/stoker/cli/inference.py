@@ -1,4 +1,4 @@
-"""`stoker evaluate`, `predict` and `extract`."""
+"""`stoker evaluate`, `predict`, `extract` and `export`."""
 
 import logging
 import sys
@@ -22,12 +22,15 @@ _SPLIT = click.option("--split", metavar="train|valid|test", help="[default: tes
 log = logging.getLogger(__name__)
 
 
-def _run_options(function: Callable[..., None]) -> Callable[..., None]:
-    function = trust_option(function)
-    function = click.option("--device", default="auto", help="auto, cpu, cuda or mps.")(function)
+def _weights_options(function: Callable[..., None]) -> Callable[..., None]:
     return click.option(
         "--checkpoint", default="best", metavar="best|last|STEP", help="Which weights."
-    )(function)
+    )(trust_option(function))
+
+
+def _run_options(function: Callable[..., None]) -> Callable[..., None]:
+    device = click.option("--device", default="auto", help="auto, cpu, cuda or mps.")
+    return _weights_options(device(function))
 
 
 def _using(
@@ -143,3 +146,29 @@ def extract(
     outputs.save(values, "embeddings", output, keys)
     log.info("Wrote %s", output)
     shared.emit({"output": str(output)})
+
+
+@command
+@click.argument("run")
+@click.option(
+    "-o", "--output", type=Path, required=True, metavar="FILE", help="Such as model.onnx."
+)
+@click.option(
+    "--example",
+    type=_INPUT,
+    metavar="INPUT",
+    help="A few real inputs to check with. [default: made-up ones]",
+)
+@click.option("--raw", is_flag=True, help="Your own task: export the model without its predict.")
+@_weights_options
+def export(
+    shared: Shared, run: str, output: Path, example: Path | None, raw: bool, **options: Any
+) -> None:
+    """Write an ONNX model, checked against predict.
+
+    FILE.json, beside it, says how raw data becomes its inputs. RUN may be an experiment's folder,
+    whose finished seeds and folds are then averaged inside the one model.
+    """
+    options["device"] = "cpu"
+    contract = _using(shared, run, options, lambda model: model.export(output, example, raw=raw))
+    shared.emit({"output": str(output), "contract": contract})

@@ -127,6 +127,10 @@ class Trainer:
         """The output of a named layer, or else the embeddings: what the last layer is given."""
         return self._trained(self._pipeline or CustomPipeline()).extract(data, layer)
 
+    def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
+        """Writes an ONNX model that is checked against `predict`, as `TrainedModel.export` does."""
+        return self._trained(self._pipeline or CustomPipeline()).export(path, example, raw=raw)
+
     def _give(self, train: Any, valid: Any, test: Any) -> None:
         held_out = {name: _as_split(data) for name, data in (("valid", valid), ("test", test))}
         self._data = {"train": Given(train), **held_out}

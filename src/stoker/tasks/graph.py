@@ -27,18 +27,29 @@ Pairs = dict[str, tuple[Any, Any]]
 class Graph(ABC):
     """The first axis of every input and output counts the samples, and may have any length."""
 
+    output: Output = "prediction"
+    """Which of `predict`'s outputs the graph stands for."""
+
     @classmethod
     def aligned(cls, graphs: Sequence[Self]) -> Sequence[Self]:
         """The graphs of an experiment's seeds and folds, changed to take the same inputs."""
         return graphs
 
+    def raw(self) -> Self:
+        """The graph of the model alone, without what its task makes of the output."""
+        raise ConfigError("--raw is for your own model and task. Leave it out.")
+
     @abstractmethod
     def examples(self, count: int, random: np.random.Generator) -> Any:
         """Made-up raw data, as `predict` takes it, since a run's folder holds no real data."""
 
+    def trials(self, example: Any, counts: Sequence[int], random: np.random.Generator) -> list[Any]:
+        """The raw data to check with: the user's `example`, or else some of each of these sizes."""
+        return [self.examples(count, random) for count in counts] if example is None else [example]
+
     @abstractmethod
-    def inputs(self, samples: "Samples") -> Arrays:
-        """What the exported model is fed for all of these, before any normalisation."""
+    def inputs(self, data: Any, samples: "Samples") -> Arrays:
+        """What is fed for all of this raw data, before any normalisation. `samples` is as read."""
 
     def axes(self) -> Mapping[str, Mapping[int, str]]:
         """By input, the names of the axes of any length. The first is `batch` unless named."""
@@ -57,7 +68,10 @@ class Graph(ABC):
 
     @abstractmethod
     def contract(self) -> dict[str, Any]:
-        """As JSON, all else that it takes to get from raw files to inputs, and to read outputs."""
+        """As JSON, all else that it takes to get from raw files to inputs, and to read outputs.
+
+        Its `inputs` and `outputs`, by name, are added to each one's dtype and shape.
+        """
 
 
 class ClassGraph(Graph):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import tee
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,6 +36,12 @@ class Ensemble:
             return self._classify(copies, output, task)
         mean = _combined([member.predict(next(copies), output) for member in self.members])
         return margins.around(mean) if margins else mean
+
+    def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
+        """As `TrainedModel.export`. One file holds all the members, and gives their average."""
+        from stoker.experiment.export.exporting import export
+
+        return export(self.members, Ensemble, path, example, raw=raw)
 
     def evaluate(self, *_: Any, **__: Any) -> NoReturn:
         self._needs_one("`stoker compare` gives their mean score, and evaluate scores one")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from torch import nn
@@ -74,6 +75,16 @@ class TrainedModel:
             return setup.collect(samples, function, labelled=data is None), self.pipeline.keys(
                 samples
             )
+
+    def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
+        """Writes an ONNX model, checked against `predict`, and its contract, which it returns.
+
+        The check runs on made-up data, or on an `example` in any form that `predict` takes. `raw`
+        exports your own model without its task's `predict`.
+        """
+        from stoker.experiment.export.exporting import export
+
+        return export([self], lambda members: members[0], path, example, raw=raw)
 
     @contextmanager
     def ready(

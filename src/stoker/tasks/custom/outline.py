@@ -12,7 +12,9 @@ from torch.utils.data import Subset
 from stoker.data.batches import has_target, inputs_and_target
 from stoker.data.loaders import as_tensors, dataset_of, has_own_sampler, is_stream
 from stoker.tasks.custom.conversion import Zipped
+from stoker.tasks.custom.specimen import specimen_of
 
+_LOOKED_AT = 4  # samples
 _MOST_CLASSES = 1_000_000  # beyond this, integer targets are amounts
 
 
@@ -22,6 +24,8 @@ class Outline:
     target_shape: list[int] | None = None
     """Of one sample's target."""
     whole_numbers: bool = False
+    specimen: Any = None
+    """The form of the inputs."""
 
     @classmethod
     def of(cls, train: Any, whole: Any) -> Self:
@@ -29,18 +33,22 @@ class Outline:
         if is_stream(train):
             return cls()
         dataset = dataset_of(train)
-        sample = dataset[next(iter(train.batch_sampler))[0] if has_own_sampler(train) else 0]
-        inputs, target = inputs_and_target(sample) if has_target(sample) else (sample, None)
-        facts = {"num_samples": len(dataset)} | _input_facts(inputs)
+        if has_own_sampler(train):
+            places = next(iter(train.batch_sampler))[:_LOOKED_AT]
+        else:  # spread out, as samples may be sorted by their length
+            places = sorted({n * len(dataset) // _LOOKED_AT for n in range(_LOOKED_AT)})
+        inputs, targets = zip(*(_parts(dataset[place]) for place in places), strict=True)
+        target, specimen = targets[0], specimen_of(inputs)
+        facts = {"num_samples": len(dataset)} | _input_facts(inputs[0])
         if not isinstance(target, Tensor | np.ndarray | np.number | np.bool_ | int | float):
-            return cls(facts)
+            return cls(facts, specimen=specimen)
         if not isinstance(target, Tensor) and np.asarray(target).dtype.kind not in "biuf":
-            return cls(facts)
+            return cls(facts, specimen=specimen)
         target = target if isinstance(target, Tensor) else torch.tensor(np.asarray(target))
         facts["out_features"] = target.shape[-1] if target.ndim else 1
         if _is_whole(target) and target.numel() == 1:
             facts |= _class_facts(train, whole)
-        return cls(facts, list(target.shape), _is_whole(target))
+        return cls(facts, list(target.shape), _is_whole(target), specimen)
 
     @property
     def has_one_target(self) -> bool:
@@ -66,6 +74,16 @@ def label_range(splits: list[Any]) -> tuple[int, int] | None:
             return None
         ends += [int(labels.min()), int(labels.max())]
     return min(ends), max(ends)
+
+
+def _parts(sample: Any) -> tuple[Any, Any]:
+    """The inputs, as they would be given to `predict`, and the target."""
+    if not has_target(sample):
+        return sample, None
+    inputs, target = inputs_and_target(sample)
+    if isinstance(inputs, Mapping):
+        return inputs, target
+    return (inputs[0] if len(inputs) == 1 else tuple(inputs)), target
 
 
 def _is_whole(tensor: Tensor) -> bool:

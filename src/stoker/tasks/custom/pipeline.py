@@ -14,6 +14,7 @@ from stoker.data.loaders import count_samples, is_stream
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
 from stoker.tasks.custom.conversion import TARGET, Vocabulary, convert
+from stoker.tasks.custom.graph import CustomGraph
 from stoker.tasks.custom.outline import Outline, label_range
 from stoker.tasks.custom.records import prediction_table
 from stoker.tasks.custom.spec import CustomConfig, CustomData, DataSpec, Given
@@ -100,6 +101,9 @@ class CustomPipeline(Pipeline):
 
     def keys(self, samples: Samples) -> Any:
         return samples.origin
+
+    def graph(self, config: CustomConfig) -> CustomGraph:
+        return CustomGraph(config, self.vocabulary, self.outline.specimen)
 
     def _supervised(self, config: CustomConfig) -> Supervised:
         shape, classes = self.outline.target_shape, self.vocabulary.classes

@@ -14,12 +14,13 @@ from stoker.errors import ConfigError
 from stoker.tasks.detection.annotations import Annotations
 from stoker.tasks.detection.dataset import Scenes
 from stoker.tasks.detection.detector import Detector
+from stoker.tasks.detection.graph import DetectionGraph
 from stoker.tasks.detection.prepare import prepare
 from stoker.tasks.detection.pretrained import pretrained_detector
 from stoker.tasks.detection.recipe import scaled, sized_defaults, usual_size
 from stoker.tasks.detection.results import Detections
 from stoker.tasks.detection.rtdetr import STRIDES, rtdetr
-from stoker.tasks.detection.scenes import Classes, scenes_of
+from stoker.tasks.detection.scenes import Classes, scenes_in_memory, scenes_of
 from stoker.tasks.detection.sources import MissingImages, read_annotations, read_images
 from stoker.tasks.detection.spec import DetectionConfig, DetectionData
 from stoker.tasks.detection.task import Detection
@@ -116,6 +117,8 @@ class DetectionPipeline(Pipeline):
         def opened(root: Path | None) -> Annotations:
             return read_annotations(source, "auto", root) if labelled else read_images(source, root)
 
+        if not labelled and (held := scenes_in_memory(source)):
+            return Samples(Scenes(held, self.size, labelled=False))
         try:
             annotations = opened(None)
         except MissingImages:
@@ -139,6 +142,9 @@ class DetectionPipeline(Pipeline):
 
     def keys(self, samples: Samples) -> Any:
         return [scene.name for scene in samples.data.scenes]
+
+    def graph(self, config: DetectionConfig) -> DetectionGraph:
+        return DetectionGraph(self.classes, self.size)
 
     def _check_queries(self, queries: int, scales: list[int]) -> None:
         """RT-DETR picks its queries from the cells of its feature maps."""

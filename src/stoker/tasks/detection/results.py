@@ -66,7 +66,8 @@ class Detections(Records):
     def draw(self, folder: str | Path, min_score: float = _SURE) -> list[Path]:
         """Writes each image with its boxes, as `<its name>.boxes.jpg`, and returns the paths."""
         paths = [Path(folder, f"{_inside(scene.name)}.boxes.jpg") for scene in self._scenes]
-        if len({*zip(paths, (scene.path for scene in self._scenes), strict=True)}) > len({*paths}):
+        sources = (str(scene.path) for scene in self._scenes)
+        if len({*zip(paths, sources, strict=True)}) > len({*paths}):
             raise ConfigError("cannot draw two images of the same name. Predict from their folder.")
         for path, scene, boxes in zip(
             paths, self._scenes, self.above(min_score)._boxes, strict=True

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from stoker.data.pictures import Unreadable, glance, orientation, upright
+from stoker.data.pictures import Picture, Unreadable, glance, orientation, upright
 from stoker.errors import DataError
 from stoker.tasks.detection.annotations import Annotations, Boxes, Entry, some
 
@@ -57,7 +59,7 @@ class Classes:
 class Scene:
     """An image, and its boxes in the pixels of the upright image."""
 
-    path: str
+    path: Picture
     name: str
     id: int | str
     size: tuple[int, int]
@@ -87,6 +89,31 @@ def scenes_of(annotations: Annotations, classes: Classes | None) -> tuple[list[S
     lost = {e.name: n for e, scene in pairs if (n := len(e.marks) - len(scene.boxes))}
     note = f"Dropped {sum(lost.values()):,} box(es) with no area, in {some(list(lost))}."
     return scenes, annotations.notes + ([note] if lost else [])
+
+
+def scenes_in_memory(source: Any) -> list[Scene]:
+    """Of one or more Pillow images or arrays, which are named by their places. Else empty."""
+    is_one = isinstance(source, Image.Image) or getattr(source, "ndim", 4) < 4
+    pictures = [source] if is_one else source
+    if not isinstance(pictures, list | tuple) and not hasattr(pictures, "ndim"):
+        return []
+    if all(isinstance(each, str | Path) for each in pictures):
+        return []
+    none = np.empty((0, 4)), np.empty(0, np.int64), *np.empty((2, 0), bool), np.empty(0)
+    images = [upright(_as_image(each), 0) for each in pictures]
+    return [Scene(image, str(n), n, image.size[::-1], *none) for n, image in enumerate(images)]
+
+
+def _as_image(picture: Any) -> Image.Image:
+    if isinstance(picture, Image.Image):
+        return picture
+    pixels = np.asarray(picture)
+    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
+        raise DataError(
+            "expected paths, Pillow images or uint8 arrays of (height, width, 3), not "
+            f"{pixels.dtype} of shape {pixels.shape}"
+        )
+    return Image.fromarray(pixels)
 
 
 def _scene(entry: Entry, numbers: dict[str, int] | None, are_shares: bool) -> Scene:

@@ -87,6 +87,11 @@ class Encoder:
         encoded = self.encode_rows(table, {"all": rows}, truth)["all"]
         return replace(encoded, unlabelled=len(truth) - len(rows))
 
+    def cells(self, source: Any, names: Sequence[str]) -> dict[str, Cells]:
+        """Whole columns of a file or frame of inputs, as they are written."""
+        table = self._open(source, labelled=False)
+        return dict(zip(names, read_cells(table, names, self.missing), strict=True))
+
     def encode_rows(
         self, table: Table, selections: Mapping[str, Rows], truth: NDArray[Any] | None
     ) -> dict[str, Encoded]:

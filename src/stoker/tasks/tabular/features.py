@@ -86,8 +86,12 @@ class Category:
 
     def encode(self, cells: Cells) -> NDArray[np.int16]:
         levels = cells.levels()
-        codes = [self._codes.get(key) or self._loose.get(key.casefold(), 0) for key in levels.keys]
-        return np.array([*codes, self._gap_code], dtype=np.int16)[levels.codes]
+        return np.array([*map(self.code, levels.keys), self._gap_code], np.int16)[levels.codes]
+
+    def code(self, key: str | None) -> int:
+        if key is None:
+            return self._gap_code
+        return self._codes.get(key) or self._loose.get(key.casefold(), 0)
 
     @cached_property
     def _codes(self) -> dict[str, int]:

@@ -17,6 +17,7 @@ from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Supervised
 from stoker.tasks.tabular.encoder import Encoded, Encoder, read_cells
+from stoker.tasks.tabular.graph import TableGraph
 from stoker.tasks.tabular.models import MLP, PeriodicEnsemble
 from stoker.tasks.tabular.prepare import prepare
 from stoker.tasks.tabular.recipe import label_smoothing, sized_defaults
@@ -124,6 +125,9 @@ class TabularPipeline(Pipeline):
     def keys(self, samples: Samples) -> Any:
         ids = samples.origin.ids
         return samples.origin.rows if ids is None else ids.to_numpy()
+
+    def graph(self, config: TabularConfig) -> TableGraph:
+        return TableGraph(self.encoder)
 
     @property
     def _width(self) -> int:

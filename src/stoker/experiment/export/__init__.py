@@ -1,0 +1,1 @@
+"""`stoker export`: an ONNX model and its contract, checked against `predict`."""

@@ -1,0 +1,186 @@
+"""The user's own model and task as they are exported: a batch in, and `predict` out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from stoker.config.scoring import Output
+from stoker.data.batches import Batch, map_leaves
+from stoker.data.loaders import dataset_of, is_stream
+from stoker.data.order import Share
+from stoker.data.placement import Placement
+from stoker.data.sources import Feed
+from stoker.engine.task import Task
+from stoker.errors import ConfigError, DataError
+from stoker.tasks.custom.conversion import TARGET, Vocabulary, convert
+from stoker.tasks.custom.spec import CustomConfig
+from stoker.tasks.custom.specimen import made_up
+from stoker.tasks.family import Samples
+from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors, class_pairs, mean_of
+from stoker.tasks.supervised import Supervised
+
+
+@dataclass
+class _Seen:
+    """What the trials have shown of a batch, which nothing else says."""
+
+    batch: Batch = None
+    shapes: dict[str, list[tuple[int, ...]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CustomGraph(Graph):
+    config: CustomConfig
+    vocabulary: Vocabulary
+    specimen: Any
+    output: Output = "prediction"
+    seen: _Seen = field(default_factory=_Seen)
+
+    @classmethod
+    def aligned(cls, graphs: Sequence[Self]) -> Sequence[Self]:
+        return [replace(graph, seen=graphs[0].seen) for graph in graphs]
+
+    def raw(self) -> Self:
+        return replace(self, output="raw")
+
+    def examples(self, count: int, random: np.random.Generator) -> Any:
+        if self.specimen is None:
+            raise ConfigError(
+                "this run does not show what its model takes, as its data was a stream, or not "
+                "all numbers. Give a few inputs as the example: --example FILE, or example=…"
+            )
+        return [made_up(self.specimen, turn, random) for turn in range(count)]
+
+    def trials(self, example: Any, counts: Sequence[int], random: np.random.Generator) -> list[Any]:
+        """Each is one batch. They differ, so that padding to the longest sample differs too."""
+        if example is None:
+            return super().trials(example, counts, random)
+        data = convert(example, self.vocabulary, labelled=False)
+        if is_stream(data):
+            raise DataError("the example is a stream. Give arrays, a list of samples or a Dataset.")
+        pool = dataset_of(data)
+        picks = [[pool[int(n)] for n in random.permutation(len(pool))[:count]] for count in counts]
+        if not isinstance(data, DataLoader):
+            return picks
+        samples: Any
+        return [DataLoader(samples, len(samples), collate_fn=data.collate_fn) for samples in picks]
+
+    def inputs(self, data: Any, samples: Samples) -> Arrays:
+        pool = dataset_of(samples.data)
+        for place in range(len(pool)):  # alone, a sample shows which of its sides are its own
+            self._fed(samples.data, [pool[place]])
+        return self._fed(samples.data, [pool[place] for place in range(len(pool))])
+
+    def axes(self) -> Mapping[str, Mapping[int, str]]:
+        return {
+            name: {
+                axis: f"{name}_axis{axis}"
+                for axis, sides in enumerate(zip(*shapes, strict=False))
+                if axis and len(set(sides)) > 1
+            }
+            for name, shapes in self.seen.shapes.items()
+        }
+
+    def forward(self, model: nn.Module, task: Task, inputs: Tensors) -> Tensors:
+        floats = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+        fed = iter(inputs.values())
+        batch = map_leaves(lambda x: next(fed) if isinstance(x, Tensor) else x, self.seen.batch)
+        batch = self._placement(floats)(batch)
+        if self.output == "raw":
+            return _named(task.raw(model, batch), "raw")
+        if not isinstance(task, Supervised) or not self.config.task.is_built_in:
+            return _named(task.predict(model, batch), "prediction")
+        logits = task.criterion.logits(task.raw(model, batch))
+        outputs = _named(task.interpret(logits, "prediction"), "prediction")
+        if task.kind == "multilabel" or task.gives_classes(logits):
+            outputs["probabilities"] = task.interpret(logits, "probabilities")
+        return outputs
+
+    def average(self, members: Sequence[Tensors]) -> Tensors:
+        mean = mean_of(members)
+        if self._has_chances(members[0]):
+            chances = mean["probabilities"]
+            is_multilabel = chances.ndim == members[0]["prediction"].ndim
+            chosen = (chances > 0.5).long() if is_multilabel else chances.argmax(1)
+            return {"prediction": chosen} | mean
+        if self.output == "raw" or mean.keys() != members[0].keys():
+            return super().average(members)
+        return mean
+
+    def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
+        if not self._has_chances(outputs):
+            expected = dict(_leaves(predict(self.output), self.output))
+            return {name: (found, expected.get(name)) for name, found in outputs.items()}
+        chances = predict("probabilities")
+        if chances.ndim > outputs["prediction"].ndim:
+            return class_pairs(outputs, chances)
+        chosen = np.where(outputs["prediction"], chances, 1 - chances)
+        return {
+            "prediction": (chosen, np.maximum(chances, 1 - chances)),
+            "probabilities": (outputs["probabilities"], chances),
+        }
+
+    def contract(self) -> dict[str, Any]:
+        names, columns = list(self.seen.shapes), self.vocabulary.columns
+        inputs = {
+            name: {"columns": columns[key]}
+            for place, name in enumerate(names)
+            if (key := name if name in columns else str(place)) in columns
+        }
+        facts = {"classes": self.vocabulary.classes, "targets": columns.get(TARGET)}
+        return {"inputs": inputs} | {key: value for key, value in facts.items() if value}
+
+    def _has_chances(self, outputs: Mapping[str, Any]) -> bool:
+        is_ours = self.config.task.is_built_in and self.output != "raw"
+        return is_ours and "probabilities" in outputs
+
+    def _placement(self, floats: torch.dtype) -> Placement:
+        return Placement(torch.device("cpu"), floats, self.config.input_dtype, labelled=False)
+
+    def _fed(self, data: Any, samples: Any) -> Arrays:
+        collate = self.config.collate.bind() if self.config.collate else None
+        collate = data.collate_fn if isinstance(data, DataLoader) else collate
+        feed = Feed(self._placement(torch.float32), Share(), self.config.seed, collate=collate)
+        with closing(feed.evaluation(samples, len(samples))) as source:
+            ((_, batch),) = source.once()
+        inputs = {}
+        for name, leaf in _leaves(batch, "input"):
+            if not isinstance(leaf, Tensor) or leaf.shape[:1] != (len(samples),):
+                what = f"of shape {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else repr(leaf)
+                raise ConfigError(
+                    "an exported model takes tensors with a row for each sample, but in a batch "
+                    f"of {len(samples)}, `{name}` is {what[:60]}."
+                )
+            self.seen.shapes.setdefault(name, []).append(leaf.shape)
+            inputs[name] = leaf.numpy()
+        self.seen.batch = batch
+        return inputs
+
+
+def _leaves(value: Any, name: str, *, is_top: bool = True) -> Iterator[tuple[str, Any]]:
+    """A dict's parts are named by their keys, and a tuple's by their places."""
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from _leaves(part, str(key) if is_top else f"{name}_{key}", is_top=False)
+    elif isinstance(value, tuple | list):
+        for place, part in enumerate(value):
+            yield from _leaves(part, f"{name}_{place}" if len(value) > 1 else name, is_top=False)
+    elif value is not None:
+        yield name, value
+
+
+def _named(result: Any, name: str) -> Tensors:
+    outputs = dict(_leaves(result, name))
+    for key, value in outputs.items():
+        if not isinstance(value, Tensor):
+            raise ConfigError(
+                f"an exported model gives tensors, but `{key}` is a {type(value).__name__}. "
+                "With --raw, or raw=True, the model is exported without the task's `predict`."
+            )
+    return outputs

@@ -1,0 +1,70 @@
+"""A detector as it is exported: 8-bit pixels in, and boxes in the original's pixels out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from stoker.tasks.detection.scenes import Classes
+from stoker.tasks.detection.task import Detection
+from stoker.tasks.family import Samples
+from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors
+from stoker.tasks.picture_contract import made_up_pictures, reading
+
+
+@dataclass(frozen=True)
+class DetectionGraph(Graph):
+    classes: Classes
+    size: tuple[int, int]
+
+    def examples(self, count: int, random: np.random.Generator) -> Any:
+        return made_up_pictures(count, self.size, random)
+
+    def inputs(self, data: Any, samples: Samples) -> Arrays:
+        scenes = samples.data
+        images = [(scenes[n][0] * 255).round().byte().permute(1, 2, 0) for n in range(len(scenes))]
+        sizes = np.array([scene.size for scene in scenes.scenes], np.int64)
+        return {"images": torch.stack(images).numpy(), "sizes": sizes}
+
+    def forward(self, model: nn.Module, task: Detection, inputs: Tensors) -> Tensors:
+        found = task.predict(model, (inputs["images"].permute(0, 3, 1, 2).float() / 255,))
+        extent = inputs["sizes"].flip(1).float()[:, None]  # (batch, 1, 2): width and height
+        starts, stops = found["boxes"][..., :2] * extent, found["boxes"][..., 2:] * extent
+        return found | {"boxes": torch.cat([starts, stops - starts], 2)}
+
+    def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
+        """Boxes that all but tie may change places, so each is set beside the likest exported one.
+
+        That is done for the better half, since a tie at the very end may drop a box.
+        """
+        count, most = outputs["scores"].shape
+        places = {name: place for place, name in enumerate(self.classes.names)}
+        rows = [[*b["bbox"], b["score"], places[b["category"]]] for b in predict("prediction")]
+        expected = np.reshape(rows, (count, most, 6))[:, : -(-most // 2)]
+        found = np.dstack([outputs["boxes"], outputs["scores"], outputs["labels"]])
+        weights = [*[1 / expected[..., :4].max()] * 4, 1, 1]
+        likest = [
+            mine[(np.abs(theirs[:, None] - mine) @ weights).argmin(1)]
+            for mine, theirs in zip(found, expected, strict=True)
+        ]
+        matched = np.stack(likest)
+        parts: dict[str, Any] = {"boxes": slice(4), "scores": 4, "labels": 5}
+        return {name: (matched[..., part], expected[..., part]) for name, part in parts.items()}
+
+    def contract(self) -> dict[str, Any]:
+        meanings = {
+            "boxes": "x, y, width and height, in the pixels that `sizes` gives.",
+            "scores": "From the highest down. No further suppression is needed.",
+            "labels": "Places in `classes` and `category_ids`.",
+        }
+        return {
+            "inputs": {
+                "images": reading(self.size, "RGB", "bilinear", "stretch"),
+                "sizes": {"meaning": "The height and width of each upright original."},
+            },
+            "outputs": {name: {"meaning": text} for name, text in meanings.items()},
+            "classes": self.classes.names,
+            "category_ids": list(self.classes.ids.values()),
+        }

@@ -1,0 +1,36 @@
+"""An image classifier as it is exported: 8-bit pixels in, with the normalisation inside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.tasks.family import Samples
+from stoker.tasks.graph import Arrays, ClassGraph, Tensors
+from stoker.tasks.image.view import View
+from stoker.tasks.picture_contract import made_up_pictures, reading
+
+
+@dataclass(frozen=True)
+class ImageGraph(ClassGraph):
+    view: View
+    classes: Sequence[Any]
+
+    def examples(self, count: int, random: np.random.Generator) -> Any:
+        return made_up_pictures(count, self.view.frame[:2], random)
+
+    def inputs(self, data: Any, samples: Samples) -> Arrays:
+        return {"images": samples.origin.rows.take(samples.origin.index)}
+
+    def batch(self, inputs: Tensors) -> Tensor:
+        images = self.view.centre(inputs["images"].permute(0, 3, 1, 2).float() / 255)
+        mean, std = torch.tensor([self.view.mean, self.view.std])[:, :, None, None]
+        return (images - mean) / std
+
+    def contract(self) -> dict[str, Any]:
+        height, width, channels, fit = self.view.frame
+        how = reading((height, width), "L" if channels == 1 else "RGB", "bicubic", fit)
+        return {"inputs": {"images": how}, "classes": list(self.classes)}

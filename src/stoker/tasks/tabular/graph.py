@@ -1,0 +1,199 @@
+"""A table's model as it is exported: unscaled columns in, and the target's own units out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from stoker.tasks.family import Samples
+from stoker.tasks.graph import Arrays, ClassGraph, Pairs, Predict, Tensors, mean_of
+from stoker.tasks.tabular.cells import GAP_WORDS, GAPS, Cells
+from stoker.tasks.tabular.dates import PERIODS, read_seconds
+from stoker.tasks.tabular.encoder import Encoder
+from stoker.tasks.tabular.features import Category, Quantity
+from stoker.tasks.tabular.formulas import ELEMENTS, element_fractions
+from stoker.tasks.tabular.scaling import Scaler
+
+_ELEMENTS = sorted(ELEMENTS)
+_WAVES = {
+    f"{cycle} {wave}": (2 * math.pi / period, phase)
+    for cycle, period in PERIODS.items()
+    for wave, phase in (("sine", 0.0), ("cosine", math.pi / 2))
+}
+_PARTS = {"number": ["value"], "date": ["trend", *_WAVES], "formula": _ELEMENTS}
+_UNSCALED = Scaler(0.0, 1.0, 0.0, 1.0)
+_MEANINGS = {
+    "number": "Unscaled, with true as 1 and false as 0. NaN for a gap.",
+    "date": "Seconds since 1970, in UTC where the text has an offset. NaN for a gap.",
+    "formula": "The share of the atoms that each of the `elements` supplies. NaN for a gap.",
+}
+
+
+@dataclass(frozen=True)
+class TableGraph(ClassGraph):
+    encoder: Encoder
+    peers: Sequence[Encoder] = ()
+    """Of all the runs that share the inputs. Folds differ in the columns and levels they saw."""
+
+    @classmethod
+    def aligned(cls, graphs: Sequence[Self]) -> Sequence[Self]:
+        return [replace(graph, peers=[each.encoder for each in graphs]) for graph in graphs]
+
+    def examples(self, count: int, random: np.random.Generator) -> Any:
+        columns = {q.name: _made_up(q, count, random) for q in self._quantities()}
+        for category in self._categories():
+            columns[category.name] = random.choice([*category.levels, "never seen"], count)
+        return pd.DataFrame(columns).mask(random.random((count, len(columns))) < 0.1)
+
+    def inputs(self, data: Any, samples: Samples) -> Arrays:
+        names = [column.name for column in (*self._quantities(), *self._categories())]
+        cells = self.encoder.cells(data, list(dict.fromkeys(names)))
+        inputs = {
+            f"{role}s": np.stack([_unscaled(q, cells[q.name]) for q in self._quantities(role)], 1)
+            for role in _PARTS
+            if self._quantities(role)
+        }
+        if codes := [category.encode(cells[category.name]) for category in self._categories()]:
+            inputs["categories"] = np.stack(codes, 1).astype(np.int64)
+        return inputs
+
+    def batch(self, inputs: Tensors) -> Tensor:
+        blocks = [self._scaled(inputs)] if self.encoder.number_count else []
+        if self.encoder.categories:
+            blocks.append(self._one_hot(inputs["categories"]))
+        return torch.cat(blocks, 1)
+
+    def forward(self, model: nn.Module, task: Any, inputs: Tensors) -> Tensors:
+        if self.encoder.classes:
+            return super().forward(model, task, inputs)
+        return {"prediction": task.predict(model, self.batch(inputs))}
+
+    def average(self, members: Sequence[Tensors]) -> Tensors:
+        return super().average(members) if self.encoder.classes else mean_of(members)
+
+    def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
+        if self.encoder.classes:
+            return super().pairs(outputs, predict)
+        # Target by target, as each has a scale of its own.
+        table = predict("prediction").iloc[:, -len(self.encoder.targets) :]
+        found = outputs["prediction"].reshape(len(table), -1)
+        return {name: (found[:, n], table[name].to_numpy()) for n, name in enumerate(table)}
+
+    def contract(self) -> dict[str, Any]:
+        inputs: dict[str, Any] = {
+            f"{role}s": {"meaning": meaning, "columns": [q.name for q in self._quantities(role)]}
+            for role, meaning in _MEANINGS.items()
+            if self._quantities(role)
+        }
+        if "dates" in inputs:
+            inputs["dates"]["day_first"] = [q.day_first for q in self._quantities("date")]
+        if "formulas" in inputs:
+            inputs["formulas"]["elements"] = _ELEMENTS
+        if categories := self._categories():
+            inputs["categories"] = {
+                "meaning": (
+                    "A value's place in its column's `levels`, counted from 1; null stands for a "
+                    "gap. Numbers match by value. Text that is no level is tried in any case, and "
+                    "then as one of the `gap_words`. Any other value is 0."
+                ),
+                "columns": [category.name for category in categories],
+                "levels": [category.levels for category in categories],
+            }
+        encoder = self.encoder
+        cells = {
+            "meaning": (
+                "Trim each cell. One of `gaps` is missing, as is a number that equals one. Outside "
+                "categories, so is one of `gap_words`, in any case. Where `header` is not null, "
+                "text files have no header row, and it names their columns."
+            ),
+            "gaps": [*GAPS, *encoder.missing],
+            "gap_words": list(GAP_WORDS),
+            "header": encoder.header,
+        }
+        contract = {"inputs": inputs, "cells": cells, "id": encoder.id, "targets": encoder.targets}
+        return contract | ({"classes": encoder.classes} if encoder.classes else {})
+
+    def _quantities(self, role: str | None = None) -> list[Quantity]:
+        every = (q for encoder in self.peers or [self.encoder] for q in encoder.quantities)
+        return list({(q.name, q.role): q for q in every if role in (None, q.role)}.values())
+
+    def _categories(self) -> list[Category]:
+        levels: dict[str, dict[str | None, None]] = {}
+        for encoder in self.peers or [self.encoder]:
+            for category in encoder.categories:
+                levels.setdefault(category.name, {}).update(dict.fromkeys(category.levels))
+        return [Category(name, [*filter(None, seen), None]) for name, seen in levels.items()]
+
+    def _scaled(self, inputs: Tensors) -> Tensor:
+        """As `Quantity.encode` gives, for all of them at once. In doubles, as dates need."""
+        blocks = [_parts(role, inputs[f"{role}s"]) for role in _PARTS if f"{role}s" in inputs]
+        held = [(q.name, p) for r in _PARTS for q in self._quantities(r) for p in _PARTS[r]]
+        places = {name: place for place, name in enumerate(held)}
+        wanted: list[tuple[int, Scaler, bool]] = []
+        for q in self.encoder.quantities:
+            wanted += [(places[q.name, part], scaler, False) for part, scaler in q.scalers.items()]
+            wanted += [(places[q.name, _PARTS[q.role][0]], _UNSCALED, True)] * q.flags_gaps
+        index, scalers, is_flag = zip(*wanted, strict=True)
+        values = torch.cat(blocks, 1).index_select(1, torch.tensor(index))
+        center, width, mean, deviation = (
+            _doubles([getattr(scaler, name) for scaler in scalers])
+            for name in ("center", "width", "mean", "deviation")
+        )
+        shifted = (values - center) / width
+        # The asinh, which onnxruntime does not have for doubles.
+        squashed = shifted.sign() * (shifted.abs() + (shifted * shifted + 1).sqrt()).log()
+        gaps, flags = values.isnan(), torch.tensor(is_flag)
+        return torch.where(
+            gaps | flags, (gaps & flags).float(), ((squashed - mean) / deviation).float()
+        )
+
+    def _one_hot(self, codes: Tensor) -> Tensor:
+        """From the codes that all runs share, through this run's own, to its columns."""
+        shared = {category.name: (n, category) for n, category in enumerate(self._categories())}
+        index, firsts, hot, width = [], [], [], 0
+        for own in self.encoder.categories:
+            place, common = shared[own.name]
+            index.append(place)
+            firsts.append(len(hot))
+            hot += [width + code for code in (0, *map(own.code, common.levels))]
+            width += own.cardinality
+        chosen = codes.index_select(1, torch.tensor(index)) + torch.tensor(firsts)
+        matrix = torch.zeros(codes.shape[0], width)
+        return matrix.scatter(1, torch.tensor(hot)[chosen], torch.ones_like(chosen).float())
+
+
+def _doubles(values: Sequence[float]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def _parts(role: str, values: Tensor) -> Tensor:
+    """(batch, columns × parts)"""
+    if role == "date":
+        speeds, phases = map(_doubles, zip(*_WAVES.values(), strict=True))
+        values = torch.cat([values[..., None], (values[..., None] * speeds + phases).sin()], 2)
+    return values.flatten(1)
+
+
+def _unscaled(quantity: Quantity, cells: Cells) -> Any:
+    if quantity.role == "date":
+        return read_seconds(cells, quantity.day_first)
+    if quantity.role == "number":
+        return cells.numbers()
+    shares = element_fractions(cells)
+    absent = 0 * next(iter(shares.values()), np.full(len(cells), np.nan))  # NaN for a gap
+    return np.stack([shares.get(element, absent) for element in _ELEMENTS], 1)
+
+
+def _made_up(quantity: Quantity, count: int, random: np.random.Generator) -> Any:
+    """Spread as the training values were."""
+    if quantity.role == "formula":
+        known = list(quantity.scalers) or ["H"]
+        return ["{}2{}3".format(*random.choice(known, 2)) for _ in range(count)]
+    scaler = quantity.scalers.get(_PARTS[quantity.role][0], _UNSCALED)
+    values = scaler.center + scaler.width * random.normal(size=count)
+    return pd.to_datetime(values.round(), unit="s") if quantity.role == "date" else values
