@@ -1,10 +1,11 @@
 """Turns a list of samples into a batch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -18,8 +19,17 @@ class Ragged(dict[str, Any]):
     """A part of a sample whose size varies, such as its boxes. A batch holds a list of them."""
 
 
+class Deferred(NamedTuple):
+    """Stands for a sample of a data set that builds each batch as a whole."""
+
+    build: Callable[[NDArray[np.int64]], Batch]
+    position: int
+
+
 def stack_samples(samples: list[Any]) -> Batch:
     """As torch's default_collate, but tuples stay tuples, and NumPy samples are stacked at once."""
+    if isinstance(first := samples[0], Deferred):
+        return first.build(np.array([sample.position for sample in samples], np.int64))
     try:
         return _stack(samples)
     except (KeyError, RuntimeError, TypeError, ValueError) as error:

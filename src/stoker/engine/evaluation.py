@@ -164,7 +164,7 @@ def _join(results: list[Any]) -> Any:
     """Tensors are concatenated, and so are lists, which hold one item for each sample."""
     first = results[0]
     if isinstance(first, Mapping):
-        return {key: _join([result[key] for result in results]) for key in first}
+        return {key: _join([result[key] for result in results if key in result]) for key in first}
     if any(isinstance(result, tuple) for result in results):
         return tuple(_join(list(parts)) for parts in zip(*results, strict=True))
     if first is None:

@@ -1,9 +1,9 @@
-"""Data parallelism: gradients and BatchNorm statistics over all processes.
+"""Data parallelism: gradients, gathered rows and BatchNorm statistics over all processes.
 
 The model is not wrapped, so a task may call any part of it, any number of times.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from stoker.engine.optimizers import Phase
+from stoker.engine.task import Loss, Task
 from stoker.engine.world import World
 from stoker.errors import ConfigError
 
@@ -49,6 +50,32 @@ def add_up_gradients(
     total = torch.as_tensor(count, device=first.device).detach().to(dtype, copy=True)
     world.add_up([*gradients, total])
     return total
+
+
+def gathering_loss(task: Task, world: World) -> Callable[..., Loss]:
+    """The task's loss for training, in which `Task.gather` reaches the other processes."""
+    if world.size == 1 or not task.compares_samples:
+        return task.loss
+
+    def loss(*arguments: Any) -> Loss:
+        vars(task)["_join_rows"] = partial(_join_rows, world)
+        try:
+            return task.loss(*arguments)
+        finally:
+            del vars(task)["_join_rows"]
+
+    return loss
+
+
+def _join_rows(world: World, rows: Tensor) -> Tensor:
+    """A sum of zeros around each process's rows, so that they may differ in number."""
+    counts = world.greatest(*(len(rows) * (rank == world.rank) for rank in range(world.size)))
+    before, after = (
+        rows.new_zeros(sum(part), *rows.shape[1:])
+        for part in (counts[: world.rank], counts[world.rank + 1 :])
+    )
+    joined: Tensor = _Sum.apply(torch.cat([before, rows, after]), world)
+    return joined
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:

@@ -1,7 +1,7 @@
 """What a user implements to train on anything: a Task, and the Loss that it returns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -30,10 +30,29 @@ class Task(ABC):
     """Whether linear layers see hundreds of rows a sample, so that faster kernels for them pay."""
     keeps_metrics = False
     """Whether a config's `metrics` come on top of the task's own, and not in their place."""
+    compares_samples = False
+    """Whether a sample's loss depends on the others in its update, as a contrastive loss does.
+
+    The loss may then call `gather`, a batch holds at least two, and `micro_batch` is refused.
+    """
+    predicts_embeddings = False
+    """Whether `predict` gives embeddings, which are then what `extract` saves."""
+
+    _join_rows: Callable[[Tensor], Tensor] | None = None  # set while several processes train
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         """With several `optimizers`, this takes the optimiser's name as a third argument."""
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """The rows of the whole update, from all devices and in order, with their gradients.
+
+        Every device must make the same calls. Return the loss of all the rows, or of this
+        device's own: the gradient is the same. In evaluation a batch is whole already.
+        """
+        if not self.compares_samples:
+            raise ConfigError(f"to gather, set compares_samples = True in {type(self).__name__}")
+        return rows if self._join_rows is None else self._join_rows(rows)
 
     def raw(self, model: nn.Module, batch: Batch) -> Any:
         """The model's own output for a batch of inputs."""

@@ -34,7 +34,8 @@ def build_metrics(
     metrics: dict[str, Metric] = {}
     for spec in specs:
         name, metric = _build(spec, task, facts)
-        if name in metrics or name == "loss":
+        # A loss that compares samples depends on the batches, so its task may score it otherwise.
+        if name in metrics or (name == "loss" and not task.compares_samples):
             raise ConfigError(f"metrics: two scores are called {name!r}. Give one a `name`.")
         metrics[name] = metric
     monitored = config.monitor.metric.partition("/")[0] if config.monitor else "loss"
