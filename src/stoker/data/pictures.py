@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 
+from stoker.data.decoding import Unreadable
 from stoker.errors import needs_extra
 
 with needs_extra("vision", "reading images"):
@@ -15,10 +16,6 @@ Picture = str | Image.Image
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")  # by content, whatever the name says
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
-
-
-class Unreadable(Exception):
-    """Says why."""
 
 
 def upright(picture: Picture, side: int) -> Image.Image:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from stoker.tasks.family import Pipeline
 
 CUSTOM = "custom"
-FAMILIES = ("tabular", "image", "detection", CUSTOM)
+FAMILIES = ("tabular", "image", "skeleton", "detection", CUSTOM)
 
 
 def family_of(task: Any) -> str:

@@ -9,6 +9,7 @@ from stoker.config.components import NOTHING
 from stoker.config.scoring import Output
 from stoker.engine.task import Task
 from stoker.errors import ConfigError
+from stoker.tasks.graph import Graph
 
 Infer = Callable[[Output], Any]
 """Runs the model over some samples, and returns this kind of output for them all."""
@@ -20,6 +21,10 @@ class Samples:
     """`Tensors`, a Dataset, a DataLoader or a stream."""
     origin: Any = None
     """Whatever the family needs to say which prediction belongs to which sample."""
+
+
+Collect = Callable[[Samples, Callable[[Any, Any], Any]], Any]
+"""Runs a function of (model, inputs) over these samples, and joins what it returns."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,14 @@ class Pipeline(ABC):
     def attachments(self, samples: Samples, infer: Infer) -> dict[str, bytes]:
         """Files of predictions that are not tables, by what follows the split in their names."""
         return {}
+
+    def drawings(self, samples: Samples, collect: Collect) -> dict[str, bytes]:
+        """Like `attachments`, for pictures that show the inside of a model on a few samples."""
+        return {}
+
+    def graph(self, config: Any) -> Graph:
+        """How a model is exported, with its normalisation."""
+        raise ConfigError("this task cannot be exported")
 
     def keys(self, samples: Samples) -> Any:
         """What identifies each sample, where there is more to say than its position."""

@@ -1,58 +1,38 @@
 """Images as one array: in an IDX, NPZ or NPY file, or in memory. No torch."""
 
-import gzip
-import math
 import re
 import struct
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
+from stoker.data.array_files import (
+    LazyArray,
+    explained,
+    open_arrays,
+    opener_of,
+    rows_per_block,
+    streamed,
+)
 from stoker.data.digests import file_digests
 from stoker.errors import DataError
 from stoker.tasks.image.decoding import Frame, Pixels, from_pixels
 from stoker.tasks.image.images import Images
 from stoker.tasks.image.recipe import Looks
 
-_BLOCK_BYTES = 8 << 20
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 
 
-@dataclass(frozen=True)
-class Source:
-    """An array that is read in blocks, since it may be larger than memory."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    blocks: Callable[[], Iterator[NDArray[Any]]]
-    file: tuple[Path, str] | None = None
-    """With the array's name in it."""
-
-    @classmethod
-    def of(cls, array: Any) -> "Source":
-        array = np.asarray(array)
-        step = _rows_per_block(array.shape, array.dtype)
-        starts = range(0, len(array) if array.ndim else 0, step)
-        return cls(array.shape, array.dtype, lambda: (array[n : n + step] for n in starts))
-
-    def whole(self) -> NDArray[Any]:
-        return np.concatenate(list(self.blocks()))
-
-
 @dataclass(kw_only=True)
 class Arrays(Images):
-    source: Source
+    source: LazyArray
 
     def __post_init__(self) -> None:
         shape = self.source.shape
@@ -90,7 +70,7 @@ class Arrays(Images):
             if pixels.shape[1:] == frame[:3]:
                 yield pixels
                 continue
-            step = _rows_per_block((0, *frame[:3]), pixels.dtype)
+            step = rows_per_block((0, *frame[:3]), pixels.dtype)
             for start in range(0, len(pixels), step):
                 yield np.stack([from_pixels(each, frame) for each in pixels[start : start + step]])
 
@@ -137,17 +117,11 @@ def idx_images(path: Path, *, labelled: bool) -> Arrays:
 
 
 def numpy_images(path: Path, split: str, *, labelled: bool) -> Arrays:
-    if path.suffix.lower() == ".npy":
-        sources = {"": _npy(path, "")}
-    else:
-        with _explained(path), zipfile.ZipFile(path) as archive:
-            members = [name for name in archive.namelist() if name.endswith(".npy")]
-        sources = {name.removesuffix(".npy"): _npy(path, name) for name in members}
-    return named_arrays(sources, str(path), split, labelled=labelled)
+    return named_arrays(open_arrays(path), str(path), split, labelled=labelled)
 
 
 def named_arrays(
-    sources: Mapping[str, Source], title: str, split: str, *, labelled: bool
+    sources: Mapping[str, LazyArray], title: str, split: str, *, labelled: bool
 ) -> Arrays:
     """Of several splits' arrays, such as x_train and x_test, those of this split are taken."""
     found = {name: source for name, source in sources.items() if len(source.shape) > 2}
@@ -172,7 +146,7 @@ def named_arrays(
     return Arrays(title=title, source=source, labels=labels, columns=columns)
 
 
-def _labels(source: Source, title: str) -> list[Any]:
+def _labels(source: LazyArray, title: str) -> list[Any]:
     values = source.whole() if source.shape and source.shape[0] else np.empty(0)
     if values.ndim == 2 and values.shape[1] > 1:
         if not (np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all()):
@@ -185,66 +159,10 @@ def _labels(source: Source, title: str) -> list[Any]:
     return list(values.astype(int if values.dtype.kind in "biu" else str).reshape(-1).tolist())
 
 
-def _idx(path: Path) -> Source:
-    with _opened(path, "") as file:
+def _idx(path: Path) -> LazyArray:
+    with explained(path), opener_of(path)() as file:
         zeros, code, axes = struct.unpack(">HBB", file.read(4))
         if zeros or code not in _IDX_TYPES or not axes:
             raise ValueError("it is not an IDX file")
         shape = struct.unpack(f">{axes}I", file.read(4 * axes))
-    return _streamed(path, "", 4 + 4 * axes, shape, np.dtype(_IDX_TYPES[code]))
-
-
-def _npy(path: Path, member: str) -> Source:
-    with _opened(path, member) as file:
-        read = (
-            npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-        )
-        shape, is_fortran, dtype = read(file)
-        if dtype.hasobject:
-            raise ValueError(f"{member or 'it'} holds Python objects. Save numbers or strings")
-        if is_fortran:
-            file.seek(0)
-            return Source.of(npy.read_array(file))
-        return _streamed(path, member, file.tell(), shape, dtype)
-
-
-def _streamed(
-    path: Path, member: str, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> Source:
-    def blocks() -> Iterator[NDArray[Any]]:
-        step, row_bytes = _rows_per_block(shape, dtype), math.prod(shape[1:]) * dtype.itemsize
-        with _opened(path, member) as file:
-            file.seek(offset)
-            for start in range(0, shape[0], step):
-                count = min(step, shape[0] - start)
-                if len(content := file.read(count * row_bytes)) < count * row_bytes:
-                    raise ValueError("it is cut short")
-                yield np.frombuffer(content, dtype).reshape(count, *shape[1:])
-
-    return Source(shape, dtype, blocks, (path, member))
-
-
-@contextmanager
-def _opened(path: Path, member: str) -> Iterator[IO[bytes]]:
-    with _explained(path):
-        if member:
-            with zipfile.ZipFile(path) as archive, archive.open(member) as file:
-                yield file
-        else:
-            opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-            with opener(path, "rb") as file:
-                yield file
-
-
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, EOFError, struct.error, zlib.error, zipfile.BadZipFile) as error:
-        raise DataError(
-            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
-        ) from None
-
-
-def _rows_per_block(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    return max(_BLOCK_BYTES // max(math.prod(shape[1:]) * dtype.itemsize, 1), 1)
+    return streamed(opener_of(path), (path, ""), 4 + 4 * axes, shape, np.dtype(_IDX_TYPES[code]))

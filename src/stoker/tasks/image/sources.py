@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stoker.data.array_files import LazyArray
 from stoker.data.pictures import SUFFIXES, Picture
 from stoker.errors import DataError
-from stoker.tasks.image.arrays import Arrays, Source, idx_images, is_idx, named_arrays, numpy_images
+from stoker.tasks.image.arrays import Arrays, idx_images, is_idx, named_arrays, numpy_images
 from stoker.tasks.image.folders import folder_images
 from stoker.tasks.image.images import Images, Pictures
 from stoker.tasks.image.spec import Columns
@@ -48,14 +49,14 @@ def _open(source: Any, columns: Columns, split: str | None, labelled: bool) -> I
     if isinstance(source, tuple) and len(source) == 2 and getattr(source[0], "ndim", 0) > 2:
         source = {"images": source[0], "labels": source[1]}
     if isinstance(source, Mapping):
-        sources = {str(name): Source.of(array) for name, array in source.items()}
+        sources = {str(name): LazyArray.of(array) for name, array in source.items()}
         return named_arrays(sources, "the data", split or "test", labelled=labelled)
     pictures = source if isinstance(source, Sequence) else [source]
     pictures = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in pictures]
     if pictures and all(isinstance(each, Picture) for each in pictures):
         names = pictures if all(isinstance(each, str) for each in pictures) else None
         return Pictures(title="the images", pictures=pictures, names=names, labels=None)
-    return Arrays(title="the array", source=Source.of(source), labels=None)
+    return Arrays(title="the array", source=LazyArray.of(source), labels=None)
 
 
 def _on_disk(path: Path, split: str, labelled: bool) -> Images:

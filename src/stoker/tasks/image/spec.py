@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
@@ -11,15 +11,23 @@ from pydantic import (
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
-    model_validator,
 )
 
-from stoker.config.components import NOTHING, Component
+from stoker.config.components import NOTHING, AnyOptions, Component
+from stoker.config.labelled import LabelledData
 from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig, ModelSpec
-from stoker.config.section import INCIDENTAL, Section, refusal
-from stoker.config.splits import Split
-from stoker.config.values import Chance, Count, Name, Positive, Renaming, Source, expecting, listed
+from stoker.config.section import INCIDENTAL, Section, WrittenAs, refusal
+from stoker.config.values import (
+    Chance,
+    Count,
+    Name,
+    Positive,
+    Several,
+    Source,
+    expecting,
+    listed,
+)
 from stoker.errors import StokerError
 from stoker.tasks.image.recipe import DEFAULTS, TIMM, suited_defaults
 
@@ -46,30 +54,43 @@ class CropOptions(Section):
 
 class ResizedCropOptions(Section):
     scale: AreaRange = Field([0.35, 1.0])
+    """The least and the most of the image's area."""
     ratio: Range = Field([0.75, 1.33])
+    """The least and the most width over height."""
 
 
 class FlipOptions(Section):
     horizontal: Chance = 0.5
+    """The chance of swapping left and right."""
     vertical: Chance = 0.0
+    """The chance of swapping top and bottom."""
 
 
 class ColourOptions(Section):
     brightness: Chance = 0.3
+    """The largest change, as a share."""
     contrast: Chance = 0.3
+    """The largest change, as a share."""
     saturation: Chance = 0.3
+    """The largest change, as a share."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """The largest turn, as a share of the colour wheel."""
 
 
 class EraseOptions(Section):
     p: Chance = 0.25
+    """The chance that a rectangle is erased."""
     scale: AreaRange = Field([0.02, 0.33])
+    """The least and the most of the image's area."""
     ratio: Range = Field([0.3, 3.3])
+    """The least and the most width over height."""
 
 
 class MixUpOptions(Section):
     alpha: Positive = 0.2
+    """Of the Beta distribution from which the two images' shares are drawn."""
     p: Chance = 1.0
+    """The chance that a sample is mixed."""
 
 
 class CutMixOptions(MixUpOptions):
@@ -78,6 +99,7 @@ class CutMixOptions(MixUpOptions):
 
 class AugmentSpec(Component):
     noun: ClassVar[str] = "augmentation"
+    takes_code: ClassVar[bool] = False
     built_in: ClassVar[Mapping[str, type[Section]]] = {
         "crop": CropOptions,
         "resized_crop": ResizedCropOptions,
@@ -95,17 +117,18 @@ class AugmentSpec(Component):
             raise refusal([(("type",), f"{unknown(cls.noun, name, cls.built_in)} {hint}")])
         return super().check_built_in(name, given)
 
-    @model_validator(mode="after")
-    def _refuse_code(self) -> Self:
-        if not self.is_built_in:
-            raise ValueError(f"expected one of {', '.join(self.built_in)}")
-        return self
-
 
 def _preset_or_steps(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     if value is None or value is False:
         return "none"
     return str(value) if value in PRESETS else handler(listed(value))
+
+
+Augmentation = Annotated[
+    list[AugmentSpec],
+    WrapValidator(_preset_or_steps),
+    WrittenAs(Literal["none", "light", "strong", False] | Several[AugmentSpec] | None),
+]
 
 
 class Columns(NamedTuple):
@@ -116,67 +139,68 @@ class Columns(NamedTuple):
     root: str | None = None
 
 
-class ImageData(Section):
+class ImageData(LabelledData):
     train: Source
     """Class folders, a table of paths and labels, an IDX file of images, or an NPZ file."""
-    valid: Split | None = Field(default_factory=lambda: Split(share=0.1))
-    test: Split | None = None
-    """Scored once, with the chosen weights."""
-    split_seed: int = 0
-    """Decides the splits, so that runs with different seeds can be paired."""
     path: Name | None = None
     """A table's column of file names; by default the only one."""
     target: Name | None = None
     """A table's column of labels; by default the only other one, or one called `label`."""
     root: Annotated[Source | None, INCIDENTAL] = None
     """The folder from which a table's paths start; by default the table's own."""
-    labels: Renaming = Field({})
-    """A renaming of class labels, or a list of names for the labels 0, 1, 2…"""
     size: Annotated[
         Count | Annotated[list[Count], Field(min_length=2, max_length=2)] | Literal["auto"],
         expecting("a number of pixels, [height, width] or auto"),
     ] = "auto"
+    """In pixels, or [height, width]; by default the pretrained model's, or the images' own."""
     channels: Annotated[Literal[1, 3, "auto"], expecting("1, 3 or auto")] = "auto"
+    """As stored; by default 1 if the images are grey, and else 3."""
     fit: Literal["crop", "pad", "stretch"] = "crop"
     """What is done to an image whose proportions are not those of `size`."""
     like: Annotated[str, Field(pattern=f"^{TIMM}.")] | None = None
     """A timm model, whose size and normalisation to use; by default the one that is trained."""
-    augment: Annotated[list[AugmentSpec], WrapValidator(_preset_or_steps)] = "light"  # type: ignore[assignment]
+    augment: Augmentation = "light"  # type: ignore[assignment]
     """The name of a preset, or a list of steps."""
-    resident_limit: Annotated[Annotated[float, Field(ge=0)] | None, INCIDENTAL] = None
-    """The most gigabytes of decoded images to hold in memory; by default a quarter of the free."""
 
     def columns(self) -> Columns:
         return Columns(self.path, self.target, None if self.root is None else str(self.root))
 
-    def sources(self) -> dict[str, Any]:
-        """Each split that has data of its own."""
-        held = {"valid": self.valid, "test": self.test}
-        own = {name: split.path for name, split in held.items() if split and split.path is not None}
-        return {"train": self.train} | own
-
 
 class CNNOptions(Section):
+    """Blocks of convolution and BatchNorm, and then linear layers."""
+
     channels: Annotated[list[Count], BeforeValidator(listed), Field(min_length=1)] = Field([32, 64])
+    """The width of each block of convolution."""
     hidden: Annotated[list[Count], BeforeValidator(listed)] = Field([128])
+    """The width of each linear layer after them."""
     dropout: Dropout = 0.0
+    """The chance that a unit is dropped in training."""
 
 
 class ResNetOptions(Section):
+    """A small residual network, for little images."""
+
     width: Count = 32
+    """The channels of the first block."""
     dropout: Dropout = 0.0
+    """The chance that a unit is dropped in training."""
+
+
+class TimmOptions(AnyOptions):
+    """A model of timm. Further keys go to `timm.create_model`."""
+
+    pretrained: bool = True
+    """Start from the published weights."""
 
 
 class ImageModel(ModelSpec):
-    """Besides the built-in names there is `timm/NAME`, whose arguments go to timm."""
-
     built_in: ClassVar[Mapping[str, type[Section]]] = {"cnn": CNNOptions, "resnet": ResNetOptions}
+    open_names: ClassVar[Mapping[str, type[Section]]] = {f"{TIMM}NAME": TimmOptions}
 
     @classmethod
     def check_built_in(cls, name: str, given: dict[str, Any]) -> dict[str, Any]:
         if name.startswith(TIMM):
-            if not isinstance(given.get("pretrained", True), bool):
-                raise refusal([(("pretrained",), "expected true or false")])
+            TimmOptions.model_validate(given)
             return given
         if name not in cls.built_in:
             hint = f"One of timm's is written {TIMM}resnet18.a1_in1k, and your own file.py:Name."
@@ -209,8 +233,5 @@ class ImageConfig(ExperimentConfig):
     def data_digests(self) -> dict[str, str]:
         from stoker.tasks.image.sources import open_images
 
-        keys = {"train": "data.train", "valid": "data.valid.path", "test": "data.test.path"}
-        return {
-            keys[name]: open_images(source, self.data.columns(), name).digest()
-            for name, source in self.data.sources().items()
-        }
+        columns = self.data.columns()
+        return self.data.digests(lambda name, source: open_images(source, columns, name).digest())

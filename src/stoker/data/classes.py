@@ -1,4 +1,4 @@
-"""The one map from labels to class numbers, which the training data decides."""
+"""The one map from labels to class numbers, which the training data decides. No torch."""
 
 import re
 import unicodedata
@@ -10,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.data.collection import Collection
 from stoker.data.folders import counting_order
 from stoker.data.keys import key_of
 from stoker.data.tables import listed
 from stoker.errors import DataError
-from stoker.tasks.image.images import Images
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,15 @@ class ClassMap:
     renaming: Mapping[str, str]
 
     @classmethod
-    def fit(cls, images: Images, renaming: Mapping[str, str]) -> Self:
-        assert images.labels is not None
-        found = sorted(set(images.labels), key=lambda label: counting_order(str(label)))
+    def fit(cls, samples: Collection, renaming: Mapping[str, str]) -> Self:
+        assert samples.labels is not None
+        found = sorted(set(samples.labels), key=lambda label: counting_order(str(label)))
         renamed = [_renamed(label, renaming) for label in found]
         is_numbers = all(isinstance(label, int) for label in renamed)
         classes = list(dict.fromkeys(sorted(renamed) if is_numbers else map(str, renamed)))
         if len(classes) < 2:
             raise DataError(
-                f"{images.title} has the one class {classes[0]!r}. It takes two or more: if that "
+                f"{samples.title} has the one class {classes[0]!r}. It takes two or more: if that "
                 "folder holds the class folders, name it instead."
             )
         return cls(classes, dict(renaming))
@@ -44,24 +44,24 @@ class ClassMap:
             groups[key_of(re.sub(r"[\s_]", "", plain))].append(name)
         return [group for group in groups.values() if len(group) > 1]
 
-    def numbers(self, images: Images) -> NDArray[np.int64]:
+    def numbers(self, samples: Collection) -> NDArray[np.int64]:
         """`7` finds the class `07`, unless there is a `7` as well."""
-        assert images.labels is not None
+        assert samples.labels is not None
         places = {key_of(name): place for place, name in enumerate(self.classes)}
         places |= {str(name): place for place, name in enumerate(self.classes)}
-        names = {label: _renamed(label, self.renaming) for label in set(images.labels)}
+        names = {label: _renamed(label, self.renaming) for label in set(samples.labels)}
         found = {k: places.get(str(name), places.get(key_of(name))) for k, name in names.items()}
         if strangers := sorted(str(label) for label, place in found.items() if place is None):
             raise DataError(
-                f"{images.title} has classes that the training data lacks: {listed(strangers)}. "
+                f"{samples.title} has classes that the training data lacks: {listed(strangers)}. "
                 f"The known ones are {listed(self.classes)}. data.labels can rename them."
             )
-        return np.array([found[label] for label in images.labels], np.int64)
+        return np.array([found[label] for label in samples.labels], np.int64)
 
 
-def check_renaming(renaming: Mapping[str, str], collections: Iterable[Images]) -> None:
+def check_renaming(renaming: Mapping[str, str], collections: Iterable[Collection]) -> None:
     """A list of names may run past the labels that this data happens to have."""
-    found = {key_of(label) for images in collections for label in set(images.labels or ())}
+    found = {key_of(label) for samples in collections for label in set(samples.labels or ())}
     strays = [name for name in renaming if key_of(name) not in found]
     if strays and (len(strays) == len(renaming) or not all(map(str.isdecimal, strays))):
         raise DataError(

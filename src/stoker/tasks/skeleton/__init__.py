@@ -1,0 +1,1 @@
+"""Action recognition from sequences of joint positions."""

@@ -1,0 +1,99 @@
+"""A collection of clips, in files or in memory, and how they become rows. No torch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+from xxhash import xxh3_128
+
+from stoker.data.array_files import read_array
+from stoker.data.cache import Layout
+from stoker.data.collection import Collection
+from stoker.data.decoding import Unreadable, UnreadableSamples, decoded_blocks
+from stoker.data.digests import file_digests
+from stoker.errors import DataError
+from stoker.tasks.skeleton.arrays import arranged
+from stoker.tasks.skeleton.fitting import Clip, fitted
+from stoker.tasks.skeleton.ntu import read_skeleton
+from stoker.tasks.skeleton.patterns import NTU_SUFFIX
+
+VERSION = 1
+"""Of what `decode` gives, so that the cache never serves an older kind."""
+
+_MOST_ALIKE = 3
+
+
+class Form(NamedTuple):
+    """All that decides a clip's row, besides the clip."""
+
+    variable: str | None
+    axes: Sequence[str]
+    frames: int
+    bodies: int
+    joints: int
+    fit: str
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.frames, self.bodies, self.joints, 3
+
+
+@dataclass(kw_only=True)
+class Clips(Collection):
+    noun = "clip"
+    without_columns = "To split by a column, name it in data.pattern, as in {label}_s{subject}.npy."
+
+    items: Sequence[str] | Sequence[NDArray[Any]]
+    """Paths, or arrays."""
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def suffixes(self) -> list[str]:
+        return sorted({name[name.rfind(".") :].lower() for name in self.names or ()})
+
+    @cached_property
+    def content(self) -> str:
+        if paths := [item for item in self.items if isinstance(item, str)]:
+            return xxh3_128(file_digests(paths, self.title).data).hexdigest()
+        digest = xxh3_128()
+        for array in self.items:
+            assert not isinstance(array, str)
+            digest.update(f"{array.shape} {array.dtype}".encode() + array.tobytes())
+        return digest.hexdigest()
+
+    def layout(self, form: Form) -> Layout:
+        return Layout((len(self), *form.shape), "float32")
+
+    def blocks(self, form: Form) -> Iterator[NDArray[Any]]:
+        one = partial(decode, form=form)
+        try:
+            yield from decoded_blocks(self.items, one, self.layout(form), self.noun)
+        except UnreadableSamples as error:
+            if len(error.faults) < len(self):
+                raise
+            # When every clip fails, the config is more likely at fault than the files are.
+            lines = [f"no clip of {self.title} can be read:", *error.faults[:_MOST_ALIKE]]
+            raise DataError("\n  ".join(lines)) from None
+
+
+def decode(item: str | NDArray[Any], form: Form) -> Clip:
+    if isinstance(item, str) and item.lower().endswith(NTU_SUFFIX):
+        clip = read_skeleton(item, form.joints)
+    else:
+        array = _array_in(item, form.variable) if isinstance(item, str) else item
+        clip = arranged(array, form.axes, form.joints)
+    return fitted(clip, form.frames, form.bodies, form.fit)
+
+
+def _array_in(path: str, variable: str | None) -> NDArray[Any]:
+    try:
+        return read_array(Path(path), variable)
+    except DataError as error:
+        reason = str(error).removeprefix(f"cannot read {path}: ").replace(path, "it")
+        advice = ". Set data.variable." if reason.startswith("it needs the name") else ""
+        raise Unreadable(reason + advice) from None

@@ -1,0 +1,128 @@
+"""EfficientGCN's layers. Tensors are (clip, channel, frame, joint), with channels last in memory.
+
+In that layout a frame is a (joint, channel) matrix, so a graph convolution moves nothing around.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Final
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_KERNEL = 5
+
+
+class GraphLayer(nn.Module):
+    adjacency: Tensor
+
+    def __init__(self, inputs: int, outputs: int, adjacency: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("adjacency", adjacency.clone(), persistent=False)  # (hop, from, to)
+        self.edges = nn.Parameter(torch.ones_like(adjacency))
+        self.conv = nn.Conv2d(inputs, len(adjacency) * outputs, 1)
+        self.norm = nn.BatchNorm2d(outputs)
+        self.shortcut = nn.Identity() if inputs == outputs else _pointwise(inputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Mixing joints and mixing channels commute, so the joints are mixed on the narrower side.
+        graph = self.adjacency * self.edges
+        if self.conv.in_channels <= self.norm.num_features:
+            mixed = self._joints_first(x, graph)
+        else:
+            mixed = _mix(graph.permute(2, 1, 0).flatten(1), self.conv(x))
+        return F.silu(self.norm(mixed).add_(self.shortcut(x)))
+
+    def _joints_first(self, x: Tensor, graph: Tensor) -> Tensor:
+        assert self.conv.bias is not None
+        hops = len(graph)
+        gathered = _mix(graph.permute(2, 0, 1).flatten(0, 1), x)  # a set of channels for each hop
+        weight = self.conv.weight.unflatten(0, (hops, -1)).transpose(0, 1).flatten(1, 2)
+        bias = graph.sum(1).T @ self.conv.bias.view(hops, -1)  # (joint, channel)
+        return F.conv2d(gathered, weight).add_(bias.T[:, None])
+
+
+def _mix(matrix: Tensor, x: Tensor) -> Tensor:
+    """`matrix @ frame` for each frame, which is read as rows of joints, or of (joint, hop)."""
+    clips, _, frames, joints = x.shape
+    rows = x.permute(0, 2, 3, 1).reshape(clips * frames, matrix.shape[1], -1)
+    mixed = torch.bmm(matrix.expand(clips * frames, -1, -1), rows)
+    return mixed.view(clips, frames, joints, -1).permute(0, 3, 1, 2)
+
+
+class TemporalLayer(nn.Module):
+    def __init__(self, kind: str, width: int, stride: int, ratio: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*_BODIES[kind](width, stride, ratio))
+        self.shortcut = nn.Identity() if stride == 1 else _pointwise(width, width, stride)
+        self.act = nn.SiLU() if kind == "basic" else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.act(self.body(x).add_(self.shortcut(x)))
+        return output
+
+
+class JointAttention(nn.Module):
+    """ST-JointAtt: a gate for each frame, times a gate for each joint."""
+
+    def __init__(self, width: int, reduction: int) -> None:
+        super().__init__()
+        inner = max(width // reduction, 1)
+        self.squeeze = nn.Sequential(*_pointwise(width, inner), nn.Hardswish())
+        self.frames = nn.Conv2d(inner, width, 1)
+        self.joints = nn.Conv2d(inner, width, 1)
+        self.norm = nn.BatchNorm2d(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        frames, joints = x.shape[2:]
+        rows = x.permute(0, 2, 3, 1)  # (clip, frame, joint, channel), as in memory
+        # The gradient of a sum is a view, while that of a mean is a tensor of the full size.
+        means = torch.cat([rows.sum(2) / joints, rows.sum(1) / frames], dim=1)
+        squeezed = self.squeeze(means[:, :, None].permute(0, 3, 1, 2))
+        by_frame = self.frames(squeezed[:, :, :frames]).sigmoid().permute(0, 2, 3, 1)
+        by_joint = self.joints(squeezed[:, :, frames:]).sigmoid().permute(0, 3, 2, 1)
+        gated = (rows * by_frame * by_joint).permute(0, 3, 1, 2)
+        return F.silu(self.norm(gated).add_(x))
+
+
+def _pointwise(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, (stride, 1)), nn.BatchNorm2d(outputs))
+
+
+def _over_time(width: int, stride: int, groups: int) -> nn.Sequential:
+    conv = nn.Conv2d(width, width, (_KERNEL, 1), (stride, 1), (_KERNEL // 2, 0), groups=groups)
+    return nn.Sequential(conv, nn.BatchNorm2d(width))
+
+
+def _basic(width: int, stride: int, _: int) -> list[nn.Module]:
+    return [*_over_time(width, stride, groups=1)]
+
+
+def _sandglass(width: int, stride: int, reduction: int) -> list[nn.Module]:
+    inner = max(width // reduction, 1)
+    return [
+        *_over_time(width, 1, groups=width),
+        nn.SiLU(),
+        *_pointwise(width, inner),
+        *_pointwise(inner, width),
+        nn.SiLU(),
+        *_over_time(width, stride, groups=width),
+    ]
+
+
+def _expanded_separable(width: int, stride: int, expansion: int) -> list[nn.Module]:
+    inner = width * expansion
+    return [
+        *_pointwise(width, inner),
+        nn.SiLU(),
+        *_over_time(inner, stride, groups=inner),
+        nn.SiLU(),
+        *_pointwise(inner, width),
+    ]
+
+
+_BODIES: Final[Mapping[str, Callable[[int, int, int], list[nn.Module]]]] = {
+    "basic": _basic,
+    "sg": _sandglass,
+    "epsep": _expanded_separable,
+}

@@ -1,0 +1,207 @@
+"""The config of the skeleton task. No torch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from stoker.config.labelled import LabelledData
+from stoker.config.problems import unknown
+from stoker.config.schema import ExperimentConfig, ModelSpec
+from stoker.config.section import Problem, Section, WrittenAs
+from stoker.config.values import Count, Name, Source, expecting, listed
+from stoker.tasks.skeleton.patterns import Pattern
+from stoker.tasks.skeleton.recipe import DEFAULTS, PRESETS
+from stoker.tasks.skeleton.topology import LAYOUTS, Topology
+
+Axis = Literal["frame", "body", "joint", "xyz", "xy"]
+Input = Literal["joint", "velocity", "bone"]
+Fit = Literal["resample", "pad", "loop"]
+Normalise = Literal["origin", "view", "none"]
+Protocol = Literal["xsub", "xview", "xsub120", "xset120"]
+
+Joint = Annotated[int, Field(ge=0)]
+Joints = Annotated[list[Joint], Field(min_length=2, max_length=2)]
+Degrees = Annotated[float, Field(ge=0, le=180)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+NEEDS_LAYOUT = f"say how the joints are connected: {', '.join(LAYOUTS)}, or a list of edges"
+
+
+class OwnLayout(Section):
+    """Joints are numbered from 0 if an edge has a 0, and otherwise from 1."""
+
+    bare_type = list[Joints]
+
+    edges: Annotated[list[Joints], Field(min_length=1)]
+    """The pairs of joints that a bone connects."""
+    centre: Joint | None = None
+    """The joint that positions are relative to; by default the one nearest to all the others."""
+    spine: Joints | None = None
+    """For `normalise: view`, a lower and an upper joint of the trunk."""
+    shoulders: Joints | None = None
+    """For `normalise: view`, the left and the right shoulder."""
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        return {"edges": shorthand}
+
+    @model_validator(mode="after")
+    def _check_joints(self) -> Self:
+        self.topology()
+        return self
+
+    def topology(self) -> Topology:
+        return Topology.numbered(self.edges, self.centre, self.spine, self.shoulders)
+
+
+def _name_or_edges(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    if not isinstance(value, str):
+        return handler(value)
+    if value.lower() not in LAYOUTS:
+        raise ValueError(f"{unknown('layout', value, LAYOUTS)} Your own is a list of edges.")
+    return value.lower()
+
+
+def _distinct(names: list[Any]) -> list[Any]:
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"expected one or more, each once, not {names}")
+    return names
+
+
+def _whole_clip(axes: list[Axis]) -> list[Axis]:
+    if not {"frame", "joint"} <= set(axes) or ("xyz" in axes) == ("xy" in axes):
+        raise ValueError("expected frame, joint and xyz (or xy), with body if there are several")
+    return axes
+
+
+def _pattern(text: str) -> str:
+    Pattern(text)
+    return str(text)
+
+
+class Augment(Section):
+    """The largest of each random change. Omitted ones are not made."""
+
+    bare_type = Literal["none", "light", "strong"]
+
+    rotate: Annotated[
+        Degrees | Annotated[list[Degrees], Field(min_length=3, max_length=3)],
+        expecting("degrees up to 180, or three of them for x, y and z"),
+    ] = 0.0
+    """Degrees either way, about every axis or about each of x, y and z."""
+    scale: Fraction = 0.0
+    """The share by which each axis is stretched or squeezed."""
+    crop: Fraction = 0.0
+    """The share of a clip's time that is cut from its ends, while the rest is slowed to fill it."""
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        name = "none" if shorthand is None or shorthand is False else str(shorthand)
+        if name not in PRESETS:
+            raise ValueError(unknown("preset", name, PRESETS))
+        return PRESETS[name]
+
+
+class SkeletonData(LabelledData):
+    train: Source
+    """A folder with a file for each clip: NTU's .skeleton, or MAT, NPY, NPZ, HDF5 or text."""
+    protocol: Protocol | None = None
+    """One of NTU RGB+D's published divisions, whose evaluation side becomes `test`."""
+    pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    """A file's name, with `{label}` and any `{column}` to split by; NTU's need none."""
+    variable: Name | None = None
+    """The array to read, in files that hold several."""
+    axes: Annotated[list[Axis], AfterValidator(_distinct), AfterValidator(_whole_clip)] | None = (
+        None
+    )
+    """The order of an array's axes; by default frame, joint, xyz."""
+    layout: Annotated[
+        OwnLayout | None,
+        WrapValidator(_name_or_edges),
+        WrittenAs(Literal["ntu25", "utd20"] | OwnLayout | None),
+    ] = None
+    """How the joints are connected, which only .skeleton files need not be told."""
+    frames: Annotated[Count, Field(ge=3)] = 32
+    """The length to which every clip is brought."""
+    fit: Fit = "resample"
+    """How: by interpolation, or by cutting long clips and filling short ones up."""
+    bodies: Count | None = None
+    """How many people to keep; by default 2 where the files tell bodies apart."""
+    normalise: Normalise = "origin"
+    """`origin` moves a clip to start at 0, and `view` centres each frame and turns the body."""
+    inputs: Annotated[list[Input], BeforeValidator(listed), AfterValidator(_distinct)] = Field(
+        ["joint", "velocity", "bone"]
+    )
+    """What the model is given, with a branch for each."""
+    augment: Augment = Field(default_factory=lambda: Augment.model_validate("light"))
+    """The name of a preset, or the changes to make."""
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        if given.get("protocol") and given.get("test") is not None:
+            yield ("protocol",), "a protocol decides the test data, so set no `test` or `folds`"
+        layout, pattern = given.get("layout"), given.get("pattern")
+        if layout is None and isinstance(pattern, str) and Pattern.names_arrays(pattern):
+            yield ("layout",), NEEDS_LAYOUT
+        named = layout if isinstance(layout, dict) else {}
+        is_oriented = named.get("spine") and named.get("shoulders")
+        if given.get("normalise") == "view" and isinstance(layout, list | dict) and not is_oriented:
+            yield (
+                ("layout",),
+                "`normalise: view` needs {edges: …, spine: [a, b], shoulders: [c, d]}",
+            )
+        axes = given.get("axes")
+        if given.get("normalise") == "view" and isinstance(axes, list) and "xy" in axes:
+            yield ("normalise",), "`view` turns a body in space, so it needs xyz"
+
+    def topology(self) -> Topology:
+        layout: OwnLayout | str = self.layout or "ntu25"
+        return LAYOUTS[layout] if isinstance(layout, str) else layout.topology()
+
+
+class EfficientGCNOptions(Section):
+    """A graph convolutional network with a branch for each input."""
+
+    scale: Annotated[int, Field(ge=0, le=8)] = 0
+    """0, 2 and 4 give the published B0, B2 and B4."""
+    layer: Literal["sg", "epsep"] = "sg"
+    """The temporal layer: sandglass, or expanded separable."""
+    attention: bool = True
+    """End each block with attention over frames and joints."""
+    dropout: Fraction = 0.25
+    """Before the classifier."""
+
+
+class SkeletonModel(ModelSpec):
+    built_in: ClassVar[Mapping[str, type[Section]]] = {"efficientgcn": EfficientGCNOptions}
+
+
+class SkeletonConfig(ExperimentConfig):
+    defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
+
+    data: SkeletonData
+    """The clips, and how they are split and prepared."""
+    model: SkeletonModel
+    """EfficientGCN, or your own for (batch, input, channel, frame, joint, body)."""
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        yield from super().conflicts(given)
+        data = given.get("data")
+        if given.get("folds") and isinstance(data, dict) and data.get("protocol"):
+            yield ("folds",), "each fold is the test data, so remove `data.protocol`"
+        if given.get("collate") is not None:
+            yield ("collate",), "this task makes its own batches"
+
+    def data_digests(self) -> dict[str, str]:
+        from stoker.tasks.skeleton.sources import open_split
+
+        return self.data.digests(lambda _, source: open_split(source, self.data).digest())

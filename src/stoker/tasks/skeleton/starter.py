@@ -1,0 +1,113 @@
+"""A first config for skeletons."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from stoker.data.array_files import open_arrays
+from stoker.data.classes import ClassMap
+from stoker.data.folders import split_folders
+from stoker.data.tables import listed
+from stoker.errors import DataError
+from stoker.tasks.skeleton.arrays import suitable_axes
+from stoker.tasks.skeleton.clips import Clips
+from stoker.tasks.skeleton.ntu import PROTOCOLS
+from stoker.tasks.skeleton.patterns import LABEL, NTU_SUFFIX
+from stoker.tasks.skeleton.sources import labelled_clips, new_clips
+from stoker.tasks.starters import commented, path_from, scalar
+
+_COLUMNS = {"a": LABEL, "action": LABEL, "class": LABEL, "s": "subject", "t": "trial", "e": "trial"}
+_UTD = '"a{label}_s{subject}_t{trial}_skeleton.mat"'
+
+
+def starter(data: Path | None, folder: Path) -> str:
+    return "\n".join(
+        [
+            "task: skeleton",
+            "data:",
+            *(_blank() if data is None else _data_lines(data, folder)),
+            commented("  # frames: 64", "more is slower"),
+            commented("  # augment: strong", "none, light, strong, or {rotate, scale, crop}"),
+            "",
+            "# The defaults train a good model. To go further:",
+            "# model: {type: efficientgcn, scale: 2}",
+            "# epochs: 100\n",
+        ]
+    )
+
+
+def _blank() -> list[str]:
+    return [
+        commented("  train: clips", "a file for each clip: .skeleton, MAT, NPY, NPZ or text"),
+        f"  pattern: {_UTD}",
+        commented("  axes: [joint, xyz, frame]", "of each file's array"),
+        commented("  layout: utd20", "ntu25, utd20, or a list of edges"),
+        commented("  valid: 0.1", "picks the weights"),
+        commented("  test: {share: 0.25, by: subject}", "scored once, at the end"),
+    ]
+
+
+def _data_lines(data: Path, folder: Path) -> list[str]:
+    sources = (split_folders(data) if data.is_dir() else {}) or {"train": data}
+    lines = [f"  {name}: {path_from(folder, path)}" for name, path in sources.items()]
+    found, pattern = new_clips(sources["train"], (), 0), None
+    if (clips := _labelled(sources["train"], None)) is None:
+        pattern = _likely_pattern(found.names or ())
+        clips = _labelled(sources["train"], pattern) if pattern else None
+        line = f"  pattern: {scalar(pattern)}" if pattern and clips else f"  # pattern: {_UTD}"
+        lines.append(commented(line, "where names hold the {label}; do check it"))
+    if clips is not None:
+        classes = ClassMap.fit(clips, {}).classes
+        lines.append(f"  # {len(clips):,} clips, {len(classes):,} classes: {listed(classes, 8)}")
+    if found.suffixes != [NTU_SUFFIX]:
+        lines += _array_lines(Path(str((clips or found).items[0])))
+    if "valid" not in sources:
+        lines.append(commented("  valid: 0.1", "picks the weights"))
+    return lines if "test" in sources else [*lines, _test_line(clips)]
+
+
+def _labelled(source: Path, pattern: str | None) -> Clips | None:
+    try:
+        clips = labelled_clips(source, pattern, 0)
+    except (DataError, ValueError):
+        return None
+    return clips if len(set(clips.labels or ())) > 1 else None
+
+
+def _likely_pattern(names: Sequence[str]) -> str | None:
+    """The commonest name with a field for each number, called after the letters before it."""
+
+    def field(match: re.Match[str]) -> str:
+        word = match[1].lower()
+        return f"{match[1]}{{{_COLUMNS.get(word, word)}}}" if word else "*"
+
+    patterns = Counter(re.sub(r"([A-Za-z]*)[0-9]+(?=.*\.)", field, Path(n).name) for n in names)
+    return next((text for text, _ in patterns.most_common(1) if "{label}" in text), None)
+
+
+def _array_lines(path: Path) -> list[str]:
+    """The layout is left to the user, as a count of joints does not tell their order."""
+    arrays = open_arrays(path)
+    name = max(arrays, key=lambda name: len(arrays[name].shape), default="")
+    shape = arrays[name].shape if arrays else ()
+    lines = [f"  variable: {scalar(name)}"] if name else []
+    orders = [axes for joints in (25, 20) for axes in suitable_axes(shape, joints)]
+    axes = f"axes: [{', '.join(orders[0])}]" if orders else "# axes: [frame, joint, xyz]"
+    return [
+        *lines,
+        commented(f"  {axes}", f"{path.name} has the shape {shape}"),
+        commented("  layout:", "FILL IN: ntu25, utd20, or edges such as [[1, 2], [2, 3]]"),
+    ]
+
+
+def _test_line(clips: Clips | None) -> str:
+    columns = clips.columns if clips else {}
+    if clips and "camera" in columns and "setup" in columns:
+        protocol = "xsub120" if max(clips.labels or ()) > 60 else "xsub"
+        subjects, trained = set(clips.column("subject")), set(PROTOCOLS[protocol].trained)
+        if subjects & trained and subjects - trained:
+            return commented(f"  protocol: {protocol}", f"the test data: {', '.join(PROTOCOLS)}")
+    if clips and "subject" in columns and len(set(clips.column("subject"))) > 1:
+        return commented("  test: {share: 0.25, by: subject}", "people that it has not seen")
+    return commented("  test: 0.1", "scored once, at the end")
