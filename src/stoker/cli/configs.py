@@ -8,7 +8,10 @@ from typing import Any
 import click
 
 from stoker.cli.shared import Shared, command
+from stoker.cli.tooling import schema_text
 from stoker.errors import ConfigError
+
+_SCHEMA_FILE = ".stoker.schema.json"
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,8 @@ def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> N
     text = starter_of(task)(data, output.absolute().parent)
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
-    write_text(output, text)
+    write_text(output.with_name(_SCHEMA_FILE), schema_text(indent=None))
+    write_text(output, f"# yaml-language-server: $schema=./{_SCHEMA_FILE}\n{text}")
     log.info("%s\nWrote %s. Next: stoker train %s", text, output, shlex.quote(str(output)))
     shared.emit({"config": str(output)})
 

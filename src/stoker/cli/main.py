@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from stoker import __version__
-from stoker.cli import configs, inference, results, shared, training
+from stoker.cli import configs, inference, results, shared, tooling, training
 from stoker.errors import StokerError
 
 
@@ -36,9 +36,12 @@ main = _Commands(
         inference.evaluate,
         inference.predict,
         inference.extract,
+        inference.export,
         results.list_runs,
         results.compare,
         results.report,
+        tooling.schema,
+        tooling.completion,
     ],
     help="Train PyTorch models from a YAML file, and keep the experiments in order.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -1,0 +1,79 @@
+"""The overrides that a config takes: its task's keys, and their values."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from stoker.config.components import Component
+from stoker.config.compose import compose, with_defaults
+from stoker.config.description.forms import Constant, Forms, Nested, Scalar
+from stoker.config.description.keys import Keys, bare_forms, keys_of, named_options
+from stoker.config.schema import ExperimentConfig
+from stoker.errors import StokerError
+from stoker.runs.folder import RunFolder
+from stoker.runs.selection import runs_root
+from stoker.tasks.catalog import family_of, schema_of
+
+
+def saved_config(run: str, root: str | None) -> Path | None:
+    try:
+        return RunFolder.find(run, runs_root(root)).config
+    except StokerError:
+        return None
+
+
+def overrides_for(config: Path | None, earlier: Sequence[str], typed: str) -> dict[str, str]:
+    schema, values = _read(config, earlier)
+    dotted, equals, _ = typed.partition("=")
+    *parents, last = dotted.split(".")
+    keys, prefix = keys_of(schema), "".join(f"{parent}." for parent in parents)
+    for parent in parents:
+        values = values.get(parent) if isinstance(values, dict) else None
+        keys = _inner_keys(keys[parent].forms, values) if parent in keys else {}
+    if equals:
+        return {f"{dotted}={word}": "" for word in _words(keys[last].forms)} if last in keys else {}
+    offers = {}
+    for name, key in keys.items():
+        about = re.split(r"(?<=[.;]) ", key.meaning.replace("`", ""))[0].rstrip(".;")
+        sections = [form.section for form in key.forms if isinstance(form, Nested)]
+        if len(sections) != 1 or bare_forms(sections[0]):
+            offers[f"{prefix}{name}="] = about
+        if sections:
+            offers[f"{prefix}{name}."] = about
+    return offers
+
+
+def _read(config: Path | None, overrides: Sequence[str]) -> tuple[type[ExperimentConfig], Any]:
+    """Neither validated nor looking at the data, so that it is quick and serves a draft."""
+    try:
+        document = compose(config or {}, overrides)
+    except StokerError:
+        return ExperimentConfig, {}
+    schema = schema_of(family_of(document.plain().get("task", {}).get("type")))
+    return schema, with_defaults(document, schema.defaults).plain()
+
+
+def _inner_keys(forms: Forms, value: Any) -> Keys:
+    keys: Keys = {}
+    for section in (form.section for form in forms if isinstance(form, Nested)):
+        keys |= keys_of(section)
+        if issubclass(section, Component) and isinstance(value, dict):
+            options = named_options(section).get(str(value.get("type")).lower())
+            keys |= keys_of(options) if options else {}
+    return keys
+
+
+def _words(forms: Forms) -> list[str]:
+    words = []
+    for form in forms:
+        match form:
+            case Constant(value) if value is not None:
+                words.append(str(value).lower())
+            case Scalar("boolean", noun=None):
+                words += ["true", "false"]
+            case Nested(section) if issubclass(section, Component):
+                words += named_options(section)
+            case Nested(section):
+                words += _words(bare_forms(section))
+    return words

@@ -1,0 +1,1 @@
+"""The schema, told to people and their tools: editors, shells and the manual."""

@@ -1,0 +1,237 @@
+"""The JSON Schema with which editors complete and check a config.
+
+It is draft 7, which they all know. Rules that span several keys are left to `stoker check`.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from stoker.config.components import Component
+from stoker.config.description.forms import (
+    Constant,
+    Form,
+    Forms,
+    ListOf,
+    MappingOf,
+    Nested,
+    Scalar,
+    forms_of,
+)
+from stoker.config.description.keys import (
+    COMPOSING,
+    Families,
+    Key,
+    Keys,
+    bare_forms,
+    is_open,
+    keys_of,
+    named_options,
+    own_keys,
+    shared_keys,
+    summary,
+)
+from stoker.config.experiments import Range
+from stoker.config.section import Section
+from stoker.config.values import Count
+
+Schema = dict[str, Any]
+
+_CODE: Schema = {"type": "string", "pattern": r"^.+:[^\s:/\\]+$"}  # file.py:Name, a.module:Name
+_LINK: Schema = {"same_as": {"type": "string", "description": COMPOSING["same_as"].meaning}}
+
+
+def json_schema(families: Families) -> Schema:
+    writer, shared = _Writer(), shared_keys(families)
+    own = {name: own_keys(family) for name, family in families.items()}
+    varying = dict.fromkeys(name for keys in own.values() for name in keys)
+    properties = writer.properties(shared | COMPOSING)
+    properties["sweep"] = {"description": shared["sweep"].meaning, **writer.sweep(shared | varying)}
+    rules, of_any_task = [], []
+    for name, keys in own.items():
+        narrowed = {key: (shared | keys).get(key) for key in varying}
+        known = {key: value for key, value in narrowed.items() if value}
+        task = {"properties": dict.fromkeys(narrowed, False) | writer.properties(known)}
+        whole = writer.whole(shared | keys, families[name].defaults)
+        standing_alone = {"if": _lacking("extends"), "then": whole}
+        rules.append({"if": _is_task(name), "then": task | standing_alone})
+        of_any_task.append(task)
+    rules.append({"if": _lacking("task"), "then": {"required": ["extends"], "anyOf": of_any_task}})
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "Stoker config",
+        "type": "object",
+        "properties": properties | {key: {} for key in varying},
+        "additionalProperties": False,
+        "allOf": rules,
+        "definitions": writer.definitions,
+    }
+
+
+class _Writer:
+    """Defines each section once. No key is required there, as another file may give it."""
+
+    def __init__(self) -> None:
+        self.definitions: dict[str, Schema] = {
+            "link": _closed({}) | {"required": ["same_as"]},
+        }
+
+    def properties(self, keys: Mapping[str, Key]) -> Schema:
+        return {
+            name: ({"description": key.meaning} if key.meaning else {})
+            | ({} if key.default is None else {"default": key.default})
+            | self._value(key.forms)
+            for name, key in keys.items()
+        }
+
+    def sweep(self, keys: Iterable[str]) -> Schema:
+        is_range = {"anyOf": [{"required": ["min"]}, {"required": ["max"]}]}
+        values = {"type": ["array", "object"], "if": is_range, "then": self._mapping(Range)}
+        return {
+            "type": ["object", "null"],
+            "properties": {"draws": self._value(forms_of(Count | None)), **_LINK},
+            "patternProperties": {
+                rf"^({'|'.join(keys)})(\.|$)": {"anyOf": [{"type": "array"}, values]}
+            },
+            "additionalProperties": False,
+        }
+
+    def whole(self, keys: Keys, defaults: Mapping[str, Any]) -> Schema:
+        """What holds for a mapping that has nothing to inherit, but for its task's defaults."""
+        rules = {
+            name: rule
+            for name, key in keys.items()
+            if (rule := self._whole_value(key.forms, defaults.get(name)))
+        }
+        required = [name for name, key in keys.items() if key.is_required and name not in defaults]
+        return ({"required": required} if required else {}) | (
+            {"properties": rules} if rules else {}
+        )
+
+    def _whole_value(self, forms: Forms, default: Any = None) -> Schema:
+        rule: Schema = {}
+        mappings = []
+        for form in forms:
+            match form:
+                case ListOf(items) if inner := self._whole_value(items):
+                    rule["items"] = inner
+                case MappingOf(values):
+                    mappings.append((form, {"additionalProperties": self._whole_value(values)}))
+                case Nested(section):
+                    mappings.append((form, self._whole_section(section, default)))
+        if len(mappings) > 1:
+            then: Schema = {"anyOf": [{"allOf": [self._form(f), each]} for f, each in mappings]}
+        else:
+            then = next((each for _, each in mappings if any(each.values())), {})
+        return rule | ({"if": _lacking("same_as"), "then": then} if then else {})
+
+    def _whole_section(self, section: type[Section], default: Any) -> Schema:
+        if not issubclass(section, Component) or default is None:
+            return self.whole(keys_of(section), default if isinstance(default, dict) else {})
+        # The type is the task's default, which may depend on the data.
+        options = [*named_options(section).values(), *section.open_names.values()]
+        untyped = {"anyOf": [self._options(section, each) for each in dict.fromkeys(options)]}
+        return {"if": _lacking("type"), "then": untyped}
+
+    def _value(self, forms: Forms) -> Schema:
+        constants = list(dict.fromkeys(form.value for form in forms if isinstance(form, Constant)))
+        others = [self._form(form) for form in forms if not isinstance(form, Constant)]
+        if {} in others:
+            return {}
+        takes_link = any(isinstance(form, Nested | MappingOf) for form in forms)
+        link = [] if takes_link else [{"$ref": "#/definitions/link"}]
+        return {"anyOf": [*others, *([{"enum": constants}] if constants else []), *link]}
+
+    def _form(self, form: Form) -> Schema:
+        match form:
+            case Scalar(json_type, limits):
+                return {"type": json_type, **limits}
+            case ListOf(items):
+                return {"type": "array", "items": self._value(items)}
+            case MappingOf(values):
+                inner = self._value(values)
+                return {"type": "object", "properties": _LINK, "additionalProperties": inner}
+            case Nested(section):
+                name = _title(section)
+                if name not in self.definitions:
+                    self.definitions[name] = self._section(section)
+                return {"$ref": f"#/definitions/{name}"}
+        return {}
+
+    def _section(self, section: type[Section]) -> Schema:
+        if issubclass(section, Component):
+            return self._component(section)
+        bare = [form for form in bare_forms(section) if not isinstance(form, Nested)]
+        mapping = self._mapping(section)
+        return (
+            {"if": {"type": "object"}, "then": mapping, "else": self._value(bare)}
+            if bare
+            else mapping
+        )
+
+    def _mapping(self, section: type[Section]) -> Schema:
+        mapping = _closed(self.properties(keys_of(section)))
+        return mapping | {"additionalProperties": is_open(section)}
+
+    def _component(self, component: type[Component]) -> Schema:
+        built_in = named_options(component)
+        options = {**built_in, **component.open_names}
+        offered = [{"const": name, "description": summary(built_in[name])} for name in built_in]
+        spelt = [_matching(options)] if options else []
+        names = {"anyOf": [*offered, *spelt, *([_CODE] if component.takes_code else [])]}
+        mapping = self._mapping(component)
+        mapping["properties"]["type"] |= names
+        rules = [
+            {
+                "if": {"required": ["type"], "properties": {"type": _built_in(options, each)}},
+                "then": self._options(component, each),
+            }
+            for each in dict.fromkeys(options.values())
+        ]
+        mapping |= {"allOf": rules} if rules else {}
+        return {"if": {"type": "object"}, "then": mapping, "else": names}
+
+    def _options(self, component: type[Component], options: type[Section]) -> Schema:
+        name = f"{_title(component)}.{options.__name__}"
+        if name not in self.definitions:
+            mapping = self._mapping(options)
+            mapping["properties"] |= {key: {} for key in component.model_fields}
+            self.definitions[name] = mapping
+        return {"$ref": f"#/definitions/{name}"}
+
+
+def _title(section: type[Section]) -> str:
+    """Two families may each have a section of one name."""
+    return f"{section.__module__.split('.')[-2]}.{section.__name__}"
+
+
+def _closed(properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties | _LINK, "additionalProperties": False}
+
+
+def _lacking(key: str) -> Schema:
+    return {"type": "object", "not": {"required": [key]}}
+
+
+def _is_task(family: str) -> Schema:
+    """A task of the user's own goes with the user's own data."""
+    name = {"anyOf": [_matching([family]), _CODE]} if family == "custom" else _matching([family])
+    typed = {"type": "object", "required": ["type"], "properties": {"type": name}}
+    return {"required": ["task"], "properties": {"task": {"anyOf": [name, typed]}}}
+
+
+def _built_in(options: Mapping[str, type[Section]], chosen: type[Section]) -> Schema:
+    return _matching(name for name in options if options[name] is chosen) | {"not": _CODE}
+
+
+def _matching(names: Iterable[str]) -> Schema:
+    """In any case, for which JSON Schema has no flag. Capitals stand for any text."""
+
+    def spell(part: re.Match[str]) -> str:
+        text = part[0]
+        if text.isupper():
+            return "[0-9]+" if text == "K" else ".*"
+        return f"[{text}{text.upper()}]" if text.islower() else re.escape(text)
+
+    spellings = (re.sub(r"[A-Z]+|[a-z.+]", spell, name) for name in names)
+    return {"type": "string", "pattern": f"^({'|'.join(spellings)})$"}
