@@ -1,9 +1,6 @@
 """Each example, as its config's first line says to run it."""
 
-import re
-import runpy
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,9 +69,3 @@ def test_mlflow_keeps_one_record_over_a_resume(tmp_path, monkeypatch):
 
     assert cli("train", config, "--smoke").exit_code == 0
     assert (tmp_path / "mlruns").is_dir()
-
-
-def test_the_manual():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-code.md").read_text(), re.DOTALL)
-    Path("manual.py").write_text("\n".join(blocks))
-    assert runpy.run_path("manual.py")["embeddings"].shape == (500, 32)

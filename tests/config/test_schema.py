@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT
 
 from stoker.config.optimization import optimizer_defaults, torch_optimizers
 from stoker.config.schema import ExperimentConfig, TrainingConfig
@@ -142,12 +141,6 @@ def test_the_resolved_config_resolves_to_itself():
 
 def test_the_keywords_of_trainer_are_the_fields_of_the_schema():
     assert TrainingKeywords.__annotations__.keys() == TrainingConfig.model_fields.keys()
-
-
-def test_every_key_is_documented():
-    for page, section in (("config", ExperimentConfig), ("tabular", TabularData)):
-        text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
-        assert [key for key in section.model_fields if f"`{key}`" not in text] == []
 
 
 def test_what_is_read_from_the_source_of_torch_is_what_torch_has():

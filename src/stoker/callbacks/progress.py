@@ -1,6 +1,8 @@
-"""Progress: a bar in a terminal, and plain lines anywhere else."""
+"""Progress: a bar in a terminal or a notebook, and plain lines anywhere else."""
 
 import logging
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from datetime import timedelta
 from time import monotonic
@@ -8,7 +10,6 @@ from time import monotonic
 from stoker.engine.events import Callback, Event
 
 _LINE_SECONDS = 5.0
-_BAR_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,17 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 10_000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
+class Pace:
+    """Of the steps since this process took up the run."""
+
+    def __init__(self, first_step: int = 0) -> None:
+        self._first_step, self._started = first_step, monotonic()
+
+    def left(self, event: Event) -> timedelta:
+        each = (monotonic() - self._started) / max(event.step - self._first_step, 1)
+        return timedelta(seconds=round(each * (event.total_steps - event.step)))
+
+
 class ProgressLines(Callback):
     """Every line reaches log.txt. The screen gets one every few seconds, unless `hidden`."""
 
@@ -32,11 +44,11 @@ class ProgressLines(Callback):
         self._evaluates = evaluates
         self._hidden = hidden
         self._loss = ""
-        self._start = (0, 0.0)  # step, time
+        self._pace = Pace()
         self._shown: dict[str | None, float] = {}
 
     def on_start(self, event: Event) -> None:
-        self._start = event.step, monotonic()
+        self._pace = Pace(event.step)
         # Where evaluations come often enough, their lines carry the training loss too.
         self._shown = {"train": monotonic()} if self._evaluates else {}
 
@@ -49,24 +61,53 @@ class ProgressLines(Callback):
             self._line(event, f"{self._loss}  |  valid {scores(event.metrics, 4)}".lstrip(" |"))
 
     def _line(self, event: Event, text: str) -> None:
-        now, (first, started) = monotonic(), self._start
+        now = monotonic()
         wait = _LINE_SECONDS * (2 if event.split == "train" and self._evaluates else 1)
         is_due = now - self._shown.get(event.split, -wait) >= wait and not self._hidden
         if is_due:
             self._shown |= {event.split: now, "train": now}
-        left = (now - started) / max(event.step - first, 1) * (event.total_steps - event.step)
         epoch = f"  epoch {event.epoch:.4g}" if event.epoch else ""
         position = f"step {event.step:,}/{event.total_steps:,}{epoch}"
         level = logging.INFO if is_due else logging.DEBUG
-        log.log(level, "%s  %s  ETA %s", position, text, timedelta(seconds=round(left)))
+        log.log(level, "%s  %s  ETA %s", position, text, self._pace.left(event))
 
 
-class ProgressBar(Callback):
+class LiveProgress(Callback, ABC):
+    """A line with the latest scores, drawn again now and then."""
+
+    seconds_between = 0.1
+
+    def __init__(self) -> None:
+        self.pace = Pace()
+        self._texts = {"train": "", "valid": ""}
+        self._drawn = 0.0
+
+    @abstractmethod
+    def draw(self, event: Event, scores: str) -> None: ...
+
+    def on_start(self, event: Event) -> None:
+        self.pace = Pace(event.step)
+
+    def on_step(self, event: Event) -> None:
+        if monotonic() - self._drawn >= self.seconds_between:
+            epoch = f"epoch {math.ceil(event.epoch)}" if event.epoch else ""
+            self.draw(event, "  ".join(filter(None, [epoch, *self._texts.values()])))
+            self._drawn = monotonic()
+
+    def on_log(self, event: Event) -> None:
+        self._texts["train"] = f"loss {number(event.metrics['loss'])}"
+
+    def on_eval(self, event: Event) -> None:
+        self._texts["valid"] = f"valid {scores(event.metrics, 2)}"
+
+
+class ProgressBar(LiveProgress):
     def __init__(self) -> None:
         from rich import progress
         from rich.console import Console
         from rich.table import Column
 
+        super().__init__()
         rest = Column(no_wrap=True, ratio=1)  # on a narrow screen, only the scores are cut short
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=12),
@@ -81,25 +122,13 @@ class ProgressBar(Callback):
             transient=True,
         )
         self._task = self._bar.add_task("")
-        self._texts = {"train": "", "valid": ""}
-        self._drawn = 0.0
 
     def on_start(self, event: Event) -> None:
         self._bar.reset(self._task, total=event.total_steps, completed=event.step)
         self._bar.start()
 
-    def on_step(self, event: Event) -> None:
-        if monotonic() - self._drawn >= _BAR_SECONDS:
-            epoch = f"epoch {int(event.epoch) + 1}" if event.epoch else ""
-            text = "  ".join(filter(None, [epoch, *self._texts.values()]))
-            self._bar.update(self._task, completed=event.step, description=text, refresh=True)
-            self._drawn = monotonic()
-
-    def on_log(self, event: Event) -> None:
-        self._texts["train"] = f"loss {number(event.metrics['loss'])}"
-
-    def on_eval(self, event: Event) -> None:
-        self._texts["valid"] = f"valid {scores(event.metrics, 2)}"
+    def draw(self, event: Event, scores: str) -> None:
+        self._bar.update(self._task, completed=event.step, description=scores, refresh=True)
 
     def close(self) -> None:
         self._bar.stop()

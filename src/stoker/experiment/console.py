@@ -1,9 +1,17 @@
-"""Where Stoker's messages go while it works: stderr, and the run's log.txt."""
+"""Where Stoker's messages go while it works: stderr or a notebook's cell, and the run's log.txt."""
 
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    suppress,
+)
+from importlib import import_module
 from pathlib import Path
 
 _LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
@@ -29,7 +37,7 @@ class _File(logging.FileHandler):
 @contextmanager
 def speaking(verbose: int) -> Iterator[None]:
     """0 shows warnings alone, 1 progress too, and 2 every line of the log."""
-    with _showing(_Screen(_LEVELS[min(max(verbose, 0), 2)])):
+    with _showing(_Screen(_LEVELS[min(max(verbose, 0), 2)])), _plainly():
         yield
 
 
@@ -59,8 +67,19 @@ def verbosity() -> int:
     return _LEVELS.index(levels[0]) if levels and levels[0] in _LEVELS else 0
 
 
-def shows_bar() -> bool:
-    return verbosity() == 1 and sys.stderr.isatty()
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
+def _plainly() -> AbstractContextManager[object]:
+    """A notebook shows stderr in red, as if each line of progress were an error."""
+    if not in_notebook():
+        return nullcontext()
+    # The hub's client imports this, which complains on its first import that it has no widgets.
+    with warnings.catch_warnings(action="ignore"), suppress(ImportError):
+        import_module("tqdm.auto")
+    return redirect_stderr(sys.stdout)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Builds a run's callbacks: the progress display, trackers and the user's own."""
 
+import sys
 from typing import Any
 
+from stoker.callbacks.notebook import NotebookProgress
 from stoker.callbacks.profiler import Profiler
 from stoker.callbacks.progress import ProgressBar, ProgressLines
 from stoker.callbacks.tensorboard import TensorBoard
@@ -9,7 +11,7 @@ from stoker.config.problems import unknown
 from stoker.config.schema import TrainingConfig
 from stoker.engine.events import HOOKS, Callback, implements
 from stoker.errors import ConfigError
-from stoker.experiment.console import shows_bar
+from stoker.experiment.console import in_notebook, verbosity
 
 
 def build_callbacks(config: TrainingConfig) -> list[Any]:
@@ -18,7 +20,8 @@ def build_callbacks(config: TrainingConfig) -> list[Any]:
 
 
 def build_display(*, evaluates: bool) -> list[Any]:
-    bar = [ProgressBar()] if shows_bar() else []
+    live = NotebookProgress if in_notebook() else ProgressBar if sys.stderr.isatty() else None
+    bar = [live()] if live and verbosity() == 1 else []
     return [ProgressLines(evaluates=evaluates, hidden=bool(bar)), *bar]
 
 

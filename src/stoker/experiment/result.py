@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -47,6 +48,25 @@ class Result:
         return history(
             read_rows(RunFolder(self.directory).metrics) if self.directory else self.rows
         )
+
+    def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
+        """One line in IPython, so that a list of results stays short."""
+        from stoker.callbacks.progress import scores
+
+        best = [f"{split} {scores(values, 3)}" for split, values in self.metrics.items()]
+        printer.text(f"<{' | '.join([self._headline(), *best])}>")
+
+    def _repr_html_(self) -> str:
+        import pandas as pd
+
+        from stoker.callbacks.progress import number
+
+        table = pd.DataFrame(self.metrics).to_html(float_format=number, na_rep="", max_rows=20)
+        return f"<p>{escape(self._headline())}</p>{table if self.metrics else ''}"
+
+    def _headline(self) -> str:
+        cause = f": {self.error}" if self.error else ""
+        return f"{self.directory or 'The run'} {self.status} after {self.steps:,} steps{cause}"
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -1,12 +1,12 @@
 """What may come next on a command line. No answer leaves file names to the shell."""
 
-import os
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import click
 from click.shell_completion import split_arg_string
+
+from stoker.cli.completion.paths import paths, run_folders
 
 Offers = dict[str, str]
 """Whole words, each with a description or none. One that ends in `/`, `=` or `.` goes on."""
@@ -91,9 +91,9 @@ def _values(parameter: click.Parameter, typed: str, root: str | None) -> Offers:
         case "device":
             return dict.fromkeys(("auto", "cpu", "cuda", "mps"), "")
         case "run" | "patterns" | "baseline":
-            return _run_folders(typed, root)
+            return dict.fromkeys(run_folders(typed, root), "")
         case "config":
-            return _configs(typed)
+            return dict.fromkeys(paths(typed, _CONFIGS), "")
     choices = (parameter.metavar or "").split("|")  # such as best|last|STEP
     return {choice: "" for choice in choices if len(choices) > 1 and choice.islower()}
 
@@ -101,7 +101,9 @@ def _values(parameter: click.Parameter, typed: str, root: str | None) -> Offers:
 def _settings(command: str, arguments: Sequence[str], typed: str, root: str | None) -> Offers:
     from stoker.cli.shared import files_and_overrides
 
-    files = _configs(typed) if command == "train" and "=" not in typed else {}
+    files = (
+        dict.fromkeys(paths(typed, _CONFIGS), "") if command == "train" and "=" not in typed else {}
+    )
     if not arguments:
         return files
     from stoker.cli.completion.settings import overrides_for, saved_config
@@ -110,33 +112,3 @@ def _settings(command: str, arguments: Sequence[str], typed: str, root: str | No
         return overrides_for(saved_config(arguments[0], root), arguments[1:], typed)
     configs, overrides = files_and_overrides(arguments)
     return files | overrides_for(next(iter(configs), None), overrides, typed)
-
-
-def _configs(typed: str) -> Offers:
-    return {
-        word + "/" * entry.is_dir(): ""
-        for word, entry in _entries(Path(), typed)
-        if entry.is_dir() or entry.name.endswith(_CONFIGS)
-    }
-
-
-def _run_folders(typed: str, given: str | None) -> Offers:
-    """By their names below the root, or by their paths."""
-    from stoker.runs.selection import runs_root
-
-    root = runs_root(given)
-    below = {
-        word + "/" * (not Path(entry, "run.json").exists()): ""
-        for start in (root, Path())
-        for word, entry in _entries(start, typed)
-        if entry.is_dir() and (start == root or "/" in typed or Path(word) == root)
-    }
-    return {word: "" for word in below if not Path(word).parent.joinpath("run.json").exists()}
-
-
-def _entries(start: Path, typed: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    folder, slash, name = typed.rpartition("/")
-    path = start / os.path.expanduser(folder + slash)  # noqa: PTH111 (Path's raises on ~nobody)
-    for entry in sorted(os.scandir(path), key=lambda e: e.name) if path.is_dir() else ():
-        if entry.name.startswith(name) and (name or not entry.name.startswith(".")):
-            yield folder + slash + entry.name, entry

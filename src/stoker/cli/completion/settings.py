@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from stoker.cli.completion.paths import paths
 from stoker.config.components import Component
 from stoker.config.compose import compose, with_defaults
 from stoker.config.description.forms import Constant, Forms, Nested, Scalar
@@ -25,14 +26,18 @@ def saved_config(run: str, root: str | None) -> Path | None:
 
 def overrides_for(config: Path | None, earlier: Sequence[str], typed: str) -> dict[str, str]:
     schema, values = _read(config, earlier)
-    dotted, equals, _ = typed.partition("=")
+    dotted, equals, value = typed.partition("=")
     *parents, last = dotted.split(".")
     keys, prefix = keys_of(schema), "".join(f"{parent}." for parent in parents)
-    for parent in parents:
+    holder: Forms = ()
+    for parent in parents[1:] if parents[:1] == ["sweep"] else parents:
         values = values.get(parent) if isinstance(values, dict) else None
-        keys = _inner_keys(keys[parent].forms, values) if parent in keys else {}
+        holder = keys[parent].forms if parent in keys else ()
+        keys = _inner_keys(holder, values)
     if equals:
-        return {f"{dotted}={word}": "" for word in _words(keys[last].forms)} if last in keys else {}
+        forms = holder if last == "type" else keys[last].forms if last in keys else ()
+        words = paths(value) if _takes_a_path(forms) else []
+        return {f"{dotted}={word}": "" for word in (*_words(forms), *words)}
     offers = {}
     for name, key in keys.items():
         about = re.split(r"(?<=[.;]) ", key.meaning.replace("`", ""))[0].rstrip(".;")
@@ -62,6 +67,11 @@ def _inner_keys(forms: Forms, value: Any) -> Keys:
             options = named_options(section).get(str(value.get("type")).lower())
             keys |= keys_of(options) if options else {}
     return keys
+
+
+def _takes_a_path(forms: Forms) -> bool:
+    bare = [each for form in forms if isinstance(form, Nested) for each in bare_forms(form.section)]
+    return any(isinstance(form, Scalar) and form.noun == "path" for form in (*forms, *bare))
 
 
 def _words(forms: Forms) -> list[str]:

@@ -76,7 +76,7 @@ def own_keys(family: type[ExperimentConfig]) -> Keys:
     """Those that a task adds or narrows, with `data` and `model` always among them."""
     shared, keys = keys_of(ExperimentConfig), keys_of(family)
     return {
-        name: key
+        name: replace(key, forms=[*key.forms, Constant(None)]) if name in family.defaults else key
         for name, key in keys.items()
         if name in ("data", "model") or key != shared.get(name)
     }
