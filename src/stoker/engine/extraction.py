@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from stoker.config.problems import unknown
-from stoker.data.batches import Batch, call, map_leaves
+from stoker.data.batches import Batch, call, length_of, map_leaves
 from stoker.engine.task import Task
 from stoker.errors import ConfigError
 from stoker.state.weights import Weights
@@ -17,8 +17,11 @@ def extractor(model: nn.Module, task: Task, layer: str | None) -> Callable[[nn.M
     """A function of (model, batch) for a layer's output or, without one, for the embeddings.
 
     A model may define those in an `extract_features` method. Otherwise they are the input of the
-    last layer with weights to be called.
+    last layer with weights to be called. A model whose layers see several rows for each sample
+    regroups them in a method `by_sample(output, samples)`.
     """
+    if layer is None and task.predicts_embeddings:
+        return task.predict
     if layer is None and callable(features := getattr(model, "extract_features", None)):
         return lambda _, batch: call(features, batch)
     plain = Weights(model).plain
@@ -55,7 +58,8 @@ def extractor(model: nn.Module, task: Task, layer: str | None) -> Callable[[nn.M
         if not seen:
             what = "no layer with weights is" if layer is None else f"the layer {layer!r} is not"
             raise ConfigError(f"{what} called when the model predicts")
-        return seen[0]
+        by_sample = getattr(model, "by_sample", None)
+        return by_sample(seen[0], length_of(batch)) if callable(by_sample) else seen[0]
 
     return extract
 

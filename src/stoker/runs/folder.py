@@ -71,7 +71,8 @@ class RunFolder:
 
     def pictures(self, split: str) -> list[Path]:
         """Of predictions, where the task draws any."""
-        return sorted(self.predictions(split).parent.glob(f"{split}-*.jpg"))
+        files = self.predictions(split).parent.glob(f"{split}-*")
+        return sorted(file for file in files if file.suffix in (".jpg", ".svg"))
 
     def contents(self) -> list[Path]:
         """What is here under any name that a run writes to. The record comes last."""

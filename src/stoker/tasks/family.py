@@ -97,6 +97,12 @@ class Pipeline(ABC):
     def read(self, source: Any, *, labelled: bool) -> Samples:
         """New raw data, prepared as the training data was."""
 
+    def query(self, source: Any, gallery: Any, top: int | None, own: Callable[[], Samples]) -> Any:
+        """What `read` is given for a prediction. `own` gives the run's own held-out samples."""
+        if gallery is not None or top is not None:
+            raise ConfigError("`gallery` and `top` are for the retrieval task")
+        return source
+
     @abstractmethod
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
         """What `predict` returns, in the original labels and units."""

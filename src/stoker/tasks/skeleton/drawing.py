@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.tasks.skeleton.fitting import bodies_in
 from stoker.tasks.skeleton.topology import Topology
 
 _POSES = 6
@@ -18,7 +19,7 @@ def drawn(
     clip: NDArray[Any], activation: NDArray[Any] | None, topology: Topology, title: str
 ) -> bytes:
     """SVG of a (frame, body, joint, xyz) clip, with an activation of (frame, joint, body)."""
-    present = clip.any((2, 3))  # (frame, body)
+    present = bodies_in(clip)
     shown = np.flatnonzero(present.any(1))
     frames = shown[np.linspace(0, len(shown) - 1, _POSES).round().astype(int)]
     points = _placed(_projected(clip[frames], present[frames], topology), present[frames])

@@ -80,13 +80,17 @@ class EfficientGCN(nn.Module):
         nearest = torch.arange(frames, device=inputs.device) * steps // frames
         return {"embeddings": embeddings, "activation": scores[:, nearest]}
 
+    def by_sample(self, output: Tensor, samples: int) -> Tensor:
+        """A layer's (clip, channel, frame, joint) as (sample, body, channel, frame, joint)."""
+        return output.unflatten(0, (samples, -1)) if output.ndim == 4 else output
+
     def _feature_map(self, inputs: Tensor) -> Tensor:
         """(batch, body, frame, joint, channel)"""
         # (input, clip, channel, frame, joint), where each body is a clip and channels lie last.
         clips = inputs.permute(1, 0, 5, 3, 4, 2).contiguous().flatten(1, 2).permute(0, 1, 4, 2, 3)
         joined = torch.cat([branch(clips[n]) for n, branch in enumerate(self.branches)], dim=1)
-        features: Tensor = self.trunk(joined).permute(0, 2, 3, 1)
-        return features.unflatten(0, (-1, inputs.shape[5]))
+        features: Tensor = self.trunk(joined).unflatten(0, (-1, inputs.shape[5]))
+        return features.permute(0, 1, 3, 4, 2)
 
     def _initialise(self) -> None:
         for module in self.modules():

@@ -13,7 +13,7 @@ def fitted(clip: Clip, frames: int, bodies: int, fit: str) -> Clip:
     """All zeros, if the clip shows nobody."""
     clip = _liveliest(_without_gaps(clip), bodies)
     filled = np.zeros((frames, bodies, *clip.shape[2:]), np.float32)
-    if not (shown := clip.any((1, 2, 3))).any():
+    if not (shown := np.any(bodies_in(clip), axis=1)).any():
         return filled
     if fit == "pad":
         # A clip whose first frames are all empty must not be cut down to nothing.
@@ -26,13 +26,18 @@ def fitted(clip: Clip, frames: int, bodies: int, fit: str) -> Clip:
     return filled
 
 
+def bodies_in(clip: Clip) -> NDArray[np.bool_]:
+    """Whether each is present: (frame, body)."""
+    return np.asarray(clip.any((2, 3)))
+
+
 def _without_gaps(clip: Clip) -> Clip:
     """A joint that the tracker lost, which is NaN, moves in a line to where it is next seen."""
     lost = ~np.isfinite(clip).all(3)
     if not lost.any():
         return clip
     clip = np.where(lost[..., None], 0, clip)
-    present = clip.any((2, 3))  # (frame, body)
+    present = bodies_in(clip)
     known = present[..., None] & ~lost
     middles = clip.sum(2) / np.maximum(known.sum(2), 1)[..., None]
     for body, joint in np.argwhere((lost & present[..., None]).any(0)):
@@ -61,6 +66,6 @@ def _resampled(clip: Clip, frames: int) -> Clip:
     before = times.astype(int)
     first, second = clip[before], clip[np.minimum(before + 1, len(clip) - 1)]
     share = (times - before).astype(np.float32)[:, None]
-    share = np.where(first.any((2, 3)) & second.any((2, 3)), share, share.round())[..., None, None]
+    share = np.where(bodies_in(first) & bodies_in(second), share, share.round())[..., None, None]
     blended: Clip = first + share * (second - first)
     return blended

@@ -18,7 +18,6 @@ class Pattern:
     """
 
     def __init__(self, text: str) -> None:
-        self.text = text
         self._shortest, self._longest = (_compiled(text, lazy) for lazy in ("?", ""))
         if LABEL not in self._shortest.groupindex:
             raise ValueError(
@@ -30,16 +29,22 @@ class Pattern:
         return Path(text).suffix.lower() not in ("", ".*", NTU_SUFFIX)
 
     def fields(self, path: str) -> dict[str, str] | None:
+        """Of two readings, as `a{label}_*` has for a1_s2_t3, the one with more numbers is meant."""
         path = unicodedata.normalize("NFC", path)
-        if (shortest := self._shortest.search(path)) is None:
+        matches = (each.search(path) for each in (self._shortest, self._longest))
+        if not (readings := [match.groupdict() for match in matches if match]):
             return None
-        longest = self._longest.search(path)
-        if longest is not None and longest.groups() != shortest.groups():
+        worse, better = sorted(readings, key=_count_numbers)
+        if worse != better and _count_numbers(worse) == _count_numbers(better):
             raise DataError(
-                f"data.pattern reads {path} in two ways: {shortest.groupdict()} and "
-                f"{longest.groupdict()}. Write a field that holds only digits as {{name:d}}."
+                f"data.pattern reads {path} in two ways: {worse} and {better}. Spell more of the "
+                "name out, or write a field that holds only digits as {name:d}."
             )
-        return shortest.groupdict()
+        return better
+
+
+def _count_numbers(fields: dict[str, str]) -> int:
+    return sum(map(str.isdecimal, fields.values()))
 
 
 def _compiled(text: str, lazy: str) -> re.Pattern[str]:

@@ -125,7 +125,8 @@ class SkeletonPipeline(Classifier):
 def _explained(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
     """The predicted class, with the activation of a model that gives one."""
     found = {"prediction": call(model, batch).argmax(1)}
-    features = call(model.extract_features, batch) if hasattr(model, "extract_features") else None
+    extract = getattr(model, "extract_features", None)
+    features = call(extract, batch) if callable(extract) else None
     if isinstance(features, Mapping) and "activation" in features:
         found["activation"] = features["activation"]
     return found

@@ -58,7 +58,7 @@ def with_skeletons(clips: Clips, rows: Rows, class_map: ClassMap | None) -> Part
     empty = [name for name, lacks in zip(clips.names or (), is_empty, strict=False) if lacks]
     clips.notes += left_out(empty, f"in {clips.title} with no skeleton")
     index = np.flatnonzero(~is_empty)
-    return Part(clips, rows, index, class_map and class_map.numbers(clips)[index])
+    return Part(clips, rows, index, None if class_map is None else class_map.numbers(clips)[index])
 
 
 def _form(data: SkeletonData, *, is_ntu: bool) -> Form:

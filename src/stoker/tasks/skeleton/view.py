@@ -43,7 +43,7 @@ class View:
         x = clips.permute(0, 4, 1, 3, 2).contiguous()  # (batch, xyz, frame, joint, body)
         ways = {"joint": self._joint, "velocity": _velocity, "bone": self._bone}
         halves = [half for name in self.inputs for half in ways[name](x)]
-        return torch.cat(halves, dim=1).unflatten(1, (len(self.inputs), CHANNELS))
+        return torch.unflatten(torch.cat(halves, dim=1), 1, (len(self.inputs), CHANNELS))
 
     def _joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return x, x - self._centre(x)
