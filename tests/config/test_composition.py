@@ -166,12 +166,6 @@ def test_a_faulty_override_is_quoted(override):
     assert str(caught.value).startswith(f"override {override!r}")
 
 
-def test_another_encoding_is_named():
-    Path("a.yaml").write_bytes("name: größe".encode("cp1252"))
-    with pytest.raises(ConfigError, match="UTF-8"):
-        compose("a.yaml")
-
-
 keys = st.sampled_from("abcd")
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 values = st.recursive(

@@ -125,7 +125,7 @@ def test_boxes_follow_the_exif_orientation(write_coco, orientation):
     ("line", "message"),
     [
         ("0 40 30 10 10", "line 1: 40 is too large"),
-        ("0 0,5 0,5 0,1 0,1", "line 1: expected numbers"),
+        ("0,0.5,0.5,0.1,0.1", "line 1: expected numbers"),
         ("0 .5 .5 .1 .1 .9", "expected `class x y width height`"),
         ("2 .5 .5 .1 .1", "2 is not the number of a class"),
         ("0 nan .5 .1 .1", "expected numbers"),

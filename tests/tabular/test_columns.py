@@ -1,11 +1,12 @@
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stoker.data.tables import open_table
 from stoker.errors import DataError
-from stoker.tasks.tabular.cells import Cells
+from stoker.tasks.tabular.cells import read_cells
+from stoker.tasks.tabular.columns import Conventions
 from stoker.tasks.tabular.roles import infer_role
 from stoker.tasks.tabular.survey import survey
 from stoker.tasks.tabular.targets import find_target
@@ -14,7 +15,7 @@ NUMBERS = [str(n * 1.5) for n in range(40)]
 
 
 def cells(values, name="x", missing=()):
-    return Cells("t.csv", name, pa.array(values), range(len(values)), missing)
+    return read_cells(open_table({name: values}), [name], Conventions(missing))[0]
 
 
 @pytest.mark.parametrize(
@@ -47,9 +48,9 @@ def test_roles(name, values, role):
         ([*NUMBERS, "oops"], r"row 41, column 'x': 'oops' .*data.missing.*data.types"),
         ([*NUMBERS, *["unknown"] * 100], "'unknown' is not a number"),
         ([*NUMBERS, "-inf"], "row 41.* is infinite"),
-        ([n.replace(".", ",") for n in NUMBERS], "a point for decimals"),
+        ([*NUMBERS, "1,5"], "row 41.* a decimal comma, and other numbers for a decimal point"),
         (["1,200", "3,400"] * 9, "between thousands"),
-        ([f"${n}" for n in NUMBERS], "not a number"),
+        ([f"< {n}" for n in NUMBERS], "not a number"),
         ([f"{n} kg" for n in NUMBERS], "not a number"),
     ],
 )

@@ -2,13 +2,14 @@ from datetime import UTC, datetime
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stoker.data.tables import open_table
 from stoker.errors import DataError
-from stoker.tasks.tabular.cells import Cells
+from stoker.tasks.tabular.cells import read_cells
+from stoker.tasks.tabular.columns import Conventions
 from stoker.tasks.tabular.dates import read_seconds
 from stoker.tasks.tabular.features import Quantity
 
@@ -25,7 +26,7 @@ SPELLINGS = [
 
 
 def cells(values):
-    return Cells("t.csv", "when", pa.array(values), range(len(values)))
+    return read_cells(open_table({"when": values}), ["when"], Conventions())[0]
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)

@@ -6,7 +6,6 @@ import polars as pl
 import pytest
 from sklearn.preprocessing import StandardScaler
 
-from stoker.data import tables
 from stoker.errors import DataError
 from stoker.tasks.tabular.encoder import Encoder
 from stoker.tasks.tabular.prepare import prepare
@@ -61,7 +60,7 @@ def test_every_form_of_a_table_encodes_alike(frame, tmp_path):
 
 def test_block_size_changes_nothing(frame, monkeypatch):
     expected = prepared(frame)
-    monkeypatch.setattr(tables, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr("stoker.data.tables.typed.BLOCK_ROWS", 7)
     for name, encoded in prepared(frame).splits.items():
         assert_same(encoded, expected.splits[name])
 
@@ -114,13 +113,13 @@ def test_class_predictions_keep_the_labels_type(frame):
 
 def test_headerless_files_and_respelled_labels(tmp_path):
     (train := tmp_path / "a.csv").write_text("low, 1, a\nhigh, ?, b\nlow, 3, b\nhigh, 4, a\n" * 5)
-    (test := tmp_path / "b.csv").write_text("high, 1, a\nlow., 2, b\n")
+    (test := tmp_path / "b.csv").write_text("high, 1, a\nlo, 2, b\n")
     (new := tmp_path / "c.csv").write_text("1, a\n2, b\n")
     with pytest.raises(DataError, match=r"data\.header"):
         prepared(train, "0")
-    with pytest.raises(DataError, match=r"row 2.*'low\.' is an unknown.*'high', 'low'.*labels"):
+    with pytest.raises(DataError, match=r"row 2.*'lo' is an unknown.*'high', 'low'.*labels"):
         prepared(train, "0", header=False, test=test)
-    found = prepared(train, "0", header=False, test=test, labels={"low.": "low"})
+    found = prepared(train, "0", header=False, test=test, labels={"lo": "low"})
     assert found.splits["test"].target.tolist() == [0, 1]
     assert (found.encoder.encode(new, False).numbers == found.splits["test"].numbers).all()
 
@@ -155,9 +154,10 @@ def test_settings_that_do_not_fit_the_table(frame, settings, message):
         prepared(frame, **settings)
 
 
-def test_a_row_of_totals_is_pointed_out(frame):
+def test_a_row_of_totals_is_refused(frame):
     frame.loc[119, "price"] = frame["price"][:119].sum()
-    assert any("total" in note for note in prepared(frame).notes)
+    with pytest.raises(DataError, match=r"row 120, column 'price'.* totals"):
+        prepared(frame)
 
 
 def test_a_large_table_is_fitted_on_a_sample_but_checked_throughout(frame, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml import nodes as yaml_nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, DataError
+from stoker.texts import read_text
 
 MOST_BYTES = 1_000_000
 MOST_VALUES = 100_000
@@ -21,6 +23,11 @@ _REMEDIES = {
     "alias": " Quote text that starts with *.",
     r"'\t'": " Indent with spaces.",
     "double-quoted scalar": " A backslash needs single quotes, or none.",
+}
+_PASTED = {
+    r" *```": "this is a Markdown fence. Remove it.",
+    r"[ -]*([\w.]+: *|[\w.]+(?=\xa0+:))?\xa0": "there is a no-break space here. Type a plain one.",
+    r"[ -]*[\w.]+: +\[?[“„‘][^“”’]*[”“’] *([],#\r]|$)": "these are curly quotes. Type straight ones.",
 }
 
 
@@ -119,14 +126,11 @@ def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
 
 def read_file(path: Path, named_at: Origin) -> Node:
     try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise named_at.error(f"cannot read the config {path}: {error.strerror}") from None
+        text = read_text(path, MOST_BYTES, "config")
+    except DataError as error:
+        raise named_at.error(str(error)) from None
     origin = Origin(str(path), path.absolute().parent)
-    if len(content) > MOST_BYTES:
-        raise origin.error(f"a config may hold at most {MOST_BYTES:,} bytes. Is this a data file?")
-    document = _Parser(origin, numbered=True).parse(content)
+    document = _Parser(origin, numbered=True).parse(text)
     if not document.is_mapping:
         raise origin.error("a config is a mapping of keys to values, such as `task: tabular`")
     return document
@@ -145,7 +149,8 @@ class _Parser:
         self._yaml = YAML(typ="safe", pure=True)
         self._converted: dict[int, Node | None] = {}  # None while a node is still open
 
-    def parse(self, content: bytes | str) -> Node:
+    def parse(self, content: str) -> Node:
+        self._refuse_pasted(content)
         try:
             root = self._yaml.compose(content)
             return Node(None, self._origin) if root is None else self._convert(root)
@@ -160,6 +165,13 @@ class _Parser:
             raise self._origin.error(f"not valid YAML text: {cause}. Save it as UTF-8.") from None
         except RecursionError:
             raise self._origin.error(f"this is nested more than {DEEPEST} levels deep") from None
+
+    def _refuse_pasted(self, content: str) -> None:
+        """What a web page or a word processor leaves may be valid YAML, with another meaning."""
+        for number, line in enumerate(content.split("\n") if self._numbered else (), 1):
+            for pattern, problem in _PASTED.items():
+                if re.match(pattern, line):
+                    raise Origin(f"{self._origin.label}:{number}").error(problem)
 
     def _at(self, mark: Any) -> Origin:
         if not self._numbered or mark is None:

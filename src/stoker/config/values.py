@@ -1,6 +1,7 @@
 """Small value types that the schema's sections share."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -16,6 +17,8 @@ from pydantic import (
 
 from stoker.config.document import Text
 from stoker.config.problems import suggestion
+from stoker.config.section import Wording, WrittenAs
+from stoker.spreadsheets import split_sheet
 
 T = TypeVar("T")
 
@@ -55,17 +58,25 @@ def locate(text: str, folder: Path | None = None) -> Path:
     """A path as an absolute one, starting from the file that names it."""
     # Path.expanduser raises on a name such as ~old.csv, which is nobody's home.
     expanded = os.path.expanduser(text)  # noqa: PTH111
-    return Path(os.path.normpath((folder or folder_of(text)) / expanded))
+    # A config from Windows must find its files elsewhere too.
+    return Path(os.path.normpath((folder or folder_of(text)) / expanded.replace("\\", "/")))
 
 
 def existing(text: str, info: ValidationInfo) -> Path:
     path = locate(text)
+    if not is_saved(info) and re.search(r"[\0-\x1f]", text):
+        raise ValueError(
+            f"{str(text)!r} is no path. In double quotes a backslash changes the letter after it: "
+            "use single quotes, or /."
+        )
     try:
-        if is_saved(info) or path.exists():
+        if is_saved(info) or split_sheet(path)[0].exists():
             return path
         beside = list(path.parent.iterdir()) if path.parent.is_dir() else []
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]", text):
+        raise ValueError(f"{text} is a path on Windows. Write it relative to the config's folder.")
     neighbours = [file.name for file in beside if file.suffix == path.suffix]
     hint = f" {suggestion(path.name, neighbours)}" if neighbours else ""
     raise ValueError(f"{path} does not exist.{hint}")
@@ -102,13 +113,19 @@ Chance = Annotated[float, Field(ge=0, le=1)]
 CountOrAuto = Annotated[Count | Auto, expecting("a whole number above 0, or auto")]
 Switch = Annotated[bool | Auto, expecting("true, false or auto")]
 
-Several = Annotated[list[T], BeforeValidator(lambda value: [] if value is None else listed(value))]
+Several = Annotated[
+    list[T], BeforeValidator(listed), BeforeValidator(lambda value: [] if value is None else value)
+]
 """A list that may be empty, so null clears it."""
 
-Name = Annotated[str, BeforeValidator(_name)]
+Name = Annotated[
+    str, BeforeValidator(_name), WrittenAs(Annotated[str | float | bool, Wording("name")])
+]
 """A column or a label, which YAML may have read as a number."""
 Names = Annotated[list[Name], BeforeValidator(listed)]
-Renaming = Annotated[dict[str, Name], BeforeValidator(_by_number)]
+Renaming = Annotated[
+    dict[str, Name], BeforeValidator(_by_number), WrittenAs(dict[str, Name] | list[Name])
+]
 """New names for labels, or a list of names for the labels 0, 1, 2…"""
-Source = Annotated[Any, PlainValidator(_source)]
+Source = Annotated[Any, PlainValidator(_source), WrittenAs(Path)]
 """An absolute `Path` or, from Python, the data itself."""

@@ -3,10 +3,19 @@
 import math
 import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+GAPS = (
+    *("", "?", "n/a", "N/A", "#N/A", "nan", "NaN", "<NA>", "NaT", "NULL", "#NV", "#WERT!"),
+    *("#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"),
+)
+
 _WHOLE = re.compile(r"([+-]?[0-9]{1,100})(?:\.0*)?")
 _NUMBER = re.compile(NUMBER)
+_TYPOGRAPHY = str.maketrans("‘’“”–—‐‑", "''\"\"----", "\0\u00ad\u200b\ufeff")
+_RARE = 0.1
 
 
 def key_of(value: object) -> str:
@@ -19,3 +28,28 @@ def key_of(value: object) -> str:
     if text.lower() in ("true", "false"):
         return text.lower()
     return unicodedata.normalize("NFC", text)
+
+
+def loose_key(key: str) -> str:
+    """Without what typing or a word processor changes: case, spacing, quotes, a full stop."""
+    plain = unicodedata.normalize("NFKC", key).translate(_TYPOGRAPHY).casefold()
+    return " ".join(plain.split()).removesuffix(".") or key
+
+
+def lookalikes(keys: Iterable[str]) -> list[list[str]]:
+    """The groups that have one loose key."""
+    groups = defaultdict(list)
+    for key in keys:
+        groups[loose_key(key)].append(key)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def slips(counts: Mapping[str, int]) -> dict[str, str]:
+    """For each rare spelling of a common word, that word. "AA" and "aa" may differ on purpose."""
+    found = {}
+    for group in lookalikes(counts):
+        usual = max(group, key=counts.__getitem__)
+        if len(usual) > 2 or usual.lower() == "no":
+            rare = max(_RARE * counts[usual], min(1, counts[usual] - 1))
+            found |= {key: usual for key in group if counts[key] <= rare}
+    return found

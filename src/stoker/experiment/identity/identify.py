@@ -17,6 +17,7 @@ from stoker.files import digest_file
 from stoker.runs.folder import RunFolder
 from stoker.runs.identity import DIGEST, Identity, digest_of
 from stoker.runs.sources import Sources
+from stoker.spreadsheets import split_sheet
 
 BUILT_DATA = "the data of "
 """Begins the part for a split that was identified once built, rather than by its files."""
@@ -99,9 +100,10 @@ def _describe(key: str, value: Any, saved: list[Any]) -> tuple[str, str | None]:
 
 
 def digest_content(path: Path) -> str:
+    file, sheet = split_sheet(path)
     try:
         if not path.is_dir():
-            return digest_file(path)
+            return digest_file(file) if sheet is None else digest_of({sheet: digest_file(file)})
         return digest_of({f.relative_to(path).as_posix(): digest_file(f) for f in _files(path)})
     except OSError as error:
         raise DataError(f"cannot read {error.filename or path}: {error.strerror}") from None

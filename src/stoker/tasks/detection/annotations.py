@@ -1,5 +1,6 @@
 """Images and their boxes, as every reader gives them. No torch."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -80,10 +81,10 @@ def numbers(values: Iterable[Any], place: str) -> list[float]:
     values = list(values)
     try:
         found = [float(value) for value in values]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         found = [np.nan]
-    if not np.isfinite(found).all():
-        raise DataError(f"{place}: expected numbers, not {' '.join(map(str, values))}")
+    if not all(map(math.isfinite, found)):
+        raise DataError(f"{place}: expected numbers, not {' '.join(map(str, values))[:200]}")
     return found
 
 

@@ -1,6 +1,5 @@
 """COCO: one JSON file for all the images. No torch."""
 
-import gzip
 import json
 from collections import Counter
 from pathlib import Path
@@ -9,7 +8,9 @@ from typing import Any
 from stoker.errors import DataError
 from stoker.tasks.detection.annotations import Annotations, Entry, Mark, numbers
 from stoker.tasks.detection.files import as_path
+from stoker.texts import read_text
 
+_MOST_BYTES = 8 << 30
 _LOOKED_FOR = 20  # images, to tell which folder is meant
 
 
@@ -19,18 +20,22 @@ def read_coco(source: Path, root: Path | None) -> Annotations:
         return _read(document, source, root)
     except KeyError as error:
         raise DataError(f"{source} is not in COCO's format: {error} is missing.") from None
-    except (TypeError, AttributeError, ValueError) as error:
+    except (TypeError, AttributeError, ValueError, OverflowError, RecursionError) as error:
         if isinstance(error, DataError):
             raise
         raise DataError(f"{source} is not in COCO's format: {error}") from None
 
 
 def _loaded(source: Path) -> dict[str, Any]:
+    text = read_text(source, _MOST_BYTES, "COCO file")
     try:
-        content = source.read_bytes()
-        document = json.loads(gzip.decompress(content) if source.suffix == ".gz" else content)
-    except (OSError, ValueError, EOFError) as error:
+        document = json.loads(text)
+    except ValueError as error:
         raise DataError(f"cannot read {source} as JSON: {error}") from None
+    except RecursionError:
+        raise DataError(
+            f"{source} is nested hundreds of levels deep, as no COCO file is."
+        ) from None
     if not isinstance(document, dict):
         raise DataError(f"{source} holds no `images` and `annotations`. Is it a file of results?")
     return document
@@ -38,10 +43,16 @@ def _loaded(source: Path) -> dict[str, Any]:
 
 def _read(document: dict[str, Any], source: Path, root: Path | None) -> Annotations:
     images, declared = document["images"], document.get("categories", [])
+    for record in (*images, *declared, *document.get("annotations", [])):
+        for key in ("id", "image_id", "category_id"):  # a data frame gives back 7.0 for 7
+            if type(number := record.get(key)) is float and number.is_integer():
+                record[key] = int(number)
     for noun, records in (("images", images), ("categories", declared)):
         counts = Counter(str(record["id"]) for record in records)
         if len(counts) < len(records):
             raise DataError(f"{source}: two {noun} have the id {counts.most_common(1)[0][0]}")
+    if "annotations" not in document and (other := [k for k in document if "annot" in k.lower()]):
+        raise DataError(f"{source} has no `annotations`, but {other[0]!r}. Rename it.")
     names = {str(category["id"]): str(category["name"]).strip() for category in declared}
     if unnamed := [c["id"] for c in declared if c["name"] is None or not names[str(c["id"])]]:
         raise DataError(f"{source}: the category {unnamed[0]!r} has no name")

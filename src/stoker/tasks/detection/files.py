@@ -5,7 +5,9 @@ from pathlib import Path
 
 from stoker.data.folders import visible_files
 from stoker.data.pictures import SUFFIXES
-from stoker.errors import DataError
+from stoker.texts import read_text
+
+_MOST_BYTES = 1 << 30
 
 
 def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
@@ -25,18 +27,9 @@ def first_existing(paths: Iterable[Path]) -> Path | None:
     return next((path for path in paths if path.exists()), None)
 
 
-def text_of(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it as that.") from None
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from None
-
-
 def lines_of(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
-    lines = enumerate(map(str.strip, text_of(path).splitlines()), 1)
+    lines = enumerate(map(str.strip, read_text(path, _MOST_BYTES, "list").splitlines()), 1)
     return [(number, line) for number, line in lines if line]
 
 

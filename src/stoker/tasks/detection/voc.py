@@ -1,8 +1,10 @@
 """Pascal VOC: an XML file for each image. No torch."""
 
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+from stoker.data.keys import lookalikes
 from stoker.errors import DataError
 from stoker.tasks.detection.annotations import Annotations, Entry, Mark, id_of, numbers, some
 from stoker.tasks.detection.files import (
@@ -13,7 +15,10 @@ from stoker.tasks.detection.files import (
     is_image,
     lines_of,
 )
+from stoker.texts import read_text
 
+_MOST_BYTES = 16 << 20
+_DECIMAL_COMMA = re.compile(r",(?!\d{3}\b)")  # 1,024 may be a thousand
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -49,6 +54,10 @@ def read_voc(source: Path, root: Path | None) -> Annotations:
     notes = []
     if unmarked and source.is_dir():
         notes = [f"Left out {len(unmarked):,} images that have no XML file: {some(unmarked)}."]
+    notes += [
+        f"Each of {some([*map(repr, group)])} is a class of its own. data.labels merges spellings."
+        for group in lookalikes(names)
+    ]
     return Annotations(source, entries, {name: n for n, name in enumerate(names, 1)}, notes=notes)
 
 
@@ -70,9 +79,12 @@ def _listed(listing: Path, folder: Path) -> list[Path]:
 
 
 def _parsed(file: Path) -> ElementTree.Element:
+    text = read_text(file, _MOST_BYTES, "VOC file")
+    if "<!ENTITY" in text:  # a few lines of them can stand for gigabytes
+        raise DataError(f"{file} defines entities, which no VOC file needs. Remove its DOCTYPE.")
     try:
-        tree = ElementTree.parse(file).getroot()
-    except (ElementTree.ParseError, OSError, LookupError, ValueError) as error:
+        tree = ElementTree.fromstring(text.lstrip())
+    except (ElementTree.ParseError, ValueError) as error:
         raise DataError(f"cannot read {file} as XML: {error}") from None
     if tree.tag != "annotation":
         raise DataError(f"{file} is not VOC's: it starts with <{tree.tag}>, not <annotation>.")
@@ -82,9 +94,8 @@ def _parsed(file: Path) -> ElementTree.Element:
 def _mark(part: ElementTree.Element, place: str) -> Mark:
     if not (name := (part.findtext("name") or "").strip()):
         raise DataError(f"{place} has no <name>")
-    left, top, right, bottom = numbers(
-        (part.findtext(f"bndbox/{corner}", f"(no {corner})") for corner in _CORNERS), place
-    )
+    corners = (part.findtext(f"bndbox/{corner}", f"(no {corner})") for corner in _CORNERS)
+    left, top, right, bottom = numbers((_DECIMAL_COMMA.sub(".", text) for text in corners), place)
     difficult = (part.findtext("difficult") or "").strip().lower() in ("1", "true")
     return Mark(name, (left, top, right, bottom), difficult=difficult)
 

@@ -1,12 +1,11 @@
 """YOLO: a text file for each image, with a line for each box. No torch."""
 
+import re
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-
-from stoker.errors import DataError
+from stoker.config.document import Origin, read_file
+from stoker.errors import ConfigError, DataError
 from stoker.tasks.detection.annotations import Annotations, Entry, Mark, id_of, numbers, some
 from stoker.tasks.detection.files import (
     as_path,
@@ -15,7 +14,6 @@ from stoker.tasks.detection.files import (
     images_under,
     lines_of,
     name_in,
-    text_of,
 )
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names")
@@ -55,13 +53,12 @@ def yolo_images(source: Path, root: Path | None) -> tuple[Path, list[Path]]:
 def description(file: Path) -> dict[str, Any]:
     """The content of a data.yaml, or nothing if it is some other YAML file."""
     try:
-        document = YAML(typ="safe").load(text_of(file))
-    except YAMLError as error:
+        document: dict[str, Any] = read_file(file, Origin("")).plain()
+    except ConfigError as error:
         if file.stem in ("data", "dataset"):
-            raise DataError(f"cannot read {file}: {error}") from None
+            raise DataError(str(error)) from None
         return {}
-    is_one = isinstance(document, dict) and isinstance(document.get("names"), list | dict)
-    return document if is_one else {}
+    return document if isinstance(document.get("names"), list | dict) else {}
 
 
 def _label_file(image: Path) -> Path:
@@ -81,12 +78,16 @@ def _names(source: Path, labels: Path) -> dict[int, str]:
         for file in sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")]):
             if names := description(file).get("names"):
                 pairs = names.items() if isinstance(names, dict) else enumerate(names)
-                return {int(number): str(name) for number, name in pairs}
+                named = {str(number): str(name) for number, name in pairs}
+                if strays := [number for number in named if not number.isdecimal()]:
+                    raise DataError(f"{file}: `names` needs class numbers, not {strays[0]!r}.")
+                return {int(number): name for number, name in named.items()}
     return {}
 
 
 def _mark(line: str, names: dict[int, str], place: str) -> Mark:
-    number, *values = numbers(line.split(), place)
+    # Some tools write shares as the machine's language does: 0,5.
+    number, *values = numbers(re.sub(r"(?<=\s\d),(?=\d)", ".", line).split(), place)
     if len(values) == 4:
         x, y, width, height = values
         corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)

@@ -1,6 +1,7 @@
 """Images that a table lists, by path and label. No torch."""
 
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.keys import key_of
+from stoker.data.keys import GAPS, key_of
 from stoker.data.pictures import SUFFIXES
 from stoker.data.tables import Table, listed, open_table
 from stoker.errors import DataError
@@ -16,7 +17,7 @@ from stoker.tasks.image.images import Pictures
 from stoker.tasks.image.spec import Columns
 
 _LABEL_NAMES = ("label", "class", "target", "category")
-_GAPS = ("", "nan", "NaN", "#N/A", "N/A", "NA", "null", "NULL")
+_GAPS = (*GAPS, "NA", "null")
 _PROBES = 32
 
 
@@ -27,7 +28,7 @@ def listed_images(source: Any, columns: Columns, *, labelled: bool, is_new: bool
     cells = table.read([path, target] if target else [path])
     names = [str(cell or "").strip() for cell in cells[path].to_pylist()]
     labels = [_label(cell) for cell in cells[target].to_pylist()] if target else None
-    rows, notes = np.arange(len(names)), []
+    rows, notes = np.arange(len(names)), list(table.notes)
     if target and columns.target is None and target.lower() not in _LABEL_NAMES:
         notes.append(f"The labels of {table.title} are taken from its column {target!r}.")
     if labels is not None:
@@ -107,7 +108,7 @@ def _label(cell: Any) -> int | str | None:
     if cell is None or cell != cell or (text := str(cell).strip()) in _GAPS:
         return None
     if isinstance(cell, str):
-        return text
+        return whole[1] if (whole := re.fullmatch(r"(0|-?[1-9][0-9]*)[.,]0", text)) else text
     return int(key) if (key := key_of(cell)).lstrip("-").isdecimal() else key
 
 

@@ -1,24 +1,34 @@
 """The cells of one column, read as numbers or as levels, and what counts as a gap."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stoker.data.keys import NUMBER, key_of
+from stoker.data.keys import GAPS, NUMBER, key_of
+from stoker.data.splits import Rows
+from stoker.data.tables import Table
+from stoker.data.tables.numbers import marks_that_fit, read_amounts
 from stoker.errors import DataError
+from stoker.tasks.tabular.columns import Column, Conventions
 
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_] | bool
 
 _NUMERIC = rf"{NUMBER}|[+-]?inf(?:inity)?"
 
-GAPS = ("", "?", "n/a", "N/A", "#N/A", "nan", "NaN", "<NA>", "NaT", "NULL", "#DIV/0!", "#VALUE!")
+_COMMA_DECIMAL = re.compile(r"^([+-]?[0-9]+),([0-9]+)$")
+_NAMED = {"true": 1.0, "false": 0.0} | {
+    word: float(word) for end in ("inf", "infinity") for word in (end, f"+{end}", f"-{end}")
+}
+_MARKS = {".": "point", ",": "comma"}
+
 # Among numbers, dates and formulas these are gaps in any case. Among words they may be meant:
 # "NA" is North America, and "None" a kind of garage.
 GAP_WORDS = ("na", "n/a", "n.a.", "#n/a", "nan", "none", "null", "-", "--", "–", "—", ".")
@@ -40,19 +50,39 @@ class Levels:
         """The first cell that holds this level."""
         return int((self.codes == level).argmax())
 
+    @property
+    def tally(self) -> dict[str, int]:
+        return dict(zip(self.keys, self.counts.tolist(), strict=True))
+
+
+class _Reading(NamedTuple):
+    values: Floats
+    words: NDArray[np.bool_]
+    units: Mapping[str, int]  # the first cell that is in each: "%", a currency, or "" for none
+
 
 @dataclass(frozen=True)
 class Cells:
     """Some rows of a column, which know where they came from."""
 
-    source: str
-    name: str
+    column: Column
     values: pa.Array | pa.ChunkedArray
     rows: range | NDArray[np.int64]  # each cell's position in the source
-    missing: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.values)
+
+    @property
+    def source(self) -> str:
+        return self.column.table.title
+
+    @property
+    def name(self) -> str:
+        return self.column.name
+
+    @property
+    def missing(self) -> Sequence[str]:
+        return self.column.conventions.missing
 
     def error(self, cell: int, problem: str) -> DataError:
         """An error about one cell. Rows are counted from 1, below the header."""
@@ -65,7 +95,9 @@ class Cells:
         return self.error(
             cell,
             f"is not {what}. Correct it; or list it under data.missing, if it marks a gap; or "
-            "give the column another type under data.types.",
+            "give the column another type under data.types."
+            + " Remove any row of units or second header."
+            * bool(self.rows[cell] == 0),
         )
 
     def pieces(self, length: int = 65_536) -> Iterator[Self]:
@@ -85,6 +117,11 @@ class Cells:
     def levels(self, gap_words: bool = False) -> Levels:
         encoded = self.text(gap_words).dictionary_encode()
         written = encoded.dictionary.to_pylist()
+        if (
+            any(_COMMA_DECIMAL.fullmatch(text) for text in written[:64])
+            and self.column.decimal_mark == ","
+        ):
+            written = [_COMMA_DECIMAL.sub(r"\1.\2", text) for text in written]
         spelled = [key_of(text) for text in written]
         keys = sorted(set(spelled) - {key_of(text) for text in self.missing})
         places = {key: place for place, key in enumerate(keys)}
@@ -94,48 +131,128 @@ class Cells:
             keys, [first[k] for k in keys], lookup[encoded.indices.fill_null(-1).to_numpy()]
         )
 
-    def numbers(self) -> Floats:
-        """Finite numbers, NaN for gaps. Anything else is an error."""
-        values, words = self.parsed
+    def numbers(self, unit: str | None = None) -> Floats:
+        """Finite numbers, NaN for gaps. Anything else is an error, as is a unit unlike training's."""
+        values, words, _ = self._reading
         if words.any():
-            cell = int(words.argmax())
-            if re.search(r"\d[,'\s]\d", str(self.values[cell])):
-                raise self.error(
-                    cell,
-                    "is not a plain number. Write a point for decimals and nothing between "
-                    "thousands, or give the column another type under data.types.",
-                )
-            raise self.not_a(cell, "a number")
+            raise self._no_number(int(words.argmax()))
         if (infinite := np.isinf(values)).any():
             raise self.error(
                 int(infinite.argmax()),
                 "is infinite. Correct it, or list it under data.missing to treat it as a gap.",
             )
+        self._require_unit(self.unit, "the column has")
+        if unit is not None:
+            self._require_unit(unit, "training had")
         return values
 
-    @cached_property
+    @property
     def parsed(self) -> tuple[Floats, NDArray[np.bool_]]:
         """The cells that are numbers (NaN elsewhere), and which are neither numbers nor gaps."""
-        values, words = np.empty(len(self)), np.zeros(len(self), dtype=bool)
+        return self._reading[:2]
+
+    @property
+    def unit(self) -> str:
+        """The per cent or currency sign that the numbers have, if any."""
+        return next(filter(None, self._reading.units), "")
+
+    def _require_unit(self, expected: str, whose: str) -> None:
+        """A currency sign may be left off. A bare 12 beside 12% may be 12% or 1,200%."""
+        for unit, cell in self._reading.units.items():
+            if unit != expected and ("%" in (unit, expected) or (unit and expected)):
+                found, usual = (
+                    {"": "no per cent sign", "%": "a per cent sign"}.get(
+                        each, f"the currency {each}"
+                    )
+                    for each in (unit, expected)
+                )
+                raise self.error(cell, f"has {found}, where {whose} {usual}. Write all alike.")
+
+    def _no_number(self, cell: int) -> DataError:
+        fits = marks_that_fit(str(self.values[cell]))
+        if not fits or (mark := self.column.decimal_mark) in fits:
+            return self.not_a(cell, "a number")
+        if mark is None:
+            return self.error(
+                cell,
+                "is ambiguous: no other number shows whether that mark stands before decimals or "
+                "between thousands. Save the numbers without thousands separators, or train with "
+                "data.decimal set to '.' or ','.",
+            )
+        return self.error(
+            cell,
+            f"is written for a decimal {_MARKS[fits[0]]}, and other numbers for a decimal "
+            f"{_MARKS[mark]}. Write all alike.",
+        )
+
+    @cached_property
+    def _reading(self) -> _Reading:
+        values, words, units = (
+            np.empty(len(self)),
+            np.zeros(len(self), dtype=bool),
+            dict[str, int](),
+        )
+        markers = [float(m) for m in self.missing if re.fullmatch(_NUMERIC, m.strip().lower())]
         start = 0
         for piece in self.pieces():
             part = slice(start, start := start + len(piece))
-            values[part], words[part] = piece._parse()
-        markers = [float(m) for m in self.missing if re.fullmatch(_NUMERIC, m.strip().lower())]
-        if markers:
-            values[np.isin(values, markers)] = np.nan
-        return values, words
+            values[part], words[part], signs = piece._parse()
+            if markers:
+                values[part][np.isin(values[part], markers)] = np.nan
+            telling = np.abs(values[part]) > 0  # nothing is nothing in any unit
+            for sign, has_it in signs.items():
+                if (found := telling & has_it).any():
+                    units.setdefault(sign, part.start + int(found.argmax()))
+        return _Reading(values, words, units)
 
-    def _parse(self) -> tuple[Floats, NDArray[np.bool_] | bool]:
-        # Arrow's cast is quick when it succeeds and slow when it fails, so a few cells go first.
-        try:
-            self.values[:64].cast(pa.float64(), safe=False)
-            return np.asarray(self.values.cast(pa.float64(), safe=False)), False
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            text = pc.utf8_lower(self.text(gap_words=True))
-        text = pc.replace_substring(text, "−", "-")
-        for word, digit in (("true", "1"), ("false", "0")):
-            text = pc.if_else(pc.equal(text, word), digit, text)
-        numeric = pc.match_substring_regex(text, f"^(?:{_NUMERIC})$")
-        values = pc.if_else(numeric, text, None).cast(pa.float64())
-        return np.asarray(values), ~np.asarray(numeric.fill_null(True))
+    def _parse(self) -> tuple[Floats, Flags, Mapping[str, Flags]]:
+        """The values, the words, and the cells in each unit. The quickest way that serves."""
+        mark = self._decimal_mark()
+        if mark == "." and (values := _cast(self.values)) is not None:
+            return values, False, {"": True}
+        text = self.text(gap_words=True)
+        if mark == "." or (mark == "," and not _any_has(text, ".")):
+            pointed = text if mark == "." else pc.replace_substring(text, ",", ".")
+            if (values := _cast(pointed)) is not None:
+                return values, False, {"": True}
+        distinct = text.dictionary_encode()
+        spelled, codes = distinct.dictionary, distinct.indices.fill_null(-1).to_numpy()
+        values, units = read_amounts(spelled, mark or ".")
+        if mark is None:
+            values[values != read_amounts(spelled, ",").values] = np.nan
+        named = pc.index_in(pc.utf8_lower(spelled), pa.array([*_NAMED])).fill_null(-1).to_numpy()
+        values = np.where(named < 0, values, np.array([*_NAMED.values()])[named])
+        signs = {unit: np.append(units == unit, False)[codes] for unit in sorted(set(units))}
+        return np.append(values, np.nan)[codes], np.append(np.isnan(values), False)[codes], signs
+
+    def _decimal_mark(self) -> str | None:
+        if not pa.types.is_string(self.values.type):
+            return "."
+        if self.column.early_mark or _any_has(self.values, ".") or _any_has(self.values, ","):
+            return self.column.decimal_mark
+        return "."
+
+
+def read_cells(
+    table: Table, names: Sequence[str], conventions: Conventions, rows: Rows | None = None
+) -> list[Cells]:
+    """Whole columns, or these sorted `rows` of them."""
+    return [
+        Cells(
+            Column(table, name, conventions), values, range(len(values)) if rows is None else rows
+        )
+        for name, values in table.read(names, rows).items()
+    ]
+
+
+def _cast(values: pa.Array) -> Floats | None:
+    # Arrow's cast is quick when it succeeds and slow when it fails, so a few cells go first.
+    try:
+        values[:64].cast(pa.float64(), safe=False)
+        return np.asarray(values.cast(pa.float64(), safe=False))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+
+
+def _any_has(texts: pa.Array, sign: str) -> bool:
+    return bool(pc.any(pc.match_substring(texts, sign)).as_py())

@@ -1,10 +1,12 @@
 """Dates in their common spellings, and the trend and cycles that a model sees of them."""
 
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stoker.tasks.tabular.cells import Cells, Floats
 
@@ -12,67 +14,84 @@ _DAY = 86_400.0
 PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 
 _MONTHS = (
-    *("january", "february", "march", "april", "may", "june", "july"),
-    *("august", "september", "october", "november", "december"),
+    *("january januar jänner janvier enero", "february februar février febrero"),
+    *("march märz mrz mars marzo", "april avril abril", "may mai mayo", "june juni juin junio"),
+    *("july juli juillet julio", "august août agosto", "september septembre septiembre"),
+    *("october oktober octobre octubre", "november novembre noviembre"),
+    "december dezember décembre diciembre",
+)
+# Dates as counts: the lowest and highest that are believed, seconds a unit, and the count in 1970.
+_COUNTS = (
+    (10_000, 80_000, _DAY, 25_569),  # a spreadsheet's serials, from 1927 to 2119
+    (1e8, 4.1e9, 1.0, 0),
+    (1e11, 4.1e12, 1e-3, 0),
 )
 _TIME = (
-    r"(?:(?:t|,?\s+)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))?"
+    r"(?:(?:t|[,:]?\s*|\s+at\s+)(?<!\d)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))?"
     r"\s*(?P<half>[ap]m)?\s*(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<ahead>\d\d):?(?P<and>\d\d)?)?)?"
 )
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+)?"
+_NAME = r"(?P<name>[a-zäéû]{3,10})"
 _SPELLINGS = tuple(
     re.compile(_WEEKDAY + date + _TIME, re.ASCII)
     for date in (
         r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
         r"(?P<year>(?:19|20)\d\d)-(?P<month>\d\d)",
         r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)",
-        r"(?P<first>\d\d?)[-/.](?P<next>\d\d?)[-/.](?P<year>\d{4})",
+        r"(?P<year>\d{4})[年년] ?(?P<month>\d\d?)[月월] ?(?P<day>\d\d?)[日일]",
+        r"(?P<month>\d\d)/(?P<year>(?:19|20)\d\d)",
+        r"(?P<first>\d\d?)(?:[-/]|(?P<dot>\.) ?)(?P<next>\d\d?)[-/.] ?(?P<year>\d{4})",
+        r"(?P<first>\d\d)(?P<dot>\.)(?P<next>\d\d)\.(?P<year>\d\d)",
         r"(?P<first>\d\d?)/(?P<next>\d\d?)/(?P<year>\d\d)",
-        r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?[-/ ](?P<name>[a-z]{3,9})[.,]?[-/ ](?P<year>\d{4}|\d\d)",
-        r"(?P<name>[a-z]{3,9})\.?[- ](?:(?P<day>\d\d?)(?:st|nd|rd|th)?,? )?(?P<year>\d{4})",
+        r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?[-/ ]?" + _NAME + r"[.,]?[-/ ]?(?P<year>\d{4}|\d\d)",
+        _NAME + r"\.?[- ](?:(?P<day>\d\d?)(?:st|nd|rd|th)?,? )?(?P<year>\d{4})",
     )
 )
+_SHORT = re.compile(r"\d\d-\d\d-\d\d")  # the year may stand at either end
+_DAY_AND_MONTH = r"^\D*\d\d?[-/.] ?\d\d?[-/.]"
 
 
 def looks_like_date(text: str) -> bool:
-    return any(_moment(text, day_first) is not None for day_first in (True, False))
+    spelled = text.replace("-", "/") if _SHORT.fullmatch(text) else text
+    return any(_moment(_fields(spelled), day_first) is not None for day_first in (True, False))
+
+
+def counted_seconds(counts: Floats) -> Floats:
+    """From spreadsheet serials, or seconds or milliseconds since 1970. NaN for other numbers."""
+    seconds = np.full(len(counts), np.nan)
+    for lowest, highest, unit, start in _COUNTS:
+        fits = (lowest <= counts) & (counts < highest)
+        seconds[fits] = ((counts[fits] - start) * unit).round(3)
+    return seconds
 
 
 def find_day_first(cells: Cells) -> bool | None:
-    """Whether 01/02/2024 is in February, as the other cells show. None if it never matters."""
-    if not pa.types.is_string(cells.values.type) or _iso_seconds(cells) is not None:
+    """Whether 01/02/2024 is in February, as the column shows. None if it has no such spelling."""
+    if not pa.types.is_string(cells.values.type):
         return None
-    levels = cells.levels(gap_words=True)
-    doubtful = None
-    for level, text in enumerate(levels.spellings):
-        if "first" not in (fields := _fields(text)):
-            continue
-        first, second = int(fields["first"]), int(fields["next"])
-        if (first > 12) != (second > 12):
-            return first > 12
-        if first != second and first <= 12 and doubtful is None:
-            doubtful = level
-    if doubtful is not None:
-        raise cells.error(
-            levels.first(doubtful),
-            "is ambiguous: no date in the column shows whether the day or the month comes first. "
-            "Write dates as year-month-day.",
-        )
-    return None
+    fields = map(_fields, _with_day_and_month(cells.values))
+    spelled = next((each for each in fields if "first" in each), None)
+    order = None if spelled is None else cells.column.settled(_shown_order)
+    # Points put the day first wherever they are used, and say nothing of another file's slashes.
+    return None if order and spelled and "dot" in spelled else order
 
 
 def read_seconds(cells: Cells, day_first: bool | None) -> Floats:
-    """Seconds since 1970, NaN for gaps. Times with an offset become UTC."""
+    """Seconds since 1970, NaN for gaps. Times with an offset become UTC.
+
+    `day_first` is the order in training, which serves where the column shows none of its own.
+    """
     if (seconds := _iso_seconds(cells)) is not None:
         return seconds
-    if day_first is None:
-        day_first = find_day_first(cells)
-    levels = cells.levels(gap_words=True)
-    moments = [_moment(text, bool(day_first)) for text in levels.spellings]
-    if None in moments:
-        order = {None: "", True: " with the day first", False: " with the month first"}[day_first]
-        raise cells.not_a(levels.first(moments.index(None)), f"a date{order}")
-    return np.array([*moments, np.nan])[levels.codes]
+    numbers, words = cells.parsed
+    seconds = counted_seconds(numbers)
+    spelled = np.flatnonzero(words | (np.isnan(seconds) & ~np.isnan(numbers)))
+    if len(spelled):
+        rows = np.asarray(cells.rows)[spelled]
+        seconds[spelled] = _spelled_seconds(
+            Cells(cells.column, cells.values.take(spelled), rows), day_first
+        )
+    return seconds
 
 
 def date_parts(seconds: Floats) -> dict[str, Floats]:
@@ -82,6 +101,53 @@ def date_parts(seconds: Floats) -> dict[str, Floats]:
         angle = seconds % period * (2 * np.pi / period)
         parts[f"{cycle} sine"], parts[f"{cycle} cosine"] = np.sin(angle), np.cos(angle)
     return parts
+
+
+def _spelled_seconds(cells: Cells, trained_order: bool | None) -> Floats:
+    levels = cells.levels(gap_words=True)
+    column, moments = cells.column, []
+    for level, text in enumerate(levels.spellings):
+        fields, order = _fields(text), None
+        if "first" in fields:
+            order = column.settled(_shown_order)
+            if order is None and int(fields["first"]) != int(fields["next"]):
+                order = _assumed_order(cells, "dot" in fields, trained_order)
+                if order is None and _moment(fields, day_first=True) is not None:
+                    raise cells.error(
+                        levels.first(level),
+                        "is ambiguous: no date in the column shows whether the day or the month "
+                        "comes first. Write dates as year-month-day, or train with data.day_first.",
+                    )
+        if (moment := _moment(fields, bool(order))) is None:
+            which = {None: "", True: " with the day first", False: " with the month first"}[order]
+            which = " with a year of four digits" if _SHORT.fullmatch(text) else which
+            raise cells.not_a(levels.first(level), f"a date{which}")
+        moments.append(moment)
+    return np.array([*moments, np.nan])[levels.codes]
+
+
+def _assumed_order(cells: Cells, has_points: bool, trained_order: bool | None) -> bool | None:
+    if (given := cells.column.conventions.day_first) is not None:
+        return given
+    if has_points:
+        return None if trained_order is False else True
+    if trained_order is not None:
+        cells.column.table.note(
+            f"The dates of {cells.name!r} in {cells.source} could be read either way, and are read "
+            f"with the {'day' if trained_order else 'month'} first, as in training."
+        )
+    return trained_order
+
+
+def _shown_order(texts: pa.Array) -> bool | None:
+    for fields in map(_fields, _with_day_and_month(texts)):
+        if "first" in fields and (int(fields["first"]) > 12) != (int(fields["next"]) > 12):
+            return int(fields["first"]) > 12
+    return None
+
+
+def _with_day_and_month(texts: pa.Array) -> Iterator[str]:
+    return map(str, texts.filter(pc.match_substring_regex(texts, _DAY_AND_MONTH)).unique())
 
 
 def _iso_seconds(cells: Cells) -> Floats | None:
@@ -99,21 +165,22 @@ def _iso_seconds(cells: Cells) -> Floats | None:
 
 
 def _fields(text: str) -> dict[str, str]:
+    text = " ".join(text.lower().split())  # phones put a narrow space before AM
     for spelling in _SPELLINGS:
-        if match := spelling.fullmatch(text.lower()):
+        if match := spelling.fullmatch(text):
             return {name: value for name, value in match.groupdict().items() if value}
     return {}
 
 
-def _moment(text: str, day_first: bool) -> float | None:
-    if not (fields := _fields(text)):
+def _moment(written: dict[str, str], day_first: bool) -> float | None:
+    if not (fields := dict(written)):
         return None
     if "first" in fields:
         day, month = ("first", "next") if day_first else ("next", "first")
         fields |= {"day": fields[day], "month": fields[month]}
     elif "name" in fields:
-        months = (i for i, month in enumerate(_MONTHS, 1) if month.startswith(fields["name"]))
-        fields["month"] = str(next(months, 0))
+        months = [i for i, names in enumerate(_MONTHS, 1) if f" {fields['name']}" in f" {names}"]
+        fields["month"] = str(months[0] if len(months) == 1 else 0)
     year, hour = int(fields["year"]), int(fields.get("hour", 0))
     if len(fields["year"]) == 2:
         year += 1900 if year >= 69 else 2000  # as POSIX reads them
@@ -126,4 +193,4 @@ def _moment(text: str, day_first: bool) -> float | None:
         return None
     offset = 3600 * int(fields.get("ahead", 0)) + 60 * int(fields.get("and", 0))
     offset *= -1 if fields.get("sign") == "-" else 1
-    return moment.timestamp() + float(fields.get("second", 0)) - offset
+    return moment.timestamp() + float(fields.get("second", "0").replace(",", ".")) - offset

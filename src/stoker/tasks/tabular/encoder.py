@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from stoker.data.splits import Rows
 from stoker.data.tables import Table, TextTable, open_table
-from stoker.tasks.tabular.cells import Cells, Floats
+from stoker.tasks.tabular.cells import Cells, Floats, read_cells
+from stoker.tasks.tabular.columns import Column, Conventions
 from stoker.tasks.tabular.features import Category, Quantity
 from stoker.tasks.tabular.targets import Kind, Label, Target
 
@@ -28,6 +29,7 @@ class Encoded:
     ids: pa.ChunkedArray | None  # (rows,) as the source has them
     unlabelled: int = 0  # rows of the source that `Encoder.encode` left out for want of a target
     index: pd.Index | None = None  # a pandas source's, so that predictions line up with its rows
+    notes: Sequence[str] = ()  # on how `Encoder.encode` read the source
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -41,7 +43,7 @@ class Encoder:
     categories: list[Category]
     target: Target
     id: str | None
-    missing: list[str]
+    conventions: Conventions
     header: list[str] | None  # the columns of text files, where these have no header row
 
     @property
@@ -78,46 +80,36 @@ class Encoder:
         table = self._open(source, labelled)
         table.require([*self._inputs, *(self.targets if labelled else ())])
         if not labelled:
-            count = sum(len(block[0]) for _, block in table.blocks(self._inputs[:1]))
-            encoded = self.encode_rows(table, {"all": np.arange(count)}, None)["all"]
-            is_pandas = isinstance(source, pd.DataFrame)
-            return replace(encoded, index=source.index) if is_pandas else encoded
-        truth = self.target.read(read_cells(table, self.targets, self.missing))
+            index = source.index if isinstance(source, pd.DataFrame) else None
+            return replace(self._encode_all(table), index=index, notes=table.notes)
+        truth = self.target.read(read_cells(table, self.targets, self.conventions))
         rows = self.target.labelled_rows(truth, table.title)
         encoded = self.encode_rows(table, {"all": rows}, truth)["all"]
-        return replace(encoded, unlabelled=len(truth) - len(rows))
+        return replace(encoded, unlabelled=len(truth) - len(rows), notes=table.notes)
 
     def cells(self, source: Any, names: Sequence[str]) -> dict[str, Cells]:
         """Whole columns of a file or frame of inputs, as they are written."""
         table = self._open(source, labelled=False)
-        return dict(zip(names, read_cells(table, names, self.missing), strict=True))
+        return dict(zip(names, read_cells(table, names, self.conventions), strict=True))
 
     def encode_rows(
         self, table: Table, selections: Mapping[str, Rows], truth: NDArray[Any] | None
     ) -> dict[str, Encoded]:
         """Several sorted selections of rows, in one pass and straight into their final arrays."""
-        code_type = np.int8 if max(self.cardinalities, default=0) <= 128 else np.int16
-        numbers = {
-            k: np.empty((len(v), self.number_count), np.float32) for k, v in selections.items()
-        }
-        codes = {
-            k: np.empty((len(v), len(self.categories)), code_type) for k, v in selections.items()
-        }
+        numbers, codes = {}, {}
+        for name, rows in selections.items():
+            numbers[name], codes[name] = self._empty(len(rows))
         ids: dict[str, list[pa.Array]] = {name: [] for name in selections}
-        id_column = [self.id] if self.id is not None and table.find(self.id) else []
+        columns, id_column = self._columns(table)
         for start, block in table.blocks([*self._inputs, *id_column]):
             for name, rows in selections.items():
                 part = slice(*np.searchsorted(rows, [start, start + len(block[0])]))
                 if part.start == part.stop:
                     continue
                 picks = pa.array(rows[part] - start)
-                columns = {
-                    column: Cells(table.title, column, values.take(picks), rows[part], self.missing)
-                    for column, values in zip(self._inputs, block, strict=False)
-                }
-                self._fill(columns, numbers[name][part], codes[name][part])
-                if id_column:
-                    ids[name].append(block[-1].take(picks))
+                picked = [values.take(picks) for values in block]
+                self._fill(columns, picked, rows[part], numbers[name][part], codes[name][part])
+                ids[name] += picked[len(columns) :]
         pa.default_memory_pool().release_unused()
         encoded = {}
         for name, rows in selections.items():
@@ -161,7 +153,7 @@ class Encoder:
             "categories": [category.to_json() for category in self.categories],
             "target": asdict(self.target),
             "id": self.id,
-            "missing": self.missing,
+            **vars(self.conventions),
             "header": self.header,
         }
 
@@ -172,7 +164,7 @@ class Encoder:
             [Category(**category) for category in saved["categories"]],
             Target(**saved["target"]),
             saved["id"],
-            saved["missing"],
+            Conventions(saved["missing"], saved.get("decimal"), saved.get("day_first")),
             saved["header"],
         )
 
@@ -188,22 +180,40 @@ class Encoder:
         lacks_target = not labelled and len(table.names) == len(inputs)
         return open_table(source, inputs if lacks_target else self.header)
 
+    def _encode_all(self, table: Table) -> Encoded:
+        """In one pass, without knowing the number of rows."""
+        parts, ids = [], []
+        columns, id_column = self._columns(table)
+        for start, block in table.blocks([*self._inputs, *id_column]):
+            parts.append(self._empty(len(block[0])))
+            self._fill(columns, block, range(start, start + len(block[0])), *parts[-1])
+            ids += block[len(columns) :]
+        numbers, codes = map(np.concatenate, zip(*parts, strict=True))
+        row_ids = pa.chunked_array(ids) if id_column else None
+        return Encoded(numbers, codes, None, None, np.arange(len(numbers)), row_ids)
+
+    def _columns(self, table: Table) -> tuple[list[Column], list[str]]:
+        """Those of the inputs, and the name of the id if the table has it."""
+        id_column = [self.id] if self.id is not None and table.find(self.id) else []
+        return [Column(table, name, self.conventions) for name in self._inputs], id_column
+
+    def _empty(self, rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        code_type = np.int8 if max(self.cardinalities, default=0) <= 128 else np.int16
+        numbers = np.empty((rows, self.number_count), np.float32)
+        return numbers, np.empty((rows, len(self.categories)), code_type)
+
     def _fill(
-        self, columns: Mapping[str, Cells], numbers: NDArray[Any], codes: NDArray[Any]
+        self,
+        columns: list[Column],
+        block: list[pa.Array],
+        rows: range | Rows,
+        numbers: NDArray[Any],
+        codes: NDArray[Any],
     ) -> None:
+        cells = (Cells(*pair, rows) for pair in zip(columns, block, strict=False))
         place = 0
         for quantity in self.quantities:
-            numbers[:, place : place + quantity.width] = quantity.encode(columns[quantity.name])
+            numbers[:, place : place + quantity.width] = quantity.encode(next(cells))
             place += quantity.width
         for place, category in enumerate(self.categories):
-            codes[:, place] = category.encode(columns[category.name])
-
-
-def read_cells(
-    table: Table, names: Sequence[str], missing: Sequence[str], rows: Rows | None = None
-) -> list[Cells]:
-    """Whole columns, or these sorted `rows` of them."""
-    return [
-        Cells(table.title, name, values, range(len(values)) if rows is None else rows, missing)
-        for name, values in table.read(names, rows).items()
-    ]
+            codes[:, place] = category.encode(next(cells))

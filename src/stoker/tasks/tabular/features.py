@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.data.keys import loose_key, slips
 from stoker.tasks.tabular import dates
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
 from stoker.tasks.tabular.formulas import element_fractions
@@ -25,18 +26,20 @@ class Quantity:
     scalers: dict[str, Scaler]  # by part, for the parts that varied in training
     flags_gaps: bool
     day_first: bool | None
+    unit: str = ""  # the per cent or currency sign of a number
 
     @classmethod
     def fit(cls, cells: Cells, role: str) -> Self:
         day_first = dates.find_day_first(cells) if role == "date" else None
-        parts, gaps = _parts(cells, role, day_first)
+        unit = cells.unit if role == "number" else ""
+        parts, gaps = _parts(cells, role, day_first, unit)
         known = {part: values[~gaps] for part, values in parts.items() if not gaps.all()}
         if "trend" in known:  # a cycle seen only in part is a second trend, and extrapolates badly
             span = np.ptp(known["trend"])
             unseen = tuple(cycle for cycle, period in dates.PERIODS.items() if span < 0.8 * period)
             known = {part: values for part, values in known.items() if not part.startswith(unseen)}
         scalers = {part: Scaler.fit(v) for part, v in known.items() if v.min() < v.max()}
-        return cls(cells.name, role, scalers, bool(gaps.any() and not gaps.all()), day_first)
+        return cls(cells.name, role, scalers, bool(gaps.any() and not gaps.all()), day_first, unit)
 
     @property
     def width(self) -> int:
@@ -44,7 +47,7 @@ class Quantity:
 
     def encode(self, cells: Cells) -> NDArray[np.float32]:
         """(rows, width), with 0 in place of a gap."""
-        parts, gaps = _parts(cells, self.role, self.day_first)
+        parts, gaps = _parts(cells, self.role, self.day_first, self.unit)
         encoded = np.empty((self.width, len(cells)), dtype=np.float32)
         for place, (part, scaler) in enumerate(self.scalers.items()):
             # An element that no formula here contains has the fraction 0.
@@ -60,7 +63,7 @@ class Quantity:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         scalers = {part: Scaler.from_json(scaler) for part, scaler in saved["scalers"]}
-        return cls(saved["name"], saved["role"], scalers, saved["flags_gaps"], saved["day_first"])
+        return cls(**saved | {"scalers": scalers})
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,10 @@ class Category:
     @classmethod
     def fit(cls, cells: Cells) -> Self:
         levels = cells.levels()
-        counts = levels.counts
+        tally = levels.tally
+        for slip, usual in slips(tally).items():  # `encode` finds these under the usual spelling
+            tally[usual], tally[slip] = tally[usual] + tally[slip], 0
+        counts = np.array([*tally.values()], np.int64)
         commonest = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
         # Values seen once share code 0, which teaches the model what to do with an unseen one.
         kept = commonest[counts[commonest] >= min(2, counts.max(initial=0))]
@@ -91,7 +97,7 @@ class Category:
     def code(self, key: str | None) -> int:
         if key is None:
             return self._gap_code
-        return self._codes.get(key) or self._loose.get(key.casefold(), 0)
+        return self._codes.get(key) or self._loose.get(loose_key(key), 0)
 
     @cached_property
     def _codes(self) -> dict[str, int]:
@@ -99,10 +105,10 @@ class Category:
 
     @cached_property
     def _loose(self) -> dict[str, int]:
-        """Levels in any case, where that leaves no doubt, and then the words for a gap."""
-        claims = Counter(level.casefold() for level in self._codes)
+        """Levels in any case or typography, where that leaves no doubt, and then the words for a gap."""
+        claims = Counter(map(loose_key, self._codes))
         folded = {
-            k.casefold(): code for k, code in self._codes.items() if claims[k.casefold()] == 1
+            loose_key(k): code for k, code in self._codes.items() if claims[loose_key(k)] == 1
         }
         return dict.fromkeys(GAP_WORDS, self._gap_code) | folded
 
@@ -120,12 +126,12 @@ class Category:
 
 
 def _parts(
-    cells: Cells, role: str, day_first: bool | None
+    cells: Cells, role: str, day_first: bool | None, unit: str
 ) -> tuple[dict[str, Floats], NDArray[np.bool_]]:
     if role == "formula":
         parts = element_fractions(cells)
     elif role == "date":
         parts = dates.date_parts(dates.read_seconds(cells, day_first))
     else:
-        parts = {"value": cells.numbers()}
+        parts = {"value": cells.numbers(unit)}
     return parts, np.isnan(next(iter(parts.values()), np.full(len(cells), np.nan)))

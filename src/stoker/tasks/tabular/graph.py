@@ -10,9 +10,10 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from stoker.data.keys import GAPS
 from stoker.tasks.family import Samples
 from stoker.tasks.graph import Arrays, ClassGraph, Pairs, Predict, Tensors, mean_of
-from stoker.tasks.tabular.cells import GAP_WORDS, GAPS, Cells
+from stoker.tasks.tabular.cells import GAP_WORDS, Cells
 from stoker.tasks.tabular.dates import PERIODS, read_seconds
 from stoker.tasks.tabular.encoder import Encoder
 from stoker.tasks.tabular.features import Category, Quantity
@@ -28,7 +29,7 @@ _WAVES = {
 _PARTS = {"number": ["value"], "date": ["trend", *_WAVES], "formula": _ELEMENTS}
 _UNSCALED = Scaler(0.0, 1.0, 0.0, 1.0)
 _MEANINGS = {
-    "number": "Unscaled, with true as 1 and false as 0. NaN for a gap.",
+    "number": "Unscaled, with true as 1, false as 0 and 12% as 0.12. NaN for a gap.",
     "date": "Seconds since 1970, in UTC where the text has an offset. NaN for a gap.",
     "formula": "The share of the atoms that each of the `elements` supplies. NaN for a gap.",
 }
@@ -111,7 +112,7 @@ class TableGraph(ClassGraph):
                 "categories, so is one of `gap_words`, in any case. Where `header` is not null, "
                 "text files have no header row, and it names their columns."
             ),
-            "gaps": [*GAPS, *encoder.missing],
+            "gaps": [*GAPS, *encoder.conventions.missing],
             "gap_words": list(GAP_WORDS),
             "header": encoder.header,
         }
@@ -183,7 +184,7 @@ def _unscaled(quantity: Quantity, cells: Cells) -> Any:
     if quantity.role == "date":
         return read_seconds(cells, quantity.day_first)
     if quantity.role == "number":
-        return cells.numbers()
+        return cells.numbers(quantity.unit)
     shares = element_fractions(cells)
     absent = 0 * next(iter(shares.values()), np.full(len(cells), np.nan))  # NaN for a gap
     return np.stack([shares.get(element, absent) for element in _ELEMENTS], 1)

@@ -16,10 +16,11 @@ from stoker.errors import ConfigError
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Supervised
-from stoker.tasks.tabular.encoder import Encoded, Encoder, read_cells
+from stoker.tasks.tabular.cells import read_cells
+from stoker.tasks.tabular.encoder import Encoded, Encoder
 from stoker.tasks.tabular.graph import TableGraph
-from stoker.tasks.tabular.models import MLP, PeriodicEnsemble
-from stoker.tasks.tabular.prepare import prepare
+from stoker.tasks.tabular.models import MODELS
+from stoker.tasks.tabular.prepare import conventions_of, prepare
 from stoker.tasks.tabular.recipe import label_smoothing, sized_defaults
 from stoker.tasks.tabular.spec import TabularConfig, TabularData
 from stoker.tasks.tabular.task import Classification, Regression
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TabularPipeline(Pipeline):
-    models: ClassVar[Mapping[str, Callable[..., Any]]] = {"ensemble": PeriodicEnsemble, "mlp": MLP}
+    models: ClassVar[Mapping[str, Callable[..., Any]]] = MODELS
 
     encoder: Encoder
     training_rows: int
@@ -53,7 +54,7 @@ class TabularPipeline(Pipeline):
 
     @classmethod
     def column(cls, data: TabularData, name: str) -> Any:
-        (cells,) = read_cells(open_table(data.train, data.header), [name], data.missing)
+        (cells,) = read_cells(open_table(data.train, data.header), [name], conventions_of(data))
         return np.array(cells.levels().keys, dtype=object)
 
     @classmethod
@@ -104,6 +105,8 @@ class TabularPipeline(Pipeline):
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
         rows = self.encoder.encode(source, labelled)
+        for note in rows.notes:
+            log.info("%s", note)
         if rows.unlabelled:
             log.info("Left out, for want of a target: %s rows.", f"{rows.unlabelled:,}")
         for category, count in zip(self.encoder.categories, (rows.codes == 0).sum(0), strict=True):

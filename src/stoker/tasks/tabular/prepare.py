@@ -10,21 +10,26 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.config.splits import Split
+from stoker.data.keys import lookalikes
 from stoker.data.splits import Rows, count_identical, split_rows
 from stoker.data.tables import Table, TextTable, listed, open_table
 from stoker.errors import DataError
 from stoker.state.seeds import derive_seed
+from stoker.tasks.tabular.cells import Cells, read_cells
+from stoker.tasks.tabular.columns import Conventions
 from stoker.tasks.tabular.dates import read_seconds
-from stoker.tasks.tabular.encoder import Encoded, Encoder, read_cells
+from stoker.tasks.tabular.encoder import Encoded, Encoder
 from stoker.tasks.tabular.features import MOST_LEVELS, Category, Quantity
 from stoker.tasks.tabular.roles import infer_role
 from stoker.tasks.tabular.spec import TabularData
 from stoker.tasks.tabular.survey import looks_headerless
-from stoker.tasks.tabular.targets import Target, find_target, fit_scale
+from stoker.tasks.tabular.targets import Target, find_target, fit_scale, refuse_totals
 
 # Columns are fitted on a sample of a large table, whose raw cells would outweigh its encoding.
 _SAMPLE_CELLS = 4_000_000
 _SAMPLE_ROWS = (20_000, 200_000)
+
+_MOST_GROUPS = 3
 
 _REASONS = {
     "id": "an identifier",
@@ -61,7 +66,7 @@ def prepare(spec: TabularData, encoder: Encoder | None = None) -> PreparedTables
     header = None if spec.header is True else table.names
     is_new = encoder is None
     encoder = encoder or Encoder(
-        quantities, categories, target, spec.id, list(spec.missing), header
+        quantities, categories, target, spec.id, conventions_of(spec), header
     )
     splits = encoder.encode_rows(table, selections, truth)
     del truth
@@ -72,6 +77,7 @@ def prepare(spec: TabularData, encoder: Encoder | None = None) -> PreparedTables
     for name, split in _held_out(spec).items():
         if split.path is not None:
             splits[name] = encoder.encode(split.path, labelled=True)
+            notes += splits[name].notes
             if skipped := splits[name].unlabelled:
                 notes.append(f"Left out of {name}, for want of a target: {skipped:,} of its rows.")
     splits = {name: splits[name] for name in ("train", "valid", "test") if name in splits}
@@ -81,7 +87,12 @@ def prepare(spec: TabularData, encoder: Encoder | None = None) -> PreparedTables
         f"{len(splits[later]):,} {later} rows."
         for (later, earlier), count in identical.items()
     ]
-    return PreparedTables(encoder, splits, notes, {name: roles[name] for name in table.names})
+    roles = {name: roles[name] for name in table.names}
+    return PreparedTables(encoder, splits, [*table.notes, *notes], roles)
+
+
+def conventions_of(spec: TabularData) -> Conventions:
+    return Conventions(list(spec.missing), spec.decimal, spec.day_first)
 
 
 def _held_out(spec: TabularData) -> dict[str, Split]:
@@ -95,7 +106,9 @@ def _check_header(spec: TabularData, table: Table) -> None:
             "data. Set data.header to false, to call the columns 0, 1, …, or to a list of names."
         )
     if not isinstance(spec.header, bool) and not all(map(table.find, spec.header)):
-        raise DataError(f"data.header is for text files. {table.title} names its own columns.")
+        raise DataError(
+            f"data.header is for text files and workbooks. {table.title} names its own columns."
+        )
 
 
 def _declared_roles(spec: TabularData, table: Table) -> dict[str, str]:
@@ -114,13 +127,12 @@ def _declared_roles(spec: TabularData, table: Table) -> dict[str, str]:
 
 
 def _read_target(spec: TabularData, table: Table) -> tuple[Target, NDArray[Any], list[str]]:
-    columns = read_cells(table, spec.target, spec.missing)
+    columns = read_cells(table, spec.target, conventions_of(spec))
+    for cells in columns:
+        refuse_totals(cells)
     target, notes = find_target(columns, spec.kind, spec.labels, isinstance(table, TextTable))
     truth = target.read(columns)
-    del columns
-    amounts = truth[:, 0] if target.kind == "regression" else truth[:0]
-    if len(amounts) > 10 and np.isclose(np.nansum(amounts[:-1]), amounts[-1], 1e-6, 0):
-        notes.append("The last row's target is the sum of the others. If it is a total, remove it.")
+    del columns, cells
     pa.default_memory_pool().release_unused()
     return target, truth, notes
 
@@ -136,7 +148,7 @@ def _split(
 
     @cache
     def column(name: str) -> NDArray[Any]:
-        (cells,) = read_cells(table, [name], spec.missing, usable)
+        (cells,) = read_cells(table, [name], conventions_of(spec), usable)
         if name not in times:
             levels = cells.levels()
             return np.array([*levels.keys, None], dtype=object)[levels.codes]
@@ -173,7 +185,7 @@ def _fit_inputs(
     groups = table.require([split.groups for split in _held_out(spec).values() if split.groups])
     quantities, categories, left_out = [], [], defaultdict(list)
     sample = _sample(rows, len(names), spec.split_seed)
-    columns = read_cells(table, names, spec.missing, sample) if names else []
+    columns = read_cells(table, names, conventions_of(spec), sample) if names else []
     while columns:
         cells = columns.pop(0)  # so that each is freed once it is fitted
         name = cells.name
@@ -196,6 +208,7 @@ def _fit_inputs(
                 categories.append(category)
             else:
                 role = "constant"
+            notes += _on_spellings(cells, category)
             if len(category.levels) >= MOST_LEVELS:
                 notes.append(f"Column {name!r} keeps its {MOST_LEVELS} commonest values apart.")
         elif role not in _REASONS:
@@ -204,13 +217,29 @@ def _fit_inputs(
             else:
                 role = "constant"
         roles[name] = f"left out: {_REASONS[role]}" if role in _REASONS else role
-        if role in _REASONS:
+        if (
+            role == "number"
+            and pa.types.is_string(cells.values.type)
+            and cells.column.early_mark == ","
+        ):
+            table.note(f"The numbers of {table.title} are read with a decimal comma.")
+        if role in _REASONS and not (role == "empty" and name.startswith("Unnamed: ")):
             left_out[_REASONS[role]].append(name)
     reasons = [f"Left out, as {why}: {listed(names)}." for why, names in left_out.items()]
     if not quantities and not categories:
         raise DataError(" ".join([f"{table.title} has no column to learn from.", *reasons]))
     notes += reasons
     return quantities, categories
+
+
+def _on_spellings(cells: Cells, category: Category) -> list[str]:
+    """What became of values that differ only in case or typography."""
+    notes = []
+    for group in lookalikes(cells.levels().keys)[:_MOST_GROUPS]:
+        if any(codes := {*map(category.code, group)}):
+            fate = "one value" if len(codes) == 1 else "different values"
+            notes.append(f"In column {cells.name!r}, {listed(group)} are read as {fate}.")
+    return notes
 
 
 def _sample(rows: Rows, width: int, seed: int) -> Rows:

@@ -8,18 +8,24 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.data.keys import NUMBER
-from stoker.tasks.tabular.cells import Cells, Levels
-from stoker.tasks.tabular.dates import looks_like_date
+from stoker.tasks.tabular.cells import Cells, Floats, Levels
+from stoker.tasks.tabular.dates import counted_seconds, looks_like_date
 from stoker.tasks.tabular.formulas import look_like_formulas
 
 Role = Literal["number", "category", "date", "formula", "id", "text", "empty"]
 
 _FEW = 20  # distinct values that make sense as categories, however they are spelled
+_UNITS = 3  # as in "300 g" and "2 kg"
 _EXAMINED = 500  # distinct values on which dates and formulas are recognised
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|key)|id[\W_].*|index|idx|row[\W_]?(n[a-z]*)?|unnamed: 0)|.*[a-z]I[dD]"
 )
-_SEPARATED = re.compile(r"[-+−(]?[$€£¥]?\s?-?\d+([.,'’\s]\d{3})*([.,]\d+)?\s?[$€£¥%]?[-)]?")
+_DATE_NAME = re.compile(
+    r"(?i:(.*[\W_])?(date|datum|fecha|datetime|timestamp|dob|birthday)([\W_].*)?|.*_(at|on)"
+    r"|.*(datum|birthdate))|.*[a-z](Date|At)"
+)
+# A number with signs around it that may or may not be readable: "< 0.5", "12*", '="12"'.
+_DRESSED = re.compile(r"[-+−–(<>≤≥~≈='\"\s$€£¥]*\d+([.,'’\s]\d{3})*([.,，．]\d+)?[-)*'\"\s$€£¥%‰]*")
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s?(?P<unit>[^\d\s.,][^\d]{0,11}[23]?)")
 
 
@@ -43,8 +49,16 @@ def infer_role(cells: Cells) -> Finding:
     if not words.any():
         if len(numbers) == 0:
             return Finding("empty")
-        if not named_like_id or (numbers != np.rint(numbers)).any():
-            return Finding("number")
+        if _DATE_NAME.fullmatch(cells.name) and _are_dates(numbers):
+            return Finding("date", "is named like a date, and its numbers are read as dates")
+        is_whole = (numbers == np.rint(numbers)).all()
+        if is_whole and cells.name.lower().endswith("id") and _count_up(values):
+            return Finding("id")  # PASSENGERID, but not "paid"
+        if not (named_like_id and is_whole):
+            is_code = is_whole and _has_leading_zeros(cells)
+            return Finding(
+                "number", "has leading zeros, as codes do, and is read as numbers" * bool(is_code)
+            )
         if len(np.unique(numbers)) == len(cells):
             return Finding("id")
         return Finding("number", "is named like an identifier, but repeats, and is read as numbers")
@@ -54,10 +68,20 @@ def infer_role(cells: Cells) -> Finding:
         return Finding("id")
     word_count, distinct_words = int(words.sum()), len(np.unique(levels.codes[words]))
     distinct_numbers = len(levels.keys) - distinct_words
+    spelled = [
+        levels.spellings[code] for code in np.unique(levels.codes[words])[:_EXAMINED] if code >= 0
+    ]
+    if _most([looks_like_date(word) for word in spelled]) and _are_dates(numbers):
+        return Finding("date")
     # "1", "2", "3+" is a scale with a word at its end, and not a slip.
     scale = distinct_numbers <= _FEW // 2 and word_count >= max(3, 0.02 * len(cells))
     slip = len(numbers) >= 9 * word_count or distinct_words <= min(5, distinct_numbers - 1)
-    if slip and not scale:
+    measured = (
+        len(numbers) > word_count
+        and distinct_numbers > _FEW
+        and (numbers != np.rint(numbers)).any()
+    )
+    if (slip and not scale) or measured:
         return Finding("number")
     return _infer_text(cells, levels, mostly_numbers=len(numbers) > word_count)
 
@@ -68,19 +92,41 @@ def _infer_text(cells: Cells, levels: Levels, mostly_numbers: bool) -> Finding:
     if _most([looks_like_date(text) for text in texts]):
         return Finding("date")
     words = [text for text in texts if not re.fullmatch(NUMBER, text)]
-    if _most([_SEPARATED.fullmatch(word) is not None for word in words]):
+    if _most([_DRESSED.fullmatch(word) is not None for word in words]) and not _is_scale(
+        words, distinct
+    ):
         return Finding("number")
     units = [match["unit"] if (match := _WITH_UNIT.fullmatch(text)) else "" for text in texts]
-    measured = _most([bool(unit) for unit in units]) and len(set(units) - {""}) == 1
+    measured = _most([bool(unit) for unit in units]) and len(set(units) - {""}) <= _UNITS
     if measured and distinct > _FEW:
         return Finding("number")
     if look_like_formulas(texts):
         return Finding("formula")
     if counts.max() == 1 or (distinct > _FEW and distinct > counts.sum() / 2):
         return Finding("text")
-    if mostly_numbers or measured:
+    if mostly_numbers or (measured and len(set(units)) == 1):
         return Finding("category", "mixes numbers and words, and is read as categories")
     return Finding("category")
+
+
+def _is_scale(words: list[str], distinct: int) -> bool:
+    """As in "<5", "5", "6", ">6": a few classes, of which the outer ones are open."""
+    return distinct <= _FEW // 2 and all(re.match("[<>≤≥]", word) for word in words)
+
+
+def _are_dates(numbers: Floats) -> bool:
+    others = np.unique(numbers[np.isnan(counted_seconds(numbers))])[:_EXAMINED]
+    return all(looks_like_date(f"{number:.0f}") for number in others)  # 20240131
+
+
+def _count_up(values: Floats) -> bool:
+    steps = np.diff(values)
+    return len(steps) >= 10 and bool((steps > 0).all()) and np.median(steps) <= 2
+
+
+def _has_leading_zeros(cells: Cells) -> bool:
+    texts = cells.values[:_EXAMINED].to_pylist()
+    return any(isinstance(text, str) and re.fullmatch(r"0\d\d+", text) for text in texts)
 
 
 def _most(flags: list[bool]) -> bool:

@@ -16,23 +16,33 @@ Activation = Literal["relu", "gelu", "silu", "tanh", "elu", "selu", "mish", "lea
 
 class TabularData(Section):
     train: Source
+    """A table's file or, from Python, a pandas or polars frame."""
     valid: Split | None = Field(default_factory=lambda: Split(share=0.1))
+    """Picks the weights. With null, the last are kept."""
     test: Split | None = None
     """Scored once, with the chosen weights."""
     split_seed: int = 0
     """Decides the splits, so that runs with different seeds can be paired."""
     target: Annotated[Names, Field(min_length=1)]
+    """The column to predict, or several number columns."""
     kind: Literal["auto", "regression", "binary", "multiclass"] = "auto"
+    """By default told from the target's values."""
     features: Names | None = None
     """The only columns to learn from; by default all that are of use."""
     drop: Several[Name] = Field([])
+    """Columns to ignore."""
     id: Name | None = None
     """A column that is copied to the predictions, and not learned from."""
     types: dict[str, Literal["number", "category", "date", "formula"]] = Field({})
+    """The types of columns, in place of those that are inferred."""
     header: Annotated[bool | list[Name], expecting("true, false or a list of names")] = True
     """false numbers the columns from 0. A list names them, for a file without a header."""
     missing: Several[Name] = Field([])
     """Further texts that mean a gap."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of numbers such as 1,234, where no other number in their file shows it."""
+    day_first: bool | None = None
+    """Whether 01/02/2024 is in February, where no other date in its column shows it."""
     labels: dict[str, Name] = Field({})
     """A renaming of class labels."""
 
@@ -45,17 +55,29 @@ class TabularData(Section):
 
 
 class MLPOptions(Section):
+    """A plain multilayer perceptron. With `hidden: []` it is a linear model."""
+
     hidden: Annotated[list[Count], BeforeValidator(listed)] = Field([256, 256])
+    """The width of each hidden layer."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The chance that a unit is dropped in training."""
     batch_norm: bool = False
+    """Normalise each hidden layer over the batch."""
     activation: Activation = "relu"
+    """What follows each hidden layer."""
 
 
 class EnsembleOptions(Section):
+    """Small MLPs in one module, which see each number through a periodic embedding."""
+
     hidden: Annotated[list[Count], BeforeValidator(listed)] = Field([128, 128, 128])
+    """The width of each hidden layer."""
     members: Count = 4
+    """How many MLPs are averaged."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The chance that a unit is dropped in training."""
     activation: Activation = "relu"
+    """What follows each hidden layer."""
 
 
 class TabularModel(ModelSpec):

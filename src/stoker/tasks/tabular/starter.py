@@ -21,7 +21,7 @@ def starter(data: Path | None, folder: Path) -> str:
         "task: tabular",
         "data:",
         commented(
-            f"  train: {path_from(folder, data) if data else 'table.csv'}", "CSV, TSV or Parquet"
+            f"  train: {path_from(folder, data) if data else 'table.csv'}", "CSV, Excel or Parquet"
         ),
         commented(f"  target: {scalar(found.target) if found else 'price'}", "a guess: check it"),
         commented("  valid: 0.1", "picks the weights"),

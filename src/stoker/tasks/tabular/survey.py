@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.data.keys import NUMBER
 from stoker.data.tables import Header, Table, TextTable, open_table
+from stoker.data.tables.numbers import marks_that_fit
 from stoker.errors import DataError
 from stoker.tasks.tabular.cells import Cells
+from stoker.tasks.tabular.columns import Column, Conventions
 from stoker.tasks.tabular.roles import Role, infer_role
 
 # The surest first.
@@ -33,11 +34,7 @@ def survey(path: Path, header: Header = True) -> Survey:
         header = False
     if header is True and looks_headerless(table):
         table, header = open_table(path, header=False), False
-    _, block = next(table.blocks(table.names))
-    roles = {
-        name: infer_role(Cells(table.title, name, values, range(len(values)))).role
-        for name, values in zip(table.names, block, strict=True)
-    }
+    roles = _roles(table, table.names)
     candidates = [name for name, role in roles.items() if role in ("number", "category")]
     telling = [n for names in _TARGET_NAMES for n in candidates if re.fullmatch(names, n.lower())]
     target = telling[0] if telling else (candidates or table.names)[-1]
@@ -47,19 +44,23 @@ def survey(path: Path, header: Header = True) -> Survey:
 
 def looks_headerless(table: Table) -> bool:
     """Whether the names are data: some are numbers, and so are all above columns of numbers."""
-    numeric = [name for name in table.names if re.fullmatch(NUMBER, name)]
+    numeric = [name for name in table.names if marks_that_fit(name)]
     if not isinstance(table, TextTable) or not numeric:
         return False
     if len(numeric) > 2 and numeric == [str(place) for place in range(len(numeric))]:
         return False  # as pandas heads the columns of an array
-    _, block = next(table.blocks(table.names))
-    return not any(
-        infer_role(Cells(table.title, name, values, range(len(values)))).role in ("number", "id")
-        for name, values in zip(table.names, block, strict=True)
-        if name not in numeric and name != "?" and not name.startswith("Unnamed: ")
-    )
+    named = [n for n in table.names if n not in (*numeric, "?") and not n.startswith("Unnamed: ")]
+    return not (named and {"number", "id"} & {*_roles(table, named).values()})
+
+
+def _roles(table: Table, names: list[str]) -> dict[str, Role]:
+    _, block = next(table.blocks(names))
+    return {
+        name: infer_role(Cells(Column(table, name, Conventions()), values, range(len(values)))).role
+        for name, values in zip(names, block, strict=True)
+    }
 
 
 def _starts_with_numbers(table: Table) -> bool:
     _, block = next(table.blocks(table.names))
-    return any(re.fullmatch(NUMBER, str(values[0]).strip()) for values in block)
+    return any(marks_that_fit(str(values[0])) for values in block)

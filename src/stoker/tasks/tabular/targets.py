@@ -2,15 +2,16 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.data.keys import NUMBER, key_of
+from stoker.data.keys import NUMBER, key_of, lookalikes, loose_key, slips
 from stoker.data.tables import listed
 from stoker.errors import DataError
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
@@ -21,6 +22,7 @@ Label = str | bool | int | float
 
 _FEW_CLASSES = 20
 _MANY_CLASSES = 100
+_LAST_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -33,20 +35,24 @@ class Target:
     renaming: dict[str, str] = field(default_factory=dict)
     mean: list[float] = field(default_factory=list)
     scale: list[float] = field(default_factory=list)
+    units: dict[str, str] = field(default_factory=dict)  # per cent and currency signs, by name
 
     def read(self, columns: Sequence[Cells]) -> NDArray[Any]:
         """(rows, targets) in the original units, NaN for gaps; or (rows,) classes, -1 for gaps."""
         if self.kind == "regression":
-            return np.stack([cells.numbers() for cells in columns], axis=1)
+            return np.stack([c.numbers(self.units.get(c.name, "")) for c in columns], axis=1)
         (cells,) = columns
         known = {key_of(label): place for place, label in enumerate(self.classes)}
+        doubtful = {key for group in lookalikes(known) for key in group}
+        loose = {loose_key(key): place for key, place in known.items() if key not in doubtful}
         levels = cells.levels()
         places = []
         for level, text in enumerate(levels.spellings):
             key = key_of(self.renaming.get(key_of(text), text))
-            if key not in known and key.lower() not in GAP_WORDS:
+            place = known.get(key, loose.get(loose_key(key), -1))
+            if place < 0 and key.lower() not in GAP_WORDS:
                 raise cells.error(levels.first(level), self._unknown(text))
-            places.append(known.get(key, -1))
+            places.append(place)
         return np.array([*places, -1], np.min_scalar_type(-len(self.classes)))[levels.codes]
 
     def labelled_rows(self, truth: NDArray[Any], source: str) -> NDArray[np.int64]:
@@ -85,17 +91,20 @@ def find_target(
     notes: list[str] = []
     if len(columns) > 1 and kind not in ("auto", "regression"):
         raise DataError(f"Several targets must all be numbers, so data.kind cannot be {kind}.")
+    keeps_apart = kind == "multiclass"
     if kind == "auto" and len(columns) == 1 and not labels:
         kind, notes = _judge(cells)
     if kind == "regression" or len(columns) > 1:
         if labels:
             raise DataError("data.labels renames classes, but this is a regression.")
-        return Target(names, "regression"), notes
+        units = {each.name: each.unit for each in columns if each.unit}
+        if percentages := [name for name, unit in units.items() if unit == "%"]:
+            notes.append(f"Predictions of {listed(percentages)} are fractions: 0.12 for 12%.")
+        return Target(names, "regression", units=units), notes
 
     renaming = {key_of(old): new for old, new in labels.items()}
     untyped = from_text or bool(labels) or not pa.types.is_string(cells.values.type)
-    written = [renaming.get(key_of(text), text) for text in cells.levels().spellings]
-    classes = _classes(written, untyped)
+    classes = _classes(_labels(cells, renaming, keeps_apart, notes), untyped)
     if len(classes) < 2:
         holds = f"only one class, {classes[0]!r}" if classes else "no values"
         raise DataError(f"{cells.source}: the target {cells.name!r} has {holds}; it needs two.")
@@ -104,7 +113,7 @@ def find_target(
             f"data.kind is binary, but {cells.name!r} has {len(classes):,} classes: "
             f"{listed(classes)}. Merge them with data.labels, or set data.kind to multiclass."
         )
-    loose = [str(label).casefold().rstrip(".") for label in classes]
+    loose = [loose_key(str(label)) for label in classes]
     if len(set(loose)) < len(loose) or set(loose) & set(GAP_WORDS):
         notes.append(
             f"Each of {listed(classes)} is a class of its own. data.labels merges spellings, and "
@@ -125,7 +134,46 @@ def fit_scale(target: Target, truth: Floats) -> Target:
             raise DataError(f"The target {name!r} is too large to standardise. Rescale it.")
         means.append(float(values.mean()))
         scales.append(float(values.std()) if values.min() < values.max() else 1.0)
-    return Target(target.names, target.kind, mean=means, scale=scales)
+    return replace(target, mean=means, scale=scales)
+
+
+def refuse_totals(cells: Cells) -> None:
+    """A last value that is the sum of the others, even in a row that does not say so."""
+    values = cells.parsed[0]
+    known = np.flatnonzero(np.isfinite(values[-_LAST_ROWS:])) + max(len(values) - _LAST_ROWS, 0)
+    for cell in known:
+        total, others = values[cell], values[:cell]
+        if not np.isclose(np.nansum(others), total, 1e-4, 0):
+            continue
+        stands_out = not (np.abs(others) >= 0.9 * abs(total)).any()  # or it may be chance
+        if stands_out and np.count_nonzero(np.abs(others) > 0) >= 5:
+            raise cells.error(
+                int(cell),
+                "is the sum of the values above it. Remove the row of totals or, if it is data, "
+                "move it further up.",
+            )
+
+
+def _labels(
+    cells: Cells, renaming: Mapping[str, str], keeps_apart: bool, notes: list[str]
+) -> list[str]:
+    """The labels as written, renamed, and without the rare misspellings of common ones."""
+    levels = cells.levels()
+    written = [renaming.get(key_of(text), text) for text in levels.spellings]
+    counts = Counter[str]()
+    for text, count in zip(written, levels.counts.tolist(), strict=True):
+        counts[key_of(text)] += count
+    meant = slips(counts)
+    notes += [f"The label {slip!r} is read as {usual!r}." for slip, usual in meant.items()]
+    kept = [key for key in counts if key not in meant and key.lower() not in GAP_WORDS]
+    if (groups := lookalikes(kept)) and not keeps_apart:
+        rare, *_, usual = sorted(groups[0], key=counts.__getitem__)
+        raise cells.error(
+            levels.first([*map(key_of, written)].index(rare)),
+            f"may be another spelling of the label {usual!r}. If so, set data.labels: "
+            f'{{"{rare}": "{usual}"}}. To keep them apart, set data.kind to multiclass.',
+        )
+    return [text for text in written if key_of(text) not in meant]
 
 
 def _judge(cells: Cells) -> tuple[str, list[str]]:

@@ -1,0 +1,59 @@
+"""A column of a table, and how the whole of it spells its numbers and dates."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from stoker.data.tables import Table
+from stoker.data.tables.numbers import are_plain_decimals, shown_mark, telling_cells
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What the config says of all tables' cells."""
+
+    missing: Sequence[str] = ()
+    decimal: str | None = None
+    day_first: bool | None = None
+
+
+class Column:
+    """Its blocks are read one at a time, and must all be read alike."""
+
+    def __init__(self, table: Table, name: str, conventions: Conventions) -> None:
+        self.table, self.name, self.conventions = table, name, conventions
+        self._verdicts: dict[object, Any] = {}
+
+    @cached_property
+    def early_mark(self) -> str | None:
+        """The decimal mark, where the first rows settle it."""
+        cells = self.table.first_cells(self.name)
+        is_plain = self.table.separator != ";" and are_plain_decimals(cells)
+        return shown_mark(cells) or self.table.decimal_mark or ("." if is_plain else None)
+
+    @property
+    def decimal_mark(self) -> str | None:
+        """None if no cell settles it, nor the config. It may take a pass over the table."""
+        return self.early_mark or self.settled(self._mark_in) or self.conventions.decimal
+
+    def settled(self, judge: Callable[[pa.Array], T | None]) -> T | None:
+        """The first verdict that the judge reaches on a block of the column's text."""
+        if judge not in self._verdicts:
+            blocks = (cells for _, (cells,) in self.table.blocks([self.name]))
+            verdicts = (verdict for cells in blocks if (verdict := judge(cells)) is not None)
+            self._verdicts[judge] = next(verdicts, None)
+        verdict: T | None = self._verdicts[judge]
+        return verdict
+
+    def _mark_in(self, cells: pa.Array) -> str | None:
+        if mark := shown_mark(telling_cells(cells)):
+            return mark
+        is_plain = self.table.separator != ";" and are_plain_decimals(
+            cells.drop_null().unique().to_pylist()
+        )
+        return "." if is_plain else None
