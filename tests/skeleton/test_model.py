@@ -5,7 +5,7 @@ import torch
 from stoker.tasks.skeleton.efficientgcn import EfficientGCN
 from stoker.tasks.skeleton.topology import LAYOUTS, Topology
 
-NTU = torch.from_numpy(LAYOUTS["ntu25"].adjacency())
+NTU = torch.tensor(LAYOUTS["ntu25"].adjacency())
 
 
 @pytest.mark.parametrize(

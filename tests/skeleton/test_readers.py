@@ -141,13 +141,13 @@ def test_flat_skeletons_get_no_depth(clip, section, prepared):
 
 
 def test_labels_and_columns_come_from_names_and_folders(clip, section, prepared):
-    for number, name in enumerate(["sit_down/ann_1", "sit_down/bob_01", "wave/bob_2", "stray"]):
+    for number, name in enumerate(["sit_down/ann_1", "sit_down/bob_01", "wave/bob_2", "stray_1"]):
         (path := Path(f"moves/{name}.npy")).parent.mkdir(parents=True, exist_ok=True)
         np.save(path, clip(number))
     data = {"train": "moves", "layout": section["layout"]}
     ready = prepared(**data)
     assert ready.pipeline.class_map.classes == ["sit_down", "wave"]
-    assert "1 file(s)" in ready.notes[0] and "stray.npy" in ready.notes[0]
+    assert "1 file(s)" in ready.notes[0] and "stray_1.npy" in ready.notes[0]
     ready = prepared(**data, pattern="{label}/{who}_{take}.npy", test={"where": {"take": 1}})
     assert names(ready, "test") == ["sit_down/ann_1.npy", "sit_down/bob_01.npy"]
 

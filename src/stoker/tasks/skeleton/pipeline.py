@@ -76,7 +76,7 @@ class SkeletonPipeline(Classifier):
 
     def facts(self, config: SkeletonConfig) -> dict[str, Any]:
         return {
-            "adjacency": torch.from_numpy(self.view.topology.adjacency()),
+            "adjacency": torch.tensor(self.view.topology.adjacency()),
             "edges": list(self.view.topology.edges),
             "num_inputs": len(self.view.inputs),
             "in_channels": CHANNELS,

@@ -51,8 +51,7 @@ def labelled_clips(source: Any, pattern: str | None, ndim: int) -> Clips:
     found = new_clips(source, (), ndim)
     if found.names is None:
         raise DataError("the arrays have no labels. Give (clips, labels).")
-    paths = [printable(Path(os.path.abspath(item)).as_posix()) for item in map(str, found.items)]  # noqa: PTH100
-    fields, which = _fields(source, found.names, paths, pattern)
+    fields, which = _fields(source, found.names, pattern)
     kept = [place for place, each in enumerate(fields) if each]
     if not kept:
         raise DataError(_unlabelled(found, pattern))
@@ -97,13 +96,13 @@ def _in_folder(root: Path, suffixes: Sequence[str]) -> Clips:
     return Clips(title=str(root), items=paths, names=shown, labels=None, notes=notes)
 
 
-def _fields(
-    source: Any, names: Sequence[str], paths: Sequence[str], pattern: str | None
-) -> tuple[list[Fields], str]:
+def _fields(source: Any, names: Sequence[str], pattern: str | None) -> tuple[list[Fields], str]:
     """What each file's name says, if anything, and a phrase for those that say nothing."""
+    is_folder = _is_path(source) and Path(source).is_dir()
+    paths = names if is_folder else [Path(name).absolute().as_posix() for name in names]
     naming = NAMES if pattern is None else Pattern(pattern)
     fields: list[Fields] = [naming.fields(path) or {} for path in paths]
-    if pattern is not None or any(fields) or not (_is_path(source) and Path(source).is_dir()):
+    if pattern is not None or any(fields) or not is_folder:
         return fields, f"that do not match {pattern}" if pattern else "without NTU's names"
     refuse_split_folders(Path(source))
     folders = [unicodedata.normalize("NFC", name).partition("/") for name in names]

@@ -90,7 +90,7 @@ def _pattern(text: str) -> str:
 class Augment(Section):
     """The largest of each random change. Omitted ones are not made."""
 
-    bare_type = Literal["none", "light", "strong"]
+    bare_type = Literal["none", "light", "strong", False] | None
 
     rotate: Annotated[
         Degrees | Annotated[list[Degrees], Field(min_length=3, max_length=3)],

@@ -1,13 +1,10 @@
-"""A skeleton as a graph of joints. No torch."""
+"""A skeleton as a graph of joints. No torch and no NumPy, as the spec imports it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Final, Self
-
-import numpy as np
-from numpy.typing import NDArray
 
 Pair = tuple[int, int]
 
@@ -55,31 +52,45 @@ class Topology:
         return max(map(max, self.edges)) + 1
 
     @cached_property
-    def hops(self) -> NDArray[np.float64]:
-        """The length of the shortest path between each two joints, or infinity."""
-        hops = np.full((self.joints, self.joints), np.inf)
-        starts, ends = zip(*self.edges, strict=True)
-        hops[starts, ends] = hops[ends, starts] = 1
-        np.fill_diagonal(hops, 0)
-        for via in range(self.joints):
-            hops = np.minimum(hops, hops[:, via, None] + hops[via])
-        return hops
+    def hops(self) -> list[dict[int, int]]:
+        """For each joint, the length of the shortest path to each of those that it is joined to."""
+        neighbours: list[set[int]] = [set() for _ in range(self.joints)]
+        for a, b in self.edges:
+            neighbours[a].add(b)
+            neighbours[b].add(a)
+        return [_distances(start, neighbours) for start in range(self.joints)]
 
-    def adjacency(self) -> NDArray[np.float32]:
+    def adjacency(self) -> list[list[list[float]]]:
         """(hops, from, to). As published, the divisor counts the joints within ten hops."""
-        rings = self.hops == np.arange(_HOPS + 1)[:, None, None]
-        return np.asarray(rings / (self.hops <= _COUNTED_HOPS).sum(0), np.float32)
+        near = [sum(hops <= _COUNTED_HOPS for hops in each.values()) for each in self.hops]
+        return [
+            [
+                [(each.get(to) == ring) / count for to, count in enumerate(near)]
+                for each in self.hops
+            ]
+            for ring in range(_HOPS + 1)
+        ]
 
     def parents(self) -> list[int]:
         """Each joint's neighbour towards the centre. A separate piece leads to its first joint."""
-        joined = np.isfinite(self.hops)
-        roots = np.where(joined[self.centre], self.centre, joined.argmax(0))
-        parents: list[int] = np.where(self.hops <= 1, self.hops[roots], np.inf).argmin(1).tolist()
+        parents = []
+        for joined in self.hops:
+            from_root = self.hops[self.centre if self.centre in joined else min(joined)]
+            parents.append(min((from_root[n], n) for n, hops in joined.items() if hops <= 1)[1])
         return parents
 
     def _middle(self) -> int:
-        """The joint that is nearest to all the others."""
-        return int(np.minimum(self.hops, self.joints).sum(0).argmin())
+        """The joint that is nearest to all the others, in the largest piece."""
+        return min((-len(each), sum(each.values()), n) for n, each in enumerate(self.hops))[2]
+
+
+def _distances(start: int, neighbours: Sequence[set[int]]) -> dict[int, int]:
+    hops, queue = {start: 0}, [start]
+    for joint in queue:
+        reached = neighbours[joint] - hops.keys()
+        hops |= dict.fromkeys(reached, hops[joint] + 1)
+        queue += reached
+    return hops
 
 
 def _chains(*chains: Sequence[int]) -> list[Pair]:
