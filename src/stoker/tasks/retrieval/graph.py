@@ -1,0 +1,114 @@
+"""Both encoders as they are exported: raw features in, and embeddings of length 1 out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stoker.tasks.family import Samples
+from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors
+from stoker.tasks.retrieval.packing import Features, Packing, Sequences, Stories
+from stoker.tasks.retrieval.views import View
+
+_THINNING = (
+    "A sequence of n > max_steps steps keeps those at floor((2i + 1) n / (2 max_steps)), for i "
+    "from 0 to max_steps - 1."
+)
+
+
+@dataclass(frozen=True)
+class RetrievalGraph(Graph):
+    views: Mapping[str, View]
+    output = "raw"
+
+    def examples(self, count: int, random: np.random.Generator) -> Any:
+        def steps(view: View, length: int) -> Any:
+            values = random.standard_normal((length, view.width), np.float32)
+            return values if view.mean is None else view.mean + view.deviation * values
+
+        def sequences(view: View, number: int) -> list[Any]:
+            return [steps(view, 2 + count + place) for place in range(number)]
+
+        makers = {
+            "vectors": lambda view: steps(view, count),
+            "sequences": lambda view: sequences(view, count),
+            "stories": lambda view: [sequences(view, 1 + n) for n in range(count)],
+        }
+        return {name: makers[view.kind](view) for name, view in self.views.items()}
+
+    def inputs(self, data: Any, samples: Samples) -> Arrays:
+        given: Tensors = {}
+        for name, view in self.views.items():
+            items = samples.origin.items[name]
+            features = view.batch(items, np.arange(len(items)), is_raw=True)
+            if isinstance(features, Stories):
+                parts, packing = features.parts, features.packing
+                rows, mask = packing.rows, packing.mask
+                given[f"{name}_parts"] = parts.padded()[rows] * mask[..., None, None]
+                given[f"{name}_part_lengths"] = parts.mask.sum(1)[rows] * mask
+                features = features.whole
+            if isinstance(features, Sequences):
+                given[f"{name}_lengths"], features = features.mask.sum(1), features.padded()
+            given[name] = features
+        return {name: given[name].numpy() for name in self.axes()}
+
+    def axes(self) -> Mapping[str, Mapping[int, str]]:
+        axes = {}
+        for name, view in self.views.items():
+            batch = {0: f"{name}_batch"}
+            axes[name] = batch if view.kind == "vectors" else batch | {1: f"{name}_steps"}
+            if view.kind != "vectors":
+                axes[f"{name}_lengths"] = batch
+            if view.kind == "stories":
+                parts = batch | {1: f"{name}_part_count"}
+                axes[f"{name}_parts"] = parts | {2: f"{name}_part_steps"}
+                axes[f"{name}_part_lengths"] = parts
+        return axes
+
+    def forward(self, model: nn.Module, task: Any, inputs: Tensors) -> Tensors:
+        batch = tuple(_features(name, view, inputs) for name, view in self.views.items())
+        return {f"{name}_embedding": each for name, each in task.raw(model, batch).items()}
+
+    def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
+        return {
+            f"{name}_embedding": (outputs[f"{name}_embedding"][: len(own)], own)
+            for name, own in predict("raw").items()
+        }
+
+    def contract(self) -> dict[str, Any]:
+        inputs: dict[str, Any] = {}
+        for name, view in self.views.items():
+            inputs[name] = {"meaning": "features as in the files; they are standardised inside"}
+            if view.columns is not None:
+                inputs[name]["columns"] = view.columns.names or view.columns.places
+            if view.kind != "vectors":
+                inputs[name] |= {"max_steps": view.max_steps, "thinning": _THINNING}
+                inputs[f"{name}_lengths"] = {"meaning": "the steps of each, before its zeros"}
+            if view.kind == "stories":
+                inputs[f"{name}_parts"] = {"meaning": "the clips or sentences, thinned alike"}
+                inputs[f"{name}_part_lengths"] = {"meaning": "their steps; 0 past the last part"}
+        return {
+            "inputs": inputs,
+            "outputs": {f"{name}_embedding": {"meaning": "of length 1"} for name in self.views},
+            "similarity": "The dot product of two embeddings.",
+            "views": "They are independent. To embed one, give the other a single item of ones.",
+        }
+
+
+def _features(name: str, view: View, inputs: Tensors) -> Features:
+    if view.kind == "vectors":
+        return view.scaled(inputs[name])
+    whole = _sequences(view, inputs[name], inputs[f"{name}_lengths"])
+    if view.kind == "sequences":
+        return whole
+    lengths = inputs[f"{name}_part_lengths"]
+    parts = _sequences(view, inputs[f"{name}_parts"].flatten(0, 1), lengths.flatten().clamp(min=1))
+    return Stories(whole, parts, Packing.over(lengths > 0))
+
+
+def _sequences(view: View, padded: Tensor, lengths: Tensor) -> Sequences:
+    mask = torch.arange(padded.shape[1]) < lengths[:, None]
+    return Sequences(view.scaled(padded.flatten(0, 1)), Packing.over(mask))

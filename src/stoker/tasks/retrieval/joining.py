@@ -1,0 +1,227 @@
+"""Reads the files of a split, and finds which of their rows belong together. No torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.data.tables import listed
+from stoker.errors import DataError
+from stoker.tasks.retrieval import coot_files
+from stoker.tasks.retrieval.items import Ints, Items
+from stoker.tasks.retrieval.locators import PairFiles
+from stoker.tasks.retrieval.pairs import Pairs, numbered
+from stoker.tasks.retrieval.reading import Values, read_values, read_view, spelled
+from stoker.tasks.retrieval.sheets import Columns, is_table
+
+_REPEATED = 0.2  # the share of a view's rows that repeat others, from which that is no accident
+
+
+@dataclass
+class Reader:
+    """Of one split's files."""
+
+    files: PairFiles
+    columns: dict[str, Columns | None]
+    """By view. Those that are not known yet are filled in."""
+    add_stop_frame: int
+    keep: bool = False
+    """Whether sequences stay in the cache."""
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._inferred = [
+            name
+            for name, locator in self.files.views.items()
+            if name not in self.columns and locator.select is None
+        ]
+        self._labels: tuple[str, Values] | None = None
+        meta = self.files.meta
+        self._meta = meta and coot_files.read_meta(meta, self.files.split)
+
+    def views(self) -> dict[str, Items]:
+        """Each as it is stored, whether or not they make pairs."""
+        views = {name: self._view(name) for name in self.files.views}
+        for name, locator in self.files.keys.items():
+            values = read_values(locator)
+            for view in [name] if name else views:
+                keys = _fitting(values, len(views[view]), f"rows of {view}")
+                views[view] = replace(views[view], keys=keys)
+        return views
+
+    def pairs(self) -> Pairs:
+        stored = self.views()
+        rows, keys = self._join(stored)
+        views = {name: items.take(rows[name]) for name, items in stored.items()}
+        count = len(next(iter(views.values())))
+
+        def aligned(values: Values) -> NDArray[Any]:
+            return _aligned(values, rows, stored, count)
+
+        labels = None
+        if self.files.labels is not None:
+            labels = aligned(read_values(self.files.labels, may_be_matrix=True))
+        elif self._labels is not None:
+            labels = self._labels[1].cells[rows[self._labels[0]]]
+        if labels is not None and labels.ndim == 1:
+            labels = spelled(labels, "the labels")
+        columns = {k: _typed(aligned(read_values(each))) for k, each in self.files.columns.items()}
+        if self._meta:
+            keys = np.array([coot_files.video_of(*pair) for pair in self._meta.items()])
+        views = self._without_giveaways(views, labels)
+        groups = self._groups(views) if keys is None else numbered(keys)
+        views = {name: with_keys(items, keys) for name, items in views.items()}
+        return Pairs(views, groups, labels, columns | ({} if keys is None else {"key": keys}))
+
+    def _view(self, name: str) -> Items:
+        files, locator = self.files, self.files.views[name]
+        if self._meta and name == "video":
+            return coot_files.read_videos(locator, self._meta, self.add_stop_frame, keep=self.keep)
+        if self._meta:
+            return coot_files.read_paragraphs(locator, self._meta, keep=self.keep)
+        others = filter(None, [files.labels, *files.keys.values(), *files.columns.values()])
+        read = read_view(locator, self.columns.get(name), others, keep=self.keep)
+        self.columns.setdefault(name, read.columns)
+        if read.labels is not None and self._labels is None:
+            self._labels = name, read.labels
+        return read.items
+
+    def _join(self, views: Mapping[str, Items]) -> tuple[dict[str, Ints], NDArray[Any] | None]:
+        """Each pair's row in each view, and its key: by key if the views share theirs."""
+        keys = {n: spelled(v.keys, v.title) for n, v in views.items() if v.keys is not None}
+        (first, one), (second, other) = views.items()
+        if len(keys) == 2 and not np.array_equal(keys[first], keys[second]):
+            has_order = all(
+                is_table(self.files.views[name].path) or name in self.files.keys for name in views
+            )
+            if np.isin(keys[first], keys[second]).any() or not has_order:
+                return self._join_by_key(views, keys)
+        if len(one) != len(other):
+            raise DataError(
+                f"{first} has {len(one):,} items in {one.title}, but {second} has {len(other):,} "
+                f"in {other.title}. Rows are paired in order, unless `keys` gives one for each "
+                "view. Or set `header` for a table, or `transpose` for an array of columns."
+            )
+        fewest = min(keys.values(), key=lambda own: len(set(own.tolist())), default=None)
+        return dict.fromkeys(views, np.arange(len(one))), fewest
+
+    def _join_by_key(
+        self, views: Mapping[str, Items], keys: Mapping[str, NDArray[Any]]
+    ) -> tuple[dict[str, Ints], NDArray[Any]]:
+        """Each row of one view finds the other's row with its key."""
+        first, second = views
+        for leader, follower in ((first, second), (second, first)):
+            if (rows := _find(keys[leader], keys[follower])) is None:
+                continue
+            spare = len(keys[follower]) - len(set(rows.tolist()))
+            if spare and len(set(rows.tolist())) == len(rows) and _are_numbers(keys[follower]):
+                break  # two files that each count their own rows
+            if spare:
+                self.notes.append(f"{spare:,} item(s) of {views[follower].title} are in no pair.")
+            return {leader: np.arange(len(rows)), follower: rows}, keys[leader]
+        alone = np.setxor1d(keys[first], keys[second]).tolist()
+        problem = f"only one has {listed(alone, 5)}" if alone else "both have some several times"
+        raise DataError(
+            f"cannot pair {views[first].title} with {views[second].title} by their keys: "
+            f"{problem}. Make them agree or, to pair rows in order, give `keys` for the pairs."
+        )
+
+    def _groups(self, views: Mapping[str, Items]) -> Ints:
+        name, items = min(views.items(), key=lambda view: len(np.unique(view[1].hashes)))
+        groups = numbered(items.hashes)
+        if groups.max() + 1 > (1 - _REPEATED) * len(items):
+            return np.arange(len(items))
+        self.notes.append(
+            f"The {len(items):,} rows of {items.title} are {groups.max() + 1:,} items that repeat, "
+            f"so pairs with the same {name} match each other. Give `keys` to decide that yourself."
+        )
+        return groups
+
+    def _without_giveaways(
+        self, views: dict[str, Items], labels: NDArray[Any] | None
+    ) -> dict[str, Items]:
+        """A table's first or last column that the labels or other view have too is an answer."""
+        ends = {name: _whole_ends(items) for name, items in views.items()}
+        for name in self._inferred:
+            answers = [each for view in ends.keys() - {name} for each in ends[view].values()]
+            if labels is not None and labels.ndim == 1:
+                answers.append(labels)
+            found = [n for n, own in ends[name].items() if any((own == a).all() for a in answers)]
+            if (columns := self.columns.get(name)) is None or not found:
+                continue
+            items, self.columns[name] = views[name], columns.without(found)
+            steps = np.delete(items.steps, found, axis=1)
+            views[name] = replace(
+                Items.of_vectors(items.title, steps.shape, [steps]), keys=items.keys
+            )
+            self.notes.append(
+                f"Column {listed([columns.places[n] for n in found])} of {items.title} is no "
+                "feature: the labels or the other view have it too, so it would give pairs away."
+            )
+        return views
+
+
+def with_keys(items: Items, keys: NDArray[Any] | None = None) -> Items:
+    """Its own, or else these, or else its row numbers."""
+    if items.keys is not None:
+        return items
+    return replace(items, keys=np.arange(len(items)) if keys is None else keys)
+
+
+def _whole_ends(items: Items) -> dict[int, NDArray[Any]]:
+    """As text, those of the first and last features that are whole numbers, and vary."""
+    if items.kind != "vectors" or items.width < 3:
+        return {}
+    ends = {place: items.steps[:, place] for place in (0, items.width - 1)}
+    return {
+        place: values.astype(np.int64).astype(str)
+        for place, values in ends.items()
+        if (values == values.round()).all() and 0 < np.ptp(values) < 2**31
+    }
+
+
+def _aligned(
+    values: Values, rows: Mapping[str, Ints], views: Mapping[str, Items], count: int
+) -> NDArray[Any]:
+    """A value for each pair: found by key, or through a view with as many rows, or in order."""
+    for name, items in views.items():
+        if values.keys is not None and items.keys is not None:
+            own, theirs = spelled(items.keys, items.title), spelled(values.keys, values.title)
+            places = np.arange(len(own)) if np.array_equal(own, theirs) else _find(own, theirs)
+            if places is not None:
+                return values.cells[places[rows[name]]]
+    alike = [name for name, items in views.items() if len(items) == len(values.cells)]
+    if alike and len(values.cells) != count:
+        return values.cells[rows[alike[0]]]
+    return _fitting(values, count, "pairs")
+
+
+def _fitting(values: Values, count: int, what: str) -> NDArray[Any]:
+    if len(values.cells) != count:
+        hint = " Set `header` to say whether its first row is a name."
+        raise DataError(
+            f"{values.title} has {len(values.cells):,} values, for {count:,} {what}."
+            + hint * (abs(len(values.cells) - count) == 1)
+        )
+    return values.cells
+
+
+def _find(wanted: NDArray[Any], keys: NDArray[Any]) -> Ints | None:
+    """Where each is among `keys`, if all are there and no key is there twice."""
+    places = {key: place for place, key in enumerate(keys.tolist())}
+    rows = np.array([places.get(key, -1) for key in wanted.tolist()], np.int64)
+    return rows if len(places) == len(keys) and (rows >= 0).all() else None
+
+
+def _are_numbers(keys: NDArray[Any]) -> bool:
+    return bool(np.char.isdecimal(keys).all())
+
+
+def _typed(cells: NDArray[Any]) -> NDArray[Any]:
+    """Numbers as numbers, for `latest` to put in order."""
+    try:
+        return cells.astype(np.int64 if _are_numbers(cells) else np.float64)
+    except (ValueError, OverflowError):
+        return np.where(cells == "", None, cells)  # type: ignore[call-overload,no-any-return]

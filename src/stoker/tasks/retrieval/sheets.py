@@ -1,0 +1,192 @@
+"""Features, labels and keys in the columns of a table. No torch."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from stoker.data.tables import Table, TextTable, listed, open_table
+from stoker.data.tables.numbers import marks_that_fit, read_amounts
+from stoker.errors import DataError
+from stoker.spreadsheets import PARQUET, TEXTS, WORKBOOKS, table_suffix
+from stoker.tasks.retrieval.items import Items
+from stoker.tasks.retrieval.locators import Locator
+
+ROLE_WORDS = {
+    "labels": {"label", "labels", "class", "classes", "y"},
+    "keys": {"key", "keys", "id", "ids"},
+}
+
+_SLICE = re.compile(r"(-?\d+)?:(-?\d+)?")
+_POSITION = re.compile(r"-?\d+")
+_LABEL_NAME = re.compile(r"labels?|class", re.IGNORECASE)
+_KEY_NAME = re.compile(r"(.*[\W_])?(id|key)", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
+
+
+class Columns(NamedTuple):
+    """Which of a table's columns were features, so that new tables are read alike."""
+
+    places: list[int]
+    total: int
+    names: list[str] | None
+
+    def without(self, features: Collection[int]) -> Self:
+        def kept(values: list[Any]) -> list[Any]:
+            return [value for number, value in enumerate(values) if number not in features]
+
+        return self._replace(places=kept(self.places), names=self.names and kept(self.names))
+
+
+def is_table(source: Any) -> bool:
+    if isinstance(source, Path):
+        return not source.is_dir() and table_suffix(source) in (*TEXTS, *PARQUET, *WORKBOOKS)
+    return hasattr(source, "columns")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    table: Table
+    names: list[str]
+    is_named: bool
+    """Not so without a header, nor with one that only counts the columns."""
+    skip: int = 0
+
+    @classmethod
+    def open(cls, locator: Locator) -> Self:
+        if locator.transpose:
+            raise DataError(f"{locator.title}: `transpose` is for arrays, and this is a table")
+        table = open_table(locator.path, header=False)
+        if not isinstance(table, TextTable):
+            return cls(table, table.names, not _counts(table.names))
+        columns = [table.first_cells(name) or [""] for name in table.names]
+        first = [cells[0].strip() for cells in columns]
+        if locator.header is not False and _counts(first):
+            return cls(table, first, False, skip=1)
+        if locator.header or (locator.header is None and _has_names(columns, locator.select)):
+            table = open_table(locator.path, header=True)
+            return cls(table, table.names, not _counts(table.names))
+        return cls(table, table.names, False)
+
+    def select(self, selection: str) -> list[int]:
+        """Names come before positions, which count from 0, or back from -1."""
+        places, every = [], range(len(self.names))
+        for word in [selection] if selection in self.names else selection.split(","):
+            word = word.strip()
+            if self.is_named and word in self.names:
+                places.append(self.names.index(word))
+            elif ends := _SLICE.fullmatch(word):
+                places += every[slice(*(end and int(end) for end in ends.groups()))]
+            elif _POSITION.fullmatch(word):
+                places += [every[int(word)]] if -len(every) <= int(word) < len(every) else []
+            elif matches := [n for n in every if fnmatchcase(self.names[n], word)]:
+                places += matches
+            else:
+                places.append(self.table.names.index(self.table.require([word])[0]))
+        if not places:
+            raise DataError(f"{self.table.title} has {len(every)} columns, and none is {selection}")
+        return places
+
+    def label_place(self) -> int | None:
+        return next((n for n, name in enumerate(self.names) if _LABEL_NAME.fullmatch(name)), None)
+
+    def key_place(self) -> int | None:
+        """A column called `id` or the like; or else a first one of text, among several."""
+        named = [n for n, name in enumerate(self.names) if _KEY_NAME.fullmatch(name)]
+        is_text = len(self.names) > 1 and self.label_place() != 0 and self._is_text(0)
+        return named[0] if named else 0 if is_text else None
+
+    def feature_places(self, known: Columns | None, taken: Collection[int]) -> list[int]:
+        """Those of `known`; or all that are numbers, and no key, label or index, nor `taken`."""
+        if known and known.names and self.is_named:
+            return [self.names.index(name) for name in self.table.require(known.names)]
+        if known and len(self.names) in (known.total, len(known.places)):
+            return known.places if len(self.names) == known.total else [*range(len(self.names))]
+        return [
+            place
+            for place, name in enumerate(self.names)
+            if not (place in taken or name in ("", f"Unnamed: {place}") or self._is_text(place))
+            and not (_LABEL_NAME.fullmatch(name) or _KEY_NAME.fullmatch(name))
+        ]
+
+    def columns(self, places: list[int]) -> Columns:
+        names = [self.names[place] for place in places] if self.is_named else None
+        return Columns(places, len(self.names), names)
+
+    def features(self, places: Sequence[int]) -> Items:
+        if not places:
+            raise DataError(f"{self.table.title} has no columns of numbers: {listed(self.names)}")
+        blocks = []
+        for start, block in self.table.blocks([self.table.names[place] for place in places]):
+            skip, first_row = (self.skip, 0) if start == 0 else (0, start - self.skip)
+            pairs = zip(places, block, strict=True)
+            blocks.append(np.stack([self._numbers(n, c[skip:], first_row) for n, c in pairs], 1))
+        for note in self.table.notes:
+            log.info("%s", note)
+        return Items.of_vectors(self.table.title, (sum(map(len, blocks)), len(places)), blocks)
+
+    def texts(self, place: int) -> NDArray[Any]:
+        (cells,) = self.table.read([self.table.names[place]]).values()
+        texts = pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
+        return np.array(texts.to_pylist()[self.skip :], str)
+
+    def _numbers(self, place: int, cells: pa.Array, first_row: int) -> NDArray[Any]:
+        mark = self.table.decimal_mark or "."
+        try:
+            if mark == "," and pa.types.is_string(cells.type):
+                raise pa.ArrowInvalid
+            numbers = np.asarray(cells.cast(pa.float64(), safe=False))
+        except pa.ArrowException:
+            numbers = read_amounts(pc.utf8_trim_whitespace(cells.cast(pa.string())), mark).values
+        if (is_gap := np.isnan(numbers)).any():
+            row = int(is_gap.argmax())
+            raise DataError(
+                f"{self.table.title}, row {first_row + row + 1}, column {self.names[place]!r}: "
+                f"{cells[row].as_py()!r} is not a number. Correct it, or name the features' "
+                "columns, as in table.csv:1:-1."
+            )
+        return numbers
+
+    def _is_text(self, place: int) -> bool:
+        cells = self.table.first_cells(self.table.names[place])[self.skip :]
+        return 2 * sum(map(_is_word, cells[:21])) > len(cells[:21])
+
+
+def _has_names(columns: list[list[str]], selection: str | None) -> bool:
+    """Words above numbers; or, among words, a name that is asked for or that gives a role."""
+    above_numbers = [not _is_number(cells[0]) for cells in columns if _is_number(cells[-1])]
+    first = [cells[0].strip() for cells in columns]
+    return (
+        2 * sum(above_numbers) > len(above_numbers)
+        or (selection in first and _is_word(selection))
+        or any(_LABEL_NAME.fullmatch(name) or _KEY_NAME.fullmatch(name) for name in first)
+    )
+
+
+def _counts(names: list[str]) -> bool:
+    """Whether a row is 0, 1, 2…, as pandas heads an array, with one other name at either end."""
+    for start in (0, 1):
+        middle = names[start : max(len(names) - 1, start + 3)]
+        if len(middle) >= 3 and middle[0] in ("0", "1"):
+            first = int(middle[0])
+            if middle == [str(number) for number in range(first, first + len(middle))]:
+                return True
+    return False
+
+
+def _is_number(cell: str) -> bool:
+    return bool(marks_that_fit(cell))
+
+
+def _is_word(cell: str) -> bool:
+    """Gaps are not: a column of them is an error, and is not passed over."""
+    return cell.strip().lower() not in ("", "nan", "na", "n/a", "inf") and not _is_number(cell)

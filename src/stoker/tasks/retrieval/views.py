@@ -1,0 +1,123 @@
+"""What is learned of each view from the training data, and how its items become batches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.data.batches import Batch
+from stoker.data.collation import Deferred
+from stoker.data.resident import Tensors
+from stoker.errors import DataError
+from stoker.tasks.retrieval.items import Floats, Ints, Items, Kind, thinned
+from stoker.tasks.retrieval.packing import Features, Packing, Sequences, Stories
+from stoker.tasks.retrieval.sheets import Columns
+
+_MEASURED_VALUES = 1 << 24
+_LEAST_MEASURED_STEPS = 20_000
+
+
+@dataclass(frozen=True)
+class View:
+    kind: Kind
+    width: int
+    max_steps: int
+    columns: Columns | None
+    mean: Floats | None = None
+    deviation: Floats | None = None
+
+    @classmethod
+    def fit(cls, items: Items, max_steps: int, columns: Columns | None, standardise: bool) -> Self:
+        if not standardise:
+            return cls(items.kind, items.width, max_steps, columns)
+        steps = items.steps
+        if items.spans is not None:
+            rows = thinned(items.spans, max_steps)[0]
+            most = max(_MEASURED_VALUES // items.width, _LEAST_MEASURED_STEPS)
+            steps = steps[np.sort(np.random.RandomState(0).permutation(rows)[:most])]
+        mean = steps.mean(0, dtype=np.float64)
+        blocks = np.array_split(steps, 1 + steps.size * 8 // _MEASURED_VALUES)
+        deviation = np.sqrt(sum(np.square(block - mean).sum(0) for block in blocks) / len(steps))
+        deviation[deviation <= 1e-6 * np.abs(mean)] = 1  # a constant
+        scaling = mean.astype(np.float32), deviation.astype(np.float32)
+        return cls(items.kind, items.width, max_steps, columns, *scaling)
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        columns = saved["columns"] and Columns(**saved["columns"])
+        scaling = [np.array(saved[k], np.float32) for k in ("mean", "deviation") if k in saved]
+        return cls(saved["kind"], saved["features"], saved["max_steps"], columns, *scaling)
+
+    def to_json(self) -> dict[str, Any]:
+        saved = {"kind": self.kind, "features": self.width, "max_steps": self.max_steps}
+        saved["columns"] = self.columns and self.columns._asdict()
+        if self.mean is not None and self.deviation is not None:
+            saved |= {"mean": self.mean.tolist(), "deviation": self.deviation.tolist()}
+        return saved
+
+    def admit(self, name: str, items: Items, *, is_paired: bool) -> Items:
+        if items.width != self.width:
+            raise DataError(
+                f"{items.title} has {items.width:,} features, where {name} had {self.width:,} in "
+                "training"
+            )
+        if is_paired and items.kind == "vectors" != self.kind:
+            raise DataError(f"{items.title} holds vectors, where {name} had sequences in training")
+        return items.as_kind(self.kind)
+
+    def scaled(self, steps: Tensor) -> Tensor:
+        if self.mean is None:
+            return steps
+        return (steps - torch.from_numpy(self.mean)).div_(torch.from_numpy(self.deviation))
+
+    def batch(self, items: Items, index: Ints, *, is_raw: bool = False) -> Features:
+        def rows(numbers: Ints) -> Tensor:
+            taken = torch.from_numpy(items.steps[numbers])
+            return taken if is_raw else self.scaled(taken)
+
+        def sequences(spans: Ints) -> Sequences:
+            numbers, lengths = thinned(spans, self.max_steps)
+            return Sequences(rows(numbers), Packing.of(lengths))
+
+        if items.spans is None:
+            return rows(index)
+        if items.parts is None:
+            return sequences(items.spans[index])
+        parts = [items.parts[number] for number in index]
+        packing = Packing.of(np.array([len(each) for each in parts]))
+        return Stories(sequences(items.spans[index]), sequences(np.concatenate(parts)), packing)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """A data set whose batches are built whole. Without a target, a view may be short or absent."""
+
+    views: Mapping[str, View]
+    items: Mapping[str, Items]
+    target: Ints | None
+
+    def __len__(self) -> int:
+        return max(map(len, self.items.values()))
+
+    def __getitem__(self, position: int) -> Deferred:
+        return Deferred(self._batch, position)
+
+    def _batch(self, index: Ints) -> Batch:
+        features = []
+        for name, view in self.views.items():
+            own = index[index < len(self.items.get(name, ()))]
+            features.append(view.batch(self.items[name], own) if len(own) else None)
+        return (*features, *([] if self.target is None else [torch.from_numpy(self.target[index])]))
+
+
+def dataset(
+    views: Mapping[str, View], items: Mapping[str, Items], target: Ints | None = None
+) -> Tensors | Batches:
+    """Pairs of vectors are plain tensors, so that they can stay on the device, and be stacked."""
+    if target is None or any(view.kind != "vectors" for view in views.values()):
+        return Batches(views, items, target)
+    features = [view.scaled(torch.from_numpy(items[name].steps)) for name, view in views.items()]
+    return Tensors((*features, torch.from_numpy(target)))
