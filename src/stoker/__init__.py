@@ -58,6 +58,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "sklearn":
+        return import_module("stoker.sklearn")
     if name not in _HOMES:
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
     return getattr(import_module(f"stoker.{_HOMES[name]}"), name)

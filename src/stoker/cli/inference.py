@@ -1,5 +1,6 @@
 """`stoker evaluate`, `predict`, `extract` and `export`."""
 
+import functools
 import logging
 import sys
 from collections.abc import Callable
@@ -10,22 +11,35 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stoker.cli.shared import Shared, command, trust_option
+from stoker.cli.start_up import import_heavy
 from stoker.errors import ConfigError
 
 if TYPE_CHECKING:
     from stoker.experiment.inference.ensemble import Ensemble
     from stoker.experiment.inference.trained import TrainedModel
 
-_INPUT = click.Path(exists=True, path_type=Path)
+
+class _Input(click.Path):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        """A word such as `sales.xlsx:2024` or `text=queries.npy` is for the task to look up."""
+        return Path(value) if {*str(value)} & {*":="} else super().convert(value, param, ctx)
+
+
+_INPUT = _Input(exists=True, path_type=Path)
 _SPLIT = click.option("--split", metavar="train|valid|test", help="[default: test, or else valid]")
 
 log = logging.getLogger(__name__)
 
 
 def _weights_options(function: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(function)
+    def started(*arguments: Any, **options: Any) -> None:
+        import_heavy("stoker.experiment.inference.loading")
+        function(*arguments, **options)
+
     return click.option(
         "--checkpoint", default="best", metavar="best|last|STEP", help="Which weights."
-    )(trust_option(function))
+    )(trust_option(started))
 
 
 def _run_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -78,6 +92,15 @@ def evaluate(
     metavar="FOLDER",
     help="Detection: also write the images, with the boxes above --min-score, or else 0.5.",
 )
+@click.option(
+    "--gallery",
+    type=_INPUT,
+    metavar="INPUT",
+    help="Retrieval: the items to search. [default: the other view, or the run's held-out items]",
+)
+@click.option(
+    "--top", type=click.IntRange(1), metavar="N", help="Retrieval: items a query. [default: 10]"
+)
 @_run_options
 def predict(
     shared: Shared,
@@ -87,6 +110,8 @@ def predict(
     interval: float | None,
     min_score: float | None,
     draw: Path | None,
+    gallery: Path | None,
+    top: int | None,
     **options: Any,
 ) -> None:
     """Predict from a raw file or folder, in its order.
@@ -95,10 +120,9 @@ def predict(
     """
     from stoker.cli import outputs
 
-    outputs.check_target(output, source)
-    predictions = _using(
-        shared, run, options, lambda model: model.predict(source, interval=interval)
-    )
+    outputs.check_target(output, source, gallery)
+    asked: dict[str, Any] = {"interval": interval, "gallery": gallery, "top": top}
+    predictions = _using(shared, run, options, lambda model: model.predict(source, **asked))
     if min_score is not None or draw is not None:
         predictions = _boxes(predictions, min_score, draw)
     if output is not None:

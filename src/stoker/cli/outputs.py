@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import sys
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from stoker.tasks.family import Records
 _FORMATS = (".csv", ".tsv", ".parquet", ".json", ".npy", ".npz")
 
 
-def check_target(output: Path | None, source: Path | None) -> None:
+def check_target(output: Path | None, *sources: Path | None) -> None:
     """Before the work is done."""
     if output is None:
         return
@@ -28,13 +30,23 @@ def check_target(output: Path | None, source: Path | None) -> None:
         )
     if not output.absolute().parent.is_dir():
         raise ConfigError(f"cannot write {output}: there is no folder {output.parent}")
-    if source is not None and output.exists() and output.samefile(source):
+    files = (file for source in sources if source for file in _files_in(str(source)))
+    if output.exists() and any(map(output.samefile, files)):
         raise ConfigError(f"{output} is the input, and would be lost. Name another file.")
+
+
+def _files_in(word: str) -> list[str]:
+    """An input may be written `name=file:part`."""
+    tails = (word, word.partition("=")[2])
+    heads = (head for tail in tails for head in accumulate(tail.split(":"), "{}:{}".format))
+    return list(filter(os.path.isfile, heads))
 
 
 def save(values: Any, name: str, path: Path, keys: Any = None) -> None:
     suffix = path.suffix.lower()
-    parts = ({} if keys is None or suffix == ".npy" else {"keys": keys}) | _parts(values, name)
+    parts = ({} if keys is None or suffix == ".npy" else _parts(keys, "keys")) | _parts(
+        values, name
+    )
     if suffix == ".npy" and len(parts) > 1:
         raise ConfigError(f"a .npy holds one array, and there are {', '.join(parts)}. Use .npz.")
     if suffix in (".csv", ".tsv"):
@@ -59,8 +71,15 @@ def records(values: Any, name: str) -> list[dict[str, Any]]:
     """Not through pandas' JSON, which rounds a small number to 0."""
     if isinstance(values, Records):
         return values
-    rows = _table(_parts(values, name)).to_dict("records")
-    return [{column: _as_json(cell) for column, cell in row.items()} for row in rows]
+    table = _table(_parts(values, name))
+    columns = [_json_cells(cells) for _, cells in table.items()]
+    names = list(table)
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _json_cells(cells: pd.Series) -> list[Any]:
+    is_plain = cells.dtype.kind in "biuf" and np.isfinite(cells).all()
+    return list(cells.tolist() if is_plain else map(_as_json, cells.tolist()))
 
 
 def _as_json(cell: Any) -> Any:
@@ -97,4 +116,6 @@ def _table(parts: Mapping[str, Any]) -> pd.DataFrame:
         flat = array.reshape(len(array), math.prod(array.shape[1:]))
         names = [name] if flat.shape[1] == 1 else [f"{name}_{n}" for n in range(flat.shape[1])]
         columns |= dict(zip(names, flat.T, strict=True))
+    if len(set(map(len, columns.values()))) > 1:
+        raise ConfigError("these arrays differ in length, so they fit no table. Use .npz.")
     return pd.DataFrame(columns)

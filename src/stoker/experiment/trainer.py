@@ -69,6 +69,10 @@ class Trainer:
         self._books: Books | None = None
         self._pipeline: Pipeline | None = None
 
+    def __repr__(self) -> str:
+        state = "not fitted" if self._books is None else f"at step {self._books.record['steps']:,}"
+        return f"<Trainer of a {type(self.model).__name__}, {state}>"
+
     def fit(
         self, train: Any, valid: Any = None, test: Any = None, *, restart: bool = False
     ) -> Result:
@@ -121,15 +125,19 @@ class Trainer:
 
     def predict(self, data: Any, output: Output = "prediction") -> Any:
         """NumPy arrays, in the input's order. Everything in `data` is input."""
-        return self._trained(self._pipeline or CustomPipeline()).predict(data, output)
+        return self.trained().predict(data, output)
 
     def extract(self, data: Any, layer: str | None = None) -> Any:
         """The output of a named layer, or else the embeddings: what the last layer is given."""
-        return self._trained(self._pipeline or CustomPipeline()).extract(data, layer)
+        return self.trained().extract(data, layer)
 
     def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
         """Writes an ONNX model that is checked against `predict`, as `TrainedModel.export` does."""
-        return self._trained(self._pipeline or CustomPipeline()).export(path, example, raw=raw)
+        return self.trained().export(path, example, raw=raw)
+
+    def trained(self) -> TrainedModel:
+        """The model with its columns and classes, but without the data, and so light to pickle."""
+        return self._trained(self._pipeline or CustomPipeline())
 
     def _give(self, train: Any, valid: Any, test: Any) -> None:
         held_out = {name: _as_split(data) for name, data in (("valid", valid), ("test", test))}
@@ -183,7 +191,8 @@ class Trainer:
         return self._books
 
     def _trained(self, pipeline: Pipeline) -> TrainedModel:
-        config = self._config
+        data = type(self._config.data).model_construct(train=Given(None))
+        config = self._config.model_copy(update={"data": data})
         return TrainedModel(self.model, config, pipeline, UserCode(find_sources(config)))
 
 

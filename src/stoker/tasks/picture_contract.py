@@ -26,7 +26,7 @@ def reading(size: tuple[int, int], mode: str, resample: str, fit: str) -> dict[s
         "resample": resample,
         "steps": [
             "Decode the file. A large JPEG is decoded at a half, a quarter or an eighth of its "
-            "size, if both sides keep twice the length needed (Pillow's Image.draft).",
+            "size, if both sides stay twice the greater of height and width (Image.draft).",
             "Turn it as its EXIF orientation says.",
             "Scale 16-bit values to 8 bits, and put transparent parts on white.",
             "Convert it to the Pillow `mode`.",

@@ -26,6 +26,7 @@ from stoker.tasks.graph import Graph
 with needs_extra("export", "exporting"):
     import onnx_ir
     import onnxscript  # noqa: F401 (torch would miss it only after the tracing)
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     from stoker.experiment.export.checking import LARGEST_BATCH, Trial, check
 
@@ -59,6 +60,7 @@ def export(
             raise ConfigError("these runs differ in their inputs or classes. Name one of them.")
         program = _traced(members, graphs, trials[0])
         contract = _contract(members, graphs[0], program.model)
+        ClearMetadataAndDocStringPass()(program.model)  # torch notes this machine's paths there
         program.model.metadata_props["stoker"] = json.dumps(contract)
         # A folder, because weights past 2 GB go in a second file, which the first one names.
         with writing(path), scratch_folder(path.with_name(f".partial-{path.name}")) as scratch:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import textwrap
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -48,6 +49,9 @@ def trace(members: Sequence[tuple[Graph, nn.Module, Task]], inputs: Arrays) -> A
     with _in_eval_mode(whole), torch.no_grad():
         outputs = whole.outputs(rows)
         _check_outputs(outputs, inputs)
+        # torch's cache would keep an earlier export's rule, which fixes a sequence's length.
+        for recurrent in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            recurrent._dispatch_cache.clear()
         with _explained(), _hushed():
             return torch.onnx.export(
                 whole,
@@ -99,11 +103,11 @@ def _explained() -> Iterator[None]:
             for frame in traceback.extract_tb(cause.__traceback__)
             if not any(map(Path(frame.filename).is_relative_to, ours)) and frame.line
         ]
-        reason = str(cause).strip().partition("\n")[0]
+        reason = textwrap.shorten(str(cause).strip().partition("\n\n")[0], 400)
         raise StokerError(
             f"torch cannot export this model{places[-1] if places else ''}\n{reason}\n"
-            "A model may not branch on its inputs' values, nor leave torch for NumPy. If the task's "
-            "`predict` does so, --raw or raw=True exports the model alone."
+            "A model may not branch on its inputs' values, loop over a batch or use NumPy. If the "
+            "task's `predict` does, --raw or raw=True exports the model alone."
         ) from error
 
 

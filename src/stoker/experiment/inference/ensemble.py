@@ -12,7 +12,8 @@ import torch
 
 from stoker.config.scoring import Output
 from stoker.errors import ConfigError
-from stoker.experiment.inference.trained import TrainedModel, margins_for
+from stoker.experiment.inference.kernels import quickest
+from stoker.experiment.inference.trained import TrainedModel, check_output, margins_for
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.supervised import Supervised
 
@@ -23,16 +24,31 @@ class Ensemble:
 
     members: Sequence[TrainedModel]
 
+    def __repr__(self) -> str:
+        return f"<Ensemble of {len(self.members)} runs, such as {self.members[0]}>"
+
     def predict(
-        self, data: Any, output: Output = "prediction", *, interval: float | None = None
+        self,
+        data: Any,
+        output: Output = "prediction",
+        *,
+        interval: float | None = None,
+        gallery: Any = None,
+        top: int | None = None,
     ) -> Any:
         """As `TrainedModel.predict`. A class is that with the highest mean probability."""
+        check_output(output)
         if output == "raw":
             self._needs_one("raw outputs are on each member's own scale")
         margins = margins_for(self.members, output, interval)
+        first = self.members[0]
+        query = first.query(data, gallery, top)
+        with first.code.active(), borrowed_generators():
+            task = first.pipeline.task(first.config)
+        if output == "prediction" and task.predicts_embeddings:
+            return self._search(query)
         copies = _copies(data, len(self.members) + 1)
-        task = self._classifier(next(copies)) if output in ("prediction", "probabilities") else None
-        if task is not None:
+        if isinstance(task, Supervised) and self._gives_classes(task, next(copies)):
             return self._classify(copies, output, task)
         mean = _combined([member.predict(next(copies), output) for member in self.members])
         return margins.around(mean) if margins else mean
@@ -51,18 +67,20 @@ class Ensemble:
 
     extract_with_keys = extract
 
-    def _classifier(self, data: Any) -> Supervised | None:
-        """The members' task, if what it predicts is a class."""
-        first = self.members[0]
-        with first.code.active(), borrowed_generators():
-            task = first.pipeline.task(first.config)
-        if not isinstance(task, Supervised) or task.kind == "regression":
-            return None
-        if task.kind is None:  # the user's own loss, so only the output can tell
-            raw = first.predict(data, "raw")
-            if not (isinstance(raw, np.ndarray) and task.gives_classes(torch.from_numpy(raw))):
-                return None
-        return task
+    def _gives_classes(self, task: Supervised, data: Any) -> bool:
+        if task.kind is not None:
+            return task.kind != "regression"
+        raw = self.members[0].predict(data, "raw")  # the user's own loss: only the output can tell
+        return isinstance(raw, np.ndarray) and task.gives_classes(torch.from_numpy(raw))
+
+    def _search(self, query: Any) -> Any:
+        """Embeddings laid end to end have the mean of the members' similarities."""
+        found = []
+        for member in self.members:
+            with member.ready(query, labelled=False) as (setup, samples):
+                found.append(setup.infer(samples)("raw"))
+        joined = {k: np.hstack([each[k] for each in found]) / len(found) ** 0.5 for k in found[0]}
+        return member.pipeline.predictions(samples, lambda _: joined, "prediction")
 
     def _classify(self, copies: Iterator[Any], output: Output, task: Supervised) -> Any:
         total: Any = 0.0
@@ -70,7 +88,7 @@ class Ensemble:
             with member.ready(next(copies), labelled=False) as (setup, samples):
                 if getattr(setup.task, "classes", None) != task.classes:
                     self._needs_one("they were trained on different classes")
-                probabilities = setup.infer(samples)("probabilities")
+                probabilities = quickest(setup.infer(samples), setup, samples)("probabilities")
                 total = total + probabilities.astype(np.float64)
         mean = (total / len(self.members)).astype(probabilities.dtype)
         chosen = (mean > 0.5).astype(np.int64) if task.kind == "multilabel" else mean.argmax(axis=1)

@@ -17,7 +17,7 @@ from stoker.experiment.inference.ensemble import Ensemble
 from stoker.experiment.inference.trained import TrainedModel
 from stoker.experiment.saved import config_to_predict
 from stoker.experiment.user_code import UserCode
-from stoker.runs.folder import RunFolder, read_json
+from stoker.runs.folder import RunFolder, named_folder, read_json
 from stoker.runs.listing import find_runs
 from stoker.runs.selection import runs_root
 from stoker.state.randomness import borrowed_generators
@@ -57,7 +57,7 @@ def load(
 
 def _folders(name: str | Path, root: Path) -> list[RunFolder]:
     """The one run that the name stands for, or an experiment's finished members."""
-    path = Path(name) if Path(name).exists() else root / name
+    path = named_folder(name, root)
     found = [] if (path / "run.json").exists() else find_runs(path)
     members = [run for run in found if run.is_member]
     finished = [run for run in members if run.is_finished]

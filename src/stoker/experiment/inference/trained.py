@@ -17,6 +17,7 @@ from stoker.errors import ConfigError, DataError
 from stoker.experiment import autos
 from stoker.experiment.build import Setup, prepare_data
 from stoker.experiment.identity.identify import identify, is_data_part, with_built_data
+from stoker.experiment.inference.kernels import quickest
 from stoker.experiment.machine.hardware import choose_device, running_on
 from stoker.experiment.plan import Job
 from stoker.experiment.user_code import UserCode
@@ -40,25 +41,36 @@ class TrainedModel:
     folder: RunFolder | None = None
     has_chosen_weights: bool = True
 
+    def __repr__(self) -> str:
+        origin = f" from {self.folder.path}" if self.folder else ""
+        return f"<TrainedModel: {type(self.model).__name__}{origin}>"
+
     def predict(
-        self, data: Any, output: Output = "prediction", *, interval: float | None = None
+        self,
+        data: Any,
+        output: Output = "prediction",
+        *,
+        interval: float | None = None,
+        gallery: Any = None,
+        top: int | None = None,
     ) -> Any:
         """In the input's order, and in the original labels and units.
 
         For regression, `interval=0.9` gives a DataFrame with `lower` and `upper` bounds that hold
-        about 90% of true values.
+        about 90% of true values. For retrieval, `data` holds the queries, and each gets its `top`
+        nearest items of `gallery`.
         """
-        if output not in get_args(Output):
-            raise ConfigError(f"predict: {unknown('output', output, get_args(Output))}")
+        check_output(output)
         margins = margins_for([self], output, interval)
-        with self.ready(data, labelled=False) as (setup, samples):
-            predictions = self.pipeline.predictions(samples, setup.infer(samples), output)
+        with self.ready(self.query(data, gallery, top), labelled=False) as (setup, samples):
+            infer = quickest(setup.infer(samples), setup, samples)
+            predictions = self.pipeline.predictions(samples, infer, output)
         return margins.around(predictions) if margins else predictions
 
     def evaluate(self, data: Any = None, *, split: str | None = None) -> dict[str, float]:
         """Scores labelled data, or one of the run's splits: by default test, or else valid."""
         with self.ready(data, labelled=True, split=split) as (setup, samples):
-            return setup.score(samples)
+            return quickest(setup.score, setup, samples)(samples)
 
     def extract(
         self, data: Any = None, layer: str | None = None, *, split: str | None = None
@@ -72,9 +84,8 @@ class TrainedModel:
         """As `extract`, with each sample's id or row where the task has one."""
         with self.ready(data, labelled=data is None, split=split) as (setup, samples):
             function = extractor(self.model, setup.task, layer)
-            return setup.collect(samples, function, labelled=data is None), self.pipeline.keys(
-                samples
-            )
+            collect = quickest(setup.collect, setup, samples)
+            return collect(samples, function, labelled=data is None), self.pipeline.keys(samples)
 
     def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
         """Writes an ONNX model, checked against `predict`, and its contract, which it returns.
@@ -85,6 +96,12 @@ class TrainedModel:
         from stoker.experiment.export.exporting import export
 
         return export([self], lambda members: members[0], path, example, raw=raw)
+
+    def query(self, data: Any, gallery: Any, top: int | None) -> Any:
+        """What `ready` is given for a prediction."""
+        if data is None:
+            raise ConfigError("predict needs data")
+        return self.pipeline.query(data, gallery, top, lambda: self._split(None))
 
     @contextmanager
     def ready(
@@ -123,6 +140,11 @@ class TrainedModel:
         if name not in prepared.splits:
             raise ConfigError(unknown("split", name, prepared.splits))
         return prepared.splits[name]
+
+
+def check_output(output: str) -> None:
+    if output not in get_args(Output):
+        raise ConfigError(f"predict: {unknown('output', output, get_args(Output))}")
 
 
 def margins_for(

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
-import numpy as np
-
+from stoker.data.array_files import explained, open_arrays
 from stoker.errors import DataError
 from stoker.state.weights import read_tensors
 
@@ -22,17 +20,12 @@ def read_arrays(path: Path, *, labelled: bool) -> Any:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        if path.suffix == ".safetensors":
+    if path.suffix == ".safetensors":
+        with explained(path):
             return read_tensors(path)[0]
-        if path.suffix == ".npy":
-            return {"inputs": np.load(path)}
-        if path.suffix == ".npz":
-            with np.load(path) as archive:
-                return dict(archive)
-    except (OSError, ValueError, EOFError, TypeError, BadZipFile) as error:
-        raise DataError(f"cannot read {path}: {error}") from None
-    raise DataError(
-        f"cannot read {path}: expected .npz, .npy or .safetensors. For a table, use "
-        "`task: tabular`, and for anything else a Dataset."
-    )
+    if path.suffix.lower() not in (".npy", ".npz", ".mat", ".h5", ".hdf5"):
+        raise DataError(
+            f"cannot read {path}: expected .npz, .npy, .mat, .h5 or .safetensors. For a table, use "
+            "`task: tabular`, and for anything else a Dataset."
+        )
+    return {name or "inputs": array.whole() for name, array in open_arrays(path).items()}

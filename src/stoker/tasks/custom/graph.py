@@ -65,10 +65,11 @@ class CustomGraph(Graph):
         if is_stream(data):
             raise DataError("the example is a stream. Give arrays, a list of samples or a Dataset.")
         pool = dataset_of(data)
-        picks = [[pool[int(n)] for n in random.permutation(len(pool))[:count]] for count in counts]
+        picks: list[Any] = [
+            [pool[int(n)] for n in random.permutation(len(pool))[:count]] for count in counts
+        ]
         if not isinstance(data, DataLoader):
             return picks
-        samples: Any
         return [DataLoader(samples, len(samples), collate_fn=data.collate_fn) for samples in picks]
 
     def inputs(self, data: Any, samples: Samples) -> Arrays:

@@ -1,5 +1,6 @@
 """What can be seen of the training data without going through a data set."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -57,23 +58,28 @@ class Outline:
 
 def labels_of(data: Any) -> Tensor | None:
     """All the targets, where they are at hand and are integers."""
-    held = as_tensors(data) or dataset_of(data)
-    if isinstance(held, Subset) and (labels := labels_of(held.dataset)) is not None:
-        return labels[torch.as_tensor(held.indices, dtype=torch.int64)]
-    if not (as_tensors(data) or isinstance(held, Zipped)) or not has_target(held.fields):
-        return None
-    target = inputs_and_target(held.fields)[1]
-    return target if isinstance(target, Tensor) and _is_whole(target) and target.numel() else None
+    targets = _targets_of(data)
+    return targets if targets is not None and _is_whole(targets) else None
 
 
 def label_range(splits: list[Any]) -> tuple[int, int] | None:
-    """The lowest and highest label, where all of them are at hand."""
+    """The whole numbers between which the targets lie, where all of them are at hand."""
     ends = []
     for split in splits:
-        if (labels := labels_of(split)) is None:
+        if (targets := _targets_of(split)) is None or targets.is_complex():
             return None
-        ends += [int(labels.min()), int(labels.max())]
-    return min(ends), max(ends)
+        ends += [targets.min().item(), targets.max().item()]
+    return (math.floor(min(ends)), math.ceil(max(ends))) if all(map(math.isfinite, ends)) else None
+
+
+def _targets_of(data: Any) -> Tensor | None:
+    held = as_tensors(data) or dataset_of(data)
+    if isinstance(held, Subset) and (targets := _targets_of(held.dataset)) is not None:
+        return targets[torch.as_tensor(held.indices, dtype=torch.int64)]
+    if not (as_tensors(data) or isinstance(held, Zipped)) or not has_target(held.fields):
+        return None
+    target = inputs_and_target(held.fields)[1]
+    return target if isinstance(target, Tensor) and target.numel() else None
 
 
 def _parts(sample: Any) -> tuple[Any, Any]:

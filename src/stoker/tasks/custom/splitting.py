@@ -1,6 +1,7 @@
 """Takes held-out splits from the training data."""
 
 from collections.abc import Mapping, Sized
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from stoker.config.problems import unknown
 from stoker.config.splits import Split
 from stoker.data.batches import map_leaves
 from stoker.data.loaders import as_tensors, is_stream
-from stoker.data.resident import Tensors
 from stoker.data.splits import split_rows
 from stoker.errors import ConfigError, DataError
 from stoker.tasks.custom.conversion import is_frame
@@ -66,5 +66,6 @@ def _classes(data: Any) -> Any:
 
 def _subset(data: Any, rows: Any) -> Any:
     if tensors := as_tensors(data):
-        return Tensors(map_leaves(lambda field: field[torch.from_numpy(rows)], tensors.fields))
+        index = torch.from_numpy(rows)
+        return replace(tensors, fields=map_leaves(lambda field: field[index], tensors.fields))
     return Subset(data, rows.tolist())

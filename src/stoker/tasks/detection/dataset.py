@@ -70,7 +70,9 @@ def render(scene: Scene, view: View, size: tuple[int, int], draws: Draws | None 
     (left, top), (right, bottom) = covered.astype(int).tolist()
     canvas = torch.zeros(3, *size)
     if left < right and top < bottom:
-        image = scene.picture(math.ceil(min(extent) * max(scale)))
+        # A whole image is decoded by the plain rule that an exported model's contract states.
+        is_whole = np.array_equal(view.window, [0, 0, *extent])
+        image = scene.picture(max(size) if is_whole else math.ceil(min(extent) * max(scale)))
         box = (part * image.size / extent).ravel().tolist()
         image = image.resize((right - left, bottom - top), Image.Resampling.BILINEAR, box)
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255

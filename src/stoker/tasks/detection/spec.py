@@ -29,6 +29,7 @@ from stoker.config.values import (
     listed,
     locate,
 )
+from stoker.errors import needs_extra
 from stoker.tasks.detection.recipe import DEFAULTS, PRESETS, names_a_checkpoint, suited_defaults
 
 Format = Literal["coco", "voc", "yolo"]
@@ -185,7 +186,8 @@ class DetectionConfig(ExperimentConfig):
         return suited_defaults(given)
 
     def data_digests(self) -> dict[str, str]:
-        from stoker.tasks.detection.sources import read_annotations
+        with needs_extra("detection", "the detection task"):
+            from stoker.tasks.detection.sources import read_annotations
 
         keys = {"train": "data.train", "valid": "data.valid.path", "test": "data.test.path"}
         return {

@@ -59,8 +59,9 @@ class Detection(Task):
         logits, classes = output["logits"].float(), len(self.classes)
         has_background = logits.shape[2] > classes
         chances = logits.softmax(2)[..., :classes] if has_background else logits.sigmoid()
-        scores, places = chances.flatten(1).topk(min(_MOST_BOXES, chances[0].numel()))
-        boxes = output["pred_boxes"].float().take_along_dim(places[..., None] // classes, 1)
+        scores, places = chances.flatten(1).topk(min(_MOST_BOXES, chances.shape[1] * classes))
+        queries = (places // classes)[..., None].expand(-1, -1, 4)
+        boxes = output["pred_boxes"].float().gather(1, queries)
         centres, sides = boxes.chunk(2, 2)
         corners = torch.cat([centres - sides / 2, centres + sides / 2], 2).clamp(0, 1)
         return {"boxes": corners, "scores": scores, "labels": places % classes}

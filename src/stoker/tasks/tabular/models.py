@@ -5,7 +5,7 @@ them, and returns (batch, out_features): standardised targets or logits.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -194,6 +194,9 @@ class _Linears(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, x, self.weight, beta=self.scale, alpha=self.scale)
+
+
+MODELS: Mapping[str, Callable[..., nn.Module]] = {"ensemble": PeriodicEnsemble, "mlp": MLP}
 
 
 def _activation(name: str) -> nn.Module:
