@@ -7,16 +7,18 @@ from pathlib import Path
 import click
 from rich.console import Console
 
+from benchmarks.gpu_workloads import GPU_WORKLOADS
 from benchmarks.images import IMAGE_WORKLOADS
 from benchmarks.race import race
 from benchmarks.report import machine, summarise, table
 from benchmarks.workloads import WORKLOADS, Workload
 
-ALL = {**WORKLOADS, **IMAGE_WORKLOADS}
+ON_CPU = {**WORKLOADS, **IMAGE_WORKLOADS}
+ALL = {**ON_CPU, **GPU_WORKLOADS}
 
 
 def _contenders(workload: Workload, only: str | None) -> list[str]:
-    names = list(dict.fromkeys(only.split(","))) if only else workload.contenders
+    names = list(dict.fromkeys(only.split(","))) if only else workload.only or workload.contenders
     return [click.Choice(workload.contenders).convert(name, None, None) for name in names]
 
 
@@ -33,14 +35,14 @@ def main(
     epochs: int | None,
     file: Path | None,
 ) -> None:
-    """Time Stoker and its peers on the CPU, on the named workloads or on all.
+    """Time Stoker and its peers on the named workloads, or on all that need no GPU.
 
     Cold is a new process, its imports and its first fit. Warm is the best later fit in that
     process, the set-up of trainer and optimiser included. The exit status is 1 if a contender
     failed, made the wrong number of updates or did not reach the others' loss.
     """
     results, progress, failed = {}, Console(stderr=True), False
-    for name in workloads or ALL:
+    for name in workloads or ON_CPU:
         workload = replace(ALL[name], epochs=epochs or ALL[name].epochs)
         with progress.status(name) as status:
             standings = race(workload, _contenders(workload, only), repeats, tell=status.update)

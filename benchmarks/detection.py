@@ -24,7 +24,7 @@ from PIL import Image, ImageDraw
 
 from benchmarks.worker import prepare_process
 
-CLASSES, BOXES, BATCH_SIZE = 3, 8, 4
+CLASSES, BOXES = 3, 8
 PHOTO = (640, 480)
 OPTIMIZER, CLIP_NORM = {"lr": 1e-4, "weight_decay": 1e-4}, 0.1
 
@@ -34,6 +34,14 @@ class Job:
     folder: Path
     size: int
     precision: str
+    device: str
+    batch_size: int
+    workers: int
+    """Lightning's. Stoker chooses its own."""
+
+    def now(self) -> float:
+        torch.get_device_module(self.device).synchronize()
+        return perf_counter()
 
 
 def write_photos(folder: Path, count: int) -> None:
@@ -62,9 +70,10 @@ def under_stoker(job: Job) -> list[float]:
 
     class Clock(stoker.Callback):
         def on_start(self, event) -> None:
-            times.append(perf_counter())
+            times.append(job.now())
 
-        on_step = on_start
+        def on_step(self, event) -> None:
+            times.append(job.now() if event.step == event.total_steps else perf_counter())
 
     data = {"train": job.folder / "boxes.json", "valid": None, "size": job.size}
     config = {
@@ -76,9 +85,9 @@ def under_stoker(job: Job) -> list[float]:
         "clip_norm": CLIP_NORM,
         "ema": None,
         "epochs": 1,
-        "batch_size": BATCH_SIZE,
+        "batch_size": job.batch_size,
         "precision": job.precision,
-        "device": "cpu",
+        "device": job.device,
         "callbacks": [Clock()],
     }
     with tempfile.TemporaryDirectory() as runs:
@@ -89,6 +98,7 @@ def under_stoker(job: Job) -> list[float]:
 def under_lightning(job: Job) -> list[float]:
     import lightning
 
+    from benchmarks.contenders.lightning import PRECISIONS
     from stoker.tasks.detection.rtdetr import rtdetr
 
     times = []
@@ -99,22 +109,24 @@ def under_lightning(job: Job) -> list[float]:
             self.model = rtdetr(num_classes=CLASSES, pretrained=False)
 
         def training_step(self, batch):
-            self.log("loss", loss := self.model(*batch)["loss"], batch_size=BATCH_SIZE)
+            self.log("loss", loss := self.model(*batch)["loss"], batch_size=job.batch_size)
             return loss
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), **OPTIMIZER)
 
         def on_train_start(self, *_) -> None:
-            times.append(perf_counter())
+            times.append(job.now())
 
-        on_train_batch_end = on_train_start
+        def on_train_batch_end(self, *_) -> None:
+            times.append(job.now() if self.trainer.is_last_batch else perf_counter())
 
     with tempfile.TemporaryDirectory() as logs:
         lightning.Trainer(
             max_epochs=1,
-            accelerator="cpu",
-            precision={"fp32": "32-true", "bf16": "bf16-mixed"}[job.precision],
+            accelerator=job.device,
+            devices=1,
+            precision=PRECISIONS[job.precision],
             gradient_clip_val=CLIP_NORM,
             default_root_dir=logs,
         ).fit(Module(), torchvision_loader(job))
@@ -158,20 +170,30 @@ def torchvision_loader(job: Job):
         return torch.stack(images), list(labels)
 
     numbers = range(len(document["images"]))
-    return torch.utils.data.DataLoader(numbers, BATCH_SIZE, shuffle=True, collate_fn=collate)
+    return torch.utils.data.DataLoader(
+        numbers,
+        job.batch_size,
+        shuffle=True,
+        collate_fn=collate,
+        num_workers=job.workers,
+        pin_memory=job.device == "cuda",
+    )
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--images", default=32, type=click.IntRange(BATCH_SIZE), help="In an epoch.")
+@click.option("--images", default=32, type=click.IntRange(1), help="In an epoch.")
 @click.option("--size", default=320, help="What the model sees.")
 @click.option("--precision", default="fp32", type=click.Choice(["fp32", "bf16"]), help="For both.")
 @click.option("--repeats", default=3, type=click.IntRange(1), help="Epochs each; the best counts.")
-def main(images: int, size: int, precision: str, repeats: int) -> None:
-    """Time an epoch of RT-DETR-R18 on the CPU."""
+@click.option("--device", default="cpu", type=click.Choice(["cpu", "cuda"]))
+@click.option("--batch-size", default=4, type=click.IntRange(1))
+@click.option("--workers", default=0, help="Lightning's.")
+def main(images: int, repeats: int, **settings) -> None:
+    """Time an epoch of RT-DETR-R18."""
     contenders = {"stoker": under_stoker, "lightning": under_lightning}
     best = dict.fromkeys(contenders, float("inf"))
     with ExitStack() as stack:
-        job = Job(Path(stack.enter_context(tempfile.TemporaryDirectory())), size, precision)
+        job = Job(Path(stack.enter_context(tempfile.TemporaryDirectory())), **settings)
         write_photos(job.folder, images)
         spawn = multiprocessing.get_context("spawn")
         processes = {
@@ -181,7 +203,7 @@ def main(images: int, size: int, precision: str, repeats: int) -> None:
         for _ in range(repeats):
             for name, fit in contenders.items():
                 start, *steps = processes[name].submit(fit, job).result()
-                if len(steps) != -(-images // BATCH_SIZE):
+                if len(steps) != -(-images // job.batch_size):
                     raise click.ClickException(f"{name} made {len(steps)} updates")
                 best[name] = min(best[name], seconds := steps[-1] - start)
                 click.echo(f"{name:<10} {seconds:6.2f} s  {images / seconds:5.2f} images/s")

@@ -80,13 +80,13 @@ def small_cnn() -> nn.Module:
     return nn.Sequential(*block(1, 32), *block(32, 64), nn.Flatten(), nn.Linear(64 * 49, CLASSES))
 
 
-def resnet18() -> nn.Module:
-    from torchvision.models import resnet18
+def resnet(depth: int) -> nn.Module:
+    from torchvision.models import get_model
 
-    return resnet18(num_classes=CLASSES)
+    return get_model(f"resnet{depth}", num_classes=CLASSES)
 
 
-def _workload(count: int, shape: tuple[int, int, int], size: int, **rest) -> ImageWorkload:
+def image_workload(count: int, shape: tuple[int, int, int], size: int, **rest) -> ImageWorkload:
     data = partial(normalised, count, shape, size)
     return ImageWorkload(
         data=data, loss="cross_entropy", count=count, shape=shape, size=size, **rest
@@ -95,11 +95,11 @@ def _workload(count: int, shape: tuple[int, int, int], size: int, **rest) -> Ima
 
 IMAGE_WORKLOADS: Mapping[str, Workload] = MappingProxyType(
     {
-        "cnn": _workload(
+        "cnn": image_workload(
             3_200, (1, 28, 28), 28, model=small_cnn, batch_size=128, epochs=6, lr=2e-4
         ),
-        "resnet18": _workload(
-            384, PHOTO_SHAPE, 128, model=resnet18, batch_size=32, epochs=5, lr=1e-4
+        "resnet18": image_workload(
+            384, PHOTO_SHAPE, 128, model=partial(resnet, 18), batch_size=32, epochs=5, lr=1e-4
         ),
     }
 )

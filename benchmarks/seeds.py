@@ -29,7 +29,7 @@ def with_stoker(workload: Workload, data: Pair, seeds: int, folder: Path, stack:
         "optimizer": {"type": "adamw", "lr": workload.lr},
         "epochs": workload.epochs,
         "batch_size": workload.batch_size,
-        "device": "cpu",
+        "device": workload.device,
     }
     results = stoker.train(config, {"seeds": seeds, "stack": stack}, runs=folder, verbose=0)
     return [load_file(result.directory / "model.safetensors") for result in results]
@@ -39,7 +39,7 @@ def in_turn(contender, workload: Workload, data: Pair, seeds: int, folder: Path)
     states = []
     for seed in range(seeds):
         torch.manual_seed(seed)
-        model = workload.model()
+        model = workload.model().to(workload.device)
         contender.fit(Job(workload, model, data, folder))
         states.append(model.state_dict())
     return states
@@ -60,15 +60,18 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=16)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", nargs="*", default=["stoker", "tuned", "ignite"], help="in turn")
     options = parser.parse_args()
-    workload = replace(WORKLOADS[options.workload], epochs=options.epochs)
+    workload = replace(WORKLOADS[options.workload], epochs=options.epochs, device=options.device)
     data = workload.data()
-    contenders = {
-        "stoker": partial(with_stoker, stack="auto"),
-        "stoker, in turn": partial(with_stoker, stack=False),
-        "tuned, in turn": partial(in_turn, tuned),
-        "ignite, in turn": partial(in_turn, ignite),
+    others = {
+        "stoker": partial(with_stoker, stack=False),
+        "tuned": partial(in_turn, tuned),
+        "ignite": partial(in_turn, ignite),
     }
+    contenders = {"stoker": partial(with_stoker, stack="auto")}
+    contenders |= {f"{name}, in turn": others[name] for name in options.only}
     times, losses = {name: [] for name in contenders}, {}
     for _ in range(options.repeats):
         for name, fit in contenders.items():

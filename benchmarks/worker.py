@@ -41,7 +41,7 @@ def time_fit(contender: str, workload: Workload) -> Fit:
     tensors = workload.data()
     data = workload.dataset(*tensors) if workload.dataset else tensors
     torch.manual_seed(0)
-    model = workload.model()
+    model = workload.model().to(workload.device)
     loss_before = _loss(workload, model, tensors)
     with tempfile.TemporaryDirectory() as directory:
         job = Job(workload, model.train(), data, Path(directory))
@@ -49,6 +49,7 @@ def time_fit(contender: str, workload: Workload) -> Fit:
         gc.collect()
         started = perf_counter()
         updates = fit(job)
+        torch.get_device_module(workload.device).synchronize()
         seconds = perf_counter() - started
     return Fit(
         seconds=seconds,
@@ -63,5 +64,6 @@ def time_fit(contender: str, workload: Workload) -> Fit:
 @torch.no_grad()
 def _loss(workload: Workload, model: torch.nn.Module, tensors: Pair) -> float:
     x, y = tensors
-    outputs = [model.eval()(part) for part in x.split(workload.batch_size)]
-    return float(workload.criterion()(torch.cat(outputs), y))
+    model.to(workload.device).eval()
+    outputs = [model(part.to(workload.device)) for part in x.split(workload.batch_size)]
+    return float(workload.criterion()(torch.cat(outputs).cpu(), y))

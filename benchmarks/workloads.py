@@ -30,6 +30,10 @@ class Workload:
     lr: float = 1e-3
     dataset: Callable[[Tensor, Tensor], Dataset[Pair]] | None = None
     """If given, the contenders reach the data through this class alone."""
+    device: str = "cpu"
+    precision: Literal["fp32", "bf16"] = "fp32"
+    only: tuple[str, ...] = ()
+    """Who takes part unless others are named. By default all."""
 
     @property
     def criterion(self) -> type[nn.Module]:
@@ -55,7 +59,8 @@ class Job:
     def loader(self) -> DataLoader[Pair]:
         """The data as PyTorch's tutorials feed it."""
         dataset = TensorDataset(*self.data) if isinstance(self.data, tuple) else self.data
-        return DataLoader(dataset, batch_size=self.workload.batch_size, shuffle=True)
+        pins = self.workload.device == "cuda"
+        return DataLoader(dataset, self.workload.batch_size, shuffle=True, pin_memory=pins)
 
 
 class Samples(Dataset[Pair]):
@@ -81,6 +86,27 @@ def mlp(*widths: int, batch_norm: bool = False, dropout: float = 0.0) -> nn.Modu
         if dropout:
             layers.append(nn.Dropout(dropout))
     return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+
+
+class Transformer(nn.Module):
+    def __init__(self, vocabulary: int, length: int, width: int, classes: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.places = nn.Parameter(0.02 * torch.randn(length, width))
+        layer = nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True, norm_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.head = nn.Linear(width, classes)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.encoder(self.tokens(tokens) + self.places).mean(1))
+
+
+def sentences(rows: int, vocabulary: int, length: int, classes: int) -> Pair:
+    """The class follows from the tokens' hidden scores, plus noise."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(vocabulary, (rows, length), generator=generator)
+    scores = torch.randn(vocabulary, classes, generator=generator)[tokens].sum(1) / length**0.5
+    return tokens, (scores + 0.5 * torch.randn(rows, classes, generator=generator)).argmax(1)
 
 
 def regression(rows: int, features: int, targets: int = 1) -> Pair:
@@ -125,6 +151,13 @@ WORKLOADS: Mapping[str, Workload] = MappingProxyType(
             loss="mse",
             batch_size=256,
             epochs=10,
+        ),
+        "transformer": Workload(
+            model=partial(Transformer, 64, 16, 64, 4),
+            data=partial(sentences, 8_192, 64, 16, 4),
+            loss="cross_entropy",
+            batch_size=32,
+            epochs=3,
         ),
         "dataset": Workload(
             model=partial(mlp, 16, 128, 128, 1),

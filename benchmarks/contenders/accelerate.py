@@ -8,7 +8,7 @@ from benchmarks.workloads import Job
 
 
 def fit(job: Job) -> int:
-    accelerator, criterion = Accelerator(cpu=True), job.workload.criterion()
+    accelerator, criterion = Accelerator(cpu=job.workload.device == "cpu"), job.workload.criterion()
     optimizer = torch.optim.AdamW(job.model.parameters(), lr=job.workload.lr)
     model, optimizer, loader = accelerator.prepare(job.model, optimizer, job.loader())
     for _ in range(job.workload.epochs):

@@ -9,6 +9,7 @@ from benchmarks.workloads import Job
 
 def fit(job: Job) -> int:
     optimizer = torch.optim.AdamW(job.model.parameters(), lr=job.workload.lr)
-    trainer = create_supervised_trainer(job.model, optimizer, job.workload.criterion())
+    criterion, device = job.workload.criterion(), job.workload.device
+    trainer = create_supervised_trainer(job.model, optimizer, criterion, device, non_blocking=True)
     trainer.run(job.loader(), max_epochs=job.workload.epochs)
     return updates_made(optimizer)

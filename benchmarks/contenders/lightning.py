@@ -2,9 +2,12 @@
 
 import lightning
 import torch
+from torch.utils.data import DataLoader
 
 from benchmarks.contenders import updates_made
 from benchmarks.workloads import Job, Pair
+
+PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed"}
 
 
 class Supervised(lightning.LightningModule):
@@ -22,9 +25,13 @@ class Supervised(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=self.lr)
 
 
-def fit(job: Job) -> int:
+def fit(job: Job, loader: DataLoader[Pair] | None = None) -> int:
     trainer = lightning.Trainer(
-        max_epochs=job.workload.epochs, accelerator="cpu", default_root_dir=job.directory
+        max_epochs=job.workload.epochs,
+        accelerator=job.workload.device,
+        devices=1,
+        precision=PRECISIONS[job.workload.precision],
+        default_root_dir=job.directory,
     )
-    trainer.fit(Supervised(job), job.loader())
+    trainer.fit(Supervised(job), loader or job.loader())
     return updates_made(trainer.optimizers[0])

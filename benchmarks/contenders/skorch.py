@@ -17,6 +17,7 @@ def fit(job: Job) -> int:
         batch_size=job.workload.batch_size,
         iterator_train__shuffle=True,
         train_split=None,
+        device=job.workload.device,
     )
     if isinstance(job.data, tuple):
         net.fit(*(tensor.numpy() for tensor in job.data))

@@ -11,7 +11,7 @@ def fit(job: Job) -> int:
         optimizer={"type": "adamw", "lr": job.workload.lr},
         epochs=job.workload.epochs,
         batch_size=job.workload.batch_size,
-        device="cpu",
+        device=job.workload.device,
         directory=job.directory / "run",
     )
     return trainer.fit(job.data).steps

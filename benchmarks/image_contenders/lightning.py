@@ -1,13 +1,11 @@
 """Lightning's defaults, fed by torchvision's data sets and transforms, without workers."""
 
-import lightning
 import numpy as np
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets, transforms
 
-from benchmarks.contenders import updates_made
-from benchmarks.contenders.lightning import Supervised
+from benchmarks.contenders import lightning
 from benchmarks.workloads import Job, Pair
 
 _MEAN, _STD = 0.5, 0.25  # of `pictures`
@@ -40,10 +38,11 @@ def fit(job: Job, workers: int = 0) -> int:
         crop = transforms.RandomCrop(workload.size, padding=2)
         dataset = Arrays(np.load(job.directory / "images.npz"), transforms.Compose([crop, *rest]))
     loader = DataLoader(
-        dataset, workload.batch_size, True, num_workers=workers, persistent_workers=workers > 0
+        dataset,
+        workload.batch_size,
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        pin_memory=workload.device == "cuda",
     )
-    trainer = lightning.Trainer(
-        max_epochs=workload.epochs, accelerator="cpu", default_root_dir=job.directory
-    )
-    trainer.fit(Supervised(job), loader)
-    return updates_made(trainer.optimizers[0])
+    return lightning.fit(job, loader)

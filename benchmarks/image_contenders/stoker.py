@@ -22,6 +22,7 @@ def fit(job: Job) -> int:
         "schedule": "constant",
         "epochs": workload.epochs,
         "batch_size": workload.batch_size,
-        "device": "cpu",
+        "device": workload.device,
+        "precision": workload.precision,
     }
     return stoker.train(config, runs=job.directory / "runs")[0].steps

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from by_hand import assert_close, by_hand, fit, values
+from by_hand import assert_close, assert_equal, by_hand, fit, values
 from stopping import fitting, stops_anywhere
 from support import classification, mlp, regression
 from torch import nn
@@ -54,6 +54,68 @@ def test_a_step_never_waits_for_the_gpu(monkeypatch):
     data = classification(640)
     result = fit(mlp(4, 3), data, device="cuda", steps=20, callbacks=[Strict()], **settings)
     assert result.steps == 20
+
+
+@pytest.mark.parametrize("width", [4, 100_000])
+def test_data_that_does_not_fit_gives_the_same_run(width, monkeypatch):
+    data, models = regression(200, width), [mlp(width), mlp(width)]
+    fit(models[0], data, data, device="cuda", optimizer="adamw", shuffle=True, epochs=3)
+    monkeypatch.setattr("stoker.data.resident._DEVICE_SHARE", 0)
+    fit(models[1], data, data, device="cuda", optimizer="adamw", shuffle=True, epochs=3)
+    assert_equal(*models)
+
+
+def test_running_out_of_memory_suggests_a_micro_batch():
+    class Greedy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + x.new_ones(len(x), 1 << 36).mean()
+
+    with pytest.raises(stoker.TrainingError, match="micro_batch=16"):
+        fit(Greedy(4, 1), DATA, device="cuda")
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.Flatten()],
+        lambda: [Recurrent(0.0)],
+        lambda: [Recurrent(0.2)],
+        lambda: [HostNoise()],
+    ],
+)
+def test_a_graph_never_changes_the_run(layers):
+    def weights(**settings):
+        torch.manual_seed(0)
+        fit(model := mlp(4, 1, *layers()), DATA, DATA, device="cuda", epochs=8, **settings)
+        return model
+
+    assert_equal(weights(), weights(compile=False))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.lstm = nn.LSTM(2, 2, 2, batch_first=True, dropout=dropout)
+
+    def forward(self, x):
+        return self.lstm(x.view(-1, 4, 2))[0].flatten(1)
+
+
+class HostNoise(nn.Module):
+    def forward(self, x):
+        return x * torch.rand(())
+
+
+def test_a_capture_that_fails_half_way_leaves_the_run_whole():
+    class Waits(nn.Dropout):
+        def forward(self, x):
+            torch.cuda.synchronize()
+            return super().forward(x)
+
+    models = [mlp(4, 1, Waits(0.2)) for _ in range(2)]
+    fit(models[0], DATA, device="cuda", epochs=5)
+    fit(models[1], DATA, device="cuda", epochs=5, compile=False)
+    assert_equal(*models)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

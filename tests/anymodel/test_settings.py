@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from by_hand import assert_close, assert_equal, by_hand, fit, mse, values
+from by_hand import assert_close, assert_equal, by_hand, fit, mse
 from stopping import fitting, stops_anywhere
 from support import logged, mlp, record, regression
 from torch import nn
@@ -189,23 +189,6 @@ def test_a_kernel_with_no_deterministic_form():
 def test_a_device_that_is_not_there():
     with pytest.raises(stoker.ConfigError, match="torch sees 0"):
         fit(mlp(), DATA, device="cuda")
-
-
-def test_compile_runs_the_model_through_the_compiler(monkeypatch):
-    from torch._dynamo.backends.debugging import aot_eager
-
-    graphs, compile = [], torch.compile
-
-    def backend(graph, inputs):  # Inductor's C++ would take half a minute
-        graphs.append(graph)
-        return aot_eager(graph, inputs)
-
-    monkeypatch.setattr(torch, "compile", lambda *args, **kw: compile(*args, **kw, backend=backend))
-    result = fit(model := mlp(), regression(101), DATA, compile=True, directory="run")
-    torch.compiler.reset()
-    assert any("tanh" in graph.code for graph in graphs)
-    assert_close(model, by_hand(mlp(), regression(101)))
-    assert values(result, "loss", "valid")[-1] == pytest.approx(mse(model, *DATA).item(), 1e-5)
 
 
 def process_state():

@@ -251,7 +251,11 @@ def test_a_large_step_is_not_stacked_unless_asked():
 
 
 @pytest.mark.gpu
-def test_a_stack_on_a_gpu():
-    assert_close(
-        train(normalised, device="cuda:0"), train(normalised, "solo", device="cuda:0", stack=False)
+@pytest.mark.parametrize("settings", [{}, {"ema": 0.9, "clip_norm": 0.3, "schedule": "cosine"}])
+def test_a_stack_on_a_gpu(settings):
+    settings |= {"device": "cuda:0"}
+    stacked = train(normalised, **settings)
+    assert_close(stacked, train(normalised, "solo", stack=False, **settings))
+    assert_identical(
+        train(noisy, "one", **settings), train(noisy, "two", compile=False, **settings)
     )

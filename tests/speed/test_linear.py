@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stoker.engine.fast.linear import StackedLinear, with_one_dnn
+from stoker.engine.fast.linear import StackedLinear
+from stoker.engine.fast.products import WideProducts, all_products, keeps_precision
 
 
 def derivatives(layer, *operands):
@@ -20,18 +21,18 @@ def draw(*shape):
     return (torch.randn(*shape, generator=torch.Generator().manual_seed(0)) / 16).requires_grad_()
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("with_bias", [True, False])
+@pytest.mark.skipif(not keeps_precision(), reason="oneDNN would round to bf16 here")
+@pytest.mark.parametrize("kernels", [WideProducts, all_products])
 @pytest.mark.parametrize(
     "view", [lambda x: x, lambda x: x.t().contiguous().t(), lambda x: x.repeat(1, 2)[:, ::2]]
 )
-def test_one_dnn(with_bias, view):
-    operands = view(draw(130, 300)), view(draw(200, 300)), draw(400)[::2] if with_bias else None
-    ours = with_one_dnn(F.linear)
-    assert "Wide" in type(ours(*operands).grad_fn).__name__
-    torch.testing.assert_close(
-        derivatives(ours, *operands), derivatives(F.linear, *operands), rtol=1e-4, atol=1e-4
-    )
+def test_one_dnn_keeps_single_precision(kernels, view):
+    operands = view(draw(130, 300)), view(draw(200, 300)), draw(400)[::2]
+    with kernels():
+        found = derivatives(F.linear, *operands)
+    exact = derivatives(F.linear, *(each.double() for each in operands))
+    torch.testing.assert_close(found, exact, rtol=1e-4, atol=1e-4, check_dtype=False)
+    assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
 
 
 @pytest.mark.parametrize("shared_input", [False, True])

@@ -129,7 +129,7 @@ class Share:
             return [slice(0, count)]
         if self.every_rank and count < self.ranks:
             raise DataError(
-                f"sync_bn needs a sample for each of the {self.ranks} devices, but a batch has "
+                f"this run needs a sample for each of the {self.ranks} devices, but a batch has "
                 f"only {count}. Use larger batches, or drop the last one."
             )
         busy = self.ranks if self.every_rank else min(self.ranks, max(count // self.least, 1))

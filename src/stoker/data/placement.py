@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from stoker.config.problems import unknown
 from stoker.data.batches import Batch, has_target, inputs_and_target, map_leaves
 from stoker.errors import ConfigError
+
+_LARGE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,25 @@ class Placement:
     def unlabelled(self) -> Self:
         return replace(self, labelled=False)
 
+    def move(self, tensor: Tensor) -> Tensor:
+        """The host does not wait for the copy, and a large one runs beside the GPU's other work."""
+        if self.device.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided:
+            lacks_doubles = self.device.type == "mps" and tensor.dtype == torch.float64
+            return tensor.to(self.device, torch.float32 if lacks_doubles else None)
+        pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+        if tensor.nbytes < _LARGE_BYTES:
+            return pinned.to(self.device, non_blocking=True)
+        working = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self._copying):
+            moved = pinned.to(self.device, non_blocking=True)
+        working.wait_stream(self._copying)
+        moved.record_stream(working)
+        return moved
+
+    @cached_property
+    def _copying(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
+
     def _cast(self, fields: Batch, dtypes: Any, key: str) -> Batch:
         if isinstance(dtypes, dict):
             names = list(fields) if isinstance(fields, Mapping) else []
@@ -55,4 +77,6 @@ class Placement:
         dtype = dtype or (self.floats if leaf.is_floating_point() else leaf.dtype)
         if leaf.dtype == dtype and leaf.device == self.device:
             return leaf
-        return leaf.to(self.device, dtype, non_blocking=self.device.type == "cuda")
+        if self.device.type == "cuda":
+            leaf = self.move(leaf)
+        return leaf.to(self.device, dtype)

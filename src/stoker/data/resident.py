@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,14 @@ class ResidentReader:
         self._expand = data.expand
         self._placement = placement
         self._fields = data.fields
-        if fits(data.nbytes, placement.device):
-            self._fields = map_leaves(lambda field: _onto(field, placement.device), data.fields)
+        device = placement.device
+        if fits(data.nbytes, device):
+            # Pinning it all would take as much of the host's memory again.
+            upload = methodcaller("to", device) if device.type == "cuda" else placement.move
+            self._fields = map_leaves(upload, data.fields)
         batch_bytes = max(data.nbytes * data.growth / len(data) * batch_size, 1)
-        self._block_steps = int(np.clip(_BLOCK_BYTES // batch_bytes, 1, _BLOCK_STEPS))
+        block_bytes = _BLOCK_BYTES * (1 if device.type == "cpu" else 16)
+        self._block_steps = int(np.clip(block_bytes // batch_bytes, 1, _BLOCK_STEPS))
 
     def read(self, updates: Iterable[Update], share: Share) -> Generator[list[Batch], None, None]:
         updates = iter(updates)
@@ -66,9 +71,11 @@ class ResidentReader:
         if not pieces:
             return iter(())
         index = torch.from_numpy(np.concatenate(pieces))
-        block = map_leaves(lambda f: f.index_select(0, index.to(f.device)), self._fields)
+        if not tensors_of(self._fields)[0].is_cpu:
+            index = self._placement.move(index)
+        block = map_leaves(lambda field: field.index_select(0, index), self._fields)
         if self._expand:
-            block = self._expand(map_leaves(lambda f: _onto(f, self._placement.device), block))
+            block = self._expand(map_leaves(self._placement.move, block))
         return _split(self._placement(block), [len(piece) for piece in pieces])
 
 
@@ -86,8 +93,3 @@ def fits(size: int, device: torch.device) -> bool:
     if device.type != "cuda":
         return True  # host memory, or memory that the host shares
     return size < _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
-
-
-def _onto(field: Tensor, device: torch.device) -> Tensor:
-    lacks_doubles = device.type == "mps" and field.dtype == torch.float64
-    return field.to(device, torch.float32 if lacks_doubles else None)

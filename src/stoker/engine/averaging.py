@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from stoker.engine.dial import Dial
 from stoker.state.weights import Weights
 
 _WARM_UP = 10  # the decay after n updates is at most (1 + n) / (_WARM_UP + n)
@@ -26,15 +27,27 @@ class MovingAverage:
         self._live = list(dict.fromkeys(named.values()))
         # In 16 bits, a thousandth of a difference would be rounded away.
         self._average = [_widened(tensor).clone() for tensor in self._live]
+        self._weight = Dial(self._average[0].device, self._average[0].dtype.to_real())
         self._is_narrow = any(tensor.dtype in _NARROW for tensor in self._live)
         places = {tensor: place for place, tensor in enumerate(self._live)}
         self._places = {plain(name): places[tensor] for name, tensor in named.items()}
 
+    def load_weight(self, updates: int) -> Tensor:
+        return self._weight.at(1 - min(self._decay, (1 + updates) / (_WARM_UP + updates)))
+
     def update(self, updates: int) -> None:
-        decay = min(self._decay, (1 + updates) / (_WARM_UP + updates))
+        weight = self.load_weight(updates)
         with torch.no_grad():
             live = [_widened(tensor) for tensor in self._live] if self._is_narrow else self._live
-            torch._foreach_lerp_(self._average, live, 1 - decay)
+            if weight.is_cpu:
+                torch._foreach_lerp_(self._average, live, [weight] * len(live))
+            else:  # where that would launch a kernel for each tensor
+                moves = torch._foreach_sub(live, self._average)
+                torch._foreach_mul_(moves, weight)
+                torch._foreach_add_(self._average, moves)
+
+    def tensors(self) -> list[Tensor]:
+        return self._average
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stoker.config.optimization import optimizer_defaults
+from stoker.engine.dial import Dial
 
 _ADAM_OPTIONS = frozenset({"lr", "betas", "eps", "weight_decay", "amsgrad", "maximize"})
 _OPTIONS = {
@@ -55,9 +56,16 @@ class FusedOptimizer:
         defaults = {key: optimizer_defaults(name)[key] for key in sorted(_OPTIONS[name])}
         self.param_groups = [defaults | dict(group) for group in groups]
         self._moments = [self._start(group) for group in self.param_groups]
+        device = self._moments[0].steps.device
+        dtype = torch.float32 if device.type == "cuda" else torch.float64  # as the kernels read it
+        self._dials = [(Dial(device, dtype), group) for group in self.param_groups]
+
+    def load_rates(self) -> list[Tensor]:
+        return [dial.at(group["lr"]) for dial, group in self._dials]
 
     def step(self) -> None:
-        for group, moments in zip(self.param_groups, self._moments, strict=True):
+        rates = self.load_rates()
+        for group, moments, rate in zip(self.param_groups, self._moments, rates, strict=True):
             parameters, columns = group["params"], moments.columns
             gradients = [parameter.grad for parameter in parameters]
             present = [place for place, gradient in enumerate(gradients) if gradient is not None]
@@ -72,11 +80,12 @@ class FusedOptimizer:
             else:
                 continue
             with torch._C._AutoDispatchBelowAutograd():  # no_grad, at a fifth of its cost
-                self._update(group, parameters, gradients, columns)
+                self._update(group, rate, parameters, gradients, columns)
 
     def _update(
         self,
         group: Mapping[str, Any],
+        rate: Tensor,
         parameters: list[Tensor],
         gradients: list[Tensor],
         columns: Mapping[str, list[Tensor]],
@@ -87,7 +96,7 @@ class FusedOptimizer:
                 parameters,
                 gradients,
                 columns.get("momentum_buffer", []),
-                lr=group["lr"],
+                lr=rate,
                 momentum=group["momentum"],
                 weight_decay=group["weight_decay"],
                 dampening=0.0,
@@ -104,7 +113,7 @@ class FusedOptimizer:
             columns["exp_avg_sq"],
             columns.get("max_exp_avg_sq", []),
             columns["step"],
-            lr=group["lr"],
+            lr=rate,
             beta1=group["betas"][0],
             beta2=group["betas"][1],
             eps=group["eps"],
@@ -122,6 +131,9 @@ class FusedOptimizer:
         steps = torch.zeros(len(parameters), dtype=torch.float32, device=parameters[0].device)
         columns = {key: [torch.zeros_like(parameter) for parameter in parameters] for key in keys}
         return _Moments(steps, torch.ones_like(steps), columns | {"step": list(steps.unbind())})
+
+    def tensors(self) -> list[Tensor]:
+        return [each for part in self._moments for items in part.columns.values() for each in items]
 
     def state_dict(self) -> list[dict[str, list[Tensor]]]:
         return [moments.columns for moments in self._moments]

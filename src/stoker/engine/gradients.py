@@ -1,6 +1,7 @@
 """The gradient of the mean loss over a whole update, however that is split up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,8 +10,6 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 
 from stoker.data.batches import Batch
-from stoker.engine.fast.purity import Reach
-from stoker.engine.fast.replay import Replay
 from stoker.engine.optimizers import Phase
 from stoker.engine.parallel import add_up_gradients
 from stoker.engine.precision import Precision
@@ -37,25 +36,27 @@ class Backpropagation:
     seed: int
     seed_all: Callable[[int], None]
     allow_unused: bool
-    nominal_count: int
-    """Stands in for an update's count until all its pieces are seen; it keeps fp16 in range."""
+    nominal_count: int | None
+    """Stands in for an update's count until all its pieces are seen; it keeps fp16 in range.
+    None where every update is one piece."""
+    kernels: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Chooses the kernels of both passes."""
+    captured: Callable[[Phase, Batch, int], Loss] | None = None
+    """Stands in for `_accumulate`."""
     _weight: tuple[float, Tensor] | None = field(default=None, init=False)
 
     def __call__(self, phase: Phase, pieces: Sequence[Batch], step: int) -> Sequence[Loss]:
-        self.seed_all(self.seed_of(phase, step))
         for parameter in phase.parameters:
             parameter.grad = None
-        whole = len(pieces) == 1 and self.world.size == 1
-        scale, losses = self.precision.scale, []
-        for piece in pieces:
-            loss = self.forward(phase, piece)
-            weight = scale / divisor(loss.count if whole else self.nominal_count)
-            self._backward(phase, loss.total, weight)
-            losses.append(loss if whole else loss._replace(output=None))
-        if whole and scale == 1.0:
+        accumulate = self.captured or self._accumulate
+        losses = [
+            accumulate(phase, piece, self.seed_of(phase, step, number))
+            for number, piece in enumerate(pieces)
+        ]
+        if self.nominal_count is None and not self.precision.scales:
             return losses
-        correction: Any = 1 / scale
-        if not whole:
+        correction: Any = 1 / self.precision.scale
+        if self.nominal_count is not None:
             count = sum(loss.count for loss in losses)
             if self.world.size > 1:
                 count = add_up_gradients(phase, count, self.world, bool(pieces), self.allow_unused)
@@ -64,10 +65,31 @@ class Backpropagation:
             torch._foreach_mul_(gradients, correction)
         return losses
 
-    def seed_of(self, phase: Phase, step: int) -> int:
-        return derive_seed(self.seed, "step", step, self.phases.index(phase), self.world.rank)
+    def seed_of(self, phase: Phase, step: int, piece: int = 0) -> int:
+        place = self.phases.index(phase), self.world.rank, *([piece] if piece else [])
+        return derive_seed(self.seed, "step", step, *place)
 
-    def forward(self, phase: Phase, piece: Batch) -> Loss:
+    def derive(self, phase: Phase, piece: Batch) -> tuple[Loss, list[Tensor | None]]:
+        """What `_accumulate` would add to each `.grad`, as a function that can be captured."""
+        trained = [parameter for parameter in phase.parameters if parameter.requires_grad]
+        with self.kernels():
+            loss = self._forward(phase, piece)
+            start = weighting(loss.total, 1 / divisor(self.nominal_count or loss.count))
+            if self.precision.scales:
+                start = start * self.precision.load_scale()
+            found = torch.autograd.grad(loss.total, trained, start, allow_unused=True)
+        own = dict(zip(trained, _as_backward_leaves_them(found, trained), strict=True))
+        return loss._replace(output=None), [own.get(parameter) for parameter in phase.parameters]
+
+    def _accumulate(self, phase: Phase, piece: Batch, seed: int) -> Loss:
+        self.seed_all(seed)
+        with self.kernels():
+            loss = self._forward(phase, piece)
+            weight = self.precision.scale / divisor(self.nominal_count or loss.count)
+            self._backward(phase, loss.total, weight)
+        return loss if loss.output is None else Loss(*loss[:3])
+
+    def _forward(self, phase: Phase, piece: Batch) -> Loss:
         with self.precision.autocast():
             loss = checked(self.loss(self.model, piece, *phase.arguments))
         if not loss.total.requires_grad:
@@ -88,37 +110,19 @@ class Backpropagation:
         )
 
 
-class Replayed:
-    """The same bits as `Backpropagation`, for one piece, one phase and one process."""
-
-    def __init__(self, eager: Backpropagation, reach: Reach) -> None:
-        self._eager = eager
-        (self._phase,) = eager.phases
-        self._parameters = [p for p in self._phase.parameters if p.requires_grad]
-        self._replay = Replay(self._derive, reach, eager.seed_all)
-
-    def __call__(self, phase: Phase, pieces: Sequence[Batch], step: int) -> Sequence[Loss]:
-        loss, gradients = self._replay(pieces[0], self._eager.seed_of(phase, step))
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
-            parameter.grad = gradient
-        return (loss,)
-
-    def _derive(self, batch: Batch) -> tuple[Loss, list[Tensor | None]]:
-        loss = self._eager.forward(self._phase, batch)
-        gradients, storages = mean_gradients(loss, self._parameters), set()
-        for place, (parameter, gradient) in enumerate(
-            zip(self._parameters, gradients, strict=True)
-        ):
-            if gradient is None or gradient.is_sparse:
-                continue
-            # What `.backward()` sees to: the fused kernels and in-place clipping depend on it.
+def _as_backward_leaves_them(
+    gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]
+) -> Iterator[Tensor | None]:
+    """Each in its own memory, laid out as its parameter, for the fused kernels and clipping."""
+    storages = set()
+    for gradient, parameter in zip(gradients, parameters, strict=True):
+        if gradient is not None and not gradient.is_sparse:
             storage = gradient.untyped_storage().data_ptr()
             if storage in storages or not _laid_out_alike(gradient, parameter):
-                gradients[place] = gradient.new_empty_strided(
-                    parameter.shape, parameter.stride()
-                ).copy_(gradient)
+                own = gradient.new_empty_strided(parameter.shape, parameter.stride())
+                gradient = own.copy_(gradient)
             storages.add(storage)
-        return loss, gradients
+        yield gradient
 
 
 def mean_gradients(loss: Loss, parameters: Sequence[Tensor]) -> list[Tensor | None]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker.engine.dial import Dial
 from stoker.errors import TrainingError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,6 +23,10 @@ class Precision:
         self.scales = name == "fp16"
         self.scale = _FIRST_SCALE if self.scales else 1.0
         self._calm = 0
+        self._dial = Dial(device, torch.float32)
+
+    def load_scale(self) -> Tensor:
+        return self._dial.at(self.scale)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self._dtype is None:
@@ -53,6 +58,11 @@ class Precision:
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
     """Waits for the device, once."""
+    if {(tensor.device.type, tensor.dtype) for tensor in tensors} == {("cuda", torch.float32)}:
+        found = tensors[0].new_zeros(1)  # in a few launches, however many tensors there are
+        with torch.no_grad():
+            torch._amp_foreach_non_finite_check_and_unscale_(list(tensors), found, found + 1)
+        return not found.item()
     with torch.no_grad():
         # x * 0 is NaN exactly where x is not finite, and a sum of zeros cannot overflow.
         sums = [tensor.mul(0).sum() for tensor in tensors]

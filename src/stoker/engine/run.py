@@ -27,7 +27,7 @@ class Run:
     vitals: Vitals
     reporter: Reporter
     store: Store
-    parts: Mapping[str, Stateful]
+    parts: dict[str, Stateful]
     """All that the run has learned. Everything else follows from the config and the step."""
     timeline: Timeline
     cadence: Cadence

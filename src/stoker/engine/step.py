@@ -1,6 +1,6 @@
 """One step: forward, backward, unscale, finite check, clip, update, average."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from stoker.data.batches import Batch
 from stoker.engine.averaging import MovingAverage
+from stoker.engine.clipping import Clipping
 from stoker.engine.freezing import Freezer
+from stoker.engine.fused import FusedOptimizer
 from stoker.engine.gradients import Gradients, gradients_of
 from stoker.engine.optimizers import Phase
 from stoker.engine.precision import Precision
@@ -29,8 +31,9 @@ class Step:
     average: MovingAverage | None
     tally: LossTally
     world: World
-    clip_value: float | None
-    clip_norm: float | None
+    clip: Clipping
+    captured: Callable[[Batch, int], Loss] | None = None
+    """Stands in for all that the step does on the device."""
     updates: int = 0
     """Steps that changed the weights, which fp16 does not always do."""
 
@@ -38,6 +41,10 @@ class Step:
         if step == self.freezer.thaws_at:
             self.freezer.apply(step)
         self.schedule.set_rates(self.updates)
+        if self.captured:
+            self.tally.add(step, self.phases[0].label, self.captured(pieces[0], step))
+            self.updates += 1
+            return
         updated = False
         for phase in self.phases:
             update = self._update_by_closure if phase.needs_closure else self._update
@@ -76,14 +83,34 @@ class Step:
         return True
 
     def _clip(self, phase: Phase) -> None:
-        if not (self.clip_value or self.clip_norm) or not (gradients := gradients_of(phase)):
-            return
-        if self.clip_value:
-            torch._foreach_clamp_min_(gradients, -self.clip_value)
-            torch._foreach_clamp_max_(gradients, self.clip_value)
-        if self.clip_norm:
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            torch._foreach_mul_(gradients, (self.clip_norm / (norm + 1e-6)).clamp_(max=1.0))
+        if self.clip and (gradients := gradients_of(phase)):
+            self.clip(gradients)
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether anything between the gradients and the next step does. If not, see below."""
+        phase, *others = self.phases
+        return bool(others) or self.precision.scales or type(phase.optimizer) is not FusedOptimizer
+
+    def load_dials(self) -> None:
+        """Sets the numbers that a recording of `apply` reads."""
+        self.phases[0].optimizer.load_rates()
+        if self.average:
+            self.average.load_weight(self.updates + 1)
+
+    def apply(self) -> None:
+        """All that follows the gradients."""
+        self._clip(self.phases[0])
+        self.phases[0].optimizer.step()
+        if self.average:
+            self.average.update(self.updates + 1)
+
+    def tensors(self) -> list[Tensor]:
+        """What `apply` changes, besides the model."""
+        return [
+            *self.phases[0].optimizer.tensors(),
+            *(self.average.tensors() if self.average else ()),
+        ]
 
     def state_dict(self) -> int:
         return self.updates

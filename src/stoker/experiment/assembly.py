@@ -13,13 +13,13 @@ from stoker.data.loaders import count_samples
 from stoker.data.sources import BatchSource
 from stoker.engine.averaging import MovingAverage
 from stoker.engine.cadence import Cadence
+from stoker.engine.clipping import Clipping
 from stoker.engine.events import Callbacks
-from stoker.engine.fast.linear import with_one_dnn
 from stoker.engine.fast.pooling import with_early_pooling
 from stoker.engine.freezing import Freezer
-from stoker.engine.gradients import Backpropagation, Gradients, Replayed
+from stoker.engine.gradients import Backpropagation
 from stoker.engine.optimizers import Phase, build_phases
-from stoker.engine.parallel import batch_norms, shared_statistics
+from stoker.engine.parallel import batch_norms, gathering_loss, shared_statistics
 from stoker.engine.precision import Precision
 from stoker.engine.reporting import Reporter
 from stoker.engine.run import Run
@@ -33,8 +33,8 @@ from stoker.engine.vitals import Vitals
 from stoker.errors import ConfigError
 from stoker.experiment.books import Books
 from stoker.experiment.build import Setup
+from stoker.experiment.kernels import choose_kernels
 from stoker.experiment.observers import build_callbacks
-from stoker.experiment.shortcuts import prefers_one_dnn, replayable
 from stoker.state.randomness import seeder
 from stoker.state.seeds import derive_seed
 from stoker.state.tree import Stateful, take_apart
@@ -50,7 +50,7 @@ def assemble(setup: Setup, splits: Mapping[str, Samples], books: Books, cleanup:
     epoch = source.steps_per_epoch
     timeline = Timeline(config.steps or int(config.epochs or 0) * (epoch or 0), epoch)
     _start_alike(setup, source)
-    step = _step(setup, timeline, cleanup)
+    step = build_step(setup, timeline, cleanup)
     validation = _validation(setup, splits.get("valid"), step, timeline, cleanup)
     callbacks = Callbacks(build_callbacks(config) if world.leads else [])
     for close in callbacks.hooks["close"]:
@@ -102,13 +102,24 @@ def training_batches(setup: Setup, train: Any) -> BatchSource:
         raise ConfigError(
             f"sync_bn needs a batch_size of at least {world.size}, one for each device"
         )
+    compares = setup.task.compares_samples
+    if compares and config.micro_batch is not None:
+        raise ConfigError(
+            "micro_batch: this task's loss compares each sample with all the others of its batch, "
+            "so pieces would have fewer negatives and give another gradient. Lower batch_size, "
+            "or use more devices."
+        )
+    if compares and size is not None and size < max(2, world.size):
+        raise ConfigError(
+            "batch_size: this task compares samples, so it needs two or more, and one a device"
+        )
     return setup.feed().training(
         train,
         size,
         shuffle=config.shuffle is True,
         drop_last=config.drop_last is True,
-        least=2 if normalises else 1,
-        every_rank=synced,
+        least=2 if normalises or compares else 1,
+        every_rank=synced or compares,
     )
 
 
@@ -131,7 +142,7 @@ def _start_alike(setup: Setup, source: BatchSource) -> None:
     setup.world.follow_leader([*model.parameters(), *model.buffers()])
 
 
-def _step(setup: Setup, timeline: Timeline, cleanup: ExitStack) -> Step:
+def build_step(setup: Setup, timeline: Timeline, cleanup: ExitStack) -> Step:
     config, model = setup.config, setup.model
     freezer = Freezer(model, config.freeze, timeline)
     cleanup.callback(freezer.release)
@@ -156,31 +167,25 @@ def _step(setup: Setup, timeline: Timeline, cleanup: ExitStack) -> Step:
         MovingAverage(model, config.ema) if config.ema else None,
         LossTally(setup.world),
         setup.world,
-        config.clip_value,
-        config.clip_norm,
+        Clipping(config.clip_value, config.clip_norm),
     )
 
 
-def _gradients(setup: Setup, phases: list[Phase], precision: Precision) -> Gradients:
+def _gradients(setup: Setup, phases: list[Phase], precision: Precision) -> Backpropagation:
     config = setup.config
-    loss: Any = setup.task.loss
-    if config.compile is not True:
-        loss = with_early_pooling(loss, setup.model)
-    if prefers_one_dnn(setup):
-        loss = with_one_dnn(loss)
-    eager = Backpropagation(
+    is_split = config.micro_batch or setup.world.size > 1
+    return Backpropagation(
         setup.model,
-        torch.compile(loss) if config.compile is True else loss,
+        with_early_pooling(gathering_loss(setup.task, setup.world), setup.model),
         phases,
         precision,
         setup.world,
         config.seed,
         seeder(setup.device),
         config.find_unused_parameters,
-        config.batch_size if isinstance(config.batch_size, int) else 1,
+        (config.batch_size if isinstance(config.batch_size, int) else 1) if is_split else None,
+        choose_kernels(setup),
     )
-    reach = replayable(setup)
-    return eager if reach is None else Replayed(eager, reach)
 
 
 def _validation(

@@ -22,7 +22,7 @@ C = TypeVar("C", bound=TrainingConfig)
 _UNSET_IS_AUTO = ("epochs", "loss", "metrics", "monitor")
 _ONE_THREAD_WORK = 1_000_000  # parameters × samples, below which threads cost more than they save
 _SMALL_MODEL = 5_000_000  # parameters, below which bf16 gains nothing
-_SEQUENCE_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.MultiheadAttention)
+_HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase)
 
 
 def is_open(config: TrainingConfig, key: str) -> bool:
@@ -93,8 +93,14 @@ def count_weights(model: nn.Module) -> int:
 
 def is_light(model: nn.Module) -> bool:
     """Few weights, each used once for a sample: Python, not arithmetic, may set the pace."""
-    reuses_weights = any(isinstance(module, _SEQUENCE_LAYERS) for module in model.modules())
-    return count_weights(model) < _SMALL_MODEL and not reuses_weights
+    attends = any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
+    return is_small(model) and not attends
+
+
+def is_small(model: nn.Module) -> bool:
+    """Few weights, and no layer whose single kernel would set the pace."""
+    is_heavy = any(isinstance(module, _HEAVY_LAYERS) for module in model.modules())
+    return count_weights(model) < _SMALL_MODEL and not is_heavy
 
 
 def all_threads(world: World) -> int:

@@ -15,6 +15,7 @@ from stoker.experiment.console import silent
 from stoker.experiment.ending import finish, report_end
 from stoker.experiment.machine.allocator import keeping_freed_memory
 from stoker.experiment.machine.hardware import choose_device, deterministic_kernels, running_on
+from stoker.experiment.machine.memory import advising_on_memory
 from stoker.experiment.observers import build_display
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
@@ -71,6 +72,7 @@ def train_together(sessions: Sequence[Session]) -> None:
         if first.device.type == "cpu":
             cleanup.enter_context(keeping_freed_memory())
         cleanup.enter_context(deterministic_kernels(config.deterministic, inexact))
+        cleanup.enter_context(advising_on_memory(config))
         for note in dict.fromkeys(note for each in sessions for note in each.prepared.notes):
             log.info("%s", note)
         for session in sessions:
@@ -111,10 +113,8 @@ def _loop(sessions: Sequence[Session], cleanup: ExitStack) -> Loop:
         describe,
     )
     if first.seat:
-        loop.stack = build_stack(first, first.seat)
+        loop.stack = build_stack(sessions, cleanup)
         loop.slots = {session.run: slot_of(session) for session in sessions}
-        for run, slot in loop.slots.items():
-            run.update.find_gradients = loop.stack.slot(slot)
     return loop
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from stoker.config.schema import ExperimentConfig
 from stoker.config.writing import plain
 from stoker.data.loaders import count_samples, is_stream
+from stoker.engine.fast.compiling import Compilation
 from stoker.engine.patterns import select
 from stoker.engine.run import Run
 from stoker.engine.world import World
@@ -21,6 +22,7 @@ from stoker.experiment import autos
 from stoker.experiment.assembly import assemble
 from stoker.experiment.books import Books, Past
 from stoker.experiment.build import Setup, build_model
+from stoker.experiment.capturing import capture_step, will_compile
 from stoker.experiment.ending import report_scores
 from stoker.experiment.identity.identify import identify, with_built_data
 from stoker.experiment.machine.hardware import choose_device, hardware, versions
@@ -43,6 +45,8 @@ class Session:
     prepared: Prepared
     setup: Setup
     run: Run
+    compiles: bool
+    compilations: dict[str, Compilation]
 
     def __init__(self, job: Job, books: Books, world: World, shelf: Shelf) -> None:
         self.job = job
@@ -86,7 +90,7 @@ class Session:
             or earlier.get("devices") != world.size
         ):
             earlier.pop("threads", None)  # fewer cores than there were, or shared out otherwise
-        for key in ("device", "devices"):
+        for key in ("device", "devices", "compile"):
             earlier.pop(key, None)
         pipeline, train = self.prepared.pipeline, self.prepared.splits["train"].data
         config = autos.settle(
@@ -128,6 +132,9 @@ class Session:
         """Builds the run, and brings it to the step that its books had reached."""
         books = self.books
         self.run = assemble(self.setup, self.prepared.splits, books, cleanup)
+        members = len(self.seat["members"]) if self.seat else 1
+        self.compiles = will_compile(self.setup, self.run, members, self.past.autos.get("compile"))
+        self.compilations = capture_step(self.setup, self.run, self.compiles, self._inexact)
         state, is_fork = self.world.from_leader(lambda: (books.starting_state(), books.is_fork))
         self._check_exactness(resumes=state is not None)
         if state is not None:
@@ -159,10 +166,15 @@ class Session:
                 reasons.append(f"it was resumed with a change of {', '.join(changes)}")
             if "stack" in self.past.autos and self.seat is None:
                 reasons.append("it began in a stack and goes on alone")
+            if self.past.autos.get("compile", False) != self.compiles:
+                reasons.append("it was resumed with a change of `compile`")
         for reason in reasons:
-            if self.setup.config.deterministic is True:
-                raise ConfigError(f"deterministic is true, but {reason}")
-            self.books.inexact(reason)
+            self._inexact(reason)
+
+    def _inexact(self, reason: str) -> None:
+        if self.setup.config.deterministic is True:
+            raise ConfigError(f"deterministic is true, but {reason}")
+        self.books.inexact(reason)
 
     def _restore(self, state: dict[str, Any], *, is_fork: bool) -> None:
         run = self.run
@@ -196,7 +208,7 @@ class Session:
             "total_steps": timeline.total_steps,
             "steps_per_epoch": timeline.steps_per_epoch,
             "auto": resolved
-            | {"device": self.device.type}
+            | {"device": self.device.type, "compile": self.compiles}
             | ({"stack": self.seat} if self.seat else {}),
             "versions": versions(),
             "hardware": self._machine(),

@@ -3,7 +3,8 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,13 +19,15 @@ from stoker.engine.fast.stack import Stack
 from stoker.engine.freezing import Freezer
 from stoker.engine.precision import Precision
 from stoker.errors import ConfigError, StokerError
-from stoker.experiment.assembly import training_batches
+from stoker.experiment.assembly import build_step, training_batches
 from stoker.experiment.autos import count_weights, is_light
 from stoker.experiment.build import Setup
+from stoker.experiment.capturing import is_captured, stage_for
 from stoker.experiment.identity.fingerprint import fingerprint
+from stoker.experiment.kernels import choose_kernels
+from stoker.experiment.regularity import has_regular_batches, irregularity
 from stoker.experiment.session import Session
 from stoker.experiment.shelf import size_of
-from stoker.experiment.shortcuts import has_regular_batches, irregularity, replayable
 from stoker.state.randomness import seeder
 from stoker.state.tree import Stateful
 from stoker.tasks.supervised import Supervised
@@ -63,22 +66,27 @@ def slot_of(session: Session) -> int:
     return int(session.seat["members"].index(_name(session)))
 
 
-def build_stack(session: Session, seat: dict[str, Any]) -> Stack:
-    setup, config = session.setup, session.setup.config
-    freezer = Freezer(setup.model, config.freeze, Timeline(1, 1))
-    trained = [parameter.requires_grad for parameter in setup.model.parameters()]
-    freezer.apply(0)
-    stack = Stack(
-        setup.model,
-        setup.task,
-        len(seat["members"]),
-        Precision(config.precision, setup.device),
-        seat["seed"],
-        seeder(setup.device),
-        replay=replayable(setup) is not None,
-    )
-    for parameter, trains in zip(setup.model.parameters(), trained, strict=True):
-        parameter.requires_grad_(trains)
+def build_stack(sessions: Sequence[Session], cleanup: ExitStack) -> Stack:
+    """Of members that have begun."""
+    first = sessions[0]
+    assert first.seat is not None
+    setup, config, own = first.setup, first.setup.config, first.run.update
+    size, seed = len(first.seat["members"]), first.seat["seed"]
+    own.freezer.apply(0)
+    kernels = choose_kernels(setup, size)
+    stack = Stack(setup.model, setup.task, size, own.precision, seed, seeder(setup.device), kernels)
+    stacked, joint = replace(setup, model=stack.model), None
+    if not own.needs_host and own.schedule.patience is None:  # or each has a rate of its own
+        unfrozen = replace(stacked, config=config.model_copy(update={"freeze": None}))
+        joint = build_step(unfrozen, first.run.timeline, cleanup)
+        joint.clip = replace(joint.clip, is_stacked=True)
+    compilations = [each.compilations["loss"] for each in sessions if each.compilations]
+    shared = next((each for each in compilations if each.shape), next(iter(compilations), None))
+    stack.speed_up(joint, stage_for(stacked) if is_captured(setup) else None, shared)
+    for session in sessions:
+        stack.enrol(slot_of(session), session.run.update)
+        if shared:
+            session.run.parts["compiled/loss"] = shared
     return stack
 
 

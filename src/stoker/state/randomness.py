@@ -32,17 +32,21 @@ def seeder(device: torch.device) -> Callable[[int], None]:
     """A function that seeds every generator that a step on this device may use."""
     if device.type == "cpu":
         return seed_host
+    seed_device = device_seeder(device)
 
     def seed_all(seed: int) -> None:
         seed_host(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        else:
-            torch.mps.manual_seed(seed)
+        seed_device(seed)
 
+    return seed_all
+
+
+def device_seeder(device: torch.device) -> Callable[[int], object]:
+    """For torch's generator on this device alone."""
     if device.type == "cuda":
         torch.cuda.init()
-    return seed_all
+        return torch.cuda.default_generators[device.index].manual_seed
+    return torch.mps.manual_seed if device.type == "mps" else torch.default_generator.manual_seed
 
 
 @contextmanager

@@ -7,12 +7,16 @@ import dis
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from stoker.state.randomness import HOST_GENERATORS, borrowed_generators
 
 _WRITES = frozenset(
     {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME"},
@@ -39,10 +43,18 @@ _BUILTINS = frozenset({
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, range)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_REGISTRIES = ("_parameters", "_buffers", "_modules", *_HOOKS)
+_TRAITS = (Tensor.data_ptr, attrgetter("requires_grad", "_backward_hooks"))
+# Their models' code is not read. It is watched and audited as it runs, as all other code is.
+_LIBRARIES = ("stoker", "timm", "torchvision", "transformers")
 
 
 class Impure(Exception):
     """The message says what was found."""
+
+
+class Pointless(Impure):
+    """The step could be captured, but nothing would be gained."""
 
 
 @dataclass
@@ -57,14 +69,19 @@ class Reach:
     """Readers of its globals, closures and class attributes."""
 
     def watch(self) -> Callable[[], bool]:
-        """A test that nothing else, such as a generator of batches, has changed any of it since."""
+        """A test that nothing else, such as a callback, has changed any of it since."""
         containers, variables = self.containers, self.variables
-        copies, values = [each.copy() for each in containers], [read() for read in variables]
+        readers = [functools.partial(map, trait, self.tensors) for trait in _TRAITS]
+
+        def values() -> list[Any]:
+            return [read() for read in variables] + [list(read()) for read in readers]
+
+        copies, before = [each.copy() for each in containers], values()
 
         def is_unchanged() -> bool:
             try:
-                return containers == copies and [read() for read in variables] == values
-            except RuntimeError:  # two different tensors were compared
+                return containers == copies and values() == before
+            except (RuntimeError, ValueError):  # two different tensors or arrays were compared
                 return False
 
         return is_unchanged
@@ -80,6 +97,20 @@ def require_pure(model: nn.Module, task: Any) -> Reach:
     if check.writes_containers and check.reaches_containers:
         raise Impure("the step may change a list or a dict that outlives it")
     return check.reach
+
+
+@contextmanager
+def require_torch_randomness() -> Iterator[None]:
+    """Python runs once for a recording or a stack, so any other draw would be made only once."""
+
+    def next_draws() -> list[float]:
+        with borrowed_generators():
+            return [generator.draw() for generator in HOST_GENERATORS[1:]]
+
+    untouched = next_draws()
+    yield
+    if next_draws() != untouched:
+        raise Impure("it draws from NumPy or `random`")
 
 
 class _Check:
@@ -105,6 +136,7 @@ class _Check:
                 if any(getattr(value, name) for name in _HOOKS):
                     raise Impure(f"a {type(value).__name__} has a hook")
                 self.value((*value.children(), *value.parameters(False), *value.buffers(False)))
+                self.reach.containers += [getattr(value, name) for name in _REGISTRIES]
                 self.owner(value)
             case tuple() | list() | dict():
                 if not isinstance(value, tuple):
@@ -125,7 +157,13 @@ class _Check:
         self._owners.append(owner)
         self.reach.containers.append(vars(owner))
         # Trusted code is not read, but it calls what it was given: a loss, or an activation.
-        self.value(tuple(filter(callable, _attributes(owner).values())))
+        for held in _attributes(owner).values():
+            if callable(held) or isinstance(held, Tensor):
+                self.value(held)
+            elif isinstance(held, list | dict):
+                self.reach.containers.append(held)
+            elif isinstance(settings := getattr(held, "__dict__", None), dict):
+                self.reach.containers.append(settings)
 
     def members(self) -> None:
         done: set[tuple[int, str]] = set()
@@ -170,18 +208,20 @@ def _attributes(owner: Any) -> dict[str, Any]:
 
 
 def _is_trusted(value: Any) -> bool:
-    """torch's layers and functions, `math`, and Stoker's own tasks and models."""
+    """torch's layers and functions, `math`, and the libraries of models."""
     home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or ""
+    package = home.partition(".")[0]
     if inspect.isclass(value):
         return (
-            home.startswith(("torch.nn.modules.", "torch.distributions.", "stoker."))
+            home.startswith(("torch.nn.modules.", "torch.distributions."))
+            or package in _LIBRARIES
             or home in ("abc", "typing")
             or value is object
         )
     if inspect.ismethod(value):
         return _is_trusted(type(value.__self__))
     is_code = inspect.ismodule(value) or inspect.isroutine(value)
-    return is_code and home.partition(".")[0] in ("torch", "math", "stoker")
+    return is_code and package in ("torch", "math", *_LIBRARIES)
 
 
 def _nested(code: types.CodeType) -> list[types.CodeType]:

@@ -4,18 +4,18 @@ vmap runs a copy of the model on borrowed weights. It passes over hooks on gradi
 way to a weight but through its module, and it does so without a word.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from stoker.data.batches import Batch, map_leaves
-from stoker.engine.fast.purity import Impure
+from stoker.engine.fast.purity import Impure, require_torch_randomness
 from stoker.engine.fast.stack import Stack
 from stoker.engine.gradients import mean_gradients
 from stoker.engine.precision import Precision
 from stoker.engine.task import Task, checked
-from stoker.state.randomness import HOST_GENERATORS, seeder
+from stoker.state.randomness import seeder
 
 _TOLERANCE = 0.01  # of the whole gradient's norm; rounding can flip a ReLU
 
@@ -38,7 +38,7 @@ def rehearse(
         return mean_gradients(loss, list(trained.values()))
 
     def stacked(precision: Precision) -> list[Tensor | None]:
-        stack = Stack(model, task, 2, precision, 0, seed_all, replay=False)
+        stack = Stack(model, task, 2, precision, 0, seed_all)
         seed_all(0)
         return stack.rehearse(batch)
 
@@ -46,7 +46,9 @@ def rehearse(
         return _first_difference(list(trained), stacked(Precision("fp32", device)), alone(0))
 
     stacked(precision)
-    _require_torch_randomness(lambda: alone(0), seed_all)
+    seed_all(0)
+    with require_torch_randomness():
+        alone(0)
     name = first_difference()
     if name and _first_difference(list(trained), alone(0), alone(1)):
         model.eval()  # not every kernel of dropout draws the same mask under vmap
@@ -63,16 +65,6 @@ def _require_no_hooks(model: nn.Module) -> None:
     for module in model.modules():
         if module._backward_hooks or module._backward_pre_hooks:
             raise Impure(f"a {type(module).__name__} has a backward hook")
-
-
-def _require_torch_randomness(step: Callable[[], object], seed_all: Callable[[int], None]) -> None:
-    """The model's Python runs once for all members, so they would share any other draw."""
-    _, *others = HOST_GENERATORS
-    seed_all(0)
-    untouched = [generator.draw() for generator in others]
-    step()
-    if [generator.draw() for generator in others] != untouched:
-        raise Impure("it draws from NumPy or `random`")
 
 
 def _first_difference(

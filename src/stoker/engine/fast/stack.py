@@ -1,13 +1,14 @@
-"""Several runs of one architecture, whose forward and backward passes are done as one.
+"""Several runs of one architecture, whose steps are taken as one.
 
-Only the gradients are shared work. Each member keeps its own model, optimiser, schedule and
-books; its weights just live in one slot of the stack's tensors while it takes part. Nothing in a
-slot touches another, so members may stop, diverge or catch up after a kill on their own.
+Each member keeps its own model, optimiser, schedule and books; its tensors just live in one slot
+of the stack's while it takes part. Nothing in a slot touches another, so members may stop,
+diverge or catch up after a kill on their own.
 """
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,11 +17,14 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from stoker.data.batches import Batch
+from stoker.engine.fast.capture import Capture, Stage, Update
+from stoker.engine.fast.compiling import Compilation
 from stoker.engine.fast.linear import StackedLinear
-from stoker.engine.fast.purity import Impure, require_pure
-from stoker.engine.fast.replay import Replay
-from stoker.engine.gradients import Gradients, mean_gradients
+from stoker.engine.fast.purity import Impure
+from stoker.engine.fast.signature import Derived
+from stoker.engine.gradients import mean_gradients
 from stoker.engine.precision import Precision
+from stoker.engine.step import Step
 from stoker.engine.task import Loss, Task, checked
 from stoker.state.seeds import derive_seed
 
@@ -57,32 +61,50 @@ class Stack:
         precision: Precision,
         seed: int,
         seed_all: Callable[[int], None],
-        replay: bool,
+        kernels: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         """`model` is any one member's, in the modes that it trains in."""
         self.size = size
-        self._objective = _Objective(copy.deepcopy(model), task)
-        self._precision = precision
-        self._seed = seed
-        self._seed_all = seed_all
-        self._tensors = {  # (size, ...)
-            name: torch.stack([tensor.detach()] * size).requires_grad_(tensor.requires_grad)
-            for name, tensor in _tensors(model).items()
-        }
+        self.model = copy.deepcopy(model)
+        """Each of its tensors has a first axis more: the slots."""
+        self._tensors = _tensors(self.model)
+        for tensor in self._tensors.values():
+            tensor.data = torch.stack([tensor.detach()] * size).contiguous()
+        self._objective = _Objective(self.model, task)
+        self._precision, self._seed, self._seed_all, self._kernels = (
+            precision,
+            seed,
+            seed_all,
+            kernels,
+        )
         self._trained = {
             name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad
         }
         self._gradients = {name: torch.zeros_like(tensor) for name, tensor in self._trained.items()}
-        self._replay = None
-        if replay:
-            reach = require_pure(self._objective.model, task)
-            reach.tensors += self._tensors.values()
-            self._replay = Replay(self._derive, reach, seed_all)
-        self._seated: dict[int, nn.Module] = {}
+        self._joint: Step | None = None
+        self._advance: Callable[[Batch, int], Derived] = self._eagerly
+        self._seated: dict[int, Step] = {}
         self._losses: Sequence[Loss] = ()
         self._used: list[bool] = []
 
-    def find_gradients(self, members: Mapping[int, tuple[nn.Module, Batch]], step: int) -> None:
+    def speed_up(
+        self, joint: Step | None, stage: Stage | None, compilation: Compilation | None
+    ) -> None:
+        """A `joint` step over `self.model` updates all members. With a `stage` it is captured."""
+        self._joint = joint
+        update = joint and Update(self._update, joint.tensors())
+        if stage:
+            self._advance = Capture(self._derive, stage, compilation, update)
+
+    def enrol(self, slot: int, member: Step) -> None:
+        """The member finds its part of the work done by the time that it asks."""
+        if self._joint:
+            member.captured = lambda batch, step: self._losses[slot]
+        else:
+            member.captured = None
+            member.find_gradients = lambda phase, pieces, step: (self._losses[slot],)
+
+    def step(self, members: Mapping[int, tuple[Step, Batch]], step: int) -> None:
         """For the members in these slots. The other slots go along, and are not looked at."""
         batches = [batch for _, batch in members.values()]
         if len(batches) < self.size:
@@ -90,31 +112,23 @@ class Stack:
                 members[slot][1] if slot in members else batches[0] for slot in range(self.size)
             ]
         arrived = members.keys() - self._seated.keys()
-        self.release(*(self._seated.keys() - members.keys()))
+        for slot in self._seated.keys() - members.keys():
+            self._release(slot)
         for slot in arrived:
             self._seat(slot, members[slot][0])
-        stacked, seed = _stacked(batches), derive_seed(self._seed, "stack", step)
-        if self._replay is None:
-            self._seed_all(seed)
-        loss, found = self._derive(stacked) if self._replay is None else self._replay(stacked, seed)
+        if joint := self._joint:
+            joint.updates = step
+            joint.schedule.set_rates(step)
+            joint.load_dials()
+        loss, found = self._advance(_stacked(batches), derive_seed(self._seed, "stack", step))
         self._losses = _unstacked(loss, self.size)
         # A parameter that this step did not use must have no gradient, or its optimiser moves it.
         used, before = [gradient is not None for gradient in found], self._used
         self._used = used
         for slot in arrived if used == before else members:
-            own = _tensors(members[slot][0])
+            own = _tensors(members[slot][0].model)
             for (name, gradient), is_used in zip(self._gradients.items(), used, strict=True):
                 own[name].grad = gradient[slot] if is_used else None
-
-    def slot(self, slot: int) -> Gradients:
-        """A member's way to its gradients, which are in place by the time that it asks."""
-        return lambda phase, pieces, step: (self._losses[slot],)
-
-    def release(self, *slots: int) -> None:
-        """Gives members their weights back, before the slots move on without them."""
-        for slot in slots:
-            for tensor in _tensors(self._seated.pop(slot)).values():
-                tensor.data, tensor.grad = tensor.detach().clone(), None
 
     def rehearse(self, batch: Batch) -> list[Tensor | None]:
         """The last slot's gradients, with the draws of a pass alone. Raises if state is lost."""
@@ -128,14 +142,37 @@ class Stack:
                 raise Impure(f"{type(module).__name__}.{changed[0]} changes in the forward pass")
         return [None if each is None else each[-1] for each in gradients]
 
-    def _seat(self, slot: int, model: nn.Module) -> None:
-        self._seated[slot] = model
-        for name, tensor in _tensors(model).items():
-            tensor.data = self._tensors[name].data[slot].copy_(tensor.detach())
+    def _seat(self, slot: int, member: Step) -> None:
+        self._seated[slot] = member
+        for own, stacked in self._counterparts(member):
+            # Members that step together have made equally many updates, and share that count.
+            place = stacked.data if stacked.ndim == own.ndim else stacked.data[slot]
+            own.data = place.copy_(own.detach())
 
-    def _derive(
-        self, batches: Batch, randomness: str = "different"
-    ) -> tuple[Loss, list[Tensor | None]]:
+    def _release(self, slot: int) -> None:
+        """Gives a member its tensors back, before the slot moves on without it."""
+        for own, _ in self._counterparts(self._seated.pop(slot)):
+            own.data, own.grad = own.detach().clone(), None
+
+    def _counterparts(self, member: Step) -> Iterator[tuple[Tensor, Tensor]]:
+        yield from zip(_tensors(member.model).values(), self._tensors.values(), strict=True)
+        if self._joint:
+            yield from zip(member.tensors(), self._joint.tensors(), strict=True)
+
+    def _eagerly(self, batches: Batch, seed: int) -> Derived:
+        self._seed_all(seed)
+        loss, gradients = self._derive(batches)
+        if self._joint:
+            self._update(gradients)
+        return loss, gradients
+
+    def _update(self, gradients: list[Tensor | None]) -> None:
+        assert self._joint
+        for parameter, gradient in zip(self._trained.values(), gradients, strict=True):
+            parameter.grad = gradient
+        self._joint.apply()
+
+    def _derive(self, batches: Batch, randomness: str = "different") -> Derived:
         counts: list[Any] = []
 
         def one_member(tensors: dict[str, Tensor], batch: Batch) -> Any:
@@ -148,12 +185,13 @@ class Stack:
             varying = [loss.count] if isinstance(loss.count, Tensor) else []
             return loss.total, varying, dict(loss.terms or {})
 
-        with warnings.catch_warnings():  # a kernel that vmap runs in a loop is still right
+        # A kernel that vmap runs in a loop is still right.
+        with warnings.catch_warnings(), self._kernels():
             warnings.filterwarnings("ignore", "There is a performance drop")
             all_members = torch.vmap(one_member, randomness=randomness)
             total, varying, terms = all_members(self._tensors, batches)
-        loss = Loss(total, varying[0] if varying else counts[0], terms)
-        found = mean_gradients(loss, list(self._trained.values()))
+            loss = Loss(total, varying[0] if varying else counts[0], terms)
+            found = mean_gradients(loss, list(self._trained.values()))
         pairs = zip(self._gradients.values(), found, strict=True)
         return loss, [None if new is None else kept.copy_(new) for kept, new in pairs]
 

@@ -1,4 +1,4 @@
-"""A replayed step gives the eager bits, and whatever it cannot stand in for runs eagerly."""
+"""A captured step gives the eager bits, and whatever it cannot stand in for runs eagerly."""
 
 import random
 import time
@@ -6,30 +6,16 @@ import time
 import numpy as np
 import pytest
 import torch
+from stopping import fitting, stops_anywhere
 from support import classification, mlp, regression
 from torch import nn
 from torch.nn import functional as F
 
 import stoker
-from stoker.engine.fast.recording import Program
-from stoker.engine.fast.replay import Replay
 
 SEEN = []
 COUNTER = {"calls": 0}
 GENERATOR = np.random.default_rng(0)
-
-
-@pytest.fixture
-def plays(monkeypatch):
-    """Grows by one for each replayed step."""
-    calls, play = [], Replay._play
-
-    def counted(self, program: Program, inputs, seed):
-        calls.append(seed)
-        return play(self, program, inputs, seed)
-
-    monkeypatch.setattr(Replay, "_play", counted)
-    return calls
 
 
 def trained(build, data, **settings):
@@ -40,11 +26,15 @@ def trained(build, data, **settings):
     return model.state_dict(), result.history
 
 
-def assert_same_as_eager(build, data, **settings):
-    weights, history = trained(build, data, **settings)
-    eager_weights, eager_history = trained(build, data, compile=False, **settings)
-    torch.testing.assert_close(weights, eager_weights, rtol=0, atol=0)
-    assert history.equals(eager_history)
+@pytest.fixture
+def assert_same_as_eager(device):
+    def check(build, data, **settings):
+        weights, history = trained(build, data, device=device, **settings)
+        eager, eager_history = trained(build, data, device=device, compile=False, **settings)
+        torch.testing.assert_close(weights, eager, rtol=0, atol=0)
+        assert history.equals(eager_history)
+
+    return check
 
 
 class Base(nn.Module):
@@ -92,6 +82,16 @@ class InPlace(Base):
         return super().forward(x + 0.1 * torch.randn_like(x))
 
 
+class Attends(Base):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.places = nn.TransformerEncoderLayer(4, 1, 8), nn.Embedding(2, 4)
+
+    def middle(self, x):
+        tokens = x.view(-1, 2, 4) + self.places(torch.arange(2, device=x.device))
+        return self.layer(tokens.transpose(0, 1)).transpose(0, 1).flatten(1)
+
+
 @pytest.mark.parametrize(
     "build",
     [
@@ -101,10 +101,11 @@ class InPlace(Base):
         Residual,
         Tied,
         InPlace,
+        Attends,
     ],
 )
 @pytest.mark.parametrize("settings", [{}, {"clip_norm": 0.1, "ema": 0.9, "schedule": "cosine"}])
-def test_a_replayed_run_is_the_eager_run(build, settings, plays):
+def test_a_replayed_run_is_the_eager_run(build, settings, plays, assert_same_as_eager):
     assert_same_as_eager(build, regression(), loss="mse", **settings)
     assert len(plays) > 20
 
@@ -117,12 +118,12 @@ def test_a_replayed_run_is_the_eager_run(build, settings, plays):
         lambda output, target: F.cross_entropy(output, target) + output.square().mean(),
     ],
 )
-def test_losses_whose_count_depends_on_the_batch(loss, plays):
+def test_losses_whose_count_depends_on_the_batch(loss, plays, assert_same_as_eager):
     assert_same_as_eager(lambda: mlp(4, 3), classification(), loss=loss)
     assert len(plays) > 20
 
 
-def test_a_task_with_terms_on_a_data_set_of_dicts(plays):
+def test_a_task_with_terms_on_a_data_set_of_dicts(plays, assert_same_as_eager):
     class Penalised(stoker.Task):
         def loss(self, model, batch):
             error = (model(batch["x"])[:, 0] - batch["target"]).square().sum()
@@ -154,7 +155,7 @@ class Masks(Base):
 
 class ReadsValues(Base):
     def middle(self, x):
-        return x * torch.tensor([x[0, 0].detach().sign()])
+        return x * torch.tensor([x[0, 0].detach().sign()]).to(x)
 
 
 class PythonRandom(Base):
@@ -215,12 +216,14 @@ def with_gradient_hook():
         lambda: mlp(4, 1, nn.BatchNorm1d(8, momentum=None)),
     ],
 )
-def test_what_python_decides_is_never_replayed(build, plays):
+def test_what_python_decides_is_never_replayed(build, plays, capsys, assert_same_as_eager):
     assert_same_as_eager(build, regression(), loss="mse")
     assert not plays
+    stoker.Trainer(build(), loss="mse", epochs=2, batch_size=20).fit(regression())
+    assert capsys.readouterr().err.count("The step runs eagerly: ") == 1
 
 
-def test_a_callback_that_changes_the_model_is_obeyed(plays):
+def test_a_callback_that_changes_the_model_is_obeyed(plays, assert_same_as_eager):
     class Anneal(stoker.Callback):
         def on_log(self, event):
             event.model.scale = 1 / (1 + event.step)
@@ -252,7 +255,7 @@ def test_a_stream_that_changes_the_model_is_obeyed(change, plays):
         return model.state_dict()
 
     torch.testing.assert_close(weights(), weights(compile=False), rtol=0, atol=0)
-    assert 0 < len(plays) < 12
+    assert len(plays) == 12  # it is recorded anew
 
 
 def test_tensors_that_a_task_updates_in_place_advance_once_a_step(plays):
@@ -273,13 +276,15 @@ def test_a_late_unknown_label_still_gets_its_message(plays):
     inputs, labels = classification(400)
     samples = [*zip(inputs, labels.tolist(), strict=True)]
     samples[-1] = inputs[-1], 7
-    trainer = stoker.Trainer(mlp(4, 3), loss="cross_entropy", batch_size=20, shuffle=False)
+    trainer = stoker.Trainer(
+        mlp(4, 3), loss="cross_entropy", batch_size=20, shuffle=False, device="cpu"
+    )
     with pytest.raises(stoker.DataError, match="unknown label 7"):
         trainer.fit(samples)
     assert plays
 
 
-def test_a_class_attribute_that_changes_on_the_way_is_seen():
+def test_a_class_attribute_that_changes_on_the_way_is_seen(assert_same_as_eager):
     class Tempered(Base):
         def middle(self, x):
             return x * self.temperature
@@ -309,3 +314,74 @@ def test_batches_of_one_shape_may_name_their_fields_otherwise():
         stoker.Trainer(model, loss="mse", steps=24, compile=compiled).fit(stream)
         weights.append(model.state_dict())
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"micro_batch": 10},
+        {"optimizer": "rmsprop", "clip_value": 0.01, "ema": 0.9},
+        {"optimizer": {"type": "sgd", "lr": 0.1, "momentum": 0.9}, "schedule": "cosine"},
+        {"optimizer": {"type": "lbfgs", "max_iter": 2, "lr": 0.1}},
+        {
+            "optimizers": {
+                "a": {"type": "adam", "params": "0.*"},
+                "b": {"type": "sgd", "params": "3.*"},
+            }
+        },
+        {"freeze": {"params": "0.*", "until": "3 epochs"}},
+        {"precision": "bf16"},
+        {"precision": "fp16"},
+    ],
+    ids=str,
+)
+def test_every_kind_of_step_is_captured(settings, plays, assert_same_as_eager):
+    assert_same_as_eager(lambda: mlp(4, 1, nn.Dropout(0.2)), regression(), loss="mse", **settings)
+    assert len(plays) > 15
+
+
+def replace_data(model):
+    model.first.weight.data = model.first.weight.data * 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        replace_data,
+        lambda model: model.first.requires_grad_(False),
+        lambda model: model.first.register_forward_hook(lambda _, inputs, output: output * 2),
+        lambda model: model.first.weight.register_hook(lambda gradient: gradient * 0),
+        lambda model: model.first.weight.detach().mul_(np.random.rand()),
+        lambda model: setattr(model, "norm", nn.Tanh()),
+    ],
+)
+def test_one_change_by_a_callback_is_obeyed(change, plays, assert_same_as_eager):
+    class Once(stoker.Callback):
+        def on_step(self, event):
+            if event.step == 21:
+                change(event.model)
+
+    assert_same_as_eager(Residual, regression(), loss="mse", callbacks=[Once()])
+    assert len(plays) > 10
+
+
+def test_a_callback_sees_each_steps_gradients(device, plays):
+    class Norms(stoker.Callback):
+        def on_step(self, event):
+            norms.append(event.model[0].weight.grad.norm().item())
+
+    norms = []
+    for setting in ("auto", False):
+        trained(mlp, regression(), device=device, compile=setting, callbacks=[Norms()])
+    assert plays and norms[:40] == norms[40:]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_captured_run_stops_anywhere(precision, device, plays, monkeypatch):
+    def build():
+        return mlp(4, 1, nn.BatchNorm1d(8), nn.Dropout(0.2))
+
+    monkeypatch.setattr("stoker.engine.fast.capture._WATCH_AFTER", 2)
+    settings = {"ema": 0.9, "clip_norm": 0.5, "schedule": "cosine", "steps": 9, "batch_size": 19}
+    stops_anywhere(fitting(build, regression(), device=device, precision=precision, **settings))
+    assert plays

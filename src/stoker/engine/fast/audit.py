@@ -1,0 +1,91 @@
+"""Watches one pass for what would differ from batch to batch, and for what could be fused."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.data.batches import tensors_of
+from stoker.engine.fast.purity import Impure
+from stoker.engine.flops import KernelWatcher
+from stoker.state.randomness import borrowed_generators
+
+_UNPREDICTABLE = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+
+
+class Audit(KernelWatcher):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.kernels = 0
+        self.pointwise_bytes = 0
+        """Written by kernels that a compiler could fuse with their neighbours."""
+        self._device = device
+        self._objection: str | None = None
+
+    def saw(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        tags, results = set(kernel.tags), tensors_of(result)
+        if kernel is torch.ops.aten.index.Tensor and all(
+            index is None or index.dtype == torch.int64 for index in args[1]
+        ):
+            tags -= _UNPREDICTABLE  # only a mask makes its shape depend on the data
+        # The second wraps values that were read out of sight.
+        if tags & _UNPREDICTABLE or kernel.name() == "aten::lift_fresh":
+            self.object(f"it reads the values in a tensor ({kernel.name()})")
+        elif any(type(each) not in (Tensor, torch.nn.Parameter) for each in results):
+            self.object("it uses a subclass of Tensor")
+        elif any(each.layout != torch.strided for each in results):
+            self.object("a tensor is sparse")
+        elif results and all(each.device != self._device for each in results):
+            self.object(f"it runs {kernel.name()} on the {results[0].device.type}")
+        elif not kernel.is_view:
+            self.kernels += 1
+            if torch.Tag.pointwise in tags:
+                self.pointwise_bytes += sum(each.nbytes for each in results)
+
+    def object(self, reason: str) -> None:
+        self._objection = self._objection or reason
+
+    def require_no_objection(self) -> None:
+        if self._objection:
+            raise Impure(self._objection)
+
+
+@contextmanager
+def rehearsing(tensors: Sequence[Tensor], device: torch.device) -> Iterator[None]:
+    """Whatever happens inside, these tensors and all generators are as they were afterwards."""
+    writable = [tensor.detach() for tensor in tensors if 0 not in tensor.stride()]
+    before = copies(writable)
+    try:
+        with borrowed_generators(device):
+            yield
+    finally:
+        for tensor, value in zip(writable, before, strict=True):
+            tensor.copy_(value)
+
+
+def copies(values: Sequence[Any]) -> list[Any]:
+    return [value.detach().clone() if isinstance(value, Tensor) else value for value in values]
+
+
+def distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
+    """Over all the values together, as a share of the expected ones' norm. 0 for the same bits."""
+    pairs = []
+    for one, other in zip(found, expected, strict=True):
+        if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+            if type(one) is not type(other) or one != other:
+                return math.inf
+        elif one.shape != other.shape:
+            return math.inf
+        else:
+            pairs.append((one, other))
+    if all(torch.equal(*pair) for pair in pairs):
+        return 0.0
+    error = size = 0.0
+    for one, other in pairs:
+        counted = other.isfinite()  # fp16 overflows on purpose now and then
+        error += (one.double() - other.double()).where(counted, 0).square().sum().item()
+        size += other.double().where(counted, 0).square().sum().item()
+    return error and (math.sqrt(error / size) if size else math.inf)

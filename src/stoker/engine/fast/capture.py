@@ -1,0 +1,158 @@
+"""Runs a step without its Python and without autograd.
+
+Its kernels are recorded once for each shape of batch: as straight-line calls on a CPU, and as a
+graph on a GPU. A recording is trusted only after it has given the eager bits on another batch, so
+a run is the same run wherever it is captured, and it can go back to the eager step at any time.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.data.batches import Batch, map_leaves
+from stoker.engine.fast.audit import copies, distance, rehearsing
+from stoker.engine.fast.compiling import Compilation, Compiled
+from stoker.engine.fast.graphs import Graphs
+from stoker.engine.fast.purity import Impure, Pointless, Reach, require_torch_randomness
+from stoker.engine.fast.recording import record
+from stoker.engine.fast.signature import Derive, Derived, Flat, Flattened, take_apart
+
+_WATCH_AFTER = 4  # batches of one shape; a recording costs about as much as ten steps
+_MOST_SHAPES = 4
+_MOST_CHANGES = 3  # of the model from outside, after each of which it is recorded anew
+_NOISE = 3  # times as far as two eager passes lie apart, where a kernel is not deterministic
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What capturing needs to know of a run."""
+
+    device: torch.device
+    reach: Callable[[], Reach]
+    """All that the step can get at. It raises where the step is not pure."""
+    seed_all: Callable[[int], None]
+    seed_played: Callable[[int], object]
+    """Seeds at least torch's generator on the device, which is all that a recording draws from."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """What follows the gradients, and the tensors outside the model that it changes."""
+
+    apply: Callable[[list[Tensor | None]], None]
+    tensors: Sequence[Tensor]
+
+
+class Capture:
+    def __init__(
+        self,
+        derive: Derive,
+        stage: Stage,
+        compilation: Compilation | None = None,
+        update: Update | None = None,
+    ) -> None:
+        self._compiled = compilation and Compiled(derive, stage.reach, compilation)
+        self._derive, self._stage, self._update = self._compiled or derive, stage, update
+        self._on_gpu = stage.device.type == "cuda"
+        self._seen: Counter[Any] = Counter()
+        self._changes = 0
+        self._given_up = False
+        self._forget()
+
+    def __call__(self, batch: Batch, seed: int) -> Derived:
+        inputs, shape = take_apart(batch)
+        if self._is_unchanged and not self._is_unchanged():
+            self._start_over()
+        if trusted := self._trusted.get(shape):
+            self._stage.seed_played(seed)
+            try:
+                return self._play(*trusted, inputs)
+            except (RuntimeError, IndexError):
+                if self._on_gpu:
+                    raise  # on a CPU the eager pass fails too, and with a better message
+        elif self._compiled and not self._on_gpu and self._compiled.takes(shape):
+            self._stage.seed_played(seed)
+            return self._step(batch)
+        elif inputs and not self._given_up:
+            self._seen[shape] += 1
+            if len(self._seen) > _MOST_SHAPES:
+                self._give_up(Impure("its batches come in many shapes"))
+            elif self._seen[shape] >= _WATCH_AFTER:
+                self._learn(batch, seed)
+        self._stage.seed_all(seed)
+        # Where a tensor lies decides which kernel a GPU takes, and a graph's inputs are copies.
+        return self._step(map_leaves(torch.clone, batch) if self._on_gpu and inputs else batch)
+
+    def _step(self, batch: Batch) -> Derived:
+        loss, gradients = self._derive(batch)
+        if self._update:
+            self._update.apply(gradients)
+        return loss, gradients
+
+    def _play(self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]) -> Derived:
+        return eager.result(recording(*inputs))
+
+    def _learn(self, batch: Batch, seed: int) -> None:
+        """Watches one step, records the next, and tries that out on a third, without a trace."""
+        inputs, shape = take_apart(batch)
+        try:
+            if self._is_unchanged is None:
+                reach = self._stage.reach()
+                self._tensors = [*reach.tensors, *(self._update.tensors if self._update else ())]
+                self._is_unchanged = reach.watch()
+                return
+            self._stage.seed_all(seed)
+            if on_trial := self._on_trial.pop(shape, None):
+                self._try_out(*on_trial, inputs)
+                self._trusted[shape] = on_trial
+            else:
+                eager = Flattened(self._step, batch)
+                with rehearsing(self._tensors, self._stage.device):
+                    self._on_trial[shape] = eager, self._record(eager, copies(inputs))
+        except Exception as error:  # whatever went wrong, the eager pass does not need a recording
+            self._give_up(error)
+
+    def _record(self, eager: Flattened, inputs: Sequence[Tensor]) -> Flat:
+        if self._on_gpu:
+            self._graphs = self._graphs or Graphs(self._stage.device)
+        recorder = self._graphs.record if self._graphs else record
+        with require_torch_randomness():
+            return recorder(eager, inputs)
+
+    def _try_out(self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]) -> None:
+        def outcome(function: Flat) -> list[Any]:
+            with rehearsing(self._tensors, self._stage.device):
+                return copies([*function(*copies(inputs)), *self._tensors])
+
+        expected = outcome(eager)
+        error = distance(outcome(recording), expected)
+        if error and not error <= _NOISE * distance(outcome(eager), expected):
+            raise Impure("a recording of it gave other numbers")
+
+    def _start_over(self) -> None:
+        self._changes += 1
+        self._forget()
+        self._seen.clear()
+        if self._changes > _MOST_CHANGES:
+            self._give_up(Impure("the model keeps changing in Python"))
+
+    def _give_up(self, error: Exception) -> None:
+        self._given_up = True
+        self._forget()
+        reason = str(error) if isinstance(error, Impure) else repr(error)[:200]
+        level = logging.DEBUG if isinstance(error, Pointless) else logging.INFO
+        log.log(level, "The step runs eagerly: %s.", reason)
+
+    def _forget(self) -> None:
+        self._on_trial: dict[Any, tuple[Flattened, Flat]] = {}
+        self._trusted: dict[Any, tuple[Flattened, Flat]] = {}
+        self._graphs: Graphs | None = None
+        self._tensors: list[Tensor] = []
+        self._is_unchanged: Callable[[], bool] | None = None

@@ -1,0 +1,157 @@
+"""A forward and backward pass, fused by torch's compiler.
+
+That changes the rounding. So the first shape of batch is compiled before its first step and all
+others never are, and which one that was is saved with the run.
+"""
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from stoker.data.batches import Batch
+from stoker.engine.fast.audit import Audit, copies, distance, rehearsing
+from stoker.engine.fast.purity import Impure, Reach
+from stoker.engine.fast.signature import Derive, Derived, Flat, Flattened, take_apart
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Compilation:
+    """How far a run has come with one loss: no shape yet, compiled for one, or given up."""
+
+    tolerance: float
+    inexact: Callable[[str], None]
+    shape: str | None = None
+    given_up: bool = False
+    is_unchanged: Callable[[], bool] | None = None
+
+    def holds(self) -> bool:
+        if not self.given_up and self.is_unchanged and not self.is_unchanged():
+            self.give_up("something outside the step has changed the model")
+        return not self.given_up
+
+    def give_up(self, reason: str) -> None:
+        self.given_up = True
+        log.warning("The step is not compiled: %s.", reason)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"shape": self.shape, "given_up": not self.holds()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.shape, self.given_up = state["shape"], state["given_up"]
+
+
+class Compiled:
+    def __init__(self, derive: Derive, reach: Callable[[], Reach], state: Compilation) -> None:
+        self._derive, self._reach, self._state = derive, reach, state
+        self._shape: Any = None
+        self._run: Callable[[Sequence[Tensor]], Derived]
+
+    def takes(self, shape: Any) -> bool:
+        state = self._state
+        if self._shape is not None:
+            return bool(shape == self._shape) and state.holds()
+        return shape is not None and not state.given_up and state.shape in (None, repr(shape))
+
+    def __call__(self, batch: Batch) -> Derived:
+        inputs, shape = take_apart(batch)
+        if not self.takes(shape):
+            return self._derive(batch)
+        if self._shape is not None:
+            return self._run(inputs)
+        try:
+            self._compile(Flattened(self._derive, batch), inputs)
+        except Exception as error:  # the compiler's errors are of many unrelated classes
+            self._state.give_up(_reason(error))
+            if self._state.shape:
+                self._state.inexact("it began compiled, and goes on without the compiler")
+            with _disable_current_modes():
+                return self._derive(batch)
+        self._shape, self._state.shape = shape, repr(shape)
+        with _disable_current_modes():  # this step's arithmetic has been counted
+            return self._run(inputs)
+
+    def _compile(self, eager: Flattened, inputs: Sequence[Tensor]) -> None:
+        reach, device = self._reach(), inputs[0].device
+        changing = [*reach.tensors, *inputs]
+
+        def outcome(function: Flat) -> tuple[list[Any], ...]:
+            with rehearsing(changing, device):
+                values = copies(function(*inputs))
+                return values[: eager.sums], values[eager.sums :], copies(reach.tensors)
+
+        with Audit(device) as audit:
+            expected = outcome(eager)
+        audit.require_no_objection()
+        log.info("Compiling the step.")
+        with _disable_current_modes():
+            with rehearsing(changing, device), warnings.catch_warnings(action="ignore"):
+                compiled = _fused(eager, inputs)
+            distances = map(distance, outcome(compiled), expected)
+            if not all(each <= self._state.tolerance for each in distances):
+                raise Impure("the compiler's version of it gave other numbers")
+        self._state.is_unchanged = reach.watch()
+        self._run = lambda tensors: eager.result(compiled(*tensors))
+
+
+def _fused(function: Flat, inputs: Sequence[Tensor]) -> Flat:
+    """Inductor, the compiler behind torch.compile, on a trace of both passes. With no Dynamo
+    in front, there are no guards to check on each call, and nothing is ever recompiled."""
+    from torch._inductor import compile as inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    values: list[Any] = []
+
+    def tensors_alone(*tensors: Tensor) -> list[Tensor]:
+        values.extend(function(*tensors))
+        return [value for value in values if isinstance(value, Tensor)]
+
+    traced = make_fx(tensors_alone)(*inputs)
+    constants = [(n, value) for n, value in enumerate(values) if not isinstance(value, Tensor)]
+    held = _lift_tensors(traced)
+    # Dropout keeps torch's own kernels, so that its masks are the eager ones and can be checked.
+    options: dict[str, Any] = {"fallback_random": True}
+    # Otherwise, on a GPU, a stopwatch chooses among kernels that round differently.
+    options |= {"cpp_wrapper": True} if inputs[0].is_cpu else {"deterministic": True}
+    with torch.no_grad():
+        kernel: Any = inductor(traced, [*held, *inputs], options)
+
+    def run(*tensors: Tensor) -> list[Any]:
+        with torch.no_grad():
+            results = list(kernel(*held, *tensors))
+        for place, value in constants:
+            results.insert(place, value)
+        return results
+
+    return run
+
+
+def _lift_tensors(traced: torch.fx.GraphModule) -> list[Tensor]:
+    """Makes the weights the first inputs. As attributes they would be taken for constants."""
+    graph, lifted = traced.graph, {}
+    first = next(iter(graph.nodes))
+    for node in list(graph.nodes):
+        node.meta.clear()
+        if node.op == "get_attr":
+            tensor = getattr(traced, node.target)
+            if tensor not in lifted:
+                with graph.inserting_before(first):
+                    lifted[tensor] = graph.placeholder(f"held_{len(lifted)}")
+            node.replace_all_uses_with(lifted[tensor])
+            graph.erase_node(node)
+    traced.recompile()
+    return [tensor.detach() for tensor in lifted]
+
+
+def _reason(error: Exception) -> str:
+    if "C++ compiler" in str(error) or "C compiler" in str(error):
+        return "this machine has no C++ compiler"
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return first_line if isinstance(error, Impure) else f"the compiler failed ({first_line})"

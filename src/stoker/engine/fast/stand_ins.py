@@ -1,0 +1,71 @@
+"""Captured stand-ins: for the whole step, and where that cannot be, for each piece's gradients."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from torch import Tensor
+
+from stoker.data.batches import Batch
+from stoker.engine.fast.capture import Capture, Stage, Update
+from stoker.engine.fast.compiling import Compilation
+from stoker.engine.gradients import Backpropagation
+from stoker.engine.optimizers import Phase
+from stoker.engine.step import Step
+from stoker.engine.task import Loss
+
+
+class WholeStep:
+    """Forward, backward, clipping, update and average, as one recording."""
+
+    def __init__(
+        self,
+        step: Step,
+        eager: Backpropagation,
+        stage: Stage,
+        compilation: Compilation | None,
+    ) -> None:
+        self._step, self._eager = step, eager
+        (self._phase,) = step.phases
+        update = Update(self._apply, step.tensors())
+        self._capture = Capture(partial(eager.derive, self._phase), stage, compilation, update)
+
+    def __call__(self, batch: Batch, step: int) -> Loss:
+        self._step.load_dials()
+        loss, gradients = self._capture(batch, self._eager.seed_of(self._phase, step))
+        self._show(gradients)  # a callback may look at them
+        return loss
+
+    def _apply(self, gradients: list[Tensor | None]) -> None:
+        self._show(gradients)
+        self._step.apply()
+
+    def _show(self, gradients: list[Tensor | None]) -> None:
+        for parameter, gradient in zip(self._phase.parameters, gradients, strict=True):
+            parameter.grad = gradient
+
+
+class CapturedPieces:
+    """Serves any optimiser, several of them, `micro_batch` and fp16."""
+
+    def __init__(
+        self, eager: Backpropagation, stage: Stage, compilations: Mapping[str, Compilation]
+    ) -> None:
+        self._precision = eager.precision
+        self._reuses_memory = stage.device.type == "cuda"
+        self._captures = {
+            phase: Capture(partial(eager.derive, phase), stage, compilations.get(phase.label))
+            for phase in eager.phases
+        }
+
+    def __call__(self, phase: Phase, piece: Batch, seed: int) -> Loss:
+        if self._precision.scales:
+            self._precision.load_scale()
+        loss, gradients = self._captures[phase](piece, seed)
+        for parameter, gradient in zip(phase.parameters, gradients, strict=True):
+            if gradient is None:
+                continue
+            if parameter.grad is not None:
+                parameter.grad.add_(gradient)
+            else:
+                parameter.grad = gradient.clone() if self._reuses_memory else gradient
+        return loss

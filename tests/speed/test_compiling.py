@@ -1,0 +1,120 @@
+"""A compiled step trains as plain PyTorch does and resumes exactly, or the run goes on eagerly."""
+
+import shutil
+
+import pytest
+from by_hand import assert_close, assert_equal, by_hand, fit
+from stopping import Crash, Stopper, assert_same_runs, crash, fitting, training
+from support import mlp, record, regression
+from torch import nn
+
+import stoker
+
+DATA = regression(101)
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """Stands in for Inductor, which takes many seconds, and counts the graphs that it is given."""
+    graphs = []
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph)
+    return graphs
+
+
+def noisy():
+    return mlp(4, 1, nn.BatchNorm1d(8), nn.Dropout(0.2))
+
+
+def assert_resumes(job, at):
+    unbroken = job("unbroken", [Stopper])
+    with pytest.raises(Crash):
+        job("crashed", [lambda: Stopper(at + 1, crash)], checkpoint={"every": f"{at} steps"})
+    assert_same_runs(job("crashed", [Stopper]), unbroken)
+    return unbroken
+
+
+@needs_compiler
+def test_inductor_agrees_with_the_eager_step_and_resumes_on_a_short_batch(device, capsys):
+    settings = {"ema": 0.9, "schedule": "cosine", "clip_norm": 1, "epochs": 6, "device": device}
+    settings |= {"optimizer": {"type": "sgd", "lr": 0.1}}
+    (compiled,) = assert_resumes(fitting(noisy, DATA, compile=True, **settings), at=3)
+    (eager,) = fitting(noisy, DATA, compile=False, **settings)("eager")
+    assert "not compiled" not in (compiled.directory / "log.txt").read_text()
+    assert record(compiled.directory)["auto"]["compile"] and compiled.exact
+    assert compiled.history.value.tolist() == pytest.approx(eager.history.value.tolist(), 1e-4)
+
+
+@needs_compiler
+def test_inductor_on_a_stack(device):
+    config = {"task": "custom", "data": {"train": DATA}, "model": lambda: nn.Linear(4, 1)}
+    config |= {"seeds": 3, "stack": True, "epochs": 3, "device": device}
+    compiled = assert_resumes(training(config, {"compile": True}), at=3)
+    for one, other in zip(compiled, training(config)("eager"), strict=True):
+        assert "not compiled" not in (one.directory / "log.txt").read_text()
+        assert one.history.value.tolist() == pytest.approx(other.history.value.tolist(), 1e-4)
+
+
+@pytest.mark.parametrize("settings", [{}, {"micro_batch": 16}])
+def test_neither_a_short_batch_nor_a_new_rate_compiles_again(compiler, settings):
+    fit(model := mlp(), DATA, compile=True, epochs=8, **settings)
+    assert_close(model, by_hand(mlp(), DATA, epochs=8))
+    fit(mlp(), DATA, compile=True, schedule="cosine", **settings)
+    assert len(compiler) == 2
+
+
+def test_wrong_numbers_from_the_compiler_are_not_used(monkeypatch, capsys):
+    def doubling(graph, *_):
+        return lambda *tensors: [2 * each for each in graph(*tensors)]
+
+    monkeypatch.setattr("torch._inductor.compile", doubling)
+    fit(model := mlp(), DATA, compile=True)
+    fit(eager := mlp(), DATA, compile=False)
+    assert_equal(model, eager)
+    assert "gave other numbers" in capsys.readouterr().err
+
+
+def test_a_machine_without_a_compiler_trains_eagerly(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    fit(model := mlp(), DATA, compile=True)
+    assert_close(model, by_hand(mlp(), DATA))
+    assert capsys.readouterr().err.count("no C++ compiler") == 1
+
+
+def test_state_in_python_is_not_compiled(compiler, capsys):
+    class Counts(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    fit(model := Counts(4, 1), DATA, compile=True)
+    assert model.calls == 8 and not compiler
+    assert capsys.readouterr().err.count("keeps state in Python") == 1
+
+
+def test_a_change_by_a_callback_ends_the_compiled_step(compiler):
+    class Lighten(stoker.Callback):
+        def on_step(self, event):
+            event.model[2].p = 0.2 if event.step < 3 else 0.5
+
+    fit(model := noisy(), DATA, compile=True, callbacks=[Lighten()])
+    fit(eager := noisy(), DATA, compile=False, callbacks=[Lighten()])
+    assert_close(model, eager)
+
+
+@pytest.mark.parametrize(("steps", "compiles"), [(20_000, False), (20_000_000, True)])
+def test_auto_compiles_only_a_run_long_enough_to_repay_it(compiler, steps, compiles):
+    with pytest.raises(Crash):
+        fit(mlp(), DATA, steps=steps, callbacks=[Stopper(2, crash)], directory="run")
+    assert record("run")["auto"]["compile"] is compiles
+    assert len(compiler) == compiles
+
+
+def test_resuming_with_another_setting_is_not_exact(compiler):
+    job = fitting(mlp, DATA, epochs=2, checkpoint={"every": "2 steps"})
+    with pytest.raises(Crash):
+        job(".", [Stopper(3, crash)], compile=True)
+    assert not job(".", compile=False)[0].exact
