@@ -38,13 +38,19 @@ class Terminated(SystemExit):
         self.exit_status = exit_status
 
 
+class MissingExtra(ConfigError):
+    """An optional dependency is not installed."""
+
+
 @contextmanager
 def needs_extra(extra: str, feature: str) -> Iterator[None]:
-    """Around the imports of an optional dependency."""
+    """Around the imports of an optional dependency. The outermost knows best what was asked for."""
     try:
         yield
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"{feature} needs {error.name}, from Stoker's extra `{extra}`. In Stoker's folder, "
-            f"run: pip install '.[{extra}]'"
-        ) from None
+    except (ModuleNotFoundError, MissingExtra) as error:
+        absent = error if isinstance(error, ModuleNotFoundError) else error.__cause__
+        assert isinstance(absent, ModuleNotFoundError)
+        raise MissingExtra(
+            f"{feature} needs {absent.name}, from Stoker's extra `{extra}`. Install Stoker again "
+            f"with it, as in: pip install '.[{extra}]'"
+        ) from absent

@@ -18,7 +18,8 @@ def test_plain_lines_and_a_closing_summary():
     result = cli("train", write_config(data={"test": 0.2}))
     assert (result.exit_code, result.stdout) == (0, "")
     assert not set(result.stderr) & set("\x1b\r")
-    assert "ETA" in result.stderr
+    assert "step 3/6" in result.stderr
+    assert "ETA 0:00:00" in (RUN / "log.txt").read_text()
     *_, valid, test, last = result.stderr.splitlines()
     assert valid.split()[0] == "valid"
     assert f"rmse {record(RUN)['metrics']['test']['rmse']:,.0f}" in test

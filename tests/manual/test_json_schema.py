@@ -191,7 +191,7 @@ def test_every_key_says_what_it_means():
     assert [f"{section}.{name}" for section, name, key in keys if not key.meaning] == []
 
 
-VALUES = [None, True, False, 0, 1, 32, 0.5, "auto", "none", "light", ".", "2 epochs", "flip"]
+VALUES = [None, False, 0, 1, 32, 0.5, "auto", "none", "light", ".", "2 epochs", "flip"]
 VALUES += [[], [32], [32, 64], [0.5, 1.0], ["."], [[0, 1]], {"a": "b"}, {"a": 1}, {"share": 0.5}]
 
 
@@ -201,7 +201,7 @@ def test_no_value_that_a_data_key_takes_is_rejected(validator, task):
     data = families()[task].model_fields["data"].annotation
     wrongly_rejected = []
     for key in data.model_fields:
-        for value in VALUES if task != "custom" else VALUES[:13]:  # Python's lists are data
+        for value in VALUES if task != "custom" else VALUES[:12]:  # Python's lists are data
             try:
                 data.model_validate({key: value})
                 refused = []

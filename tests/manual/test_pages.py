@@ -16,7 +16,7 @@ from ruamel.yaml import YAML
 from support import ROOT, cli
 
 from stoker.config.compose import compose
-from stoker.config.writing import to_yaml
+from stoker.config.writing import plain, to_yaml
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LINKING = [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
@@ -40,7 +40,7 @@ def run_commands(text, quick):
             continue
         *words, _, target = words if ">" in words else [*words, ">", None]
         for file in (word for word in words if words[0] == "train" and word.endswith(".yaml")):
-            Path(file).write_text(to_yaml(json.loads(json.dumps(compose(file, quick).plain()))))
+            Path(file).write_text(to_yaml(plain(compose(file, quick.get(file, quick)).plain())))
         answer = cli(*words)
         assert answer.exit_code == 0, f"{line}\n{answer.stderr}"
         if target:

@@ -16,7 +16,7 @@ class NotebookProgress(LiveProgress):
         self._output: Any = None
 
     def draw(self, event: Event, scores: str) -> None:
-        text = f"{event.step:,}/{event.total_steps:,}  ETA {self.pace.left(event)}  {scores}"
+        text = f"{event.step:,}/{event.total_steps:,}  {self.pace.eta(event)}  {scores}"
         bar = f'<progress value="{event.step}" max="{event.total_steps}"></progress>'
         style = "white-space:pre-wrap;font-family:monospace"
         self._show(text, f'<div style="{style}">{bar}  {escape(text)}</div>')

@@ -10,6 +10,7 @@ from time import monotonic
 from stoker.engine.events import Callback, Event
 
 _LINE_SECONDS = 5.0
+_WARM_UP_SECONDS = 20.0
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,17 @@ class Pace:
 
     def __init__(self, first_step: int = 0) -> None:
         self._first_step, self._started = first_step, monotonic()
+        self._is_warm = False
 
-    def left(self, event: Event) -> timedelta:
-        each = (monotonic() - self._started) / max(event.step - self._first_step, 1)
-        return timedelta(seconds=round(each * (event.total_steps - event.step)))
+    def eta(self, event: Event) -> str:
+        """None is given from a few first steps, which are far slower than the rest."""
+        seconds, was_warm, self._is_warm = monotonic() - self._started, self._is_warm, True
+        if not was_warm and seconds < _WARM_UP_SECONDS:
+            self._first_step, self._started = event.step, monotonic()
+        if event.step == self._first_step:
+            return ""
+        left = seconds / (event.step - self._first_step) * (event.total_steps - event.step)
+        return f"ETA {timedelta(seconds=round(left))}"
 
 
 class ProgressLines(Callback):
@@ -69,7 +77,7 @@ class ProgressLines(Callback):
         epoch = f"  epoch {event.epoch:.4g}" if event.epoch else ""
         position = f"step {event.step:,}/{event.total_steps:,}{epoch}"
         level = logging.INFO if is_due else logging.DEBUG
-        log.log(level, "%s  %s  ETA %s", position, text, self._pace.left(event))
+        log.log(level, "%s", f"{position}  {text}  {self._pace.eta(event)}".rstrip())
 
 
 class LiveProgress(Callback, ABC):

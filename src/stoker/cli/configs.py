@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from stoker.cli.shared import Shared, command
+from stoker.cli.shared import DataPath, Shared, command
+from stoker.cli.start_up import import_heavy
 from stoker.cli.tooling import schema_text
 from stoker.errors import ConfigError
 
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @command
 @click.argument("task")
-@click.argument("data", required=False, type=click.Path(exists=True, path_type=Path))
+@click.argument("data", required=False, type=DataPath())
 @click.option("-o", "--output", type=Path, metavar="FILE", help="[default: named after the data]")
 def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> None:
     """Write a short starter config, with what was found in DATA."""
@@ -70,6 +71,7 @@ def _survey(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
         raise ConfigError(
             "this data comes from your code, which check never runs. Use train --smoke."
         )
+    import_heavy("stoker.experiment.build")
     from stoker.data.loaders import count_samples
     from stoker.experiment.build import prepare_data
 

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from stoker.experiment.console import speaking
+from stoker.spreadsheets import split_sheet
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,17 @@ class Shared:
     def emit(self, document: Any) -> None:
         if self.as_json:
             click.echo(json.dumps(document, indent=2))
+
+
+class DataPath(click.Path):
+    """A file or folder that exists, or a sheet of a workbook that does."""
+
+    def __init__(self) -> None:
+        super().__init__(exists=True, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        super().convert(split_sheet(Path(value))[0], param, ctx)
+        return Path(value)
 
 
 def _options() -> list[click.Option]:

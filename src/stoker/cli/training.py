@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from stoker.cli.shared import Shared, command, files_and_overrides, trust_option
+from stoker.cli.start_up import import_heavy
 
 if TYPE_CHECKING:
     from stoker.experiment.plan import Job
@@ -58,6 +59,7 @@ def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: boo
 
 def _work(shared: Shared, jobs: "Sequence[Job]", **how: bool) -> None:
     """The document lists the runs that failed or were stopped, too."""
+    import_heavy("stoker.experiment.runner")
     from stoker.experiment.machine.launch import leads
     from stoker.experiment.result import Result
     from stoker.experiment.training import work_through

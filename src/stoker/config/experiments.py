@@ -39,6 +39,9 @@ class Folds(Section):
         if "column" in keys and len(keys) > 1:
             yield (), "`column` says everything about the folds, so it goes alone"
 
+    def written(self, *, deciding_only: bool = False) -> Any:
+        return {key: value for key, value in self if value is not None}
+
 
 class Range(Section):
     """Values to draw from at random. Two whole numbers give whole numbers."""

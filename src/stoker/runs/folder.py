@@ -23,9 +23,7 @@ class RunFolder:
     @classmethod
     def find(cls, name: str | Path, root: Path) -> Self:
         """The run at a path, which may be relative to the root or hold just this one run."""
-        path = Path(name)
-        if not path.exists() and (root / path).exists():
-            path = root / path
+        path = named_folder(name, root)
         found = [path] if (path / "run.json").is_file() else runs_in(path)
         if len(found) == 1:
             return cls(found[0])
@@ -112,6 +110,17 @@ class RunFolder:
         """A killed run could not say so itself, but its lock died with it."""
         is_orphan = record["status"] == "running" and not is_held(self.path)
         return "interrupted" if is_orphan else str(record["status"])
+
+
+def named_folder(name: str | Path, root: Path) -> Path:
+    """The path itself or, where that holds no run, its namesake below the root.
+
+    A group is named after its config, and that after the data: `photos` may well be both.
+    """
+    path = Path(name)
+    if not (root / path).exists() or (path / "run.json").is_file() or runs_in(path):
+        return path
+    return root / path
 
 
 def runs_in(path: Path) -> list[Path]:

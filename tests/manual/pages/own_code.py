@@ -1,0 +1,2 @@
+def check(names):
+    assert names["embeddings"].shape == (500, 32)
