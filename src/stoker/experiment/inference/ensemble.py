@@ -12,7 +12,6 @@ import torch
 
 from stoker.config.scoring import Output
 from stoker.errors import ConfigError
-from stoker.experiment.inference.kernels import quickest
 from stoker.experiment.inference.trained import TrainedModel, check_output, margins_for
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.supervised import Supervised
@@ -88,7 +87,7 @@ class Ensemble:
             with member.ready(next(copies), labelled=False) as (setup, samples):
                 if getattr(setup.task, "classes", None) != task.classes:
                     self._needs_one("they were trained on different classes")
-                probabilities = quickest(setup.infer(samples), setup, samples)("probabilities")
+                probabilities = setup.infer(samples)("probabilities")
                 total = total + probabilities.astype(np.float64)
         mean = (total / len(self.members)).astype(probabilities.dtype)
         chosen = (mean > 0.5).astype(np.int64) if task.kind == "multilabel" else mean.argmax(axis=1)

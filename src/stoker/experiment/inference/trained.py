@@ -1,23 +1,25 @@
 """A trained model with its preprocessing."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+import torch
 from torch import nn
 
 from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
 from stoker.config.scoring import Output
+from stoker.data.loaders import count_samples, is_stream
 from stoker.engine.extraction import extractor
+from stoker.engine.fast.products import all_products
 from stoker.engine.world import World
 from stoker.errors import ConfigError, DataError
-from stoker.experiment import autos
+from stoker.experiment import autos, kernels
 from stoker.experiment.build import Setup, prepare_data
 from stoker.experiment.identity.identify import identify, is_data_part, with_built_data
-from stoker.experiment.inference.kernels import quickest
 from stoker.experiment.machine.hardware import choose_device, running_on
 from stoker.experiment.plan import Job
 from stoker.experiment.user_code import UserCode
@@ -28,6 +30,8 @@ from stoker.tasks.family import Pipeline, Samples
 
 if TYPE_CHECKING:
     from stoker.experiment.inference.intervals import Margins
+
+_LONG_PASS = 100_000  # samples. A shorter one has little to gain, and keeps the bits of validation.
 
 
 @dataclass(frozen=True)
@@ -62,15 +66,16 @@ class TrainedModel:
         """
         check_output(output)
         margins = margins_for([self], output, interval)
-        with self.ready(self.query(data, gallery, top), labelled=False) as (setup, samples):
-            infer = quickest(setup.infer(samples), setup, samples)
-            predictions = self.pipeline.predictions(samples, infer, output)
+        if output == "prediction" or data is None or gallery is not None or top is not None:
+            data = self.query(data, gallery, top)
+        with self.ready(data, labelled=False) as (setup, samples):
+            predictions = self.pipeline.predictions(samples, setup.infer(samples), output)
         return margins.around(predictions) if margins else predictions
 
     def evaluate(self, data: Any = None, *, split: str | None = None) -> dict[str, float]:
         """Scores labelled data, or one of the run's splits: by default test, or else valid."""
         with self.ready(data, labelled=True, split=split) as (setup, samples):
-            return quickest(setup.score, setup, samples)(samples)
+            return setup.score(samples)
 
     def extract(
         self, data: Any = None, layer: str | None = None, *, split: str | None = None
@@ -84,8 +89,8 @@ class TrainedModel:
         """As `extract`, with each sample's id or row where the task has one."""
         with self.ready(data, labelled=data is None, split=split) as (setup, samples):
             function = extractor(self.model, setup.task, layer)
-            collect = quickest(setup.collect, setup, samples)
-            return collect(samples, function, labelled=data is None), self.pipeline.keys(samples)
+            values = setup.collect(samples, function, labelled=data is None)
+            return values, self.pipeline.keys(samples)
 
     def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
         """Writes an ONNX model, checked against `predict`, and its contract, which it returns.
@@ -118,7 +123,7 @@ class TrainedModel:
             )
             rules = autos.execution(self.config, self.model, samples.data, device, world)
             config = autos.settle(self.config, rules)
-            with running_on(device, int(config.threads)):
+            with running_on(device, int(config.threads)), _kernels(config, device, samples):
                 yield Setup.of(config, self.pipeline, self.model, device, world), samples
 
     def _split(self, name: str | None) -> Samples:
@@ -140,6 +145,14 @@ class TrainedModel:
         if name not in prepared.splits:
             raise ConfigError(unknown("split", name, prepared.splits))
         return prepared.splits[name]
+
+
+def _kernels(
+    config: ExperimentConfig, device: torch.device, samples: Samples
+) -> AbstractContextManager[None]:
+    is_long = not is_stream(samples.data) and count_samples(samples.data) >= _LONG_PASS
+    is_plain = device.type == "cpu" and config.precision == "fp32"
+    return all_products() if is_long and is_plain and kernels._suits_one_dnn() else nullcontext()
 
 
 def check_output(output: str) -> None:
