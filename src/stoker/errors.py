@@ -1,13 +1,24 @@
 """The failures that Stoker explains in a short message rather than a traceback."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path
 
 
 class StokerError(Exception):
     """A failure whose message names the cause and the remedy."""
 
     exit_status = 1
+
+    def _render_traceback_(self) -> list[str]:
+        """For IPython: the user's call and the message, without the frames inside Stoker."""
+        frames = traceback.extract_tb(self.__traceback__)
+        inside = str(Path(__file__).parent)
+        outside = list(takewhile(lambda frame: not frame.filename.startswith(inside), frames))
+        calls = [f"----> {frame.line}" for frame in outside[-1:]]
+        return [*calls, f"{type(self).__name__}: {self}"]
 
 
 class ConfigError(StokerError, ValueError):

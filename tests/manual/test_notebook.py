@@ -23,6 +23,7 @@ trainer.fit((X, X.sum(1)), valid=0.2)
 """,
     "quiet": "_ = stoker.Trainer(torch.nn.Linear(4, 1), epochs=1, verbose=0).fit((X, X.sum(1)))",
     "seeds": "stoker.train('houses.yaml', {'seeds': 3})",
+    "mistake": "stoker.Trainer(trainer.model, epoch=3)",
     "hub": "import tqdm.auto; assert (sys.stdout, sys.stderr) == streams",
 }
 
@@ -42,6 +43,7 @@ def test_progress_and_results_in_a_kernel(tmp_path, monkeypatch):
     for name in ("JUPYTER_PATH", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path))
     notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, CELLS.values())])
+    notebook.cells[list(CELLS).index("mistake")].metadata["tags"] = ["raises-exception"]
     Watching(notebook, kernel_name="own", timeout=600, startup_timeout=600).execute()
     cells = dict(zip(CELLS, notebook.cells, strict=True))
 
@@ -58,6 +60,9 @@ def test_progress_and_results_in_a_kernel(tmp_path, monkeypatch):
     assert 2 <= len(drawn) < 400 and "<progress" in drawn[-1]["text/html"]
     assert "valid loss" in drawn[-1]["text/plain"] and bar.data == last
     assert "<table" in result.data["text/html"] and "a&lt;b finished" in result.data["text/html"]
+
+    call, message = cells["mistake"].outputs[0].traceback
+    assert call.endswith("epoch=3)") and "Did you mean 'epochs'" in message
 
     listed = cells["seeds"].outputs[-1].data["text/plain"].splitlines()
     assert len(listed) == 3 and "seed2 finished" in listed[2] and "rmse" in listed[2]
