@@ -3,7 +3,7 @@ import timm
 import torch
 from torch import nn
 
-from stoker.engine.fast.linear import with_one_dnn
+from stoker.engine.fast.products import all_products, keeps_precision
 from stoker.tasks.detection.backbones import transplant
 from stoker.tasks.detection.rtdetr import rtdetr
 from stoker.tasks.detection.task import Detection
@@ -79,7 +79,7 @@ def test_the_loss_is_summed_over_single_objects_at_one_of_the_scales():
     torch.testing.assert_close(labels["boxes"], torch.tensor([[0.2] * 4, [0.5, 0.5, 1, 1]]))
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.skipif(not keeps_precision(), reason="oneDNN would round to bf16 here")
 def test_the_faster_linear_kernel_agrees_on_tokens():
     layer, tokens = nn.Linear(256, 128), torch.randn(300, 2, 256, requires_grad=True)
 
@@ -87,5 +87,7 @@ def test_the_faster_linear_kernel_agrees_on_tokens():
         return layer(tokens.transpose(0, 1)).relu_().square().mean((0, 2))[::7].sum()
 
     wanted = (tokens, *layer.parameters())
-    ours, theirs = (torch.autograd.grad(each(), wanted) for each in (with_one_dnn(loss), loss))
+    with all_products():
+        ours = torch.autograd.grad(loss(), wanted)
+    theirs = torch.autograd.grad(loss(), wanted)
     torch.testing.assert_close(ours, theirs)
