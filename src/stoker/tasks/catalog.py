@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from stoker.tasks.family import Pipeline
 
 CUSTOM = "custom"
-FAMILIES = ("tabular", "image", "skeleton", "detection", CUSTOM)
+FAMILIES = ("tabular", "image", "skeleton", "detection", "retrieval", CUSTOM)
 
 
 def family_of(task: Any) -> str:
