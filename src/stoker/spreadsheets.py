@@ -1,14 +1,20 @@
 """The names of tables' files, and delimited text that a spreadsheet opens without running it."""
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any
 
-TEXTS = {".csv": ",", ".data": ",", ".test": ",", ".txt": ",", ".tsv": "\t", ".tab": "\t"}
-"""With the separator of a file that shows none."""
+TEXTS = {
+    **dict.fromkeys((".csv", ".data", ".test"), ",;\t|"),
+    **dict.fromkeys((".tsv", ".tab"), "\t,;|"),
+    **dict.fromkeys((".txt", ".dat", ".list", ".lst"), ",;\t| "),
+}
+"""With the separators that each may have."""
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
 
+_BLOCK_ROWS = 65_536
 # What starts a formula, unless it is all there is, or it is only the sign of a number.
 _FORMULA = re.compile(r"(?![+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?%?\Z)\s*[=+\-@].", re.DOTALL)
 
@@ -30,11 +36,37 @@ def as_text(cell: Any) -> Any:
 
 
 def write_delimited(table: Any, target: Path | IO[str], separator: str = ",") -> None:
-    """A DataFrame, without its index."""
-    guarded = table.copy(deep=False)
-    for place, dtype in enumerate(table.dtypes):
-        if dtype.kind in "OUS":
-            cells = table.iloc[:, place]
-            if formulas := {c: text for c in cells.unique() if (text := as_text(c)) is not c}:
-                guarded.isetitem(place, [formulas.get(cell, cell) for cell in cells])
-    guarded.to_csv(target, index=False, sep=separator, header=list(map(as_text, table.columns)))
+    """A DataFrame, without its index. Arrow joins the cells, several times as fast as pandas."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    opened = target.open("w", encoding="utf-8") if isinstance(target, Path) else nullcontext(target)
+    with opened as file:
+        file.write(separator.join(_quoted(str(name), separator) for name in table.columns) + "\n")
+        for start in range(0, len(table), _BLOCK_ROWS):
+            block = table.iloc[start : start + _BLOCK_ROWS]
+            columns = [_texts(cells, separator) for _, cells in block.items()]
+            lines = pc.binary_join_element_wise(*columns, separator)
+            lines = pc.if_else(pc.equal(lines, ""), pa.scalar('""'), lines)  # not a blank line
+            file.write("\n".join(lines.to_pylist()) + "\n")
+
+
+def _texts(cells: Any, separator: str) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if cells.dtype.kind in "iuf" and cells.dtype.itemsize > 2:
+        texts = pa.array(cells, from_pandas=True).cast(pa.string())
+        if cells.dtype.kind == "f":  # 3.0 stays a float for whoever reads it
+            is_whole = pc.utf8_is_digit(pc.utf8_ltrim(texts, "-"))
+            texts = pc.if_else(is_whole, pc.binary_join_element_wise(texts, ".0", ""), texts)
+        return texts.fill_null("")
+    codes, distinct = cells.factorize()  # -1 for a gap
+    spelled = [_quoted(text, separator) for text in distinct.astype(str).tolist()]
+    return pa.array([*spelled, ""], pa.string()).take(codes % (len(spelled) + 1))
+
+
+def _quoted(text: str, separator: str) -> str:
+    text = str(as_text(text))
+    is_plain = not (separator in text or '"' in text or "\n" in text or "\r" in text)
+    return text if is_plain else '"' + text.replace('"', '""') + '"'

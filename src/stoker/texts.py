@@ -2,6 +2,7 @@
 
 import gzip
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.errors import DataError
@@ -33,23 +34,29 @@ def encoding_of(content: bytes) -> str:
 def read_text(path: Path, most_bytes: int, what: str) -> str:
     """A whole file, unpacked if its name ends in .gz."""
     content = bytearray()
+    for piece in pieces_of(path, what):
+        content += piece
+        if max(len(content), path.stat().st_size) > most_bytes:
+            raise DataError(f"{path} is too large: a {what} may hold at most {most_bytes:,} bytes.")
+    try:
+        return content.decode(encoding_of(bytes(content[:SAMPLE_BYTES])))
+    except UnicodeError:
+        raise DataError(f"{path} {NOT_TEXT}") from None
+
+
+def pieces_of(path: Path, what: str) -> Iterator[bytes]:
+    """A file's content, for as long as it does not unpack as a bomb does."""
+    size = 0
     try:
         with path.open("rb") as packed:
             file = gzip.GzipFile(fileobj=packed) if is_packed(path) else packed
             while piece := file.read(SAMPLE_BYTES):
-                content += piece
-                if max(len(content), path.stat().st_size) > most_bytes:
-                    raise DataError(
-                        f"{path} is too large: a {what} may hold at most {most_bytes:,} bytes."
-                    )
                 if file is not packed:
-                    check_growth(path, packed.tell(), len(content))
-        return content.decode(encoding_of(bytes(content[:SAMPLE_BYTES])))
+                    check_growth(path, packed.tell(), size := size + len(piece))
+                yield piece
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"cannot read the {what} {path}: {cause}") from None
-    except UnicodeError:
-        raise DataError(f"{path} {NOT_TEXT}") from None
 
 
 def is_packed(path: Path) -> bool:

@@ -92,6 +92,10 @@ def _read_override(text: str) -> tuple[str, Node]:
 
 def layer(base: Node, over: Node) -> Node:
     """One whole config on top of another. Setting `steps` drops the base's `epochs`, and so on."""
+    data = base.child("data")
+    test = data.child("test") if data else None
+    if _is_set(over, "folds") and data and test and isinstance(test.value, float):
+        base = Node(base.value | {"data": data.without("test")}, base.origin)  # folds displace it
     beaten = _beaten_by(over)
     if _is_set(over, "seed") and _lists_seeds(base):
         beaten.append("seeds")

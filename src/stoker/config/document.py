@@ -24,10 +24,11 @@ _REMEDIES = {
     r"'\t'": " Indent with spaces.",
     "double-quoted scalar": " A backslash needs single quotes, or none.",
 }
+_TOO_DEEP = re.compile(rf"(?:[\[{{][^][{{}}]*+){{{DEEPEST + 1}}}")
 _PASTED = {
     r" *```": "this is a Markdown fence. Remove it.",
     r"[ -]*([\w.]+: *|[\w.]+(?=\xa0+:))?\xa0": "there is a no-break space here. Type a plain one.",
-    r"[ -]*[\w.]+: +\[?[“„‘][^“”’]*[”“’] *([],#\r]|$)": "these are curly quotes. Type straight ones.",
+    r"[ -]*[\w.]+: +\[?[“„‘][^“”’]*[”“’] *([],#\r]|$)": "type straight quotes, not curly ones.",
 }
 
 
@@ -151,6 +152,8 @@ class _Parser:
 
     def parse(self, content: str) -> Node:
         self._refuse_pasted(content)
+        if _TOO_DEEP.search(content):  # the parser would take seconds to find that out
+            raise self._origin.error(f"this is nested more than {DEEPEST} levels deep")
         try:
             root = self._yaml.compose(content)
             return Node(None, self._origin) if root is None else self._convert(root)

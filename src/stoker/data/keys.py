@@ -30,10 +30,15 @@ def key_of(value: object) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def tidy(name: str) -> str:
+    """One form of a name, whatever system composed its accents and spaces."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
 def loose_key(key: str) -> str:
     """Without what typing or a word processor changes: case, spacing, quotes, a full stop."""
     plain = unicodedata.normalize("NFKC", key).translate(_TYPOGRAPHY).casefold()
-    return " ".join(plain.split()).removesuffix(".") or key
+    return re.sub(r"(?<=\d),(?=\d)", ".", " ".join(plain.split())).removesuffix(".") or key
 
 
 def lookalikes(keys: Iterable[str]) -> list[list[str]]:
@@ -46,7 +51,7 @@ def lookalikes(keys: Iterable[str]) -> list[list[str]]:
 
 def slips(counts: Mapping[str, int]) -> dict[str, str]:
     """For each rare spelling of a common word, that word. "AA" and "aa" may differ on purpose."""
-    found = {}
+    found: dict[str, str] = {}
     for group in lookalikes(counts):
         usual = max(group, key=counts.__getitem__)
         if len(usual) > 2 or usual.lower() == "no":

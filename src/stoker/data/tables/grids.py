@@ -18,6 +18,7 @@ Header = bool | Sequence[str]
 
 _BATCH_CELLS = 200_000
 _LAST_ROWS = 3
+_BLANK = " \t\r\n\xa0-"  # a row of dashes is a rule under the header, or its units
 _TOTAL = re.compile(
     r"((grand|sub|column) ?)?(totals?|totale|totaal|sum|summe|suma|somme|gesamt(summe|ergebnis)?"
     r"|average|mean|mittelwert|итого|合计|合計|总计):?"
@@ -76,7 +77,7 @@ class TextTable(Table):
                 last = [*last[-1:], written[-_LAST_ROWS:]]
                 yield written
         if blank:
-            self.note(f"Skipped in {self.title}, as all their cells are empty: {blank:,} rows.")
+            self.note(f"Skipped in {self.title}, as they hold no value: {blank:,} rows.")
         rows = [list(row.values()) for batch in last for row in batch.to_pylist()][-_LAST_ROWS:]
         for number, row in enumerate(rows, count - len(rows) + 1):
             self._refuse_totals(number, row)
@@ -87,7 +88,7 @@ class TextTable(Table):
             return
         name = self.names[[cell.strip() for cell in row].index(label)]
         # Among "mean", "median" and "sum" in earlier rows, the word is a value like any other.
-        earlier = self.first_cells(name)[: max(number - _LAST_ROWS, 0)]
+        earlier = self.first_cells(name)[: max(number - _LAST_ROWS, min(number - 1, 1))]
         if earlier and not any(_TOTAL.fullmatch(cell.strip().lower()) for cell in earlier):
             raise DataError(
                 f"{self.title}, row {number}, column {name!r}: {label!r} starts a row of totals, "
@@ -126,8 +127,7 @@ def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
         return batch
     blank = pa.scalar(True)
     for place in range(batch.num_columns):
-        cells = batch.column(place)
-        blank = pc.and_(blank, pc.or_(pc.equal(cells, ""), pc.utf8_is_space(cells)))
+        blank = pc.and_(blank, pc.equal(pc.utf8_trim(batch.column(place), _BLANK), ""))
         if not blank.true_count:
             return batch
     return batch.filter(pc.invert(blank))

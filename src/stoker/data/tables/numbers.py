@@ -75,9 +75,18 @@ def shown_mark(texts: Iterable[str]) -> str | None:
 
 def telling_cells(texts: pa.Array) -> list[str]:
     """The first that have a point or a comma, less those such as 1,234, which prove nothing."""
-    marked = texts.filter(pc.match_substring_regex(texts, "[0-9][.,]|[.,][0-9]"))
+    marked = _with_marks(texts)
     telling = marked.filter(pc.invert(pc.match_substring_regex(marked, _DOUBTFUL)))
     return list(telling[:_EXAMINED].to_pylist())
+
+
+def has_marked_number(texts: pa.Array) -> bool:
+    """Whether the decimal mark matters to any of them."""
+    if not any(pc.any(pc.match_substring(texts, mark)).as_py() for mark in ".,"):
+        return False
+    marked = pc.utf8_trim_whitespace(_with_marks(texts))
+    fits = (pc.match_substring_regex(marked, each.pattern) for each in _PATTERNS.values())
+    return any(pc.any(flags).as_py() for flags in fits)
 
 
 def are_plain_decimals(texts: Sequence[str]) -> bool:
@@ -100,6 +109,10 @@ def as_written(cell: object) -> str:
         return str(cell)
     text = str(cell).removesuffix(".0")
     return f"{text}0" if re.fullmatch(f"-?{_GROUPED}", text) else text
+
+
+def _with_marks(texts: pa.Array) -> pa.Array:
+    return texts.filter(pc.match_substring_regex(texts, "[0-9][.,]|[.,][0-9]"))
 
 
 def _marked(texts: Iterable[str]) -> list[str]:

@@ -70,7 +70,11 @@ def _sheet(path: Path, name: str | None) -> tuple[Any, list[str]]:
             raise DataError(
                 f"{path} has no sheet {name!r}, only {listed([s.name for s in known])}."
             )
-        sheets = [sheet for each in names if (sheet := book.get_sheet_by_name(each)).height]
+        sheets = [
+            sheet
+            for each in names
+            if (sheet := book.get_sheet_by_name(each, load_merged_cells=False)).height
+        ]
     if not sheets:
         raise DataError(f"{path}{f':{name}' if name else ''} is empty: it has no rows.")
     tables = [sheet for sheet in sheets if min(sheet.height, sheet.width) > 1] or sheets

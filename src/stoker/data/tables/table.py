@@ -27,7 +27,8 @@ class Table(ABC):
 
     decimal_mark: str | None = None
     """The mark that the file as a whole shows, if it has one writer for all its numbers."""
-    separator: str | None = None
+    doubts_points = False
+    """Whether anything in the file suggests that 1.234 may be over a thousand."""
 
     def __init__(self, title: str, names: Iterable[object]) -> None:
         self.title = title

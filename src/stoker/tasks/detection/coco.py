@@ -5,6 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from stoker.data.folders import counting_order
+from stoker.data.keys import tidy
 from stoker.errors import DataError
 from stoker.tasks.detection.annotations import Annotations, Entry, Mark, numbers
 from stoker.tasks.detection.files import as_path
@@ -53,7 +55,7 @@ def _read(document: dict[str, Any], source: Path, root: Path | None) -> Annotati
             raise DataError(f"{source}: two {noun} have the id {counts.most_common(1)[0][0]}")
     if "annotations" not in document and (other := [k for k in document if "annot" in k.lower()]):
         raise DataError(f"{source} has no `annotations`, but {other[0]!r}. Rename it.")
-    names = {str(category["id"]): str(category["name"]).strip() for category in declared}
+    names = {str(category["id"]): tidy(str(category["name"])) for category in declared}
     if unnamed := [c["id"] for c in declared if c["name"] is None or not names[str(c["id"])]]:
         raise DataError(f"{source}: the category {unnamed[0]!r} has no name")
     marks: dict[str, list[Mark]] = {str(image["id"]): [] for image in images}
@@ -81,7 +83,7 @@ def _read(document: dict[str, Any], source: Path, root: Path | None) -> Annotati
         for image, path in zip(images, paths, strict=True)
     ]
     categories: dict[str, Any] = {}
-    for category in sorted(declared, key=lambda c: (isinstance(c["id"], str), c["id"])):
+    for category in sorted(declared, key=lambda c: counting_order(str(c["id"]))):
         # Some tools declare a name twice, the first time as the heading of all classes.
         if (name := names[str(category["id"])]) not in categories or str(category["id"]) in used:
             categories[name] = category["id"]

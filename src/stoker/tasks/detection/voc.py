@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from stoker.data.keys import lookalikes
+from stoker.data.keys import lookalikes, tidy
 from stoker.errors import DataError
 from stoker.tasks.detection.annotations import Annotations, Entry, Mark, id_of, numbers, some
 from stoker.tasks.detection.files import (
@@ -92,7 +92,7 @@ def _parsed(file: Path) -> ElementTree.Element:
 
 
 def _mark(part: ElementTree.Element, place: str) -> Mark:
-    if not (name := (part.findtext("name") or "").strip()):
+    if not (name := tidy(part.findtext("name") or "")):
         raise DataError(f"{place} has no <name>")
     corners = (part.findtext(f"bndbox/{corner}", f"(no {corner})") for corner in _CORNERS)
     left, top, right, bottom = numbers((_DECIMAL_COMMA.sub(".", text) for text in corners), place)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.config.document import Origin, read_file
+from stoker.data.keys import tidy
 from stoker.errors import ConfigError, DataError
 from stoker.tasks.detection.annotations import Annotations, Entry, Mark, id_of, numbers, some
 from stoker.tasks.detection.files import (
@@ -74,11 +75,11 @@ def _label_file(image: Path) -> Path:
 def _names(source: Path, labels: Path) -> dict[int, str]:
     for folder in (labels, *([source] if source.is_dir() else []), *source.parents[:2]):
         if file := first_existing(folder / name for name in _NAME_FILES):
-            return dict(enumerate(line for _, line in lines_of(file)))
+            return dict(enumerate(tidy(line) for _, line in lines_of(file)))
         for file in sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")]):
             if names := description(file).get("names"):
                 pairs = names.items() if isinstance(names, dict) else enumerate(names)
-                named = {str(number): str(name) for number, name in pairs}
+                named = {str(number): tidy(str(name)) for number, name in pairs}
                 if strays := [number for number in named if not number.isdecimal()]:
                     raise DataError(f"{file}: `names` needs class numbers, not {strays[0]!r}.")
                 return {int(number): name for number, name in named.items()}

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stoker.data.keys import GAPS, NUMBER, key_of
 from stoker.data.splits import Rows
 from stoker.data.tables import Table
-from stoker.data.tables.numbers import marks_that_fit, read_amounts
+from stoker.data.tables.numbers import has_marked_number, marks_that_fit, read_amounts
 from stoker.errors import DataError
 from stoker.tasks.tabular.columns import Column, Conventions
 
@@ -118,7 +118,7 @@ class Cells:
         encoded = self.text(gap_words).dictionary_encode()
         written = encoded.dictionary.to_pylist()
         if (
-            any(_COMMA_DECIMAL.fullmatch(text) for text in written[:64])
+            any(_COMMA_DECIMAL.fullmatch(text) for text in written)
             and self.column.decimal_mark == ","
         ):
             written = [_COMMA_DECIMAL.sub(r"\1.\2", text) for text in written]
@@ -132,7 +132,7 @@ class Cells:
         )
 
     def numbers(self, unit: str | None = None) -> Floats:
-        """Finite numbers, NaN for gaps. Anything else is an error, as is a unit unlike training's."""
+        """Finite numbers, NaN for gaps. All else is an error, as is a unit unlike training's."""
         values, words, _ = self._reading
         if words.any():
             raise self._no_number(int(words.argmax()))
@@ -211,7 +211,7 @@ class Cells:
         if mark == "." and (values := _cast(self.values)) is not None:
             return values, False, {"": True}
         text = self.text(gap_words=True)
-        if mark == "." or (mark == "," and not _any_has(text, ".")):
+        if mark == "." or (mark == "," and not pc.any(pc.match_substring(text, ".")).as_py()):
             pointed = text if mark == "." else pc.replace_substring(text, ",", ".")
             if (values := _cast(pointed)) is not None:
                 return values, False, {"": True}
@@ -228,7 +228,7 @@ class Cells:
     def _decimal_mark(self) -> str | None:
         if not pa.types.is_string(self.values.type):
             return "."
-        if self.column.early_mark or _any_has(self.values, ".") or _any_has(self.values, ","):
+        if self.column.early_mark or has_marked_number(self.values):
             return self.column.decimal_mark
         return "."
 
@@ -252,7 +252,3 @@ def _cast(values: pa.Array) -> Floats | None:
         return np.asarray(values.cast(pa.float64(), safe=False))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
-
-
-def _any_has(texts: pa.Array, sign: str) -> bool:
-    return bool(pc.any(pc.match_substring(texts, sign)).as_py())

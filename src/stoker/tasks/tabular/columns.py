@@ -32,9 +32,10 @@ class Column:
     @cached_property
     def early_mark(self) -> str | None:
         """The decimal mark, where the first rows settle it."""
+        if self.table.decimal_mark:
+            return self.table.decimal_mark
         cells = self.table.first_cells(self.name)
-        is_plain = self.table.separator != ";" and are_plain_decimals(cells)
-        return shown_mark(cells) or self.table.decimal_mark or ("." if is_plain else None)
+        return shown_mark(cells) or self._usual_mark(cells)
 
     @property
     def decimal_mark(self) -> str | None:
@@ -45,15 +46,14 @@ class Column:
         """The first verdict that the judge reaches on a block of the column's text."""
         if judge not in self._verdicts:
             blocks = (cells for _, (cells,) in self.table.blocks([self.name]))
-            verdicts = (verdict for cells in blocks if (verdict := judge(cells)) is not None)
+            verdicts = (each for each in map(judge, blocks) if each is not None)
             self._verdicts[judge] = next(verdicts, None)
         verdict: T | None = self._verdicts[judge]
         return verdict
 
     def _mark_in(self, cells: pa.Array) -> str | None:
-        if mark := shown_mark(telling_cells(cells)):
-            return mark
-        is_plain = self.table.separator != ";" and are_plain_decimals(
-            cells.drop_null().unique().to_pylist()
-        )
-        return "." if is_plain else None
+        shown = shown_mark(telling_cells(cells))
+        return shown or self._usual_mark(cells.drop_null().unique().to_pylist())
+
+    def _usual_mark(self, cells: list[str]) -> str | None:
+        return "." if not self.table.doubts_points and are_plain_decimals(cells) else None

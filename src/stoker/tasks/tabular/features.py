@@ -62,7 +62,7 @@ class Quantity:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        scalers = {part: Scaler.from_json(scaler) for part, scaler in saved["scalers"]}
+        scalers: Any = {part: Scaler.from_json(scaler) for part, scaler in saved["scalers"]}
         return cls(**saved | {"scalers": scalers})
 
 
@@ -105,7 +105,7 @@ class Category:
 
     @cached_property
     def _loose(self) -> dict[str, int]:
-        """Levels in any case or typography, where that leaves no doubt, and then the words for a gap."""
+        """Levels by their loose keys, where that leaves no doubt, and then the words for a gap."""
         claims = Counter(map(loose_key, self._codes))
         folded = {
             loose_key(k): code for k, code in self._codes.items() if claims[loose_key(k)] == 1

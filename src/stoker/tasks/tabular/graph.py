@@ -99,8 +99,9 @@ class TableGraph(ClassGraph):
             inputs["categories"] = {
                 "meaning": (
                     "A value's place in its column's `levels`, counted from 1; null stands for a "
-                    "gap. Numbers match by value. Text that is no level is tried in any case, and "
-                    "then as one of the `gap_words`. Any other value is 0."
+                    "gap. Numbers match by value. Text that is no level is tried without regard to "
+                    "case, spacing, the shape of quotes or a final full stop, and then as one of "
+                    "the `gap_words`. Any other value is 0."
                 ),
                 "columns": [category.name for category in categories],
                 "levels": [category.levels for category in categories],

@@ -121,7 +121,7 @@ def _are_dates(numbers: Floats) -> bool:
 
 def _count_up(values: Floats) -> bool:
     steps = np.diff(values)
-    return len(steps) >= 10 and bool((steps > 0).all()) and np.median(steps) <= 2
+    return len(steps) >= 10 and bool((steps > 0).all() and np.median(steps) <= 2)
 
 
 def _has_leading_zeros(cells: Cells) -> bool:
