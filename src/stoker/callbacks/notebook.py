@@ -18,7 +18,7 @@ class NotebookProgress(LiveProgress):
     def draw(self, event: Event, scores: str) -> None:
         text = f"{event.step:,}/{event.total_steps:,}  {self.pace.eta(event)}  {scores}"
         bar = f'<progress value="{event.step}" max="{event.total_steps}"></progress>'
-        style = "white-space:pre-wrap;font-family:monospace"
+        style = "white-space:pre-wrap;font-family:monospace;font-size:13px;padding-left:1ch"
         self._show(text, f'<div style="{style}">{bar}  {escape(text)}</div>')
 
     def close(self) -> None:

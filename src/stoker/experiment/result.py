@@ -53,7 +53,7 @@ class Result:
         """One line in IPython, so that a list of results stays short."""
         from stoker.callbacks.progress import scores
 
-        best = [f"{split} {scores(values, 3)}" for split, values in self.metrics.items()]
+        best = [f"{split} {scores(values, 2)}" for split, values in self.metrics.items()]
         printer.text(f"<{' | '.join([self._headline(), *best])}>")
 
     def _repr_html_(self) -> str:

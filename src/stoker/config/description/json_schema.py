@@ -73,7 +73,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self.definitions: dict[str, Schema] = {
-            "link": _closed({}) | {"required": ["same_as"]},
+            "same_as": _closed({}) | {"required": ["same_as"]},
         }
 
     def properties(self, keys: Mapping[str, Key]) -> Schema:
@@ -110,7 +110,7 @@ class _Writer:
 
     def _whole_value(self, forms: Forms, default: Any = None) -> Schema:
         rule: Schema = {}
-        mappings = []
+        mappings: list[tuple[Form, Schema]] = []
         for form in forms:
             match form:
                 case ListOf(items) if inner := self._whole_value(items):
@@ -139,13 +139,13 @@ class _Writer:
         if {} in others:
             return {}
         takes_link = any(isinstance(form, Nested | MappingOf) for form in forms)
-        link = [] if takes_link else [{"$ref": "#/definitions/link"}]
+        link = [] if takes_link else [{"$ref": "#/definitions/same_as"}]
         return {"anyOf": [*others, *([{"enum": constants}] if constants else []), *link]}
 
     def _form(self, form: Form) -> Schema:
         match form:
-            case Scalar(json_type, limits):
-                return {"type": json_type, **limits}
+            case Scalar(json_type, limits, noun):
+                return {"type": json_type, **limits} | ({"title": noun} if noun else {})
             case ListOf(items):
                 return {"type": "array", "items": self._value(items)}
             case MappingOf(values):
@@ -163,11 +163,7 @@ class _Writer:
             return self._component(section)
         bare = [form for form in bare_forms(section) if not isinstance(form, Nested)]
         mapping = self._mapping(section)
-        return (
-            {"if": {"type": "object"}, "then": mapping, "else": self._value(bare)}
-            if bare
-            else mapping
-        )
+        return {"anyOf": [self._value(bare), mapping]} if bare else mapping
 
     def _mapping(self, section: type[Section]) -> Schema:
         mapping = _closed(self.properties(keys_of(section)))
@@ -178,7 +174,8 @@ class _Writer:
         options = {**built_in, **component.open_names}
         offered = [{"const": name, "description": summary(built_in[name])} for name in built_in]
         spelt = [_matching(options)] if options else []
-        names = {"anyOf": [*offered, *spelt, *([_CODE] if component.takes_code else [])]}
+        code = [_CODE] if component.takes_code else []
+        names = {"type": "string", "anyOf": [*offered, *spelt, *code]}
         mapping = self._mapping(component)
         mapping["properties"]["type"] |= names
         rules = [
@@ -189,7 +186,7 @@ class _Writer:
             for each in dict.fromkeys(options.values())
         ]
         mapping |= {"allOf": rules} if rules else {}
-        return {"if": {"type": "object"}, "then": mapping, "else": names}
+        return {"anyOf": [names, mapping]}
 
     def _options(self, component: type[Component], options: type[Section]) -> Schema:
         name = f"{_title(component)}.{options.__name__}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Final
 
 from pydantic import Field, create_model
 
@@ -33,7 +33,7 @@ class Key:
 
 Keys = dict[str, Key]
 
-COMPOSING: Mapping[str, Key] = {
+COMPOSING: Final[Keys] = {
     "extends": Key(
         forms_of(Path | list[Path]), "Configs to inherit from, of which the later ones win."
     ),

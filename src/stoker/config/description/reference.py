@@ -78,11 +78,12 @@ class _Page:
             for dotted, section in _walk(keys):
                 uses.setdefault(section, []).append((part, dotted))
         self._homes: dict[type[Section], tuple[str, str]] = {}
+        self._paths = {section: places[0][1] for section, places in uses.items()}
         for section, places in uses.items():
             (first, path), *_ = places
             part = first if {each for each, _ in places} == {first} else ""
-            twins = (dotted for _, dotted in places if dotted.count(".") == path.count("."))
-            title = ", ".join(dict.fromkeys(twins))
+            twins = {dotted for _, dotted in places if dotted.count(".") == path.count(".")}
+            title = path if len(twins) == 1 else _in_words(section)
             if _has_heading(section):
                 self._homes[section] = part, f"{part}: {title}" if part else title
 
@@ -152,14 +153,21 @@ class _Page:
             case MappingOf(values):
                 return f"{{name: {self._takes(values)}}}"
             case Nested(section) if section in self._homes:
-                anchor = re.sub(r"[^\w -]", "", self._homes[section][1]).replace(" ", "-")
+                title = self._homes[section][1]
+                anchor = re.sub(r"[^\w -]", "", title).replace(" ", "-")
                 if issubclass(section, Component):
                     return f"[{section.noun}](#{anchor})"
+                noun = "mapping" if title.endswith(self._paths[section]) else _in_words(section)
                 bare = [each for each in bare_forms(section) if not isinstance(each, Nested)]
-                return ", ".join(filter(None, [self._takes(bare), f"[mapping](#{anchor})"]))
+                return ", ".join(filter(None, [self._takes(bare), f"[{noun}](#{anchor})"]))
             case Nested(section) if issubclass(section, Component):
                 return ", ".join([*(f"`{name}`" for name in section.built_in), "`file.py:Name`"])
         return "any value"
+
+
+def _in_words(section: type[Section]) -> str:
+    """The title of a section that several keys take."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", section.__name__).lower()
 
 
 def _has_heading(section: type[Section]) -> bool:
