@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from stoker.callbacks.progress import scores
@@ -87,7 +88,9 @@ def _predictions(setup: Setup, prepared: Prepared) -> dict[str, Any]:
         if name == "train" or setup.most_batches:
             continue
         infer = alone.infer(samples, labelled=True)
-        tables |= {name + end: file for end, file in pipeline.attachments(samples, infer).items()}
+        files = pipeline.attachments(samples, infer)
+        files |= pipeline.drawings(samples, partial(alone.collect, labelled=True))
+        tables |= {name + end: file for end, file in files.items()}
         if (table := pipeline.record(samples, infer)) is not None:
             tables[name] = table
             tables |= {f"{name}-{kind}": part for kind, part in pipeline.summaries(table).items()}
