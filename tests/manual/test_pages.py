@@ -48,7 +48,8 @@ def run_commands(text, quick):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_the_examples_run(page):
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
     helper = Path(__file__).with_name("pages") / f"{name_of(page).replace('-', '_')}.py"
     given = runpy.run_path(str(helper)) if helper.exists() else {}
     names = {"__name__": "manual"} | (given.get("prepare", dict)() or {})
