@@ -39,13 +39,13 @@ class WideProducts(KernelWatcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS and _is_wide(*args[-2:]):
-            func = _through_one_dnn(func)
+            func = through_one_dnn(func)
         return func(*args, **(kwargs or {}))
 
 
-def as_routed(kernel: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which calls this kernel, kept to the library that the kernel would use now."""
-    return _through_one_dnn(function) if kernel in _PRODUCTS and _setting() == "bf16" else function
+def is_routed(kernel: Any) -> bool:
+    """Whether the kernel would go to oneDNN now."""
+    return kernel in _PRODUCTS and _setting() == "bf16"
 
 
 def keeps_precision() -> bool:
@@ -59,7 +59,7 @@ def _is_wide(left: torch.Tensor, right: torch.Tensor) -> bool:
     return min(sides) >= _NARROWEST and left.numel() * sides[-1] >= WIDE
 
 
-def _through_one_dnn(function: Callable[..., Any]) -> Callable[..., Any]:
+def through_one_dnn(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:  # `all_products`, at a third of its cost
         before = _setting()
         _set("bf16")

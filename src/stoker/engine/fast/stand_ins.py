@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from operator import is_not
 
 from torch import Tensor
 
@@ -28,11 +29,13 @@ class WholeStep:
         (self._phase,) = step.phases
         update = Update(self._apply, step.tensors())
         self._capture = Capture(partial(eager.derive, self._phase), stage, compilation, update)
+        self._shown: list[Tensor | None] = []
 
     def __call__(self, batch: Batch, step: int) -> Loss:
         self._step.load_dials()
         loss, gradients = self._capture(batch, self._eager.seed_of(self._phase, step))
-        self._show(gradients)  # a callback may look at them
+        if any(map(is_not, gradients, self._shown)):  # a callback may look at them
+            self._show(gradients)
         return loss
 
     def _apply(self, gradients: list[Tensor | None]) -> None:
@@ -40,6 +43,7 @@ class WholeStep:
         self._step.apply()
 
     def _show(self, gradients: list[Tensor | None]) -> None:
+        self._shown = gradients
         for parameter, gradient in zip(self._phase.parameters, gradients, strict=True):
             parameter.grad = gradient
 
@@ -51,7 +55,6 @@ class CapturedPieces:
         self, eager: Backpropagation, stage: Stage, compilations: Mapping[str, Compilation]
     ) -> None:
         self._precision = eager.precision
-        self._reuses_memory = stage.device.type == "cuda"
         self._captures = {
             phase: Capture(partial(eager.derive, phase), stage, compilations.get(phase.label))
             for phase in eager.phases
@@ -66,6 +69,6 @@ class CapturedPieces:
                 continue
             if parameter.grad is not None:
                 parameter.grad.add_(gradient)
-            else:
-                parameter.grad = gradient.clone() if self._reuses_memory else gradient
+            else:  # the recording will write over its own
+                parameter.grad = gradient.clone()
         return loss
