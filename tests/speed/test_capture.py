@@ -340,6 +340,18 @@ def test_every_kind_of_step_is_captured(settings, plays, assert_same_as_eager):
     assert len(plays) > 15
 
 
+def test_the_kernels_for_amd_are_replayed_too(plays, monkeypatch):
+    def build():
+        layers = nn.Linear(4, 200), nn.ReLU(), nn.Dropout(0.2), nn.Linear(200, 200), nn.ReLU()
+        return nn.Sequential(*layers, nn.Linear(200, 1))
+
+    monkeypatch.setattr("stoker.experiment.kernels.processor", lambda: "AMD EPYC, AVX512")
+    settings = {"batch_size": 48, "epochs": 10, "device": "cpu"}
+    runs = [trained(build, regression(), compile=each, **settings)[0] for each in ("auto", False)]
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+    assert plays
+
+
 def replace_data(model):
     model.first.weight.data = model.first.weight.data * 2
 

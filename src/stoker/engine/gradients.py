@@ -1,7 +1,6 @@
 """The gradient of the mean loss over a whole update, however that is split up."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 
 from stoker.data.batches import Batch
+from stoker.engine.fast.kernels import Kernels
 from stoker.engine.optimizers import Phase
 from stoker.engine.parallel import add_up_gradients
 from stoker.engine.precision import Precision
@@ -39,8 +39,7 @@ class Backpropagation:
     nominal_count: int | None
     """Stands in for an update's count until all its pieces are seen; it keeps fp16 in range.
     None where every update is one piece."""
-    kernels: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """Chooses the kernels of both passes."""
+    kernels: Kernels
     captured: Callable[[Phase, Batch, int], Loss] | None = None
     """Stands in for `_accumulate`."""
     _weight: tuple[float, Tensor] | None = field(default=None, init=False)

@@ -20,7 +20,7 @@ from stoker.errors import ConfigError
 C = TypeVar("C", bound=TrainingConfig)
 
 _UNSET_IS_AUTO = ("epochs", "loss", "metrics", "monitor")
-_ONE_THREAD_WORK = 1_000_000  # parameters × samples, below which threads cost more than they save
+_ONE_THREAD_WORK = 10_000_000  # parameters × samples, below which threads cost more than they save
 _SMALL_MODEL = 5_000_000  # parameters, below which bf16 gains nothing
 _HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase)
 

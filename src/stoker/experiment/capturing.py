@@ -9,7 +9,6 @@ from stoker.data.batches import tensors_of
 from stoker.engine.fast.audit import Audit, rehearsing
 from stoker.engine.fast.capture import Stage
 from stoker.engine.fast.compiling import Compilation
-from stoker.engine.fast.products import WideProducts
 from stoker.engine.fast.purity import Impure, require_pure
 from stoker.engine.fast.stand_ins import CapturedPieces, WholeStep
 from stoker.engine.gradients import Backpropagation
@@ -53,7 +52,8 @@ def capture_step(
     if not is_captured(setup):
         return {}
     tolerance = 0.01 if setup.config.precision == "fp32" else 0.2  # rounding can flip a ReLU
-    states = {phase.label: Compilation(tolerance, inexact) for phase in step.phases if compiles}
+    labels = [phase.label for phase in step.phases] if compiles else []
+    states = {label: Compilation(tolerance, eager.kernels, inexact) for label in labels}
     run.parts |= {f"compiled/{label}": state for label, state in states.items()}
     if step.needs_host or eager.nominal_count:
         eager.captured = CapturedPieces(eager, stage_for(setup), states)
@@ -78,7 +78,7 @@ def _pays(setup: Setup, run: Run, members: int) -> bool:
     assert isinstance(eager, Backpropagation)
     if steps < _FEWEST_STEPS or run.source.steps_per_epoch is None or step.freezer.thaws_at:
         return False
-    if eager.kernels is WideProducts:  # the compiler cannot choose a library for each product
+    if eager.kernels.products == "wide":  # the compiler cannot choose a library for each product
         return False
     step.freezer.apply(0)
     with closing(run.source.batches(0, 1)) as batches:

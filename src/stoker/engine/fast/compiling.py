@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from stoker.data.batches import Batch
 from stoker.engine.fast.audit import Audit, copies, distance, rehearsing
+from stoker.engine.fast.kernels import Kernels
 from stoker.engine.fast.purity import Impure, Reach
 from stoker.engine.fast.signature import Derive, Derived, Flat, Flattened, take_apart
 
@@ -27,6 +28,7 @@ class Compilation:
     """How far a run has come with one loss: no shape yet, compiled for one, or given up."""
 
     tolerance: float
+    kernels: Kernels
     inexact: Callable[[str], None]
     shape: str | None = None
     given_up: bool = False
@@ -93,7 +95,7 @@ class Compiled:
         log.info("Compiling the step.")
         with _disable_current_modes():
             with rehearsing(changing, device), warnings.catch_warnings(action="ignore"):
-                compiled = _fused(eager, inputs)
+                compiled = _fused(eager, inputs, self._state.kernels)
             distances = map(distance, outcome(compiled), expected)
             if not all(each <= self._state.tolerance for each in distances):
                 raise Impure("the compiler's version of it gave other numbers")
@@ -101,7 +103,7 @@ class Compiled:
         self._run = lambda tensors: eager.result(compiled(*tensors))
 
 
-def _fused(function: Flat, inputs: Sequence[Tensor]) -> Flat:
+def _fused(function: Flat, inputs: Sequence[Tensor], kernels: Kernels) -> Flat:
     """Inductor, the compiler behind torch.compile, on a trace of both passes. With no Dynamo
     in front, there are no guards to check on each call, and nothing is ever recompiled."""
     from torch._inductor import compile as inductor
@@ -124,7 +126,7 @@ def _fused(function: Flat, inputs: Sequence[Tensor]) -> Flat:
         kernel: Any = inductor(traced, [*held, *inputs], options)
 
     def run(*tensors: Tensor) -> list[Any]:
-        with torch.no_grad():
+        with torch.no_grad(), kernels.unwatched():
             results = list(kernel(*held, *tensors))
         for place, value in constants:
             results.insert(place, value)

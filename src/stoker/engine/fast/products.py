@@ -12,8 +12,6 @@ from typing import Any
 
 import torch
 
-from stoker.engine.flops import KernelWatcher
-
 WIDE = 1_500_000  # multiply-adds, above which oneDNN repays its set-up
 _NARROWEST = 16
 
@@ -34,13 +32,12 @@ def all_products() -> Iterator[None]:
         _set(before)
 
 
-class WideProducts(KernelWatcher):
-    """Looking at each kernel takes time, so this is for steps that will be replayed."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and _is_wide(*args[-2:]):
-            func = through_one_dnn(func)
-        return func(*args, **(kwargs or {}))
+def is_wide_product(kernel: Any, args: Any) -> bool:
+    if kernel not in _PRODUCTS:
+        return False
+    left, right = args[-2:]
+    sides = (*left.shape[-2:], right.shape[-1])
+    return bool(min(sides) >= _NARROWEST and left.numel() * sides[-1] >= WIDE)
 
 
 def is_routed(kernel: Any) -> bool:
@@ -52,11 +49,6 @@ def keeps_precision() -> bool:
     ones = torch.full((128, 128), 1 + 2**-12, dtype=torch.float32)  # bf16 rounds this to 1
     with all_products():
         return torch.equal(ones @ torch.eye(128, dtype=torch.float32), ones)
-
-
-def _is_wide(left: torch.Tensor, right: torch.Tensor) -> bool:
-    sides = (*left.shape[-2:], right.shape[-1])
-    return min(sides) >= _NARROWEST and left.numel() * sides[-1] >= WIDE
 
 
 def through_one_dnn(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.data.batches import Batch, map_leaves
+from stoker.engine.fast.kernels import Kernels
 from stoker.engine.fast.purity import Impure, require_torch_randomness
 from stoker.engine.fast.stack import Stack
 from stoker.engine.gradients import mean_gradients
@@ -38,7 +39,7 @@ def rehearse(
         return mean_gradients(loss, list(trained.values()))
 
     def stacked(precision: Precision) -> list[Tensor | None]:
-        stack = Stack(model, task, 2, precision, 0, seed_all)
+        stack = Stack(model, task, 2, precision, 0, seed_all, Kernels())
         seed_all(0)
         return stack.rehearse(batch)
 

@@ -8,7 +8,6 @@ diverge or catch up after a kill on their own.
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from stoker.data.batches import Batch
 from stoker.engine.fast.capture import Capture, Stage, Update
 from stoker.engine.fast.compiling import Compilation
+from stoker.engine.fast.kernels import Kernels
 from stoker.engine.fast.linear import StackedLinear
 from stoker.engine.fast.purity import Impure
 from stoker.engine.fast.signature import Derived
@@ -61,7 +61,7 @@ class Stack:
         precision: Precision,
         seed: int,
         seed_all: Callable[[int], None],
-        kernels: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        kernels: Kernels,
     ) -> None:
         """`model` is any one member's, in the modes that it trains in."""
         self.size = size

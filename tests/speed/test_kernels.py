@@ -1,11 +1,12 @@
-"""The other kernels for linear layers give torch's values and gradients, to rounding."""
+"""The other kernels give torch's values and gradients, to rounding."""
 
 import pytest
 import torch
 from torch.nn import functional as F
 
+from stoker.engine.fast.kernels import Kernels
 from stoker.engine.fast.linear import StackedLinear
-from stoker.engine.fast.products import WideProducts, all_products, keeps_precision
+from stoker.engine.fast.products import keeps_precision
 
 
 def derivatives(layer, *operands):
@@ -22,7 +23,7 @@ def draw(*shape):
 
 
 @pytest.mark.skipif(not keeps_precision(), reason="oneDNN would round to bf16 here")
-@pytest.mark.parametrize("kernels", [WideProducts, all_products])
+@pytest.mark.parametrize("kernels", [Kernels("wide"), Kernels("all")])
 @pytest.mark.parametrize(
     "view", [lambda x: x, lambda x: x.t().contiguous().t(), lambda x: x.repeat(1, 2)[:, ::2]]
 )
@@ -33,6 +34,17 @@ def test_one_dnn_keeps_single_precision(kernels, view):
     exact = derivatives(F.linear, *(each.double() for each in operands))
     torch.testing.assert_close(found, exact, rtol=1e-4, atol=1e-4, check_dtype=False)
     assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
+
+
+@pytest.mark.parametrize("p", [0.0001, 0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_of_values_independently(p):
+    torch.manual_seed(0)
+    with Kernels(masks=True)():
+        output = F.dropout(torch.ones(1001, 999).t(), p)
+    dropped, error = (output == 0).double().flatten(), 4 * (p * (1 - p) / output.numel()) ** 0.5
+    assert output.max().item() == pytest.approx(1 / (1 - p))
+    assert dropped.mean().item() == pytest.approx(p, abs=error)
+    assert (dropped[1:] * dropped[:-1]).mean().item() == pytest.approx(p * p, abs=error)
 
 
 @pytest.mark.parametrize("shared_input", [False, True])
