@@ -73,7 +73,9 @@ def assemble(setup: Setup, splits: Mapping[str, Samples], books: Books, cleanup:
         "callbacks": callbacks,
         "log": books.log,
     }
-    stateful = {name: part for name, part in parts.items() if isinstance(part, Stateful)}
+    stateful: dict[str, Stateful] = {
+        name: part for name, part in parts.items() if isinstance(part, Stateful)
+    }
     for name in stateful.keys() & {"task", "data", "callbacks"}:
         take_apart({name: stateful[name].state_dict()})  # what cannot be saved fails before step 1
 

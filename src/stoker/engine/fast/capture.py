@@ -51,6 +51,12 @@ class Update:
 
 
 class Capture:
+    _on_trial: dict[Any, tuple[Flattened, Flat]]
+    _trusted: dict[Any, tuple[Flattened, Flat]]
+    _tensors: list[Tensor]
+    _graphs: Graphs | None
+    _is_unchanged: Callable[[], bool] | None
+
     def __init__(
         self,
         derive: Derive,
@@ -151,8 +157,5 @@ class Capture:
         log.log(level, "The step runs eagerly: %s.", reason)
 
     def _forget(self) -> None:
-        self._on_trial: dict[Any, tuple[Flattened, Flat]] = {}
-        self._trusted: dict[Any, tuple[Flattened, Flat]] = {}
-        self._graphs: Graphs | None = None
-        self._tensors: list[Tensor] = []
-        self._is_unchanged: Callable[[], bool] | None = None
+        self._on_trial, self._trusted, self._tensors = {}, {}, []
+        self._graphs = self._is_unchanged = None

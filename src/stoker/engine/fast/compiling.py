@@ -137,7 +137,8 @@ def _fused(function: Flat, inputs: Sequence[Tensor], kernels: Kernels) -> Flat:
 
 def _lift_tensors(traced: torch.fx.GraphModule) -> list[Tensor]:
     """Makes the weights the first inputs. As attributes they would be taken for constants."""
-    graph, lifted = traced.graph, {}
+    graph = traced.graph
+    lifted: dict[Tensor, torch.fx.Node] = {}
     first = next(iter(graph.nodes))
     for node in list(graph.nodes):
         node.meta.clear()

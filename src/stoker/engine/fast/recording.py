@@ -47,7 +47,8 @@ class _Recorder(Audit):
             return
         is_several = isinstance(result, tuple | list)
         results = result if is_several else [result]
-        call = Call(kernel, *map_leaves(self.known, (args, kwargs)), is_several, is_routed(kernel))
+        known, named = map_leaves(self.known, (args, kwargs))
+        call = Call(kernel, known, named, is_several, is_routed(kernel))
         if kernel.is_view and (
             not call.reads() or all(_memory(each) in self._values for each in results)
         ):

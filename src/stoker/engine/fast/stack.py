@@ -92,7 +92,7 @@ class Stack:
     ) -> None:
         """A `joint` step over `self.model` updates all members. With a `stage` it is captured."""
         self._joint = joint
-        update = joint and Update(self._update, joint.tensors())
+        update = Update(self._update, joint.tensors()) if joint else None
         if stage:
             self._advance = Capture(self._derive, stage, compilation, update)
 
