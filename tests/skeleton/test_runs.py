@@ -112,6 +112,12 @@ def test_folds_hold_out_one_subject_each(config, flat):
     assert len(stoker.load(runs[0].directory.parent).predict("clips")) == 24
 
 
+def test_settings_that_differ_in_their_inputs_are_compared_on_the_same_clips(config, flat):
+    stoker.train(config({"test": 0.25}, model=flat, sweep={"data.frames": [4, 8]}), verbose=0)
+    done = cli("compare")
+    assert done.exit_code == 0 and "frames=4" in done.stdout and "test set" not in done.stdout
+
+
 def test_augmentation_changes_training_and_an_edit_starts_a_new_run(config, flat, clip):
     (plain,) = stoker.train(config({"augment": "none"}, model=flat), verbose=0)
     (first,) = stoker.train(config(model=flat), verbose=0)

@@ -16,6 +16,8 @@ _BUILT = "the data of "
 _INPUT_KEYS = (
     *("features", "drop", "types", "missing", "header", "id"),
     *("size", "channels", "fit", "like", "augment", "scales"),
+    *("frames", "bodies", "layout", "normalise", "inputs"),
+    *("standardise", "max_steps", "add_stop_frame"),
 )
 """The keys of `data` that change what a model sees of a sample, and not which are scored."""
 

@@ -17,7 +17,7 @@ from stoker.report.page.pictures import pictures
 from stoker.report.page.resources import speed_and_memory
 from stoker.report.page.strips import score_strips
 from stoker.report.results import digits_of, results_table, verdict_of
-from stoker.report.settings import Setting, differing_keys, telling_keys
+from stoker.report.settings import Setting, telling_keys
 from stoker.report.verdicts import BETTER, UNCLEAR, WORSE
 from stoker.runs.listing import Run
 
@@ -131,7 +131,7 @@ def _results(comparison: Comparison, colours: Mapping[Setting, str]) -> Element:
 
 def _configs(comparison: Comparison) -> Element:
     settings = comparison.settings
-    keys, reference = differing_keys(settings), comparison.baseline or settings[0]
+    keys, reference = telling_keys(settings), comparison.baseline or settings[0]
     pairs = (tag("div", tag("dt", k), tag("dd", value)) for k, value in reference.config.items())
     whole, name = tag("dl", *pairs), comparison.label(reference)
     note = "Keys at their defaults are left out, and # begins the digest of a file's content."

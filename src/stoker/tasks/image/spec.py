@@ -131,6 +131,11 @@ Augmentation = Annotated[
 ]
 
 
+def _not_a_switch(value: Any) -> Any:
+    """A Literal would take true for 1."""
+    return None if value is True else value
+
+
 class Columns(NamedTuple):
     """How a table of paths is read."""
 
@@ -153,7 +158,9 @@ class ImageData(LabelledData):
         expecting("a number of pixels, [height, width] or auto"),
     ] = "auto"
     """In pixels, or [height, width]; by default the pretrained model's, or the images' own."""
-    channels: Annotated[Literal[1, 3, "auto"], expecting("1, 3 or auto")] = "auto"
+    channels: Annotated[
+        Literal[1, 3, "auto"], BeforeValidator(_not_a_switch), expecting("1, 3 or auto")
+    ] = "auto"
     """As stored; by default 1 if the images are grey, and else 3."""
     fit: Literal["crop", "pad", "stretch"] = "crop"
     """What is done to an image whose proportions are not those of `size`."""

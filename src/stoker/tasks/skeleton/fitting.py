@@ -33,7 +33,7 @@ def bodies_in(clip: Clip) -> NDArray[np.bool_]:
 
 def _without_gaps(clip: Clip) -> Clip:
     """A joint that the tracker lost, which is NaN, moves in a line to where it is next seen."""
-    lost = ~np.isfinite(clip).all(3)
+    lost = np.asarray(~np.isfinite(clip).all(3))
     if not lost.any():
         return clip
     clip = np.where(lost[..., None], 0, clip)
