@@ -49,18 +49,33 @@ def test_every_format_gives_the_array_and_says_when_it_is_damaged(tmp_path, name
 
 
 @pytest.mark.parametrize(
-    "text", ["1 2.5\n3 4\n", "\ufeff1,2.5,\r\n\r\n3, 4,\r\n,,\r\n", "# x, y\n1\t2.5\n3\t4"]
+    "text",
+    [
+        "1 2.5\n3 4\n",
+        "\ufeff1,2.5,\r\n\r\n3, 4,\r\n,,\r\n",
+        "# x, y\n1\t2.5\n3\t4",
+        "x y\n1 2.5\n3 4\n",
+        '"x 1";"y"\n"1";"2.5"\n3;4\n',
+        "0,1\n1,2.5\n3,4\n",
+    ],
 )
 def test_text(tmp_path, text):
     (path := tmp_path / "a.txt").write_text(text, encoding="utf-8")
     assert read_array(path).tolist() == [[1, 2.5], [3, 4]]
 
 
-@pytest.mark.parametrize("text", ["1,5;2,5\n", "1,5 2,5\n", "1 2\n3\n", "x y\n1 2\n"])
+@pytest.mark.parametrize(
+    "text", ["1,5;2,5\n", "1,5 2,5\n", "1 2\n3\n", "1,2\n#N/A,3\n", "a,2\n1,2\n"]
+)
 def test_text_that_is_not_plain_numbers_is_refused(tmp_path, text):
     (path := tmp_path / "a.txt").write_text(text)
     with pytest.raises(DataError, match="numbers alone"):
         read_array(path)
+
+
+def test_an_empty_cell_is_nan(tmp_path):
+    (path := tmp_path / "a.csv").write_text("0,1,\n,4,5\n")
+    np.testing.assert_array_equal(read_array(path), [[0, 1, np.nan], [np.nan, 4, 5]])
 
 
 def test_objects_are_never_unpickled_and_do_not_spoil_their_neighbours(tmp_path):

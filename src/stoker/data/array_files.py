@@ -3,7 +3,6 @@
 import gzip
 import math
 import struct
-import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +16,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from stoker.data.numbers import read_numbers
 from stoker.errors import DataError, StokerError, needs_extra
 
 Array = NDArray[Any]
@@ -201,21 +201,7 @@ def _mat(path: Path) -> Iterator[tuple[str, LazyArray]]:
 
 
 def _text(path: Path) -> Iterator[tuple[str, LazyArray]]:
-    """Rows of numbers, separated by commas or by white space."""
-    lines = path.read_text("utf-8-sig").splitlines()
-    rows = [line for line in lines if line.partition("#")[0].strip(", \t")]
-    if not rows:
-        raise ValueError("it is empty")
-    delimiter = "," if "," in rows[0].partition("#")[0] else None
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            array = np.loadtxt([row.rstrip(", \t") for row in rows], delimiter=delimiter, ndmin=2)
-        except ValueError as error:
-            raise ValueError(
-                f"{str(error).partition(';')[0].rstrip('.')}. It should hold numbers alone, with "
-                "a point for decimals, and commas or spaces between them"
-            ) from None
-    yield "", LazyArray.of(array, (path, ""))
+    yield "", LazyArray.of(read_numbers(path), (path, ""))
 
 
 _READERS = {
