@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
@@ -46,9 +47,12 @@ class FunctionMetric(Metric):
         if isinstance(target, list) and all(isinstance(each, Mapping) for each in target):
             self._ragged += zip(output, target, strict=True)
             return
-        tensors, structure = pytree.tree_flatten((output, target))
+        tensors = [leaf for leaf in pytree.tree_leaves((output, target)) if leaf is not None]
         if not self._fields:
-            self._layout = pytree.tree_unflatten(range(len(tensors)), structure)
+            places = count()
+            self._layout = pytree.tree_map(
+                lambda leaf: None if leaf is None else next(places), (output, target)
+            )
             self._fields = [Rows() for _ in tensors]
         for field, tensor in zip(self._fields, tensors, strict=True):
             field.add(tensor)
@@ -67,7 +71,9 @@ class FunctionMetric(Metric):
             sides = [list(side) for side in zip(*self._ragged, strict=True)]
             joined = pytree.tree_map_only(Tensor, lambda part: _widen(part).cpu(), sides)
         elif self._fields:
-            joined = pytree.tree_map(lambda at: _widen(self._fields[at].join()), self._layout)
+            joined = pytree.tree_map_only(
+                int, lambda at: _widen(self._fields[at].join()), self._layout
+            )
         else:
             return math.nan
         prediction, target = pytree.tree_map_only(Tensor, Tensor.numpy, self.convert(*joined))

@@ -58,10 +58,9 @@ def open_features(locator: Locator) -> LazyArray | Members:
     if is_placeholder(source):
         raise DataError(f"this run's data was the live {source}. Pass it again from Python.")
     if isinstance(source, list):
-        arrays = [LazyArray.of(_live(item)) for item in source]
-        if all(np.isscalar(item) for item in source):
+        if all(isinstance(item, str | int | float | np.generic) for item in source):
             return LazyArray.of(source)
-        return {str(number): array for number, array in enumerate(arrays)}
+        return {str(number): LazyArray.of(_live(item)) for number, item in enumerate(source)}
     if not isinstance(source, Path):
         return LazyArray.of(_live(source))
     if source.is_dir():

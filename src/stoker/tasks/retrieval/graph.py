@@ -1,6 +1,6 @@
 """Both encoders as they are exported: raw features in, and embeddings of length 1 out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +71,11 @@ class RetrievalGraph(Graph):
     def forward(self, model: nn.Module, task: Any, inputs: Tensors) -> Tensors:
         batch = tuple(_features(name, view, inputs) for name, view in self.views.items())
         return {f"{name}_embedding": each for name, each in task.raw(model, batch).items()}
+
+    def average(self, members: Sequence[Tensors]) -> Tensors:
+        """Laid end to end, as an `Ensemble` lays them."""
+        scale = len(members) ** -0.5
+        return {k: torch.cat([each[k] for each in members], 1) * scale for k in members[0]}
 
     def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
         return {

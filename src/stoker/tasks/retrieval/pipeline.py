@@ -88,7 +88,7 @@ class RetrievalPipeline(Pipeline):
     def task(self, config: RetrievalConfig) -> Retrieval:
         size = config.batch_size if isinstance(config.batch_size, int) else self.count
         scoring = Scoring(tuple(self.views), self.by_class, size)
-        return Retrieval(self._objective(config), scoring, has_sequences=bool(self._sequences))
+        return Retrieval(self._objective(config), scoring)
 
     def query(self, source: Any, gallery: Any, top: int | None, own: Callable[[], Samples]) -> Any:
         return Query(source, gallery, top, own)

@@ -27,10 +27,9 @@ class Retrieval(Task):
     predicts_embeddings = True
     keeps_metrics = True
 
-    def __init__(self, objective: Objective, scoring: Scoring, *, has_sequences: bool) -> None:
+    def __init__(self, objective: Objective, scoring: Scoring) -> None:
         self.objective, self.scoring = objective, scoring
         self.views: Sequence[str] = scoring.views
-        self.has_many_tokens = has_sequences
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         *features, target = batch
@@ -67,7 +66,6 @@ class Retrieval(Task):
         return figures(self.scoring, self.objective)
 
     def outcome(self, output: Encoded, batch: Batch) -> tuple[Any, Any]:
-        """The arrays by view and, for Stoker's own figures, all the rest."""
         return output, output.pairs.target
 
     def _given(self, batch: Batch) -> list[tuple[str, Any]]:
