@@ -21,8 +21,14 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks
 
 # Installs nothing, so that it also serves on a GPU machine with no network.
+gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
 gpu:
-	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) -m pytest -q -m gpu
+	$(PYTHON) -m pytest -q -m gpu
+	$(PYTHON) -m benchmarks gpu-mlp gpu-transformer gpu-cnn gpu-resnet50 --repeats 1
+	$(PYTHON) -m benchmarks.seeds --device cuda --only stoker tuned --repeats 1
+	$(PYTHON) -m benchmarks.skeleton --device cuda --files 200
+	$(PYTHON) -m benchmarks.detection --device cuda --precision bf16 --size 640 --images 400 \
+		--batch-size 8 --workers 8 --repeats 2
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
