@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from stoker.callbacks.progress import number
 from stoker.engine.world import World
 from stoker.errors import StokerError
 from stoker.experiment.books import Books, FolderBooks
@@ -25,6 +23,8 @@ from stoker.experiment.result import Result
 from stoker.experiment.session import Session
 from stoker.experiment.shelf import Shelf
 from stoker.experiment.stacking import form_stacks
+from stoker.report.numbers import Digits
+from stoker.report.statistics import Spread
 
 log = logging.getLogger(__name__)
 
@@ -160,6 +160,5 @@ class _Experiment:
 
 def _spread(values: Sequence[float | None]) -> str:
     known = [value for value in values if value is not None and math.isfinite(value)]
-    if len(known) < 2:
-        return number(known[0] if known else None)
-    return f"{number(statistics.fmean(known))} ± {number(statistics.stdev(known))}"
+    spread = Spread.of(known or [math.nan])
+    return Digits.for_spreads([spread]).spread(spread)

@@ -65,11 +65,12 @@ class Session:
         self.seat = self.past.autos.get("stack")
 
     def reuse(self, result: Result) -> None:
-        log.info(
-            "Reusing %s: the same run is finished there. Restart to train it anew.",
-            result.directory,
-        )
-        report_scores(result.metrics)
+        if len(self.job.planned) > 1:  # the experiment's summary gives the scores
+            log.info("Reusing %s, which is finished.", result.directory)
+        else:
+            advice = "To train it anew, pass --restart, or restart=True."
+            log.info("Reusing %s: the same run is finished there. %s", result.directory, advice)
+            report_scores(result.metrics)
         if isinstance(model := self.job.config.model.type, nn.Module) and (
             path := result.directory
         ):
