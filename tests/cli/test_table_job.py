@@ -217,8 +217,8 @@ def test_failures_name_their_cause(table, settings, status, message):
 
 
 def test_an_unknown_label_is_named():
-    houses(9).assign(band=["low"] * 8 + ["High."]).to_csv("test.csv", index=False)
+    houses(9).assign(band=["low"] * 8 + ["Higher"]).to_csv("test.csv", index=False)
     result = attempt(data=BANDS | {"test": "test.csv"})
     assert result.exit_code == 2
-    assert "row 9, column 'band': 'High.' is an unknown label" in result.stderr
-    assert train(data=BANDS | {"test": "test.csv", "labels": {"High.": "high"}})
+    assert "row 9, column 'band': 'Higher' is an unknown label" in result.stderr
+    assert train(data=BANDS | {"test": "test.csv", "labels": {"Higher": "high"}})

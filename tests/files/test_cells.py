@@ -151,6 +151,11 @@ def test_prediction_may_spell_numbers_otherwise_but_not_change_their_unit():
     assert inputs(told, ["1,500"]) == inputs(told, [1.5])
 
 
+def test_gaps_that_training_did_not_see_are_noted():
+    encoder, _ = trained(NUMBERS)
+    assert "'x' of The table has gaps" in encoder.encode({"x": ["", "1"]}, False).notes[0]
+
+
 def test_a_target_in_per_cent_is_a_fraction():
     encoder, notes = trained(NUMBERS, [f"{n}%" for n in NUMBERS])
     assert encoder.target.mean == pytest.approx([0.2925])

@@ -98,15 +98,10 @@ def test_doubtful_annotations_are_named(saved):
 
 def test_a_listing_from_a_spreadsheet(saved, workbook):
     saved("", "a.png")
-    rows = [
-        ["Photos"],
-        ["File", "Label"],
-        *[["a.png", "cat"]] * 3,
-        ["a.png", "Cat"],
-        ["a.png", "1,0"],
-    ]
+    labels = ["café", unicodedata.normalize("NFD", "café"), "1,0", "#N/A"]
+    rows = [["Photos"], ["File", "Label"], *(["a.png", label] for label in labels)]
     text = "".join(";".join(row) + "\r\n" for row in rows)
     for path in (saved(text, encoding="utf-16"), workbook(photos=rows)):
         images = open_images(path, Columns(), "train")
-        assert images.labels == ["cat"] * 4 + ["1"]
-        assert "'Cat' is read as 'cat'" in images.notes[-1]
+        assert images.labels == ["café", "café", "1"]
+        assert "'Photos'" in images.notes[0]

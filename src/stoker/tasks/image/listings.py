@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.keys import GAPS, key_of, slips, tidy
+from stoker.data.keys import GAPS, key_of, tidy
 from stoker.data.pictures import SUFFIXES
 from stoker.data.tables import Table, listed, open_table
 from stoker.errors import DataError
@@ -38,10 +37,7 @@ def listed_images(source: Any, columns: Columns, *, labelled: bool, is_new: bool
             raise DataError(f"{table.title} has no label in its column {target!r}")
         if lost := sum(map(bool, names)) - sum(bool(names[row]) for row in rows):
             notes.append(f"Left out, for want of a label: {lost:,} images of {table.title}.")
-        meant: dict[Any, str] = slips(Counter(each for each in labels if isinstance(each, str)))
-        notes += [f"The label {slip!r} is read as {usual!r}." for slip, usual in meant.items()]
-        names = [names[row] for row in rows]
-        labels = [meant.get(labels[row], labels[row]) for row in rows]
+        names, labels = [names[row] for row in rows], [labels[row] for row in rows]
     if "" in names:
         raise DataError(f"{table.title}, row {rows[names.index('')] + 1}: no path in {path!r}")
     beside = os.fspath(Path(source).absolute().parent if isinstance(source, Path) else Path.cwd())

@@ -53,6 +53,9 @@ class Quantity:
             # An element that no formula here contains has the fraction 0.
             encoded[place] = scaler(parts[part] if part in parts else np.zeros(len(cells)))
         encoded[:, gaps] = 0
+        if not self.flags_gaps and gaps.any():
+            note = f"Column {self.name!r} of {cells.source} has gaps that training did not see."
+            cells.column.table.note(f"{note} They count as a typical value.")
         if self.flags_gaps:
             encoded[-1] = gaps
         return encoded.T

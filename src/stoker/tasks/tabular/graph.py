@@ -48,11 +48,11 @@ class TableGraph(ClassGraph):
     def examples(self, count: int, random: np.random.Generator) -> Any:
         columns = {q.name: _made_up(q, count, random) for q in self._quantities()}
         for category in self._categories():
-            columns[category.name] = random.choice([*category.levels, "never seen"], count)
+            columns[category.name] = random.choice(np.array([*category.levels, "unseen"]), count)
         return pd.DataFrame(columns).mask(random.random((count, len(columns))) < 0.1)
 
     def inputs(self, data: Any, samples: Samples) -> Arrays:
-        names = [column.name for column in (*self._quantities(), *self._categories())]
+        names = [q.name for q in self._quantities()] + [c.name for c in self._categories()]
         cells = self.encoder.cells(data, list(dict.fromkeys(names)))
         inputs = {
             f"{role}s": np.stack([_unscaled(q, cells[q.name]) for q in self._quantities(role)], 1)
@@ -157,7 +157,8 @@ class TableGraph(ClassGraph):
     def _one_hot(self, codes: Tensor) -> Tensor:
         """From the codes that all runs share, through this run's own, to its columns."""
         shared = {category.name: (n, category) for n, category in enumerate(self._categories())}
-        index, firsts, hot, width = [], [], [], 0
+        hot: list[int] = []
+        index, firsts, width = [], [], 0
         for own in self.encoder.categories:
             place, common = shared[own.name]
             index.append(place)
@@ -198,4 +199,6 @@ def _made_up(quantity: Quantity, count: int, random: np.random.Generator) -> Any
         return ["{}2{}3".format(*random.choice(known, 2)) for _ in range(count)]
     scaler = quantity.scalers.get(_PARTS[quantity.role][0], _UNSCALED)
     values = scaler.center + scaler.width * random.normal(size=count)
+    if quantity.unit == "%":  # whole, so that no decimal mark is in question
+        return [f"{100 * value:.0f}%" for value in values]
     return pd.to_datetime(values.round(), unit="s") if quantity.role == "date" else values
