@@ -74,6 +74,14 @@ def test_a_grid_search_in_other_processes_equals_one_in_this():
     assert pipeline[-1].optimizer is None
 
 
+def test_numpys_numbers_serve_as_parameters_and_an_estimator_shows_in_a_notebook():
+    settings = {"epochs": np.int64(1), "valid": np.float32(0.25), "random_state": np.uint8(1)}
+    settings |= {"optimizer__lr": np.float64(0.1), "model__hidden": [np.int32(3), np.int64(4)]}
+    fitted = Classifier(loss__weight="balanced", ema=0.5, **settings).fit(FLOWERS, SPECIES)
+    assert fitted.model_[-1].in_features == 4 and "valid" in fitted.result_.metrics
+    assert "ema=0.5" in repr(fitted) and "ema" in fitted._repr_html_()
+
+
 def test_one_hot_columns_may_stay_sparse():
     words = np.random.default_rng(0).integers(40, size=(400, 2))
     pipeline = make_pipeline(

@@ -98,13 +98,13 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         X, y = self._validated(X, y=y, multi_output=True, y_numeric=True)
         y = np.asarray(y.toarray() if issparse(y) else y, np.float64)
         self._target_scaling = Scaling.of(y) if self._standardizes() else Scaling()
-        facts = {"out_features": y[0].size}
+        self._target_shape, facts = y.shape[1:], {"out_features": y[0].size}
         self._train(X, self._target_scaling(y), self._settings(len(y), "mse"), facts)
         return self
 
     def predict(self, X: Any) -> Any:
         outputs = self._infer(X, "prediction")
-        return self._target_scaling.undone(outputs)
+        return self._target_scaling.undone(outputs.reshape(len(outputs), *self._target_shape))
 
 
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]

@@ -39,14 +39,16 @@ def check(path: Path, graph: Graph, trials: Sequence[Trial], threads: int) -> di
         for size in _BATCH_SIZES:
             results = []
             for start in range(0, len(trial), size):
-                sizes.add(count := min(size, len(trial) - start))
+                # A lone sample is doubled, so that even one is tried in batches of two sizes.
+                sizes.add(count := min(size, max(len(trial) - start, 2)))
                 rows = np.arange(start, start + count)
                 batch = {name: array[rows % len(array)] for name, array in trial.inputs.items()}
                 with _running(f"run the exported model on a batch of {count}"):
                     results.append(session.run(names, batch))
                     if any(np.shape(part)[:1] != (count,) for part in results[-1]):
                         raise ValueError("its outputs do not have a row for each sample")
-            outputs = dict(zip(names, map(np.concatenate, zip(*results, strict=True)), strict=True))
+            joined = (np.concatenate(parts)[: len(trial)] for parts in zip(*results, strict=True))
+            outputs = dict(zip(names, joined, strict=True))
             for name, pair in graph.pairs(outputs, trial.predict).items():
                 compared.setdefault(name, []).append(pair)
     return {
@@ -93,7 +95,5 @@ def _running(what: str) -> Iterator[None]:
         yield
     except Exception as error:  # onnxruntime's errors have no common class
         raise StokerError(
-            f"onnxruntime cannot {what}, so nothing is written: {' '.join(str(error).split())}\n"
-            "If the batch's size is the cause, look for len(x) or int(x.shape[0]) in the model, "
-            "which fix it as a constant. Write x.shape[0]."
+            f"onnxruntime cannot {what}, so nothing is written: {' '.join(str(error).split())}"
         ) from error

@@ -53,6 +53,7 @@ def export(
     members = [_in_full_precision(member) for member in members]
     graphs = [member.pipeline.graph(member.config) for member in members]
     graphs = list(graphs[0].aligned([graph.raw() if raw else graph for graph in graphs]))
+    log.info("Exporting, which takes from seconds to a minute.")
     # Notes on the data, such as on unseen categories, would be about made-up rows.
     with speaking(0), _devices_kept(members), borrowed_generators():
         trials = list(_trials(members[0], join(members), graphs[0], example))
@@ -62,7 +63,7 @@ def export(
         contract = _contract(members, graphs[0], program.model)
         ClearMetadataAndDocStringPass()(program.model)  # torch notes this machine's paths there
         program.model.metadata_props["stoker"] = json.dumps(contract)
-        # A folder, because weights past 2 GB go in a second file, which the first one names.
+        # A folder, because weights past 1.5 GB go in a second file, which the first one names.
         with writing(path), scratch_folder(path.with_name(f".partial-{path.name}")) as scratch:
             program.save(scratch / path.name, external_data=False)
             found = check(scratch / path.name, graphs[0], trials, torch.get_num_threads())

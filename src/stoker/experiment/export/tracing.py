@@ -1,12 +1,13 @@
 """From the graphs of one or more runs to an ONNX program."""
 
+import inspect
 import io
 import logging
 import textwrap
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ class Whole(nn.Module):
         return answers[0] if len(answers) == 1 else self._members[0][0].average(answers)
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(self.outputs(inputs).values())
+        # A model that ends in squeeze() takes the first axis from a batch of one.
+        return tuple(each.reshape(-1, *each.shape[1:]) for each in self.outputs(inputs).values())
 
 
 def trace(members: Sequence[tuple[Graph, nn.Module, Task]], inputs: Arrays) -> Any:
@@ -49,10 +51,7 @@ def trace(members: Sequence[tuple[Graph, nn.Module, Task]], inputs: Arrays) -> A
     with _in_eval_mode(whole), torch.no_grad():
         outputs = whole.outputs(rows)
         _check_outputs(outputs, inputs)
-        # torch's cache would keep an earlier export's rule, which fixes a sequence's length.
-        for recurrent in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-            recurrent._dispatch_cache.clear()
-        with _explained(), _hushed():
+        with _explained(), _hushed(), _plain_layers(), _symbolic_lengths(whole):
             return torch.onnx.export(
                 whole,
                 (rows,),
@@ -89,6 +88,36 @@ def _in_eval_mode(whole: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def _plain_layers() -> Iterator[None]:
+    """Attention's fast path looks at its mask's values. A recurrent layer would get the rule that
+    an earlier export left in torch's cache, which fixes the length of its sequence."""
+    for recurrent in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+        recurrent._dispatch_cache.clear()
+    was_fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
+@contextmanager
+def _symbolic_lengths(whole: nn.Module) -> Iterator[None]:
+    """Under torch 2.9, `len(x)` would fix the batch's size, as it does in transformers' RT-DETR."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, Tensor) else len(value)
+
+    homes = [getattr(inspect.unwrap(type(m).forward), "__globals__", {}) for m in whole.modules()]
+    with ExitStack() as undoing:
+        for home in homes:
+            if "len" not in home and home is not globals():
+                home["len"] = length
+                undoing.callback(home.pop, "len")
+        yield
+
+
+@contextmanager
 def _explained() -> Iterator[None]:
     """torch's report runs to pages. Its first cause and the user's last line are what count."""
     try:
@@ -107,7 +136,7 @@ def _explained() -> Iterator[None]:
         raise StokerError(
             f"torch cannot export this model{places[-1] if places else ''}\n{reason}\n"
             "A model may not branch on its inputs' values, loop over a batch or use NumPy. If the "
-            "task's `predict` does, --raw or raw=True exports the model alone."
+            "cause is in your task's `predict`, --raw or raw=True exports the model alone."
         ) from error
 
 

@@ -37,15 +37,15 @@ class Ensemble:
     ) -> Any:
         """As `TrainedModel.predict`. A class is that with the highest mean probability."""
         check_output(output)
-        if output == "raw":
-            self._needs_one("raw outputs are on each member's own scale")
         margins = margins_for(self.members, output, interval)
         first = self.members[0]
-        query = first.query(data, gallery, top)
+        query = first.query(data, output, gallery, top)
         with first.code.active(), borrowed_generators():
             task = first.pipeline.task(first.config)
-        if output == "prediction" and task.predicts_embeddings:
-            return self._search(query)
+        if task.predicts_embeddings and output != "probabilities":
+            return self._search(query, output)
+        if output == "raw":
+            self._needs_one("raw outputs are on each member's own scale")
         copies = _copies(data, len(self.members) + 1)
         if isinstance(task, Supervised) and self._gives_classes(task, next(copies)):
             return self._classify(copies, output, task)
@@ -72,14 +72,14 @@ class Ensemble:
         raw = self.members[0].predict(data, "raw")  # the user's own loss: only the output can tell
         return isinstance(raw, np.ndarray) and task.gives_classes(torch.from_numpy(raw))
 
-    def _search(self, query: Any) -> Any:
+    def _search(self, query: Any, output: Output) -> Any:
         """Embeddings laid end to end have the mean of the members' similarities."""
         found = []
         for member in self.members:
             with member.ready(query, labelled=False) as (setup, samples):
                 found.append(setup.infer(samples)("raw"))
         joined = {k: np.hstack([each[k] for each in found]) / len(found) ** 0.5 for k in found[0]}
-        return member.pipeline.predictions(samples, lambda _: joined, "prediction")
+        return member.pipeline.predictions(samples, lambda _: joined, output)
 
     def _classify(self, copies: Iterator[Any], output: Output, task: Supervised) -> Any:
         total: Any = 0.0

@@ -66,9 +66,7 @@ class TrainedModel:
         """
         check_output(output)
         margins = margins_for([self], output, interval)
-        if output == "prediction" or data is None or gallery is not None or top is not None:
-            data = self.query(data, gallery, top)
-        with self.ready(data, labelled=False) as (setup, samples):
+        with self.ready(self.query(data, output, gallery, top), labelled=False) as (setup, samples):
             predictions = self.pipeline.predictions(samples, setup.infer(samples), output)
         return margins.around(predictions) if margins else predictions
 
@@ -102,10 +100,12 @@ class TrainedModel:
 
         return export([self], lambda members: members[0], path, example, raw=raw)
 
-    def query(self, data: Any, gallery: Any, top: int | None) -> Any:
+    def query(self, data: Any, output: Output, gallery: Any, top: int | None) -> Any:
         """What `ready` is given for a prediction."""
         if data is None:
             raise ConfigError("predict needs data")
+        if output != "prediction" and gallery is None and top is None:
+            return data  # embedding a view needs no gallery, and so none of the run's own data
         return self.pipeline.query(data, gallery, top, lambda: self._split(None))
 
     @contextmanager
@@ -152,7 +152,7 @@ def _kernels(
 ) -> AbstractContextManager[None]:
     is_long = not is_stream(samples.data) and count_samples(samples.data) >= _LONG_PASS
     is_plain = device.type == "cpu" and config.precision == "fp32"
-    return all_products() if is_long and is_plain and kernels._suits_one_dnn() else nullcontext()
+    return all_products() if is_long and is_plain and kernels.suits_one_dnn() else nullcontext()
 
 
 def check_output(output: str) -> None:

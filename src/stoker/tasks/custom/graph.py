@@ -52,8 +52,8 @@ class CustomGraph(Graph):
     def examples(self, count: int, random: np.random.Generator) -> Any:
         if self.specimen is None:
             raise ConfigError(
-                "this run does not show what its model takes, as its data was a stream, or not "
-                "all numbers. Give a few inputs as the example: --example FILE, or example=…"
+                "nothing shows what this model takes, as when it was trained on a stream or on "
+                "text. Give a few inputs as the example: --example FILE, or example=…"
             )
         return [made_up(self.specimen, turn, random) for turn in range(count)]
 

@@ -29,7 +29,8 @@ def made_up(specimen: Any, turn: int, random: np.random.Generator) -> Any:
     if dtype.kind == "f":
         values = random.uniform(*ends, shape)
     else:
-        values = random.integers(*np.array(ends, np.int64), shape, endpoint=True)
+        low, high = np.array(ends, np.int64)
+        values = random.integers(low, high, shape, endpoint=True)
     array = np.asarray(values, dtype)
     forms = {"tensor": torch.from_numpy(array), "array": array, "plain": array.tolist()}
     return forms[specimen["form"]]
@@ -41,6 +42,8 @@ def _described(values: Sequence[Any]) -> Any:
         return [_described(parts) for parts in zip(*values, strict=True)]
     if isinstance(first, Mapping):
         return {str(key): _described([value[key] for value in values]) for key in first}
+    if not isinstance(first, Tensor | np.ndarray | np.generic | list | int | float):
+        raise TypeError
     arrays = [each.numpy(force=True) if isinstance(each, Tensor) else each for each in values]
     arrays = [np.nan_to_num(each, posinf=0, neginf=0) for each in arrays]
     if arrays[0].dtype.kind not in "biuf":

@@ -32,7 +32,7 @@ class DetectionGraph(Graph):
         found = task.predict(model, (inputs["images"].permute(0, 3, 1, 2).float() / 255,))
         extent = inputs["sizes"].flip(1).float()[:, None]  # (batch, 1, 2): width and height
         starts, stops = found["boxes"][..., :2] * extent, found["boxes"][..., 2:] * extent
-        return found | {"boxes": torch.cat([starts, stops - starts], 2)}
+        return {**found, "boxes": torch.cat([starts, stops - starts], 2)}
 
     def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
         """Boxes that all but tie may change places, so each is set beside the likest exported one.

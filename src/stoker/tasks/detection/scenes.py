@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from stoker.data.pictures import Picture, Unreadable, glance, orientation, upright
+from stoker.data.decoding import Unreadable
+from stoker.data.pictures import Picture, glance, orientation, upright
 from stoker.errors import DataError
 from stoker.tasks.detection.annotations import Annotations, Boxes, Entry, some
 
@@ -99,6 +100,7 @@ def scenes_in_memory(source: Any) -> list[Scene]:
         return []
     if all(isinstance(each, str | Path) for each in pictures):
         return []
+    none: tuple[Any, ...]
     none = np.empty((0, 4)), np.empty(0, np.int64), *np.empty((2, 0), bool), np.empty(0)
     images = [upright(_as_image(each), 0) for each in pictures]
     return [Scene(image, str(n), n, image.size[::-1], *none) for n, image in enumerate(images)]

@@ -28,7 +28,7 @@ class ImageGraph(ClassGraph):
     def batch(self, inputs: Tensors) -> Tensor:
         images = self.view.centre(inputs["images"].permute(0, 3, 1, 2).float() / 255)
         mean, std = torch.tensor([self.view.mean, self.view.std])[:, :, None, None]
-        return (images - mean) / std
+        return images.sub(mean).div(std)
 
     def contract(self) -> dict[str, Any]:
         height, width, channels, fit = self.view.frame
