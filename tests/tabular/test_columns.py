@@ -30,6 +30,8 @@ def cells(values, name="x", missing=()):
         ("x", ["0", "1", "2", "3", "4", "5+"] * 5, "category"),
         ("invoice id", [*map(str, range(30)), "C7"], "id"),
         ("x", ["None", "NA", "EU"] * 5, "category"),
+        ("x", ["3*", "4*", "5*"] * 5, "category"),
+        ("x", [f"{n % 30}{'ABC'[n % 3]}" for n in range(200)], "category"),
         ("x", ["36 months", "60 months"] * 5, "category"),
         ("x", ["10-19", "20-29", "30-39"] * 5, "category"),
         ("x", [f"person {n}" for n in range(40)], "text"),

@@ -97,21 +97,24 @@ def _infer_text(cells: Cells, levels: Levels, mostly_numbers: bool) -> Finding:
     ):
         return Finding("number")
     units = [match["unit"] if (match := _WITH_UNIT.fullmatch(text)) else "" for text in texts]
-    measured = _most([bool(unit) for unit in units]) and len(set(units) - {""}) <= _UNITS
+    is_spaced = any(re.search(r"\d[ .,]", text) for text in texts)  # unlike the seat 12A
+    measured = _most([bool(unit) for unit in units]) and len({*units} - {""}) <= (
+        _UNITS if is_spaced else 1
+    )
     if measured and distinct > _FEW:
         return Finding("number")
     if look_like_formulas(texts):
         return Finding("formula")
     if counts.max() == 1 or (distinct > _FEW and distinct > counts.sum() / 2):
         return Finding("text")
-    if mostly_numbers or (measured and len(set(units)) == 1):
+    if mostly_numbers or measured:
         return Finding("category", "mixes numbers and words, and is read as categories")
     return Finding("category")
 
 
 def _is_scale(words: list[str], distinct: int) -> bool:
-    """As in "<5", "5", "6", ">6": a few classes, of which the outer ones are open."""
-    return distinct <= _FEW // 2 and all(re.match("[<>≤≥]", word) for word in words)
+    """As in "<5", "5", "6", ">6": a few classes, of which the outer ones are open. Or stars."""
+    return distinct <= _FEW // 2 and all(re.search(r"^[<>≤≥]|\*$", word) for word in words)
 
 
 def _are_dates(numbers: Floats) -> bool:
