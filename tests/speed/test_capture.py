@@ -10,6 +10,7 @@ from stopping import fitting, stops_anywhere
 from support import classification, mlp, regression
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import stoker
 
@@ -196,6 +197,20 @@ class Prints(Base):
         return x
 
 
+class Checkpointed(Base):
+    def middle(self, x):
+        return checkpoint(self.last, x, use_reentrant=True) + x if self.training else x
+
+
+def with_hook_after_accumulation():
+    def halve(parameter):
+        parameter.grad.mul_(0.5)
+
+    model = mlp()
+    model[0].weight.register_post_accumulate_grad_hook(halve)
+    return model
+
+
 def hooked():
     model = mlp()
     model[0].register_forward_hook(lambda *_: None)
@@ -213,6 +228,7 @@ def with_gradient_hook():
     [
         *(Counts, Branches, Masks, ReadsValues, PythonRandom, NumpyRandom, OwnGenerator, Clock),
         *(Records, CountsGlobally, Prints, hooked, with_gradient_hook),
+        *(Checkpointed, with_hook_after_accumulation),
         lambda: mlp(4, 1, nn.BatchNorm1d(8, momentum=None)),
     ],
 )

@@ -217,7 +217,8 @@ class TrainingConfig(Section):
     threads: Annotated[CountOrAuto, INCIDENTAL] = "auto"
     """The threads that torch computes with."""
     compile: Annotated[Switch, INCIDENTAL] = "auto"
-    """true uses `torch.compile`, and false runs the model's Python on every step."""
+    """auto captures the step, and compiles it if the run is long enough to repay that. true
+    compiles it at any length, and false runs the model's Python on every step."""
     deterministic: Annotated[Switch, INCIDENTAL] = "auto"
     """true makes it an error when a run cannot be exact; false allows any kernel."""
     callbacks: Annotated[Several[CallbackSpec], INCIDENTAL] = Field([])

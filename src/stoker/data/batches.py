@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sized
 from dataclasses import is_dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -38,6 +39,16 @@ def tensors_of(batch: Batch) -> list[Tensor]:
     found: list[Tensor] = []
     map_leaves(lambda leaf: found.append(leaf) if isinstance(leaf, Tensor) else None, batch)
     return found
+
+
+def at_own_start(batch: Batch) -> Batch:
+    """Copies a GPU's slices. Where one starts decides which kernel it gets, and so the rounding."""
+
+    def copied(leaf: Any) -> Any:
+        is_slice = type(leaf) is Tensor and leaf.is_cuda and not leaf.is_sparse
+        return leaf.clone() if is_slice and leaf.storage_offset() else leaf
+
+    return map_leaves(copied, batch) if torch.cuda.is_initialized() else batch
 
 
 def inputs_and_target(batch: Batch) -> tuple[Batch, Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
 
-from stoker.data.batches import Batch
+from stoker.data.batches import Batch, at_own_start
 from stoker.engine.fast.kernels import Kernels
 from stoker.engine.optimizers import Phase
 from stoker.engine.parallel import add_up_gradients
@@ -40,16 +40,15 @@ class Backpropagation:
     """Stands in for an update's count until all its pieces are seen; it keeps fp16 in range.
     None where every update is one piece."""
     kernels: Kernels
-    captured: Callable[[Phase, Batch, int], Loss] | None = None
-    """Stands in for `_accumulate`."""
+    captured: Callable[[Phase, Batch, int], Loss | None] | None = None
+    """Stands in for `_accumulate`, whenever it can."""
     _weight: tuple[float, Tensor] | None = field(default=None, init=False)
 
     def __call__(self, phase: Phase, pieces: Sequence[Batch], step: int) -> Sequence[Loss]:
         for parameter in phase.parameters:
             parameter.grad = None
-        accumulate = self.captured or self._accumulate
         losses = [
-            accumulate(phase, piece, self.seed_of(phase, step, number))
+            self._accumulate(phase, piece, self.seed_of(phase, step, number))
             for number, piece in enumerate(pieces)
         ]
         if self.nominal_count is None and not self.precision.scales:
@@ -81,6 +80,8 @@ class Backpropagation:
         return loss._replace(output=None), [own.get(parameter) for parameter in phase.parameters]
 
     def _accumulate(self, phase: Phase, piece: Batch, seed: int) -> Loss:
+        if self.captured and (loss := self.captured(phase, piece, seed)):
+            return loss
         self.seed_all(seed)
         with self.kernels():
             loss = self._forward(phase, piece)
@@ -90,7 +91,7 @@ class Backpropagation:
 
     def _forward(self, phase: Phase, piece: Batch) -> Loss:
         with self.precision.autocast():
-            loss = checked(self.loss(self.model, piece, *phase.arguments))
+            loss = checked(self.loss(self.model, at_own_start(piece), *phase.arguments))
         if not loss.total.requires_grad:
             raise TrainingError("the loss does not depend on any parameter that is being trained")
         return loss

@@ -32,8 +32,8 @@ class Step:
     tally: LossTally
     world: World
     clip: Clipping
-    captured: Callable[[Batch, int], Loss] | None = None
-    """Stands in for all that the step does on the device."""
+    captured: Callable[[Batch, int], Loss | None] | None = None
+    """Stands in for all that the step does on the device, whenever it can."""
     updates: int = 0
     """Steps that changed the weights, which fp16 does not always do."""
 
@@ -41,8 +41,8 @@ class Step:
         if step == self.freezer.thaws_at:
             self.freezer.apply(step)
         self.schedule.set_rates(self.updates)
-        if self.captured:
-            self.tally.add(step, self.phases[0].label, self.captured(pieces[0], step))
+        if self.captured and (loss := self.captured(pieces[0], step)):
+            self.tally.add(step, self.phases[0].label, loss)
             self.updates += 1
             return
         updated = False
@@ -88,7 +88,7 @@ class Step:
 
     @property
     def needs_host(self) -> bool:
-        """Whether anything between the gradients and the next step does. If not, see below."""
+        """Whether the update does. The three methods below serve a step that does not."""
         phase, *others = self.phases
         return bool(others) or self.precision.scales or type(phase.optimizer) is not FusedOptimizer
 

@@ -9,12 +9,13 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stoker.data.batches import Batch, map_leaves
+from stoker.data.batches import Batch
 from stoker.engine.fast.audit import copies, distance, rehearsing
 from stoker.engine.fast.compiling import Compilation, Compiled
 from stoker.engine.fast.graphs import Graphs
@@ -65,14 +66,15 @@ class Capture:
         update: Update | None = None,
     ) -> None:
         self._compiled = compilation and Compiled(derive, stage.reach, compilation)
-        self._derive, self._stage, self._update = self._compiled or derive, stage, update
+        self._derive, self._stage, self._update = derive, stage, update
         self._on_gpu = stage.device.type == "cuda"
         self._seen: Counter[Any] = Counter()
         self._changes = 0
         self._given_up = False
         self._forget()
 
-    def __call__(self, batch: Batch, seed: int) -> Derived:
+    def __call__(self, batch: Batch, seed: int) -> Derived | None:
+        """None, where the caller must take the step eagerly."""
         inputs, shape = take_apart(batch)
         if self._is_unchanged and not self._is_unchanged():
             self._start_over()
@@ -82,22 +84,24 @@ class Capture:
                 return self._play(*trusted, inputs)
             except (RuntimeError, IndexError):
                 if self._on_gpu:
-                    raise  # on a CPU the eager pass fails too, and with a better message
-        elif self._compiled and not self._on_gpu and self._compiled.takes(shape):
-            self._stage.seed_played(seed)
-            return self._step(batch)
-        elif inputs and not self._given_up:
+                    raise
+                return None  # the eager pass fails too, and with a better message
+        is_compiled = self._compiled is not None and self._compiled.takes(batch, shape)
+        # A CPU's recording cannot see into compiled code, and has nothing to add to it.
+        if inputs and not self._given_up and (self._on_gpu or not is_compiled):
             self._seen[shape] += 1
             if len(self._seen) > _MOST_SHAPES:
                 self._give_up(Impure("its batches come in many shapes"))
             elif self._seen[shape] >= _WATCH_AFTER:
-                self._learn(batch, seed)
-        self._stage.seed_all(seed)
-        # Where a tensor lies decides which kernel a GPU takes, and a graph's inputs are copies.
-        return self._step(map_leaves(torch.clone, batch) if self._on_gpu and inputs else batch)
+                self._learn(batch, seed, is_compiled)
+        if not is_compiled:
+            return None
+        self._stage.seed_played(seed)
+        return self._step(True, batch)
 
-    def _step(self, batch: Batch) -> Derived:
-        loss, gradients = self._derive(batch)
+    def _step(self, is_compiled: bool, batch: Batch) -> Derived:
+        derive = self._compiled if is_compiled and self._compiled else self._derive
+        loss, gradients = derive(batch)
         if self._update:
             self._update.apply(gradients)
         return loss, gradients
@@ -105,7 +109,7 @@ class Capture:
     def _play(self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]) -> Derived:
         return eager.result(recording(*inputs))
 
-    def _learn(self, batch: Batch, seed: int) -> None:
+    def _learn(self, batch: Batch, seed: int, is_compiled: bool) -> None:
         """Watches one step, records the next, and tries that out on a third, without a trace."""
         inputs, shape = take_apart(batch)
         try:
@@ -119,7 +123,7 @@ class Capture:
                 self._try_out(*on_trial, inputs)
                 self._trusted[shape] = on_trial
             else:
-                eager = Flattened(self._step, batch)
+                eager = Flattened(partial(self._step, is_compiled), batch)
                 with rehearsing(self._tensors, self._stage.device):
                     self._on_trial[shape] = eager, self._record(eager, copies(inputs))
         except Exception as error:  # whatever went wrong, the eager pass does not need a recording

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from stoker.data.batches import Batch
+from stoker.data.batches import Batch, at_own_start
 from stoker.engine.fast.audit import Audit, copies, distance, rehearsing
 from stoker.engine.fast.kernels import Kernels
 from stoker.engine.fast.purity import Impure, Reach
@@ -56,29 +56,25 @@ class Compiled:
         self._shape: Any = None
         self._run: Callable[[Sequence[Tensor]], Derived]
 
-    def takes(self, shape: Any) -> bool:
+    def takes(self, batch: Batch, shape: Any) -> bool:
+        """Compiles, if this is the first batch of the shape to compile."""
         state = self._state
         if self._shape is not None:
             return bool(shape == self._shape) and state.holds()
-        return shape is not None and not state.given_up and state.shape in (None, repr(shape))
+        if shape is None or state.given_up or state.shape not in (None, repr(shape)):
+            return False
+        try:
+            self._compile(Flattened(self._derive, batch), copies(take_apart(batch)[0]))
+        except Exception as error:  # the compiler's errors are of many unrelated classes
+            state.give_up(_reason(error))
+            if state.shape:
+                state.inexact("it began compiled, and goes on without the compiler")
+            return False
+        self._shape, state.shape = shape, repr(shape)
+        return True
 
     def __call__(self, batch: Batch) -> Derived:
-        inputs, shape = take_apart(batch)
-        if not self.takes(shape):
-            return self._derive(batch)
-        if self._shape is not None:
-            return self._run(inputs)
-        try:
-            self._compile(Flattened(self._derive, batch), inputs)
-        except Exception as error:  # the compiler's errors are of many unrelated classes
-            self._state.give_up(_reason(error))
-            if self._state.shape:
-                self._state.inexact("it began compiled, and goes on without the compiler")
-            with _disable_current_modes():
-                return self._derive(batch)
-        self._shape, self._state.shape = shape, repr(shape)
-        with _disable_current_modes():  # this step's arithmetic has been counted
-            return self._run(inputs)
+        return self._run(take_apart(at_own_start(batch))[0])
 
     def _compile(self, eager: Flattened, inputs: Sequence[Tensor]) -> None:
         reach, device = self._reach(), inputs[0].device
@@ -89,16 +85,16 @@ class Compiled:
                 values = copies(function(*inputs))
                 return values[: eager.sums], values[eager.sums :], copies(reach.tensors)
 
-        with Audit(device) as audit:
-            expected = outcome(eager)
-        audit.require_no_objection()
-        log.info("Compiling the step.")
-        with _disable_current_modes():
+        with _disable_current_modes():  # such as the first step's count of FLOPs
+            with Audit(device) as audit:
+                outcome(eager)
+            audit.require_no_objection()
+            log.info("Compiling the step.")
             with rehearsing(changing, device), warnings.catch_warnings(action="ignore"):
                 compiled = _fused(eager, inputs, self._state.kernels)
-            distances = map(distance, outcome(compiled), expected)
-            if not all(each <= self._state.tolerance for each in distances):
-                raise Impure("the compiler's version of it gave other numbers")
+            found = outcome(compiled)
+        if not all(each <= self._state.tolerance for each in map(distance, found, outcome(eager))):
+            raise Impure("the compiler's version of it gave other numbers")
         self._state.is_unchanged = reach.watch()
         self._run = lambda tensors: eager.result(compiled(*tensors))
 
@@ -126,7 +122,7 @@ def _fused(function: Flat, inputs: Sequence[Tensor], kernels: Kernels) -> Flat:
         kernel: Any = inductor(traced, [*held, *inputs], options)
 
     def run(*tensors: Tensor) -> list[Any]:
-        with torch.no_grad(), kernels.unwatched():
+        with torch.no_grad(), torch._C._DisableTorchDispatch(), kernels.unwatched():
             results = list(kernel(*held, *tensors))
         for place, value in constants:
             results.insert(place, value)

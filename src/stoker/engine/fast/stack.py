@@ -82,7 +82,7 @@ class Stack:
         }
         self._gradients = {name: torch.zeros_like(tensor) for name, tensor in self._trained.items()}
         self._joint: Step | None = None
-        self._advance: Callable[[Batch, int], Derived] = self._eagerly
+        self._capture: Capture | None = None
         self._seated: dict[int, Step] = {}
         self._losses: Sequence[Loss] = ()
         self._used: list[bool] = []
@@ -94,7 +94,7 @@ class Stack:
         self._joint = joint
         update = Update(self._update, joint.tensors()) if joint else None
         if stage:
-            self._advance = Capture(self._derive, stage, compilation, update)
+            self._capture = Capture(self._derive, stage, compilation, update)
 
     def enrol(self, slot: int, member: Step) -> None:
         """The member finds its part of the work done by the time that it asks."""
@@ -120,7 +120,9 @@ class Stack:
             joint.updates = step
             joint.schedule.set_rates(step)
             joint.load_dials()
-        loss, found = self._advance(_stacked(batches), derive_seed(self._seed, "stack", step))
+        stacked, seed = _stacked(batches), derive_seed(self._seed, "stack", step)
+        captured = self._capture(stacked, seed) if self._capture else None
+        loss, found = captured or self._eagerly(stacked, seed)
         self._losses = _unstacked(loss, self.size)
         # A parameter that this step did not use must have no gradient, or its optimiser moves it.
         used, before = [gradient is not None for gradient in found], self._used

@@ -31,10 +31,13 @@ class WholeStep:
         self._capture = Capture(partial(eager.derive, self._phase), stage, compilation, update)
         self._shown: list[Tensor | None] = []
 
-    def __call__(self, batch: Batch, step: int) -> Loss:
+    def __call__(self, batch: Batch, step: int) -> Loss | None:
         self._step.load_dials()
-        loss, gradients = self._capture(batch, self._eager.seed_of(self._phase, step))
-        if any(map(is_not, gradients, self._shown)):  # a callback may look at them
+        if not (derived := self._capture(batch, self._eager.seed_of(self._phase, step))):
+            self._shown = []
+            return None
+        loss, gradients = derived
+        if not self._shown or any(map(is_not, gradients, self._shown)):  # for callbacks to see
             self._show(gradients)
         return loss
 
@@ -60,10 +63,12 @@ class CapturedPieces:
             for phase in eager.phases
         }
 
-    def __call__(self, phase: Phase, piece: Batch, seed: int) -> Loss:
+    def __call__(self, phase: Phase, piece: Batch, seed: int) -> Loss | None:
         if self._precision.scales:
             self._precision.load_scale()
-        loss, gradients = self._captures[phase](piece, seed)
+        if not (derived := self._captures[phase](piece, seed)):
+            return None
+        loss, gradients = derived
         for parameter, gradient in zip(phase.parameters, gradients, strict=True):
             if gradient is None:
                 continue
