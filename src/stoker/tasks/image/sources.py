@@ -8,12 +8,11 @@ from typing import Any
 from stoker.data.array_files import LazyArray
 from stoker.data.pictures import SUFFIXES, Picture
 from stoker.errors import DataError
+from stoker.spreadsheets import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
 from stoker.tasks.image.arrays import Arrays, idx_images, is_idx, named_arrays, numpy_images
 from stoker.tasks.image.folders import folder_images
 from stoker.tasks.image.images import Images, Pictures
 from stoker.tasks.image.spec import Columns
-
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
 
 
 def open_images(
@@ -33,7 +32,11 @@ def open_images(
 
 def is_table(source: Any) -> bool:
     if isinstance(source, Path):
-        return source.is_file() and source.name.lower().endswith(_TABLE_SUFFIXES)
+        return split_sheet(source)[0].is_file() and table_suffix(source) in (
+            *TEXTS,
+            *WORKBOOKS,
+            *PARQUET,
+        )
     if isinstance(source, Mapping):
         return not any(getattr(value, "ndim", 0) > 2 for value in source.values())
     return hasattr(source, "columns")
@@ -72,5 +75,5 @@ def _on_disk(path: Path, split: str, labelled: bool) -> Images:
         return idx_images(path, labelled=labelled)
     raise DataError(
         f"cannot tell what {path} is. Give a folder, an image ({', '.join(SUFFIXES)}), a table "
-        "(.csv, .tsv, .parquet), an .npz, or an IDX file such as train-images-idx3-ubyte.gz."
+        "(.csv, .xlsx, .parquet), an .npz, or an IDX file such as train-images-idx3-ubyte.gz."
     )
