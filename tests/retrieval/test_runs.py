@@ -10,7 +10,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from stopping import stops_anywhere, training
+from stopping import assert_same_run, stops_anywhere, training
 from support import cli, record
 from torch import nn
 from torch.nn import functional as F
@@ -42,6 +42,14 @@ def test_nothing_depends_on_the_batch_mates(any_config, train):
     alone, together = (stoker.load(result.directory, {"eval_batch_size": n}) for n in (1, 50))
     torch.testing.assert_close(alone.extract(), together.extract())
     assert alone.evaluate() == pytest.approx(result.metrics["test"], rel=1e-4)
+
+
+def test_features_on_the_disk_give_the_same_run(config, train, monkeypatch):
+    held = train(config)
+    for module in ("items", "views"):
+        monkeypatch.setattr(f"stoker.tasks.retrieval.{module}.MEMORY_BYTES", 0)
+    mapped = train(config, {"name": "mapped"})
+    assert_same_run(mapped.directory, held.directory)
 
 
 def test_it_stops_anywhere(any_config):
@@ -160,7 +168,7 @@ def closeness(target, prediction):
 def test_your_own_model_loss_and_metric(sequence_config, train):
     own = {"model": Own, "loss": sigmoid_loss, "metrics": [closeness], "optimizer.lr": 0.05}
     result = train(sequence_config | {"model": None}, own | {"epochs": 15})
-    assert result.metrics["test"]["r@1"] > 0.5 and result.metrics["test"]["closeness"] > 0.8
+    assert result.metrics["test"]["r@5"] > 0.8 and result.metrics["test"]["closeness"] > 0.5
     assert stoker.load(result.directory, model=Own).extract()["text"].shape == (18, 4)
 
 

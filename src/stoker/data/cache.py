@@ -100,9 +100,11 @@ def cached_rows(key: str, layout: Layout, blocks: Iterable[NDArray[Any]], noun: 
         raise _no_room(error, layout) from error
 
 
-def passing_rows(layout: Layout, blocks: Iterable[NDArray[Any]]) -> Rows:
+def passing_rows(
+    layout: Layout, blocks: Iterable[NDArray[Any]], memory_bytes: int = _IN_MEMORY_BYTES
+) -> Rows:
     """Rows that are needed once, and leave nothing behind."""
-    if layout.file_bytes <= _IN_MEMORY_BYTES:
+    if layout.file_bytes <= memory_bytes:
         _write(memory := mmap.mmap(-1, layout.file_bytes), layout, blocks)
         return Rows(memory, layout, is_file=False)
     try:

@@ -15,7 +15,7 @@ Mask = NDArray[np.bool_]
 Judge = Callable[[Scores, slice], Any]
 """Gives a result for each query of a slice, from their (queries, items) similarities."""
 
-_BLOCK = 1 << 24  # similarities that are multiplied out at once
+_BLOCK = 1 << 23  # similarities that are multiplied out at once
 _PIECE = 1 << 18  # and those that are judged at once, within the processor's cache
 
 
@@ -30,7 +30,7 @@ def similarities(queries: Tensor, items: Tensor) -> Iterator[tuple[int, Tensor]]
 
 def judge_all(queries: Tensor, items: Tensor, judge: Judge) -> NDArray[Any]:
     """For float32 embeddings of length 1. NumPy sorts many times faster than torch on a CPU."""
-    step, results = max(_PIECE // len(items), 1), []
+    step, results = max(_PIECE // len(items), 1), list[Any]()
 
     def piece(scores: Scores, first: int, start: int) -> Any:
         part = scores[start : start + step]
@@ -46,8 +46,8 @@ def judge_all(queries: Tensor, items: Tensor, judge: Judge) -> NDArray[Any]:
 def first_ranks(scores: Scores, relevant: Mask) -> NDArray[Any]:
     """Of each row's best relevant item, from 1. A tie counts against it, so collapse scores 0."""
     best = np.where(relevant, scores, -np.inf).max(axis=1, keepdims=True)
-    ahead: NDArray[Any] = ((scores >= best) > relevant).sum(axis=1, dtype=np.int32)
-    return ahead + 1
+    ranks: NDArray[Any] = 1 + ((scores >= best) > relevant).sum(axis=1, dtype=np.int32)
+    return ranks
 
 
 def average_precisions(scores: Scores, relevant: Mask) -> NDArray[Any]:

@@ -15,7 +15,7 @@ from stoker.data.digests import file_digests
 from stoker.data.folders import counting_order, visible_files
 from stoker.errors import DataError
 from stoker.files import digest_text
-from stoker.tasks.retrieval.items import Floats, Items, as_features, spans_of
+from stoker.tasks.retrieval.items import Items, all_as_features, as_features, spans_of
 from stoker.tasks.retrieval.locators import Locator
 
 Members = dict[str, LazyArray]
@@ -41,15 +41,9 @@ def read_features(locator: Locator, *, keep: bool) -> Items:
     if len(shape) != 3:
         flat = _as_matrix(found, title)
         return Items.of_vectors(title, flat.shape, flat.blocks())
-
-    def steps() -> Iterator[Floats]:
-        start = 0
-        for block in found.blocks():
-            yield as_features(block, title, start).reshape(-1, shape[2])
-            start += len(block)
-
+    steps = (block.reshape(-1, shape[2]) for block in all_as_features(found.blocks(), title))
     key = _cache_key(locator, ()) if keep else None
-    return Items.of_sequences(title, [shape[1]] * shape[0], shape[2], steps(), key, are_padded=True)
+    return Items.of_sequences(title, [shape[1]] * shape[0], shape[2], steps, key, are_padded=True)
 
 
 def open_features(locator: Locator) -> LazyArray | Members:
@@ -100,8 +94,8 @@ def of_members(locator: Locator, members: Members, *, keep: bool) -> Items:
     if are_vectors:
         return Items.of_vectors(title, (len(arrays), width), steps)
     lengths = [array.shape[0] for array in arrays.values()]
-    key = _cache_key(locator, list(arrays)) if keep else None
-    return Items.of_sequences(title, lengths, width, steps, key)
+    cache_key = _cache_key(locator, list(arrays)) if keep else None
+    return Items.of_sequences(title, lengths, width, steps, cache_key)
 
 
 def digest_of(path: Path, *companions: Path) -> str:

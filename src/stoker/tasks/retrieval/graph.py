@@ -26,18 +26,18 @@ class RetrievalGraph(Graph):
 
     def examples(self, count: int, random: np.random.Generator) -> Any:
         def steps(view: View, length: int) -> Any:
-            values = random.standard_normal((length, view.width), np.float32)
-            return values if view.mean is None else view.mean + view.deviation * values
+            values: Any = random.standard_normal((length, view.width), np.float32)
+            return values if view.mean is None else view.mean + values * view.deviation
 
         def sequences(view: View, number: int) -> list[Any]:
             return [steps(view, 2 + count + place) for place in range(number)]
 
-        makers = {
-            "vectors": lambda view: steps(view, count),
-            "sequences": lambda view: sequences(view, count),
-            "stories": lambda view: [sequences(view, 1 + n) for n in range(count)],
-        }
-        return {name: makers[view.kind](view) for name, view in self.views.items()}
+        def items(view: View) -> Any:
+            if view.kind == "stories":
+                return [sequences(view, 1 + number) for number in range(count)]
+            return steps(view, count) if view.kind == "vectors" else sequences(view, count)
+
+        return {name: items(view) for name, view in self.views.items()}
 
     def inputs(self, data: Any, samples: Samples) -> Arrays:
         given: Tensors = {}
@@ -105,7 +105,7 @@ class RetrievalGraph(Graph):
 
 def _features(name: str, view: View, inputs: Tensors) -> Features:
     if view.kind == "vectors":
-        return view.scaled(inputs[name])
+        return view.scaled(inputs[name].clone())
     whole = _sequences(view, inputs[name], inputs[f"{name}_lengths"])
     if view.kind == "sequences":
         return whole
@@ -116,4 +116,4 @@ def _features(name: str, view: View, inputs: Tensors) -> Features:
 
 def _sequences(view: View, padded: Tensor, lengths: Tensor) -> Sequences:
     mask = torch.arange(padded.shape[1]) < lengths[:, None]
-    return Sequences(view.scaled(padded.flatten(0, 1)), Packing.over(mask))
+    return Sequences(view.scaled(padded.flatten(0, 1).clone()), Packing.over(mask))

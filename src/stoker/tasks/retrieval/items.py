@@ -1,6 +1,6 @@
 """The items of one view: vectors, sequences, or sequences that are cut into parts. No torch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -8,19 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from stoker.data.cache import Layout, cached_rows, passing_rows
+from stoker.data.array_files import rows_per_block
+from stoker.data.cache import Layout, Rows, cached_rows, passing_rows
 from stoker.errors import DataError
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
 Kind = Literal["vectors", "sequences", "stories"]
 
+MEMORY_BYTES = 32 << 20  # of one view's features. More than that stay on the disk.
+
 
 @dataclass(frozen=True)
 class Items:
     title: str
     steps: Floats
-    """(steps, features): all the items end to end. Sequences are mapped from the disk."""
+    """(steps, features): all the items end to end. If they are many, it is mapped from the disk."""
     hashes: NDArray[np.uint64]
     """Equal for equal items."""
     spans: Ints | None = None
@@ -28,14 +31,14 @@ class Items:
     parts: Sequence[Ints] | None = None
     """For each item, the (parts, 2) spans of its clips or sentences."""
     keys: NDArray[Any] | None = None
+    store: Rows | None = None
+    """Behind `steps`. What is fetched through it does not stay in memory."""
 
     @classmethod
     def of_vectors(cls, title: str, shape: Sequence[int], blocks: Iterable[NDArray[Any]]) -> Self:
-        vectors, start = np.empty(_filled(shape, title), np.float32), 0
-        for block in blocks:
-            vectors[start : start + len(block)] = as_features(block, title, start)
-            start += len(block)
-        return cls(title, vectors, _hashes(vectors))
+        layout = Layout(_filled(shape, title), "float32")
+        rows = passing_rows(layout, all_as_features(blocks, title), MEMORY_BYTES)
+        return cls(title, rows.array, rows.hashes, store=rows)
 
     @classmethod
     def of_sequences(
@@ -53,17 +56,20 @@ class Items:
         rows = (
             cached_rows(cache_key, layout, blocks, "steps")
             if cache_key
-            else passing_rows(layout, blocks)
+            else passing_rows(layout, blocks, MEMORY_BYTES)
         )
         spans = spans_of(lengths)
         if are_padded:
             is_used = rows.hashes.reshape(len(spans), -1) != _hashes([np.zeros(width, "f4")])
             spans[:, 1] = spans[:, 0] + (is_used * np.arange(is_used.shape[1])).max(1) + 1
         hashes = _hashes(rows.hashes[start:stop] for start, stop in spans.tolist())
-        return cls(title, rows.array, hashes, spans)
+        return cls(title, rows.array, hashes, spans, store=rows)
 
     def __len__(self) -> int:
         return len(self.hashes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"store": None}  # a worker that is not forked gets a copy of `steps`
 
     @property
     def width(self) -> int:
@@ -76,14 +82,21 @@ class Items:
     def take(self, index: Ints) -> Self:
         if np.array_equal(index, np.arange(len(self))):
             return self
-        return replace(
-            self,
-            steps=self.steps[index] if self.spans is None else self.steps,
-            hashes=self.hashes[index],
-            spans=None if self.spans is None else self.spans[index],
-            parts=None if self.parts is None else [self.parts[n] for n in index],
-            keys=None if self.keys is None else self.keys[index],
-        )
+        keys = None if self.keys is None else self.keys[index]
+        if self.spans is None:
+            taken = self.of_vectors(self.title, (len(index), self.width), self.blocks(index))
+            return replace(taken, keys=keys)
+        parts = None if self.parts is None else [self.parts[n] for n in index]
+        spans, hashes = self.spans[index], self.hashes[index]
+        return replace(self, hashes=hashes, spans=spans, parts=parts, keys=keys)
+
+    def fetch(self, rows: Ints) -> Floats:
+        """A copy of these steps."""
+        return self.steps[rows] if self.store is None else self.store.take(rows)
+
+    def blocks(self, rows: Ints) -> Iterator[Floats]:
+        size = rows_per_block(self.steps.shape, self.steps.dtype)
+        return (self.fetch(rows[start : start + size]) for start in range(0, len(rows), size))
 
     def cut(self, parts: Sequence[Ints]) -> Self:
         """Into these parts, which count from each item's own start."""
@@ -98,8 +111,8 @@ class Items:
         if kind == "vectors":
             raise DataError(f"{self.title} holds sequences, where vectors are expected")
         if self.spans is None:
-            whole = {"spans": spans_of([len(self)]), "hashes": _hashes([self.hashes])}
-            return replace(self, keys=None, **whole).as_kind(kind)  # type: ignore[arg-type]
+            spans, hashes = spans_of([len(self)]), _hashes([self.hashes])
+            return replace(self, hashes=hashes, spans=spans, keys=None).as_kind(kind)
         return replace(self, parts=list(self.spans[:, None]) if kind == "stories" else None)
 
 
@@ -115,6 +128,13 @@ def as_features(block: NDArray[Any], title: str, first_row: int = 0) -> Floats:
             "number. Fill in or remove such rows, and pad sequences with zeros."
         )
     return features
+
+
+def all_as_features(blocks: Iterable[NDArray[Any]], title: str) -> Iterator[Floats]:
+    start = 0
+    for block in filter(len, blocks):
+        yield as_features(block, title, start)
+        start += len(block)
 
 
 def spans_of(lengths: Sequence[int] | Ints) -> Ints:

@@ -143,6 +143,8 @@ class Reader:
         self, views: dict[str, Items], labels: NDArray[Any] | None
     ) -> dict[str, Items]:
         """A table's first or last column that the labels or other view have too is an answer."""
+        if not any(self.columns.get(name) for name in self._inferred):
+            return views
         ends = {name: _whole_ends(items) for name, items in views.items()}
         for name in self._inferred:
             answers = [each for view in ends.keys() - {name} for each in ends[view].values()]

@@ -33,7 +33,7 @@ class Tower(nn.Module):
         self.entry, self.head = entry, nn.Sequential()
         for before, after in pairwise(widths[:-1]):
             self.head.extend([nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)])
-        self.head.append(nn.Linear(*widths[-2:]))
+        self.head.append(nn.Linear(widths[-2], widths[-1]))
 
     def forward(self, features: Features) -> Tensor:
         whole = features.whole if isinstance(features, Stories) else features

@@ -23,7 +23,7 @@ from stoker.tasks.retrieval.scores import Scoring
 from stoker.tasks.retrieval.search import Search
 from stoker.tasks.retrieval.spec import RetrievalConfig, RetrievalData
 from stoker.tasks.retrieval.task import Retrieval
-from stoker.tasks.retrieval.views import View, dataset
+from stoker.tasks.retrieval.views import Batches, View, dataset
 
 _CLASS_SHARE = 0.2  # of the loss, where there are labels but pairs are what is sought
 _SAVED_QUERIES, _SAVED_TOP = 1000, 5
@@ -51,7 +51,10 @@ class RetrievalPipeline(Pipeline):
         if (labels := train.labels) is not None:
             classes = len(set(labels.tolist())) if labels.ndim == 1 else labels.shape[1]
             roles["labels"] = f"{classes:,} classes"
-        splits = {name: pipeline._samples(pairs) for name, pairs in parts.splits.items()}
+        splits = {
+            name: pipeline._samples(pairs, is_trained_on=name == "train")
+            for name, pairs in parts.splits.items()
+        }
         return Prepared(pipeline, splits, parts.notes, roles)
 
     @classmethod
@@ -97,7 +100,7 @@ class RetrievalPipeline(Pipeline):
         intake = Intake(self.views, self.add_stop_frame)
         if not labelled:
             search = intake.search(source if isinstance(source, Query) else Query(source))
-            return Samples(dataset(self.views, search.items), search)
+            return Samples(Batches(self.views, search.items), search)
         pairs = intake.pairs(source)
         if self.by_class and pairs.labels is None:
             raise DataError("this run's relevance is by class, so scoring needs `labels`")
@@ -123,8 +126,8 @@ class RetrievalPipeline(Pipeline):
     def _sequences(self) -> list[str]:
         return [name for name, view in self.views.items() if view.kind != "vectors"]
 
-    def _samples(self, pairs: Pairs) -> Samples:
-        data = dataset(self.views, pairs.views, pairs.targets())
+    def _samples(self, pairs: Pairs, *, is_trained_on: bool = False) -> Samples:
+        data = dataset(self.views, pairs.views, pairs.targets(), is_trained_on=is_trained_on)
         return Samples(data, Search(pairs.views, tuple(self.views)))
 
     def _objective(self, config: RetrievalConfig) -> Objective:

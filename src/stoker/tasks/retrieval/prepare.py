@@ -51,7 +51,8 @@ def prepare(data: RetrievalData, views: Mapping[str, View] | None) -> Parts:
         name: View.fit(items, _max_steps(data, name), columns.get(name), standardise)
         for name, items in read["train"].views.items()
     }
-    splits = {n: admitted(read[n], views) for n in ("train", "valid", "test") if n in read}
+    names: list[str] = [name for name in ("train", "valid", "test") if name in read]
+    splits = {name: admitted(read[name], views) for name in names}
     return Parts(dict(views), splits, notes + _remarks(splits, views))
 
 

@@ -30,8 +30,9 @@ class Search:
             (other,) = self.items.keys() - {view}
             asked, gallery = self.keys_of(view)[:most_queries], self.keys_of(other)
             distinct = np.flatnonzero(are_new(gallery, self.items[other]))
-            sides = embeddings[view][:most_queries], embeddings[other][distinct]
-            scores, places = nearest(*map(torch.from_numpy, sides), count=self.top)
+            queries = torch.from_numpy(embeddings[view][:most_queries])
+            items = torch.from_numpy(embeddings[other][distinct])
+            scores, places = nearest(queries, items, self.top)
             count = places.shape[1]
             columns = {
                 "direction": f"{view}_to_{other}",

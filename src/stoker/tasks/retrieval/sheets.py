@@ -85,7 +85,8 @@ class Sheet:
             if self.is_named and word in self.names:
                 places.append(self.names.index(word))
             elif ends := _SLICE.fullmatch(word):
-                places += every[slice(*(end and int(end) for end in ends.groups()))]
+                start, stop = (int(end) if end else None for end in ends.groups())
+                places += every[start:stop]
             elif _POSITION.fullmatch(word):
                 places += [every[int(word)]] if -len(every) <= int(word) < len(every) else []
             elif matches := [n for n in every if fnmatchcase(self.names[n], word)]:

@@ -1,7 +1,7 @@
 """What is learned of each view from the training data, and how its items become batches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,12 +12,11 @@ from stoker.data.batches import Batch
 from stoker.data.collation import Deferred
 from stoker.data.resident import Tensors
 from stoker.errors import DataError
-from stoker.tasks.retrieval.items import Floats, Ints, Items, Kind, thinned
+from stoker.tasks.retrieval.items import MEMORY_BYTES, Floats, Ints, Items, Kind, thinned
 from stoker.tasks.retrieval.packing import Features, Packing, Sequences, Stories
 from stoker.tasks.retrieval.sheets import Columns
 
-_MEASURED_VALUES = 1 << 24
-_LEAST_MEASURED_STEPS = 20_000
+_MEASURED_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -33,14 +32,11 @@ class View:
     def fit(cls, items: Items, max_steps: int, columns: Columns | None, standardise: bool) -> Self:
         if not standardise:
             return cls(items.kind, items.width, max_steps, columns)
-        steps = items.steps
-        if items.spans is not None:
-            rows = thinned(items.spans, max_steps)[0]
-            most = max(_MEASURED_VALUES // items.width, _LEAST_MEASURED_STEPS)
-            steps = steps[np.sort(np.random.RandomState(0).permutation(rows)[:most])]
-        mean = steps.mean(0, dtype=np.float64)
-        blocks = np.array_split(steps, 1 + steps.size * 8 // _MEASURED_VALUES)
-        deviation = np.sqrt(sum(np.square(block - mean).sum(0) for block in blocks) / len(steps))
+        rows = np.arange(len(items)) if items.spans is None else thinned(items.spans, max_steps)[0]
+        rows = np.sort(np.random.RandomState(0).permutation(rows)[:_MEASURED_STEPS])
+        mean: Any = sum(block.sum(0, np.float64) for block in items.blocks(rows)) / len(rows)
+        squares = sum(np.square(block - mean).sum(0) for block in items.blocks(rows))
+        deviation = np.sqrt(squares / len(rows))
         deviation[deviation <= 1e-6 * np.abs(mean)] = 1  # a constant
         scaling = mean.astype(np.float32), deviation.astype(np.float32)
         return cls(items.kind, items.width, max_steps, columns, *scaling)
@@ -52,7 +48,8 @@ class View:
         return cls(saved["kind"], saved["features"], saved["max_steps"], columns, *scaling)
 
     def to_json(self) -> dict[str, Any]:
-        saved = {"kind": self.kind, "features": self.width, "max_steps": self.max_steps}
+        saved: dict[str, Any] = {"kind": self.kind, "features": self.width}
+        saved["max_steps"] = self.max_steps
         saved["columns"] = self.columns and self.columns._asdict()
         if self.mean is not None and self.deviation is not None:
             saved |= {"mean": self.mean.tolist(), "deviation": self.deviation.tolist()}
@@ -69,13 +66,14 @@ class View:
         return items.as_kind(self.kind)
 
     def scaled(self, steps: Tensor) -> Tensor:
+        """In place."""
         if self.mean is None:
             return steps
-        return (steps - torch.from_numpy(self.mean)).div_(torch.from_numpy(self.deviation))
+        return steps.sub_(torch.from_numpy(self.mean)).div_(torch.from_numpy(self.deviation))
 
     def batch(self, items: Items, index: Ints, *, is_raw: bool = False) -> Features:
         def rows(numbers: Ints) -> Tensor:
-            taken = torch.from_numpy(items.steps[numbers])
+            taken = torch.from_numpy(items.fetch(numbers))
             return taken if is_raw else self.scaled(taken)
 
         def sequences(spans: Ints) -> Sequences:
@@ -97,7 +95,7 @@ class Batches:
 
     views: Mapping[str, View]
     items: Mapping[str, Items]
-    target: Ints | None
+    target: Ints | None = None
 
     def __len__(self) -> int:
         return max(map(len, self.items.values()))
@@ -114,10 +112,16 @@ class Batches:
 
 
 def dataset(
-    views: Mapping[str, View], items: Mapping[str, Items], target: Ints | None = None
+    views: Mapping[str, View], items: Mapping[str, Items], target: Ints, *, is_trained_on: bool
 ) -> Tensors | Batches:
-    """Pairs of vectors are plain tensors, so that they can stay on the device, and be stacked."""
-    if target is None or any(view.kind != "vectors" for view in views.values()):
-        return Batches(views, items, target)
-    features = [view.scaled(torch.from_numpy(items[name].steps)) for name, view in views.items()]
-    return Tensors((*features, torch.from_numpy(target)))
+    """Pairs of vectors are plain tensors, which can stay on the device and be stacked.
+
+    A large gallery is read from the disk as it is needed, and leaves nothing in memory.
+    """
+    is_small = all(each.steps.nbytes <= MEMORY_BYTES for each in items.values())
+    if all(view.kind == "vectors" for view in views.values()) and (is_trained_on or is_small):
+        features = [view.batch(items[name], np.arange(len(target))) for name, view in views.items()]
+        return Tensors((*features, torch.from_numpy(target)))
+    if is_trained_on:  # the next epoch needs the same pages
+        items = {name: replace(each, store=None) for name, each in items.items()}
+    return Batches(views, items, target)
