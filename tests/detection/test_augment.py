@@ -38,7 +38,7 @@ def test_boxes_stay_on_their_pixels(scene, preset):
             seen = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
             # Half a pixel for reading the edge, and half where the image ends within a pixel.
             np.testing.assert_allclose(box, seen, atol=1)
-            errors.append(box.numpy() - seen)
+            errors.append(np.asarray(box) - seen)
             places.add(tuple(seen))
     assert preset == "none" or np.abs(errors).mean() < 0.3  # rounding alone gives 0.25
     assert len(places) == 4 if preset == "none" else len(places) > 40

@@ -40,8 +40,11 @@ class Detector(nn.Module):
 
         With labels, also `loss`, a mean over the boxes, and its parts in `loss_dict`.
         """
-        output = self.network(pixel_values=(images - self.mean) / self.std, labels=labels)
+        output = self.network(pixel_values=self.normalised(images), labels=labels)
         return {k: output[k] for k in ("logits", "pred_boxes", "loss", "loss_dict") if k in output}
+
+    def normalised(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
 
 
 def _in_full_precision(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from stoker.config.problems import unknown
 from stoker.errors import ConfigError, needs_extra
 from stoker.tasks.detection.detector import IMAGENET, PRIOR, UNCHANGED, Detector
+from stoker.tasks.detection.rtdetr_step import MODEL_TYPES, RtDetr
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def pretrained_detector(
     models = transformers.AutoModelForObjectDetection
     if architecture is not None:
         config = transformers.AutoConfig.for_model(**architecture)
-        return Detector(models.from_config(config), *UNCHANGED)
+        return _wrapped(models.from_config(config), *UNCHANGED)
     with _explained(name, transformers):
         config = transformers.AutoConfig.from_pretrained(name)
     if strays := settings.keys() - (known := config.to_dict().keys()):
@@ -54,7 +55,11 @@ def pretrained_detector(
         # A bias with no place for the background is that of sigmoids, which start as rarely true.
         if key in new and key.endswith(".bias") and parameter.shape == (len(classes),):
             torch.nn.init.constant_(parameter, math.log(PRIOR / (1 - PRIOR)))
-    return Detector(network.train(), *_normalisation(name, transformers))
+    return _wrapped(network.train(), *_normalisation(name, transformers))
+
+
+def _wrapped(network: Any, mean: Any, std: Any) -> Detector:
+    return (RtDetr if network.config.model_type in MODEL_TYPES else Detector)(network, mean, std)
 
 
 def _normalisation(name: str | Path, transformers: Any) -> tuple[Any, Any]:

@@ -6,7 +6,8 @@ from torch import nn
 
 from stoker.errors import ConfigError, needs_extra
 from stoker.tasks.detection.backbones import transplant
-from stoker.tasks.detection.detector import IMAGENET, PRIOR, Detector
+from stoker.tasks.detection.detector import IMAGENET, PRIOR
+from stoker.tasks.detection.rtdetr_step import RtDetr
 
 
 class Variant(NamedTuple):
@@ -34,7 +35,7 @@ def rtdetr(
     queries: int = 300,
     denoising: int = 100,
     decoder_layers: int | None = None,
-) -> Detector:
+) -> RtDetr:
     """Nothing is downloaded for a model that `has_weights` coming from elsewhere."""
     with needs_extra("detection", "RT-DETR"):
         from transformers import RTDetrConfig, RTDetrForObjectDetection, RTDetrResNetConfig
@@ -56,7 +57,7 @@ def rtdetr(
     _initialise(network.model)
     if pretrained and not has_weights:
         transplant(_imagenet(backbone), network.model.backbone.model)
-    return Detector(network, *IMAGENET)
+    return RtDetr(network, *IMAGENET)
 
 
 def _initialise(model: Any) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.data.batches import Batch
+from stoker.data.stored import onto
 from stoker.engine.task import Loss, Task
 from stoker.tasks.detection.recipe import scaled
 from stoker.tasks.detection.scores import Figure, Found, coco_figures
@@ -27,7 +29,7 @@ class Detection(Task):
         if model.training and self.scales:
             longer = self.scales[int(torch.randint(len(self.scales), ()))]
             images = F.interpolate(images, scaled(images.shape[2:], longer), mode="bilinear")
-        labels = [_labels(target) for target in targets]
+        labels = _labels(targets, images.device)
         output = model(images, labels)
         # The model has divided by this batch's boxes. The engine divides by the whole update's.
         count = sum(len(label["boxes"]) for label in labels)
@@ -48,10 +50,11 @@ class Detection(Task):
 
     def outcome(self, output: Found, batch: Batch) -> tuple[Any, Any]:
         """For each image, what was found and what is there, in the original's pixels."""
-        targets = batch[1]
-        found = [{key: part[n] for key, part in output.items()} for n in range(len(targets))]
+        targets = [{key: _tensor(value) for key, value in each.items()} for each in batch[1]]
+        parts = {key: part.cpu() for key, part in output.items()}
+        found = [{key: part[n] for key, part in parts.items()} for n in range(len(targets))]
         for boxes, target in zip(found, targets, strict=True):
-            boxes["boxes"] = boxes["boxes"] * _extent(target)
+            boxes["boxes"] = boxes["boxes"] * target["size"].flip(0).repeat(2)
         return found, targets
 
     def _best(self, output: Mapping[str, Tensor]) -> Found:
@@ -67,13 +70,24 @@ class Detection(Task):
         return {"boxes": corners, "scores": scores, "labels": places % classes}
 
 
-def _extent(target: Found) -> Tensor:
-    return target["size"].flip(0).repeat(2)
+def _tensor(value: Any) -> Tensor:
+    tensor = torch.as_tensor(value)
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def _labels(target: Found) -> dict[str, Tensor]:
-    """As transformers takes them: centres and sides, as shares. A crowd is not one object."""
-    single = target["iscrowd"] == 0 if "iscrowd" in target else slice(None)
-    starts, stops = (target["boxes"][single] / _extent(target)).chunk(2, 1)
-    boxes = torch.cat([(starts + stops) / 2, stops - starts], 1)
-    return {"class_labels": target["labels"][single], "boxes": boxes}
+def _labels(targets: Sequence[Mapping[str, Any]], device: torch.device) -> list[dict[str, Tensor]]:
+    """As transformers takes them: centres and sides, as shares. A crowd is not one object.
+
+    The targets are still on the host. All images' boxes go to the device in one piece.
+    """
+    classes, corners = [], []
+    for target in targets:
+        own = {key: np.asarray(value) for key, value in target.items()}
+        single = own["iscrowd"] == 0 if "iscrowd" in own else slice(None)
+        classes.append(own["labels"][single])
+        corners.append(own["boxes"][single] / own["size"][[1, 0, 1, 0]])
+    starts, stops = np.hsplit(np.concatenate(corners), 2)
+    boxes = np.hstack([(starts + stops) / 2, stops - starts], dtype=np.float32)
+    counts = [len(each) for each in classes]
+    parts = (onto(joined, device).split(counts) for joined in (np.concatenate(classes), boxes))
+    return [{"class_labels": names, "boxes": places} for names, places in zip(*parts, strict=True)]
