@@ -3,9 +3,9 @@
     python -m benchmarks.detection
 
 Both read the same JPEGs and train the same model with the same AdamW and clipping. Lightning has
-its defaults, and torchvision's transforms as RT-DETR's authors chain them. Each waits in a process
-of its own and they take turns. An epoch is timed from the start of training to its last step, so
-neither pays for building the model or for saving it.
+its defaults, transformers' code for the loss, and torchvision's transforms as RT-DETR's authors
+chain them. Each waits in a process of its own and they take turns. An epoch is timed from the start
+of training to its last step, so neither pays for building the model or for saving it.
 """
 
 import json
@@ -99,6 +99,7 @@ def under_lightning(job: Job) -> list[float]:
     import lightning
 
     from benchmarks.contenders.lightning import PRECISIONS
+    from stoker.tasks.detection.detector import IMAGENET, Detector
     from stoker.tasks.detection.rtdetr import rtdetr
 
     times = []
@@ -106,7 +107,8 @@ def under_lightning(job: Job) -> list[float]:
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.model = rtdetr(num_classes=CLASSES, pretrained=False)
+            network = rtdetr(num_classes=CLASSES, pretrained=False).network
+            self.model = Detector(network, *IMAGENET).train()
 
         def training_step(self, batch):
             self.log("loss", loss := self.model(*batch)["loss"], batch_size=job.batch_size)
