@@ -88,9 +88,11 @@ class Capture:
                 return None  # the eager pass fails too, and with a better message
         is_compiled = self._compiled is not None and self._compiled.takes(batch, shape)
         # A CPU's recording cannot see into compiled code, and has nothing to add to it.
-        if inputs and not self._given_up and (self._on_gpu or not is_compiled):
+        if not self._given_up and (self._on_gpu or not is_compiled):
             self._seen[shape] += 1
-            if len(self._seen) > _MOST_SHAPES:
+            if not inputs:
+                self._give_up(Impure("its batches are not made of separate tensors alone"))
+            elif len(self._seen) > _MOST_SHAPES:
                 self._give_up(Impure("its batches come in many shapes"))
             elif self._seen[shape] >= _WATCH_AFTER:
                 self._learn(batch, seed, is_compiled)
