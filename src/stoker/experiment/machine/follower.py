@@ -4,12 +4,12 @@ import os
 import shutil
 import signal
 import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from stoker.errors import Terminated
+from stoker.experiment.machine.children import end_with_parent
 
 # For the first process to see which one failed, or for this one to see that the first did.
 _LINGER_SECONDS = 0.5
@@ -37,15 +37,9 @@ def follow(meeting: Path, rank: int, size: int) -> None:
         os._exit(1)  # at once: closing the connections is what tells the others
 
 
-def _end_with_leader(meeting: Path) -> None:
-    os.read(sys.stdin.fileno(), 1)  # returns when the first process is gone, however it went
-    shutil.rmtree(meeting, ignore_errors=True)  # it may hold a copy of the data
-    os._exit(1)
-
-
 def main(folder: str, rank: str, size: str) -> None:
-    watch = threading.Thread(target=_end_with_leader, args=(Path(folder),), daemon=True)
-    watch.start()
+    # The folder may hold a copy of the data.
+    watch = end_with_parent(lambda: shutil.rmtree(folder, ignore_errors=True))
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)  # outside the loop, the first process decides
     follow(Path(folder), int(rank), int(size))

@@ -22,9 +22,11 @@ import torch.distributed as dist
 
 from stoker.engine.world import LostProcess, World
 from stoker.errors import ConfigError, StokerError, TrainingError
+from stoker.experiment.machine.children import start_child
 from stoker.experiment.machine.hardware import choose_device, environment
 from stoker.experiment.plan import Job
 
+_FOLLOWER = "stoker.experiment.machine.follower"
 _FAILURE = "stoker/failure"
 _GRACE_SECONDS = 2.0  # between a connection breaking and its process being seen to have ended
 
@@ -139,7 +141,7 @@ def _started(job: Job, size: int) -> Iterator[World]:
         store, followers = meeting_store(meeting), Followers()
         cause = partial(_cause, store, followers)
         try:
-            followers.extend(_follower(meeting, rank, size) for rank in range(1, size))
+            followers.extend(start_child(_FOLLOWER, meeting, n, size) for n in range(1, size))
             # Joining would wait for half an hour on a process that died while starting.
             while store.add("ready", 0) < len(followers):
                 if any(follower.poll() is not None for follower in followers):
@@ -162,24 +164,6 @@ def _write_job(job: Job, path: Path) -> None:
             "devices: the model, data and callbacks cannot be copied to other processes "
             f"({error}). Launch the script with torchrun instead."
         ) from None
-
-
-def _follower(meeting: Path, rank: int, size: int) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [
-            sys.executable,
-            "-P",
-            "-m",
-            "stoker.experiment.machine.follower",
-            meeting,
-            str(rank),
-            str(size),
-        ],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        stdin=subprocess.PIPE,
-        stdout=sys.__stderr__,  # what the user's code prints there is not part of the result
-        start_new_session=True,  # so that Ctrl-C reaches the first process alone
-    )
 
 
 def _cause(store: Any, followers: Followers) -> Exception | None:

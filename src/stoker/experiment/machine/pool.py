@@ -1,11 +1,9 @@
 """Shares runs out over several GPUs, with one process for each."""
 
-import os
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +14,7 @@ import cloudpickle
 from stoker.engine.signals import StopSignals
 from stoker.errors import TrainingError
 from stoker.experiment.console import speaking, verbosity
+from stoker.experiment.machine.children import end_with_parent, start_child
 from stoker.experiment.plan import Job, shard
 from stoker.experiment.result import Result
 
@@ -31,12 +30,8 @@ def share_out(
         for number, device in enumerate(devices):
             own = [_on(device, job) for job in shard(jobs, number, len(devices))]
             order = Path(folder, str(number))
-            work = cloudpickle.dumps((run, own, verbosity()))
-            order.write_bytes(cloudpickle.dumps((sys.path, work)))
-            command = [sys.executable, "-m", __name__, str(order)]
-            workers[order] = subprocess.Popen(
-                command, stdin=subprocess.PIPE, start_new_session=True
-            )
+            order.write_bytes(cloudpickle.dumps((run, own, verbosity())))
+            workers[order] = start_child(__name__, order)
         try:
             _wait(list(workers.values()), signals)
         finally:
@@ -73,13 +68,8 @@ def _wait(workers: list[subprocess.Popen[bytes]], signals: StopSignals) -> None:
 
 
 def _serve(order: Path) -> None:
-    def end_with_parent() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    sys.path[:], work = cloudpickle.loads(order.read_bytes())
-    run, jobs, verbose = cloudpickle.loads(work)
+    end_with_parent()
+    run, jobs, verbose = cloudpickle.loads(order.read_bytes())
     results: list[Result] = []
     try:
         with speaking(verbose):
