@@ -38,7 +38,7 @@ def test_boxes_stay_on_their_pixels(scene, preset):
             seen = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
             # Half a pixel for reading the edge, and half where the image ends within a pixel.
             np.testing.assert_allclose(box, seen, atol=1)
-            errors.append(np.asarray(box) - seen)
+            errors.append(box - seen)
             places.add(tuple(seen))
     assert preset == "none" or np.abs(errors).mean() < 0.3  # rounding alone gives 0.25
     assert len(places) == 4 if preset == "none" else len(places) > 40
@@ -50,7 +50,7 @@ def test_each_change_has_its_effect(scene, key):
     ((plain, truth),) = draws(scene, none, 1)
     changed = list(draws(scene, none | {key: 1.0}, 4))
     assert any(not torch.equal(image, plain) for image, _ in changed)
-    assert all(torch.equal(t["boxes"], truth["boxes"]) for _, t in changed) == (key == "colour")
+    assert all(np.array_equal(t["boxes"], truth["boxes"]) for _, t in changed) == (key == "colour")
 
 
 def test_held_out_images_are_squashed_and_keep_their_boxes(scene):

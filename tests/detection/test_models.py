@@ -3,8 +3,13 @@ import timm
 import torch
 from torch import nn
 
+from stoker.data.batches import tensors_of
+from stoker.data.collation import stack_samples
+from stoker.data.placement import Placement
 from stoker.engine.fast.products import all_products, keeps_precision
+from stoker.experiment.plan import resolve
 from stoker.tasks.detection.backbones import transplant
+from stoker.tasks.detection.pipeline import DetectionPipeline
 from stoker.tasks.detection.rtdetr import rtdetr
 from stoker.tasks.detection.task import Detection
 
@@ -91,3 +96,13 @@ def test_the_faster_linear_kernel_agrees_on_tokens():
         ours = torch.autograd.grad(loss(), wanted)
     theirs = torch.autograd.grad(loss(), wanted)
     torch.testing.assert_close(ours, theirs)
+
+
+def test_targets_stay_on_the_host_until_the_task_has_joined_them(tiny):
+    prepared = DetectionPipeline.prepare(resolve(tiny, ()).data, None)
+    scenes = prepared.splits["valid"].data
+    images, targets = Placement(torch.device("meta"))(stack_samples([scenes[0], scenes[1]]))
+    assert images.is_meta and not tensors_of(targets)
+    model = Fixed([[0.0, 0], [0, 0]])
+    assert Detection(["a", "b"]).loss(model, (images, targets)).count == 3
+    assert all(tensor.is_meta for tensor in tensors_of(model.seen[0][1]))

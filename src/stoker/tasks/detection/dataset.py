@@ -39,13 +39,13 @@ class Scenes:
         view = draw_view(scene.size, boxes, self.augment, random)
         draws = random.random((1, 4)) if random.random() < self.augment.colour else None
         boxes, shown = view.place(boxes, self.size)
-        target = _tensors(boxes=boxes[shown], labels=labels[shown], size=self.size)
+        target = _arrays(boxes=boxes[shown], labels=labels[shown], size=self.size)
         return render(scene, view, self.size, draws), target
 
 
 def target_of(scene: Scene, index: int) -> Ragged:
     """With the keys that torchvision and torchmetrics use."""
-    return _tensors(
+    return _arrays(
         boxes=scene.boxes,
         labels=scene.labels,
         size=scene.size,
@@ -56,8 +56,9 @@ def target_of(scene: Scene, index: int) -> Ragged:
     )
 
 
-def _tensors(**values: Any) -> Ragged:
-    return Ragged({key: torch.tensor(value) for key, value in values.items()})
+def _arrays(**values: Any) -> Ragged:
+    """Arrays stay on the host, where the task joins them before they go to the device."""
+    return Ragged({key: np.array(value) for key, value in values.items()})
 
 
 def render(scene: Scene, view: View, size: tuple[int, int], draws: Draws | None = None) -> Tensor:

@@ -36,7 +36,8 @@ def prepare(data: DetectionData, classes: Classes | None) -> Parts:
     scenes, digests, notes = {}, {}, []
     for name, annotations in read.items():
         scenes[name], remarks = scenes_of(annotations, classes)
-        digests[name] = file_digests([scene.path for scene in scenes[name]], annotations.source)
+        paths = [str(scene.path) for scene in scenes[name]]
+        digests[name] = file_digests(paths, annotations.source)
         notes += remarks
     splits, hashes = {}, {}
     for name in ("train", "valid", "test"):

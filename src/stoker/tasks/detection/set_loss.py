@@ -70,7 +70,7 @@ def _costs(logits: Tensor, boxes: Tensor, truth: Truth, config: Any) -> Tensor:
     else:
         naming = -logits.softmax(3).transpose(2, 3).movedim(0, 2)[images, truth.classes]
     found, wanted = boxes[:, images], truth.boxes[:, None]
-    costs = (found - wanted).abs().sum(3) * config.matcher_bbox_cost
+    costs: Tensor = (found - wanted).abs().sum(3) * config.matcher_bbox_cost
     costs.add_(naming.transpose(0, 1), alpha=config.matcher_class_cost)
     costs.sub_(_overlaps(found, wanted)[1], alpha=config.matcher_giou_cost)
     # A model that has diverged is still matched, so that its loss can say so.
