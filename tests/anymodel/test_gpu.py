@@ -92,6 +92,25 @@ def test_a_graph_never_changes_the_run(layers):
     assert_equal(weights(), weights(compile=False))
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_attention_over_long_sequences_is_exact(precision):
+    def build():
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(64, 1, 64, batch_first=True)
+        return nn.Sequential(layer, nn.Flatten(), nn.Linear(1024 * 64, 1))
+
+    data = torch.randn(12, 1024, 64), torch.randn(12)
+    job = fitting(build, data, device="cuda", precision=precision, batch_size=2, steps=6)
+    assert stops_anywhere(job)[0].exact
+
+
+def test_a_kernel_with_no_exact_form_trains_on_and_says_so():
+    pooling = nn.Unflatten(1, (1, 2, 4)), nn.AdaptiveAvgPool2d((4, 2)), nn.Flatten()
+    result = fit(model := mlp(4, 1, *pooling), DATA, device="cuda", epochs=4)
+    assert not result.exact and not torch.are_deterministic_algorithms_enabled()
+    assert_close(model.cpu(), by_hand(mlp(4, 1, *pooling), DATA, epochs=4), 1e-4)
+
+
 class Recurrent(nn.Module):
     def __init__(self, dropout):
         super().__init__()

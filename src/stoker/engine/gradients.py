@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 
 from stoker.data.batches import Batch, at_own_start
+from stoker.engine.determinism import Strictness
 from stoker.engine.fast.kernels import Kernels
 from stoker.engine.optimizers import Phase
 from stoker.engine.parallel import add_up_gradients
@@ -40,17 +41,13 @@ class Backpropagation:
     """Stands in for an update's count until all its pieces are seen; it keeps fp16 in range.
     None where every update is one piece."""
     kernels: Kernels
+    strictly: Strictness
     captured: Callable[[Phase, Batch, int], Loss | None] | None = None
     """Stands in for `_accumulate`, whenever it can."""
     _weight: tuple[float, Tensor] | None = field(default=None, init=False)
 
     def __call__(self, phase: Phase, pieces: Sequence[Batch], step: int) -> Sequence[Loss]:
-        for parameter in phase.parameters:
-            parameter.grad = None
-        losses = [
-            self._accumulate(phase, piece, self.seed_of(phase, step, number))
-            for number, piece in enumerate(pieces)
-        ]
+        losses = self.strictly(lambda: self._add_up(phase, pieces, step))
         if self.nominal_count is None and not self.precision.scales:
             return losses
         correction: Any = 1 / self.precision.scale
@@ -69,6 +66,9 @@ class Backpropagation:
 
     def derive(self, phase: Phase, piece: Batch) -> tuple[Loss, list[Tensor | None]]:
         """What `_accumulate` would add to each `.grad`, as a function that can be captured."""
+        return self.strictly(lambda: self._derive(phase, piece))
+
+    def _derive(self, phase: Phase, piece: Batch) -> tuple[Loss, list[Tensor | None]]:
         trained = [parameter for parameter in phase.parameters if parameter.requires_grad]
         with self.kernels():
             loss = self._forward(phase, piece)
@@ -77,7 +77,13 @@ class Backpropagation:
                 start = start * self.precision.load_scale()
             found = torch.autograd.grad(loss.total, trained, start, allow_unused=True)
         own = dict(zip(trained, _as_backward_leaves_them(found, trained), strict=True))
-        return loss._replace(output=None), [own.get(parameter) for parameter in phase.parameters]
+        return _apart(loss), [own.get(parameter) for parameter in phase.parameters]
+
+    def _add_up(self, phase: Phase, pieces: Sequence[Batch], step: int) -> list[Loss]:
+        for parameter in phase.parameters:
+            parameter.grad = None
+        seeds = (self.seed_of(phase, step, number) for number in range(len(pieces)))
+        return [self._accumulate(phase, *pair) for pair in zip(pieces, seeds, strict=True)]
 
     def _accumulate(self, phase: Phase, piece: Batch, seed: int) -> Loss:
         if self.captured and (loss := self.captured(phase, piece, seed)):
@@ -87,6 +93,8 @@ class Backpropagation:
             loss = self._forward(phase, piece)
             weight = self.precision.scale / divisor(self.nominal_count or loss.count)
             self._backward(phase, loss.total, weight)
+        if self.captured:  # a later piece cannot be recorded on a GPU while this graph lives
+            return _apart(loss)
         return loss if loss.output is None else Loss(*loss[:3])
 
     def _forward(self, phase: Phase, piece: Batch) -> Loss:
@@ -100,7 +108,8 @@ class Backpropagation:
         if isinstance(weight, Tensor):
             start = weighting(total, weight)
         else:
-            if self._weight is None or self._weight[0] != weight:
+            # Autograd may hand it on as a parameter's gradient, which is then clipped in place.
+            if self._weight is None or self._weight[0] != weight or self._weight[1]._version:
                 self._weight = weight, weighting(total, weight)
             start = self._weight[1]
         only = tuple(p for p in phase.parameters if p.requires_grad) if len(self.phases) > 1 else ()
@@ -108,6 +117,20 @@ class Backpropagation:
         Variable._execution_engine.run_backward(
             (total,), (start,), False, False, only, allow_unreachable=True, accumulate_grad=True
         )
+
+
+def _apart(loss: Loss) -> Loss:
+    """Free of autograd's graph, and of the weights: a term may be one, which the update changes."""
+
+    def own(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        is_computed = value.grad_fn is not None and not value._is_view()
+        return value.detach() if is_computed else value.detach().clone()
+
+    terms = loss.terms and {name: own(value) for name, value in loss.terms.items()}
+    count = loss.count.detach() if isinstance(loss.count, Tensor) else loss.count
+    return Loss(loss.total.detach(), count, terms)
 
 
 def _as_backward_leaves_them(

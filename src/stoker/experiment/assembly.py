@@ -14,6 +14,7 @@ from stoker.data.sources import BatchSource
 from stoker.engine.averaging import MovingAverage
 from stoker.engine.cadence import Cadence
 from stoker.engine.clipping import Clipping
+from stoker.engine.determinism import Strictness
 from stoker.engine.events import Callbacks
 from stoker.engine.fast.pooling import with_early_pooling
 from stoker.engine.freezing import Freezer
@@ -187,6 +188,7 @@ def _gradients(setup: Setup, phases: list[Phase], precision: Precision) -> Backp
         config.find_unused_parameters,
         (config.batch_size if isinstance(config.batch_size, int) else 1) if is_split else None,
         choose_kernels(setup),
+        Strictness(setup.device),
     )
 
 

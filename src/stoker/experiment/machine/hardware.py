@@ -13,10 +13,9 @@ import numpy as np
 import torch
 
 import stoker
+from stoker.engine.determinism import NOT_DETERMINISTIC, is_about_determinism
 from stoker.engine.world import World
 from stoker.errors import ConfigError, TrainingError
-
-_NOT_DETERMINISTIC = ("deterministic implementation", "non-deterministic", "not deterministic")
 
 
 def choose_device(wanted: str, world: World, model: Any = None) -> torch.device:
@@ -111,7 +110,7 @@ def deterministic_kernels(setting: bool | str, inexact: Callable[[str], None]) -
         with environment(CUBLAS_WORKSPACE_CONFIG=":4096:8"), _hearing_of_kernels(inexact):
             yield
     except RuntimeError as error:
-        if isinstance(error, TrainingError) or not _is_about_determinism(error):
+        if isinstance(error, TrainingError) or not is_about_determinism(error):
             raise
         raise TrainingError(f"deterministic is true, but {_kernel(error)}") from error
     finally:
@@ -138,18 +137,14 @@ def _hearing_of_kernels(inexact: Callable[[str], None]) -> Iterator[None]:
         show = warnings.showwarning
 
         def intercept(message: Any, *details: Any, **more: Any) -> None:
-            if _is_about_determinism(message):
+            if is_about_determinism(message):
                 inexact(_kernel(message))
             else:
                 show(message, *details, **more)
 
         warnings.showwarning = intercept
-        warnings.filterwarnings("default", f".*({'|'.join(_NOT_DETERMINISTIC)})")
+        warnings.filterwarnings("default", f".*({'|'.join(NOT_DETERMINISTIC)})")
         yield
-
-
-def _is_about_determinism(message: object) -> bool:
-    return any(phrase in str(message) for phrase in _NOT_DETERMINISTIC)
 
 
 def _kernel(message: object) -> str:
