@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
 from stoker.data import digests
 from stoker.data.cache import Layout, cache_folder, cached_rows
 from stoker.errors import StorageError
+from stoker.tasks.image import images
 
 LAYOUT = Layout((6, 4))
 ROWS = np.arange(24, dtype=np.uint8).reshape(6, 4)
@@ -106,3 +108,24 @@ def test_an_unchanged_file_is_read_once_and_an_edit_is_seen(monkeypatch):
     read.clear()
     assert (digests.file_digests(["a", "b"], "owner") == first[0]).all()
     assert read == ["b"]
+
+
+def test_only_new_and_changed_images_are_decoded(write_folder, prepare, monkeypatch):
+    def pixels():
+        return prepare(valid=None).splits["train"].data.rows.array.copy()
+
+    write_folder(numbers=range(5, 45))
+    pixels()
+    decoded, decode = [], images.decode
+    monkeypatch.setattr(images, "decode", lambda p, frame: decoded.append(p) or decode(p, frame))
+    write_folder(numbers=[0])
+    Image.new("RGB", (12, 12), "white").save("photos/green/10.png")
+    Path("photos/red/6.png").rename("photos/blue/moved.png")
+    Path("photos/blue/8.png").unlink()
+    patched = pixels()
+    assert sorted(Path(path).name for path in decoded) == ["0.png", "10.png"]
+
+    for rows in cache_folder().glob("decoded/*.rows"):
+        os.truncate(rows, 10)
+    decoded.clear()
+    assert np.array_equal(pixels(), patched) and len(decoded) == 40

@@ -22,6 +22,9 @@ from xxhash import xxh3_64_intdigest
 from stoker.errors import StorageError
 from stoker.files import replacing
 
+FILE_DIGESTS = ".files"
+"""The suffix of a list, beside some rows, of the files that they came from."""
+
 _UNUSED_SECONDS = 30 * 24 * 3600
 _IN_MEMORY_BYTES = 256 << 20  # of rows that are not kept
 _CAN_ADVISE = hasattr(mmap, "MADV_DONTNEED")  # not on Windows
@@ -81,7 +84,7 @@ def cached_rows(key: str, layout: Layout, blocks: Iterable[NDArray[Any]], noun: 
 
     `blocks` is read only if they are not there yet, and by one process however many ask.
     """
-    path = cache_folder() / "decoded" / f"{key}.rows"
+    path = rows_path(key)
     try:
         if not _is_whole(path, layout):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -94,10 +97,18 @@ def cached_rows(key: str, layout: Layout, blocks: Iterable[NDArray[Any]], noun: 
                         _write(file, layout, blocks)
         with suppress(OSError):  # a shared cache may be read-only
             os.utime(path)
-        with path.open("rb") as file:
-            return _mapped(file, layout)
+        return open_rows(path, layout)
     except OSError as error:
         raise _no_room(error, layout) from error
+
+
+def rows_path(key: str) -> Path:
+    return cache_folder() / "decoded" / f"{key}.rows"
+
+
+def open_rows(path: Path, layout: Layout) -> Rows:
+    with path.open("rb") as file:
+        return _mapped(file, layout)
 
 
 def passing_rows(
@@ -155,6 +166,7 @@ def _remove_unused(folder: Path) -> None:
         with suppress(OSError):  # it is another user's, or another run was quicker
             if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
                 path.unlink()
+                path.with_suffix(FILE_DIGESTS).unlink()
 
 
 def _no_room(error: OSError, layout: Layout) -> StorageError:

@@ -4,12 +4,12 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.cache import Layout
+from stoker.data.cache import Layout, Rows
 from stoker.errors import DataError
 
 _ROWS_PER_TASK = 16
@@ -17,6 +17,14 @@ _MOST_DECODERS = 16
 _MOST_NAMED = 100
 
 Block = tuple[NDArray[Any], list[str]]
+
+
+class Earlier(NamedTuple):
+    """What was decoded for another set with some of the same files."""
+
+    rows: Rows
+    places: NDArray[np.int64]
+    """Each item's row, or -1."""
 
 
 class Unreadable(Exception):
@@ -36,7 +44,11 @@ class UnreadableSamples(DataError):
 
 
 def decoded_blocks(
-    items: Sequence[Any], decode: Callable[[Any], NDArray[Any]], layout: Layout, noun: str
+    items: Sequence[Any],
+    decode: Callable[[Any], NDArray[Any]],
+    layout: Layout,
+    noun: str,
+    earlier: Earlier | None = None,
 ) -> Iterator[NDArray[Any]]:
     """A row for each item, in order. At the end, one error names all that were `Unreadable`.
 
@@ -46,9 +58,13 @@ def decoded_blocks(
     def block(start: int) -> Block:
         some, faults = items[start : start + _ROWS_PER_TASK], []
         rows = np.zeros((len(some), *layout.shape[1:]), layout.dtype)
-        for place, item in enumerate(some):
+        is_new = np.ones(len(some), bool)
+        if earlier:
+            is_new = (places := earlier.places[start : start + len(some)]) < 0
+            rows[~is_new] = earlier.rows.take(places[~is_new])
+        for place in np.flatnonzero(is_new).tolist():
             try:
-                rows[place] = decode(item)
+                rows[place] = decode(item := some[place])
             except Unreadable as error:
                 name = item if isinstance(item, str) else f"{noun} {start + place}"
                 faults.append(f"{name}: {error}")

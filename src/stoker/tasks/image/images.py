@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from stoker.data.cache import Layout
+from stoker.data.cache import Layout, Rows, cached_rows
 from stoker.data.collection import Collection
-from stoker.data.decoding import decoded_blocks
+from stoker.data.decoded_files import cached_files
+from stoker.data.decoding import Earlier, decoded_blocks
 from stoker.data.digests import file_digests
 from stoker.data.pictures import Picture, glance
-from stoker.tasks.image.decoding import Frame, Pixels, decode
+from stoker.files import digest_text
+from stoker.tasks.image.decoding import VERSION, Frame, Pixels, decode
 from stoker.tasks.image.recipe import Looks
 
 _GLANCES = 256
@@ -33,6 +36,10 @@ class Images(Collection):
     def layout(self, frame: Frame) -> Layout:
         return Layout((len(self), *frame[:3]))
 
+    def cached(self, frame: Frame) -> Rows:
+        key = digest_text(f"image {VERSION} {self.content} {frame}")
+        return cached_rows(key, self.layout(frame), self.blocks(frame), "images")
+
 
 @dataclass(kw_only=True)
 class Pictures(Images):
@@ -44,10 +51,14 @@ class Pictures(Images):
         return len(self.pictures)
 
     @cached_property
-    def content(self) -> str:
+    def digests(self) -> NDArray[np.uint64]:
         paths = [picture for picture in self.pictures if isinstance(picture, str)]
         assert len(paths) == len(self), "only files are trained on"
-        return xxh3_128(file_digests(paths, self.title).data).hexdigest()
+        return file_digests(paths, self.title)
+
+    @property
+    def content(self) -> str:
+        return xxh3_128(self.digests.data).hexdigest()
 
     def looks(self) -> Looks:
         places = np.unique(np.linspace(0, len(self) - 1, _GLANCES).astype(int))
@@ -57,6 +68,10 @@ class Pictures(Images):
         (height, width), (tallest, widest) = np.median(seen[:, :2], 0), seen[:, :2].max(0)
         return Looks((int(height), int(width)), (int(tallest), int(widest)), bool(seen[:, 2].all()))
 
-    def blocks(self, frame: Frame) -> Iterator[Pixels]:
+    def blocks(self, frame: Frame, earlier: Earlier | None = None) -> Iterator[Pixels]:
         one = partial(decode, frame=frame)
-        return decoded_blocks(self.pictures, one, self.layout(frame), self.noun)
+        return decoded_blocks(self.pictures, one, self.layout(frame), self.noun, earlier)
+
+    def cached(self, frame: Frame) -> Rows:
+        kind, blocks = f"image {VERSION} {frame}", partial(self.blocks, frame)
+        return cached_files(kind, self.digests, self.layout(frame), blocks, "images")

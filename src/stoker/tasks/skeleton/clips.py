@@ -6,15 +6,18 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from stoker.data.array_files import read_array
-from stoker.data.cache import Layout
+from stoker.data.cache import Layout, Rows, cached_rows
 from stoker.data.collection import Collection
-from stoker.data.decoding import Unreadable, UnreadableSamples, decoded_blocks
+from stoker.data.decoded_files import cached_files
+from stoker.data.decoding import Earlier, Unreadable, UnreadableSamples, decoded_blocks
 from stoker.data.digests import file_digests
 from stoker.errors import DataError
+from stoker.files import digest_text
 from stoker.tasks.skeleton.arrays import arranged
 from stoker.tasks.skeleton.fitting import Clip, fitted
 from stoker.tasks.skeleton.ntu import read_skeleton
@@ -57,9 +60,15 @@ class Clips(Collection):
         return sorted({name[name.rfind(".") :].lower() for name in self.names or ()})
 
     @cached_property
+    def digests(self) -> NDArray[np.uint64] | None:
+        """Of each file."""
+        paths = [item for item in self.items if isinstance(item, str)]
+        return file_digests(paths, self.title) if paths else None
+
+    @cached_property
     def content(self) -> str:
-        if paths := [item for item in self.items if isinstance(item, str)]:
-            return xxh3_128(file_digests(paths, self.title).data).hexdigest()
+        if self.digests is not None:
+            return xxh3_128(self.digests.data).hexdigest()
         digest = xxh3_128()
         for array in self.items:
             assert not isinstance(array, str)
@@ -69,10 +78,16 @@ class Clips(Collection):
     def layout(self, form: Form) -> Layout:
         return Layout((len(self), *form.shape), "float32")
 
-    def blocks(self, form: Form) -> Iterator[NDArray[Any]]:
+    def cached(self, form: Form) -> Rows:
+        kind, layout = f"skeleton {VERSION} {self.suffixes} {form}", self.layout(form)
+        if self.digests is None:
+            return cached_rows(digest_text(kind + self.content), layout, self.blocks(form), "clips")
+        return cached_files(kind, self.digests, layout, partial(self.blocks, form), "clips")
+
+    def blocks(self, form: Form, earlier: Earlier | None = None) -> Iterator[NDArray[Any]]:
         one = partial(decode, form=form)
         try:
-            yield from decoded_blocks(self.items, one, self.layout(form), self.noun)
+            yield from decoded_blocks(self.items, one, self.layout(form), self.noun, earlier)
         except UnreadableSamples as error:
             if len(error.faults) < len(self):
                 raise

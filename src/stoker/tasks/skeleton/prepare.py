@@ -1,20 +1,17 @@
 """Reads, parses and splits the clips of a config."""
 
-from functools import partial
-
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from stoker.config.splits import Split
-from stoker.data.cache import Rows, cached_rows
+from stoker.data.cache import Rows
 from stoker.data.classes import ClassMap, check_renaming
 from stoker.data.folders import left_out
 from stoker.data.splits import split_rows
 from stoker.errors import ConfigError, DataError
-from stoker.files import digest_text
 from stoker.tasks.classifier import Part, decode_all, divided
 from stoker.tasks.skeleton.arrays import ALL_AXES, USUAL_AXES
-from stoker.tasks.skeleton.clips import VERSION, Clips, Form
+from stoker.tasks.skeleton.clips import Clips, Form
 from stoker.tasks.skeleton.ntu import PROTOCOLS
 from stoker.tasks.skeleton.patterns import NTU_SUFFIX
 from stoker.tasks.skeleton.sources import open_split
@@ -24,7 +21,7 @@ from stoker.tasks.skeleton.spec import NEEDS_LAYOUT, SkeletonData
 def prepare(
     data: SkeletonData, class_map: ClassMap | None
 ) -> tuple[dict[str, Part], Form, ClassMap]:
-    opened = {name: open_split(source, data) for name, source in data.sources().items()}
+    opened = {name: open_split(source, name, data) for name, source in data.sources().items()}
     train = opened["train"]
     form = _form(data, is_ntu=all(clips.suffixes == [NTU_SUFFIX] for clips in opened.values()))
     check_renaming(data.labels, opened.values())
@@ -34,7 +31,7 @@ def prepare(
             "mapping, as in {1: drink, 2: eat}."
         )
     class_map = class_map or ClassMap.fit(train, data.labels)
-    rows = decode_all(opened, partial(_parsed, form=form))
+    rows = decode_all(opened, lambda clips: clips.cached(form))
     wholes = {name: with_skeletons(clips, rows[name], class_map) for name, clips in opened.items()}
     whole = wholes["train"]
     shared = split_rows(
@@ -74,11 +71,6 @@ def _form(data: SkeletonData, *, is_ntu: bool) -> Form:
         raise ConfigError("data.bodies: the arrays hold one body, since data.axes has no `body`")
     bodies = data.bodies or (2 if "body" in axes else 1)
     return Form(data.variable, axes, data.frames, bodies, data.topology().joints, data.fit)
-
-
-def _parsed(clips: Clips, form: Form) -> Rows:
-    key = digest_text(f"skeleton {VERSION} {clips.content} {clips.suffixes} {form}")
-    return cached_rows(key, clips.layout(form), clips.blocks(form), "clips")
 
 
 def _evaluation_side(protocol: str, whole: Part) -> Split:
