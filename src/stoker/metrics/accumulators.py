@@ -66,9 +66,13 @@ class Rows:
         if other._buffer is not None:
             self.add(other._buffer[: other._length])
 
-    def join(self) -> Tensor:
+    def held(self) -> Tensor:
         assert self._buffer is not None
-        return self._buffer[: self._length].to("cpu", copy=True)
+        return self._buffer[: self._length]
+
+    def join(self) -> Tensor:
+        """A copy on the host."""
+        return self.held().to("cpu", copy=True)
 
     def fetch(self) -> Floats:
         return self.join().double().numpy()

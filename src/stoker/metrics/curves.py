@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -14,6 +14,11 @@ from stoker.metrics.accumulators import Floats, Rows
 from stoker.metrics.classification import ClassificationMetric
 from stoker.metrics.labels import IGNORED
 from stoker.metrics.ranks import area_under_roc, average_precision
+
+Scores = Callable[[int], Tensor]
+"""Those of one class. All of them at once, in float64, would take several times the memory."""
+
+_BLOCK_CELLS = 1 << 18
 
 
 class CurveMetric(ClassificationMetric):
@@ -46,25 +51,34 @@ class CurveMetric(ClassificationMetric):
         self._labels.add(labels)
 
     def _score(self, count: float) -> float | Mapping[str, float]:
-        logits, labels = self._logits.join().double(), self._labels.join().numpy()
-        scores = (logits if self.multilabel else _confidence(logits)).numpy()
-        each = np.full(scores.shape[1], math.nan)
-        for index, column in enumerate(scores.T):
+        logits, labels = self._logits.held().cpu(), self._labels.held().cpu().numpy()
+        each = np.full(logits.shape[1], math.nan)
+        is_binary = len(each) == 2 and not self.multilabel
+        scores = _raw(logits) if self.multilabel else _confidence(logits)
+        for index in [1] if is_binary and not self.per_class else range(len(each)):
             truth, wanted = (labels[:, index], 1) if self.multilabel else (labels, index)
             scored = truth != IGNORED
             positive = truth[scored] == wanted
             if positive.any() and not positive.all():
-                each[index] = self._area(column[scored], positive)
-        if len(each) == 2 and not self.multilabel:
+                each[index] = self._area(scores(index).numpy()[scored], positive)
+        if is_binary:
             return self._report(each[1], each)
         return self._report(math.nan if np.isnan(each).all() else float(np.nanmean(each)), each)
 
 
-def _confidence(logits: Tensor) -> Tensor:
+def _raw(logits: Tensor) -> Scores:
+    return lambda index: logits[:, index].double()
+
+
+def _confidence(logits: Tensor) -> Scores:
     """Values in the order of the probabilities, which would round into ties at 0 and 1."""
+    raw = _raw(logits)
     if logits.shape[1] == 2:
-        return logits - logits.flip(1)
-    return torch.log_softmax(logits, dim=1)
+        return lambda index: raw(index) - raw(1 - index)
+    blocks = logits.split(_BLOCK_CELLS // logits.shape[1] + 1)
+    surest = torch.cat([block.double().log_softmax(1).amax(1) for block in blocks])
+    highest = logits.amax(1).double()
+    return lambda index: raw(index) - highest + surest  # its log_softmax
 
 
 class AreaUnderRoc(CurveMetric):

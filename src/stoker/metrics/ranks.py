@@ -25,13 +25,14 @@ def rank_correlation(first: Floats, second: Floats) -> float:
 
 def area_under_roc(scores: Floats, positive: NDArray[np.bool]) -> float:
     """The chance that a positive outscores a negative, where a tie counts as half."""
-    positives, negatives = int(positive.sum()), int((~positive).sum())
-    wins = midranks(scores)[positive].sum() - positives * (positives + 1) / 2
-    return float(wins / (positives * negatives))
+    # Sorting values is several times as fast as ranking them.
+    positives, negatives = np.sort(scores[positive]), np.sort(scores[~positive])
+    below, not_above = negatives.searchsorted(positives), negatives.searchsorted(positives, "right")
+    return float((below.sum() + not_above.sum()) / (2 * len(positives) * len(negatives)))
 
 
 def average_precision(scores: Floats, positive: NDArray[np.bool]) -> float:
     """The mean over the positives of the precision with their own score as the threshold."""
-    _, level, ties = np.unique(-scores, return_inverse=True, return_counts=True)
-    found = np.bincount(level, weights=positive)
-    return float((found * found.cumsum() / ties.cumsum()).sum() / found.sum())
+    thresholds, found = np.unique(-scores[positive], return_counts=True)
+    predicted = np.sort(-scores).searchsorted(thresholds, "right")
+    return float((found * found.cumsum() / predicted).sum() / found.sum())
