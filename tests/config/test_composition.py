@@ -189,6 +189,29 @@ def test_what_is_written_is_read_back(document):
     assert compose("a.yaml").plain() == document
 
 
+def test_text_that_looks_like_something_else_is_written_as_text():
+    texts = ["Null", "TRUE", "~", "1e3", "0x1F", "1_0", ".5", ".inf", "2024-01-02", "<<", "=", ""]
+    texts += [
+        "a: b",
+        "a:",
+        "a #b",
+        "a, b",
+        "[a]",
+        "- a",
+        "*a",
+        "it's",
+        "a ",
+        "\U0001f600\n",
+        "k" * 2000,
+    ]
+    texts += ["2 epochs", "10%", "model.py:Net", "../data/x.csv", "<lambda>", r"C:\data", "größe"]
+    document = {"flat": {t: t for t in texts[:-8]}, "deep": [{t: [t, [t]]} for t in texts]}
+    document["long"] = {"k" * 2000: 1e-05}
+    for inline in (True, False):
+        Path("a.yaml").write_text(to_yaml(document, inline=inline), encoding="utf-8")
+        assert compose("a.yaml").plain() == document
+
+
 @seeded
 @given(documents, documents)
 def test_parents_overrides_and_templates_all_merge_alike(base, over):

@@ -309,3 +309,20 @@ def test_a_killed_sweep_of_stacks_resumes_exactly():
     for result, expected in zip(results, unbroken, strict=True):
         assert weights_bytes(result.directory) == weights_bytes(expected.directory)
         assert logged(result.directory) == logged(expected.directory)
+
+
+def test_runs_are_named_after_the_data_that_they_read_even_if_its_file_is_edited():
+    houses().to_csv("houses.csv", index=False)
+    before = Path("houses.csv").read_text()
+
+    class Edit(stoker.Callback):
+        def on_end(self, event):
+            Path("houses.csv").write_text(before[: before.rindex("\n", 0, -1) + 1])
+
+    data = {"train": "houses.csv", "target": houses().columns[-1]}
+    config = {"task": "tabular", "data": data, "model": "mlp", "steps": 1, "callbacks": [Edit()]}
+    config["sweep"] = {"optimizer.lr": [0.1, 0.01]}
+    first, second = (record(result.directory) for result in stoker.train(config, verbose=0))
+    assert first["samples"] == second["samples"]
+    assert first["data_fingerprint"] == second["data_fingerprint"]
+    assert not any(result.reused for result in stoker.train(config, verbose=0))

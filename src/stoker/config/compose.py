@@ -27,15 +27,22 @@ _RIVALS = {"epochs": "steps", "steps": "epochs", "optimizers": "optimizer"}
 
 
 def compose(source: ConfigSource, *overrides: Overrides) -> Node:
-    """The document that a file or a dict stands for. Templates see the overrides."""
+    """The document that a file or a dict stands for."""
+    return overridden(read_source(source), *overrides)
+
+
+def read_source(source: ConfigSource) -> Node:
+    """With all that it `extends`."""
     here = Origin("")
-    files = _Files()
     if isinstance(source, Mapping):
-        document = files.extend(from_python(source, here), ())
-    elif isinstance(source, str | PathLike):
-        document = files.read(Path(source), here, ())
-    else:
-        raise here.error(f"a config is one file or a dict, not a {type(source).__name__}")
+        return _Files().extend(from_python(source, here), ())
+    if isinstance(source, str | PathLike):
+        return _Files().read(Path(source), here, ())
+    raise here.error(f"a config is one file or a dict, not a {type(source).__name__}")
+
+
+def overridden(document: Node, *overrides: Overrides) -> Node:
+    """Templates are filled last, so that they see the overrides."""
     for each in overrides:
         document = layer(document, read_overrides(each))
     return _spell_out(_Templates(document).fill(document).without("ref"))

@@ -12,8 +12,10 @@ from stoker.config.compose import (
     ConfigSource,
     Overrides,
     compose,
+    overridden,
     overrules,
     read_overrides,
+    read_source,
     with_defaults,
 )
 from stoker.config.document import Node
@@ -83,7 +85,8 @@ def resolve_document(document: Node, *, saved: bool = False) -> ExperimentConfig
 
 def settings(source: ConfigSource, overrides: Overrides) -> list[tuple[str, ExperimentConfig]]:
     """The config, or each setting of its sweep, validated and with its folder's name."""
-    config = resolve(source, overrides)
+    document = read_source(source)
+    config = resolve_document(overridden(document, overrides))
     if config.sweep is None:
         return [(config.name or _name(config, overrides) or "base", config)]
     given = read_overrides(overrides)
@@ -92,7 +95,8 @@ def settings(source: ConfigSource, overrides: Overrides) -> list[tuple[str, Expe
     for setting in expand(config.sweep, pinned):
         try:
             # Twice, as a new `type` on either side would drop what the other has set.
-            swept = resolve(source, overrides, setting, overrides, {"sweep": None})
+            layers = (overrides, setting, overrides, {"sweep": None})
+            swept = resolve_document(overridden(document, *layers))
         except ConfigError as error:
             raise ConfigError(f"in the sweep's setting {plain(setting)}: {error}") from None
         name = _name(config, setting) if config.name else _name(config, overrides, setting)

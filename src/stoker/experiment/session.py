@@ -135,7 +135,9 @@ class Session:
         self.run = assemble(self.setup, self.prepared.splits, books, cleanup)
         members = len(self.seat["members"]) if self.seat else 1
         self.compiles = will_compile(self.setup, self.run, members, self.past.autos.get("compile"))
-        self.compilations = capture_step(self.setup, self.run, self.compiles, self._inexact)
+        self.compilations = capture_step(
+            self.setup, self.run, self.compiles, self._inexact, cleanup
+        )
         state, is_fork = self.world.from_leader(lambda: (books.starting_state(), books.is_fork))
         self._check_exactness(resumes=state is not None)
         if state is not None:
@@ -147,7 +149,7 @@ class Session:
     def _identity(self) -> Identity:
         if self.job.place is None:
             return Identity({})
-        identity = identify(self.job)
+        identity = identify(self.job, self._shelf.digests(self.job.config))
         return with_built_data(identity, self.prepared) if self.job.config.builds_data else identity
 
     def _machine(self) -> dict[str, Any]:

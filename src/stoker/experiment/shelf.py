@@ -9,6 +9,7 @@ from stoker.config.schema import ExperimentConfig
 from stoker.config.writing import is_live
 from stoker.data.loaders import is_stream
 from stoker.experiment.build import prepare_data
+from stoker.experiment.identity.identify import digest_data_files
 from stoker.tasks.catalog import pipeline_of
 from stoker.tasks.family import Prepared
 
@@ -23,6 +24,7 @@ class Shelf:
         """What was fetched last."""
         self._held: dict[str, Prepared] = {}
         self._preloaded: tuple[str, Any] | None = None
+        self._digests: dict[str, dict[str, str]] = {}
         self._claimed: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def claim(self, thing: Any) -> bool:
@@ -31,6 +33,15 @@ class Shelf:
         self._claimed[id(thing)] = thing
         return is_free
 
+    def digests(self, config: ExperimentConfig) -> dict[str, str]:
+        """Of the data's files, and kept as long as what was read from them.
+
+        So a file that is edited during a sweep does not lend its name to runs on its old content.
+        """
+        if (key := _key(_without_fold(config.data))) not in self._digests:
+            self._digests[key] = digest_data_files(config)
+        return self._digests[key]
+
     def fetch(self, config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:
         key, self.prepared = _key(config.data), None
         held = self._held.pop(key, None)
@@ -38,14 +49,15 @@ class Shelf:
             del held
             if sum(map(size_of, self._held.values())) > _ROOM:
                 self._held.clear()
+                own = _key(_without_fold(config.data))
+                self._digests = {key: each for key, each in self._digests.items() if key == own}
             held = prepare_data(self._with_files_read(config), inputs)
         self.prepared = self._held[key] = held
         return held
 
     def _with_files_read(self, config: ExperimentConfig) -> ExperimentConfig:
-        if not getattr(config.data.test, "folds", None):
+        if (unsplit := _without_fold(config.data)) is config.data:
             return config
-        unsplit = config.data.model_copy(update={"test": None})
         if self._preloaded is None or self._preloaded[0] != _key(unsplit):
             self._preloaded = _key(unsplit), pipeline_of(config).preload(unsplit)
         data = self._preloaded[1].model_copy(update={"test": config.data.test})
@@ -60,6 +72,10 @@ def size_of(prepared: Prepared) -> int:
 def _is_reusable(prepared: Prepared, inputs: Mapping[str, Any] | None) -> bool:
     used_up = any(is_stream(split.data) for split in prepared.splits.values())
     return not used_up and (inputs is None or inputs == prepared.pipeline.inputs())
+
+
+def _without_fold(data: Any) -> Any:
+    return data.model_copy(update={"test": None}) if getattr(data.test, "folds", None) else data
 
 
 def _key(section: Any) -> str:

@@ -1,6 +1,7 @@
 """Which folder a run belongs in: `name`, `name@2` and so on. No result is ever overwritten."""
 
 import glob
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -121,9 +122,10 @@ class Place:
 
     def _sibling(self, version: Path) -> tuple[RunFolder, Record] | None:
         """Any other run in an experiment's folder."""
-        for file in sorted(version.glob("*/run.json")) if self.member else ():
-            run = RunFolder(file.parent)
-            record = run.peek() if run.path.name != self.member else None
+        names = next(os.walk(version), ("", []))[1] if self.member else []
+        for name in sorted(names):  # not a glob, which would look into each of a thousand seeds
+            run = RunFolder(version / name)
+            record = run.peek() if name != self.member else None
             if record and not _is_stillborn(run, record):
                 return run, record
         return None

@@ -32,7 +32,8 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "
 _SIMPLE = (bool, int, float, complex, str, bytes, range, torch.dtype)
 _VALUES = (tuple, frozenset, types.CodeType, np.generic, PurePath, torch.device)
 """Whether two equal ones are the same object is an accident."""
-_BLOCK = 2**24  # bytes of an array that are hashed at once
+_USUAL_DTYPES = (torch.float32, torch.int64, torch.float64, torch.uint8)
+_BLOCK = 2**18  # bytes of an array that are hashed at once: their copy stays in the CPU's cache
 
 Kinds = tuple[type, ...]
 
@@ -96,6 +97,8 @@ class _Walk:
 
     def _add_object(self, value: Any) -> None:
         match value:
+            case _ if type(value) in (list, tuple, dict):  # first, as a data set may hold millions
+                self._all(value.items() if type(value) is dict else value)
             case types.FunctionType() | type() | types.ModuleType():
                 self._definition(value)
             case Tensor():
@@ -155,23 +158,29 @@ class _Walk:
         self._text(f"{tuple(tensor.shape)} {tensor.dtype} {tensor.requires_grad}")
         if id(tensor) in self._restored or tensor.is_meta:
             return
-        tensor = tensor.detach()
         if tensor.layout != torch.strided:
-            sparse = tensor.to_sparse().coalesce()
+            sparse = tensor.detach().to_sparse().coalesce()
             self._all([sparse.indices(), sparse.values()])
-        elif tensor.numel():
-            flat = tensor.cpu().resolve_conj().contiguous().as_strided([tensor.numel()], [1])
-            self.hash.update(flat.view(torch.uint8).numpy().data)
+        elif tensor.dtype in _USUAL_DTYPES:
+            self._bytes(tensor.numpy(force=True))
+        elif tensor.numel():  # NumPy may have no such type
+            whole = tensor.detach().cpu().resolve_conj().contiguous()
+            self._bytes(whole.as_strided([whole.numel()], [1]).view(torch.uint8).numpy())
 
     def _array(self, array: Any) -> None:
-        self._text(f"{array.shape} {array.dtype}")
+        self._text(f"{array.shape} {_name_of(array.dtype)}")
         if array.dtype.hasobject:
             self._all(array.ravel().tolist())
-        elif array.size:
-            rows = np.atleast_1d(array)
-            stride = max(_BLOCK * len(rows) // max(rows.nbytes, 1), 1)
-            for start in range(0, len(rows), stride):  # it may be mapped, and larger than memory
-                self.hash.update(rows[start : start + stride].tobytes())
+        else:
+            self._bytes(array)
+
+    def _bytes(self, array: Any) -> None:
+        if array.nbytes <= _BLOCK or not array.ndim:
+            self.hash.update(array.tobytes())
+            return
+        stride = max(_BLOCK * len(array) // array.nbytes, 1)
+        for start in range(0, len(array), stride):  # it may be mapped, and larger than memory
+            self.hash.update(array[start : start + stride].tobytes())
 
     def _module(self, module: nn.Module) -> None:
         # A library's own tensors, such as the one that weight_norm keeps, follow from the weights.
@@ -259,6 +268,11 @@ class _Walk:
             scan.follow(module)
         self._all(map(digest_file, scan.modules.values()))
         self.doubt = self.doubt or scan.doubt
+
+
+@functools.lru_cache(64)  # NumPy takes longer over this than over hashing a sample
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return str(dtype)
 
 
 def _packs_itself(kind: type) -> bool:
