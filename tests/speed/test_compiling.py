@@ -1,12 +1,16 @@
 """A compiled step trains as plain PyTorch does and resumes exactly, or the run goes on eagerly."""
 
+import random
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
 from by_hand import assert_close, assert_equal, by_hand, fit
 from stopping import Crash, Stopper, assert_same_runs, crash, fitting, training
 from support import mlp, record, regression
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import stoker
 
@@ -118,3 +122,54 @@ def test_resuming_with_another_setting_is_not_exact(compiler):
     with pytest.raises(Crash):
         job(".", [Stopper(3, crash)], compile=True)
     assert not job(".", compile=False)[0].exact
+
+
+@pytest.mark.parametrize("at", [3, 4, 5])
+def test_thawing_compiles_again_and_resumes_exactly(compiler, at):
+    freeze = {"params": "0.*", "until": "4 steps"}
+    (result,) = assert_resumes(fitting(mlp, DATA, compile=True, freeze=freeze, epochs=3), at)
+    assert "not compiled" not in (result.directory / "log.txt").read_text()
+
+
+def test_the_compiled_step_gets_the_strides_that_it_was_compiled_for(monkeypatch):
+    def strict(graph, examples, _):
+        def run(*tensors):
+            assert [each.stride() for each in tensors] == [each.stride() for each in examples]
+            calls.append(None)
+            return graph(*tensors)
+
+        return run
+
+    calls, rows = [], torch.randn(6, 8, 5)
+    monkeypatch.setattr("torch._inductor.compile", strict)
+    stream = ((each[:, :4], each[:, 4]) for each in rows)
+    stoker.Trainer(mlp(), loss="mse", steps=6, compile=True, device="cpu").fit(stream)
+    assert len(calls) == 7
+
+
+class Skips(nn.Module):
+    def forward(self, x):
+        return x * (random.random() < 2)
+
+
+class Tallies(nn.Module):
+    def forward(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return x
+
+
+@pytest.mark.parametrize(("layer", "reason"), [(Skips, "draws from"), (Tallies, "keeps changing")])
+def test_a_librarys_python_is_watched_before_it_is_compiled(layer, reason, compiler, monkeypatch):
+    monkeypatch.setattr(layer, "__module__", "timm.layers")
+    fit(mlp(4, 1, layer()), DATA, compile=True, directory="run")
+    assert reason in Path("run/log.txt").read_text()
+
+
+def test_a_long_run_of_a_library_that_recomputes_its_activations(monkeypatch):
+    class Recomputes(nn.Linear):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=True)
+
+    monkeypatch.setattr(Recomputes, "__module__", "timm.layers")
+    with pytest.raises(Crash):
+        fit(mlp(4, 1, Recomputes(8, 8)), DATA, steps=20_000, callbacks=[Stopper(8, crash)])

@@ -45,8 +45,9 @@ def at_own_start(batch: Batch) -> Batch:
     """Copies a GPU's slices. Where one starts decides which kernel it gets, and so the rounding."""
 
     def copied(leaf: Any) -> Any:
-        is_slice = type(leaf) is Tensor and leaf.is_cuda and not leaf.is_sparse
-        return leaf.clone() if is_slice and leaf.storage_offset() else leaf
+        is_plain = type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested
+        is_slice = is_plain and leaf.is_cuda and leaf.nbytes != leaf.untyped_storage().nbytes()
+        return leaf.clone() if is_slice else leaf
 
     return map_leaves(copied, batch) if torch.cuda.is_initialized() else batch
 

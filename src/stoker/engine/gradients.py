@@ -77,7 +77,7 @@ class Backpropagation:
                 start = start * self.precision.load_scale()
             found = torch.autograd.grad(loss.total, trained, start, allow_unused=True)
         own = dict(zip(trained, _as_backward_leaves_them(found, trained), strict=True))
-        return _apart(loss), [own.get(parameter) for parameter in phase.parameters]
+        return detached(loss), [own.get(parameter) for parameter in phase.parameters]
 
     def _add_up(self, phase: Phase, pieces: Sequence[Batch], step: int) -> list[Loss]:
         for parameter in phase.parameters:
@@ -93,8 +93,8 @@ class Backpropagation:
             loss = self._forward(phase, piece)
             weight = self.precision.scale / divisor(self.nominal_count or loss.count)
             self._backward(phase, loss.total, weight)
-        if self.captured:  # a later piece cannot be recorded on a GPU while this graph lives
-            return _apart(loss)
+        if self.captured or loss.terms:  # a GPU cannot record a later piece while this graph lives
+            return detached(loss)
         return loss if loss.output is None else Loss(*loss[:3])
 
     def _forward(self, phase: Phase, piece: Batch) -> Loss:
@@ -119,7 +119,7 @@ class Backpropagation:
         )
 
 
-def _apart(loss: Loss) -> Loss:
+def detached(loss: Loss) -> Loss:
     """Free of autograd's graph, and of the weights: a term may be one, which the update changes."""
 
     def own(value: Any) -> Any:

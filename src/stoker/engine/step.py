@@ -34,11 +34,14 @@ class Step:
     clip: Clipping
     captured: Callable[[Batch, int], Loss | None] | None = None
     """Stands in for all that the step does on the device, whenever it can."""
+    before_thaw: Sequence[Callable[[], None]] = ()
     updates: int = 0
     """Steps that changed the weights, which fp16 does not always do."""
 
     def __call__(self, pieces: Sequence[Batch], step: int) -> None:
         if step == self.freezer.thaws_at:
+            for prepare in self.before_thaw:
+                prepare()
             self.freezer.apply(step)
         self.schedule.set_rates(self.updates)
         if self.captured and (loss := self.captured(pieces[0], step)):

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 
 from stoker.data.batches import tensors_of
 from stoker.engine.fast.audit import Audit, rehearsing
 from stoker.engine.fast.capture import Stage
 from stoker.engine.fast.compiling import Compilation
-from stoker.engine.fast.purity import Impure, require_pure
+from stoker.engine.fast.purity import require_pure
 from stoker.engine.fast.stand_ins import CapturedPieces, WholeStep
 from stoker.engine.gradients import Backpropagation
 from stoker.engine.run import Run
@@ -44,7 +44,7 @@ def will_compile(setup: Setup, run: Run, members: int, earlier: bool | None) -> 
 
 
 def capture_step(
-    setup: Setup, run: Run, compiles: bool, inexact: Callable[[str], None]
+    setup: Setup, run: Run, compiles: bool, inexact: Callable[[str], None], cleanup: ExitStack
 ) -> dict[str, Compilation]:
     """Puts stand-ins in the step's place. Returns the compiler's state for each loss, if any."""
     step, eager = run.update, run.update.find_gradients
@@ -55,10 +55,15 @@ def capture_step(
     labels = [phase.label for phase in step.phases] if compiles else []
     states = {label: Compilation(tolerance, eager.kernels, inexact) for label in labels}
     run.parts |= {f"compiled/{label}": state for label, state in states.items()}
+    step.before_thaw = [state.renew for state in states.values()]
+    for host in (step, eager):  # or a cycle would keep the run's memory until a collection
+        cleanup.callback(setattr, host, "captured", None)
     if step.needs_host or eager.nominal_count:
         eager.captured = CapturedPieces(eager, stage_for(setup), states)
     else:
-        step.captured = WholeStep(step, eager, stage_for(setup), states.get(step.phases[0].label))
+        is_watched = any(not spec.is_built_in for spec in setup.config.callbacks)
+        state = states.get(step.phases[0].label)
+        step.captured = WholeStep(step, eager, stage_for(setup), state, is_watched)
     return states
 
 
@@ -89,7 +94,7 @@ def _pays(setup: Setup, run: Run, members: int) -> bool:
             for phase in step.phases:
                 eager.derive(phase, pieces[0])
         audit.require_no_objection()
-    except Impure:
+    except Exception:  # a fault in the model itself shows again in its first step
         return False
     (start, each), (launch, byte) = _COST[device.type], _GAIN[device.type]
     gain = audit.kernels * launch + audit.pointwise_bytes * members * byte

@@ -75,6 +75,7 @@ def build_stack(sessions: Sequence[Session], cleanup: ExitStack) -> Stack:
     own.freezer.apply(0)
     kernels = choose_kernels(setup, size)
     stack = Stack(setup.model, setup.task, size, own.precision, seed, seeder(setup.device), kernels)
+    cleanup.callback(stack.close)
     stacked, joint = replace(setup, model=stack.model), None
     if not own.needs_host and own.schedule.patience is None:  # or each has a rate of its own
         unfrozen = replace(stacked, config=config.model_copy(update={"freeze": None}))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from stoker.data.batches import tensors_of
 from stoker.engine.fast.purity import Impure
@@ -70,6 +71,24 @@ def copies(values: Sequence[Any]) -> list[Any]:
     return [value.detach().clone() if isinstance(value, Tensor) else value for value in values]
 
 
+def replicas(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies with the same strides. `clone` closes the gaps in a slice such as `tokens[:, 1:]`."""
+    made = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in tensors]
+    for replica, tensor in zip(made, tensors, strict=True):
+        once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        replica[once].copy_(tensor.detach()[once])
+    return made
+
+
+def require_no_older_graph(tensors: Sequence[Tensor]) -> None:
+    """It would tie these weights' gradients to its own stream, which a CUDA graph cannot join."""
+    for tensor in tensors:
+        if tensor.requires_grad:
+            get_gradient_edge(tensor).node.metadata["outlived"] = True
+            if get_gradient_edge(tensor).node.metadata.pop("outlived", False):
+                raise Impure("something keeps a tensor that was computed from a weight, undetached")
+
+
 def distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
     """Over all the values together, as a share of the expected ones' norm. 0 for the same bits."""
     pairs = []
@@ -86,6 +105,7 @@ def distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
     error = size = 0.0
     for one, other in pairs:
         counted = other.isfinite()  # fp16 overflows on purpose now and then
-        error += (one.double() - other.double()).where(counted, 0).square().sum().item()
-        size += other.double().where(counted, 0).square().sum().item()
+        wide = torch.promote_types(other.dtype, torch.float64)
+        error += (one.to(wide) - other.to(wide)).abs().where(counted, 0).square().sum().item()
+        size += other.to(wide).abs().where(counted, 0).square().sum().item()
     return error and (math.sqrt(error / size) if size else math.inf)

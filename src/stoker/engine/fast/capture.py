@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stoker.data.batches import Batch
-from stoker.engine.fast.audit import copies, distance, rehearsing
+from stoker.engine.fast.audit import copies, distance, rehearsing, replicas, require_no_older_graph
 from stoker.engine.fast.compiling import Compilation, Compiled
 from stoker.engine.fast.graphs import Graphs
 from stoker.engine.fast.purity import Impure, Pointless, Reach, require_torch_randomness
@@ -49,6 +49,11 @@ class Update:
 
     apply: Callable[[list[Tensor | None]], None]
     tensors: Sequence[Tensor]
+
+    def after(self, derive: Derive, batch: Batch) -> Derived:
+        loss, gradients = derive(batch)
+        self.apply(gradients)
+        return loss, gradients
 
 
 class Capture:
@@ -99,14 +104,11 @@ class Capture:
         if not is_compiled:
             return None
         self._stage.seed_played(seed)
-        return self._step(True, batch)
+        return self._step(True)(batch)
 
-    def _step(self, is_compiled: bool, batch: Batch) -> Derived:
+    def _step(self, is_compiled: bool) -> Derive:
         derive = self._compiled if is_compiled and self._compiled else self._derive
-        loss, gradients = derive(batch)
-        if self._update:
-            self._update.apply(gradients)
-        return loss, gradients
+        return partial(self._update.after, derive) if self._update else derive
 
     def _play(self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]) -> Derived:
         return eager.result(recording(*inputs))
@@ -118,6 +120,8 @@ class Capture:
             if self._is_unchanged is None:
                 reach = self._stage.reach()
                 self._tensors = [*reach.tensors, *(self._update.tensors if self._update else ())]
+                if self._on_gpu:  # a graph takes a scalar on the host for a constant
+                    reach.variables += [t.item for t in reach.tensors if t.is_cpu and not t.ndim]
                 self._is_unchanged = reach.watch()
                 return
             self._stage.seed_all(seed)
@@ -125,14 +129,15 @@ class Capture:
                 self._try_out(*on_trial, inputs)
                 self._trusted[shape] = on_trial
             else:
-                eager = Flattened(partial(self._step, is_compiled), batch)
+                eager = Flattened(self._step(is_compiled), batch)
                 with rehearsing(self._tensors, self._stage.device):
-                    self._on_trial[shape] = eager, self._record(eager, copies(inputs))
+                    self._on_trial[shape] = eager, self._record(eager, replicas(inputs))
         except Exception as error:  # whatever went wrong, the eager pass does not need a recording
             self._give_up(error)
 
     def _record(self, eager: Flattened, inputs: Sequence[Tensor]) -> Flat:
         if self._on_gpu:
+            require_no_older_graph(self._tensors)
             self._graphs = self._graphs or Graphs(self._stage.device)
         recorder = self._graphs.record if self._graphs else record
         with require_torch_randomness():
@@ -141,7 +146,7 @@ class Capture:
     def _try_out(self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]) -> None:
         def outcome(function: Flat) -> list[Any]:
             with rehearsing(self._tensors, self._stage.device):
-                return copies([*function(*copies(inputs)), *self._tensors])
+                return copies([*function(*replicas(inputs)), *self._tensors])
 
         expected = outcome(eager)
         error = distance(outcome(recording), expected)

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from stoker.data.batches import Batch, at_own_start
 from stoker.engine.fast.audit import Audit, copies, distance, rehearsing
 from stoker.engine.fast.kernels import Kernels
-from stoker.engine.fast.purity import Impure, Reach
+from stoker.engine.fast.purity import Impure, Reach, require_torch_randomness
 from stoker.engine.fast.signature import Derive, Derived, Flat, Flattened, take_apart
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,11 @@ class Compilation:
             self.give_up("something outside the step has changed the model")
         return not self.given_up
 
+    def renew(self) -> None:
+        """For a change that the run makes itself, after which a resumed run would compile too."""
+        if self.holds():
+            self.is_unchanged = None
+
     def give_up(self, reason: str) -> None:
         self.given_up = True
         log.warning("The step is not compiled: %s.", reason)
@@ -59,12 +64,12 @@ class Compiled:
     def takes(self, batch: Batch, shape: Any) -> bool:
         """Compiles, if this is the first batch of the shape to compile."""
         state = self._state
-        if self._shape is not None:
+        if self._shape is not None and state.is_unchanged:
             return bool(shape == self._shape) and state.holds()
         if shape is None or state.given_up or state.shape not in (None, repr(shape)):
             return False
         try:
-            self._compile(Flattened(self._derive, batch), copies(take_apart(batch)[0]))
+            self._compile(Flattened(self._derive, batch), take_apart(batch)[0])
         except Exception as error:  # the compiler's errors are of many unrelated classes
             state.give_up(_reason(error))
             if state.shape:
@@ -76,12 +81,12 @@ class Compiled:
     def __call__(self, batch: Batch) -> Derived:
         return self._run(take_apart(at_own_start(batch))[0])
 
-    def _compile(self, eager: Flattened, inputs: Sequence[Tensor]) -> None:
-        reach, device = self._reach(), inputs[0].device
+    def _compile(self, eager: Flattened, given: Sequence[Tensor]) -> None:
+        reach, device, inputs = self._reach(), given[0].device, copies(given)
         changing = [*reach.tensors, *inputs]
 
         def outcome(function: Flat) -> tuple[list[Any], ...]:
-            with rehearsing(changing, device):
+            with rehearsing(changing, device), require_torch_randomness():
                 values = copies(function(*inputs))
                 return values[: eager.sums], values[eager.sums :], copies(reach.tensors)
 
@@ -89,14 +94,20 @@ class Compiled:
             with Audit(device) as audit:
                 outcome(eager)
             audit.require_no_objection()
+            is_unchanged = reach.watch()
             log.info("Compiling the step.")
             with rehearsing(changing, device), warnings.catch_warnings(action="ignore"):
                 compiled = _fused(eager, inputs, self._state.kernels)
             found = outcome(compiled)
         if not all(each <= self._state.tolerance for each in map(distance, found, outcome(eager))):
             raise Impure("the compiler's version of it gave other numbers")
-        self._state.is_unchanged = reach.watch()
-        self._run = lambda tensors: eager.result(compiled(*tensors))
+        if not is_unchanged():
+            raise Impure("the model keeps changing in Python")
+        self._state.is_unchanged = is_unchanged
+        # The compiled code takes the copies' strides for granted.
+        has_gaps = [each.stride() for each in inputs] != [each.stride() for each in given]
+        laid_out = copies if has_gaps else tuple
+        self._run = lambda tensors: eager.result(compiled(*laid_out(tensors)))
 
 
 def _fused(function: Flat, inputs: Sequence[Tensor], kernels: Kernels) -> Flat:

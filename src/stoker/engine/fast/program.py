@@ -90,7 +90,7 @@ class _Writer:
         head = f"def run({', '.join(value.name for value in inputs)}):\n with no_autograd():"
         source = "\n  ".join([head, *self._lines, f"return {self._spell(outputs)}"])
         exec(compile(source, "<replayed step>", "exec"), self._scope)
-        run: Flat = self._scope["run"]
+        run: Flat = self._scope.pop("run")  # or a cycle would keep the buffers
         return run
 
     def _line(self, call: Call, dying: list[Value]) -> str:

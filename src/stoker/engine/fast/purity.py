@@ -120,7 +120,7 @@ class _Check:
         self.writes_containers = self.reaches_containers = False
         self.reach = Reach()
         self._owners: list[Any] = []
-        self._names = {"__call__", "forward", "loss", "train"}
+        self._names = {"__call__", "__getitem__", "__iter__", "forward", "loss", "train"}
         self._seen: dict[int, Any] = {}  # the values stay alive, so that no id is used twice
 
     def value(self, value: Any) -> None:
@@ -131,6 +131,8 @@ class _Check:
             case Tensor() if type(value) in (Tensor, nn.Parameter):
                 if value._backward_hooks or value._post_accumulate_grad_hooks:
                     raise Impure("a parameter has a hook")
+                if value.layout != torch.strided:
+                    raise Impure("a tensor is sparse")
                 self.reach.tensors.append(value)
             case nn.Module():
                 if any(getattr(value, name) for name in _HOOKS):
@@ -155,6 +157,7 @@ class _Check:
 
     def owner(self, owner: Any) -> None:
         self._owners.append(owner)
+        self._names |= _overrides(type(owner))
         self.reach.containers.append(vars(owner))
         # Trusted code is not read, but it calls what it was given: a loss, or an activation.
         for held in _attributes(owner).values():
@@ -201,6 +204,18 @@ class _Check:
                 self.value(cell.cell_contents)
                 self.reach.variables.append(functools.partial(getattr, cell, "cell_contents"))
         self.value((function.__defaults__, tuple((function.__kwdefaults__ or {}).values())))
+
+
+def _overrides(kind: type) -> set[str]:
+    """The user's own methods that the `forward` of a trusted base class leads to."""
+    own = {name for base in kind.__mro__ if not _is_trusted(base) for name in vars(base)}
+    bases = [vars(base) for base in kind.__mro__ if _is_trusted(base)]
+    called, pending = set[str](), ["forward"] if own else []
+    for name in pending:
+        for member in (base[name] for base in bases if inspect.isfunction(base.get(name))):
+            pending += set(inspect.unwrap(member).__code__.co_names) - called
+            called.update(pending)
+    return called & own - {"__init__"}
 
 
 def _attributes(owner: Any) -> dict[str, Any]:

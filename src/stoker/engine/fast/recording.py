@@ -72,7 +72,7 @@ class _Recorder(Audit):
 
     def _define(self, tensor: Tensor) -> Value:
         self._alive.append(tensor)
-        storage, layout = tensor.untyped_storage(), _memory(tensor)[1:]
+        storage, layout = tensor.untyped_storage(), _memory(tensor)[1:4]
         value = Value(f"v{len(self._alive)}", layout, self._owners.get(storage.data_ptr()))
         if value.base is None:
             self._owners[storage.data_ptr()] = value
@@ -84,4 +84,5 @@ class _Recorder(Audit):
 
 
 def _memory(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    signs = tensor.is_conj(), tensor.is_neg()  # a conjugate is a view that differs in these alone
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, signs

@@ -22,9 +22,12 @@ def take_apart(batch: Batch) -> tuple[Sequence[Tensor], Any]:
     if type(batch) is not tuple or not all(type(field) is Tensor for field in batch):
         fields = []
         outline = repr(map_leaves(fields.append, batch))
-    if len({field.data_ptr() for field in fields if type(field) is Tensor}) < len(fields):
+    try:
+        if len({field.data_ptr() for field in fields if type(field) is Tensor}) < len(fields):
+            return (), None
+        return fields, (outline, *[(field.shape, field.stride(), field.dtype) for field in fields])
+    except RuntimeError:  # a sparse or a nested tensor has no address, or no shape
         return (), None
-    return fields, (outline, *[(field.shape, field.stride(), field.dtype) for field in fields])
 
 
 class Flattened:

@@ -22,7 +22,7 @@ from stoker.engine.fast.kernels import Kernels
 from stoker.engine.fast.linear import StackedLinear
 from stoker.engine.fast.purity import Impure
 from stoker.engine.fast.signature import Derived
-from stoker.engine.gradients import mean_gradients
+from stoker.engine.gradients import detached, mean_gradients
 from stoker.engine.precision import Precision
 from stoker.engine.step import Step
 from stoker.engine.task import Loss, Task, checked
@@ -132,6 +132,10 @@ class Stack:
             for (name, gradient), is_used in zip(self._gradients.items(), used, strict=True):
                 own[name].grad = gradient[slot] if is_used else None
 
+    def close(self) -> None:
+        """What refers back to the stack would keep its memory until a collection."""
+        self._capture, self._seated = None, {}
+
     def rehearse(self, batch: Batch) -> list[Tensor | None]:
         """The last slot's gradients, with the draws of a pass alone. Raises if state is lost."""
         modules = list(self._objective.modules())
@@ -195,7 +199,7 @@ class Stack:
             loss = Loss(total, varying[0] if varying else counts[0], terms)
             found = mean_gradients(loss, list(self._trained.values()))
         pairs = zip(self._gradients.values(), found, strict=True)
-        return loss, [None if new is None else kept.copy_(new) for kept, new in pairs]
+        return detached(loss), [None if new is None else kept.copy_(new) for kept, new in pairs]
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from operator import is_not
 
+import torch
 from torch import Tensor
 
 from stoker.data.batches import Batch
@@ -24,10 +25,12 @@ class WholeStep:
         eager: Backpropagation,
         stage: Stage,
         compilation: Compilation | None,
+        is_watched: bool,
     ) -> None:
-        self._step, self._eager = step, eager
+        """Where it `is_watched`, a callback may keep a step's gradients, or drop them."""
+        self._step, self._eager, self._is_watched = step, eager, is_watched
         (self._phase,) = step.phases
-        update = Update(self._apply, step.tensors())
+        update = Update(partial(_apply, step), step.tensors())
         self._capture = Capture(partial(eager.derive, self._phase), stage, compilation, update)
         self._shown: list[Tensor | None] = []
 
@@ -37,18 +40,23 @@ class WholeStep:
             self._shown = []
             return None
         loss, gradients = derived
-        if not self._shown or any(map(is_not, gradients, self._shown)):  # for callbacks to see
-            self._show(gradients)
+        if self._is_watched:
+            own = iter(torch._foreach_mul([each for each in gradients if each is not None], 1))
+            _show(self._phase, [None if each is None else next(own) for each in gradients])
+        elif not self._shown or any(map(is_not, gradients, self._shown)):
+            self._shown = gradients
+            _show(self._phase, gradients)
         return loss
 
-    def _apply(self, gradients: list[Tensor | None]) -> None:
-        self._show(gradients)
-        self._step.apply()
 
-    def _show(self, gradients: list[Tensor | None]) -> None:
-        self._shown = gradients
-        for parameter, gradient in zip(self._phase.parameters, gradients, strict=True):
-            parameter.grad = gradient
+def _apply(step: Step, gradients: list[Tensor | None]) -> None:
+    _show(step.phases[0], gradients)
+    step.apply()
+
+
+def _show(phase: Phase, gradients: list[Tensor | None]) -> None:
+    for parameter, gradient in zip(phase.parameters, gradients, strict=True):
+        parameter.grad = gradient
 
 
 class CapturedPieces:
