@@ -72,7 +72,7 @@ class MetricSpec(Component):
         return dict(metric_options(name).model_validate(given))
 
 
-def _metric_list(value: Any) -> Any:
+def metric_list(value: Any) -> Any:
     """`{name: metric}` is another way to write a list of named metrics."""
     if not isinstance(value, dict) or "type" in value:
         return listed(value)
@@ -84,7 +84,7 @@ def _metric_list(value: Any) -> Any:
 
 Metrics = Annotated[
     list[MetricSpec],
-    BeforeValidator(_metric_list),
+    BeforeValidator(metric_list),
     WrittenAs(MetricSpec | list[MetricSpec] | dict[str, MetricSpec]),
 ]
 
