@@ -44,7 +44,16 @@ def behind_zeros(net):
     nn.init.zeros_(net.last.weight)
 
 
+def shared(net):
+    net.again, net.twin = net.extra, nn.Linear(8, 8)
+    net.twin.weight = net.extra.weight
+
+
 STACKED = {
+    "shared layers": {
+        "middle": lambda net, x: net.twin(net.again(net.extra(x))),
+        "prepare": shared,
+    },
     "padding": {"middle": lambda net, x: x + net.table((x[:, 0] > 0) * 2)},
     "a layer for full batches": {"middle": lambda net, x: net.extra(x) if len(x) == 32 else x},
     "a layer for short ones": {"middle": lambda net, x: net.extra(x) if len(x) < 32 else x},

@@ -84,6 +84,15 @@ def test_a_spectral_layer_is_replayed(plays, assert_same_as_eager):
     assert plays
 
 
+def test_a_change_in_place_through_a_view_is_replayed(plays, assert_same_as_eager):
+    def build():
+        tokens = nn.Unflatten(1, (2, 4)), nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Flatten()
+        return mlp(4, 1, *tokens)
+
+    assert_same_as_eager(build)
+    assert plays
+
+
 def test_imaginary_parts_are_compared_too():
     assert distance([torch.tensor(3 + 4j)], [torch.tensor(3 + 0j)]) == pytest.approx(4 / 3)
 

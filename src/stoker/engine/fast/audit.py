@@ -32,9 +32,10 @@ class Audit(KernelWatcher):
             index is None or index.dtype == torch.int64 for index in args[1]
         ):
             tags -= _UNPREDICTABLE  # only a mask makes its shape depend on the data
-        # The second wraps values that were read out of sight.
-        if tags & _UNPREDICTABLE or kernel.name() == "aten::lift_fresh":
+        if tags & _UNPREDICTABLE:
             self.object(f"it reads the values in a tensor ({kernel.name()})")
+        elif kernel.name() == "aten::lift_fresh":  # they may have been read out of sight
+            self.object("it makes a tensor of Python's numbers, such as a list of indices")
         elif any(type(each) not in (Tensor, torch.nn.Parameter) for each in results):
             self.object("it uses a subclass of Tensor")
         elif any(each.layout != torch.strided for each in results):

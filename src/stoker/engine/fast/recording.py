@@ -41,7 +41,7 @@ class _Recorder(Audit):
 
     def saw(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         super().saw(kernel, args, kwargs, result)
-        if torch.Tag.inplace_view in kernel.tags or kernel.name() == "aten::as_strided":
+        if torch.Tag.inplace_view in kernel.tags or self._addresses_an_input(kernel, args):
             self.object(f"it depends on where a tensor lies in memory ({kernel.name()})")
         if self._objection:
             return
@@ -69,6 +69,12 @@ class _Recorder(Audit):
         elif value.numel() and value.untyped_storage().data_ptr() in self._owners:
             self.object("a tensor was viewed out of sight")
         return value
+
+    def _addresses_an_input(self, kernel: Any, args: Any) -> bool:
+        """Batches start anywhere in their block. What the step makes starts where it did before."""
+        if kernel.name() != "aten::as_strided":
+            return False
+        return self._owners.get(args[0].untyped_storage().data_ptr()) in self.inputs
 
     def _define(self, tensor: Tensor) -> Value:
         self._alive.append(tensor)

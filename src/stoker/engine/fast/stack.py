@@ -71,6 +71,7 @@ class Stack:
         for tensor in self._tensors.values():
             tensor.data = torch.stack([tensor.detach()] * size).contiguous()
         self._objective = _Objective(self.model, task)
+        self._places = _places(self.model)
         self._precision, self._seed, self._seed_all, self._kernels = (
             precision,
             seed,
@@ -182,10 +183,13 @@ class Stack:
         counts: list[Any] = []
 
         def one_member(tensors: dict[str, Tensor], batch: Batch) -> Any:
-            lent = {f"model.{name}": tensor for name, tensor in tensors.items()}
+            lent = {place: tensors[name] for place, name in self._places.items()}
             with self._precision.autocast(), StackedLinear(), _PaddedEmbedding():
-                loss = torch.func.functional_call(self._objective, lent, (batch,))
-            if rebound := [name for name in tensors if lent[f"model.{name}"] is not tensors[name]]:
+                loss = torch.func.functional_call(
+                    self._objective, lent, (batch,), tie_weights=False
+                )
+            places = self._places.items()
+            if rebound := [name for place, name in places if lent[place] is not tensors[name]]:
                 raise Impure(f"{rebound[0]} is replaced in the forward pass, not changed in place")
             counts.append(loss.count)
             varying = [loss.count] if isinstance(loss.count, Tensor) else []
@@ -204,6 +208,20 @@ class Stack:
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _places(model: nn.Module) -> dict[str, str]:
+    """Each attribute that holds a tensor, with that tensor's name.
+
+    torch's own search lists a layer that is used twice as two, and then fails to restore it.
+    """
+    names = {tensor: name for name, tensor in _tensors(model).items()}
+    return {
+        f"{path}.{key}": names[tensor]
+        for path, module in model.named_modules(prefix="model")
+        for key, tensor in (module._parameters | module._buffers).items()
+        if tensor is not None
+    }
 
 
 def _stacked(batches: Sequence[Batch]) -> Batch:
