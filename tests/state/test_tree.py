@@ -1,5 +1,6 @@
 """Any state comes back from the disk as it went in."""
 
+import gc
 import math
 from collections import Counter, defaultdict, deque
 from pathlib import Path
@@ -148,3 +149,14 @@ def test_generators_can_be_saved_by_their_states():
 def test_what_would_need_pickle_is_refused_by_name():
     with pytest.raises(TrainingError, match=r"callbacks/0/file, which is a \w*Path"):
         take_apart({"callbacks": [{"file": Path("a")}]})
+
+
+def test_a_snapshot_leaves_nothing_for_the_garbage_collector():
+    tensor = torch.zeros(3)
+    gc.collect()
+    gc.disable()
+    try:
+        snapshot({"weights": [tensor]})
+        assert gc.collect() == 0
+    finally:
+        gc.enable()

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -25,31 +26,40 @@ class Stateful(Protocol):
 
 def take_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
     """JSON in which `{"$tensor": name}` stands for each tensor, and the tensors by name."""
-    tensors: dict[str, Tensor] = {}
-    names: dict[tuple[Any, ...], str] = {}
+    encoder = _Encoder()
+    return encoder.encode(tree, ""), encoder.tensors
 
-    def store(tensor: Tensor, path: str) -> str:
+
+class _Encoder:
+    """Not a recursive closure, which would hold the tensors until a full garbage collection."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._names: dict[tuple[Any, ...], str] = {}
+
+    def _store(self, tensor: Tensor, path: str) -> str:
         view = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-        if view not in names:  # tied weights are stored once
-            names[view] = path if path not in tensors else f"{path}#{len(tensors)}"
-            tensors[names[view]] = tensor
-        return names[view]
+        if view not in self._names:  # tied weights are stored once
+            self._names[view] = path if path not in self.tensors else f"{path}#{len(self.tensors)}"
+            self.tensors[self._names[view]] = tensor
+        return self._names[view]
 
-    def encode_tensor(tensor: Tensor, path: str) -> Any:
+    def _tensor(self, tensor: Tensor, path: str) -> Any:
         if tensor.layout in _LAYOUTS.values():
-            return {"$compressed": encode(tensor.to_sparse(), path), "as": str(tensor.layout)}
+            return {"$compressed": self.encode(tensor.to_sparse(), path), "as": str(tensor.layout)}
         if tensor.is_sparse:
             parts = [tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()]
-            return {"$sparse": encode(parts, path)}
+            return {"$sparse": self.encode(parts, path)}
         if tensor.is_complex():
-            return {"$complex": encode([tensor.real, tensor.imag.resolve_neg()], path)}
+            return {"$complex": self.encode([tensor.real, tensor.imag.resolve_neg()], path)}
         if tensor.is_contiguous():
-            return {"$tensor": store(tensor, path)}
+            return {"$tensor": self._store(tensor, path)}
         # Fused optimisers need a moment to lie in memory as its parameter does: channels last, say.
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        return {"$tensor": store(tensor, path), "order": order}
+        return {"$tensor": self._store(tensor, path), "order": order}
 
-    def encode(value: Any, path: str) -> Any:
+    def encode(self, value: Any, path: str) -> Any:
+        encode = self.encode
         match value:
             case np.ndarray() | np.generic() if value.dtype.kind in "biufc":
                 array = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
@@ -59,7 +69,7 @@ def take_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
             case None | bool() | int() | float() | str():
                 return value
             case Tensor():
-                return encode_tensor(value.detach(), path)
+                return self._tensor(value.detach(), path)
             case bytes():
                 return {"$bytes": value.hex()}
             case list():
@@ -84,52 +94,47 @@ def take_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
             "hold tensors, numeric arrays, numbers and text, in lists, tuples, sets and dicts."
         )
 
-    return encode(tree, ""), tensors
-
 
 def put_together(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
     """No tensor of the tree shares memory with another, or with those given."""
-
-    def decode(value: Any) -> Any:
-        match value:
-            case list():
-                return [decode(item) for item in value]
-            case {"$tensor": name, "order": order}:
-                saved = tensors[name]
-                return torch.empty_permuted(saved.shape, order, dtype=saved.dtype).copy_(saved)
-            case {"$tensor": name}:
-                return tensors[name].to("cpu", copy=True)
-            case {"$complex": parts}:
-                return torch.complex(*decode(parts))
-            case {"$sparse": parts}:
-                *arguments, coalesced = decode(parts)
-                return torch.sparse_coo_tensor(
-                    *arguments, is_coalesced=coalesced, check_invariants=True
-                )
-            case {"$compressed": sparse, "as": layout}:
-                return decode(sparse).to_sparse(layout=_LAYOUTS[layout])
-            case {"$array": tensor, "scalar": scalar}:
-                array = decode(tensor).numpy()
-                return array[()] if scalar else array
-            case {"$float": text}:
-                return float(text)
-            case {"$bytes": text}:
-                return bytes.fromhex(text)
-            case {"$deque": items, "most": most}:
-                return deque(decode(items), most)
-            case {"$counter": counts}:
-                return Counter(decode(counts))
-            case {"$default": items, "of": kind}:
-                return defaultdict(_DEFAULTS[kind], decode(items))
-            case {"$pairs": pairs}:
-                return dict(decode(pairs))
-            case dict():
-                for tag in _COLLECTIONS.keys() & value.keys():
-                    return _COLLECTIONS[tag](decode(value[tag]))
-                return {key: decode(item) for key, item in value.items()}
-        return value
-
-    return decode(skeleton)
+    decode = partial(put_together, tensors=tensors)
+    match skeleton:
+        case list():
+            return [decode(item) for item in skeleton]
+        case {"$tensor": name, "order": order}:
+            saved = tensors[name]
+            return torch.empty_permuted(saved.shape, order, dtype=saved.dtype).copy_(saved)
+        case {"$tensor": name}:
+            return tensors[name].to("cpu", copy=True)
+        case {"$complex": parts}:
+            return torch.complex(*decode(parts))
+        case {"$sparse": parts}:
+            *arguments, coalesced = decode(parts)
+            return torch.sparse_coo_tensor(
+                *arguments, is_coalesced=coalesced, check_invariants=True
+            )
+        case {"$compressed": sparse, "as": layout}:
+            return decode(sparse).to_sparse(layout=_LAYOUTS[layout])
+        case {"$array": tensor, "scalar": scalar}:
+            array = decode(tensor).numpy()
+            return array[()] if scalar else array
+        case {"$float": text}:
+            return float(text)
+        case {"$bytes": text}:
+            return bytes.fromhex(text)
+        case {"$deque": items, "most": most}:
+            return deque(decode(items), most)
+        case {"$counter": counts}:
+            return Counter(decode(counts))
+        case {"$default": items, "of": kind}:
+            return defaultdict(_DEFAULTS[kind], decode(items))
+        case {"$pairs": pairs}:
+            return dict(decode(pairs))
+        case dict():
+            for tag in _COLLECTIONS.keys() & skeleton.keys():
+                return _COLLECTIONS[tag](decode(skeleton[tag]))
+            return {key: decode(item) for key, item in skeleton.items()}
+    return skeleton
 
 
 def snapshot(tree: Any) -> Any:
