@@ -149,7 +149,7 @@ class Session:
     def _identity(self) -> Identity:
         if self.job.place is None:
             return Identity({})
-        identity = identify(self.job, self._shelf.digests(self.job.config))
+        identity = identify(self.job, self._shelf.identity(self.job.config))
         return with_built_data(identity, self.prepared) if self.job.config.builds_data else identity
 
     def _machine(self) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from stoker.config.schema import ExperimentConfig
 from stoker.config.writing import is_live
 from stoker.data.loaders import is_stream
 from stoker.experiment.build import prepare_data
-from stoker.experiment.identity.identify import digest_data_files
+from stoker.experiment.identity.identify import identify_data
+from stoker.runs.identity import Identity
 from stoker.tasks.catalog import pipeline_of
 from stoker.tasks.family import Prepared
 
@@ -24,7 +25,7 @@ class Shelf:
         """What was fetched last."""
         self._held: dict[str, Prepared] = {}
         self._preloaded: tuple[str, Any] | None = None
-        self._digests: dict[str, dict[str, str]] = {}
+        self._identities: dict[str, Identity] = {}
         self._claimed: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def claim(self, thing: Any) -> bool:
@@ -33,14 +34,14 @@ class Shelf:
         self._claimed[id(thing)] = thing
         return is_free
 
-    def digests(self, config: ExperimentConfig) -> dict[str, str]:
-        """Of the data's files, and kept as long as what was read from them.
+    def identity(self, config: ExperimentConfig) -> Identity:
+        """Of the data, and kept as long as what was read.
 
         So a file that is edited during a sweep does not lend its name to runs on its old content.
         """
-        if (key := _key(_without_fold(config.data))) not in self._digests:
-            self._digests[key] = digest_data_files(config)
-        return self._digests[key]
+        if (key := _key(_without_fold(config.data))) not in self._identities:
+            self._identities[key] = identify_data(config)
+        return self._identities[key]
 
     def fetch(self, config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:
         key, self.prepared = _key(config.data), None
@@ -50,7 +51,9 @@ class Shelf:
             if sum(map(size_of, self._held.values())) > _ROOM:
                 self._held.clear()
                 own = _key(_without_fold(config.data))
-                self._digests = {key: each for key, each in self._digests.items() if key == own}
+                self._identities = {
+                    key: each for key, each in self._identities.items() if key == own
+                }
             held = prepare_data(self._with_files_read(config), inputs)
         self.prepared = self._held[key] = held
         return held

@@ -13,6 +13,7 @@ from pathlib import Path
 
 _IMPORTERS = ("import_module", "__import__")
 _FILE_LOADERS = ("spec_from_file_location", "SourceFileLoader", "run_path")
+_PATH_EDITS = ("sys.path.insert", "sys.path.append", "sys.path.extend")
 _MOST_LEVELS_UP = 3
 
 
@@ -47,13 +48,9 @@ class Scan:
                 self._read(file, parts[: depth if file.name == "__init__.py" else depth - 1])
 
     def _read(self, file: Path, package: list[str]) -> None:
-        try:
-            nodes = list(ast.walk(ast.parse(file.read_bytes())))
-        except (SyntaxError, ValueError):
-            return  # importing it will say so, with the line
-        calls = [(ast.unparse(node.func), node) for node in nodes if isinstance(node, ast.Call)]
+        nodes, calls = _loading_in(file.read_bytes())
         for function, call in calls:
-            if function in ("sys.path.insert", "sys.path.append", "sys.path.extend"):
+            if function in _PATH_EDITS:
                 self._added += _folders_meant(call, file)
         for name in _imported(nodes, package):
             self.follow(name)
@@ -96,6 +93,20 @@ class Scan:
         root = Path(homes[0]).absolute().parent
         self.paths += [root] if root not in self.paths else []
         return root
+
+
+@lru_cache(1024)  # every run of a sweep asks again
+def _loading_in(source: bytes) -> tuple[list[ast.AST], list[tuple[str, ast.Call]]]:
+    """The import statements, and the calls that bear on importing, each with what it calls."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return [], []  # importing it will say so, with the line
+    calls = [(ast.unparse(node.func), node) for node in nodes if isinstance(node, ast.Call)]
+    return (
+        [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)],
+        [call for call in calls if call[0].endswith((*_PATH_EDITS, *_IMPORTERS, *_FILE_LOADERS))],
+    )
 
 
 def _imported(nodes: list[ast.AST], package: list[str]) -> Iterator[str]:

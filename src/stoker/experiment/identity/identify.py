@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +23,30 @@ BUILT_DATA = "the data of "
 """Begins the part for a split that was identified once built, rather than by its files."""
 
 
-def identify(job: Job, data_files: Mapping[str, str] | None = None) -> Identity:
-    """`data_files` is from `digest_data_files`, where that has been called already."""
+def identify(job: Job, data: Identity | None = None) -> Identity:
+    """`data` is from `identify_data`, where runs share that."""
     config, paths = job.config, job.sources.paths
-    known = digest_data_files(config) if data_files is None else data_files
-    settings = {k: v for k, v in leaves(config.written(deciding_only=True)) if k not in known}
+    data = data or identify_data(config)
+    settings = {k: v for k, v in leaves(config.written(deciding_only=True)) if k not in data.parts}
     if config.builds_data:  # what was handed over is identified by `with_built_data`
         settings = {k: v for k, v in settings.items() if not (k.startswith("data.") and is_live(v))}
     saved = [config.model.type, config.task.type]
     parts, doubt = _describe_all(settings, paths, saved)
     observers, _ = _describe_all(dict(leaves(written(config.callbacks))), paths, saved)
-    return Identity({**parts, **known}, doubt, digest_of(observers))
+    return Identity(parts, doubt, digest_of(observers)).with_parts(data.parts, data.doubt)
 
 
-def digest_data_files(config: ExperimentConfig) -> dict[str, str]:
-    """The parts of an identity that take reading the data's files."""
-    known = config.data_digests()
-    for key, value in leaves(config.data.written(deciding_only=True), "data"):
-        is_file = isinstance(value, PathArgument) and not Path(value).is_dir()
-        if key not in known and (is_file or isinstance(value, Path)):
-            known[key] = digest_content(Path(value))
-    return {key: DIGEST + digest for key, digest in known.items()}
+def identify_data(config: ExperimentConfig) -> Identity:
+    """The parts that take a pass over the data: its files, frames and arrays."""
+    known = {key: DIGEST + digest for key, digest in config.data_digests().items()}
+    contents = {
+        key: value
+        for key, value in leaves(config.data.written(deciding_only=True), "data")
+        if isinstance(value, Path | PathArgument) or (is_live(value) and not config.builds_data)
+        if key not in known
+    }
+    parts, doubt = _describe_all(contents, [], [])
+    return Identity(parts | known, doubt)
 
 
 def with_built_data(identity: Identity, prepared: Any) -> Identity:
