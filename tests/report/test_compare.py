@@ -208,7 +208,7 @@ def test_python_gives_a_data_frame(write_seeds):
         (["--metric", "r2"], "--mode min, or max"),
         (["nothing"], "no run in runs matches nothing"),
         (["--runs", "nowhere"], "there are no runs in nowhere"),
-        (["--from", "none.txt"], "cannot read none.txt"),
+        (["--from", "none.txt"], "cannot read the list of runs none.txt"),
     ],
 )
 def test_mistakes_are_explained(write_run, words, message):

@@ -58,6 +58,8 @@ def test_paths_and_list_files(runs):
     Path("runs/notes.txt").touch()
     Path("paper.txt").write_text("# table 1\n\nruns/b\r\na/lr=*\n!seed1\n")
     assert list(listed("--from", "paper.txt")) == ["a/lr=0.1/seed0", "b/base/seed0"]
+    Path("paper.txt").write_text(Path("paper.txt").read_text("utf-8-sig"), "utf-16")
+    assert list(listed("--from", "paper.txt")) == ["a/lr=0.1/seed0", "b/base/seed0"]
     assert list(listed("runs/b/", "runs/notes.txt")) == list(listed("runs/b/*")) == ALL[6:]
     assert list(listed(Path("runs/b").absolute())) == ALL[6:]
     assert list(listed("runs")) == ALL

@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, DataError
 from stoker.runs.listing import Run, find_runs
+from stoker.texts import read_text
 
 log = logging.getLogger(__name__)
+
+_MOST_BYTES = 10_000_000
 
 
 def runs_root(given: str | Path | None = None) -> Path:
@@ -21,9 +24,9 @@ def runs_root(given: str | Path | None = None) -> Path:
 def read_patterns(file: Path) -> list[str]:
     """One to a line, less blank lines and # comments."""
     try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from None
+        lines = read_text(file, _MOST_BYTES, "list of runs").splitlines()
+    except DataError as error:
+        raise ConfigError(str(error)) from None
     patterns = [line for line in map(str.strip, lines) if line and not line.startswith("#")]
     if not patterns:
         raise ConfigError(f"{file} lists no runs")
