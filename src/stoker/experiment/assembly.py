@@ -35,6 +35,7 @@ from stoker.errors import ConfigError
 from stoker.experiment.books import Books
 from stoker.experiment.build import Setup
 from stoker.experiment.kernels import choose_kernels
+from stoker.experiment.layout import lend_channels_last
 from stoker.experiment.observers import build_callbacks
 from stoker.state.randomness import seeder
 from stoker.state.seeds import derive_seed
@@ -51,6 +52,7 @@ def assemble(setup: Setup, splits: Mapping[str, Samples], books: Books, cleanup:
     epoch = source.steps_per_epoch
     timeline = Timeline(config.steps or int(config.epochs or 0) * (epoch or 0), epoch)
     _start_alike(setup, source)
+    lend_channels_last(setup, source, timeline.total_steps, cleanup)
     step = build_step(setup, timeline, cleanup)
     validation = _validation(setup, splits.get("valid"), step, timeline, cleanup)
     callbacks = Callbacks(build_callbacks(config) if world.leads else [])

@@ -1,0 +1,59 @@
+"""Lends channels_last to a user's own convolutional model, for as long as it trains."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+
+import torch
+from torch import Tensor, nn
+
+from stoker.data.batches import Batch, cut, length_of, map_leaves
+from stoker.data.sources import BatchSource
+from stoker.engine.fast.audit import distance, rehearsing
+from stoker.engine.fast.purity import require_pure
+from stoker.engine.gradients import mean_gradients
+from stoker.experiment.build import Setup
+from stoker.state.randomness import seeder
+from stoker.tasks.channels_last import may_be_laid_out
+
+_FEWEST_STEPS = 50  # that repay the trial
+_TRIAL_SAMPLES = 4
+_TOLERANCE = 0.05  # a GPU's convolutions round to 10 bits, and that can flip a ReLU
+
+
+def lend_channels_last(setup: Setup, source: BatchSource, steps: int, cleanup: ExitStack) -> None:
+    """Where the model gives the same gradients in it. `x.view(len(x), -1)`, for one, does not."""
+    config, model = setup.config, setup.model
+    is_plain = config.builds_data and source.steps_per_epoch and setup.world.size == 1
+    if steps < _FEWEST_STEPS or not is_plain or not may_be_laid_out(config, model):
+        return
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    weights = [
+        weight for each in convolutions for weight in each.parameters(False) if weight.ndim == 4
+    ]
+    if not all(weight.is_contiguous() for weight in weights):
+        return  # the user has chosen a layout
+    # A fault that is not the layout's will come again, with its traceback.
+    with suppress(Exception), closing(source.batches(0, 1)) as batches, ExitStack() as lent:
+        changing, batch = require_pure(model, setup.task).tensors, next(batches)[0]
+        batch = cut(batch, slice(_TRIAL_SAMPLES), length_of(batch))
+        expected = _gradients(setup, batch, changing, training=False)
+        lent.callback(_lay_out, weights, torch.contiguous_format)
+        _lay_out(weights, torch.channels_last)
+        _gradients(setup, batch, changing, training=True)  # dropout's masks follow the layout
+        if distance(_gradients(setup, batch, changing, training=False), expected) <= _TOLERANCE:
+            cleanup.push(lent.pop_all())
+
+
+def _gradients(
+    setup: Setup, batch: Batch, changing: Sequence[Tensor], *, training: bool
+) -> list[Tensor | None]:
+    trained = [parameter for parameter in setup.model.parameters() if parameter.requires_grad]
+    with rehearsing(changing, setup.device):
+        seeder(setup.device)(0)
+        loss = setup.task.loss(setup.model.train(training), map_leaves(torch.clone, batch))
+        return mean_gradients(loss, trained)
+
+
+def _lay_out(weights: Sequence[Tensor], layout: torch.memory_format) -> None:
+    for weight in weights:  # `contiguous` would leave the strides of a single channel as they are
+        weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.detach())

@@ -1,0 +1,42 @@
+"""Puts a model's convolutions in channels_last, which is faster on CPUs and on tensor cores."""
+
+import copy
+
+import torch
+from torch import nn
+
+from stoker.config.schema import ExperimentConfig
+
+_ANY_LAYOUT = ("adam", "adamw", "sgd")  # others may take a gradient as a flat view
+
+
+def use_channels_last(
+    config: ExperimentConfig, model: nn.Module, shape: tuple[int, ...] | None
+) -> None:
+    """The weights decide the layout, so the model still takes and gives what it did.
+
+    It is tried on an input of this `shape` first. One that is known to allow it needs none.
+    """
+    if isinstance(config.model.type, nn.Module) or not may_be_laid_out(config, model):
+        return
+    if shape is None or _allows_it(model, shape):
+        model.to(memory_format=torch.channels_last)
+
+
+def may_be_laid_out(config: ExperimentConfig, model: nn.Module) -> bool:
+    optimizer = config.optimizer
+    if optimizer is None or optimizer.type not in _ANY_LAYOUT or optimizer.arguments.get("fused"):
+        return False
+    return any(isinstance(module, nn.Conv2d) for module in model.modules())
+
+
+def _allows_it(model: nn.Module, shape: tuple[int, ...]) -> bool:
+    """Code such as `x.view(len(x), -1)` does not. A copy is tried, and no draw is used up."""
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            trial = copy.deepcopy(model).to(memory_format=torch.channels_last)
+            for training in (True, False):
+                trial.train(training)(torch.zeros(2, *shape))
+    except Exception:  # a fault that is not the layout's will come again, with its traceback
+        return False
+    return True
