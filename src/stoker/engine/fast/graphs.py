@@ -3,13 +3,13 @@
 import gc
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stoker.engine.fast.audit import Audit, copies
+from stoker.engine.fast.audit import Audit, replicas
 from stoker.engine.fast.purity import Pointless
 from stoker.engine.fast.signature import Flattened
 
@@ -28,8 +28,8 @@ class Graphs:
 
     def record(self, function: Flattened, inputs: Sequence[Tensor]) -> Any:
         """Runs the function. The gradients that a graph returns last until the next launch."""
+        places, graph = replicas(inputs), torch.cuda.CUDAGraph()
         self._require_room()
-        places, graph = copies(inputs), torch.cuda.CUDAGraph()
         with self._aside():
             # This pass also gives the stream its workspaces, which must not be made in a graph.
             with Audit(self._device) as audit, _waiting_is_an_objection(audit):
@@ -50,8 +50,7 @@ class Graphs:
 
     def _require_room(self) -> None:
         """A graph keeps a step's memory for good, and evaluation needs its own beside that."""
-        torch.cuda.synchronize(self._device)
-        step = torch.cuda.memory_reserved(self._device)
+        step = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
         if 2 * step > torch.cuda.mem_get_info(self._device)[0]:
             raise Pointless("a graph of it would take too much of the GPU's memory")
 
@@ -65,9 +64,9 @@ class Graphs:
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
+        torch.cuda.synchronize(self._device)
         try:
             with torch.cuda.stream(self._stream):
-                self._stream.wait_stream(torch.cuda.default_stream(self._device))
                 yield
         finally:
             torch.cuda.synchronize(self._device)
@@ -90,14 +89,21 @@ def _waiting_is_an_objection(audit: Audit) -> Iterator[None]:
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     """torch.cuda.graph, less its full collection of garbage, which takes longer than the rest."""
-    collects = gc.isenabled()
-    gc.disable()  # freeing an older graph now would spoil this one
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    spare, collects = generator.clone_state(), gc.isenabled()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     graph.capture_begin(pool, capture_error_mode="thread_local")
+    gc.disable()  # freeing an older graph now would spoil this one
     try:
         yield
     finally:
         if collects:
             gc.enable()
-        graph.capture_end()
+        try:
+            graph.capture_end()
+        except RuntimeError:  # which leaves the generator and the allocator still capturing
+            generator.graphsafe_set_state(spare)
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(generator.device.index, pool)
+            raise
