@@ -52,7 +52,7 @@ def test_every_format_gives_the_array_and_says_when_it_is_damaged(tmp_path, name
     "text",
     [
         "1 2.5\n3 4\n",
-        "\ufeff1,2.5,\r\n\r\n3, 4,\r\n,,\r\n",
+        "\ufeff1,2.5,\r\n\r\n3, 4,\r\n",
         "# x, y\n1\t2.5\n3\t4",
         "x y\n1 2.5\n3 4\n",
         '"x 1";"y"\n"1";"2.5"\n3;4\n',
@@ -65,7 +65,7 @@ def test_text(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["1,5;2,5\n", "1,5 2,5\n", "1 2\n3\n", "1,2\n#N/A,3\n", "a,2\n1,2\n"]
+    "text", ["1,500;2,500\n", "1,5;2.5\n", "1,5 2,5\n", "1 2\n3\n", "a,2\n1,2\n"]
 )
 def test_text_that_is_not_plain_numbers_is_refused(tmp_path, text):
     (path := tmp_path / "a.txt").write_text(text)

@@ -46,6 +46,10 @@ VECTORS = {
     "b.csv:f*": lambda x: pd.DataFrame(x).add_prefix("f").assign(age=3).to_csv("b.csv"),
     "c.csv:1:-1": lambda x: pd.DataFrame(x).assign(age=3).to_csv("c.csv"),
     "a.parquet": lambda x: pd.DataFrame(x).add_prefix("f").assign(note="a").to_parquet("a.parquet"),
+    "titled.csv": lambda x: np.savetxt("titled.csv", x, "%.9g," * 7, header="Ours" + "," * 7),
+    "topped.csv": lambda x: Path("topped.csv").write_text(
+        "Ours,,,,,,\n" + pd.DataFrame(x).to_csv(index=False)
+    ),
     "each.npz": lambda x: np.savez("each.npz", *x),
 }
 

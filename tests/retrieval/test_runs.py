@@ -29,6 +29,12 @@ def test_the_defaults_learn(config, train):
     )
 
 
+def test_recall_at_any_depth(config, train):
+    result = train(config, {"metrics": ["r@1", "r@18", "map"], "monitor": "r@3/text_to_image"})
+    scores = result.metrics["test"]
+    assert scores["r@1"] < scores["r@3"] < scores["r@5"] < scores["r@18"] == 1
+
+
 def test_coot_learns_a_planted_correspondence(plant, train):
     settings = {"model.width": 32, "model.heads": 1, "epochs": 6, "batch_size": 16}
     settings |= {"optimizer.lr": 3e-3, "eval_every": "100%"}
@@ -179,6 +185,7 @@ def test_your_own_model_loss_and_metric(sequence_config, train):
         ({"model": "coot"}, "coot needs videos in clips"),
         ({"loss.cycle": 0.1}, "needs a model that embeds parts"),
         ({"loss": "mse"}, "infonce"),
+        ({"metrics": "accuracy"}, "unknown metric 'accuracy'"),
         ({"model.heads": 3}, "multiple of the 3 `heads`"),
     ],
 )

@@ -38,7 +38,7 @@ class LazyArray:
 
     @classmethod
     def of(cls, array: Any, file: tuple[Path, str] | None = None) -> Self:
-        array = np.asarray(array)
+        array = as_array(array)
         return cls(array.shape, array.dtype, partial(_slices, array), file)
 
     def whole(self) -> Array:
@@ -46,25 +46,38 @@ class LazyArray:
         return np.concatenate(blocks) if blocks else np.empty(self.shape, self.dtype)
 
 
+def as_array(data: Any) -> Array:
+    """Of nested lists, a frame, a sparse matrix, or a tensor on any device."""
+    if hasattr(data, "detach"):
+        data = data.detach().cpu()
+        data = data.float() if "bfloat" in str(data.dtype) else data  # which NumPy lacks
+    try:
+        return np.asarray(data.toarray() if hasattr(data, "toarray") else data)
+    except ValueError:
+        raise DataError("the rows of a nested list differ in length") from None
+
+
 def is_array_file(path: Path) -> bool:
     return path.suffix.lower() in _READERS
 
 
-def open_arrays(path: Path) -> dict[str, LazyArray]:
+def open_arrays(path: Path, wanted: str | None = None) -> dict[str, LazyArray]:
     """The one array of an NPY or text file is called "". A single value has the shape (1,).
 
     What lies in a group or a struct is `outer/inner`, and the cells of `outer` are `outer/0`….
+    A MAT file is read at once, so it leaves out the other variables if it has the `wanted` one.
     """
     if not is_array_file(path):
         raise DataError(f"cannot read {path}: arrays are read from {', '.join(_READERS)} files")
     with explained(path):
         path.open("rb").close()  # so that a missing file is reported alike for every format
-        return dict(_READERS[path.suffix.lower()](path))
+        read = _READERS[path.suffix.lower()]
+        return dict(_mat(path, wanted) if read is _mat else read(path))
 
 
 def read_array(path: Path, name: str | None = None) -> Array:
     """The array of that name, or the file's only one."""
-    return pick(open_arrays(path), name, str(path)).whole()
+    return pick(open_arrays(path, name), name, str(path)).whole()
 
 
 def pick(arrays: Mapping[str, LazyArray], name: str | None, title: str) -> LazyArray:
@@ -192,11 +205,12 @@ def _hdf5(path: Path) -> Iterator[tuple[str, LazyArray]]:
     yield from found
 
 
-def _mat(path: Path) -> Iterator[tuple[str, LazyArray]]:
+def _mat(path: Path, wanted: str | None = None) -> Iterator[tuple[str, LazyArray]]:
     with needs_extra("arrays", "A MAT file"):
         from stoker.data.matlab import variables
 
-        for name, array in variables(path):
+        found = list(variables(path, wanted.partition("/")[0])) if wanted else []
+        for name, array in found or variables(path):
             yield name, LazyArray.of(array, (path, name))
 
 
@@ -204,7 +218,7 @@ def _text(path: Path) -> Iterator[tuple[str, LazyArray]]:
     yield "", LazyArray.of(read_numbers(path), (path, ""))
 
 
-_READERS = {
+_READERS: Mapping[str, Callable[[Path], Iterator[tuple[str, LazyArray]]]] = {
     ".npy": _npy,
     ".npz": _npz,
     ".mat": _mat,

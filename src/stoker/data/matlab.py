@@ -12,19 +12,20 @@ from scipy import io, sparse
 Named = Iterator[tuple[str, NDArray[Any]]]
 
 
-def variables(path: Path) -> Named:
+def variables(path: Path, only: str | None = None) -> Named:
     """A struct's fields are `name/field`, and cells `name/0`…. Cells of text are one array."""
-    for name, value in _load(path).items():
+    for name, value in _load(path, only).items():
         if not name.startswith(("__", "#")):
             yield from _flattened(name, value)
 
 
-def _load(path: Path) -> dict[str, Any]:
+def _load(path: Path, only: str | None) -> dict[str, Any]:
     try:
         if io.matlab.matfile_version(str(path))[0] < 2:
-            return dict(io.loadmat(str(path)))
+            return dict(io.loadmat(str(path), variable_names=only and [only]))
         with h5py.File(path, "r", locking=False) as store:  # version 7.3
-            return {name: _from_hdf5(node) for name, node in store.items() if name[0] != "#"}
+            names = [name for name in store if name[0] != "#" and only in (None, name)]
+            return {name: _from_hdf5(store[name]) for name in names}
     except (io.matlab.MatReadError, ValueError, TypeError, IndexError, KeyError) as error:
         raise ValueError(f"it is not a MAT file, or is damaged ({error})") from None
 

@@ -15,7 +15,7 @@ Mask = NDArray[np.bool_]
 Judge = Callable[[Scores, slice], Any]
 """Gives a result for each query of a slice, from their (queries, items) similarities."""
 
-_BLOCK = 1 << 23  # similarities that are multiplied out at once
+_BLOCK = 6 << 20  # similarities that are multiplied out at once
 _PIECE = 1 << 18  # and those that are judged at once, within the processor's cache
 
 
@@ -39,7 +39,8 @@ def judge_all(queries: Tensor, items: Tensor, judge: Judge) -> NDArray[Any]:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for first, block in similarities(queries, items):
             scores = block.cpu().numpy()
-            results += pool.map(partial(piece, scores, first), range(0, len(scores), step))
+            pieces = pool.map(partial(piece, scores, first), range(0, len(scores), step))
+            results.append(np.concatenate(list(pieces)))  # small arrays would pin a thread's heap
     return np.concatenate(results)
 
 

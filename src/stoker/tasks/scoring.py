@@ -33,6 +33,8 @@ def build_metrics(
         specs = [*(validate(TrainingConfig, own).metrics or []), *specs]
     metrics: dict[str, Metric] = {}
     for spec in specs:
+        if task.keeps_metrics and spec.is_built_in and spec.type in metrics and not spec.name:
+            continue  # the config names one that the task has anyway
         name, metric = _build(spec, task, facts)
         # A loss that compares samples depends on the batches, so its task may score it otherwise.
         if name in metrics or (name == "loss" and not task.compares_samples):

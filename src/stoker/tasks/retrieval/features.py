@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.config.values import is_placeholder
-from stoker.data.array_files import Array, LazyArray, is_array_file, open_arrays, pick
+from stoker.data.array_files import Array, LazyArray, as_array, is_array_file, open_arrays, pick
 from stoker.data.digests import file_digests
 from stoker.data.folders import counting_order, visible_files
 from stoker.errors import DataError
@@ -54,12 +54,12 @@ def open_features(locator: Locator) -> LazyArray | Members:
     if isinstance(source, list):
         if all(isinstance(item, str | int | float | np.generic) for item in source):
             return LazyArray.of(source)
-        return {str(number): LazyArray.of(_live(item)) for number, item in enumerate(source)}
+        return {str(number): LazyArray.of(item) for number, item in enumerate(source)}
     if not isinstance(source, Path):
-        return LazyArray.of(_live(source))
+        return LazyArray.of(source)
     if source.is_dir():
         return _in_folder(source, name)
-    found = open_arrays(source)
+    found = open_arrays(source, name)
     if name in found or list(found) == [""]:
         return pick(found, name, str(source))
     prefix = f"{name}/" if name else ""
@@ -152,7 +152,7 @@ def _as_matrix(array: LazyArray, title: str) -> LazyArray:
 
 
 def _stories(title: str, stories: list[Any]) -> Items:
-    parts = [[_live(part) for part in story] for story in stories]
+    parts = [[as_array(part) for part in story] for story in stories]
     try:
         whole = Locator(path=[np.concatenate(story) for story in parts])
     except ValueError:
@@ -165,13 +165,3 @@ def _stories(title: str, stories: list[Any]) -> Items:
 
 def _is_list_of_matrices(item: Any) -> bool:
     return isinstance(item, list) and {getattr(part, "ndim", 0) for part in item} == {2}
-
-
-def _live(data: Any) -> Array:
-    if hasattr(data, "detach"):
-        data = data.detach().cpu()
-        data = data.float() if data.is_floating_point() else data  # NumPy has no bfloat16
-    try:
-        return np.asarray(data.toarray() if hasattr(data, "toarray") else data)
-    except ValueError:
-        raise DataError("the rows of an item differ in length") from None

@@ -68,6 +68,10 @@ class Reader:
         if labels is not None and labels.ndim == 1:
             labels = spelled(labels, "the labels")
         columns = {k: _typed(aligned(read_values(each))) for k, each in self.files.columns.items()}
+        if keys is not None and (distinct := len(np.unique(keys))) < count:
+            self.notes.append(
+                f"The {count:,} pairs have {distinct:,} keys, and those with one key match."
+            )
         if self._meta:
             keys = np.array([coot_files.video_of(*pair) for pair in self._meta.items()])
         views = self._without_giveaways(views, labels)

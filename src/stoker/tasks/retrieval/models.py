@@ -73,7 +73,7 @@ def two_tower(
         if view in sequences:
             summariser = Summariser(features, width, heads, layers, dropout / 5)
             return Tower(summariser, [width, *hidden, dim], dropout)
-        usual = by_size(num_samples, 0.1, 0) if features >= _REDUNDANT else 0.0
+        usual = by_size(num_samples, 0.25, 0) if features >= _REDUNDANT else 0.0
         entry = nn.Dropout(usual if input_dropout == "auto" else input_dropout)
         return Tower(entry, [features, *hidden, dim], dropout)
 

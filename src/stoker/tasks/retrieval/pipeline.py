@@ -21,11 +21,11 @@ from stoker.tasks.retrieval.queries import Intake, Query
 from stoker.tasks.retrieval.recipe import by_size, sized_defaults
 from stoker.tasks.retrieval.scores import Scoring
 from stoker.tasks.retrieval.search import Search
-from stoker.tasks.retrieval.spec import RetrievalConfig, RetrievalData
+from stoker.tasks.retrieval.spec import RetrievalConfig, RetrievalData, recall_depth
 from stoker.tasks.retrieval.task import Retrieval
 from stoker.tasks.retrieval.views import Batches, View, dataset
 
-_CLASS_SHARE = 0.2  # of the loss, where there are labels but pairs are what is sought
+_CLASS_SHARE = 0.3  # of the loss, where there are labels but pairs are what is sought
 _SAVED_QUERIES, _SAVED_TOP = 1000, 5
 
 
@@ -90,7 +90,10 @@ class RetrievalPipeline(Pipeline):
 
     def task(self, config: RetrievalConfig) -> Retrieval:
         size = config.batch_size if isinstance(config.batch_size, int) else self.count
-        scoring = Scoring(tuple(self.views), self.by_class, size)
+        names = [spec.type for spec in config.metrics or () if spec.is_built_in]
+        names += [config.monitor.metric] if config.monitor else []
+        depths = tuple(filter(None, map(recall_depth, names)))
+        scoring = Scoring(tuple(self.views), self.by_class, size, depths)
         return Retrieval(self._objective(config), scoring)
 
     def query(self, source: Any, gallery: Any, top: int | None, own: Callable[[], Samples]) -> Any:

@@ -1,7 +1,7 @@
 """Recall, ranks and class mAP, in both directions over the whole gallery."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +23,8 @@ class Scoring(NamedTuple):
     views: tuple[str, ...]
     by_class: bool
     batch_size: int
+    depths: Sequence[int] = ()
+    """Of recall, besides the usual four."""
 
 
 class Gallery:
@@ -105,12 +107,15 @@ class Figure(Metric):
 
 def figures(scoring: Scoring, objective: Objective) -> dict[str, Metric]:
     gallery = Gallery(scoring)
-    recalls = {k: Figure(gallery, _RANKS, partial(_recall, k), "max") for k in (1, 5, 10, 50)}
-    return {
+
+    def recalls(*depths: int) -> dict[str, Metric]:
+        return {f"r@{k}": Figure(gallery, _RANKS, partial(_recall, k), "max") for k in depths}
+
+    return {  # in the order in which a progress line shows as many as fit
         "loss": BatchLoss(gallery, objective),
-        **{f"r@{k}": recalls[k] for k in (1, 5, 10)},
+        **recalls(1, 5, 10),
         "map": Figure(gallery, _PRECISIONS, np.mean, "max"),
-        "r@50": recalls[50],
+        **recalls(50, *scoring.depths),
         "median_rank": Figure(gallery, _RANKS, _median, "min"),
         "mean_rank": Figure(gallery, _RANKS, np.mean, "min"),
     }

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +26,7 @@ ROLE_WORDS = {
     "keys": {"key", "keys", "id", "ids"},
 }
 
+_TELLING = 21  # cells, from which a column is told to be text
 _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?")
 _POSITION = re.compile(r"-?\d+")
 _LABEL_NAME = re.compile(r"labels?|class", re.IGNORECASE)
@@ -60,6 +62,7 @@ class Sheet:
     is_named: bool
     """Not so without a header, nor with one that only counts the columns."""
     skip: int = 0
+    """Rows at the start that are no data."""
 
     @classmethod
     def open(cls, locator: Locator) -> Self:
@@ -69,13 +72,15 @@ class Sheet:
         if not isinstance(table, TextTable):
             return cls(table, table.names, not _counts(table.names))
         columns = [table.first_cells(name) or [""] for name in table.names]
+        above = len(list(takewhile(_is_title, list(zip(*columns, strict=False))[:-1])))
+        columns = [cells[above:] for cells in columns]
         first = [cells[0].strip() for cells in columns]
         if locator.header is not False and _counts(first):
-            return cls(table, first, False, skip=1)
+            return cls(table, first, False, skip=above + 1)
         if locator.header or (locator.header is None and _has_names(columns, locator.select)):
             table = open_table(locator.path, header=True)
             return cls(table, table.names, not _counts(table.names))
-        return cls(table, table.names, False)
+        return cls(table, table.names, False, skip=above)
 
     def select(self, selection: str) -> list[int]:
         """Names come before positions, which count from 0, or back from -1."""
@@ -112,12 +117,15 @@ class Sheet:
             return [self.names.index(name) for name in self.table.require(known.names)]
         if known and len(self.names) in (known.total, len(known.places)):
             return known.places if len(self.names) == known.total else [*range(len(self.names))]
-        return [
+        places = [
             place
             for place, name in enumerate(self.names)
-            if not (place in taken or name in ("", f"Unnamed: {place}") or self._is_text(place))
-            and not (_LABEL_NAME.fullmatch(name) or _KEY_NAME.fullmatch(name))
+            if not (place in taken or _has_role(name) or self._is_margin(place))
         ]
+        texts = [place for place in places if self._is_text(place)]
+        if names := [self.names[place] for place in texts if place != self.key_place()]:
+            self.table.note(f"Left out of {self.table.title}, as they hold text: {listed(names)}.")
+        return [place for place in places if place not in texts]
 
     def columns(self, places: list[int]) -> Columns:
         names = [self.names[place] for place in places] if self.is_named else None
@@ -158,8 +166,27 @@ class Sheet:
         return numbers
 
     def _is_text(self, place: int) -> bool:
-        cells = self.table.first_cells(self.table.names[place])[self.skip :]
-        return 2 * sum(map(_is_word, cells[:21])) > len(cells[:21])
+        cells = self._first_cells(place)
+        return 2 * sum(map(_is_word, cells)) > len(cells)
+
+    def _is_margin(self, place: int) -> bool:
+        """The index that pandas writes, or what a separator at each line's end leaves."""
+        is_nameless = self.names[place] in ("", f"Unnamed: {place}")
+        is_empty = place == len(self.names) - 1 and not "".join(self._first_cells(place)).strip()
+        return (place == 0 and is_nameless) or (is_empty and (is_nameless or not self.is_named))
+
+    def _first_cells(self, place: int) -> list[str]:
+        return self.table.first_cells(self.table.names[place])[self.skip : self.skip + _TELLING]
+
+
+def _is_title(row: Sequence[str]) -> bool:
+    """A word or two above the table, with separators to make up the row."""
+    cells = [cell for cell in row if cell.strip()]
+    return len(cells) <= min(2, len(row) - 2) and _is_word(row[0]) and not _is_number(cells[-1])
+
+
+def _has_role(name: str) -> bool:
+    return bool(_LABEL_NAME.fullmatch(name) or _KEY_NAME.fullmatch(name))
 
 
 def _has_names(columns: list[list[str]], selection: str | None) -> bool:
@@ -169,7 +196,7 @@ def _has_names(columns: list[list[str]], selection: str | None) -> bool:
     return (
         2 * sum(above_numbers) > len(above_numbers)
         or (selection in first and _is_word(selection))
-        or any(_LABEL_NAME.fullmatch(name) or _KEY_NAME.fullmatch(name) for name in first)
+        or any(map(_has_role, first))
     )
 
 

@@ -1,14 +1,16 @@
 """The config of the retrieval task. No torch."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
-from stoker.config.components import leaves
+from stoker.config.components import NoOptions, leaves
+from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig, ModelSpec
-from stoker.config.scoring import LossSpec
+from stoker.config.scoring import LossSpec, MetricSpec, metric_list
 from stoker.config.section import Problem, Section, WrittenAs, refusal
 from stoker.config.splits import Split
 from stoker.config.values import (
@@ -131,7 +133,7 @@ class TwoTowerOptions(Attending):
     dropout: DropoutOrAuto = "auto"
     """After each hidden layer; by default from 0.5 for few pairs to 0.1 for many."""
     input_dropout: DropoutOrAuto = "auto"
-    """Of vectors' features; by default from 0.1 for few pairs to 0, and 0 under 64 features."""
+    """Of vectors' features; by default from 0.25 for few pairs to 0, and 0 under 64 features."""
     width: Count = 128
     """The size of a sequence's steps inside the model."""
     heads: Count = 4
@@ -162,7 +164,7 @@ class Terms(Section):
     """What is added to either loss."""
 
     classes: Annotated[Chance | Auto, expecting("a number from 0 to 1, or auto")] = "auto"
-    """The share of the loss that matches classes; by default 1 for class relevance, else 0.2."""
+    """The share of the loss that matches classes; by default 1 for class relevance, else 0.3."""
     cluster: Weight = 0.0
     """The weight of COOT's clustering term, which spreads out the items of each view."""
     cycle: Weight = 0.0
@@ -190,6 +192,32 @@ class RetrievalLoss(LossSpec):
     }
 
 
+def recall_depth(name: str) -> int | None:
+    """The k of a name such as `r@20` or `r@20/image_to_text`."""
+    match = re.fullmatch(r"r@([1-9][0-9]*)(/.*)?", name)
+    return int(match[1]) if match else None
+
+
+class RetrievalMetric(MetricSpec):
+    built_in: ClassVar[Mapping[str, type[Section]]] = dict.fromkeys(
+        ("r@1", "map", "median_rank", "mean_rank"), NoOptions
+    )
+    open_names: ClassVar[Mapping[str, type[Section]]] = {"r@K": NoOptions}
+
+    @classmethod
+    def check_built_in(cls, name: str, given: dict[str, Any]) -> dict[str, Any]:
+        if name not in cls.built_in and (recall_depth(name) is None or "/" in name):
+            raise refusal([(("type",), unknown("metric", name, cls.built_in))])
+        return dict(NoOptions.model_validate(given))
+
+
+RetrievalMetrics = Annotated[
+    list[RetrievalMetric],
+    BeforeValidator(metric_list),
+    WrittenAs(RetrievalMetric | list[RetrievalMetric] | dict[str, RetrievalMetric]),
+]
+
+
 class RetrievalConfig(ExperimentConfig):
     defaults: ClassVar[Mapping[str, Any]] = TWO_TOWER
 
@@ -199,6 +227,8 @@ class RetrievalConfig(ExperimentConfig):
     """By default `coot` for COOT's files, and else `two_tower`."""
     loss: RetrievalLoss
     """By default `infonce`, and for `coot` the published max-margin loss with its two terms."""
+    metrics: RetrievalMetrics | None = None  # type: ignore[assignment]
+    """Scores on top of the task's own: recall at another depth, such as r@20, or your own."""
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
