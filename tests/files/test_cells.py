@@ -58,6 +58,7 @@ def inputs(encoder, xs):
         (["1.200,50 €", "3 €"], [1200.5, 3]),
         (["12.3%", "-5 %", "0", "#NUM!"], [0.123, -0.05, 0, np.nan]),
         ([1.234, "7.5"], [1.234, 7.5]),
+        (["WAHR", "FAUX", "True", "#N/D", "k.A.", "\\N"], [1, 0, 1, np.nan, np.nan, np.nan]),
     ],
 )
 def test_numbers(texts, values):
@@ -94,6 +95,7 @@ def test_a_number_is_read_right_or_called_ambiguous(wholes, between, digits, com
         ("x;z\n1,200;0,5\n3,400;2\n", [1.2, 3.4]),
         ("x;z\n1.200;0.5\n3.400;2\n", [1.2, 3.4]),
         ('x,z\n"1,200",0.5\n"3,400",2\n', [1200, 3400]),
+        ('x,z,w\n"1,200","0,5","2,25"\n', [1.2]),
         ("x,z\n1.200,1\n3.400,2\n", [1.2, 3.4]),
         ("x;z\n1.200;1\n3.400;2\n", None),
         ("x\tz\n1.200\t1\n950\t2\n", None),
@@ -151,6 +153,51 @@ def test_prediction_may_spell_numbers_otherwise_but_not_change_their_unit():
     assert inputs(told, ["1,500"]) == inputs(told, [1.5])
 
 
+def test_an_assumed_mark_must_agree_with_the_config_and_with_training(saved):
+    assert column(saved("x\tz\n1.200\t1\n3.400\t2\n"), decimal=",").numbers().tolist() == [
+        1200,
+        3400,
+    ]
+    incomes, _ = trained([n * 1000 for n in range(40)])
+    with pytest.raises(DataError, match=r"row 2.*'12\.500' is ambiguous: read with decimals"):
+        inputs(incomes, ["", "12.500"])
+    assert inputs(incomes, ["12.5000"]) == inputs(incomes, [12.5])
+    rates, _ = trained(["1.234", "1.500", "1.750"])
+    assert inputs(rates, ["950.125"]) == inputs(rates, [950.125])
+    with pytest.raises(DataError, match="ambiguous: read in thousands"):
+        inputs(trained(["1,5", "2,5"], decimal=",")[0], ["1.250"])
+
+
+@pytest.mark.parametrize("word", ["NA", "null", "None"])
+def test_a_word_for_a_gap_trains_the_same_categories_as_a_gap(word):
+    worded, blank = (trained(["C", "S", gap] * 5)[0] for gap in (word, ""))
+    assert worded.categories == blank.categories
+    assert worded.encode({"x": [word, ""]}, False).codes[:, 0].tolist() == [3, 3]
+    assert trained(["C", word, ""] * 5)[0].categories[0].levels == ["C", word, None]
+
+
+def test_codes_that_could_be_numbers_or_dates():
+    seats = ["1E1", "10E0", "2E3", "12B"]
+    assert trained(seats * 5)[0].categories[0].levels == sorted(seats)
+    assert trained(NUMBERS, ["1E5", "2E3"] * 20)[0].classes == ["1E5", "2E3"]
+    for ids in ([f"{n}E{n * 30}" for n in range(40)], [str(10**18 + n) for n in range(40)]):
+        assert infer_role(column(ids, "id")).role == "id"
+    seasons = [f"{2000 + n}-{n + 1:02}" for n in range(14)]
+    assert infer_role(column(seasons * 2)).role == "category"
+
+
+def test_a_year_of_two_digits_that_may_be_in_either_century():
+    with pytest.raises(DataError, match=r"row 2.*'01\.10\.57' is ambiguous.* 1957 or 2057"):
+        trained(["11.07.96", "01.10.57"])
+
+
+def test_other_columns_show_the_order_of_a_date(saved):
+    path = saved("x,end\n01/02/2024,29/02/2024\n")
+    assert read_seconds(column(path), None).tolist() == [JANUARY_31 + 86_400]
+    with pytest.raises(DataError, match="ambiguous"):
+        read_seconds(column(saved("x,end\n01/02/2024,29.02.2024\n")), None)
+
+
 def test_gaps_that_training_did_not_see_are_noted():
     encoder, _ = trained(NUMBERS)
     assert "'x' of The table has gaps" in encoder.encode({"x": ["", "1"]}, False).notes[0]
@@ -167,6 +214,7 @@ def test_a_target_in_per_cent_is_a_fraction():
     [
         *("31.01.24", "31. 1. 2024", "31JAN2024", "31. Januar 2024", "31 janv. 2024"),
         *("2024年1月31日", "1/31/2024 12:00\u202fAM", "31.01.2024 00:00:00,0", "20240131"),
+        *("Mi., 31.01.2024", "Mittwoch, 31. Januar 2024", "mer. 31 janv. 2024"),
         *("45322", "45322,0", "1706659200", "1706659200000"),
     ],
 )
@@ -177,7 +225,7 @@ def test_dates(text):
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(
-    st.lists(st.dates(date(1970, 1, 1), date(2060, 1, 1)), min_size=1, max_size=3),
+    st.lists(st.dates(date(1970, 1, 1), date(2029, 12, 31)), min_size=1, max_size=3),
     st.sampled_from(["%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%d.%m.%Y", "%m/%d/%y", "%d%b%Y"]),
 )
 def test_a_date_is_read_right_or_called_ambiguous(days, spelling):
@@ -253,6 +301,8 @@ def test_ids_and_codes_are_told_from_amounts():
 def test_a_total_without_a_label_is_refused(ys):
     with pytest.raises(DataError, match=r"row 40, column 'y'.* sum of the values above"):
         trained(NUMBERS, [*ys, sum(ys)])
+    with pytest.raises(DataError, match="sum of the values above"):
+        trained(NUMBERS[1:], ys)[0].encode({"x": NUMBERS, "y": [*ys, sum(ys)]}, labelled=True)
 
 
 def test_a_sum_by_chance_is_data():

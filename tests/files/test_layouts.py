@@ -40,6 +40,9 @@ def test_any_separator_in_any_encoding(saved, separator, encoding):
     [
         "Sales\n" + CLEAN,
         "Sales, 2024\n\n" + CLEAN,
+        "Sales,2024\n" + CLEAN.replace(",", ";"),
+        "For 1,5 years\n\n" + CLEAN.replace(",", "\t"),
+        "North;South\n" + CLEAN,
         "Sales,,\n,,\n" + CLEAN,
         '"Sales\nof 2024",,\n' + CLEAN,
         "Exported,2024-01-31,\nBy,Kim,\n" + CLEAN,
@@ -69,6 +72,7 @@ def test_spaces_separate_in_plain_text(saved, text):
         "1": ["2", "5"],
         "2": ["3", "6"],
     }
+    assert cells(saved('"a" "b"\n"Smith, Jo" 1\n"Li" 2\n', "t.txt"))["a"] == ["Smith, Jo", "Li"]
     assert cells(saved("a,b\nx y z,1\nu v w,2\n", "t.txt"))["a"] == ["x y z", "u v w"]
 
 
@@ -76,7 +80,7 @@ def test_what_is_skipped_is_said(saved):
     table = open_table(saved("Sales\n" + CLEAN + ",,\n"))
     table.read(["id"])
     assert "'Sales'" in table.notes[0]
-    assert "no value: 1 row" in table.notes[1]
+    assert "no value: 1 of its rows, of which row 4" in table.notes[1]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +92,12 @@ def test_what_is_skipped_is_said(saved):
         ("a,b\n,1\n,2\n", True, {"a": ["", ""], "b": ["1", "2"]}),
         ('x\n1\n""\n2\n', True, {"x": ["1", "", "2"]}),
         ('a, b\n1, "x, y"\n2, "z"\n', True, {"a": ["1", "2"], "b": ["x, y", "z"]}),
+        ("x\n\n1\n\n\n2\n\n", True, {"x": ["", "1", "", "", "2"]}),
+        ("x\r\r\n1\r\r\n2\r\r\n", True, {"x": ["1", "2"]}),
+        ("x\n1,5\n2\n", True, {"x": ["1,5", "2"]}),
+        ('a,b\n"Big" Jo,"x\ny, z"\n\n', True, {"a": ["Big Jo"], "b": ["x\ny, z"]}),
+        ("how,n\nGood,1\nPoor,2\nGood,5\nAverage,4\n", True, None),
+        ("how,n\n" + "Men,1\n" * 600 + "Total,2\n" * 4, True, None),
         ("how,n\nsum,1\nmean,2\nmax,3\nsum,4\n", True, None),
         ("1,,\n2,3,4\n", False, {"0": ["1", "2"], "1": ["", "3"], "2": ["", "4"]}),
         ("|remark\n1,2,3\n4,5,6\n", False, {"0": ["1", "4"], "1": ["2", "5"], "2": ["3", "6"]}),
@@ -96,7 +106,7 @@ def test_what_is_skipped_is_said(saved):
 )
 def test_thin_rows_and_odd_headers_lose_nothing(saved, text, header, expected):
     found = cells(saved(text), header)
-    assert found == expected if expected else len(found["n"]) == 4
+    assert found == expected if expected else len(found["n"]) == text.count("\n") - 1
 
 
 @pytest.mark.parametrize(
@@ -104,7 +114,12 @@ def test_thin_rows_and_odd_headers_lose_nothing(saved, text, header, expected):
     [
         ("Sales\n\n" + CLEAN + "010,Ulm\n", r"row 4: 2 cells, where the table has 3 .*'010,Ulm'"),
         (CLEAN + "Source: a survey\n", "row 4: 1 cell.*remark"),
-        ("x\n1,5\n2,5\n", "row 1: 2 cells.*numbers with a comma"),
+        ("x,y\n1,5,a\n2,5,b\n", "row 1: 3 cells.*numbers with a comma"),
+        ('a,b\n1,"5 inch\n2,x\n3,"7 inch\n4,y\n', "line 2: .*never closed.*down to 4"),
+        ('a,b\r"x,1\ry,2\r"z,3', "line 2: .*never closed"),
+        ('a,b\n1,"x\n2,y', "line 2: .*never closed"),
+        ("a,n,m\nx,1,2\ny,2,7\nTotal,3,9\n", "row 3, column 'a': 'Total'"),
+        ("a;n;m\nx;1;2,5\ny;2;7\nz;2;1\nMean;1,7;3,5\n", "row 4, column 'a': 'Mean'"),
         ('a, b\n1, "x"\n2\n', "row 2: 1 cell"),
         (CLEAN + "Total,,6.5\n", "row 4, column 'id': 'Total' starts a row of totals"),
         (CLEAN + ",Summe:,6\n,,\n", "row 4, column 'town': 'Summe:'"),

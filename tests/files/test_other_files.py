@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from stoker.config.compose import compose
+from stoker.data.classes import lookalike_notes
 from stoker.errors import ConfigError, DataError
 from stoker.experiment.plan import plan
 from stoker.tasks.detection.sources import read_annotations
@@ -83,7 +84,7 @@ def test_class_names_have_one_form_and_lookalikes_are_noted(saved):
         saved(voc(name=name), f"set/{number}.xml")
     found = read_annotations("set", "voc", None)
     assert list(found.categories) == ["Plättchen", "plättchen"]
-    assert "data.labels" in found.notes[0]
+    assert "data.labels" in lookalike_notes(found.categories)[0]
 
 
 def test_doubtful_annotations_are_named(saved):

@@ -32,6 +32,7 @@ def cells(values):
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.integers(0, 2**31), st.sampled_from(SPELLINGS))
 def test_whatever_strftime_writes_is_read_back(second, spelling):
+    second %= 1_893_456_000 if "%y" in spelling else 2**32  # from 2030, two digits are in doubt
     seconds = [second, 1_706_659_200]  # 31 January settles the order
     texts = [datetime.fromtimestamp(s, UTC).strftime(spelling) for s in seconds]
     assert read_seconds(cells(texts), None).tolist() == seconds

@@ -5,12 +5,23 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
 
 NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 GAPS = (
-    *("", "?", "n/a", "N/A", "#N/A", "nan", "NaN", "<NA>", "NaT", "NULL", "#NV", "#WERT!"),
+    *("", "?", "n/a", "N/A", "#N/A", "nan", "NaN", "<NA>", "NaT", "NULL"),
     *("#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"),
+    *("#NV", "#WERT!", "#ZAHL!", "#BEZUG!", "#N/D", "#VALEUR!", "#NOMBRE!"),
 )
+TRUTHS = {
+    **dict.fromkeys(("true", "WAHR", "VRAI", "VERDADERO"), True),
+    **dict.fromkeys(("false", "FALSCH", "FAUX", "FALSO"), False),
+}
+"""English in any case, and the others only as spreadsheets write them: "Faux" is a leather."""
+CODE = re.compile(r"[0-9]+[eE][0-9]+")
+"""As the seat 1E5. Programs write a number's exponent with a sign, or after a point."""
 
 _WHOLE = re.compile(r"([+-]?[0-9]{1,100})(?:\.0*)?")
 _NUMBER = re.compile(NUMBER)
@@ -23,10 +34,14 @@ def key_of(value: object) -> str:
     text = str(value).strip()
     if whole := _WHOLE.fullmatch(text):  # not through a float, which would merge long ids
         return str(int(whole[1]))
-    if _NUMBER.fullmatch(text) and math.isfinite(number := float(text)):
+    if (
+        _NUMBER.fullmatch(text)
+        and not CODE.fullmatch(text)
+        and math.isfinite(number := float(text))
+    ):
         return str(int(number)) if number.is_integer() else repr(number)
-    if text.lower() in ("true", "false"):
-        return text.lower()
+    if (truth := TRUTHS.get(text, TRUTHS.get(text.lower()))) is not None:
+        return str(truth).lower()
     return unicodedata.normalize("NFC", text)
 
 
@@ -47,6 +62,12 @@ def lookalikes(keys: Iterable[str]) -> list[list[str]]:
     for key in keys:
         groups[loose_key(key)].append(key)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def by_loose_key(values: Mapping[str, T]) -> dict[str, T]:
+    """Those whose loose key is theirs alone."""
+    doubtful = {key for group in lookalikes(values) for key in group}
+    return {loose_key(key): value for key, value in values.items() if key not in doubtful}
 
 
 def slips(counts: Mapping[str, int]) -> dict[str, str]:

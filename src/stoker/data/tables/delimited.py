@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import zip_longest
@@ -15,8 +15,9 @@ from pyarrow import csv as arrow
 
 from stoker.data.tables.grids import Header, TextTable
 from stoker.data.tables.headers import MOST_ABOVE, Row, filled
-from stoker.data.tables.numbers import shown_mark
-from stoker.data.tables.table import FIRST_ROWS, explained
+from stoker.data.tables.numbers import marks_that_fit, shown_mark
+from stoker.data.tables.quotes import may_span_lines, refuse_stray_quotes
+from stoker.data.tables.table import FIRST_ROWS, block_bytes, explained
 from stoker.errors import DataError
 from stoker.spreadsheets import TEXTS, table_suffix
 from stoker.texts import NOT_TEXT, encoding_of, is_packed, pieces_of
@@ -36,27 +37,37 @@ class DelimitedTable(TextTable):
         if is_packed(path):
             deque(pieces, maxlen=0)  # refuses a bomb before Arrow meets it
         lines = self._first_lines()
-        self._separator = _separator(lines, TEXTS[table_suffix(path)])
-        self._block_bytes = max(1 << 20, 8 * max(map(len, lines), default=0))
-        rows, ends = self._split(lines, is_padded=False)
+        possible = TEXTS[table_suffix(path)]
+        if header is True and _is_one_number_column(lines):
+            possible = possible.replace(",", "")
+        self._separator = _separator(lines, possible)
+        self._longest_line = max(map(len, lines), default=0)
+        rows, ends = _split(lines, self._separator, is_padded=False)
         # To Arrow, a quote is one only at the very start of a cell, and two spaces are two cells.
         self._is_padded = self._separator == " " or any(
             cell[:1] == " " and cell.lstrip()[:1] == '"' for row in rows for cell in row
         )
         if self._is_padded:
-            rows, ends = self._split(lines, is_padded=True)
+            rows, ends = _split(lines, self._separator, is_padded=True)
         if "\0" in "".join(rows[0] if rows else ""):
             raise DataError(f"{path} {NOT_TEXT}")
         super().__init__(str(path), rows, header)
         self._lines_above = ends[self._rows_above]
-        marks = set(map(shown_mark, zip_longest(*self._first_rows, fillvalue=""))) - {None}
-        self.doubts_points = self._separator == ";" or "," in marks
-        # Between commas, "1,2" may be a list, and so speaks for its own column alone.
-        self.decimal_mark = (
-            marks.pop() if len(marks) == 1 and self._separator not in marks else None
-        )
+        # With one column a gap is a blank line. So is what Python's csv may write on Windows.
+        self._has_blank_gaps = len(self.names) == 1 and "\r\r\n" not in "".join(lines[:2])
+        self._has_sound_quotes = False
+        marks = Counter(filter(None, map(shown_mark, zip_longest(*self._first_rows, fillvalue=""))))
+        self.doubts_points = (self._separator == ";" and len(self.names) > 1) or "," in marks
+        # Between commas, "1,2" may be a list, and so takes a second column to speak for the file.
+        if len(marks) == 1 and marks[self._separator] != 1:
+            (self.decimal_mark,) = marks
         if self._encoding == "cp1252":
             self.note(f"Read {path} as Windows-1252. If its letters look wrong, save it as UTF-8.")
+
+    @property
+    def _block_bytes(self) -> int:
+        """Of the file, parsed at once. Arrow reads many such blocks ahead."""
+        return max(block_bytes(len(self.names)) // 8, 8 * self._longest_line)
 
     @contextmanager
     def _open(self) -> Iterator[pa.NativeFile]:
@@ -85,26 +96,15 @@ class DelimitedTable(TextTable):
                 break
         return lines
 
-    def _split(self, lines: list[str], is_padded: bool) -> tuple[list[Row], list[int]]:
-        """The rows, and the number of lines before each and after the last."""
-        rows, ends = list[Row](), [0]
-        reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=is_padded)
-        with suppress(csv.Error):  # a cell too long for this reader is left to Arrow
-            for row in reader:
-                rows.append(row)
-                ends.append(reader.line_num)
-        return rows, ends
-
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        last_cell = ""
-        for batch in self._batched(self._padded_rows()) if self._is_padded else self._parsed():
-            last_cell = batch.column(batch.num_columns - 1)[-1].as_py()
+        is_plain = not (self._is_padded or self._has_blank_gaps)
+        count = self._lines_above
+        for batch in self._parsed() if is_plain else self._batched(self._rows()):
+            count += len(batch)
             yield batch
-        # Both readers let a quote that is never closed swallow the rest of the file.
-        if last_cell.endswith(("\n", "\r")) and self._separator in "".join(
-            last_cell.splitlines()[1:]
-        ):
-            raise DataError(f"{self._path}: the quote before {last_cell[:40]!r} is never closed.")
+        if not self._has_sound_quotes and may_span_lines(pieces_of(self._path, "table"), count):
+            refuse_stray_quotes(self._path, self._lines(), self._separator)
+        self._has_sound_quotes = True
 
     def _parsed(self) -> Iterator[pa.RecordBatch]:
         ragged = []
@@ -149,9 +149,11 @@ class DelimitedTable(TextTable):
                     f"{self._block_bytes >> 20} MB."
                 ) from None
 
-    def _padded_rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[Row]:
+        """The slow way, for what Arrow would misread."""
         reader = csv.reader(self._lines(), delimiter=self._separator, skipinitialspace=True)
         rows = (row for row in reader if reader.line_num > self._lines_above)
+        rows = self._with_gaps(rows) if self._has_blank_gaps else rows
         rows = (row for row in rows if filled(row) or len(row) == len(self.names))
         try:
             for number, row in enumerate(rows, 1):
@@ -162,6 +164,16 @@ class DelimitedTable(TextTable):
             raise DataError(
                 f"{self._path}, line {reader.line_num}: {error}. Is a quote never closed?"
             ) from None
+
+    def _with_gaps(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Blank lines are empty cells, but for those at the end."""
+        blank = 0
+        for row in rows:
+            if blank and row:
+                self.note(f"{self._path} has one column, so its blank lines are read as gaps.")
+                yield from [[""]] * blank
+            blank = 0 if row else blank + 1
+            yield row
 
     def _ragged(self, number: int, count: int, text: str) -> DataError:
         remedy = (
@@ -178,13 +190,30 @@ class DelimitedTable(TextTable):
 def _separator(lines: list[str], possible: str) -> str:
     from clevercsv import Detector
 
-    # It is offered only what occurs down to the header, or cells such as a|b|c would outvote that.
-    header = next(
-        (n for n, line in enumerate(lines) if re.search(r"\S[,;\t|]\S", line)), len(lines)
-    )
-    top = "".join(lines[: header + 1])
-    offered = [each for each in possible.strip(" ") if each in top] or list(possible)
+    # It is offered those that split the most rows alike, or cells such as a|b|c would outvote them.
+    alike = {}
+    for separator in possible:
+        widths = Counter(map(len, _split(lines, separator, is_padded=True)[0]))
+        alike[separator] = max((rows for width, rows in widths.items() if width > 1), default=0)
+    offered = [separator for separator in possible if alike[separator] == max(alike.values())]
     sample = "".join(lines)[:_SNIFFED_CHARACTERS].replace("\0", "")
     whole_lines = sample[: sample.rfind("\n") + 1] if len(sample) == _SNIFFED_CHARACTERS else ""
     dialect = Detector().detect(whole_lines or sample, delimiters=offered)
     return (dialect and dialect.delimiter) or offered[0]
+
+
+def _split(lines: list[str], separator: str, is_padded: bool) -> tuple[list[Row], list[int]]:
+    """The rows, and the number of lines before each and after the last."""
+    rows, ends = list[Row](), [0]
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_padded)
+    with suppress(csv.Error):  # a cell too long for this reader is left to Arrow
+        for row in reader:
+            rows.append(row)
+            ends.append(reader.line_num)
+    return rows, ends
+
+
+def _is_one_number_column(lines: list[str]) -> bool:
+    """Under a header without a comma, each line that has one is a number, such as 1,5."""
+    with_commas = [line for line in lines if "," in line]
+    return bool(with_commas) and "," not in lines[0] and all(map(marks_that_fit, with_commas))

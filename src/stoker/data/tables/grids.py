@@ -1,6 +1,5 @@
 """Tables that are a grid of text, as people keep them: with a title, blank rows and totals."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -10,19 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stoker.data.tables.headers import MOST_ABOVE, Row, filled, find_start
-from stoker.data.tables.numbers import marks_that_fit
-from stoker.data.tables.table import BLOCK_BYTES, Table, listed, loosely
+from stoker.data.tables.table import Table, block_bytes, listed, loosely
+from stoker.data.tables.totals import LAST_ROWS, label_place, sums_up
 from stoker.errors import DataError
 
 Header = bool | Sequence[str]
 
 _BATCH_CELLS = 200_000
-_LAST_ROWS = 3
 _BLANK = " \t\r\n\xa0-"  # a row of dashes is a rule under the header, or its units
-_TOTAL = re.compile(
-    r"((grand|sub|column) ?)?(totals?|totale|totaal|sum|summe|suma|somme|gesamt(summe|ergebnis)?"
-    r"|average|mean|mittelwert|итого|合计|合計|总计):?"
-)
 
 
 class TextTable(Table):
@@ -62,37 +56,41 @@ class TextTable(Table):
         for batch in self._written_rows():
             waiting.append(batch.select(places))
             size += waiting[-1].get_total_buffer_size()
-            if size >= BLOCK_BYTES:
+            if size >= block_bytes(len(places)):
                 yield _joined(waiting)
                 size = 0
         if waiting:
             yield _joined(waiting)
 
     def _written_rows(self) -> Iterator[pa.RecordBatch]:
-        count, blank, last = 0, 0, list[pa.RecordBatch]()
+        count, blank, before_blank, last = 0, 0, 0, list[pa.RecordBatch]()
         for batch in self._batches():
-            written = _without_blank_rows(batch)
+            written, first_blank = _without_blank_rows(batch)
+            before_blank = before_blank if blank else count + first_blank
             count, blank = count + len(written), blank + len(batch) - len(written)
             if len(written):
-                last = [*last[-1:], written[-_LAST_ROWS:]]
+                last = [*last[1 - LAST_ROWS :], written[-LAST_ROWS:]]
                 yield written
         if blank:
-            self.note(f"Skipped in {self.title}, as they hold no value: {blank:,} rows.")
-        rows = [list(row.values()) for batch in last for row in batch.to_pylist()][-_LAST_ROWS:]
+            self.note(
+                f"Skipped in {self.title}, as they hold no value: {blank:,} of its rows, of which "
+                f"row {before_blank + 1:,} is the first."
+            )
+        rows = [list(row.values()) for batch in last for row in batch.to_pylist()][-LAST_ROWS:]
         for number, row in enumerate(rows, count - len(rows) + 1):
             self._refuse_totals(number, row)
 
     def _refuse_totals(self, number: int, row: Row) -> None:
-        label, *others = filled(row) or [""]
-        if not (_TOTAL.fullmatch(label.lower()) and others and all(map(marks_that_fit, others))):
+        if (label := label_place(row)) is None:
             return
-        name = self.names[[cell.strip() for cell in row].index(label)]
-        # Among "mean", "median" and "sum" in earlier rows, the word is a value like any other.
-        earlier = self.first_cells(name)[: max(number - _LAST_ROWS, min(number - 1, 1))]
-        if earlier and not any(_TOTAL.fullmatch(cell.strip().lower()) for cell in earlier):
+        if row[label] in self.first_cells(self.names[label])[: number - 1]:  # spares a pass
+            return
+        whole = pa.Table.from_batches(_without_blank_rows(batch)[0] for batch in self._batches())
+        if sums_up(row, label, whole[: number - 1].columns):
             raise DataError(
-                f"{self.title}, row {number}, column {name!r}: {label!r} starts a row of totals, "
-                "which is no sample. Remove the row or, if it is data, move it further up."
+                f"{self.title}, row {number}, column {self.names[label]!r}: "
+                f"{row[label].strip()!r} starts a row of totals, which is no sample. Remove the "
+                "row or, if it is data, move it further up."
             )
 
     def _fitted(self, names: Row) -> list[str]:
@@ -117,20 +115,21 @@ class TextTable(Table):
     def _batched(self, rows: Iterable[Row]) -> Iterator[pa.RecordBatch]:
         """Rows of the table's width, turned into columns."""
         rest = iter(rows)
-        while some := list(islice(rest, 1 + _BATCH_CELLS // len(self.names))):
+        while some := list(islice(rest, max(_BATCH_CELLS // len(self.names), 100))):
             columns = [pa.array(cells, pa.string()) for cells in zip(*some, strict=True)]
             yield pa.record_batch(columns, self._fields)
 
 
-def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
-    if batch.num_columns == 1:  # there, an empty cell that was written out is a gap
-        return batch
+def _without_blank_rows(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
+    """And the place of the first that was blank."""
+    if batch.num_columns == 1:  # there, an empty cell is a gap
+        return batch, 0
     blank = pa.scalar(True)
     for place in range(batch.num_columns):
         blank = pc.and_(blank, pc.equal(pc.utf8_trim(batch.column(place), _BLANK), ""))
         if not blank.true_count:
-            return batch
-    return batch.filter(pc.invert(blank))
+            return batch, 0
+    return batch.filter(pc.invert(blank)), pc.index(blank, True).as_py()
 
 
 def _joined(batches: list[pa.RecordBatch]) -> list[pa.Array]:

@@ -73,11 +73,15 @@ def shown_mark(texts: Iterable[str]) -> str | None:
     return max(votes, key=votes.__getitem__, default=None)
 
 
+def are_doubtful(texts: pa.Array) -> pa.Array:
+    """Which are written as 1,234 or 1.234, and so prove no decimal mark."""
+    return pc.match_substring_regex(texts, _DOUBTFUL).fill_null(False)
+
+
 def telling_cells(texts: pa.Array) -> list[str]:
-    """The first that have a point or a comma, less those such as 1,234, which prove nothing."""
+    """The first that have a point or a comma, and are not doubtful."""
     marked = _with_marks(texts)
-    telling = marked.filter(pc.invert(pc.match_substring_regex(marked, _DOUBTFUL)))
-    return list(telling[:_EXAMINED].to_pylist())
+    return list(marked.filter(pc.invert(are_doubtful(marked)))[:_EXAMINED].to_pylist())
 
 
 def has_marked_number(texts: pa.Array) -> bool:

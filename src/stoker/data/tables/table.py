@@ -17,7 +17,6 @@ from stoker.errors import DataError
 
 # Blocks are long enough to hide Python's cost per column, and small beside a large table.
 BLOCK_ROWS = 65_536
-BLOCK_BYTES = 8 << 20
 FIRST_ROWS = 500
 _HELD_BYTES = 128 << 20
 
@@ -156,3 +155,8 @@ def explained(path: Path) -> Iterator[None]:
 
 def loosely(name: str) -> str:
     return re.sub(r"[\s_\-\u200b\ufeff]", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def block_bytes(columns: int) -> int:
+    """Each column of each block has a fixed cost, so blocks of one size would cost columns²."""
+    return min(max(columns << 15, 8 << 20), 128 << 20)

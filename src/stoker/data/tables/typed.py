@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from stoker.data.tables.numbers import as_written
-from stoker.data.tables.table import BLOCK_BYTES, BLOCK_ROWS, Table, explained
+from stoker.data.tables.table import BLOCK_ROWS, Table, block_bytes, explained
 from stoker.errors import DataError
 
 
@@ -28,7 +28,7 @@ class ParquetTable(Table):
         from pyarrow import parquet
 
         fields = [self._fields[place] for place in places]
-        length = min(BLOCK_ROWS, max(1024, BLOCK_BYTES // (8 * len(fields))))
+        length = min(BLOCK_ROWS, max(1024, block_bytes(len(fields)) // (8 * len(fields))))
         # Buffered, or a whole row group, which may be the whole file, is loaded at once.
         with (
             explained(self._path),

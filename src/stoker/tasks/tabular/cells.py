@@ -11,10 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stoker.data.keys import GAPS, NUMBER, key_of
+from stoker.data.keys import GAPS, NUMBER, TRUTHS, key_of
 from stoker.data.splits import Rows
 from stoker.data.tables import Table
-from stoker.data.tables.numbers import has_marked_number, marks_that_fit, read_amounts
+from stoker.data.tables.numbers import (
+    are_doubtful,
+    has_marked_number,
+    marks_that_fit,
+    read_amounts,
+    telling_cells,
+)
+from stoker.data.tables.table import FIRST_ROWS
 from stoker.errors import DataError
 from stoker.tasks.tabular.columns import Column, Conventions
 
@@ -24,14 +31,17 @@ Flags = NDArray[np.bool_] | bool
 _NUMERIC = rf"{NUMBER}|[+-]?inf(?:inity)?"
 
 _COMMA_DECIMAL = re.compile(r"^([+-]?[0-9]+),([0-9]+)$")
-_NAMED = {"true": 1.0, "false": 0.0} | {
+_NAMED = {word: float(truth) for word, truth in TRUTHS.items()} | {
     word: float(word) for end in ("inf", "infinity") for word in (end, f"+{end}", f"-{end}")
 }
 _MARKS = {".": "point", ",": "comma"}
 
 # Among numbers, dates and formulas these are gaps in any case. Among words they may be meant:
 # "NA" is North America, and "None" a kind of garage.
-GAP_WORDS = ("na", "n/a", "n.a.", "#n/a", "nan", "none", "null", "-", "--", "–", "—", ".")
+GAP_WORDS = (
+    *("na", "n/a", "n.a.", "#n/a", "nan", "none", "null", "missing", "k.a.", "\\n"),
+    *("-", "--", "–", "—", "."),
+)
 
 
 @dataclass(frozen=True)
@@ -96,8 +106,7 @@ class Cells:
             cell,
             f"is not {what}. Correct it; or list it under data.missing, if it marks a gap; or "
             "give the column another type under data.types."
-            + " Remove any row of units or second header."
-            * bool(self.rows[cell] == 0),
+            + (" Remove any row of units or second header." if self.rows[cell] == 0 else ""),
         )
 
     def pieces(self, length: int = 65_536) -> Iterator[Self]:
@@ -145,6 +154,23 @@ class Cells:
         if unit is not None:
             self._require_unit(unit, "training had")
         return values
+
+    def check_size(self, usual: float) -> None:
+        """Refuses 1.234 where an assumed mark makes it far smaller, or larger, than `usual`."""
+        if not pa.types.is_string(self.values.type) or self.column.proven_mark:
+            return
+        doubtful = np.flatnonzero(are_doubtful(self.values[:FIRST_ROWS]))
+        if len(doubtful) and not telling_cells(self.values):
+            ratio = np.median(np.abs(self.parsed[0][doubtful])) / usual
+            has_point = "." in self.values[doubtful[0]].as_py()
+            is_decimal = has_point == (self.column.decimal_mark == ".")
+            if ratio < 0.01 if is_decimal else ratio > 100:
+                raise self.error(
+                    int(doubtful[0]),
+                    f"is ambiguous: read {'with decimals' if is_decimal else 'in thousands'}, it "
+                    "is far from training's values. Save the numbers without thousands separators, "
+                    "or with a fourth decimal.",
+                )
 
     @property
     def parsed(self) -> tuple[Floats, NDArray[np.bool_]]:
@@ -220,7 +246,10 @@ class Cells:
         values, units = read_amounts(spelled, mark or ".")
         if mark is None:
             values[values != read_amounts(spelled, ",").values] = np.nan
-        named = pc.index_in(pc.utf8_lower(spelled), pa.array([*_NAMED])).fill_null(-1).to_numpy()
+        found = (
+            pc.index_in(each, pa.array([*_NAMED])) for each in (spelled, pc.utf8_lower(spelled))
+        )
+        named = pc.coalesce(*found).fill_null(-1).to_numpy()
         values = np.where(named < 0, values, np.array([*_NAMED.values()])[named])
         signs = {unit: np.append(units == unit, False)[codes] for unit in sorted(set(units))}
         return np.append(values, np.nan)[codes], np.append(np.isnan(values), False)[codes], signs

@@ -30,12 +30,14 @@ class Column:
         self._verdicts: dict[object, Any] = {}
 
     @cached_property
+    def proven_mark(self) -> str | None:
+        """The decimal mark, where the first rows show it."""
+        return self.table.decimal_mark or shown_mark(self.table.first_cells(self.name))
+
+    @cached_property
     def early_mark(self) -> str | None:
-        """The decimal mark, where the first rows settle it."""
-        if self.table.decimal_mark:
-            return self.table.decimal_mark
-        cells = self.table.first_cells(self.name)
-        return shown_mark(cells) or self._usual_mark(cells)
+        """The decimal mark, where the first rows show it or give no cause to doubt a point."""
+        return self.proven_mark or self._usual_mark(self.table.first_cells(self.name))
 
     @property
     def decimal_mark(self) -> str | None:
@@ -56,4 +58,5 @@ class Column:
         return shown or self._usual_mark(cells.drop_null().unique().to_pylist())
 
     def _usual_mark(self, cells: list[str]) -> str | None:
-        return "." if not self.table.doubts_points and are_plain_decimals(cells) else None
+        is_doubted = self.table.doubts_points or self.conventions.decimal == ","
+        return "." if not is_doubted and are_plain_decimals(cells) else None

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from stoker.data.tables import TextTable
 from stoker.tasks.tabular.cells import Cells, Floats
+from stoker.tasks.tabular.columns import Column
 
 _DAY = 86_400.0
 PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
@@ -30,7 +33,7 @@ _TIME = (
     r"(?:(?:t|[,:]?\s*|\s+at\s+)(?<!\d)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))?"
     r"\s*(?P<half>[ap]m)?\s*(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<ahead>\d\d):?(?P<and>\d\d)?)?)?"
 )
-_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+)?"
+_WEEKDAY = r"(?:(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|[a-zé]{2,10}(?:,|\.,?))\s+)?"
 _NAME = r"(?P<name>[a-zäéû]{3,10})"
 _SPELLINGS = tuple(
     re.compile(_WEEKDAY + date + _TIME, re.ASCII)
@@ -48,10 +51,13 @@ _SPELLINGS = tuple(
     )
 )
 _SHORT = re.compile(r"\d\d-\d\d-\d\d")  # the year may stand at either end
+_EITHER_CENTURY = range(30, 69)  # spreadsheets and POSIX disagree on these years
 _DAY_AND_MONTH = r"^\D*\d\d?[-/.] ?\d\d?[-/.]"
 
 
 def looks_like_date(text: str) -> bool:
+    if re.fullmatch(r"\d{4}-\d\d", text) and int(text[2:4]) + 1 == int(text[5:]):
+        return False  # the season 2011-12
     spelled = text.replace("-", "/") if _SHORT.fullmatch(text) else text
     return any(_moment(_fields(spelled), day_first) is not None for day_first in (True, False))
 
@@ -71,7 +77,7 @@ def find_day_first(cells: Cells) -> bool | None:
         return None
     fields = map(_fields, _with_day_and_month(cells.values))
     spelled = next((each for each in fields if "first" in each), None)
-    order = None if spelled is None else cells.column.settled(_shown_order)
+    order = None if spelled is None else _order_of(cells.column)
     # Points put the day first wherever they are used, and say nothing of another file's slashes.
     return None if order and spelled and "dot" in spelled else order
 
@@ -105,25 +111,42 @@ def date_parts(seconds: Floats) -> dict[str, Floats]:
 
 def _spelled_seconds(cells: Cells, trained_order: bool | None) -> Floats:
     levels = cells.levels(gap_words=True)
-    column, moments = cells.column, []
+    shown, moments = cache(lambda: _order_of(cells.column)), []
     for level, text in enumerate(levels.spellings):
-        fields, order = _fields(text), None
-        if "first" in fields:
-            order = column.settled(_shown_order)
-            if order is None and int(fields["first"]) != int(fields["next"]):
-                order = _assumed_order(cells, "dot" in fields, trained_order)
-                if order is None and _moment(fields, day_first=True) is not None:
-                    raise cells.error(
-                        levels.first(level),
-                        "is ambiguous: no date in the column shows whether the day or the month "
-                        "comes first. Write dates as year-month-day, or train with data.day_first.",
-                    )
+        fields = _fields(text)
+        order = shown() if "first" in fields else None
+        if "first" in fields and order is None and int(fields["first"]) != int(fields["next"]):
+            order = _assumed_order(cells, "dot" in fields, trained_order)
+            if order is None and _moment(fields, day_first=True) is not None:
+                raise cells.error(
+                    levels.first(level),
+                    "is ambiguous: no other date shows whether the day or the month comes first. "
+                    "Write dates as year-month-day, or train with data.day_first.",
+                )
         if (moment := _moment(fields, bool(order))) is None:
             which = {None: "", True: " with the day first", False: " with the month first"}[order]
             which = " with a year of four digits" if _SHORT.fullmatch(text) else which
             raise cells.not_a(levels.first(level), f"a date{which}")
+        if int(year := fields["year"]) in _EITHER_CENTURY:
+            raise cells.error(
+                levels.first(level),
+                f"is ambiguous: it may be in 19{year} or 20{year}. Write years with four digits.",
+            )
         moments.append(moment)
     return np.array([*moments, np.nan])[levels.codes]
+
+
+def _order_of(column: Column) -> bool | None:
+    """As the column shows it or else, where the config is silent, the file's other columns do."""
+    own, table = column.settled(_shown_order), column.table
+    if own is not None or column.conventions.day_first is not None:
+        return own
+    names = table.names if isinstance(table, TextTable) else []  # a frame may have many writers
+    # Points say nothing of slashes.
+    starts = ([cell for cell in table.first_cells(name) if "/" in cell] for name in names)
+    orders = {_shown_order(pa.array(cells)) for cells in starts if cells} - {None}
+    has_slashes = any("/" in cell for cell in table.first_cells(column.name))
+    return orders.pop() if len(orders) == 1 and has_slashes else None
 
 
 def _assumed_order(cells: Cells, has_points: bool, trained_order: bool | None) -> bool | None:
@@ -183,7 +206,7 @@ def _moment(written: dict[str, str], day_first: bool) -> float | None:
         fields["month"] = str(months[0] if len(months) == 1 else 0)
     year, hour = int(fields["year"]), int(fields.get("hour", 0))
     if len(fields["year"]) == 2:
-        year += 1900 if year >= 69 else 2000  # as POSIX reads them
+        year += 1900 if year >= _EITHER_CENTURY.stop else 2000
     if "half" in fields:
         hour = hour % 12 + 12 * (fields["half"] == "pm")
     date = year, int(fields["month"]), int(fields.get("day", 1))

@@ -1,6 +1,5 @@
 """Input columns as a model sees them: scaled numbers, or category codes."""
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -8,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.keys import loose_key, slips
+from stoker.data.keys import by_loose_key, loose_key, slips
 from stoker.tasks.tabular import dates
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
 from stoker.tasks.tabular.formulas import element_fractions
@@ -48,6 +47,8 @@ class Quantity:
     def encode(self, cells: Cells) -> NDArray[np.float32]:
         """(rows, width), with 0 in place of a gap."""
         parts, gaps = _parts(cells, self.role, self.day_first, self.unit)
+        if amounts := self.scalers.get("value"):
+            cells.check_size(abs(amounts.center) + amounts.width)
         encoded = np.empty((self.width, len(cells)), dtype=np.float32)
         for place, (part, scaler) in enumerate(self.scalers.items()):
             # An element that no formula here contains has the fraction 0.
@@ -82,12 +83,16 @@ class Category:
         tally = levels.tally
         for slip, usual in slips(tally).items():  # `encode` finds these under the usual spelling
             tally[usual], tally[slip] = tally[usual] + tally[slip], 0
+        has_gaps = bool((levels.codes < 0).any())
+        # R writes a gap as NA, and pandas reads these words as gaps. Each is one level either way.
+        words = {"NA", "null", "None"} & {*by_loose_key({key: key for key in tally}).values()}
+        if words and not has_gaps:
+            tally[min(words)], has_gaps = 0, True
         counts = np.array([*tally.values()], np.int64)
         commonest = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
         # Values seen once share code 0, which teaches the model what to do with an unseen one.
-        kept = commonest[counts[commonest] >= min(2, counts.max(initial=0))]
-        gap = [None] if (levels.codes < 0).any() else []
-        return cls(cells.name, [*(levels.keys[level] for level in sorted(kept)), *gap])
+        kept = commonest[counts[commonest] >= min(2, counts.max(initial=1))]
+        return cls(cells.name, [levels.keys[level] for level in sorted(kept)] + [None] * has_gaps)
 
     @property
     def cardinality(self) -> int:
@@ -108,21 +113,12 @@ class Category:
 
     @cached_property
     def _loose(self) -> dict[str, int]:
-        """Levels by their loose keys, where that leaves no doubt, and then the words for a gap."""
-        claims = Counter(map(loose_key, self._codes))
-        folded = {
-            loose_key(k): code for k, code in self._codes.items() if claims[loose_key(k)] == 1
-        }
-        return dict.fromkeys(GAP_WORDS, self._gap_code) | folded
+        """Levels by their loose keys, and then the words for a gap."""
+        return dict.fromkeys(GAP_WORDS, self._gap_code) | by_loose_key(self._codes)
 
     @cached_property
     def _gap_code(self) -> int:
-        if None in self.levels:
-            return self.levels.index(None) + 1
-        # pandas turns these words into gaps, so a frame has a gap where its file had one of them.
-        return next(
-            (self._codes[word] for word in ("None", "NA", "null") if word in self._codes), 0
-        )
+        return self.levels.index(None) + 1 if None in self.levels else 0
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, "levels": self.levels}

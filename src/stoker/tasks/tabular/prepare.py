@@ -23,7 +23,7 @@ from stoker.tasks.tabular.features import MOST_LEVELS, Category, Quantity
 from stoker.tasks.tabular.roles import infer_role
 from stoker.tasks.tabular.spec import TabularData
 from stoker.tasks.tabular.survey import looks_headerless
-from stoker.tasks.tabular.targets import Target, find_target, fit_scale, refuse_totals
+from stoker.tasks.tabular.targets import Target, find_target, fit_scale
 
 # Columns are fitted on a sample of a large table, whose raw cells would outweigh its encoding.
 _SAMPLE_CELLS = 4_000_000
@@ -128,11 +128,9 @@ def _declared_roles(spec: TabularData, table: Table) -> dict[str, str]:
 
 def _read_target(spec: TabularData, table: Table) -> tuple[Target, NDArray[Any], list[str]]:
     columns = read_cells(table, spec.target, conventions_of(spec))
-    for cells in columns:
-        refuse_totals(cells)
     target, notes = find_target(columns, spec.kind, spec.labels, isinstance(table, TextTable))
     truth = target.read(columns)
-    del columns, cells
+    del columns
     pa.default_memory_pool().release_unused()
     return target, truth, notes
 

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from stoker.data.keys import NUMBER
+from stoker.data.keys import CODE, NUMBER
 from stoker.tasks.tabular.cells import Cells, Floats, Levels
 from stoker.tasks.tabular.dates import counted_seconds, looks_like_date
 from stoker.tasks.tabular.formulas import look_like_formulas
@@ -59,7 +59,7 @@ def infer_role(cells: Cells) -> Finding:
             return Finding(
                 "number", "has leading zeros, as codes do, and is read as numbers" * bool(is_code)
             )
-        if len(np.unique(numbers)) == len(cells):
+        if len(cells.levels().keys) == len(cells):  # as text, since floats would merge long ids
             return Finding("id")
         return Finding("number", "is named like an identifier, but repeats, and is read as numbers")
 
@@ -73,6 +73,8 @@ def infer_role(cells: Cells) -> Finding:
     ]
     if _most([looks_like_date(word) for word in spelled]) and _are_dates(numbers):
         return Finding("date")
+    if 2 * sum(CODE.fullmatch(key) is not None for key in levels.keys) > distinct_numbers:
+        return _infer_text(cells, levels, mostly_numbers=False)
     # "1", "2", "3+" is a scale with a word at its end, and not a slip.
     scale = distinct_numbers <= _FEW // 2 and word_count >= max(3, 0.02 * len(cells))
     slip = len(numbers) >= 9 * word_count or distinct_words <= min(5, distinct_numbers - 1)

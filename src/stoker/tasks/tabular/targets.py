@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.data.keys import NUMBER, key_of, lookalikes, loose_key, slips
+from stoker.data.keys import CODE, NUMBER, by_loose_key, key_of, lookalikes, loose_key, slips
 from stoker.data.tables import listed
+from stoker.data.tables.totals import LAST_ROWS, is_sum
 from stoker.errors import DataError
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
 from stoker.tasks.tabular.roles import infer_role
@@ -22,7 +23,6 @@ Label = str | bool | int | float
 
 _FEW_CLASSES = 20
 _MANY_CLASSES = 100
-_LAST_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,13 @@ class Target:
 
     def read(self, columns: Sequence[Cells]) -> NDArray[Any]:
         """(rows, targets) in the original units, NaN for gaps; or (rows,) classes, -1 for gaps."""
+        for cells in columns:
+            _refuse_totals(cells)
         if self.kind == "regression":
             return np.stack([c.numbers(self.units.get(c.name, "")) for c in columns], axis=1)
         (cells,) = columns
         known = {key_of(label): place for place, label in enumerate(self.classes)}
-        doubtful = {key for group in lookalikes(known) for key in group}
-        loose = {loose_key(key): place for key, place in known.items() if key not in doubtful}
+        loose = by_loose_key(known)
         levels = cells.levels()
         places = []
         for level, text in enumerate(levels.spellings):
@@ -137,18 +138,13 @@ def fit_scale(target: Target, truth: Floats) -> Target:
     return replace(target, mean=means, scale=scales)
 
 
-def refuse_totals(cells: Cells) -> None:
+def _refuse_totals(cells: Cells) -> None:
     """A last value that is the sum of the others, even in a row that does not say so."""
     values = cells.parsed[0]
-    known = np.flatnonzero(np.isfinite(values[-_LAST_ROWS:])) + max(len(values) - _LAST_ROWS, 0)
-    for cell in known:
-        total, others = values[cell], values[:cell]
-        if not np.isclose(np.nansum(others), total, 1e-4, 0):
-            continue
-        stands_out = not (np.abs(others) >= 0.9 * abs(total)).any()  # or it may be chance
-        if stands_out and np.count_nonzero(np.abs(others) > 0) >= 5:
+    for cell in range(len(values))[-LAST_ROWS:]:
+        if is_sum(values[cell], values[:cell]):
             raise cells.error(
-                int(cell),
+                cell,
                 "is the sum of the values above it. Remove the row of totals or, if it is data, "
                 "move it further up.",
             )
@@ -212,8 +208,8 @@ def _classes(written: list[str], untyped: bool) -> list[Label]:
     """The sorted labels: truth values or numbers if all are, and else text as it was written."""
     spellings = {key_of(text): text for text in reversed(written)}
     keys = [key for key in spellings if key.lower() not in GAP_WORDS]
-    padded = any(re.match(r"0[0-9]", text) for text in written)  # "007" is a code
-    if untyped and keys and not padded:
+    are_codes = any(re.match(r"0[0-9]", text) or CODE.fullmatch(text) for text in written)
+    if untyped and keys and not are_codes:
         if set(keys) == {"true", "false"}:
             return [False, True]
         if all(re.fullmatch(r"-?[0-9]+", key) for key in keys):
