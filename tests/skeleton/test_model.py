@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from stoker.tasks.skeleton.efficientgcn import EfficientGCN
+from stoker.tasks.skeleton.layers import Norm
 from stoker.tasks.skeleton.topology import LAYOUTS, Topology
 
 NTU = torch.tensor(LAYOUTS["ntu25"].adjacency())
@@ -47,8 +48,20 @@ def test_outputs_gradients_and_statistics_equal_the_direct_transcriptions(direct
         model.dropout.eval()
         (logits := model(inputs)).square().sum().backward()
         gradients = [parameter.grad for parameter in model.parameters()]
+        for name, buffer in model.named_buffers():
+            if name.endswith("num_batches_tracked"):
+                buffer.add_(200)  # until then, ours leaves out the statistics' start
         found.append([logits, *gradients, *model.buffers(), model.eval()(inputs)])
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("steps", [1, 30])
+def test_a_short_training_is_evaluated_with_the_datas_statistics(steps):
+    norm, inputs = Norm(3), 0.03 * torch.randn(50, 3, 20, 20) + 0.1
+    torch.testing.assert_close(norm.eval()(inputs), torch.nn.BatchNorm2d(3).eval()(inputs))
+    for _ in range(steps):
+        trained = norm.train()(inputs)
+    torch.testing.assert_close(norm.eval()(inputs), trained, atol=5e-3, rtol=0)
 
 
 def test_the_activation_averages_to_the_predicted_logit():

@@ -5,7 +5,7 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
-from stoker.tasks.skeleton.layers import GraphLayer, JointAttention, TemporalLayer
+from stoker.tasks.skeleton.layers import GraphLayer, JointAttention, Norm, TemporalLayer
 
 _STEM = 64
 _WIDTHS, _DEPTHS = (48, 24, 64, 128), (0.5, 0.5, 1, 1)
@@ -53,7 +53,7 @@ class EfficientGCN(nn.Module):
 
         self.branches = nn.ModuleList(
             _named(
-                norm=nn.BatchNorm2d(in_channels),
+                norm=Norm(in_channels),
                 graph=GraphLayer(in_channels, _STEM, adjacency),
                 time=TemporalLayer("basic", _STEM, 1, _RATIO),
                 **blocks(_STEM, (1, 2), stride=1),

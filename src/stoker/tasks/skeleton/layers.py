@@ -11,6 +11,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _KERNEL = 5
+_SETTLED = 200
+
+
+class Norm(nn.BatchNorm2d):
+    """Evaluates without what is left in the running statistics of their start at 0 and 1.
+
+    Variances here are near 0.001, so that rest would keep a model at chance for its first fifty
+    steps, however well it had learned. After two hundred, this is plain BatchNorm to the bit.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            return super().forward(x)
+        mean, var, count = self.running_mean, self.running_var, self.num_batches_tracked
+        assert mean is not None and var is not None and count is not None and self.momentum
+        left = (1 - self.momentum) ** count.to(var.dtype) * ((count > 0) & (count < _SETTLED))
+        mean, var = mean / (1 - left), (var - left).clamp(min=0) / (1 - left)
+        return F.batch_norm(x, mean, var, self.weight, self.bias, eps=self.eps)
 
 
 class GraphLayer(nn.Module):
@@ -21,7 +39,7 @@ class GraphLayer(nn.Module):
         self.register_buffer("adjacency", adjacency.clone(), persistent=False)  # (hop, from, to)
         self.edges = nn.Parameter(torch.ones_like(adjacency))
         self.conv = nn.Conv2d(inputs, len(adjacency) * outputs, 1)
-        self.norm = nn.BatchNorm2d(outputs)
+        self.norm = Norm(outputs)
         self.shortcut = nn.Identity() if inputs == outputs else _pointwise(inputs, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,7 +89,7 @@ class JointAttention(nn.Module):
         self.squeeze = nn.Sequential(*_pointwise(width, inner), nn.Hardswish())
         self.frames = nn.Conv2d(inner, width, 1)
         self.joints = nn.Conv2d(inner, width, 1)
-        self.norm = nn.BatchNorm2d(width)
+        self.norm = Norm(width)
 
     def forward(self, x: Tensor) -> Tensor:
         frames, joints = x.shape[2:]
@@ -86,12 +104,12 @@ class JointAttention(nn.Module):
 
 
 def _pointwise(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, (stride, 1)), nn.BatchNorm2d(outputs))
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, (stride, 1)), Norm(outputs))
 
 
 def _over_time(width: int, stride: int, groups: int) -> nn.Sequential:
     conv = nn.Conv2d(width, width, (_KERNEL, 1), (stride, 1), (_KERNEL // 2, 0), groups=groups)
-    return nn.Sequential(conv, nn.BatchNorm2d(width))
+    return nn.Sequential(conv, Norm(width))
 
 
 def _basic(width: int, stride: int, _: int) -> list[nn.Module]:
