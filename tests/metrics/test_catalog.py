@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stoker.config.metric_names import METRIC_KINDS, metric_kind
-from stoker.errors import ConfigError
+from stoker.config.scoring import MetricSpec
 from stoker.metrics.catalog import build_metric
 
 every_metric = pytest.mark.parametrize("name", METRIC_KINDS)
@@ -76,9 +76,10 @@ def test_only_errors_are_minimised(name):
 def test_names_and_options_are_checked():
     assert metric_kind("top12") == "classification"
     assert metric_kind("top0") is metric_kind("top") is None
-    with pytest.raises(ConfigError, match="Did you mean accuracy"):
-        build_metric("acuracy")
-    with pytest.raises(ConfigError, match="average"):
-        build_metric("f1", average="mean")
-    with pytest.raises(ConfigError, match="per_class"):
-        build_metric("rmse", per_class=True)
+    for spec, message in (
+        ("acuracy", "Did you mean 'accuracy'"),
+        ({"type": "f1", "average": "mean"}, "average"),
+        ({"type": "rmse", "per_class": True}, "per_class"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            MetricSpec.model_validate(spec)

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -14,22 +15,16 @@ from stoker.metrics.base import Metric
 from stoker.metrics.labels import IGNORED, many_labels_each, one_label_each
 
 
+@dataclass(kw_only=True, eq=False)
 class ClassificationMetric(Metric):
     """Scores logits against labels. A NaN logit makes the score NaN rather than a guess."""
 
     direction = "max"
 
-    def __init__(
-        self,
-        *,
-        classes: Sequence[str] | None = None,
-        multilabel: bool = False,
-        per_class: bool = False,
-    ) -> None:
-        self.classes = tuple(classes or ())
-        self.multilabel = multilabel
-        self.per_class = per_class
-        self._census = Tally()
+    classes: Sequence[str] = ()
+    multilabel: bool = False
+    per_class: bool = False
+    _census: Tally = field(default_factory=Tally, init=False, repr=False)
 
     @abstractmethod
     def _observe(self, logits: Tensor, labels: Tensor, scored: Tensor) -> None:

@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -15,18 +16,11 @@ from stoker.metrics.accumulators import Floats, Tally
 from stoker.metrics.classification import ClassificationMetric
 
 
+@dataclass(eq=False)
 class CountedMetric(ClassificationMetric):
     """Holds a few integers, however many samples there are."""
 
-    def __init__(
-        self,
-        *,
-        classes: Sequence[str] | None = None,
-        multilabel: bool = False,
-        per_class: bool = False,
-    ) -> None:
-        super().__init__(classes=classes, multilabel=multilabel, per_class=per_class)
-        self._counts = Tally()
+    _counts: Tally = field(default_factory=Tally, init=False, repr=False)
 
     def merge(self, other: Self) -> None:
         super().merge(other)
@@ -94,6 +88,7 @@ class MatthewsCorrelation(ConfusionMetric):
         return float((right.sum() * count - predicted @ actual) / spread) if spread else 0.0
 
 
+@dataclass(kw_only=True, eq=False)
 class AveragedRatio(ConfusionMetric):
     """A class's right predictions over some count of it, averaged as scikit-learn does.
 
@@ -101,17 +96,12 @@ class AveragedRatio(ConfusionMetric):
     never predicting a hard class.
     """
 
-    def __init__(
-        self,
-        *,
-        classes: Sequence[str] | None = None,
-        multilabel: bool = False,
-        per_class: bool = False,
-        average: Average | None = None,
-    ) -> None:
-        super().__init__(classes=classes, multilabel=multilabel, per_class=per_class)
-        self.average = average
-        if classes or multilabel:  # refuse an impossible choice before training, where we can
+    average: Average | None = None
+
+    def __post_init__(self) -> None:
+        if (
+            self.classes or self.multilabel
+        ):  # refuse an impossible choice before training, where we can
             self._average_for(len(self.classes))
 
     @abstractmethod

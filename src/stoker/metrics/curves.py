@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -21,6 +22,7 @@ Scores = Callable[[int], Tensor]
 _BLOCK_CELLS = 1 << 18
 
 
+@dataclass(eq=False)
 class CurveMetric(ClassificationMetric):
     """Scores each class against the rest.
 
@@ -28,15 +30,8 @@ class CurveMetric(ClassificationMetric):
     have both positives and negatives.
     """
 
-    def __init__(
-        self,
-        *,
-        classes: Sequence[str] | None = None,
-        multilabel: bool = False,
-        per_class: bool = False,
-    ) -> None:
-        super().__init__(classes=classes, multilabel=multilabel, per_class=per_class)
-        self._logits, self._labels = Rows(), Rows()
+    _logits: Rows = field(default_factory=Rows, init=False, repr=False)
+    _labels: Rows = field(default_factory=Rows, init=False, repr=False)
 
     @abstractmethod
     def _area(self, scores: Floats, positive: NDArray[np.bool]) -> float: ...
