@@ -100,7 +100,7 @@ def test_flags_are_kept_and_boxes_without_area_counted(shapes, write_coco):
     voc = read(write_voc([(*first, boxes + flagged)]))
     for parts in (coco, voc):
         assert parts.splits["train"][0].boxes.tolist() == [[0, 2, 10, 100], [1, 1, 9, 9]]
-        assert "Dropped 2 box(es) with no area, in p0.png." in parts.notes
+        assert "Dropped 2 box(es) with no area, in 'p0.png'." in parts.notes
     (scene,) = coco.splits["train"]
     assert scene.crowd.tolist() == [False, True] and scene.areas.tolist() == [980, 30]
     assert voc.splits["train"][0].difficult.tolist() == [False, True]

@@ -176,7 +176,7 @@ def test_arrays_of_any_layout_give_the_same_pixels(arrays, prepare, convert):
     [
         (lambda x, y: {"x": x - 100.0, "y": y}, "run from -100"),
         (lambda x, y: {"x": x * np.nan, "y": y}, "run from nan"),
-        (lambda x, y: {"x": x, "y": y[:-1]}, "30 images but 29 labels"),
+        (lambda x, y: {"x": x, "y": y[:-1]}, "30 samples but 29 labels"),
         (lambda x, y: {"x": x.reshape(30, -1), "y": y}, "which array"),
         (lambda x, y: {"x": x, "y": y / 4}, "whole numbers"),
         (lambda x, y: {"x": x, "y": y * 0}, "one class"),

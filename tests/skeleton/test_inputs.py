@@ -27,7 +27,8 @@ def view(normalise="none", inputs=ALL):
 def augmented(clips, part=slice(0, 4), seed=0, is_flat=False, **limits):
     """The positions, back in the clips' own shape."""
     augment = Augmenter(view(), Augment(**limits), is_flat)
-    inputs, _ = augment(lambda places: (clips[places], None), len(clips), part, seed)
+    random = np.random.RandomState(np.random.PCG64(seed))
+    inputs, _ = augment(lambda places: (clips[places], None), len(clips), part, random)
     return inputs[:, 0, :3].permute(0, 2, 4, 3, 1)
 
 

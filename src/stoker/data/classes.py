@@ -1,8 +1,5 @@
 """The one map from labels to class numbers, which the training data decides. No torch."""
 
-import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,7 +9,7 @@ from numpy.typing import NDArray
 
 from stoker.data.collection import Collection
 from stoker.data.folders import counting_order
-from stoker.data.keys import key_of
+from stoker.data.keys import key_of, lookalikes
 from stoker.data.tables import listed
 from stoker.errors import DataError
 
@@ -36,14 +33,6 @@ class ClassMap:
             )
         return cls(classes, dict(renaming))
 
-    def lookalikes(self) -> list[list[Any]]:
-        """Groups of classes that differ only in case, spacing or a full stop."""
-        groups = defaultdict(list)
-        for name in self.classes:
-            plain = unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".")
-            groups[key_of(re.sub(r"[\s_]", "", plain))].append(name)
-        return [group for group in groups.values() if len(group) > 1]
-
     def numbers(self, samples: Collection) -> NDArray[np.int64]:
         """`7` finds the class `07`, unless there is a `7` as well."""
         assert samples.labels is not None
@@ -57,6 +46,13 @@ class ClassMap:
                 f"The known ones are {listed(self.classes)}. data.labels can rename them."
             )
         return np.array([found[label] for label in samples.labels], np.int64)
+
+
+def lookalike_notes(classes: Iterable[Any]) -> list[str]:
+    return [
+        f"{listed(group)} count as different classes. If they are one, rename with data.labels."
+        for group in lookalikes(map(str, classes))
+    ]
 
 
 def check_renaming(renaming: Mapping[str, str], collections: Iterable[Collection]) -> None:

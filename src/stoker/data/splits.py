@@ -87,6 +87,13 @@ def count_identical(hashes: Mapping[str, NDArray[np.uint64]]) -> dict[tuple[str,
     return counts
 
 
+def identical_notes(hashes: Mapping[str, NDArray[np.uint64]], noun: str) -> list[str]:
+    return [
+        f"{count:,} {noun}(s) of {later} are also in {earlier}, which flatters the scores."
+        for (later, earlier), count in count_identical(hashes).items()
+    ]
+
+
 def _folds(
     folds: Folds, rows: int, split_seed: int, classes: NDArray[Any] | None, column: Column
 ) -> Rows:
@@ -194,12 +201,12 @@ def _factorise(values: NDArray[Any]) -> tuple[list[str], Rows]:
     else:
         distinct, codes = np.unique(values, return_inverse=True)
         spelled = [key_of(value) for value in distinct]
-    places = {key: place for place, key in enumerate(sorted(set(spelled), key=_counting_order))}
+    places = {key: place for place, key in enumerate(sorted(set(spelled), key=_numbers_first))}
     return list(places), np.array([places[key] for key in spelled], dtype=np.int64)[codes]
 
 
-def _counting_order(key: str) -> tuple[float, str]:
-    """2 comes before 10."""
+def _numbers_first(key: str) -> tuple[float, str]:
+    """2 comes before 10, and text after both."""
     return int(key) if key.isdecimal() else np.inf, key
 
 

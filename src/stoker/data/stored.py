@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 import psutil
 import torch
+from numpy.random import PCG64, RandomState
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -26,7 +27,7 @@ _UPLOAD_BYTES = 64 << 20
 
 
 class Augment(Protocol):
-    def __call__(self, fetch: Fetch, count: int, part: slice, seed: int) -> Batch:
+    def __call__(self, fetch: Fetch, count: int, part: slice, random: RandomState) -> Batch:
         """This part of an update of `count` samples, the same however the update is cut up."""
 
 
@@ -81,8 +82,9 @@ class StoredReader:
         if augment is None or self._seed is None:
             rows, *labels = self._fetch(samples[part])
             return self._data.view(rows), *labels
-        seed = derive_seed(self._seed, "augment", update.step)
-        return augment(lambda positions: self._fetch(samples[positions]), len(samples), part, seed)
+        # RandomState, unlike Generator, promises the same stream in every NumPy release.
+        random = RandomState(PCG64(derive_seed(self._seed, "augment", update.step)))
+        return augment(lambda places: self._fetch(samples[places]), len(samples), part, random)
 
     def _fetch(self, samples: Positions) -> tuple[Tensor, ...]:
         data = self._data

@@ -9,18 +9,18 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker.config.labelled import LabelledData
 from stoker.config.scoring import LossSpec, Output
 from stoker.data.cache import Rows
-from stoker.data.classes import ClassMap
+from stoker.data.classes import ClassMap, lookalike_notes
 from stoker.data.collection import Collection
 from stoker.data.decoding import UnreadableSamples
-from stoker.data.splits import count_identical
+from stoker.data.splits import identical_notes
 from stoker.data.stored import Augment, Stored
 from stoker.data.tables import listed
 from stoker.errors import ConfigError
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.losses import build_criterion
+from stoker.tasks.spec import LabelledData
 from stoker.tasks.supervised import Supervised
 
 C = TypeVar("C", bound=Collection)
@@ -136,7 +136,7 @@ class Classifier(Pipeline):
         part: Part = samples.origin
         return part.row_numbers() if part.collection.names is None else part.paths()
 
-    def _prepared(
+    def prepared(
         self,
         data: LabelledData,
         parts: Mapping[str, Part],
@@ -155,14 +155,7 @@ class Classifier(Pipeline):
         noun = parts["train"].collection.noun
         notes = list(dict.fromkeys(n for part in parts.values() for n in part.collection.notes))
         hashes = {name: part.rows.hashes[part.index] for name, part in parts.items()}
-        notes += [
-            f"{count:,} {noun}(s) of {later} are also in {earlier}, which flatters the scores."
-            for (later, earlier), count in count_identical(hashes).items()
-        ]
-        notes += [
-            f"{listed(group)} count as different classes. If they are one, rename with data.labels."
-            for group in self.class_map.lookalikes()
-        ]
+        notes += identical_notes(hashes, noun) + lookalike_notes(self.class_map.classes)
         counts = zip(self.class_map.classes, self.class_counts, strict=True)
         if absent := [name for name, count in counts if not count]:
             notes.append(f"No {noun} is left to train on for the classes {listed(absent)}.")

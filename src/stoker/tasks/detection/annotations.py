@@ -1,7 +1,7 @@
 """Images and their boxes, as every reader gives them. No torch."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,8 +86,3 @@ def numbers(values: Iterable[Any], place: str) -> list[float]:
     if not all(map(math.isfinite, found)):
         raise DataError(f"{place}: expected numbers, not {' '.join(map(str, values))[:200]}")
     return found
-
-
-def some(names: Sequence[Any], most: int = 3) -> str:
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(str, names[:most])) + rest

@@ -11,6 +11,7 @@ from torch import nn
 
 from stoker.config.scoring import Output
 from stoker.errors import ConfigError
+from stoker.tasks.channels_last import use_channels_last
 from stoker.tasks.detection.annotations import Annotations
 from stoker.tasks.detection.dataset import Scenes
 from stoker.tasks.detection.detector import Detector
@@ -25,7 +26,6 @@ from stoker.tasks.detection.sources import MissingImages, read_annotations, read
 from stoker.tasks.detection.spec import DetectionConfig, DetectionData
 from stoker.tasks.detection.task import Detection
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
-from stoker.tasks.layout import use_channels_last
 
 log = logging.getLogger(__name__)
 

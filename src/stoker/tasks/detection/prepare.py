@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stoker.config.problems import unknown
+from stoker.data.classes import lookalike_notes
 from stoker.data.digests import file_digests
-from stoker.data.splits import count_identical, split_rows
+from stoker.data.splits import identical_notes, split_rows
+from stoker.data.tables import listed
 from stoker.errors import ConfigError, DataError
-from stoker.tasks.detection.annotations import Annotations, some
+from stoker.tasks.detection.annotations import Annotations
 from stoker.tasks.detection.scenes import Classes, Scene, scenes_of
 from stoker.tasks.detection.sources import read_annotations
 from stoker.tasks.detection.spec import DetectionData
@@ -49,13 +51,10 @@ def prepare(data: DetectionData, classes: Classes | None) -> Parts:
     for name, part in splits.items():
         if not any(len(scene.boxes) for scene in part):
             raise DataError(f"None of the {len(part):,} images of data.{name} has a box.")
-    notes += [
-        f"{count:,} image(s) of {later} are also in {earlier}, which flatters the scores."
-        for (later, earlier), count in count_identical(hashes).items()
-    ]
+    notes += identical_notes(hashes, "image") + lookalike_notes(classes.names)
     counts = classes.counts(splits["train"])
     if absent := [name for name, count in counts.items() if not count]:
-        notes.append(f"There is no box to train on for the classes {some(absent, 10)}.")
+        notes.append(f"There is no box to train on for the classes {listed(absent, 10)}.")
     return Parts(splits, classes, notes)
 
 

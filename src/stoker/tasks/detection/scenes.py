@@ -11,8 +11,9 @@ from PIL import Image
 
 from stoker.data.decoding import Unreadable
 from stoker.data.pictures import Picture, glance, orientation, upright
+from stoker.data.tables import listed
 from stoker.errors import DataError
-from stoker.tasks.detection.annotations import Annotations, Boxes, Entry, some
+from stoker.tasks.detection.annotations import Annotations, Boxes, Entry
 
 _MIRRORED = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 """For each sideways EXIF orientation, whether x and y run backwards once they are swapped."""
@@ -50,7 +51,7 @@ class Classes:
                 if (name := self.renaming.get(label, label)) not in places:
                     raise DataError(
                         f"{entry.path} has a box of the class {label!r}, which the training data "
-                        f"lacks. It has {some(self.names, 10)}. `data.labels` can rename a class."
+                        f"lacks. It has {listed(self.names, 10)}. `data.labels` can rename a class."
                     )
                 numbers[label] = places[name]
         return numbers
@@ -88,7 +89,7 @@ def scenes_of(annotations: Annotations, classes: Classes | None) -> tuple[list[S
         return scenes, []
     pairs = zip(annotations.entries, scenes, strict=True)
     lost = {e.name: n for e, scene in pairs if (n := len(e.marks) - len(scene.boxes))}
-    note = f"Dropped {sum(lost.values()):,} box(es) with no area, in {some(list(lost))}."
+    note = f"Dropped {sum(lost.values()):,} box(es) with no area, in {listed(list(lost), 3)}."
     return scenes, annotations.notes + ([note] if lost else [])
 
 

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from stoker.data.tables import listed
 from stoker.errors import DataError
-from stoker.tasks.detection.annotations import Annotations, Entry, id_of, some
+from stoker.tasks.detection.annotations import Annotations, Entry, id_of
 from stoker.tasks.detection.coco import read_coco
 from stoker.tasks.detection.files import images_under, is_image, name_in
 from stoker.tasks.detection.voc import read_voc, xml_folder
@@ -75,9 +76,9 @@ def _only_json(folder: Path) -> Path | None:
 def _complete(found: Annotations) -> Annotations:
     if not found.entries:
         raise DataError(f"{found.source} has no images")
-    if missing := [entry.path for entry in found.entries if not entry.path.is_file()]:
+    if missing := [str(entry.path) for entry in found.entries if not entry.path.is_file()]:
         raise MissingImages(
             f"{len(missing):,} of the {len(found.entries):,} images of {found.source} are missing: "
-            f"{some(missing)}. If they lie elsewhere, set data.root to their folder."
+            f"{listed(missing, 3)}. If they lie elsewhere, set data.root to their folder."
         )
     return found

@@ -14,11 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from stoker.config.problems import unknown
 from stoker.config.references import is_reference
-from stoker.config.schema import ExperimentConfig, ModelSpec
+from stoker.config.schema import ModelSpec
 from stoker.config.section import INCIDENTAL, Problem, Section
-from stoker.config.splits import Split
 from stoker.config.values import (
     Chance,
     Count,
@@ -31,20 +29,13 @@ from stoker.config.values import (
 )
 from stoker.errors import needs_extra
 from stoker.tasks.detection.recipe import DEFAULTS, PRESETS, names_a_checkpoint, suited_defaults
+from stoker.tasks.spec import BatchingConfig, Presettable, SplitData
 
 Format = Literal["coco", "voc", "yolo"]
 Side = Annotated[int, Field(gt=0, multiple_of=32)]
 
-_NOT_TAKEN = {
-    "loss": "a detector brings its own loss",
-    "collate": "this task makes its own batches",
-    "optimizers": "a detector has one loss, and so one `optimizer`",
-    "input_dtype": "images take the model's dtype",
-    "target_dtype": "boxes take the model's dtype",
-}
 
-
-class Augment(Section):
+class Augment(Presettable):
     """The chance of each change, in the order in which they are made. Omitted ones are `light`."""
 
     colour: Chance = 0.5
@@ -62,25 +53,12 @@ class Augment(Section):
     vertical_flip: Chance = 0.0
     """The chance of swapping top and bottom."""
 
-    bare_type = Literal["none", "light", "strong", False] | None
-
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        name = "none" if shorthand is None or shorthand is False else str(shorthand)
-        if name not in PRESETS:
-            raise ValueError(unknown("preset", name, PRESETS))
-        return PRESETS[name]
+    presets = PRESETS
 
 
-class DetectionData(Section):
+class DetectionData(SplitData):
     train: Source
     """A COCO file, a folder of VOC or YOLO data, or a text file that lists its images."""
-    valid: Split | None = Field(default_factory=lambda: Split(share=0.1))
-    """Picks the weights. With null, the last are kept."""
-    test: Split | None = None
-    """Scored once, with the chosen weights."""
-    split_seed: int = 0
-    """Decides the splits, so that runs with different seeds can be paired."""
     format: Annotated[Format | Literal["auto"], expecting("coco, voc, yolo or auto")] = "auto"
     """By default told from the path."""
     root: Annotated[Source | None, INCIDENTAL] = None
@@ -96,12 +74,6 @@ class DetectionData(Section):
     """Lengths of the longer side, of which each training batch gets one."""
     augment: Augment = Field(default_factory=Augment)
     """A preset, or a mapping of changes to `light`."""
-
-    def sources(self) -> dict[str, Path]:
-        """Each split that has data of its own."""
-        held = {"valid": self.valid, "test": self.test}
-        own = {name: split.path for name, split in held.items() if split and split.path is not None}
-        return {"train": self.train} | own
 
 
 class RTDetrOptions(Section):
@@ -165,8 +137,14 @@ class DetectionModel(ModelSpec):
         return self
 
 
-class DetectionConfig(ExperimentConfig):
+class DetectionConfig(BatchingConfig):
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
+    not_taken: ClassVar[Mapping[str, str]] = {
+        "loss": "a detector brings its own loss",
+        "optimizers": "a detector has one loss, and so one `optimizer`",
+        "input_dtype": "images take the model's dtype",
+        "target_dtype": "boxes take the model's dtype",
+    }
 
     data: DetectionData
     model: DetectionModel
@@ -174,9 +152,6 @@ class DetectionConfig(ExperimentConfig):
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
         yield from super().conflicts(given)
-        for key, reason in _NOT_TAKEN.items():
-            if given.get(key) is not None:
-                yield (key,), f"{reason}. Remove this key."
         metrics = listed(given.get("metrics")) or []
         if any(isinstance(name, str) and not is_reference(name) for name in metrics):
             yield ("metrics",), "COCO's figures are always given. List only metrics of your own."
@@ -189,8 +164,5 @@ class DetectionConfig(ExperimentConfig):
         with needs_extra("detection", "the detection task"):
             from stoker.tasks.detection.sources import read_annotations
 
-        keys = {"train": "data.train", "valid": "data.valid.path", "test": "data.test.path"}
-        return {
-            keys[name]: read_annotations(source, self.data.format, self.data.root).digest()
-            for name, source in self.data.sources().items()
-        }
+        data = self.data
+        return data.digests(lambda _, path: read_annotations(path, data.format, data.root).digest())

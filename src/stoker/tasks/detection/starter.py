@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from stoker.data.tables import listed
 from stoker.errors import DataError
-from stoker.tasks.detection.annotations import some
 from stoker.tasks.detection.files import first_existing
 from stoker.tasks.detection.sources import format_of, read_annotations
 from stoker.tasks.detection.yolo import description
@@ -38,7 +38,7 @@ def starter(data: Path | None, folder: Path) -> str:
         lines += [
             f"  format: {format_of(train.absolute())}",
             f"  # {len(found.entries):,} images with {boxes:,} boxes",
-            f"  # {len(found.categories):,} classes: {some([*map(repr, found.categories)], 8)}",
+            f"  # {len(found.categories):,} classes: {listed(list(found.categories), 8)}",
         ]
     return "\n".join(
         [

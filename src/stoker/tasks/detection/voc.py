@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from stoker.data.keys import lookalikes, tidy
+from stoker.data.folders import left_out
+from stoker.data.keys import tidy
 from stoker.errors import DataError
-from stoker.tasks.detection.annotations import Annotations, Entry, Mark, id_of, numbers, some
+from stoker.tasks.detection.annotations import Annotations, Entry, Mark, id_of, numbers
 from stoker.tasks.detection.files import (
     as_path,
     files_under,
@@ -50,14 +51,8 @@ def read_voc(source: Path, root: Path | None) -> Annotations:
         ]
         entries.append(Entry(path, name, id_of(name), marks, _size(tree, file)))
     names = sorted({mark.label for entry in entries for mark in entry.marks})
-    unmarked = sorted(set(by_stem.values()) - {entry.path for entry in entries})
-    notes = []
-    if unmarked and source.is_dir():
-        notes = [f"Left out {len(unmarked):,} images that have no XML file: {some(unmarked)}."]
-    notes += [
-        f"Each of {some([*map(repr, group)])} is a class of its own. data.labels merges spellings."
-        for group in lookalikes(names)
-    ]
+    unmarked = set(by_stem.values()) - {entry.path for entry in entries} if source.is_dir() else ()
+    notes = left_out(sorted(map(str, unmarked)), "that have no XML file")
     return Annotations(source, entries, {name: n for n, name in enumerate(names, 1)}, notes=notes)
 
 

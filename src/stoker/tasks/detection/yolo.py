@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from stoker.config.document import Origin, read_file
+from stoker.data.folders import left_out
 from stoker.data.keys import tidy
 from stoker.errors import ConfigError, DataError
-from stoker.tasks.detection.annotations import Annotations, Entry, Mark, id_of, numbers, some
+from stoker.tasks.detection.annotations import Annotations, Entry, Mark, id_of, numbers
 from stoker.tasks.detection.files import (
     as_path,
     files_under,
@@ -107,5 +108,5 @@ def _mark(line: str, names: dict[int, str], place: str) -> Mark:
 def _strays(files: list[Path]) -> list[str]:
     folders = {file.parent for file in files}
     present = {file for folder in folders for file in files_under(folder, [".txt"])}
-    strays = sorted(file for file in present - set(files) if file.name not in _NAME_FILES)
-    return [f"Found no image for {len(strays):,} text files: {some(strays)}."] if strays else []
+    strays = [str(file) for file in present - set(files) if file.name not in _NAME_FILES]
+    return left_out(sorted(strays), "of boxes that have no image")

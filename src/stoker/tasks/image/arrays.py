@@ -12,14 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from stoker.data.array_files import (
-    LazyArray,
-    explained,
-    open_arrays,
-    opener_of,
-    rows_per_block,
-    streamed,
-)
+from stoker.data.array_files import LazyArray, explained, opener_of, rows_per_block, streamed
+from stoker.data.bundles import class_labels, unbundled
 from stoker.data.digests import file_digests
 from stoker.errors import DataError
 from stoker.tasks.image.decoding import Frame, Pixels, from_pixels
@@ -27,7 +21,6 @@ from stoker.tasks.image.images import Images
 from stoker.tasks.image.recipe import Looks
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 
 
 @dataclass(kw_only=True)
@@ -41,10 +34,6 @@ class Arrays(Images):
         self._channels_first = len(shape) == 4 and shape[3] > 4
         if self._channels_first and shape[1] > 4:
             raise self._misshapen()
-        if self.labels is not None and len(self.labels) != len(self):
-            raise DataError(
-                f"{self.title} has {len(self):,} images but {len(self.labels):,} labels"
-            )
 
     def __len__(self) -> int:
         return self.source.shape[0]
@@ -112,51 +101,19 @@ def idx_images(path: Path, *, labelled: bool) -> Arrays:
         if beside == path or not beside.is_file():
             wanted = beside.name if beside != path else "a name with `labels` in place of `images`"
             raise DataError(f"the labels of {path} should lie beside it, under {wanted}")
-        labels = _labels(_idx(beside), str(beside))
+        labels = class_labels(_idx(beside), source.shape[0], str(path))
     return Arrays(title=str(path), source=source, labels=labels)
 
 
-def numpy_images(path: Path, split: str, *, labelled: bool) -> Arrays:
-    return named_arrays(open_arrays(path), str(path), split, labelled=labelled)
-
-
 def named_arrays(
-    sources: Mapping[str, LazyArray], title: str, split: str, *, labelled: bool
+    arrays: Mapping[str, LazyArray], title: str, split: str, *, labelled: bool
 ) -> Arrays:
-    """Of several splits' arrays, such as x_train and x_test, those of this split are taken."""
-    found = {name: source for name, source in sources.items() if len(source.shape) > 2}
-    if len(found) > 1:
-        word = {"valid": "val"}.get(split, split)
-        sources = {name: source for name, source in sources.items() if word in name.lower()}
-    shapes = ", ".join(f"{name} {source.shape}" for name, source in (sources or found).items())
-    if len(images := [name for name in sources if name in found]) != 1:
-        raise DataError(
-            f"cannot tell which array of {title} holds the {split} images, shaped (images, "
-            f"height, width) with any channels second or last. It has: {shapes}"
-        )
-    source = sources[images[0]]
-    rest = {k: v for k, v in sources.items() if k not in found and v.shape[:1] == source.shape[:1]}
-    usual = [name for name in sources if _LABEL_WORDS & set(re.split(r"[\W_]", name.lower()))]
-    labels = None
-    if labelled:
-        if len(names := usual if len(usual) == 1 else list(rest)) != 1:
-            raise DataError(f"{title} needs one array called `labels`, or `y`. It has: {shapes}")
-        labels = _labels(sources[names[0]], title)
-    columns = {name: each.whole for name, each in rest.items() if len(each.shape) == 1}
+    candidates = [name for name, array in arrays.items() if len(array.shape) > 2]
+    what = "images, shaped (images, height, width) with any channels second or last"
+    source, labels, columns = unbundled(
+        arrays, candidates, title=title, what=what, split=split, labelled=labelled
+    )
     return Arrays(title=title, source=source, labels=labels, columns=columns)
-
-
-def _labels(source: LazyArray, title: str) -> list[Any]:
-    values = source.whole() if source.shape and source.shape[0] else np.empty(0)
-    if values.ndim == 2 and values.shape[1] > 1:
-        if not (np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all()):
-            raise DataError(f"{title} has several labels for an image. This task takes one.")
-        values = values.argmax(1)
-    if values.dtype.kind == "f":
-        if not (np.isfinite(values) & (values == values.round())).all():
-            raise DataError(f"the labels of {title} are not all whole numbers, so not classes")
-        values = values.astype(np.int64)
-    return list(values.astype(int if values.dtype.kind in "biu" else str).reshape(-1).tolist())
 
 
 def _idx(path: Path) -> LazyArray:

@@ -24,9 +24,9 @@ class Augmenter:
     steps: Sequence[AugmentSpec]
     num_classes: int
 
-    def __call__(self, fetch: Fetch, count: int, part: slice, seed: int) -> tuple[Tensor, Tensor]:
-        # RandomState, unlike Generator, promises the same stream in every NumPy release.
-        random = np.random.RandomState(np.random.PCG64(seed))
+    def __call__(
+        self, fetch: Fetch, count: int, part: slice, random: np.random.RandomState
+    ) -> tuple[Tensor, Tensor]:
         changes = [step for step in self.steps if step.type not in MIXES]
         mixes = [step for step in self.steps if step.type in MIXES]
         # A sample is mixed with the next of its update, so a part needs only one more.

@@ -10,6 +10,7 @@ from torch import nn
 
 from stoker.data.cache import passing_rows
 from stoker.data.classes import ClassMap
+from stoker.tasks.channels_last import use_channels_last
 from stoker.tasks.classifier import Classifier, Part, class_counts
 from stoker.tasks.family import Prepared, Samples
 from stoker.tasks.image.augment import Augmenter
@@ -21,7 +22,6 @@ from stoker.tasks.image.recipe import TIMM, preset, sized_defaults
 from stoker.tasks.image.sources import open_images
 from stoker.tasks.image.spec import AugmentSpec, Columns, ImageConfig, ImageData
 from stoker.tasks.image.view import View
-from stoker.tasks.layout import use_channels_last
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class ImagePipeline(Classifier):
         augment = Augmenter(view, steps, len(class_map.classes)) if steps else None
         pipeline = cls(class_map, class_counts(parts["train"], class_map), view, data.columns())
         shape = "×".join(map(str, (len(view.mean), *view.size)))
-        return pipeline._prepared(data, parts, view, augment, shape)
+        return pipeline.prepared(data, parts, view, augment, shape)
 
     @classmethod
     def column(cls, data: ImageData, name: str) -> Any:

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stoker.data.array_files import LazyArray
+from stoker.data.array_files import LazyArray, open_arrays
 from stoker.data.pictures import SUFFIXES, Picture
 from stoker.errors import DataError
 from stoker.spreadsheets import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
-from stoker.tasks.image.arrays import Arrays, idx_images, is_idx, named_arrays, numpy_images
+from stoker.tasks.image.arrays import Arrays, idx_images, is_idx, named_arrays
 from stoker.tasks.image.folders import folder_images
 from stoker.tasks.image.images import Images, Pictures
 from stoker.tasks.image.spec import Columns
@@ -70,7 +70,7 @@ def _on_disk(path: Path, split: str, labelled: bool) -> Images:
     if path.name.lower().endswith(SUFFIXES):
         return Pictures(title=str(path), pictures=[str(path)], names=[str(path)], labels=None)
     if path.suffix.lower() in (".npz", ".npy"):
-        return numpy_images(path, split, labelled=labelled)
+        return named_arrays(open_arrays(path), str(path), split, labelled=labelled)
     if is_idx(path):
         return idx_images(path, labelled=labelled)
     raise DataError(

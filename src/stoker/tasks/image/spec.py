@@ -14,9 +14,8 @@ from pydantic import (
 )
 
 from stoker.config.components import NOTHING, AnyOptions, Component
-from stoker.config.labelled import LabelledData
 from stoker.config.problems import unknown
-from stoker.config.schema import ExperimentConfig, ModelSpec
+from stoker.config.schema import ModelSpec
 from stoker.config.section import INCIDENTAL, Section, WrittenAs, refusal
 from stoker.config.values import (
     Chance,
@@ -30,11 +29,16 @@ from stoker.config.values import (
 )
 from stoker.errors import StokerError
 from stoker.tasks.image.recipe import DEFAULTS, TIMM, suited_defaults
+from stoker.tasks.spec import (
+    PRESET_NAMES,
+    BatchingConfig,
+    Fraction,
+    LabelledData,
+    PresetName,
+    preset_name,
+)
 
-PRESETS = ("none", "light", "strong")
 MIXES = ("mixup", "cutmix")
-
-Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 def _rising(pair: list[float]) -> list[float]:
@@ -113,21 +117,20 @@ class AugmentSpec(Component):
     @classmethod
     def check_built_in(cls, name: str, given: dict[str, Any]) -> dict[str, Any]:
         if name not in cls.built_in:
-            hint = f"In place of a list, give one of {', '.join(PRESETS)}."
+            hint = f"In place of a list, give one of {', '.join(PRESET_NAMES)}."
             raise refusal([(("type",), f"{unknown(cls.noun, name, cls.built_in)} {hint}")])
         return super().check_built_in(name, given)
 
 
 def _preset_or_steps(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-    if value is None or value is False:
-        return "none"
-    return str(value) if value in PRESETS else handler(listed(value))
+    name = preset_name(value)
+    return str(name) if name in PRESET_NAMES else handler(listed(value))
 
 
 Augmentation = Annotated[
     list[AugmentSpec],
     WrapValidator(_preset_or_steps),
-    WrittenAs(Literal["none", "light", "strong", False] | Several[AugmentSpec] | None),
+    WrittenAs(PresetName | Several[AugmentSpec]),
 ]
 
 
@@ -180,7 +183,7 @@ class CNNOptions(Section):
     """The width of each block of convolution."""
     hidden: Annotated[list[Count], BeforeValidator(listed)] = Field([128])
     """The width of each linear layer after them."""
-    dropout: Dropout = 0.0
+    dropout: Fraction = 0.0
     """The chance that a unit is dropped in training."""
 
 
@@ -189,7 +192,7 @@ class ResNetOptions(Section):
 
     width: Count = 32
     """The channels of the first block."""
-    dropout: Dropout = 0.0
+    dropout: Fraction = 0.0
     """The chance that a unit is dropped in training."""
 
 
@@ -220,7 +223,7 @@ class ImageModel(ModelSpec):
         return super().target(built_in)
 
 
-class ImageConfig(ExperimentConfig):
+class ImageConfig(BatchingConfig):
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
 
     data: ImageData

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise, permutations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,17 @@ USUAL_AXES = ("frame", "joint", "xyz")
 ALL_AXES = ("frame", "body", "joint", "xyz")
 
 
-class Misshapen(Unreadable):
-    """The array is whole, but its shape is not the one that was described."""
+class Axes(NamedTuple):
+    """Tells the array of one clip from that of many."""
+
+    names: Sequence[str]
+    joints: int
+
+    def holds_many(self, shape: Sequence[int]) -> bool:
+        """Where neither reading fits, the count of axes says which error is of more use."""
+        if any(_unmerged(shape, *self)):
+            return False
+        return any(_unmerged(shape[1:], *self)) or len(shape) > len(self.names)
 
 
 def arranged(array: NDArray[Any], axes: Sequence[str], joints: int) -> NDArray[np.float32]:
@@ -26,7 +35,7 @@ def arranged(array: NDArray[Any], axes: Sequence[str], joints: int) -> NDArray[n
         return np.zeros((0, 1, joints, 3), np.float32)
     shapes = set(_unmerged(array.shape, axes, joints))
     if len(shapes) != 1:
-        raise Misshapen(_mismatch(array.shape, axes, joints))
+        raise Unreadable(_mismatch(array.shape, axes, joints))
     names = ["xyz" if axis == "xy" else axis for axis in axes]
     array = array.reshape(shapes.pop())
     if "body" not in names:

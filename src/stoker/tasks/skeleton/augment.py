@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.data.stored import Fetch, onto
+from stoker.data.transforms import Draws
 from stoker.tasks.skeleton.spec import Augment
 from stoker.tasks.skeleton.view import View, presence, turned
-
-Draws = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -23,9 +22,10 @@ class Augmenter:
     is_flat: bool
     """Clips that have no depth turn only within their plane."""
 
-    def __call__(self, fetch: Fetch, count: int, part: slice, seed: int) -> tuple[Tensor, Tensor]:
-        # RandomState, unlike Generator, promises the same stream in every NumPy release.
-        draws = np.random.RandomState(np.random.PCG64(seed)).random_sample((count, 8))[part]
+    def __call__(
+        self, fetch: Fetch, count: int, part: slice, random: np.random.RandomState
+    ) -> tuple[Tensor, Tensor]:
+        draws = random.random_sample((count, 8))[part]
         clips, labels = fetch(np.arange(part.start, part.stop))
         if self.limits.crop:
             cuts = (draws[:, :2] * self.limits.crop / 2).astype(np.float32)

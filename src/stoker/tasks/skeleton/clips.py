@@ -23,10 +23,11 @@ from stoker.tasks.skeleton.fitting import Clip, fitted
 from stoker.tasks.skeleton.ntu import read_skeleton
 from stoker.tasks.skeleton.patterns import NTU_SUFFIX
 
-VERSION = 1
+VERSION = 2
 """Of what `decode` gives, so that the cache never serves an older kind."""
 
 _MOST_ALIKE = 3
+_SUSPICIOUS = 0.85  # where this share of the clips fails, the config is more likely at fault
 
 
 class Form(NamedTuple):
@@ -89,10 +90,12 @@ class Clips(Collection):
         try:
             yield from decoded_blocks(self.items, one, self.layout(form), self.noun, earlier)
         except UnreadableSamples as error:
-            if len(error.faults) < len(self):
+            if len(error.faults) < _SUSPICIOUS * len(self):
                 raise
-            # When every clip fails, the config is more likely at fault than the files are.
-            lines = [f"no clip of {self.title} can be read:", *error.faults[:_MOST_ALIKE]]
+            lead = (
+                f"{len(error.faults):,} of the {len(self):,} clips of {self.title} cannot be read:"
+            )
+            lines = [lead, *error.faults[:_MOST_ALIKE]]
             raise DataError("\n  ".join(lines)) from None
 
 

@@ -14,6 +14,7 @@ from stoker.data.cache import passing_rows
 from stoker.data.classes import ClassMap
 from stoker.tasks.classifier import Classifier, Part, class_counts
 from stoker.tasks.family import Collect, Prepared, Samples
+from stoker.tasks.skeleton.arrays import Axes
 from stoker.tasks.skeleton.augment import Augmenter
 from stoker.tasks.skeleton.clips import Clips, Form
 from stoker.tasks.skeleton.drawing import drawn
@@ -21,7 +22,7 @@ from stoker.tasks.skeleton.efficientgcn import EfficientGCN
 from stoker.tasks.skeleton.graph import SkeletonGraph
 from stoker.tasks.skeleton.prepare import prepare, with_skeletons
 from stoker.tasks.skeleton.recipe import sized_defaults
-from stoker.tasks.skeleton.sources import labelled_clips, new_clips, open_split
+from stoker.tasks.skeleton.sources import Finder, open_split
 from stoker.tasks.skeleton.spec import SkeletonConfig, SkeletonData
 from stoker.tasks.skeleton.topology import Topology
 from stoker.tasks.skeleton.view import CHANNELS, View
@@ -51,11 +52,11 @@ class SkeletonPipeline(Classifier):
         augment = Augmenter(view, data.augment, is_flat="xy" in form.axes)
         bodies = "1 body" if form.bodies == 1 else f"{form.bodies} bodies"
         shape = f"{form.frames} frames, {bodies}, {form.joints} joints"
-        return pipeline._prepared(data, parts, view, augment, shape)
+        return pipeline.prepared(data, parts, view, augment, shape)
 
     @classmethod
     def column(cls, data: SkeletonData, name: str) -> Any:
-        return open_split(data.train, data).column(name)
+        return open_split(data.train, "train", data).column(name)
 
     @classmethod
     def restore(cls, inputs: Mapping[str, Any]) -> Self:
@@ -90,11 +91,11 @@ class SkeletonPipeline(Classifier):
         return sized_defaults(sum(self.class_counts))
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
-        ndim = len(self.form.axes)
+        finder = Finder(Axes(self.form.axes, self.form.joints), self.form.variable, "test")
         if labelled:
-            clips = labelled_clips(source, self.pattern, ndim)
+            clips = finder.labelled(source, self.pattern)
         else:
-            clips = new_clips(source, self.suffixes, ndim)
+            clips = finder.unlabelled(source, self.suffixes)
         rows = passing_rows(clips.layout(self.form), clips.blocks(self.form))
         part = with_skeletons(clips, rows, self.class_map if labelled else None)
         for note in clips.notes:

@@ -1,19 +1,20 @@
-"""Finds the clips in a folder or in memory, with their labels. No torch."""
+"""Finds the clips in files or in memory, with their labels. No torch."""
 
 import os
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stoker.data.array_files import is_array_file
+from stoker.data.array_files import LazyArray, as_array, is_array_file, open_arrays
+from stoker.data.bundles import class_labels, unbundled
 from stoker.data.folders import left_out, printable, refuse_split_folders, visible_files
 from stoker.errors import DataError
-from stoker.tasks.skeleton.arrays import USUAL_AXES
+from stoker.tasks.skeleton.arrays import USUAL_AXES, Axes
 from stoker.tasks.skeleton.clips import Clips
 from stoker.tasks.skeleton.ntu import NAMES, PROTOCOLS
 from stoker.tasks.skeleton.patterns import LABEL, NTU_SUFFIX, Pattern
@@ -24,9 +25,10 @@ Fields = Mapping[str, str]
 _KINDS = ".skeleton, .mat, .npy, .npz, .h5, .txt or .csv"
 
 
-def open_split(source: Any, data: SkeletonData) -> Clips:
+def open_split(source: Any, split: str, data: SkeletonData) -> Clips:
     """Those that a config names, less the actions that its protocol does not cover."""
-    clips = labelled_clips(source, data.pattern, len(data.axes or USUAL_AXES))
+    axes = Axes(data.axes or USUAL_AXES, data.topology().joints)
+    clips = Finder(axes, data.variable, split).labelled(source, data.pattern)
     if data.protocol is None:
         return clips
     most, column, _ = PROTOCOLS[data.protocol]
@@ -42,15 +44,77 @@ def open_split(source: Any, data: SkeletonData) -> Clips:
     return _some(clips, np.flatnonzero(~later).tolist(), notes) if notes else clips
 
 
-def labelled_clips(source: Any, pattern: str | None, ndim: int) -> Clips:
-    """`ndim` counts the axes of one clip."""
-    if isinstance(source, tuple) and len(source) == 2 and not _is_path(source[1]):
-        source = {"clips": source[0], "labels": source[1]}
-    if isinstance(source, Mapping):
-        return _with_columns(source, ndim)
-    found = new_clips(source, (), ndim)
-    if found.names is None:
-        raise DataError("the arrays have no labels. Give (clips, labels).")
+@dataclass(frozen=True)
+class Finder:
+    axes: Axes
+    variable: str | None
+    split: str
+    """Which to take of a file that holds several, as x_train and x_test."""
+
+    def labelled(self, source: Any, pattern: str | None) -> Clips:
+        if isinstance(source, tuple) and len(source) == 2 and not _is_path(source[1]):
+            source = {"clips": source[0], "labels": source[1]}
+        if isinstance(source, Mapping):
+            return self._with_columns(source)
+        if (bundled := self._bundled(source, labelled=True)) is not None:
+            return bundled
+        if not _names_files(source):
+            raise DataError("the arrays have no labels. Give (clips, labels).")
+        return named_clips(source, pattern)
+
+    def unlabelled(self, source: Any, suffixes: Sequence[str] = ()) -> Clips:
+        if (bundled := self._bundled(source, labelled=False)) is not None:
+            return bundled
+        if _names_files(source):
+            return clip_files(source, suffixes)
+        if not (hasattr(source, "ndim") or isinstance(source, Sequence)):
+            raise DataError(f"expected a folder, files or arrays, not a {type(source).__name__}")
+        if not (items := self._in_memory(source)):
+            raise DataError("there are no clips")
+        return Clips(title="the arrays", items=items, labels=None)
+
+    def _in_memory(self, source: Any) -> list[Any]:
+        if hasattr(source, "ndim") and (whole := as_array(source)).dtype != object:
+            return list(whole) if self.axes.holds_many(whole.shape) else [whole]
+        items = [as_array(each) for each in source]
+        are_rows = all(isinstance(each, list) for each in source)  # of one clip, as in JSON
+        if are_rows and len(shapes := {item.shape for item in items}) == 1:
+            return items if self.axes.holds_many((len(items), *shapes.pop())) else [np.stack(items)]
+        return items
+
+    def _bundled(self, source: Any, *, labelled: bool) -> Clips | None:
+        """Those of a file that has them all in one array."""
+        if not (_is_path(source) and (path := Path(source)).is_file() and is_array_file(path)):
+            return None
+        arrays = open_arrays(path)
+        names = [self.variable] if self.variable in arrays else arrays
+        candidates = [n for n in arrays if n in names and self.axes.holds_many(arrays[n].shape)]
+        if not candidates:
+            return None
+        clips, labels, columns = unbundled(
+            arrays, candidates, title=str(path), what="clips", split=self.split, labelled=labelled
+        )
+        items = [clip for block in clips.blocks() for clip in block]
+        if not items:
+            raise DataError(f"{path} holds no clips")
+        return Clips(title=str(path), items=items, labels=labels, columns=columns)
+
+    def _with_columns(self, source: Mapping[str, Any]) -> Clips:
+        if not {"clips", "labels"} <= source.keys():
+            raise DataError("expected `clips` and `labels`, and any further columns to split by")
+        clips = self.unlabelled(source["clips"])
+        labels = class_labels(LazyArray.of(source["labels"]), len(clips), "the data")
+        columns = {k: as_array(v) for k, v in source.items() if k not in ("clips", "labels")}
+        for name, values in columns.items():
+            if values.shape != (len(clips),):
+                raise DataError(f"there are {len(clips):,} clips, but {name} is {values.shape}")
+        return replace(clips, labels=labels, columns={k: v.copy for k, v in columns.items()})
+
+
+def named_clips(source: Any, pattern: str | None) -> Clips:
+    """Files, with the labels and columns that their paths give."""
+    found = clip_files(source, ())
+    assert found.names is not None
     fields, which = _fields(source, found.names, pattern)
     kept = [place for place, each in enumerate(fields) if each]
     if not kept:
@@ -62,25 +126,17 @@ def labelled_clips(source: Any, pattern: str | None, ndim: int) -> Clips:
     return replace(clips, labels=columns[LABEL], columns=reading)
 
 
-def new_clips(source: Any, suffixes: Sequence[str], ndim: int) -> Clips:
-    """Without labels. In a folder, files with these `suffixes` are preferred to other arrays."""
+def clip_files(source: Any, suffixes: Sequence[str]) -> Clips:
+    """In a folder, files with these `suffixes` are preferred to other arrays."""
     if _is_path(source) and Path(source).is_dir():
         return _in_folder(Path(source), suffixes)
-    is_one = _is_path(source) or getattr(source, "ndim", ndim + 1) <= ndim
-    if not (is_one or hasattr(source, "ndim") or isinstance(source, Sequence)):
-        raise DataError(f"expected a folder, files or arrays, not a {type(source).__name__}")
-    items = [source] if is_one else list(source)
-    if not items:
-        raise DataError("there are no clips")
-    if not all(map(_is_path, items)):
-        return Clips(title="the arrays", items=[np.asarray(each) for each in items], labels=None)
-    paths = [os.fspath(item) for item in items]
+    paths = [os.fspath(item) for item in ([source] if _is_path(source) else source)]
     for path in paths:
         if not Path(path).is_file():
             raise DataError(f"{path} does not exist")
         if not _is_clip(path):
             raise DataError(f"cannot tell what {path} is. A clip is a {_KINDS} file.")
-    title = paths[0] if is_one else "the files"
+    title = paths[0] if _is_path(source) else "the files"
     return Clips(title=title, items=paths, names=list(map(printable, paths)), labels=None)
 
 
@@ -107,22 +163,6 @@ def _fields(source: Any, names: Sequence[str], pattern: str | None) -> tuple[lis
     refuse_split_folders(Path(source))
     folders = [unicodedata.normalize("NFC", name).partition("/") for name in names]
     return [{LABEL: top} if rest else {} for top, _, rest in folders], "outside class folders"
-
-
-def _with_columns(source: Mapping[str, Any], ndim: int) -> Clips:
-    if not {"clips", "labels"} <= source.keys():
-        raise DataError("expected `clips` and `labels`, and any further columns to split by")
-    clips = new_clips(source["clips"], (), ndim)
-    columns = {name: np.asarray(values) for name, values in source.items() if name != "clips"}
-    for name, values in columns.items():
-        if values.shape != (len(clips),):
-            raise DataError(f"there are {len(clips):,} clips, but {name} is {values.shape}")
-    if (labels := columns.pop("labels")).dtype.kind == "f":
-        if not (labels == labels.round()).all():
-            raise DataError("the labels are not all whole numbers, so they are not classes")
-        labels = labels.astype(int)
-    reading = {name: values.copy for name, values in columns.items()}
-    return replace(clips, labels=labels.tolist(), columns=reading)
 
 
 def _some(clips: Clips, places: Sequence[int], notes: list[str]) -> Clips:
@@ -152,6 +192,11 @@ def _typed(values: list[str]) -> list[Any]:
 
 def _is_clip(name: str) -> bool:
     return name.lower().endswith(NTU_SUFFIX) or is_array_file(Path(name))
+
+
+def _names_files(source: Any) -> bool:
+    is_list = isinstance(source, Sequence) or getattr(source, "ndim", None) == 1
+    return _is_path(source) or (is_list and len(source) > 0 and all(map(_is_path, source)))
 
 
 def _is_path(value: Any) -> bool:

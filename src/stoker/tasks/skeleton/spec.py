@@ -12,25 +12,22 @@ from pydantic import (
     model_validator,
 )
 
-from stoker.config.labelled import LabelledData
 from stoker.config.problems import unknown
-from stoker.config.schema import ExperimentConfig, ModelSpec
+from stoker.config.schema import ModelSpec
 from stoker.config.section import Problem, Section, WrittenAs
 from stoker.config.values import Count, Name, Source, expecting, listed
 from stoker.tasks.skeleton.patterns import Pattern
 from stoker.tasks.skeleton.recipe import DEFAULTS, PRESETS
 from stoker.tasks.skeleton.topology import LAYOUTS, Topology
+from stoker.tasks.spec import BatchingConfig, Fraction, LabelledData, Presettable
 
 Axis = Literal["frame", "body", "joint", "xyz", "xy"]
 Input = Literal["joint", "velocity", "bone"]
-Fit = Literal["resample", "pad", "loop"]
-Normalise = Literal["origin", "view", "none"]
 Protocol = Literal["xsub", "xview", "xsub120", "xset120"]
 
 Joint = Annotated[int, Field(ge=0)]
 Joints = Annotated[list[Joint], Field(min_length=2, max_length=2)]
 Degrees = Annotated[float, Field(ge=0, le=180)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 NEEDS_LAYOUT = f"say how the joints are connected: {', '.join(LAYOUTS)}, or a list of edges"
 
@@ -87,10 +84,10 @@ def _pattern(text: str) -> str:
     return str(text)
 
 
-class Augment(Section):
+class Augment(Presettable):
     """The largest of each random change. Omitted ones are not made."""
 
-    bare_type = Literal["none", "light", "strong", False] | None
+    presets = PRESETS
 
     rotate: Annotated[
         Degrees | Annotated[list[Degrees], Field(min_length=3, max_length=3)],
@@ -102,17 +99,10 @@ class Augment(Section):
     crop: Fraction = 0.0
     """The share of a clip's time that is cut from its ends, while the rest is slowed to fill it."""
 
-    @classmethod
-    def expand(cls, shorthand: Any) -> Any:
-        name = "none" if shorthand is None or shorthand is False else str(shorthand)
-        if name not in PRESETS:
-            raise ValueError(unknown("preset", name, PRESETS))
-        return PRESETS[name]
-
 
 class SkeletonData(LabelledData):
     train: Source
-    """A folder with a file for each clip: NTU's .skeleton, or MAT, NPY, NPZ, HDF5 or text."""
+    """A folder with a file for each clip (.skeleton, MAT, NPY, NPZ, HDF5, text), or one for all."""
     protocol: Protocol | None = None
     """One of NTU RGB+D's published divisions, whose evaluation side becomes `test`."""
     pattern: Annotated[str, AfterValidator(_pattern)] | None = None
@@ -131,11 +121,11 @@ class SkeletonData(LabelledData):
     """How the joints are connected, which only .skeleton files need not be told."""
     frames: Annotated[Count, Field(ge=3)] = 32
     """The length to which every clip is brought."""
-    fit: Fit = "resample"
+    fit: Literal["resample", "pad", "loop"] = "resample"
     """How: by interpolation, or by cutting long clips and filling short ones up."""
     bodies: Count | None = None
     """How many people to keep; by default 2 where the files tell bodies apart."""
-    normalise: Normalise = "origin"
+    normalise: Literal["origin", "view", "none"] = "origin"
     """`origin` moves a clip to start at 0, and `view` centres each frame and turns the body."""
     inputs: Annotated[list[Input], BeforeValidator(listed), AfterValidator(_distinct)] = Field(
         ["joint", "velocity", "bone"]
@@ -184,7 +174,7 @@ class SkeletonModel(ModelSpec):
     built_in: ClassVar[Mapping[str, type[Section]]] = {"efficientgcn": EfficientGCNOptions}
 
 
-class SkeletonConfig(ExperimentConfig):
+class SkeletonConfig(BatchingConfig):
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
 
     data: SkeletonData
@@ -198,10 +188,8 @@ class SkeletonConfig(ExperimentConfig):
         data = given.get("data")
         if given.get("folds") and isinstance(data, dict) and data.get("protocol"):
             yield ("folds",), "each fold is the test data, so remove `data.protocol`"
-        if given.get("collate") is not None:
-            yield ("collate",), "this task makes its own batches"
 
     def data_digests(self) -> dict[str, str]:
         from stoker.tasks.skeleton.sources import open_split
 
-        return self.data.digests(lambda _, source: open_split(source, self.data).digest())
+        return self.data.digests(lambda name, source: open_split(source, name, self.data).digest())

@@ -1,5 +1,6 @@
 """A first config for skeletons."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -14,10 +15,11 @@ from stoker.tasks.skeleton.arrays import suitable_axes
 from stoker.tasks.skeleton.clips import Clips
 from stoker.tasks.skeleton.ntu import PROTOCOLS
 from stoker.tasks.skeleton.patterns import LABEL, NTU_SUFFIX
-from stoker.tasks.skeleton.sources import labelled_clips, new_clips
+from stoker.tasks.skeleton.sources import clip_files, named_clips
 from stoker.tasks.starters import commented, path_from, scalar
 
 _COLUMNS = {"a": LABEL, "action": LABEL, "class": LABEL, "s": "subject", "t": "trial", "e": "trial"}
+_GLANCES = 20
 _UTD = '"a{label}_s{subject}_t{trial}_skeleton.mat"'
 
 
@@ -51,8 +53,8 @@ def _blank() -> list[str]:
 def _data_lines(data: Path, folder: Path) -> list[str]:
     sources = (split_folders(data) if data.is_dir() else {}) or {"train": data}
     lines = [f"  {name}: {path_from(folder, path)}" for name, path in sources.items()]
-    found, pattern = new_clips(sources["train"], (), 0), None
-    if (clips := _labelled(sources["train"], None)) is None:
+    found, is_bundle = clip_files(sources["train"], ()), data.is_file()
+    if (clips := _labelled(sources["train"], None)) is None and not is_bundle:
         pattern = _likely_pattern(found.names or ())
         clips = _labelled(sources["train"], pattern) if pattern else None
         line = f"  pattern: {scalar(pattern)}" if pattern and clips else f"  # pattern: {_UTD}"
@@ -61,7 +63,9 @@ def _data_lines(data: Path, folder: Path) -> list[str]:
         classes = ClassMap.fit(clips, {}).classes
         lines.append(f"  # {len(clips):,} clips, {len(classes):,} classes: {listed(classes, 8)}")
     if found.suffixes != [NTU_SUFFIX]:
-        lines += _array_lines(Path(str((clips or found).items[0])))
+        # MATLAB drops the last axis of a clip of one frame, so a long one is looked at.
+        longest = max(map(str, (clips or found).items[:_GLANCES]), key=os.path.getsize)
+        lines += _array_lines(Path(longest), is_bundle=is_bundle)
     if "valid" not in sources:
         lines.append(commented("  valid: 0.1", "picks the weights"))
     return lines if "test" in sources else [*lines, _test_line(clips)]
@@ -69,7 +73,7 @@ def _data_lines(data: Path, folder: Path) -> list[str]:
 
 def _labelled(source: Path, pattern: str | None) -> Clips | None:
     try:
-        clips = labelled_clips(source, pattern, 0)
+        clips = named_clips(source, pattern)
     except (DataError, ValueError):
         return None
     return clips if len(set(clips.labels or ())) > 1 else None
@@ -86,13 +90,15 @@ def _likely_pattern(names: Sequence[str]) -> str | None:
     return next((text for text, _ in patterns.most_common(1) if "{label}" in text), None)
 
 
-def _array_lines(path: Path) -> list[str]:
+def _array_lines(path: Path, *, is_bundle: bool) -> list[str]:
     """The layout is left to the user, as a count of joints does not tell their order."""
     arrays = open_arrays(path)
     name = max(arrays, key=lambda name: len(arrays[name].shape), default="")
     shape = arrays[name].shape if arrays else ()
-    lines = [f"  variable: {scalar(name)}"] if name else []
-    orders = [axes for joints in (25, 20) for axes in suitable_axes(shape, joints)]
+    lines = [f"  variable: {scalar(name)}"] if name and not is_bundle else []
+    one = shape[1:] if is_bundle else shape
+    counts = (25, 20, *(one[1:2] if one[2:] in ((2,), (3,)) else ()))
+    orders = [axes for joints in counts for axes in suitable_axes(one, joints)]
     axes = f"axes: [{', '.join(orders[0])}]" if orders else "# axes: [frame, joint, xyz]"
     return [
         *lines,

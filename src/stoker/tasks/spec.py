@@ -1,0 +1,88 @@
+"""What the configs of several families have in common. No torch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Final, Literal
+
+from pydantic import Field, field_validator
+
+from stoker.config.problems import unknown
+from stoker.config.schema import ExperimentConfig
+from stoker.config.section import INCIDENTAL, Problem, Section
+from stoker.config.splits import Split
+from stoker.config.values import Renaming, Source
+
+PRESET_NAMES: Final = ("none", "light", "strong")
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+PresetName = Literal["none", "light", "strong", False] | None
+
+
+def preset_name(shorthand: Any) -> Any:
+    """Null and false turn augmentation off, as `none` does."""
+    return "none" if shorthand is None or shorthand is False else shorthand
+
+
+class Presettable(Section):
+    """Augmentation, written as a mapping or as the name of a preset."""
+
+    bare_type = PresetName
+    presets: ClassVar[Mapping[str, Mapping[str, float]]]
+
+    @classmethod
+    def expand(cls, shorthand: Any) -> Any:
+        if (name := preset_name(shorthand)) not in PRESET_NAMES:
+            raise ValueError(unknown("preset", str(name), PRESET_NAMES))
+        return dict(cls.presets[name])
+
+
+class SplitData(Section):
+    train: Source
+    valid: Split | None = Field(default_factory=lambda: Split(share=0.1))
+    """Picks the weights. With null, the last are kept."""
+    test: Split | None = None
+    """Scored once, with the chosen weights."""
+    split_seed: int = 0
+    """Decides the splits, so that runs with different seeds can be paired."""
+
+    def sources(self) -> dict[str, Any]:
+        """Each split that has data of its own."""
+        held = {"valid": self.valid, "test": self.test}
+        own = {name: split.path for name, split in held.items() if split and split.path is not None}
+        return {"train": self.train} | own
+
+    def digests(self, digest: Callable[[str, Any], str]) -> dict[str, str]:
+        """`digest(split, source)` for each of `sources`, by its key in the config."""
+        return {
+            "data.train" if name == "train" else f"data.{name}.path": digest(name, source)
+            for name, source in self.sources().items()
+        }
+
+
+class LabelledData(SplitData):
+    """For samples that are decoded into the cache, and have a class each."""
+
+    labels: Renaming = Field({})
+    """A renaming of class labels, or a list of names for the labels 0, 1, 2…"""
+    resident_limit: Annotated[Annotated[float, Field(ge=0)] | None, INCIDENTAL] = None
+    """The most gigabytes of decoded samples to hold in memory; by default a quarter of the free."""
+
+    @field_validator("train", "valid", "test", mode="before")
+    @classmethod
+    def _keep_pairs(cls, value: Any) -> Any:
+        """Reading a config has made a list of `(samples, labels)`."""
+        is_pair = isinstance(value, list) and len(value) == 2
+        return tuple(value) if is_pair and not isinstance(value[0], str | int | float) else value
+
+
+class BatchingConfig(ExperimentConfig):
+    """For a family that makes its own batches."""
+
+    not_taken: ClassVar[Mapping[str, str]] = {}
+    """Further keys that would have no effect, each with the reason."""
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        yield from super().conflicts(given)
+        for key, reason in {"collate": "this task makes its own batches", **cls.not_taken}.items():
+            if given.get(key) is not None:
+                yield (key,), f"{reason}. Remove this key."
