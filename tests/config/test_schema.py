@@ -139,6 +139,13 @@ def test_the_resolved_config_resolves_to_itself():
     assert plain_config(resolve("again.yaml")) == written
 
 
+@pytest.mark.parametrize("key", ["data.train", "data", "epochs", "seed", "model"])
+def test_a_long_wrong_value_is_cut_short(key):
+    with pytest.raises(ConfigError, match="…") as caught:
+        resolve(LEAST, {key: [[0.5] * 50] * 50})
+    assert len(str(caught.value)) < 300
+
+
 def test_the_keywords_of_trainer_are_the_fields_of_the_schema():
     assert TrainingKeywords.__annotations__.keys() == TrainingConfig.model_fields.keys()
 

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from stoker.config.problems import unknown
+from stoker.config.problems import brief, unknown
 from stoker.config.references import Reference, is_reference, parse_reference
 from stoker.config.section import Problem, Section, problems_of, refusal
 from stoker.config.values import is_placeholder, locate
@@ -66,7 +66,7 @@ class Component(Section):
         if is_reference(value):
             return parse_reference(value, info)
         if value is None or isinstance(value, bool | int | float | list | dict):
-            raise ValueError(f"expected a name or file.py:Name, not {value!r}")
+            raise ValueError(f"expected a name or file.py:Name, not {brief(value)}")
         return value.lower() if _is_name(value) else value
 
     @model_validator(mode="wrap")

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _MOST_LISTED = 16
+_LONGEST_VALUE = 100
 # What other tools call a setting, where spelling would never lead to it.
 _KNOWN_AS = {
     "lr": ["optimizer.lr"],
@@ -30,6 +31,12 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     choices = sorted(by_lower_case.values())
     more = ", …" if len(choices) > _MOST_LISTED else ""
     return f"Choose from: {', '.join(choices[:_MOST_LISTED])}{more}."
+
+
+def brief(value: object) -> str:
+    """A wrong value may be a whole data set."""
+    text = repr(value)
+    return text if len(text) <= _LONGEST_VALUE else " ".join(text[:_LONGEST_VALUE].split()) + "…"
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:

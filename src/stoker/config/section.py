@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
-from stoker.config.problems import unknown
+from stoker.config.problems import brief, unknown
 
 Location = tuple[str | int, ...]
 Problem = tuple[Location, str]
@@ -89,7 +89,7 @@ class Section(BaseModel):
             given = cls.expand(given)
         if not isinstance(given, dict):
             keys = ", ".join(list(cls.model_fields)[:6])
-            raise ValueError(f"expected a mapping with keys such as {keys}, not {given!r}")
+            raise ValueError(f"expected a mapping with keys such as {keys}, not {brief(given)}")
         problems = list(cls.conflicts(given))
         if cls.model_config.get("extra") != "allow":
             problems += unknown_keys(given, cls.model_fields)
@@ -143,4 +143,4 @@ def _explain(details: ErrorDetails) -> str:
         case "literal_error" if isinstance(details["input"], str):
             choices = re.findall(r"'(.*?)'", details["ctx"]["expected"])
             return unknown("value", details["input"], choices)
-    return f"{details['msg'].replace('Input should', 'should')}, not {details['input']!r}"
+    return f"{details['msg'].replace('Input should', 'should')}, not {brief(details['input'])}"

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from stoker.config.document import Text
-from stoker.config.problems import suggestion
+from stoker.config.problems import brief, suggestion
 from stoker.config.section import Wording, WrittenAs
 from stoker.spreadsheets import split_sheet
 
@@ -30,7 +30,7 @@ def expecting(description: str) -> WrapValidator:
         try:
             return handler(value)
         except ValidationError:
-            raise ValueError(f"expected {description}, not {value!r}") from None
+            raise ValueError(f"expected {description}, not {brief(value)}") from None
 
     return WrapValidator(validate)
 
@@ -86,7 +86,7 @@ def _source(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, str):
         return value if is_placeholder(value) else existing(value, info)
     if value is None or isinstance(value, bool | int | float | list):
-        raise ValueError(f"expected the path of a file or folder, not {value!r}")
+        raise ValueError(f"expected the path of a file or folder, not {brief(value)}")
     return value
 
 
