@@ -9,6 +9,7 @@ from by_hand import assert_close, assert_equal, by_hand, fit
 from support import mlp, regression
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import stoker
 from stoker.engine.fast.audit import distance, require_no_older_graph
@@ -91,6 +92,35 @@ def test_a_change_in_place_through_a_view_is_replayed(plays, assert_same_as_eage
 
     assert_same_as_eager(build)
     assert plays
+
+
+def test_a_sum_that_starts_from_a_python_number(plays, assert_same_as_eager):
+    def summed(model, inputs, target):
+        total, errors = torch.tensor(1.0), (model(inputs)[:, 0] - target).square()
+        errors[0] = 0.0
+        errors[errors > 1] = 1.0
+        total += errors.sum()
+        return stoker.Loss(total, len(inputs))
+
+    assert_same_as_eager(mlp, task=Lossy(summed), device="cpu")
+    assert plays
+
+
+def test_a_packed_sequence_is_never_replayed(plays, assert_same_as_eager):
+    def packed(model, inputs, target):
+        lengths = 1 + (target > target.new_full((), 9)).long()  # the same in every batch, by chance
+        steps = pack_padded_sequence(model(inputs).view(-1, 2, 2), lengths, True, False)
+        return stoker.Loss(steps.data.square().sum(), len(inputs))
+
+    assert_same_as_eager(lambda: mlp(4, 4), task=Lossy(packed), device="cpu")
+    assert not plays
+
+
+def test_what_torch_has_compiled_is_left_alone(plays, capsys):
+    model = mlp()
+    model[0].compile(backend="eager")
+    stoker.Trainer(model, steps=10).fit(DATA)
+    assert not plays and "compiled already" in capsys.readouterr().err
 
 
 def test_imaginary_parts_are_compared_too():

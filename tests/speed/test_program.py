@@ -104,7 +104,7 @@ def test_a_random_program_is_replayed_to_the_bit(seeds):
             buffer.zero_()
             results = []
             for batch in batches:
-                # Autograd adds out of place while it is watched, which can change a layout.
+                # Watched, some of torch's gradients are laid out otherwise, and so round otherwise.
                 with FlopCounter() if function is eager else nullcontext():
                     values = function(*batch)
                 lasting = values[: eager.sums]

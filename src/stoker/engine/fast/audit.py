@@ -14,6 +14,7 @@ from stoker.engine.fast.purity import Impure
 from stoker.engine.flops import KernelWatcher
 from stoker.state.randomness import borrowed_generators
 
+LIFT = torch.ops.aten.lift_fresh.default  # wraps numbers that come from Python
 _UNPREDICTABLE = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 
 
@@ -32,9 +33,9 @@ class Audit(KernelWatcher):
             index is None or index.dtype == torch.int64 for index in args[1]
         ):
             tags -= _UNPREDICTABLE  # only a mask makes its shape depend on the data
-        if tags & _UNPREDICTABLE:
+        if tags & _UNPREDICTABLE or kernel.name() == "aten::_pack_padded_sequence":
             self.object(f"it reads the values in a tensor ({kernel.name()})")
-        elif kernel.name() == "aten::lift_fresh":  # they may have been read out of sight
+        elif kernel is LIFT and result.ndim:  # which may have been tensors, read out of sight
             self.object("it makes a tensor of Python's numbers, such as a list of indices")
         elif any(type(each) not in (Tensor, torch.nn.Parameter) for each in results):
             self.object("it uses a subclass of Tensor")

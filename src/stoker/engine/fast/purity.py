@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from stoker.state.randomness import HOST_GENERATORS, borrowed_generators
 
@@ -31,8 +32,8 @@ _SIDE_DOORS = frozenset({
     "__dict__", "__setattr__", "add_module", "backward", "checkpoint", "checkpoint_sequential",
     "data_ptr", "eval", "get_rng_state", "grad", "initial_seed", "manual_seed", "numpy",
     "register_buffer", "register_forward_hook", "register_hook", "register_parameter",
-    "requires_grad_", "save", "seed", "set_rng_state", "storage", "tolist", "train",
-    "untyped_storage",
+    "requires_grad_", "save", "seed", "set_rng_state", "storage", "tensor_split", "tolist",
+    "train", "untyped_storage",
 })
 _BUILTINS = frozenset({
     "AssertionError", "NotImplementedError", "RuntimeError", "TypeError", "ValueError", "abs",
@@ -127,6 +128,8 @@ class _Check:
         if isinstance(value, _CONSTANTS) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
+        if hasattr(value, "_torchdynamo_orig_callable") or isinstance(value, ScriptModule):
+            raise Impure("it is compiled already, by torch.compile or TorchScript")
         match value:
             case Tensor() if type(value) in (Tensor, nn.Parameter):
                 if value._backward_hooks or value._post_accumulate_grad_hooks:

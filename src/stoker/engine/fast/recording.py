@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stoker.data.batches import map_leaves
-from stoker.engine.fast.audit import Audit
+from stoker.engine.fast.audit import LIFT, Audit
 from stoker.engine.fast.products import is_routed
 from stoker.engine.fast.program import Call, Value, write_program
 from stoker.engine.fast.purity import Pointless
@@ -45,6 +45,8 @@ class _Recorder(Audit):
             self.object(f"it depends on where a tensor lies in memory ({kernel.name()})")
         if self._objection:
             return
+        if kernel is LIFT:  # each step needs its own, as in `total = torch.tensor(0.0); total += x`
+            kernel, args = torch.ops.aten.clone.default, (result.clone(),)
         is_several = isinstance(result, tuple | list)
         results = result if is_several else [result]
         known, named = map_leaves(self.known, (args, kwargs))
