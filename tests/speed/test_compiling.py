@@ -8,7 +8,7 @@ import pytest
 import torch
 from by_hand import assert_close, assert_equal, by_hand, fit
 from stopping import Crash, Stopper, assert_same_runs, crash, fitting, training
-from support import mlp, record, regression
+from support import mlp, record, regression, write_config
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -173,3 +173,10 @@ def test_a_long_run_of_a_library_that_recomputes_its_activations(monkeypatch):
     monkeypatch.setattr(Recomputes, "__module__", "timm.layers")
     with pytest.raises(Crash):
         fit(mlp(4, 1, Recomputes(8, 8)), DATA, steps=20_000, callbacks=[Stopper(8, crash)])
+
+
+@pytest.mark.parametrize(("before", "after"), [({"seeds": 2}, {}), ({}, {"micro_batch": 16})])
+def test_a_fork_with_other_batches_compiles_for_those(compiler, before, after):
+    parent, *_ = stoker.train(write_config(compile=True, **before), verbose=0)
+    stoker.resume(parent.directory, {"epochs": 3} | after, verbose=0)
+    assert len(compiler) == 2

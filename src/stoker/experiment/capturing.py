@@ -44,7 +44,12 @@ def will_compile(setup: Setup, run: Run, members: int, earlier: bool | None) -> 
 
 
 def capture_step(
-    setup: Setup, run: Run, compiles: bool, inexact: Callable[[str], None], cleanup: ExitStack
+    setup: Setup,
+    run: Run,
+    members: int,
+    compiles: bool,
+    inexact: Callable[[str], None],
+    cleanup: ExitStack,
 ) -> dict[str, Compilation]:
     """Puts stand-ins in the step's place. Returns the compiler's state for each loss, if any."""
     step, eager = run.update, run.update.find_gradients
@@ -53,7 +58,8 @@ def capture_step(
         return {}
     tolerance = 0.01 if setup.config.precision == "fp32" else 0.2  # rounding can flip a ReLU
     labels = [phase.label for phase in step.phases] if compiles else []
-    states = {label: Compilation(tolerance, eager.kernels, inexact) for label in labels}
+    batching = repr((members, setup.config.batch_size, setup.config.micro_batch))
+    states = {label: Compilation(tolerance, eager.kernels, inexact, batching) for label in labels}
     run.parts |= {f"compiled/{label}": state for label, state in states.items()}
     step.before_thaw = [state.renew for state in states.values()]
     for host in (step, eager):  # or a cycle would keep the run's memory until a collection

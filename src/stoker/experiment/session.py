@@ -136,7 +136,7 @@ class Session:
         members = len(self.seat["members"]) if self.seat else 1
         self.compiles = will_compile(self.setup, self.run, members, self.past.autos.get("compile"))
         self.compilations = capture_step(
-            self.setup, self.run, self.compiles, self._inexact, cleanup
+            self.setup, self.run, members, self.compiles, self._inexact, cleanup
         )
         state, is_fork = self.world.from_leader(lambda: (books.starting_state(), books.is_fork))
         self._check_exactness(resumes=state is not None)

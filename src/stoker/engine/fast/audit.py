@@ -84,11 +84,15 @@ def replicas(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def require_no_older_graph(tensors: Sequence[Tensor]) -> None:
     """It would tie these weights' gradients to its own stream, which a CUDA graph cannot join."""
-    for tensor in tensors:
-        if tensor.requires_grad:
-            get_gradient_edge(tensor).node.metadata["outlived"] = True
-            if get_gradient_edge(tensor).node.metadata.pop("outlived", False):
-                raise Impure("something keeps a tensor that was computed from a weight, undetached")
+
+    def notes(tensor: Tensor) -> Any:
+        """They last as long as the tensor's node, and only a graph keeps that alive."""
+        return get_gradient_edge(tensor).node.metadata
+
+    for tensor in (each for each in tensors if each.requires_grad):
+        notes(tensor)["seen"] = True
+        if notes(tensor).pop("seen", False):
+            raise Impure("something keeps a tensor that was computed from a weight, undetached")
 
 
 def distance(found: Sequence[Any], expected: Sequence[Any]) -> float:

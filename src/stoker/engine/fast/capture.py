@@ -70,7 +70,7 @@ class Capture:
         compilation: Compilation | None = None,
         update: Update | None = None,
     ) -> None:
-        self._compiled = compilation and Compiled(derive, stage.reach, compilation)
+        self._compiled = Compiled(derive, stage.reach, compilation) if compilation else None
         self._derive, self._stage, self._update = derive, stage, update
         self._on_gpu = stage.device.type == "cuda"
         self._seen: Counter[Any] = Counter()

@@ -30,6 +30,8 @@ class Compilation:
     tolerance: float
     kernels: Kernels
     inexact: Callable[[str], None]
+    batching: str
+    """What decides the shapes. Once a fork or a resume changes it, the saved one never comes."""
     shape: str | None = None
     given_up: bool = False
     is_unchanged: Callable[[], bool] | None = None
@@ -49,10 +51,11 @@ class Compilation:
         log.warning("The step is not compiled: %s.", reason)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"shape": self.shape, "given_up": not self.holds()}
+        return {"batching": self.batching, "shape": self.shape, "given_up": not self.holds()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.shape, self.given_up = state["shape"], state["given_up"]
+        if state["batching"] == self.batching:
+            self.shape, self.given_up = state["shape"], state["given_up"]
 
 
 class Compiled:
