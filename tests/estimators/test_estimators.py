@@ -24,7 +24,12 @@ X, Y = make_friedman1(400, noise=0.5, random_state=0)
 FLOWERS, SPECIES = load_iris(return_X_y=True)
 
 
-@parametrize_with_checks([Regressor(), Classifier()])
+def inexact(estimator):
+    names = (f"check_sample_weight_equivalence_on_{form}_data" for form in ("dense", "sparse"))
+    return dict.fromkeys(names, "repeated rows fall into other batches than weighted ones")
+
+
+@parametrize_with_checks([Regressor(), Classifier()], expected_failed_checks=inexact)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -61,6 +66,51 @@ def test_a_matrix_of_labels():
     fitted = Classifier().fit(inputs, labels)
     assert (fitted.predict(inputs) == labels).mean() > 0.9
     assert ((fitted.predict_proba(inputs) > 0.5) == fitted.predict(inputs)).all()
+
+
+def test_your_own_loss_for_a_matrix_of_labels():
+    inputs, labels = make_multilabel_classification(random_state=0)
+    own = Classifier(loss=lambda out, y: nn.functional.binary_cross_entropy_with_logits(out, y))
+    assert (own.fit(inputs, labels).predict(inputs) == labels).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "loss"),
+    [
+        (Regressor, np.stack([Y, -Y], 1)[:60], None),
+        (Classifier, np.arange(60) % 3, None),
+        (Classifier, np.arange(60) % 2, "bce"),
+    ],
+)
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
+def test_in_one_batch_a_weight_is_a_repeat(kind, target, loss, form):
+    weights, inputs = np.random.default_rng(0).integers(4, size=60), X[:60]
+    settings = {"optimizer": {"type": "sgd", "lr": 0.02}, "epochs": 20, "batch_size": 256}
+    estimator = kind(loss=loss, standardize=False, **settings)
+    if kind is Classifier and loss is None:
+        estimator.set_params(loss__label_smoothing=0.1)
+    method = "predict_proba" if kind is Classifier else "predict"
+    weighted, repeated, plain = (
+        getattr(clone(estimator).fit(form(x), *rest), method)(inputs)
+        for x, *rest in [
+            (inputs, target, weights),
+            (inputs.repeat(weights, 0), target.repeat(weights, 0)),
+            (inputs, target),
+        ]
+    )
+    np.testing.assert_allclose(weighted, repeated, rtol=1e-3)
+    assert not np.allclose(weighted, plain, rtol=1e-3)
+
+
+def test_a_column_that_varies_only_by_rounding_is_not_blown_up():
+    inputs = np.c_[X, np.where(Y > 14, 0.1 + 0.2, 0.3)]
+    fitted = Regressor(epochs=2).fit(inputs, Y)
+    assert np.abs(fitted.predict(inputs + np.eye(11)[10] / 100) - fitted.predict(inputs)).max() < 1
+
+
+def test_a_model_with_outputs_to_spare_is_refused():
+    with pytest.raises(ValueError, match="5 outputs, for 3 classes"):
+        Classifier(mlp(4, 5), epochs=1).fit(FLOWERS, SPECIES)
 
 
 def test_a_grid_search_in_other_processes_equals_one_in_this():
@@ -145,6 +195,9 @@ def test_the_random_state_decides_the_fit():
     [
         ({"epoch": 3}, "Did you mean 'epochs'"),
         ({"seed": 3}, "random_state"),
+        ({"max_iter": 3}, "called `epochs`"),
+        ({"valid": (X, Y)}, "a share"),
+        ({"loss": "bce"}, "binary loss does not suit a regression"),
         ({"model__hiden": [3]}, "hidden"),
         ({"optimizer__rate": 0.1}, "rate"),
         ({"early_stopping": "2 epochs"}, "valid"),

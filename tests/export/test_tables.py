@@ -45,6 +45,7 @@ def train():
         new = untidy(40, seed=1)
         new.loc[10:15, "town"] = ["NORTH", " coast ", "moon", "null", "", "hamlet 9"]
         new.loc[16:18, ["street", "area", "garage"]] = ["3.0", 1e9, ""]
+        new.loc[19, ["area", "meter"]] = [1e200, -1.797e308]
         new.iloc[:, ::-1].to_csv("new.csv", index=False)
         data = {"train": "train.csv", "target": target, "drop": drop, "missing": ["-1"], "id": "id"}
         data["types"] = {"street": "category"}
@@ -96,7 +97,7 @@ def test_folds_with_their_own_scales_and_levels_are_averaged_in_one_file(train, 
 
 
 def test_formulas_and_per_cents(reader):
-    formulas = ["Fe2O3", "NaCl", "Al2O3", "Fe0.9Ni0.1", "FeNi3", None] * 5
+    formulas = ["Fe2O3", "NaCl", "Al2O3", "Fe0.9Ni0.1", "Na", None] * 5
     frame = pd.DataFrame({"alloy": formulas, "strength": np.arange(30.0)})
     frame.assign(purity=[f"{n}%" for n in range(70, 100)]).to_csv("train.csv", index=False)
     frame.assign(purity=np.arange(70, 100) / 100).to_csv("plain.csv", index=False)

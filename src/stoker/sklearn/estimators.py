@@ -1,7 +1,7 @@
 """The regressor and the classifier."""
 
 import copy
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -9,22 +9,26 @@ from scipy.sparse import issparse
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import nn
 
 from stoker.config.document import Origin, from_python
-from stoker.config.schema import TrainingConfig, validate
+from stoker.config.schema import validate
 from stoker.config.scoring import Output
 from stoker.errors import ConfigError, DataError
 from stoker.experiment.trainer import Trainer
 from stoker.sklearn import recipe
 from stoker.sklearn.features import Scaling, batches_of
 from stoker.sklearn.parameters import Parameters
+from stoker.sklearn.task import Weighted, criterion_of
 from stoker.state.randomness import borrowed_generators, seed_host
 from stoker.state.seeds import derive_seed
-from stoker.tasks.losses import build_criterion
+from stoker.tasks.losses import Kind
+from stoker.tasks.supervised import Supervised
 from stoker.tasks.tabular.models import MODELS
 from stoker.tasks.tabular.spec import TabularModel
+
+_LOSSES = {"regression": "mse", "multiclass": "cross_entropy", "multilabel": "bce"}
 
 
 class _Estimator(Parameters):
@@ -59,20 +63,49 @@ class _Estimator(Parameters):
         given = self._given() | {"seed": int(seed)}
         return recipe.with_defaults(given, rows, loss, is_built_in=self._spec().is_built_in)
 
-    def _train(self, X: Any, target: Any, settings: dict[str, Any], facts: dict[str, Any]) -> None:
+    def _weighed(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        """Without the rows that weigh nothing, which should not reach the scaling either."""
+        if sample_weight is None:
+            return X, y, None
+        if getattr(self, "input_dtype", None):
+            raise ConfigError("sample_weight cannot be used together with input_dtype")
+        weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+        if not (kept := weights > 0).any():
+            raise DataError("sample_weight is zero for every row")
+        return X[kept], y[kept], weights[kept] / weights[kept].mean()
+
+    def _train(self, X: Any, target: Any, weights: Any, kind: Kind, facts: dict[str, Any]) -> None:
+        if not isinstance(self.valid, Real | None):
+            raise ConfigError("valid: expected a share of the rows that fit is given, such as 0.1")
         spec, rows = self._spec(), X.shape[0]
+        settings = self._settings(rows, _LOSSES[kind])
         facts |= {"in_features": X.shape[-1], "in_channels": X.shape[1]}
         facts |= {"num_numbers": X.shape[-1], "num_samples": rows}
+        criterion = criterion_of(settings.pop("loss"), facts)
+        if kind == "multiclass" and criterion.kind == "binary":
+            kind, facts["out_features"] = "binary", 1
+        if criterion.kind not in (None, kind) and (criterion.kind, kind) != (
+            "binary",
+            "multilabel",
+        ):
+            raise ConfigError(f"loss: a {criterion.kind} loss does not suit a {kind} target")
+        task = (Supervised if weights is None else Weighted)(criterion, kind, flat=target.ndim == 1)
         with borrowed_generators():
             seed_host(derive_seed(settings["seed"], "weights"))
             model = spec.build(MODELS, facts)
         if isinstance(spec.type, nn.Module):
             model = copy.deepcopy(model)  # or else each fold would start from what the last learned
         self._scaling = Scaling.of(X) if self._standardizes() else None
-        trainer = Trainer(model, verbose=self.verbose, **settings)
-        self.result_ = trainer.fit(batches_of(X, self._scaling, target), self.valid)
+        trainer = Trainer(model, task=task, verbose=self.verbose, **settings)
+        fields = (target,) if weights is None else (weights, target)
+        self.result_ = trainer.fit(batches_of(X, self._scaling, *fields), self.valid)
         if spec.is_built_in and X.dtype == np.float64 and settings["device"] == "cpu":
             model.double()  # so that a row's prediction does not depend on its neighbours
+        outputs = np.size(trainer.predict(batches_of(X[:1], self._scaling), "raw"))
+        if kind != "regression" and outputs != facts["out_features"]:
+            raise ConfigError(
+                f"the model has {outputs} outputs, for {facts['num_classes']} classes"
+            )
         self._trained, self.model_ = trainer.trained(), model
 
     def _infer(self, X: Any, output: Output) -> Any:
@@ -94,12 +127,13 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = self._validated(X, y=y, multi_output=True, y_numeric=True)
         y = np.asarray(y.toarray() if issparse(y) else y, np.float64)
+        X, y, weights = self._weighed(X, y, sample_weight)
         self._target_scaling = Scaling.of(y) if self._standardizes() else Scaling()
         self._target_shape, facts = y.shape[1:], {"out_features": y[0].size}
-        self._train(X, self._target_scaling(y), self._settings(len(y), "mse"), facts)
+        self._train(X, self._target_scaling(y), weights, "regression", facts)
         return self
 
     def predict(self, X: Any) -> Any:
@@ -115,7 +149,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         tags.classifier_tags.multi_label = True
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = self._validated(X, y=y, multi_output=True)
         y = y.toarray() if issparse(y) else y
         check_classification_targets(y)
@@ -128,11 +162,11 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             self._answers = self.classes_
         if (count := len(self.classes_)) < 2:
             raise DataError(f"y has 1 class, {self.classes_[0]}, so there is nothing to learn")
-        settings = self._settings(len(y), "bce" if is_multilabel else "cross_entropy")
-        facts = {"num_classes": count, "out_features": count}
-        if not is_multilabel and _is_binary(settings["loss"], np.bincount(target).tolist()):
-            facts["out_features"] = 1
-        self._train(X, target, settings, facts)
+        X, target, weights = self._weighed(X, target, sample_weight)
+        facts: dict[str, Any] = {"num_classes": count, "out_features": count}
+        if not is_multilabel:
+            facts["class_counts"] = np.bincount(target, minlength=count).tolist()
+        self._train(X, target, weights, "multilabel" if is_multilabel else "multiclass", facts)
         return self
 
     def predict(self, X: Any) -> Any:
@@ -145,10 +179,3 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def predict_log_proba(self, X: Any) -> Any:
         with np.errstate(divide="ignore"):
             return np.log(self.predict_proba(X))
-
-
-def _is_binary(loss: Any, class_counts: list[int]) -> bool:
-    """Whether the loss takes one output for two classes."""
-    spec = validate(TrainingConfig, from_python({"loss": loss}, Origin("loss"))).loss
-    assert spec is not None
-    return build_criterion(spec, {"class_counts": class_counts}).kind == "binary"

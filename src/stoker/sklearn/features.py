@@ -25,7 +25,8 @@ class Scaling:
             return cls(0.0, np.where(largest > 0, largest, 1))
         axes = (0, *range(2, values.ndim))
         mean = values.mean(axes, np.float64, keepdims=True)
-        varies = np.ptp(values, axes, keepdims=True) > 0
+        rounding = 4 * np.finfo(np.result_type(values, np.float32)).eps * np.abs(mean)
+        varies = np.ptp(values, axes, keepdims=True) > rounding
         return cls(mean, np.where(varies, values.std(axes, np.float64, keepdims=True), 1))
 
     def __call__(self, values: Any) -> Any:

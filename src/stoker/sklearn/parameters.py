@@ -10,6 +10,13 @@ from stoker.errors import ConfigError
 from stoker.experiment.keywords import TrainingKeywords, Typed
 
 KEYWORDS = tuple(key for key in TrainingKeywords.__annotations__ if key != "seed")
+_OWN_NAMES = {
+    "seed": "random_state",
+    "class_weight": "loss__weight",
+    "hidden_layer_sizes": "model__hidden",
+    "learning_rate_init": "optimizer__lr",
+    "max_iter": "epochs",
+}
 
 
 class Parameters(BaseEstimator):  # type: ignore[misc]
@@ -64,9 +71,10 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
 
     def _check_name(self, name: str) -> None:
         if name not in KEYWORDS and name not in (own := self._get_param_names()):
-            hint = " The seed is `random_state`." if name == "seed" else ""
             problem = unknown("parameter", name, [*own, *KEYWORDS])
-            raise ConfigError(f"{type(self).__name__}: {problem}{hint}")
+            if name in _OWN_NAMES:
+                problem = f"`{name}` is called `{_OWN_NAMES[name]}` here."
+            raise ConfigError(f"{type(self).__name__}: {problem}")
 
 
 def _with(section: Any, keys: list[str], value: Any) -> Any:

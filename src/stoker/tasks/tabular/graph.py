@@ -18,7 +18,7 @@ from stoker.tasks.tabular.dates import PERIODS, read_seconds
 from stoker.tasks.tabular.encoder import Encoder
 from stoker.tasks.tabular.features import Category, Quantity
 from stoker.tasks.tabular.formulas import ELEMENTS, element_fractions
-from stoker.tasks.tabular.scaling import Scaler
+from stoker.tasks.tabular.scaling import LARGEST, Scaler
 
 _ELEMENTS = sorted(ELEMENTS)
 _WAVES = {
@@ -110,8 +110,9 @@ class TableGraph(ClassGraph):
         cells = {
             "meaning": (
                 "Trim each cell. One of `gaps` is missing, as is a number that equals one. Outside "
-                "categories, so is one of `gap_words`, in any case. Where `header` is not null, "
-                "text files have no header row, and it names their columns."
+                "categories, so is one of `gap_words`, in any case, but for the formula Na. Where "
+                "`header` is not null, text files have no header row, and it names their "
+                "columns."
             ),
             "gaps": [*GAPS, *encoder.conventions.missing],
             "gap_words": list(GAP_WORDS),
@@ -146,7 +147,7 @@ class TableGraph(ClassGraph):
             _doubles([getattr(scaler, name) for scaler in scalers])
             for name in ("center", "width", "mean", "deviation")
         )
-        shifted = (values - center) / width
+        shifted = ((values - center) / width).clamp(-_doubles([LARGEST]), _doubles([LARGEST]))
         # The asinh, which onnxruntime does not have for doubles.
         squashed = shifted.sign() * (shifted.abs() + (shifted * shifted + 1).sqrt()).log()
         gaps, flags = values.isnan(), torch.tensor(is_flag)

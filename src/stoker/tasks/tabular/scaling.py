@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+LARGEST = 1e150
+"""Of a shifted value, so that its square is finite too."""
 _MOST_VALUES = 200_000  # a sample of this size measures a longer column well enough
 
 
@@ -45,7 +47,9 @@ class Scaler:
 
     def __call__(self, values: NDArray[np.float64]) -> NDArray[np.float32]:
         """Scale `values`. NaN stays NaN."""
-        squashed = np.arcsinh((values - self.center) / self.width)
+        with np.errstate(over="ignore"):  # as on -1.8e308, which some programs write for a gap
+            shifted = (values - self.center) / self.width
+        squashed = np.arcsinh(shifted.clip(-LARGEST, LARGEST))
         return ((squashed - self.mean) / self.deviation).astype(np.float32)
 
     def to_json(self) -> dict[str, float]:
