@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from stoker.metrics.accumulators import Rows
 from stoker.metrics.base import Direction, Metric
 from stoker.metrics.retrieval import Scores, average_precisions, first_ranks, judge_all
 from stoker.tasks.retrieval.losses import Encoded, Level, Objective, related
@@ -32,14 +34,24 @@ class Gallery:
 
     def __init__(self, scoring: Scoring) -> None:
         self.scoring = scoring
-        self.batches: list[Encoded] = []
+        self._rows: Any = None  # an `Encoded` with `Rows` for its tensors
+
+    def add(self, batch: Encoded) -> None:
+        self._rows = self._rows or tree_map_only(Tensor, lambda _: Rows(), batch)
+        for rows, tensor in zip(tree_leaves(self._rows), tree_leaves(batch), strict=True):
+            if tensor is not None:
+                rows.add(tensor)
+
+    def merge(self, other: Self) -> None:
+        if other._rows:
+            self.add(tree_map_only(Rows, Rows.held, other._rows))
 
     @cached_property
     def encoded(self) -> Encoded:
         """In the data's order, however the batches were shared out."""
-        batches = sorted(self.batches, key=lambda batch: int(batch.pairs.target[0, POSITION]))
-        self.batches = []
-        return Encoded(*map(_joined, zip(*batches, strict=True)))
+        held: Encoded = tree_map_only(Rows, Rows.held, self._rows)
+        positions = held.pairs.target[:, POSITION]
+        return held if (positions.diff() > 0).all() else _some(held, positions.argsort())
 
     @cached_property
     def results(self) -> dict[str, NDArray[Any]]:
@@ -64,10 +76,10 @@ class BatchLoss(Metric):
         self._gallery, self._objective = gallery, objective
 
     def update(self, output: Encoded, target: Tensor) -> None:
-        self._gallery.batches.append(output)
+        self._gallery.add(output)
 
     def merge(self, other: Self) -> None:
-        self._gallery.batches += other._gallery.batches
+        self._gallery.merge(other._gallery)
 
     @torch.no_grad()
     def compute(self) -> Mapping[str, float]:
@@ -163,12 +175,6 @@ def _ranked(
     return judge_all(queries, items, judge)
 
 
-def _joined(parts: tuple[Any, ...]) -> Any:
-    if isinstance(parts[0], Level):
-        return Level(*map(torch.cat, zip(*parts, strict=True)))
-    return None if parts[0] is None else torch.cat(parts)
-
-
 def _some(encoded: Encoded, rows: Tensor) -> Encoded:
     def take(level: Level, index: Tensor) -> Level:
         return Level(*(field[index] for field in level))
@@ -176,5 +182,7 @@ def _some(encoded: Encoded, rows: Tensor) -> Encoded:
     pairs, contexts, parts, cycle = encoded
     if contexts is None or parts is None or cycle is None:
         return Encoded(take(pairs, rows))
-    theirs = torch.isin(parts.target[:, POSITION], pairs.target[rows, POSITION])
+    owners = parts.target[:, POSITION]
+    theirs = torch.isin(owners, pairs.target[rows, POSITION]).nonzero()[:, 0]
+    theirs = theirs[owners[theirs].argsort(stable=True)]
     return Encoded(take(pairs, rows), take(contexts, rows), take(parts, theirs), cycle[rows])
