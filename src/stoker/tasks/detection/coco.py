@@ -31,7 +31,7 @@ def read_coco(source: Path, root: Path | None) -> Annotations:
 def _loaded(source: Path) -> dict[str, Any]:
     text = read_text(source, _MOST_BYTES, "COCO file")
     try:
-        document = json.loads(text)
+        document = json.loads(text, object_hook=_without_outline)
     except ValueError as error:
         raise DataError(f"cannot read {source} as JSON: {error}") from None
     except RecursionError:
@@ -41,6 +41,13 @@ def _loaded(source: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise DataError(f"{source} holds no `images` and `annotations`. Is it a file of results?")
     return document
+
+
+def _without_outline(record: dict[str, Any]) -> dict[str, Any]:
+    """Outlines are never used, and would take most of the memory: gigabytes, for COCO itself."""
+    if "bbox" in record:
+        record.pop("segmentation", None)
+    return record
 
 
 def _read(document: dict[str, Any], source: Path, root: Path | None) -> Annotations:
