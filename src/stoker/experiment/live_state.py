@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 
 from stoker.config.components import leaves
+from stoker.config.writing import is_live
 from stoker.errors import ConfigError
 from stoker.experiment.plan import Job
 from stoker.state.tree import Stateful
@@ -17,6 +18,8 @@ class LiveState:
         shared: dict[int, Stateful] = {}
         for job in jobs if len(jobs) > 1 else ():
             for key, value in leaves(job.config.written()):
+                if not is_live(value):
+                    continue
                 live = value.data if isinstance(value, Given) else value
                 if (
                     isinstance(live, Stateful)
