@@ -46,7 +46,7 @@ def _train(folder: Path) -> Path:
     return result.directory
 
 
-def _multiply(run: Path, root: Path, count: int) -> None:
+def multiply(run: Path, root: Path, count: int) -> None:
     noise, names = random.Random(0), [f"seed{seed}" for seed in range(_SEEDS)]
     for number in range(count):
         setting, seed = divmod(number, _SEEDS)
@@ -74,7 +74,7 @@ def main() -> None:
         folder = Path(name)
         run = _train(folder)
         for count in (_FEW, _MANY):
-            _multiply(run, folder / str(count) / "runs", count)
+            multiply(run, folder / str(count) / "runs", count)
         for count, words in _COMMANDS:
             place = folder / str(count)
             imports = _run(words, place, "-X", "importtime")[1].splitlines()
