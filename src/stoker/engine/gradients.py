@@ -75,7 +75,7 @@ class Backpropagation:
             start = weighting(loss.total, 1 / divisor(self.nominal_count or loss.count))
             if self.precision.scales:
                 start = start * self.precision.load_scale()
-            found = torch.autograd.grad(loss.total, trained, start, allow_unused=True)
+            found = _run_backward(loss.total, start, trained, accumulate=False)
         own = dict(zip(trained, _as_backward_leaves_them(found, trained), strict=True))
         return detached(loss), [own.get(parameter) for parameter in phase.parameters]
 
@@ -113,10 +113,17 @@ class Backpropagation:
                 self._weight = weight, weighting(total, weight)
             start = self._weight[1]
         only = tuple(p for p in phase.parameters if p.requires_grad) if len(self.phases) > 1 else ()
-        # Tensor.backward without its argument checks, which take a twentieth of a small step.
-        Variable._execution_engine.run_backward(
-            (total,), (start,), False, False, only, allow_unreachable=True, accumulate_grad=True
-        )
+        _run_backward(total, start, only, accumulate=True)
+
+
+def _run_backward(
+    total: Tensor, start: Tensor, inputs: Sequence[Tensor], *, accumulate: bool
+) -> Any:
+    """torch's `backward` or `grad` without their checks, which take a twentieth of a small step
+    and import SymPy."""
+    return Variable._execution_engine.run_backward(
+        (total,), (start,), False, False, tuple(inputs), True, accumulate
+    )
 
 
 def detached(loss: Loss) -> Loss:
@@ -150,7 +157,7 @@ def _as_backward_leaves_them(
 
 def mean_gradients(loss: Loss, parameters: Sequence[Tensor]) -> list[Tensor | None]:
     start = weighting(loss.total, 1 / divisor(loss.count))
-    return list(torch.autograd.grad(loss.total, parameters, start, allow_unused=True))
+    return list(_run_backward(loss.total, start, parameters, accumulate=False))
 
 
 def weighting(total: Tensor, weight: float | Tensor) -> Tensor:

@@ -89,8 +89,7 @@ def _waiting_is_an_objection(audit: Audit) -> Iterator[None]:
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     """torch.cuda.graph, less its full collection of garbage, which takes longer than the rest."""
-    generator = torch.cuda.default_generators[torch.cuda.current_device()]
-    spare, collects = generator.clone_state(), gc.isenabled()
+    collects = gc.isenabled()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -102,8 +101,15 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
             gc.enable()
         try:
             graph.capture_end()
-        except RuntimeError:  # which leaves the generator and the allocator still capturing
-            generator.graphsafe_set_state(spare)
-            with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(generator.device.index, pool)
+        except RuntimeError:
+            _recover(pool)
             raise
+
+
+def _recover(pool: Any) -> None:
+    """A failed capture leaves the allocator and the generator capturing. One that succeeds
+    releases the generator, and keeps it the one that other graphs draw from."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        torch.zeros(1, device="cuda")
