@@ -242,14 +242,15 @@ def test_a_notebook_cell_is_run_again_and_edited(monkeypatch, tmp_path):
     client = manager.client()
 
     def run(cell):
-        printed = {"stdout": "", "stderr": ""}
+        printed = []
 
         def hear(message):
             if message["msg_type"] == "stream":
-                printed[message["content"]["name"]] += message["content"]["text"]
+                printed.append(message["content"]["text"])
 
         reply = client.execute_interactive(cell, timeout=600, output_hook=hear)["content"]
-        return reply.get("ename") or json.loads(printed["stdout"]), printed["stderr"]
+        said = "".join(printed)
+        return reply.get("ename") or json.loads(said.splitlines()[-1]), said
 
     edited = CELL.replace("tanh", "relu")
     try:
