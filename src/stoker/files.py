@@ -11,8 +11,14 @@ from typing import Any
 
 from xxhash import xxh3_128
 
-from stoker.errors import StokerError, StorageError
+from stoker.errors import ConfigError, StokerError, StorageError
 from stoker.spreadsheets import write_delimited
+
+
+def check_folder_of(path: Path) -> None:
+    """Before the work whose result is to go there."""
+    if not path.absolute().parent.is_dir():
+        raise ConfigError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 @contextmanager

@@ -34,6 +34,12 @@ def mark(folder, status):
     (folder / "run.json").write_text(json.dumps(record(folder) | {"status": status}))
 
 
+def test_a_note_on_the_input_comes_once_for_all_members():
+    train(seeds=2)
+    houses().assign(town="moon").to_csv("new.csv", index=False)
+    assert cli("predict", BASE, "new.csv").stderr.count("never seen in training") == 1
+
+
 def test_out_of_fold_rows_are_in_order_and_averaged_over_seeds():
     train(folds=3, seeds=2)
     table, data = read(BASE / "oof.csv"), houses()

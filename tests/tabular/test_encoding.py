@@ -129,7 +129,7 @@ def test_notes_say_what_was_left_out_or_repeated(frame):
     frame.loc[[3, 119], "price"] = np.nan
     found = prepared(frame, valid=None, test=frame.tail(5))
     notes = "\n".join(found.notes)
-    for part in ("2 of the 120 rows", "'id'", "'same'", "'remark'", "1 of its", "4 of the 4 test"):
+    for part in ("2 of the 120 rows", "'id'", "'same'", "'remark'", "1 of its", "4 row(s) of test are also in train"):
         assert part in notes
     assert len(found.splits["train"]) == 118
 
@@ -161,7 +161,7 @@ def test_a_row_of_totals_is_refused(frame):
 
 
 def test_a_large_table_is_fitted_on_a_sample_but_checked_throughout(frame, monkeypatch):
-    monkeypatch.setattr("stoker.tasks.tabular.prepare._SAMPLE_ROWS", (50, 50))
+    monkeypatch.setattr("stoker.tasks.tabular.fitting._SAMPLE_ROWS", (50, 50))
     assert len(prepared(frame, valid=None).splits["train"]) == len(frame)
     for row in (1, 2, 3):
         spoiled = frame.astype({"size": object})

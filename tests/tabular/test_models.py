@@ -1,11 +1,13 @@
+from typing import get_args
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from stoker.errors import ConfigError
 from stoker.tasks.tabular.models import ACTIVATIONS, MLP, PeriodicEnsemble
 from stoker.tasks.tabular.recipe import DEFAULTS, sized_defaults
+from stoker.tasks.tabular.spec import Activation
 
 
 @pytest.fixture(autouse=True)
@@ -44,11 +46,8 @@ def test_mlp_builds_the_layers_asked_for():
     assert [type(layer) for layer in MLP(5, 2, hidden=[]).children()] == [nn.Linear]
 
 
-def test_bad_options_are_explained():
-    with pytest.raises(ConfigError, match=r"'rleu'.*relu"):
-        MLP(5, 2, activation="rleu")
-    with pytest.raises(ConfigError, match="at least 1 member"):
-        ensemble(members=0)
+def test_the_config_offers_just_these_activations():
+    assert get_args(Activation) == tuple(ACTIVATIONS)
 
 
 @pytest.mark.parametrize("rows", [1, 7, 8])

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from stoker.errors import ConfigError
-from stoker.files import replacing, write_table
+from stoker.files import check_folder_of, replacing, write_table
 from stoker.spreadsheets import write_delimited
 from stoker.tasks.family import Records
 
@@ -28,8 +28,7 @@ def check_target(output: Path | None, *sources: Path | None) -> None:
         raise ConfigError(
             f"cannot tell what to write to {output}. Use one of {', '.join(_FORMATS)}."
         )
-    if not output.absolute().parent.is_dir():
-        raise ConfigError(f"cannot write {output}: there is no folder {output.parent}")
+    check_folder_of(output)
     files = (file for source in sources if source for file in _files_in(str(source)))
     if output.exists() and any(map(output.samefile, files)):
         raise ConfigError(f"{output} is the input, and would be lost. Name another file.")
@@ -44,9 +43,9 @@ def _files_in(word: str) -> list[str]:
 
 def save(values: Any, name: str, path: Path, keys: Any = None) -> None:
     suffix = path.suffix.lower()
-    parts = ({} if keys is None or suffix == ".npy" else _parts(keys, "keys")) | _parts(
-        values, name
-    )
+    parts = _parts(values, name)
+    if keys is not None and suffix != ".npy":
+        parts = _parts(keys, "keys") | parts
     if suffix == ".npy" and len(parts) > 1:
         raise ConfigError(f"a .npy holds one array, and there are {', '.join(parts)}. Use .npz.")
     if suffix in (".csv", ".tsv"):

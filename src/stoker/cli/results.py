@@ -127,13 +127,12 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
 def report(shared: Shared, output: Path, title: str | None, **asked: Any) -> None:
     """Write one HTML page of results, which needs no network."""
     from stoker.experiment.inference.thumbnails import thumbnails
-    from stoker.files import write_text
+    from stoker.files import check_folder_of, write_text
     from stoker.report.page.document import render_page
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"the report is a web page, so name a .html file, not {output}")
-    if not output.absolute().parent.is_dir():
-        raise ConfigError(f"cannot write {output}: there is no folder {output.parent}")
+    check_folder_of(output)
     write_text(output, render_page(_comparisons(shared, **asked), title, thumbnails))
     log.info("Wrote %s", output)
     shared.emit({"output": str(output)})

@@ -130,9 +130,8 @@ def usual_metrics(runs: Sequence[Run]) -> list[str]:
             {name} != monitored,
         )
     )
-    return [*names[:1], *(name for name in names[1:] if name != "loss")][:_USUAL_METRICS] or [
-        "loss"
-    ]
+    first, *others = names or ["loss"]
+    return [first, *(name for name in others if name != "loss")][:_USUAL_METRICS]
 
 
 def _compare(settings: list[Setting], question: Question, root: Path) -> Comparison:

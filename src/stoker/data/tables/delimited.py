@@ -1,11 +1,11 @@
-"""CSV and its kin. chardet names the encoding, CleverCSV the separator, and Arrow reads."""
+"""CSV and its kin. Arrow reads the cells, and Python's csv the few layouts that Arrow cannot."""
 
 import csv
 import io
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,14 @@ from pyarrow import csv as arrow
 
 from stoker.data.tables.grids import Header, TextTable
 from stoker.data.tables.headers import MOST_ABOVE, Row, filled
-from stoker.data.tables.numbers import marks_that_fit, shown_mark
+from stoker.data.tables.numbers import shown_mark
 from stoker.data.tables.quotes import may_span_lines, refuse_stray_quotes
+from stoker.data.tables.separators import find_separator, split_lines
 from stoker.data.tables.table import FIRST_ROWS, block_bytes, explained
 from stoker.errors import DataError
 from stoker.spreadsheets import TEXTS, table_suffix
 from stoker.texts import NOT_TEXT, encoding_of, is_packed, pieces_of
 
-_SNIFFED_CHARACTERS = 16_000
 _FIRST_CHARACTERS = 1 << 20
 _LONGEST_LINE = 16 << 20
 
@@ -37,18 +37,15 @@ class DelimitedTable(TextTable):
         if is_packed(path):
             deque(pieces, maxlen=0)  # refuses a bomb before Arrow meets it
         lines = self._first_lines()
-        possible = TEXTS[table_suffix(path)]
-        if header is True and _is_one_number_column(lines):
-            possible = possible.replace(",", "")
-        self._separator = _separator(lines, possible)
+        self._separator = find_separator(lines, TEXTS[table_suffix(path)], header is True)
         self._longest_line = max(map(len, lines), default=0)
-        rows, ends = _split(lines, self._separator, is_padded=False)
+        rows, ends = split_lines(lines, self._separator, is_padded=False)
         # To Arrow, a quote is one only at the very start of a cell, and two spaces are two cells.
         self._is_padded = self._separator == " " or any(
             cell[:1] == " " and cell.lstrip()[:1] == '"' for row in rows for cell in row
         )
         if self._is_padded:
-            rows, ends = _split(lines, self._separator, is_padded=True)
+            rows, ends = split_lines(lines, self._separator, is_padded=True)
         if "\0" in "".join(rows[0] if rows else ""):
             raise DataError(f"{path} {NOT_TEXT}")
         super().__init__(str(path), rows, header)
@@ -152,7 +149,7 @@ class DelimitedTable(TextTable):
     def _rows(self) -> Iterator[Row]:
         """The slow way, for what Arrow would misread."""
         reader = csv.reader(self._lines(), delimiter=self._separator, skipinitialspace=True)
-        rows = (row for row in reader if reader.line_num > self._lines_above)
+        rows: Iterator[Row] = (row for row in reader if reader.line_num > self._lines_above)
         rows = self._with_gaps(rows) if self._has_blank_gaps else rows
         rows = (row for row in rows if filled(row) or len(row) == len(self.names))
         try:
@@ -185,35 +182,3 @@ class DelimitedTable(TextTable):
             f"{self._path}, row {number}: {count} cell{'s' * (count > 1)}, where the table has "
             f"{len(self.names)} columns separated by {self._separator!r}: {text[:80]!r}. {remedy}"
         )
-
-
-def _separator(lines: list[str], possible: str) -> str:
-    from clevercsv import Detector
-
-    # It is offered those that split the most rows alike, or cells such as a|b|c would outvote them.
-    alike = {}
-    for separator in possible:
-        widths = Counter(map(len, _split(lines, separator, is_padded=True)[0]))
-        alike[separator] = max((rows for width, rows in widths.items() if width > 1), default=0)
-    offered = [separator for separator in possible if alike[separator] == max(alike.values())]
-    sample = "".join(lines)[:_SNIFFED_CHARACTERS].replace("\0", "")
-    whole_lines = sample[: sample.rfind("\n") + 1] if len(sample) == _SNIFFED_CHARACTERS else ""
-    dialect = Detector().detect(whole_lines or sample, delimiters=offered)
-    return (dialect and dialect.delimiter) or offered[0]
-
-
-def _split(lines: list[str], separator: str, is_padded: bool) -> tuple[list[Row], list[int]]:
-    """The rows, and the number of lines before each and after the last."""
-    rows, ends = list[Row](), [0]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_padded)
-    with suppress(csv.Error):  # a cell too long for this reader is left to Arrow
-        for row in reader:
-            rows.append(row)
-            ends.append(reader.line_num)
-    return rows, ends
-
-
-def _is_one_number_column(lines: list[str]) -> bool:
-    """Under a header without a comma, each line that has one is a number, such as 1,5."""
-    with_commas = [line for line in lines if "," in line]
-    return bool(with_commas) and "," not in lines[0] and all(map(marks_that_fit, with_commas))

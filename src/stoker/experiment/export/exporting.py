@@ -18,7 +18,7 @@ from stoker.errors import ConfigError, needs_extra
 from stoker.experiment.build import Setup
 from stoker.experiment.console import speaking
 from stoker.experiment.export.tracing import trace
-from stoker.files import scratch_folder, sync, write_json, writing
+from stoker.files import check_folder_of, scratch_folder, sync, write_json, writing
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import family_of
 from stoker.tasks.graph import Graph
@@ -83,8 +83,7 @@ def contract_path(path: Path) -> Path:
 def _check_path(path: Path) -> None:
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise ConfigError(f"cannot export to {path}: name a file such as model.onnx")
-    if not path.absolute().parent.is_dir():
-        raise ConfigError(f"cannot write {path}: there is no folder {path.parent}")
+    check_folder_of(path)
 
 
 def _in_full_precision(member: "TrainedModel") -> "TrainedModel":

@@ -1,6 +1,7 @@
 """The seeds and folds of an experiment, predicting as one model."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import tee
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from stoker.config.scoring import Output
 from stoker.errors import ConfigError
+from stoker.experiment.console import speaking
 from stoker.experiment.inference.trained import TrainedModel, check_output, margins_for
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.supervised import Supervised
@@ -49,7 +51,11 @@ class Ensemble:
         copies = _copies(data, len(self.members) + 1)
         if isinstance(task, Supervised) and self._gives_classes(task, next(copies)):
             return self._classify(copies, output, task)
-        mean = _combined([member.predict(next(copies), output) for member in self.members])
+        answers = []
+        for member in self.members:
+            with self._noting(member):
+                answers.append(member.predict(next(copies), output))
+        mean = _combined(answers)
         return margins.around(mean) if margins else mean
 
     def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
@@ -66,6 +72,10 @@ class Ensemble:
 
     extract_with_keys = extract
 
+    def _noting(self, member: TrainedModel) -> AbstractContextManager[None]:
+        """The notes on how the data was read come from the first member alone."""
+        return nullcontext() if member is self.members[0] else speaking(0)
+
     def _gives_classes(self, task: Supervised, data: Any) -> bool:
         if task.kind is not None:
             return task.kind != "regression"
@@ -76,7 +86,7 @@ class Ensemble:
         """Embeddings laid end to end have the mean of the members' similarities."""
         found = []
         for member in self.members:
-            with member.ready(query, labelled=False) as (setup, samples):
+            with self._noting(member), member.ready(query, labelled=False) as (setup, samples):
                 found.append(setup.infer(samples)("raw"))
         joined = {k: np.hstack([each[k] for each in found]) / len(found) ** 0.5 for k in found[0]}
         return member.pipeline.predictions(samples, lambda _: joined, output)
@@ -84,7 +94,8 @@ class Ensemble:
     def _classify(self, copies: Iterator[Any], output: Output, task: Supervised) -> Any:
         total: Any = 0.0
         for member in self.members:
-            with member.ready(next(copies), labelled=False) as (setup, samples):
+            data = next(copies)
+            with self._noting(member), member.ready(data, labelled=False) as (setup, samples):
                 if getattr(setup.task, "classes", None) != task.classes:
                     self._needs_one("they were trained on different classes")
                 probabilities = setup.infer(samples)("probabilities")

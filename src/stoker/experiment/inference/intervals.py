@@ -56,9 +56,8 @@ class Margins:
             for name, width in self.widths.items()
             for side, sign in (("lower", -1), ("upper", 1))
         }
-        return predictions.rename(columns={name: f"input_{name}" for name in bounds}).assign(
-            **bounds
-        )
+        clashes = {name: f"input_{name}" for name in bounds}
+        return predictions.rename(columns=clashes).assign(**bounds)
 
 
 def _width(errors: Any, level: float) -> float:

@@ -18,6 +18,8 @@ def speed_and_memory(
     comparison: Comparison, logs: Mapping[Setting, Sequence[Log]]
 ) -> Element | None:
     settings = [setting for setting in comparison.settings if setting.finished]
+    if not settings:
+        return None
 
     def column(heading: str, found: Callable[[Setting], str]) -> Column:
         return Column(heading, [found(setting) for setting in settings], True)
@@ -48,8 +50,6 @@ def speed_and_memory(
         logged("memory", "memory_mb", max, megabytes),
         logged("GPU memory", "gpu_memory_mb", max, megabytes),
     ]
-    if not settings:
-        return None
     machines = dict.fromkeys(_machine(run) for setting in settings for run in setting.finished)
     caption = "Medians over the finished runs; memory is the most that the whole process logged."
     where = f" Trained on {' and on '.join(filter(None, machines))}." if any(machines) else ""

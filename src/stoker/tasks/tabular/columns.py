@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
 from stoker.data.tables import Table
 from stoker.data.tables.numbers import are_plain_decimals, shown_mark, telling_cells
+from stoker.tasks.tabular.spec import TabularData
 
 T = TypeVar("T")
 
@@ -20,6 +21,10 @@ class Conventions:
     missing: Sequence[str] = ()
     decimal: str | None = None
     day_first: bool | None = None
+
+    @classmethod
+    def of(cls, spec: TabularData) -> Self:
+        return cls(list(spec.missing), spec.decimal, spec.day_first)
 
 
 class Column:

@@ -11,8 +11,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from stoker.errors import ConfigError
-
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
     "gelu": nn.GELU,
@@ -43,7 +41,7 @@ class MLP(nn.Sequential):
             layers.append(nn.Linear(fan_in, fan_out, bias=not batch_norm))
             if batch_norm:
                 layers.append(nn.BatchNorm1d(fan_out))
-            layers.append(_activation(activation))
+            layers.append(ACTIVATIONS[activation]())
             if dropout:
                 layers.append(nn.Dropout(dropout))
         super().__init__(*layers, nn.Linear(widths[-1], out_features))
@@ -73,8 +71,6 @@ class PeriodicEnsemble(nn.Module):
         activation: str = "relu",
     ) -> None:
         super().__init__()
-        if members < 1:
-            raise ConfigError(f"an ensemble needs at least 1 member, not {members}")
         self.members = members
         self.num_numbers = num_numbers
         # Large steps find better minima, given rows enough to keep the gradient steady.
@@ -85,7 +81,7 @@ class PeriodicEnsemble(nn.Module):
         widths = [in_features + num_numbers * self.embed.width, *hidden]
         layers: list[nn.Module] = []
         for fan_in, fan_out in pairwise(widths):
-            layers += [_Linears(members, fan_in, fan_out, pace), _activation(activation)]
+            layers += [_Linears(members, fan_in, fan_out, pace), ACTIVATIONS[activation]()]
             if dropout:
                 layers.append(nn.Dropout(dropout))
         self.body = nn.Sequential(*layers)
@@ -197,9 +193,3 @@ class _Linears(nn.Module):
 
 
 MODELS: Mapping[str, Callable[..., nn.Module]] = {"ensemble": PeriodicEnsemble, "mlp": MLP}
-
-
-def _activation(name: str) -> nn.Module:
-    if name not in ACTIVATIONS:
-        raise ConfigError(f"unknown activation {name!r}; choose from {', '.join(ACTIVATIONS)}")
-    return ACTIVATIONS[name]()

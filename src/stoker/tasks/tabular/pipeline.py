@@ -17,10 +17,11 @@ from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Supervised
 from stoker.tasks.tabular.cells import read_cells
+from stoker.tasks.tabular.columns import Conventions
 from stoker.tasks.tabular.encoder import Encoded, Encoder
 from stoker.tasks.tabular.graph import TableGraph
 from stoker.tasks.tabular.models import MODELS
-from stoker.tasks.tabular.prepare import conventions_of, prepare
+from stoker.tasks.tabular.prepare import prepare
 from stoker.tasks.tabular.recipe import label_smoothing, sized_defaults
 from stoker.tasks.tabular.spec import TabularConfig, TabularData
 from stoker.tasks.tabular.task import Classification, Regression
@@ -54,7 +55,7 @@ class TabularPipeline(Pipeline):
 
     @classmethod
     def column(cls, data: TabularData, name: str) -> Any:
-        (cells,) = read_cells(open_table(data.train, data.header), [name], conventions_of(data))
+        (cells,) = read_cells(open_table(data.train, data.header), [name], Conventions.of(data))
         return np.array(cells.levels().keys, dtype=object)
 
     @classmethod

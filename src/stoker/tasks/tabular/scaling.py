@@ -49,7 +49,7 @@ class Scaler:
         """Scale `values`. NaN stays NaN."""
         with np.errstate(over="ignore"):  # as on -1.8e308, which some programs write for a gap
             shifted = (values - self.center) / self.width
-        squashed = np.arcsinh(shifted.clip(-LARGEST, LARGEST))
+        squashed: NDArray[np.float64] = np.arcsinh(np.clip(shifted, -LARGEST, LARGEST))
         return ((squashed - self.mean) / self.deviation).astype(np.float32)
 
     def to_json(self) -> dict[str, float]:

@@ -9,20 +9,15 @@ from stoker.config.schema import ExperimentConfig, ModelSpec
 from stoker.config.section import Problem, Section
 from stoker.config.splits import Split
 from stoker.config.values import Count, Name, Names, Several, Source, expecting, listed
+from stoker.tasks.spec import Fraction, SplitData
 from stoker.tasks.tabular.recipe import DEFAULTS
 
 Activation = Literal["relu", "gelu", "silu", "tanh", "elu", "selu", "mish", "leaky_relu"]
 
 
-class TabularData(Section):
+class TabularData(SplitData):
     train: Source
     """A table's file or, from Python, a pandas or polars frame."""
-    valid: Split | None = Field(default_factory=lambda: Split(share=0.1))
-    """Picks the weights. With null, the last are kept."""
-    test: Split | None = None
-    """Scored once, with the chosen weights."""
-    split_seed: int = 0
-    """Decides the splits, so that runs with different seeds can be paired."""
     target: Annotated[Names, Field(min_length=1)]
     """The column to predict, or several number columns."""
     kind: Literal["auto", "regression", "binary", "multiclass"] = "auto"
@@ -46,6 +41,10 @@ class TabularData(Section):
     labels: dict[str, Name] = Field({})
     """A renaming of class labels."""
 
+    def held_out(self) -> dict[str, Split]:
+        splits = {"valid": self.valid, "test": self.test}
+        return {name: split for name, split in splits.items() if split is not None}
+
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
         targets = set(map(str, listed(given.get("target")) or ()))
@@ -59,7 +58,7 @@ class MLPOptions(Section):
 
     hidden: Annotated[list[Count], BeforeValidator(listed)] = Field([256, 256])
     """The width of each hidden layer."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    dropout: Fraction = 0.0
     """The chance that a unit is dropped in training."""
     batch_norm: bool = False
     """Normalise each hidden layer over the batch."""
@@ -74,7 +73,7 @@ class EnsembleOptions(Section):
     """The width of each hidden layer."""
     members: Count = 4
     """How many MLPs are averaged."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    dropout: Fraction = 0.0
     """The chance that a unit is dropped in training."""
     activation: Activation = "relu"
     """What follows each hidden layer."""
