@@ -40,6 +40,8 @@ class _Substituting(KernelWatcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._kernels.products == "wide" and is_wide_product(func, args):
+            if func is torch.ops.aten.addmm.default and not kwargs:  # oneDNN adds a bias slowly
+                return through_one_dnn(torch.mm)(*args[1:]).add_(args[0])
             func = through_one_dnn(func)
         elif self._kernels.masks and not kwargs and _is_large_mask(func, *args):
             func = _draw_mask

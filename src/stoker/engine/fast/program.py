@@ -17,6 +17,9 @@ from stoker.data.batches import map_leaves
 from stoker.engine.fast.products import through_one_dnn
 from stoker.engine.fast.signature import Flat
 
+# Their functions in `torch` take the kernels' own arguments, and read them in half the time.
+_BOUND = ("addmm", "bmm", "clamp_min", "mm", "sum", "_fused_adam_", "_fused_adamw_")
+
 
 class Value:
     """A tensor that the step makes."""
@@ -94,7 +97,9 @@ class _Writer:
         return run
 
     def _line(self, call: Call, dying: list[Value]) -> str:
-        kernel, kwargs = call.kernel, call.kwargs
+        kernel, args, kwargs = call.kernel, call.args, call.kwargs
+        if kernel is torch.ops.aten.relu.default:  # the same kernel, but it takes a buffer
+            kernel, args = torch.ops.aten.clamp_min.default, (*args, 0)
         names = [value.name if value else "_" for value in call.results]
         targets = f"{', '.join(names)}, = " if call.has_several_results else f"{names[0]} = "
         result = None if call.has_several_results else call.results[0]
@@ -104,9 +109,11 @@ class _Writer:
             kernel, keyword = _into(kernel)
             self._fixed[result] = self._buffer(call, result, dying)
             kwargs, targets = kwargs | {keyword: result}, ""
-        arguments = [*map(self._spell, call.args)]
+        arguments = [*map(self._spell, args)]
         arguments += [f"{name}={self._spell(value)}" for name, value in kwargs.items()]
-        callee = through_one_dnn(kernel._op) if call.uses_one_dnn else kernel._op
+        name = kernel.overloadpacket.__name__
+        callee = getattr(torch, name) if name in _BOUND else kernel._op
+        callee = through_one_dnn(callee) if call.uses_one_dnn else callee
         return f"{targets if names else ''}{self._spell(callee)}({', '.join(arguments)})"
 
     def _buffer(self, call: Call, result: Value, dying: list[Value]) -> Tensor:
