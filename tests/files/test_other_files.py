@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from stoker.config.compose import compose
-from stoker.data.classes import lookalike_notes
+from stoker.data.classes import ClassMap, lookalike_notes
 from stoker.errors import ConfigError, DataError
 from stoker.experiment.plan import plan
 from stoker.tasks.detection.sources import read_annotations
@@ -106,3 +106,14 @@ def test_a_listing_from_a_spreadsheet(saved, workbook):
         images = open_images(path, Columns(), "train")
         assert images.labels == ["café", "café", "1"]
         assert "'Photos'" in images.notes[0]
+
+
+def test_a_listed_label_in_another_case(saved):
+    saved("", "a.png")
+
+    def listing(labels):
+        text = "file,label\n" + "".join(f"a.png,{label}\n" for label in labels)
+        return open_images(saved(text), Columns(), "train")
+
+    train = listing(["cat", "dog"])
+    assert ClassMap.fit(train, {}).numbers(listing(["DOG", "Cat"])).tolist() == [1, 0]

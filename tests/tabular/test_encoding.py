@@ -129,7 +129,14 @@ def test_notes_say_what_was_left_out_or_repeated(frame):
     frame.loc[[3, 119], "price"] = np.nan
     found = prepared(frame, valid=None, test=frame.tail(5))
     notes = "\n".join(found.notes)
-    for part in ("2 of the 120 rows", "'id'", "'same'", "'remark'", "1 of its", "4 row(s) of test are also in train"):
+    for part in (
+        "2 of the 120 rows",
+        "'id'",
+        "'same'",
+        "'remark'",
+        "1 of its",
+        "4 row(s) of test are also in train",
+    ):
         assert part in notes
     assert len(found.splits["train"]) == 118
 

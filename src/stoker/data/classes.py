@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stoker.data.collection import Collection
 from stoker.data.folders import counting_order
-from stoker.data.keys import key_of, lookalikes
+from stoker.data.keys import by_loose_key, key_of, lookalikes, loose_key
 from stoker.data.tables import listed
 from stoker.errors import DataError
 
@@ -34,12 +34,15 @@ class ClassMap:
         return cls(classes, dict(renaming))
 
     def numbers(self, samples: Collection) -> NDArray[np.int64]:
-        """`7` finds the class `07`, unless there is a `7` as well."""
+        """`7` finds the class `07`, and `Cat` the class `cat`, unless they are classes too."""
         assert samples.labels is not None
         places = {key_of(name): place for place, name in enumerate(self.classes)}
         places |= {str(name): place for place, name in enumerate(self.classes)}
-        names = {label: _renamed(label, self.renaming) for label in set(samples.labels)}
-        found = {k: places.get(str(name), places.get(key_of(name))) for k, name in names.items()}
+        loose = by_loose_key({str(name): place for place, name in enumerate(self.classes)})
+        found = {}
+        for label in set(samples.labels):
+            name = str(_renamed(label, self.renaming))
+            found[label] = places.get(name, places.get(key_of(name), loose.get(loose_key(name))))
         if strangers := sorted(str(label) for label, place in found.items() if place is None):
             raise DataError(
                 f"{samples.title} has classes that the training data lacks: {listed(strangers)}. "
