@@ -11,7 +11,7 @@ from support import cli, record
 
 import stoker
 from stoker.data.array_files import read_array
-from stoker.errors import DataError
+from stoker.errors import ConfigError, DataError
 
 SAVED = {
     "usual": {},
@@ -72,6 +72,8 @@ def test_one_file_holds_every_clip(clips, stored):
         rows, found = stored("all.npz", split, test="all.npz")
         assert found == labels[part].tolist()
         np.testing.assert_array_equal(rows, clips[part])
+    with pytest.raises(ConfigError, match="names of files"):
+        stored("all.npz", pattern="{label}.npz")
 
 
 def test_init_tells_the_axes_of_any_number_of_joints(clips):

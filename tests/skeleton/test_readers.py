@@ -183,7 +183,10 @@ def test_files_are_parsed_once_and_again_when_they_change(section, prepared, cli
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"axes": ["joint", "xyz", "frame"]}, r"(?s)24 of the 24 clips .* Try axes: \[frame, joint, xyz\]"),
+        (
+            {"axes": ["joint", "xyz", "frame"]},
+            r"(?s)24 of the 24 clips .* Try axes: \[frame, joint, xyz\]",
+        ),
         ({"layout": "utd20"}, "with 20 joints. Check data.axes and data.layout"),
         ({"layout": None, "pattern": "a{label}_*"}, "data.layout: say how the joints"),
         ({"pattern": "b{label}.npy"}, "no file of .* matches 'b{label}.npy'. One is called 'a1_"),

@@ -13,7 +13,7 @@ import numpy as np
 from stoker.data.array_files import LazyArray, as_array, is_array_file, open_arrays
 from stoker.data.bundles import class_labels, unbundled
 from stoker.data.folders import left_out, printable, refuse_split_folders, visible_files
-from stoker.errors import DataError
+from stoker.errors import ConfigError, DataError
 from stoker.tasks.skeleton.arrays import USUAL_AXES, Axes
 from stoker.tasks.skeleton.clips import Clips
 from stoker.tasks.skeleton.ntu import NAMES, PROTOCOLS
@@ -29,6 +29,8 @@ def open_split(source: Any, split: str, data: SkeletonData) -> Clips:
     """Those that a config names, less the actions that its protocol does not cover."""
     axes = Axes(data.axes or USUAL_AXES, data.topology().joints)
     clips = Finder(axes, data.variable, split).labelled(source, data.pattern)
+    if data.pattern is not None and clips.names is None and split == "train":
+        raise ConfigError(f"data.pattern reads the names of files, and {clips.title} has none")
     if data.protocol is None:
         return clips
     most, column, _ = PROTOCOLS[data.protocol]
@@ -87,7 +89,7 @@ class Finder:
         if not (_is_path(source) and (path := Path(source)).is_file() and is_array_file(path)):
             return None
         arrays = open_arrays(path)
-        names = [self.variable] if self.variable in arrays else arrays
+        names = [self.variable, ""] if self.variable else arrays  # an NPY file's has no name
         candidates = [n for n in arrays if n in names and self.axes.holds_many(arrays[n].shape)]
         if not candidates:
             return None
