@@ -63,9 +63,9 @@ class Pipeline(ABC):
         return data
 
     @classmethod
+    @abstractmethod
     def column(cls, data: Any, name: str) -> Any:
         """A value for each sample of `train`, from which `folds: {column}` counts its folds."""
-        raise ConfigError("folds.column: this task's data has no columns. Give a count.")
 
     @classmethod
     @abstractmethod
@@ -123,9 +123,9 @@ class Pipeline(ABC):
         """Like `attachments`, for pictures that show the inside of a model on a few samples."""
         return {}
 
+    @abstractmethod
     def graph(self, config: Any) -> Graph:
         """How a model is exported, with its normalisation."""
-        raise ConfigError("this task cannot be exported")
 
     def keys(self, samples: Samples) -> Any:
         """What identifies each sample, where there is more to say than its position."""

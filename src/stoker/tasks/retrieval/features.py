@@ -1,6 +1,7 @@
 """One view's items, from array files or from memory. No torch."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,7 +33,11 @@ def read_features(locator: Locator, *, keep: bool) -> Items:
     found = open_features(locator)
     if isinstance(found, dict):
         items = of_members(locator, found, keep=keep)
-        return replace(items, keys=np.array(list(found))) if isinstance(source, Path) else items
+        if not isinstance(source, Path):
+            return items
+        are_numbered = len({re.sub(r"[0-9]+", "0", key) for key in found}) == 1
+        has_order = are_numbered or _keeps_order(source)
+        return replace(items, keys=np.array(list(found)), has_order=has_order)
     if locator.transpose:
         found = LazyArray.of(found.whole().T)
     shape = found.shape
@@ -63,7 +68,8 @@ def open_features(locator: Locator) -> LazyArray | Members:
     if name in found or list(found) == [""]:
         return pick(found, name, str(source))
     prefix = f"{name}/" if name else ""
-    keys = sorted((key for key in found if key.startswith(prefix)), key=counting_order)
+    keys = [key for key in found if key.startswith(prefix)]
+    keys = keys if _keeps_order(source) else sorted(keys, key=counting_order)
     members = {key.removeprefix(prefix): found[key] for key in keys}
     if members and (name or (len(members) > 1 and are_alike(members, locator.transpose))):
         return members
@@ -104,6 +110,11 @@ def digest_of(path: Path, *companions: Path) -> str:
     files = [path / name for name in names] if path.is_dir() else [path]
     files += [companion for companion in companions if companion.is_file()]
     return digest_text(f"{names} {file_digests([str(file) for file in files], path).tolist()}")
+
+
+def _keeps_order(path: Path) -> bool:
+    """Whether its arrays lie as they were saved. HDF5 and folders sort theirs by name."""
+    return path.suffix.lower() == ".npz"
 
 
 def _cache_key(locator: Locator, keys: Sequence[str]) -> str | None:

@@ -33,6 +33,8 @@ class Items:
     keys: NDArray[Any] | None = None
     store: Rows | None = None
     """Behind `steps`. What is fetched through it does not stay in memory."""
+    has_order: bool = True
+    """Not so for files with names of their own: only their keys tell what goes with them."""
 
     @classmethod
     def of_vectors(cls, title: str, shape: Sequence[int], blocks: Iterable[NDArray[Any]]) -> Self:

@@ -1,6 +1,6 @@
 """Reads the files of a split, and finds which of their rows belong together. No torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from stoker.data.tables import listed
 from stoker.errors import DataError
 from stoker.tasks.retrieval import coot_files
+from stoker.tasks.retrieval.giveaways import giveaways, without
 from stoker.tasks.retrieval.items import Ints, Items
 from stoker.tasks.retrieval.locators import PairFiles
-from stoker.tasks.retrieval.pairs import Pairs, numbered
+from stoker.tasks.retrieval.pairs import Pairs, are_new, numbered
 from stoker.tasks.retrieval.reading import Values, read_values, read_view, spelled
 from stoker.tasks.retrieval.sheets import Columns, is_table
 
@@ -38,6 +39,7 @@ class Reader:
             if name not in self.columns and locator.select is None
         ]
         self._labels: tuple[str, Values] | None = None
+        self._key_names: dict[str, Sequence[str]] = {}
         meta = self.files.meta
         self._meta = meta and coot_files.read_meta(meta, self.files.split)
 
@@ -47,8 +49,8 @@ class Reader:
         for name, locator in self.files.keys.items():
             values = read_values(locator)
             for view in [name] if name else views:
-                keys = _fitting(values, len(views[view]), f"rows of {view}")
-                views[view] = replace(views[view], keys=keys)
+                is_listed = is_table(self.files.views[view].path)
+                views[view] = _keyed(view, views[view], values, has_names=not is_listed)
         return views
 
     def pairs(self) -> Pairs:
@@ -68,16 +70,30 @@ class Reader:
         if labels is not None and labels.ndim == 1:
             labels = spelled(labels, "the labels")
         columns = {k: _typed(aligned(read_values(each))) for k, each in self.files.columns.items()}
-        if keys is not None and (distinct := len(np.unique(keys))) < count:
-            self.notes.append(
-                f"The {count:,} pairs have {distinct:,} keys, and those with one key match."
-            )
         if self._meta:
             keys = np.array([coot_files.video_of(*pair) for pair in self._meta.items()])
         views = self._without_giveaways(views, labels)
-        groups = self._groups(views) if keys is None else numbered(keys)
+        if keys is not None and not (self.files.keys or self._meta or _name_items(keys, views)):
+            views, keys = self._without_false_keys(views, keys), None
         views = {name: with_keys(items, keys) for name, items in views.items()}
+        groups = self._groups(views) if keys is None else numbered(keys)
+        if keys is not None and (distinct := groups.max() + 1) < count:
+            self.notes.append(
+                f"The {count:,} pairs have {distinct:,} keys, and those with one key match."
+            )
         return Pairs(views, groups, labels, columns | ({} if keys is None else {"key": keys}))
+
+    def _without_false_keys(self, views: dict[str, Items], keys: NDArray[Any]) -> dict[str, Items]:
+        """A column such as `category` or `subject_id` names no item. Distinct keys still do."""
+        distinct, counts = np.unique(keys, return_counts=True)
+        if counts.max() == 1:
+            return views
+        self.notes.append(
+            f"Keys such as {str(distinct[counts.argmax()])!r} repeat in rows that differ in both "
+            f"{' and '.join(views)}, so each pair stands alone. To have such rows match each "
+            "other, name their column as `keys` or `labels`."
+        )
+        return {name: replace(items, keys=None) for name, items in views.items()}
 
     def _view(self, name: str) -> Items:
         files, locator = self.files, self.files.views[name]
@@ -90,6 +106,7 @@ class Reader:
         self.columns.setdefault(name, read.columns)
         if read.labels is not None and self._labels is None:
             self._labels = name, read.labels
+        self._key_names[name] = () if self.files.keys.keys() & {"", name} else read.key_names
         return read.items
 
     def _join(self, views: Mapping[str, Items]) -> tuple[dict[str, Ints], NDArray[Any] | None]:
@@ -97,11 +114,20 @@ class Reader:
         keys = {n: spelled(v.keys, v.title) for n, v in views.items() if v.keys is not None}
         (first, one), (second, other) = views.items()
         if len(keys) == 2 and not np.array_equal(keys[first], keys[second]):
-            has_order = all(
+            for name, found in self._key_names.items():
+                if len(found) > 1:
+                    raise DataError(
+                        f"cannot tell which of {listed(found)} pairs the rows of "
+                        f"{views[name].title}. Write keys: {{{name}: table.csv:{found[-1]}}}."
+                    )
+            are_lists = all(
                 is_table(self.files.views[name].path) or name in self.files.keys for name in views
             )
-            if np.isin(keys[first], keys[second]).any() or not has_order:
+            if np.isin(keys[first], keys[second]).any() or not are_lists:
                 return self._join_by_key(views, keys)
+        if len(keys) < 2:
+            for items in views.values():
+                _require_order(items, "the rows of the other view")
         if len(one) != len(other):
             raise DataError(
                 f"{first} has {len(one):,} items in {one.title}, but {second} has {len(other):,} "
@@ -134,9 +160,9 @@ class Reader:
 
     def _groups(self, views: Mapping[str, Items]) -> Ints:
         name, items = min(views.items(), key=lambda view: len(np.unique(view[1].hashes)))
-        groups = numbered(items.hashes)
-        if groups.max() + 1 > (1 - _REPEATED) * len(items):
+        if not _repeats(items):
             return np.arange(len(items))
+        groups = numbered(items.hashes)
         self.notes.append(
             f"The {len(items):,} rows of {items.title} are {groups.max() + 1:,} items that repeat, "
             f"so pairs with the same {name} match each other. Give `keys` to decide that yourself."
@@ -146,27 +172,15 @@ class Reader:
     def _without_giveaways(
         self, views: dict[str, Items], labels: NDArray[Any] | None
     ) -> dict[str, Items]:
-        """A table's first or last column that the labels or other view have too is an answer."""
-        if not any(self.columns.get(name) for name in self._inferred):
-            return views
-        ends = {name: _whole_ends(items) for name, items in views.items()}
+        kept = dict(views)
         for name in self._inferred:
-            answers = [each for view in ends.keys() - {name} for each in ends[view].values()]
-            if labels is not None and labels.ndim == 1:
-                answers.append(labels)
-            found = [n for n, own in ends[name].items() if any((own == a).all() for a in answers)]
-            if (columns := self.columns.get(name)) is None or not found:
-                continue
-            items, self.columns[name] = views[name], columns.without(found)
-            steps = np.delete(items.steps, found, axis=1)
-            views[name] = replace(
-                Items.of_vectors(items.title, steps.shape, [steps]), keys=items.keys
-            )
-            self.notes.append(
-                f"Column {listed([columns.places[n] for n in found])} of {items.title} is no "
-                "feature: the labels or the other view have it too, so it would give pairs away."
-            )
-        return views
+            if (columns := self.columns.get(name)) and (found := giveaways(name, views, labels)):
+                kept[name], self.columns[name] = without(views[name], found), columns.without(found)
+                self.notes.append(
+                    f"Column {listed([columns.places[n] for n in found])} of {views[name].title} "
+                    "is no feature: the labels or the other view have it too, which gives it away."
+                )
+        return kept
 
 
 def with_keys(items: Items, keys: NDArray[Any] | None = None) -> Items:
@@ -176,16 +190,36 @@ def with_keys(items: Items, keys: NDArray[Any] | None = None) -> Items:
     return replace(items, keys=np.arange(len(items)) if keys is None else keys)
 
 
-def _whole_ends(items: Items) -> dict[int, NDArray[Any]]:
-    """As text, those of the first and last features that are whole numbers, and vary."""
-    if items.kind != "vectors" or items.width < 3:
-        return {}
-    ends = {place: items.steps[:, place] for place in (0, items.width - 1)}
-    return {
-        place: values.astype(np.int64).astype(str)
-        for place, values in ends.items()
-        if (values == values.round()).all() and 0 < np.ptp(values) < 2**31
-    }
+def _keyed(view: str, items: Items, values: Values, *, has_names: bool) -> Items:
+    """Keys that are the names of its arrays or files pick those out. Others go to rows in order."""
+    if has_names and items.keys is not None:
+        rows = _find(spelled(values.cells, values.title), spelled(items.keys, items.title))
+        # One for each row, with repeats: those are groups, which happen to be numbered alike.
+        if rows is not None and not len(set(rows.tolist())) < len(rows) == len(items):
+            return replace(items.take(rows), has_order=True)
+        _require_order(items, f"{values.title}, which does not hold their names")
+    return replace(items, keys=_fitting(values, len(items), f"rows of {view}"))
+
+
+def _require_order(items: Items, other: str) -> None:
+    if not items.has_order:
+        assert items.keys is not None
+        raise DataError(
+            f"the items of {items.title} have names, such as {listed(items.keys[:2].tolist())}, "
+            f"but no order in which to meet {other}. Give `keys`: those names, row by row."
+        )
+
+
+def _name_items(keys: NDArray[Any], views: Mapping[str, Items]) -> bool:
+    """Whether keys that were only found in the files tell which rows hold one item."""
+    distinct = len(np.unique(keys))
+    if distinct == len(keys):
+        return not any(map(_repeats, views.values()))
+    return any(are_new(keys, items).sum() == distinct for items in views.values())
+
+
+def _repeats(items: Items) -> bool:
+    return len(np.unique(items.hashes)) <= (1 - _REPEATED) * len(items)
 
 
 def _aligned(
@@ -198,9 +232,11 @@ def _aligned(
             places = np.arange(len(own)) if np.array_equal(own, theirs) else _find(own, theirs)
             if places is not None:
                 return values.cells[places[rows[name]]]
-    alike = [name for name, items in views.items() if len(items) == len(values.cells)]
-    if alike and len(values.cells) != count:
+    alike = [k for k, items in views.items() if items.has_order and len(items) == len(values.cells)]
+    if alike and not any(np.array_equal(rows[name], np.arange(count)) for name in alike):
         return values.cells[rows[alike[0]]]
+    if not any(items.has_order for items in views.values()):
+        _require_order(next(iter(views.values())), values.title)
     return _fitting(values, count, "pairs")
 
 

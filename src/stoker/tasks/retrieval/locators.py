@@ -106,12 +106,6 @@ def named_view(word: str) -> tuple[str | None, str]:
     return (match[1], match[2]) if match and not locate(word).exists() else (None, word)
 
 
-def file_in(word: str | Path) -> Path | None:
-    """The file that a command's argument reads."""
-    file = _file_and_rest(named_view(str(word))[1])[0]
-    return file if file.exists() else None
-
-
 def sentence_splits_of(features: Path) -> Path:
     return features.with_name(f"{features.stem}_sentence_splits.json")
 

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, Self
 
 from stoker.config.scoring import Output
@@ -16,7 +16,7 @@ from stoker.tasks.retrieval.joining import Reader
 from stoker.tasks.retrieval.losses import Objective, info_nce, max_margin
 from stoker.tasks.retrieval.models import coot, two_tower
 from stoker.tasks.retrieval.pairs import Pairs
-from stoker.tasks.retrieval.prepare import prepare
+from stoker.tasks.retrieval.prepare import prepare, require_rivals
 from stoker.tasks.retrieval.queries import Intake, Query
 from stoker.tasks.retrieval.recipe import by_size, sized_defaults
 from stoker.tasks.retrieval.scores import Scoring
@@ -97,7 +97,7 @@ class RetrievalPipeline(Pipeline):
         return Retrieval(self._objective(config), scoring)
 
     def query(self, source: Any, gallery: Any, top: int | None, own: Callable[[], Samples]) -> Any:
-        return Query(source, gallery, top, own)
+        return Query(source, gallery, top, cache(own))  # each member of an ensemble asks
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
         intake = Intake(self.views, self.add_stop_frame)
@@ -107,6 +107,7 @@ class RetrievalPipeline(Pipeline):
         pairs = intake.pairs(source)
         if self.by_class and pairs.labels is None:
             raise DataError("this run's relevance is by class, so scoring needs `labels`")
+        require_rivals(pairs, "the data", by_class=self.by_class)
         return self._samples(pairs)
 
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:

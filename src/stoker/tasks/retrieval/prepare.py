@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.config.splits import Split
-from stoker.data.splits import count_identical, split_rows
+from stoker.data.splits import identical_notes, split_rows
 from stoker.errors import DataError
+from stoker.tasks.retrieval.items import Ints
 from stoker.tasks.retrieval.joining import Reader
 from stoker.tasks.retrieval.locators import PairFiles
 from stoker.tasks.retrieval.pairs import Pairs
@@ -38,13 +39,12 @@ def prepare(data: RetrievalData, views: Mapping[str, View] | None) -> Parts:
         valid=_held(data.valid, train),
         test=_held(data.test, train),
         seed=data.split_seed,
-        classes=train.classes,
+        classes=_strata(train),
         column=train.column,
     )
     read |= {name: train.take(rows) for name, rows in shared.items()}
     for name, pairs in read.items():
-        if len(pairs) < 2:
-            raise DataError(f"data.{name} gets one pair, and a pair needs others to be told from")
+        require_rivals(pairs, f"data.{name}", by_class=data.relevance == "class")
     is_coot = data.train.meta is not None
     standardise = not is_coot if data.standardise == "auto" else data.standardise
     views = views or {
@@ -56,10 +56,27 @@ def prepare(data: RetrievalData, views: Mapping[str, View] | None) -> Parts:
     return Parts(dict(views), splits, notes + _remarks(splits, views))
 
 
+def require_rivals(pairs: Pairs, title: str, *, by_class: bool) -> None:
+    """Where every item is a hit, any model would score 1."""
+    remedy = "A pair needs others to be told from."
+    if len(pairs) < 2:
+        raise DataError(f"{title} has one pair. {remedy}")
+    if not np.ptp(pairs.groups):
+        raise DataError(f"the pairs of {title} all have one key, or one item. {remedy}")
+    if by_class and pairs.classes is not None and not pairs.classes.any():
+        raise DataError(f"the pairs of {title} are all of one class. {remedy}")
+
+
 def admitted(pairs: Pairs, views: Mapping[str, View]) -> Pairs:
     """Checked against the training data, and with its views in that order."""
     items = {name: v.admit(name, pairs.views[name], is_paired=True) for name, v in views.items()}
     return replace(pairs, views=items)
+
+
+def _strata(pairs: Pairs) -> Ints | None:
+    """Labels that nearly each pair has to itself would all be kept for training."""
+    classes = pairs.classes
+    return classes if classes is not None and 2 * (classes.max() + 1) <= len(pairs) else None
 
 
 def _held(split: Split | PairFiles | None, train: Pairs) -> Split | None:
@@ -86,10 +103,7 @@ def _remarks(splits: Mapping[str, Pairs], views: Mapping[str, View]) -> list[str
     remarks = []
     for name, view in views.items():
         hashes = {split: pairs.views[name].hashes for split, pairs in splits.items()}
-        remarks += [
-            f"{count:,} {name} item(s) of {later} are also in {earlier}, which flatters the scores."
-            for (later, earlier), count in count_identical(hashes).items()
-        ]
+        remarks += identical_notes(hashes, f"{name} item")
         spans = splits["train"].views[name].spans
         if spans is not None and (long := (np.diff(spans) > view.max_steps).sum()):
             remarks.append(

@@ -92,10 +92,17 @@ class Intake:
         return self._read(self._named(files))
 
     def _read(self, files: PairFiles) -> dict[str, Items]:
-        return {
-            name: with_keys(self.views[name].admit(name, items, is_paired=False))
-            for name, items in self._reader(files).views().items()
-        }
+        found = {}
+        for name, items in self._reader(files).views().items():
+            found[name] = with_keys(self.views[name].admit(name, items, is_paired=False))
+            if found[name].kind == "stories" != items.kind:
+                log.warning(
+                    "Each %s of %s is taken as one part, where those of training had several. "
+                    "Give COOT's meta file, or the folder that holds it, for its segments.",
+                    name,
+                    items.title,
+                )
+        return found
 
     def _reader(self, files: PairFiles) -> Reader:
         columns = {name: view.columns for name, view in self.views.items()}

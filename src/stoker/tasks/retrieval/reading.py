@@ -1,6 +1,7 @@
 """What a locator names, from whichever kind of file: a view, or a value for each row. No torch."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,13 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.data.array_files import LazyArray
-from stoker.data.keys import key_of
+from stoker.data.keys import GAPS, NUMBER, key_of
 from stoker.errors import DataError
+from stoker.spreadsheets import TEXTS, table_suffix
 from stoker.tasks.retrieval.coot_files import read_paragraphs
 from stoker.tasks.retrieval.features import open_features, read_features
 from stoker.tasks.retrieval.items import Items
 from stoker.tasks.retrieval.locators import Locator, sentence_splits_of
 from stoker.tasks.retrieval.sheets import Columns, Sheet, is_table
+from stoker.texts import read_text
+
+_MOST_BYTES = 1 << 30
 
 
 class Values(NamedTuple):
@@ -30,6 +35,8 @@ class Read(NamedTuple):
     columns: Columns | None = None
     labels: Values | None = None
     """Those in a table's `label` column."""
+    key_names: Sequence[str] = ()
+    """A table's columns that may hold its keys. The first is taken."""
 
 
 def read_view(
@@ -52,11 +59,13 @@ def read_view(
     items, key, label = sheet.features(places), sheet.key_place(), sheet.label_place()
     keys = None if key is None or key in places else sheet.texts(key)
     labels = None if label is None or label in places else Values(items.title, sheet.texts(label))
-    return Read(replace(items, keys=keys), sheet.columns(places), labels)
+    return Read(replace(items, keys=keys), sheet.columns(places), labels, sheet.key_names())
 
 
 def read_values(locator: Locator, *, may_be_matrix: bool = False) -> Values:
     title, keys = locator.title, None
+    if (phrases := _phrases(locator)) is not None:
+        return Values(title, phrases)
     if is_table(locator.path):
         sheet = Sheet.open(locator)
         key, places = sheet.key_place(), list(range(len(sheet.names)))
@@ -73,6 +82,8 @@ def read_values(locator: Locator, *, may_be_matrix: bool = False) -> Values:
         if not isinstance(found, LazyArray):
             raise DataError(f"{title} holds several arrays. Name one, as in file.npz:labels.")
         cells = found.whole().T if locator.transpose else found.whole()
+    if cells.dtype == object:
+        cells = np.where(np.equal(cells, np.array(None)), "", cells)
     cells = np.char.decode(cells, "utf-8", "replace") if cells.dtype.kind == "S" else cells
     if sum(side > 1 for side in cells.shape) > 1:
         return Values(title, _matrix(cells, title, may_be_matrix), keys)
@@ -83,9 +94,25 @@ def spelled(cells: NDArray[Any], title: str) -> NDArray[Any]:
     """So that 2, 2.0 and "02" are one value. A gap is an error."""
     distinct, places = np.unique(cells, return_inverse=True)
     texts: NDArray[Any] = np.array([key_of(cell) for cell in distinct.tolist()], str)[places]
-    if (is_gap := np.isin(texts, ["", "nan", "NaN", "None", "<NA>"])).any():
+    if (is_gap := np.isin(texts, GAPS)).any():
         raise DataError(f"{title} has no value in row {is_gap.argmax() + 1}. Fill it in.")
     return texts
+
+
+def _phrases(locator: Locator) -> NDArray[Any] | None:
+    """The lines of a list such as "ice cream" and "hot dog", whose spaces divide no columns."""
+    path = locator.path
+    if locator.select or not (isinstance(path, Path) and " " in TEXTS.get(table_suffix(path), "")):
+        return None
+    text = read_text(path, _MOST_BYTES, "list")
+    rows = [words for line in text.splitlines() if (words := line.split())]
+    widths = set(map(len, rows))
+    if widths <= {1} or any(mark in text for mark in ",;\t|"):
+        return None
+    is_keyed = len({row[0] for row in rows}) == len(rows)
+    if len(widths) == 1 and (is_keyed or all(re.fullmatch(NUMBER, word) for word in rows[-1])):
+        return None
+    return np.array([" ".join(row) for row in rows[bool(locator.header) :]])
 
 
 def _matrix(cells: NDArray[Any], title: str, may_be_matrix: bool) -> NDArray[Any]:

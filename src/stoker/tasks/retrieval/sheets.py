@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from stoker.data.keys import GAPS
 from stoker.data.tables import Table, TextTable, listed, open_table
 from stoker.data.tables.numbers import marks_that_fit, read_amounts
 from stoker.errors import DataError
@@ -105,9 +106,12 @@ class Sheet:
     def label_place(self) -> int | None:
         return next((n for n, name in enumerate(self.names) if _LABEL_NAME.fullmatch(name)), None)
 
+    def key_names(self) -> list[str]:
+        return list(filter(_KEY_NAME.fullmatch, self.names))
+
     def key_place(self) -> int | None:
         """A column called `id` or the like; or else a first one of text, among several."""
-        named = [n for n, name in enumerate(self.names) if _KEY_NAME.fullmatch(name)]
+        named = [self.names.index(name) for name in self.key_names()]
         is_text = len(self.names) > 1 and self.label_place() != 0 and self._is_text(0)
         return named[0] if named else 0 if is_text else None
 
@@ -217,4 +221,4 @@ def _is_number(cell: str) -> bool:
 
 def _is_word(cell: str) -> bool:
     """Gaps are not: a column of them is an error, and is not passed over."""
-    return cell.strip().lower() not in ("", "nan", "na", "n/a", "inf") and not _is_number(cell)
+    return cell.strip() not in (*GAPS, "NA", "inf", "Inf") and not _is_number(cell)

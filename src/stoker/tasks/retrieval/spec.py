@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, mod
 
 from stoker.config.components import NoOptions, leaves
 from stoker.config.problems import unknown
-from stoker.config.schema import ExperimentConfig, ModelSpec
+from stoker.config.schema import ModelSpec
 from stoker.config.scoring import LossSpec, MetricSpec, metric_list
 from stoker.config.section import Problem, Section, WrittenAs, refusal
 from stoker.config.splits import Split
@@ -29,10 +29,10 @@ from stoker.config.values import (
 from stoker.errors import DataError, StokerError
 from stoker.tasks.retrieval.locators import PairFiles, sentence_splits_of
 from stoker.tasks.retrieval.recipe import COOT, TWO_TOWER
+from stoker.tasks.spec import BatchingConfig, Fraction
 
 Weight = Annotated[float, Field(ge=0)]
-Dropout = Annotated[float, Field(ge=0, lt=1)]
-DropoutOrAuto = Annotated[Dropout | Auto, expecting("a number from 0 to below 1, or auto")]
+DropoutOrAuto = Annotated[Fraction | Auto, expecting("a number from 0 to below 1, or auto")]
 
 
 def _files(value: Any, info: ValidationInfo) -> PairFiles:
@@ -149,7 +149,7 @@ class CootOptions(Attending):
     """The size of a clip's embedding. A video's is twice that."""
     heads: Count = 8
     """Of each attention layer."""
-    dropout: Dropout = 0.025
+    dropout: Fraction = 0.025
     """Within each layer."""
 
 
@@ -218,8 +218,15 @@ RetrievalMetrics = Annotated[
 ]
 
 
-class RetrievalConfig(ExperimentConfig):
+class RetrievalConfig(BatchingConfig):
     defaults: ClassVar[Mapping[str, Any]] = TWO_TOWER
+    not_taken: ClassVar[Mapping[str, str]] = {
+        "micro_batch": "each pair's negatives are the rest of its batch, so pieces would give "
+        "another loss. A lower batch_size or more `devices` save memory too",
+        "optimizers": "this task has one loss. `optimizer.groups` gives its parts their own rates",
+        "input_dtype": "this task's features take the model's dtype",
+        "target_dtype": "this task has no target",
+    }
 
     data: RetrievalData
     """The pairs, and how they are split."""
@@ -233,15 +240,6 @@ class RetrievalConfig(ExperimentConfig):
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
         yield from super().conflicts(given)
-        reasons = {
-            "micro_batch": "each pair's negatives are the rest of its batch, so pieces would "
-            "give another loss. Lower batch_size, or use more `devices`, which share theirs.",
-            "collate": "this task makes its own batches",
-            "optimizers": "this task has one loss. Use `optimizer.groups`.",
-            "input_dtype": "this task's features take the model's dtype",
-            "target_dtype": "this task has no target",
-        }
-        yield from (((key,), why) for key, why in reasons.items() if given.get(key) is not None)
         if given.get("batch_size") == 1:
             yield ("batch_size",), "a pair needs others in its batch, as negatives"
 

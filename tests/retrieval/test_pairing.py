@@ -1,0 +1,118 @@
+"""Rows find their counterparts, or the reader says why they cannot."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from support import cli
+
+from stoker.errors import DataError
+from stoker.tasks.retrieval.pipeline import RetrievalPipeline
+from stoker.tasks.retrieval.spec import RetrievalData
+
+NAMES = ["pear", "fig", "apple", "quince", "date", "cherry"]
+ROWS = np.arange(6.0)[:, None] + [0.5, 0.25]  # both views of pair n are about n
+KINDS = ["ice cream", "hot dog", "pie"] * 2
+
+
+def read(first, second, data=None, **keys):
+    """Each pair's number in both views, its target, and the notes."""
+    section = {"train": {"views": {"a": first, "b": second}} | keys, "valid": None} | (data or {})
+    prepared = RetrievalPipeline.prepare(RetrievalData.model_validate(section), None)
+    samples = prepared.splits["train"]
+    numbers = [items.steps[:, 0].astype(int).tolist() for items in samples.origin.items.values()]
+    return numbers, samples.data.fields[-1], " ".join(prepared.notes)
+
+
+def table(name, rows=ROWS, order=slice(None), **columns):
+    frame = pd.DataFrame(columns | {"x": rows[:, 0], "y": rows[:, 1]})
+    frame.iloc[order].to_csv(name, index=False)
+    return name
+
+
+@pytest.fixture
+def named():
+    np.savez("named.npz", **dict(zip(NAMES, ROWS, strict=True)))
+    Path("named").mkdir()
+    with h5py.File("named.h5", "w") as file:
+        for name, row in zip(NAMES, ROWS, strict=True):
+            file[name] = row
+            np.save(f"named/{name}.npy", row)
+    Path("ids.txt").write_text("\n".join(NAMES))
+
+
+def test_the_arrays_of_an_npz_file_come_as_they_were_saved(named):
+    assert read("named.npz", ROWS)[0] == [[0, 1, 2, 3, 4, 5]] * 2
+
+
+@pytest.mark.parametrize("source", ["named.h5", "named"])
+def test_named_items_meet_plain_rows_only_through_keys(named, source):
+    for keys in ({}, {"keys": np.arange(6)}):
+        with pytest.raises(DataError, match=r"have names, such as 'apple'.*Give `keys`"):
+            read(source, ROWS, **keys)
+    assert read(source, ROWS, keys="ids.txt")[0] == [[0, 1, 2, 3, 4, 5]] * 2
+    some = [3, 3, 1, 0]
+    assert read(source, ROWS[some], keys=np.array(NAMES)[some])[0] == [some] * 2
+
+
+def test_labels_follow_the_view_that_has_an_order(named):
+    labels = np.array([0, 0, 0, 1, 1, 1])
+    (first, second), target, _ = read("named.h5", table("b.csv", id=NAMES), labels=labels)
+    assert first == second and target[:, -1].tolist() == labels[first].tolist()
+    with pytest.raises(DataError, match="no order"):
+        read("named.h5", "named", labels=labels)
+
+
+def test_one_of_several_id_columns_is_not_guessed_at():
+    first = table("a.csv", subject_id=[1, 1, 2, 2, 3, 3], id=NAMES)
+    second = table("b.csv", order=[5, 3, 1, 0, 2, 4], id=NAMES)
+    with pytest.raises(DataError, match="which of 'subject_id', 'id'"):
+        read(first, second)
+    assert read(first, second, keys={"a": "a.csv:id"})[0] == [[0, 1, 2, 3, 4, 5]] * 2
+
+
+@pytest.mark.parametrize("column", ["kind", "subject_id"])
+def test_a_category_makes_no_hits_unless_it_is_named_as_keys(column):
+    first = table("a.csv", **{column: KINDS})
+    _, target, notes = read(first, ROWS)
+    assert target[:, 1].tolist() == [0, 1, 2, 3, 4, 5] and "each pair stands alone" in notes
+    assert read(first, ROWS, keys=f"a.csv:{column}")[1][:, 1].tolist() == [1, 0, 2] * 2
+
+
+def test_captions_with_ids_of_their_own_still_share_their_image():
+    target = read(ROWS[[0, 0, 0, 1, 1, 1]], table("b.csv", id=NAMES))[1]
+    assert target[:, 1].tolist() in ([0, 0, 0, 1, 1, 1], [1, 1, 1, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        KINDS,
+        ["big dog", "big cat", "old dog"] * 2,
+        ["None", "Low", "Severe"] * 2,
+        [f"{name}.jpg {label}" for name, label in zip(NAMES, "bacbac", strict=True)],
+    ],
+)
+def test_a_label_may_be_any_text(lines):
+    Path("labels.txt").write_text("\n".join(lines), newline="\r\n")
+    assert read(ROWS, ROWS, labels="labels.txt")[1][:, -1].tolist() == [1, 0, 2] * 2
+
+
+def test_data_in_which_everything_is_a_hit_is_refused():
+    with pytest.raises(DataError, match="one item"):
+        read(ROWS, np.ones((6, 2)))
+    with pytest.raises(DataError, match="one class"):
+        read(ROWS, ROWS, {"relevance": "class"}, labels=np.zeros(6))
+
+
+def test_labels_that_never_repeat_still_leave_a_test_share():
+    assert len(read(ROWS, ROWS, {"test": 0.5}, labels=np.arange(6))[1]) == 3
+
+
+def test_videos_without_their_segments_are_not_searched_in_silence(plant, train):
+    run = train(plant())
+    text, video = (next(Path("planted").glob(f"{view}*.h5")) for view in ("text", "video"))
+    assert "one part" in cli("predict", run.directory, text, "--gallery", video).stderr
+    assert "one part" not in cli("predict", run.directory, text, "--gallery", "planted").stderr
