@@ -1,4 +1,4 @@
-"""The names of tables' files, and delimited text that a spreadsheet opens without running it."""
+"""Delimited text that a spreadsheet opens without running it."""
 
 import re
 from contextlib import nullcontext
@@ -6,30 +6,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
 
-TEXTS = {
-    **dict.fromkeys((".csv", ".data", ".test"), ",;\t|"),
-    **dict.fromkeys((".tsv", ".tab"), "\t,;|"),
-    **dict.fromkeys((".txt", ".dat", ".list", ".lst"), ",;\t| "),
-}
-"""With the separators that each may have."""
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-PARQUET = (".parquet", ".pq")
-
 _FLOATS = ("float32", "float64")
 _BLOCK_CELLS = 1 << 19
 # What starts a formula, unless it is all there is, or it is only the sign of a number.
 _FORMULA = re.compile(r"(?![+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?%?\Z)\s*[=+\-@].", re.DOTALL)
-
-
-def split_sheet(path: Path) -> tuple[Path, str | None]:
-    """`sales.xlsx:2024` as the workbook and its sheet. No sheet has a colon in its name."""
-    name, _, sheet = path.name.rpartition(":")
-    return (path.with_name(name), sheet) if name.lower().endswith(WORKBOOKS) else (path, None)
-
-
-def table_suffix(path: Path) -> str:
-    """In lower case, and without a sheet's name or `.gz`."""
-    return Path(split_sheet(path)[0].name.lower().removesuffix(".gz")).suffix
 
 
 def as_text(cell: Any) -> Any:

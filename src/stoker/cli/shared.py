@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from stoker.experiment.console import speaking
-from stoker.spreadsheets import split_sheet
+from stoker.table_names import split_sheet
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from pydantic import (
 from stoker.config.document import Text
 from stoker.config.problems import brief, suggestion
 from stoker.config.section import Wording, WrittenAs
-from stoker.spreadsheets import split_sheet
+from stoker.table_names import split_sheet
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from stoker.data.tables.sheets import SheetTable
 from stoker.data.tables.table import Table, listed
 from stoker.data.tables.typed import LiveTable, ParquetTable
 from stoker.errors import DataError
-from stoker.spreadsheets import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
+from stoker.table_names import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
 
 __all__ = ["Header", "Table", "TextTable", "listed", "open_table"]
 

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
@@ -16,11 +16,11 @@ from pyarrow import csv as arrow
 from stoker.data.tables.grids import Header, TextTable
 from stoker.data.tables.headers import MOST_ABOVE, Row, filled
 from stoker.data.tables.numbers import shown_mark
-from stoker.data.tables.quotes import may_span_lines, refuse_stray_quotes
+from stoker.data.tables.quotes import lines_if_quoted, refuse_stray_quotes
 from stoker.data.tables.separators import find_separator, split_lines
 from stoker.data.tables.table import FIRST_ROWS, block_bytes, explained
 from stoker.errors import DataError
-from stoker.spreadsheets import TEXTS, table_suffix
+from stoker.table_names import TEXTS, table_suffix
 from stoker.texts import NOT_TEXT, encoding_of, is_packed, pieces_of
 
 _FIRST_CHARACTERS = 1 << 20
@@ -32,10 +32,9 @@ class DelimitedTable(TextTable):
 
     def __init__(self, path: Path, header: Header) -> None:
         self._path = path
-        pieces = pieces_of(path, "table")
-        self._encoding = encoding_of(next(pieces, b""))
-        if is_packed(path):
-            deque(pieces, maxlen=0)  # refuses a bomb before Arrow meets it
+        self._encoding = encoding_of(next(pieces_of(path, "table"), b""))
+        # This pass also refuses a packed bomb before Arrow meets it.
+        self._unchecked_lines = lines_if_quoted(pieces_of(path, "table"))
         lines = self._first_lines()
         self._separator = find_separator(lines, TEXTS[table_suffix(path)], header is True)
         self._longest_line = max(map(len, lines), default=0)
@@ -52,7 +51,6 @@ class DelimitedTable(TextTable):
         self._lines_above = ends[self._rows_above]
         # With one column a gap is a blank line. So is what Python's csv may write on Windows.
         self._has_blank_gaps = len(self.names) == 1 and "\r\r\n" not in "".join(lines[:2])
-        self._has_sound_quotes = False
         marks = Counter(filter(None, map(shown_mark, zip_longest(*self._first_rows, fillvalue=""))))
         self.doubts_points = (self._separator == ";" and len(self.names) > 1) or "," in marks
         # Between commas, "1,2" may be a list, and so takes a second column to speak for the file.
@@ -99,9 +97,9 @@ class DelimitedTable(TextTable):
         for batch in self._parsed() if is_plain else self._batched(self._rows()):
             count += len(batch)
             yield batch
-        if not self._has_sound_quotes and may_span_lines(pieces_of(self._path, "table"), count):
+        if self._unchecked_lines > count:
             refuse_stray_quotes(self._path, self._lines(), self._separator)
-        self._has_sound_quotes = True
+            self._unchecked_lines = 0
 
     def _parsed(self) -> Iterator[pa.RecordBatch]:
         ragged = []

@@ -7,13 +7,13 @@ from pathlib import Path
 from stoker.errors import DataError
 
 
-def may_span_lines(content: Iterable[bytes], rows: int) -> bool:
-    """Whether there are quotes and more lines than rows. This is quick, and the check is not."""
+def lines_if_quoted(content: Iterable[bytes]) -> int:
+    """0 for content without quotes. Only more lines than rows call for the slow check."""
     has_quotes, lines, piece = False, 0, b""
     for piece in content:
         has_quotes = has_quotes or b'"' in piece
         lines += piece.count(b"\n") or piece.count(b"\r")
-    return has_quotes and lines + (not piece.endswith((b"\n", b"\r"))) > rows
+    return lines + (not piece.endswith((b"\n", b"\r"))) if has_quotes else 0
 
 
 def refuse_stray_quotes(path: Path, lines: Iterable[str], separator: str) -> None:

@@ -17,7 +17,7 @@ from stoker.files import digest_file
 from stoker.runs.folder import RunFolder
 from stoker.runs.identity import DIGEST, Identity, digest_of
 from stoker.runs.sources import Sources
-from stoker.spreadsheets import split_sheet
+from stoker.table_names import split_sheet
 
 BUILT_DATA = "the data of "
 """Begins the part for a split that was identified once built, rather than by its files."""

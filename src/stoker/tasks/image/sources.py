@@ -8,7 +8,7 @@ from typing import Any
 from stoker.data.array_files import LazyArray, open_arrays
 from stoker.data.pictures import SUFFIXES, Picture
 from stoker.errors import DataError
-from stoker.spreadsheets import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
+from stoker.table_names import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
 from stoker.tasks.image.arrays import Arrays, idx_images, is_idx, named_arrays
 from stoker.tasks.image.folders import folder_images
 from stoker.tasks.image.images import Images, Pictures

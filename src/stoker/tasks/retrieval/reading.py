@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stoker.data.array_files import LazyArray
 from stoker.data.keys import GAPS, NUMBER, key_of
 from stoker.errors import DataError
-from stoker.spreadsheets import TEXTS, table_suffix
+from stoker.table_names import TEXTS, table_suffix
 from stoker.tasks.retrieval.coot_files import read_paragraphs
 from stoker.tasks.retrieval.features import open_features, read_features
 from stoker.tasks.retrieval.items import Items

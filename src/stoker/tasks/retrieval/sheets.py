@@ -18,7 +18,7 @@ from stoker.data.keys import GAPS
 from stoker.data.tables import Table, TextTable, listed, open_table
 from stoker.data.tables.numbers import marks_that_fit, read_amounts
 from stoker.errors import DataError
-from stoker.spreadsheets import PARQUET, TEXTS, WORKBOOKS, table_suffix
+from stoker.table_names import PARQUET, TEXTS, WORKBOOKS, table_suffix
 from stoker.tasks.retrieval.items import Items
 from stoker.tasks.retrieval.locators import Locator
 
