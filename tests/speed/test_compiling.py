@@ -30,6 +30,10 @@ def noisy():
     return mlp(4, 1, nn.BatchNorm1d(8), nn.Dropout(0.2))
 
 
+def normalised():
+    return mlp(4, 1, nn.BatchNorm1d(8), nn.LeakyReLU(0.2))
+
+
 def assert_resumes(job, at):
     unbroken = job("unbroken", [Stopper])
     with pytest.raises(Crash):
@@ -42,11 +46,21 @@ def assert_resumes(job, at):
 def test_inductor_agrees_with_the_eager_step_and_resumes_on_a_short_batch(device, capsys):
     settings = {"ema": 0.9, "schedule": "cosine", "clip_norm": 1, "epochs": 6, "device": device}
     settings |= {"optimizer": {"type": "sgd", "lr": 0.1}}
-    (compiled,) = assert_resumes(fitting(noisy, DATA, compile=True, **settings), at=3)
-    (eager,) = fitting(noisy, DATA, compile=False, **settings)("eager")
-    assert "not compiled" not in (compiled.directory / "log.txt").read_text()
-    assert record(compiled.directory)["auto"]["compile"] and compiled.exact
+    (resumed,) = assert_resumes(fitting(noisy, DATA, compile=True, **settings), at=3)
+    assert record(resumed.directory)["auto"]["compile"] and resumed.exact
+    (compiled,) = fitting(normalised, DATA, compile=True, **settings)("compiled")
+    (eager,) = fitting(normalised, DATA, compile=False, **settings)("eager")
+    assert "not compiled" not in capsys.readouterr().err
     assert compiled.history.value.tolist() == pytest.approx(eager.history.value.tolist(), 1e-4)
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_inductor_on_attention_with_dropout(device, capsys):
+    layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
+    model = nn.Sequential(layer, nn.Flatten(), nn.Linear(256, 1))
+    fit(model, (torch.randn(64, 4, 64), torch.randn(64)), compile=True, device=device)
+    assert "not compiled" not in capsys.readouterr().err
 
 
 @needs_compiler
@@ -102,17 +116,21 @@ def test_state_in_python_is_not_compiled(compiler, capsys):
 def test_a_change_by_a_callback_ends_the_compiled_step(compiler):
     class Lighten(stoker.Callback):
         def on_step(self, event):
-            event.model[2].p = 0.2 if event.step < 3 else 0.5
+            event.model[2].negative_slope = 0.2 if event.step < 3 else 0.5
 
-    fit(model := noisy(), DATA, compile=True, callbacks=[Lighten()])
-    fit(eager := noisy(), DATA, compile=False, callbacks=[Lighten()])
+    fit(model := normalised(), DATA, compile=True, callbacks=[Lighten()])
+    fit(eager := normalised(), DATA, compile=False, callbacks=[Lighten()])
     assert_close(model, eager)
 
 
-@pytest.mark.parametrize(("steps", "compiles"), [(20_000, False), (20_000_000, True)])
-def test_auto_compiles_only_a_run_long_enough_to_repay_it(compiler, steps, compiles):
+@pytest.mark.parametrize(
+    ("width", "steps", "compiles"),
+    [(8, 10**8, False), (20_000, 20_000, False), (20_000, 10**7, True)],
+)
+def test_auto_compiles_only_where_fusing_repays_it(compiler, width, steps, compiles):
+    model = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 1))
     with pytest.raises(Crash):
-        fit(mlp(), DATA, steps=steps, callbacks=[Stopper(2, crash)], directory="run")
+        fit(model, DATA, steps=steps, callbacks=[Stopper(2, crash)], directory="run")
     assert record("run")["auto"]["compile"] is compiles
     assert len(compiler) == compiles
 

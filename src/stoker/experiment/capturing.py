@@ -17,10 +17,11 @@ from stoker.experiment.autos import is_small
 from stoker.experiment.build import Setup
 from stoker.state.randomness import device_seeder, seeder
 
-# Seconds, as measured on one CPU core and on an H100: the compiler's cost on the high side, and
-# its gains on the low side, so that it never costs more than it saves.
+# Seconds: the compiler's cost on the high side and its gains on the low side, so that it never
+# costs more than it saves. On a CPU it calls a small kernel more slowly than a replay does.
+# The GPU's figures are estimates, for memory that moves 3 TB a second.
 _COST = {"cpu": (20, 0.15), "cuda": (40, 0.1)}  # to start, and for each kernel
-_GAIN = {"cpu": (1e-6, 2e-11), "cuda": (3e-7, 3e-13)}  # for each kernel, and each pointwise byte
+_GAIN = {"cpu": (-1e-6, 3e-11), "cuda": (3e-7, 3e-13)}  # for each kernel, and each pointwise byte
 _FEWEST_STEPS = 10_000  # below which the model is not even looked at
 
 log = logging.getLogger(__name__)
@@ -88,8 +89,6 @@ def _pays(setup: Setup, run: Run, members: int) -> bool:
     eager = step.find_gradients
     assert isinstance(eager, Backpropagation)
     if steps < _FEWEST_STEPS or run.source.steps_per_epoch is None or step.freezer.thaws_at:
-        return False
-    if eager.kernels.products == "wide":  # the compiler cannot choose a library for each product
         return False
     step.freezer.apply(0)
     with closing(run.source.batches(0, 1)) as batches:

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from stoker.data.batches import Batch, at_own_start
 from stoker.engine.fast.audit import Audit, copies, distance, rehearsing
-from stoker.engine.fast.kernels import Kernels
+from stoker.engine.fast.kernels import Kernels, MasksInOrder
 from stoker.engine.fast.purity import Impure, Reach, require_torch_randomness
 from stoker.engine.fast.signature import Derive, Derived, Flat, Flattened, take_apart
 
@@ -72,7 +72,7 @@ class Compiled:
         if shape is None or state.given_up or state.shape not in (None, repr(shape)):
             return False
         try:
-            self._compile(Flattened(self._derive, batch), take_apart(batch)[0])
+            self._compile(Flattened(self._in_order, batch), take_apart(batch)[0])
         except Exception as error:  # the compiler's errors are of many unrelated classes
             state.give_up(_reason(error))
             if state.shape:
@@ -83,6 +83,10 @@ class Compiled:
 
     def __call__(self, batch: Batch) -> Derived:
         return self._run(take_apart(at_own_start(batch))[0])
+
+    def _in_order(self, batch: Batch) -> Derived:
+        with MasksInOrder():
+            return self._derive(batch)
 
     def _compile(self, eager: Flattened, given: Sequence[Tensor]) -> None:
         reach, device, inputs = self._reach(), given[0].device, copies(given)
@@ -128,7 +132,7 @@ def _fused(function: Flat, inputs: Sequence[Tensor], kernels: Kernels) -> Flat:
     traced = make_fx(tensors_alone)(*inputs)
     constants = [(n, value) for n, value in enumerate(values) if not isinstance(value, Tensor)]
     held = _lift_tensors(traced)
-    # Dropout keeps torch's own kernels, so that its masks are the eager ones and can be checked.
+    # Random numbers come from torch's own kernels, so that they are the eager ones.
     options: dict[str, Any] = {"fallback_random": True}
     # Otherwise, on a GPU, a stopwatch chooses among kernels that round differently.
     options |= {"cpp_wrapper": True} if inputs[0].is_cpu else {"deterministic": True}

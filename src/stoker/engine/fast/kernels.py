@@ -1,4 +1,4 @@
-"""Stand-ins for the kernels that torch takes from MKL, which is slow on AMD processors."""
+"""Stand-ins for some of torch's kernels: chiefly for MKL's, which are slow on AMD processors."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -48,6 +48,21 @@ class _Substituting(KernelWatcher):
         return func(*args, **(kwargs or {}))
 
 
+class MasksInOrder(KernelWatcher):
+    """Dropout's own kernels follow a tensor's layout, which a compiler is free to change."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def mask(like: Tensor, chance: float = 0.5) -> Tensor:
+            return torch.rand(like.shape, dtype=torch.float32, device=like.device) < chance
+
+        if func is torch.ops.aten.bernoulli_.float and not kwargs:
+            return args[0].copy_(mask(*args))
+        if func is torch.ops.aten.native_dropout.default and args[2] and args[1] < 1:
+            kept = mask(args[0], 1 - args[1])
+            return args[0] * kept / (1 - args[1]), kept
+        return func(*args, **(kwargs or {}))
+
+
 def _is_large_mask(kernel: Any, mask: Any = None, chance: Any = 0.5, *_: Any) -> bool:
     return (
         kernel is torch.ops.aten.bernoulli_.float
@@ -58,6 +73,6 @@ def _is_large_mask(kernel: Any, mask: Any = None, chance: Any = 0.5, *_: Any) ->
 
 
 def _draw_mask(mask: Tensor, chance: float = 0.5) -> Tensor:
-    words = mask.new_empty(-(-mask.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    words = torch.randint(-(2**63), 2**63 - 1, (-(-mask.numel() // 4),))
     draws = words.view(torch.int16)[: mask.numel()].view(mask.shape)
     return mask.copy_(draws).lt_(round(chance * 2**16) - 2**15)
