@@ -120,8 +120,9 @@ class Capture:
             if self._is_unchanged is None:
                 reach = self._stage.reach()
                 self._tensors = [*reach.tensors, *(self._update.tensors if self._update else ())]
-                if self._on_gpu:  # a graph takes a scalar on the host for a constant
-                    reach.variables += [t.item for t in reach.tensors if t.is_cpu and not t.ndim]
+                # A graph takes a scalar on the host for a constant.
+                elsewhere = [t for t in reach.tensors if t.device != self._stage.device]
+                reach.variables += [tensor.item for tensor in elsewhere if not tensor.ndim]
                 self._is_unchanged = reach.watch()
                 return
             self._stage.seed_all(seed)
