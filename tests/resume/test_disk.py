@@ -219,9 +219,11 @@ def test_a_resume_reads_the_next_batches_and_no_past_one(step):
     READ.clear()
     job(".")
     resumed = READ.copy()
+    READ.clear()
     job("unbroken")
     assert resumed[-160:] == READ[-160:]  # into the epoch after
-    assert len(resumed) < 160 + 8  # a few samples are looked at before any run
+    assert resumed[:-160] == READ[: -8 * (step + 20)]  # the few that any start looks at
+    assert len(resumed) <= 160 + 10
 
 
 def test_the_order_seeks_to_any_step():
