@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from stoker.report.statistics import Spread, average
-from stoker.runs.identity import DIGEST
+from stoker.runs.identity import BUILT_DATA, DIGEST
 from stoker.runs.listing import Run
 
 UNSET = "–"
-_BUILT = "the data of "
 _INPUT_KEYS = (
     *("features", "drop", "types", "missing", "header", "id"),
     *("size", "channels", "fit", "like", "augment", "scales"),
@@ -93,7 +92,7 @@ class Setting:
 
     def scored_on(self, split: str) -> Hashable:
         """Equal for two settings only if the split holds the same samples and targets in both."""
-        if built := self.identity.get(_BUILT + split):
+        if built := self.identity.get(BUILT_DATA + split):
             return built
         if f"data.{split}.path" in self.identity:
             ignored = {"train", "valid", "test", "split_seed"} - {split}
@@ -104,7 +103,7 @@ class Setting:
         return frozenset(
             (key, value)
             for key, value in self.identity.items()
-            if key == f"{_BUILT}train"
+            if key == f"{BUILT_DATA}train"
             or (key.startswith("data.") and key.split(".")[1] not in ignored)
         )
 
@@ -151,7 +150,7 @@ def by_problem(settings: Sequence[Setting]) -> list[list[Setting]]:
         identity = setting.identity
         ties: list[Hashable] = [setting.group]
         ties += [identity.get(key) for key in ("data.train", "data.test.path")]
-        ties += [identity.get(_BUILT + split) for split in ("train", "test")]
+        ties += [identity.get(BUILT_DATA + split) for split in ("train", "test")]
         marks: set[Hashable] = {(setting.config.get("data.target"), tie) for tie in ties if tie}
         linked = [problem for problem in problems if not marks.isdisjoint(problem[0])]
         if not linked:

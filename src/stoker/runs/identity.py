@@ -9,6 +9,8 @@ from stoker.runs.folder import Record
 
 DIGEST = "digest:"
 """Begins a value that stands for content, and so can only be said to have changed."""
+BUILT_DATA = "the data of "
+"""Begins the part for a split that was identified once built, rather than by its files."""
 MEMBER_KEYS = ("seed", "data.test.fold")
 """What the runs in one experiment's folder may differ in."""
 PARENT = "parent"

@@ -15,12 +15,9 @@ from stoker.errors import ConfigError, DataError
 from stoker.experiment.plan import Job, references
 from stoker.files import digest_file
 from stoker.runs.folder import RunFolder
-from stoker.runs.identity import DIGEST, Identity, digest_of
+from stoker.runs.identity import BUILT_DATA, DIGEST, Identity, digest_of
 from stoker.runs.sources import Sources
 from stoker.table_names import split_sheet
-
-BUILT_DATA = "the data of "
-"""Begins the part for a split that was identified once built, rather than by its files."""
 
 
 def identify(job: Job, data: Identity | None = None) -> Identity:
