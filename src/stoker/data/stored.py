@@ -93,7 +93,7 @@ class StoredReader:
         else:
             index = data.index[samples]
             taken = data.rows.array[index] if self._keeps_pages else data.rows.take(index)
-            rows = onto(taken, self._device)
+            rows = self._placement.move(torch.from_numpy(taken))
         return (rows,) if data.labels is None else (rows, onto(data.labels[samples], self._device))
 
 
