@@ -52,6 +52,13 @@ def at_own_start(batch: Batch) -> Batch:
     return map_leaves(copied, batch) if torch.cuda.is_initialized() else batch
 
 
+def copy_into(target: Tensor, values: Tensor) -> Tensor:
+    """`copy_`, for an expanded target too: that has one place for many values."""
+    once = tuple(slice(None if stride else 1) for stride in target.stride())
+    target[once].copy_(values[once])
+    return target
+
+
 def inputs_and_target(batch: Batch) -> tuple[Batch, Any]:
     """A tuple's last item is the target, and so is a dict's `target`."""
     if isinstance(batch, tuple | list) and len(batch) > 1:

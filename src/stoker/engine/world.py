@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stoker.data.batches import copy_into
 from stoker.engine.messages import classes_in, pack, unpack
 from stoker.errors import TrainingError
 
@@ -80,9 +81,7 @@ class World:
                     continue
                 parts = bucket.split([tensor.numel() for tensor in members])
                 for tensor, part in zip(members, parts, strict=True):
-                    # An expanded tensor, as position ids often are, has one place for many values.
-                    own = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-                    tensor[own].copy_(part.view_as(tensor)[own])
+                    copy_into(tensor, part.view_as(tensor))  # position ids are often expanded
 
     def _exchange(self, operation: Any, *arguments: Any, **how: Any) -> None:
         try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from stoker.data.batches import tensors_of
+from stoker.data.batches import copy_into, tensors_of
 from stoker.engine.fast.purity import Impure
 from stoker.engine.flops import KernelWatcher
 from stoker.state.randomness import borrowed_generators
@@ -75,11 +75,10 @@ def copies(values: Sequence[Any]) -> list[Any]:
 
 def replicas(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies with the same strides. `clone` closes the gaps in a slice such as `tokens[:, 1:]`."""
-    made = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in tensors]
-    for replica, tensor in zip(made, tensors, strict=True):
-        once = tuple(slice(None if stride else 1) for stride in tensor.stride())
-        replica[once].copy_(tensor.detach()[once])
-    return made
+    return [
+        copy_into(tensor.new_empty_strided(tensor.shape, tensor.stride()), tensor.detach())
+        for tensor in tensors
+    ]
 
 
 def require_no_older_graph(tensors: Sequence[Tensor]) -> None:

@@ -72,12 +72,10 @@ class Stack:
             tensor.data = torch.stack([tensor.detach()] * size).contiguous()
         self._objective = _Objective(self.model, task)
         self._places = _places(self.model)
-        self._precision, self._seed, self._seed_all, self._kernels = (
-            precision,
-            seed,
-            seed_all,
-            kernels,
-        )
+        self._precision = precision
+        self._seed = seed
+        self._seed_all = seed_all
+        self._kernels = kernels
         self._trained = {
             name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad
         }
