@@ -1,7 +1,9 @@
 """Reads a map-style Dataset, here or in workers, with the same result either way."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator, Set
 from dataclasses import dataclass
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -10,14 +12,19 @@ from torch.utils.data import DataLoader
 
 from stoker.data.batches import Batch
 from stoker.data.collation import Collate, stack_samples
+from stoker.data.loaders import set_epoch
 from stoker.data.order import Share, Update
+from stoker.data.own_state import own_state, reach_of, reading_undone
 from stoker.data.placement import Placement
 from stoker.data.workers import WorkerStart, for_the_pipe, stop_workers
 from stoker.state.randomness import HOST_GENERATORS, seed_host
 from stoker.state.randomness import Generator as HostGenerator
 from stoker.state.seeds import derive_seed
+from stoker.state.snapshot import Snapshot
 
 Ticket = tuple[Update, list[slice]]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,16 @@ class Loading:
     context: Any = None
     prefetch: int | None = None
     """Updates that each worker reads ahead."""
+    is_training: bool = False
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What other code can change, as keys of `Reach.holdings`."""
+
+    callbacks: Set[Any] = frozenset()
+    step: Set[Any] = frozenset()
+    """The model's and the task's."""
 
 
 class Fetcher:
@@ -39,9 +56,11 @@ class Fetcher:
     sample only once it has been seen to move, and the samples that moved it are then read again.
     """
 
-    def __init__(self, dataset: Any, collate: Collate, seed: int) -> None:
+    def __init__(self, dataset: Any, loading: Loading, seed: int) -> None:
         self._dataset = dataset
-        self._collate = collate
+        self._collate = loading.collate
+        self._is_training = loading.is_training
+        self.epoch: int | None = None
         self._seed = seed
         self._used: set[int] = set()
         seed_host(0)
@@ -49,6 +68,7 @@ class Fetcher:
 
     def __getitem__(self, ticket: Ticket) -> list[Batch]:
         update, parts = ticket
+        self.begin(update.epoch)
         pieces = []
         for part in parts:
             samples = self._read(update, part)
@@ -57,9 +77,14 @@ class Fetcher:
             pieces.append(self._collate(samples))
         return pieces
 
+    def begin(self, epoch: int) -> None:
+        if self._is_training and epoch != self.epoch:
+            self.epoch = epoch
+            seed_host(derive_seed(self._seed, "epoch", epoch))
+            set_epoch(self._dataset, epoch)
+
     def _read(self, update: Update, part: slice) -> list[Any]:
-        dataset, indices = self._dataset, update.indices[part]
-        indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
+        dataset, indices = self._dataset, _listed(update.indices[part])
         while True:
             seed_host(0)
             if used := [HOST_GENERATORS[number] for number in self._used]:
@@ -89,11 +114,17 @@ class Fetcher:
 
 
 class DatasetReader:
-    def __init__(self, dataset: Any, placement: Placement, loading: Loading, seed: int) -> None:
-        self._fetcher = Fetcher(dataset, loading.collate, seed)
+    """A worker has a copy of the data set. So workers read only while a copy is as good as it."""
+
+    def __init__(
+        self, dataset: Any, placement: Placement, loading: Loading, seed: int, sharing: Sharing
+    ) -> None:
+        self._fetcher = Fetcher(dataset, loading, seed)
+        self._dataset, self._collate, self._sharing = dataset, loading.collate, sharing
         self._placement = placement
         self._tickets = _Tickets()
         self._loader: DataLoader[Any] | None = None
+        self._is_unchanged: Callable[[], bool] | None = None
         if loading.workers:
             self._loader = DataLoader(
                 self._fetcher,  # type: ignore[arg-type]
@@ -110,10 +141,40 @@ class DatasetReader:
             )
 
     def read(self, updates: Iterable[Update], share: Share) -> Generator[list[Batch], None, None]:
-        self._tickets.pending = ((update, share.pieces(len(update.indices))) for update in updates)
-        fetched = map(self._fetch_here, self._tickets) if self._loader is None else self._loader
-        for pieces in fetched:
+        tickets: Iterator[Ticket] = ((u, share.pieces(len(u.indices))) for u in updates)
+        if self._loader is not None:
+            self._tickets.pending, tickets = tee(tickets)
+        fetched: Iterator[list[Batch]] | None = None
+        for ticket in tickets:
+            if self._loader is not None and (reason := self._against_workers(ticket[0])):
+                log.info("The data is read in this process, not by workers: %s.", reason)
+                self.close()
+                self._loader, self._tickets.pending = None, ()
+            if self._loader is None:
+                pieces = self._fetch_here(ticket)
+            else:
+                pieces = next(fetched := fetched or iter(self._loader))
+                self._fetcher.begin(ticket[0].epoch)  # as the user's own object would be told
             yield [self._placement(piece) for piece in pieces]
+
+    def _against_workers(self, update: Update) -> str | None:
+        if self._is_unchanged is not None:
+            return None if self._is_unchanged() else "the data set is changed during the run"
+        reach = reach_of(self._dataset, self._collate)
+        holdings = reach.holdings()
+        if shared := [path for key, path in holdings.items() if key in self._sharing.callbacks]:
+            return f"a callback can change {shared[0]}"
+        self._is_unchanged = Snapshot(reach, self._sharing.step).watch()
+        return self.own_state(update)
+
+    def own_state(self, update: Update) -> str | None:
+        return own_state(self._dataset, self._collate, _listed(update.indices[:1])[0])
+
+    def peek(self, update: Update, share: Share) -> list[Batch]:
+        with reading_undone(self._dataset, self._collate):
+            pieces = self._fetch_here((update, share.pieces(len(update.indices))))
+        self._fetcher.epoch = None
+        return [self._placement(piece) for piece in pieces]
 
     def close(self) -> None:
         if self._loader is not None:
@@ -126,6 +187,10 @@ class DatasetReader:
             return self._fetcher[ticket]
         finally:
             torch.set_num_threads(threads)
+
+
+def _listed(indices: Any) -> Any:
+    return indices.tolist() if isinstance(indices, np.ndarray) else indices
 
 
 class _Tickets:

@@ -1,20 +1,15 @@
 """What kind of data this is, and what a user's DataLoader asks for."""
 
-import random
 from collections.abc import Sized
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader
 
 from stoker.data.resident import Tensors
 from stoker.state.tree import Stateful
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-_SEARCH_DEPTH = 5
-_SEARCH_WIDTH = 32  # a longer list holds samples, not transforms
+_JOINED = (torch_data.ConcatDataset, torch_data.ChainDataset, torch_data.StackDataset)
 
 
 def dataset_of(data: Any) -> Any:
@@ -75,25 +70,16 @@ def loader_shuffles(loader: DataLoader[Any]) -> bool:
     return isinstance(sampler, torch_data.RandomSampler) or getattr(sampler, "shuffle", False)
 
 
-def own_randomness(data: Any) -> str | None:
-    """Why the seed does not decide these samples, if it does not."""
-    name = _find_generator(dataset_of(data), _SEARCH_DEPTH)
-    return name and f"the data set draws from a generator of its own, {name}"
-
-
-def _find_generator(holder: Any, depth: int) -> str | None:
-    if isinstance(holder, list | tuple) and len(holder) <= _SEARCH_WIDTH:
-        parts = {str(number): part for number, part in enumerate(holder)}
-    elif type(holder).__module__ == "builtins":  # modules, classes and functions lead anywhere
-        return None
-    else:
-        parts = getattr(holder, "__dict__", {})
-    for name, part in parts.items():
-        if isinstance(part, _GENERATORS):
-            return name
-        if depth and (inner := _find_generator(part, depth - 1)):
-            return f"{name}.{inner}"
-    return None
+def set_epoch(data: Any, epoch: int) -> None:
+    """Tells a data set that wants to know, also inside torch's wrappers."""
+    if callable(tell := getattr(data, "set_epoch", None)):
+        tell(epoch)
+    elif isinstance(data, torch_data.Subset | DataLoader):
+        set_epoch(data.dataset, epoch)
+    elif isinstance(data, _JOINED):
+        parts: Any = data.datasets
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            set_epoch(part, epoch)
 
 
 def _is_plain(loader: DataLoader[Any]) -> bool:

@@ -42,18 +42,23 @@ class Tensors:
 
 
 class ResidentReader:
-    def __init__(self, data: Tensors, placement: Placement, batch_size: int) -> None:
+    def __init__(
+        self, data: Tensors, placement: Placement, batch_size: int, *, may_change: bool = False
+    ) -> None:
+        """Data that `may_change`, as a callback can change it, is neither copied nor read ahead."""
         self._expand = data.expand
         self._placement = placement
         self._fields = data.fields
         device = placement.device
-        if fits(data.nbytes, device):
+        if not may_change and fits(data.nbytes, device):
             # Pinning it all would take as much of the host's memory again.
             upload = methodcaller("to", device) if device.type == "cuda" else placement.move
             self._fields = map_leaves(upload, data.fields)
         batch_bytes = max(data.nbytes * data.growth / len(data) * batch_size, 1)
         block_bytes = _BLOCK_BYTES * (1 if device.type == "cpu" else 16)
-        self._block_steps = int(np.clip(block_bytes // batch_bytes, 1, _BLOCK_STEPS))
+        self._block_steps = int(
+            np.clip(block_bytes // batch_bytes, 1, 1 if may_change else _BLOCK_STEPS)
+        )
 
     def read(self, updates: Iterable[Update], share: Share) -> Generator[list[Batch], None, None]:
         updates = iter(updates)

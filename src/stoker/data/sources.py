@@ -1,15 +1,16 @@
 """Chooses how any kind of data is turned into batches, for training and for one pass."""
 
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Protocol
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from stoker.data.batches import Batch
+from stoker.data.batches import Batch, tensors_of
 from stoker.data.collation import Collate, stack_samples
-from stoker.data.datasets import DatasetReader, Loading
+from stoker.data.datasets import DatasetReader, Loading, Sharing
 from stoker.data.loaders import (
     as_tensors,
     count_samples,
@@ -17,15 +18,16 @@ from stoker.data.loaders import (
     has_own_sampler,
     is_stream,
     only_batches_a_stream,
-    own_randomness,
     picks_samples,
 )
 from stoker.data.order import EpochOrder, Order, SamplerOrder, Share, Update
+from stoker.data.own_state import own_randomness, reach_of
 from stoker.data.placement import Placement
 from stoker.data.resident import ResidentReader
 from stoker.data.stored import Stored, StoredReader
 from stoker.data.streams import Gather, StreamBatches
 from stoker.errors import ConfigError, DataError
+from stoker.state.reach import memory_of
 from stoker.state.seeds import derive_seed
 
 
@@ -76,6 +78,23 @@ class IndexedBatches:
     def batches(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
         return self.reader.read(self.order.updates(start, stop), self.share)
 
+    def peek(self, step: int) -> list[Batch]:
+        """That step's pieces, in a way that leaves the data as it is."""
+        updates = self.order.updates(step, step + 1)
+        if isinstance(self.reader, DatasetReader):
+            return self.reader.peek(next(updates), self.share)
+        with closing(self.reader.read(updates, self.share)) as batches:
+            return next(batches)
+
+    def own_state(self) -> str | None:
+        """Why a sample may depend on those that were read before it."""
+        reader = self.reader
+        return (
+            reader.own_state(next(self.order.updates(0, 1)))
+            if isinstance(reader, DatasetReader)
+            else None
+        )
+
     def once(self) -> Iterator[tuple[int, Batch]]:
         # Whole batches are dealt out, so each is the same with any number of processes.
         rank, ranks, count = self.share.rank, self.share.ranks, self.steps_per_epoch
@@ -97,6 +116,7 @@ class Feed:
     workers: int = 0
     collate: Collate | None = None
     gather: Gather | None = None
+    sharing: Sharing = field(default_factory=Sharing)
 
     def training(
         self,
@@ -130,7 +150,13 @@ class Feed:
                 "training samples. Lower `batch_size`, or turn `drop_last` off."
             )
         reader = self._reader(data, batch_size or 1, self.seed, training=True)
-        return IndexedBatches(reader, order, share, own_randomness(data))
+        is_users = isinstance(reader, DatasetReader)
+        inexact = (
+            own_randomness(reach_of(dataset_of(data), self._collate_for(data)))
+            if is_users
+            else None
+        )
+        return IndexedBatches(reader, order, share, inexact)
 
     def evaluation(self, data: Any, batch_size: int, *, stream_of_samples: bool = False) -> Pass:
         """A loader keeps its batch size, but not its `shuffle` and `drop_last`."""
@@ -170,8 +196,11 @@ class Feed:
                 raise ConfigError("`collate` has no effect, as this task makes its own batches")
             return StoredReader(data, self.placement, seed if training else None)
         if collate is None and (tensors := as_tensors(data)):
-            return ResidentReader(tensors, self.placement, batch_size)
-        loading = Loading(collate or stack_samples, self.workers)
+            may_change = any(
+                memory_of(t) in self.sharing.callbacks for t in tensors_of(tensors.fields)
+            )
+            return ResidentReader(tensors, self.placement, batch_size, may_change=may_change)
+        loading = Loading(collate or stack_samples, self.workers, is_training=training)
         if isinstance(data, DataLoader):
             loading = replace(
                 loading,
@@ -179,7 +208,7 @@ class Feed:
                 context=data.multiprocessing_context,
                 prefetch=data.prefetch_factor,
             )
-        return DatasetReader(dataset_of(data), self.placement, loading, seed)
+        return DatasetReader(dataset_of(data), self.placement, loading, seed, self.sharing)
 
     def _collate_for(self, data: Any) -> Collate | None:
         if not isinstance(data, DataLoader) or data.collate_fn is default_collate:

@@ -11,6 +11,7 @@ from xxhash import xxh3_64
 
 from stoker.data.batches import Batch, cut, length_of, map_leaves
 from stoker.data.collation import Collate
+from stoker.data.loaders import set_epoch
 from stoker.data.order import Share
 from stoker.data.placement import Placement
 from stoker.data.workers import stop_workers
@@ -52,6 +53,9 @@ class StreamBatches:
         self._seed = seed
         self._gather = gather
         self._items: Iterator[Any] | None = None
+        self.passes = 0
+        """Those that have ended. They are a stream's epochs."""
+        self._begun: int | None = None
 
     @property
     def inexact(self) -> str | None:
@@ -65,6 +69,12 @@ class StreamBatches:
     def load_state_dict(self, state: Any) -> None:
         if isinstance(self._stream, Stateful):
             self._stream.load_state_dict(state)
+
+    def begin_pass(self, passes: int) -> None:
+        """Before a saved position is loaded, since `set_epoch` may rewind the stream."""
+        if passes != self._begun:
+            self.passes = self._begun = passes
+            set_epoch(self._stream, passes)
 
     def batches(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
         items = self._endlessly()
@@ -103,10 +113,12 @@ class StreamBatches:
         empty_passes = 0
         while empty_passes < 2:  # a restored stream may stand at the very end of a pass
             empty_passes += 1
+            self.begin_pass(self.passes)
             self._items = iter(self._stream)
             for item in self._items:
                 empty_passes = 0
                 yield item
+            self.passes += 1
 
     def _pieces(self, taken: list[Any], share: Share, step: int) -> list[Batch]:
         if self._batch_size:

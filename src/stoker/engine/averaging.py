@@ -1,6 +1,6 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -20,17 +20,30 @@ class MovingAverage:
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._decay = decay
         plain = Weights(model).plain
-        parameters = model.named_parameters(remove_duplicate=False)
-        named: dict[str, Tensor] = {name: p for name, p in parameters if p.requires_grad}
         buffers = model.named_buffers(remove_duplicate=False)
-        named |= {name: value for name, value in buffers if name.endswith(_STATISTICS)}
-        self._live = list(dict.fromkeys(named.values()))
-        # In 16 bits, a thousandth of a difference would be rounded away.
-        self._average = [_widened(tensor).clone() for tensor in self._live]
+        named: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+        statistics = {name: value for name, value in buffers if name.endswith(_STATISTICS)}
+        self._waiting = {plain(name): value for name, value in (named | statistics).items()}
+        self._live: list[Tensor] = []
+        self._average: list[Tensor] = []
+        self._places: dict[str, int] = {}
+        self.refresh(list(map(plain, statistics)))
         self._weight = Dial(self._average[0].device, self._average[0].dtype.to_real())
-        self._is_narrow = any(tensor.dtype in _NARROW for tensor in self._live)
+
+    def refresh(self, also: Collection[str] = ()) -> None:
+        """Takes in what has been thawed. Having stood still, that is its own average."""
+        names = [name for name, each in self._waiting.items() if each.requires_grad or name in also]
+        if not names:
+            return
         places = {tensor: place for place, tensor in enumerate(self._live)}
-        self._places = {plain(name): places[tensor] for name, tensor in named.items()}
+        for name in names:
+            if (tensor := self._waiting.pop(name)) not in places:
+                places[tensor] = len(self._live)
+                self._live.append(tensor)
+                # In 16 bits, a thousandth of a difference would be rounded away.
+                self._average.append(_widened(tensor).clone())
+            self._places[name] = places[tensor]
+        self._is_narrow = any(tensor.dtype in _NARROW for tensor in self._live)
 
     def load_weight(self, updates: int) -> Tensor:
         return self._weight.at(1 - min(self._decay, (1 + updates) / (_WARM_UP + updates)))
@@ -69,6 +82,7 @@ class MovingAverage:
         return {name: self._average[place] for name, place in self._places.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.refresh(state)
         for name, place in self._places.items():
             self._average[place].copy_(state.get(name, self._live[place].detach()))
 

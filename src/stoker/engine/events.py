@@ -21,7 +21,7 @@ class Event:
     epoch: float
     """Epochs completed."""
     model: nn.Module
-    """For reading: what a callback does to it is not part of the run's identity."""
+    """What a callback does to it is trained on, scored and saved."""
     stop: Callable[[], None]
     """Call this to have the run evaluated once more and finished."""
     directory: Path | None = None

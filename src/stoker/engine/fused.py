@@ -55,13 +55,24 @@ class FusedOptimizer:
         self.name = name
         defaults = {key: optimizer_defaults(name)[key] for key in sorted(_OPTIONS[name])}
         self.param_groups = [defaults | dict(group) for group in groups]
+        self._device = device = next(p for g in self.param_groups for p in g["params"]).device
         self._moments = [self._start(group) for group in self.param_groups]
-        device = self._moments[0].steps.device
         dtype = torch.float32 if device.type == "cuda" else torch.float64  # as the kernels read it
         self._dials = [(Dial(device, dtype), group) for group in self.param_groups]
 
     def load_rates(self) -> list[Tensor]:
         return [dial.at(group["lr"]) for dial, group in self._dials]
+
+    def regroup(self, number: int, parameters: list[Tensor]) -> None:
+        """Those that were in the group keep their moments."""
+        group, old = self.param_groups[number], self._moments[number].columns
+        places = {parameter: place for place, parameter in enumerate(group["params"])}
+        group["params"] = parameters
+        self._moments[number] = new = self._start(group)
+        for key, column in new.columns.items():
+            for moment, parameter in zip(column, parameters, strict=True):
+                if parameter in places:
+                    moment.copy_(old[key][places[parameter]])
 
     def step(self) -> None:
         rates = self.load_rates()
@@ -69,7 +80,7 @@ class FusedOptimizer:
             parameters, columns = group["params"], moments.columns
             gradients = [parameter.grad for parameter in parameters]
             present = [place for place, gradient in enumerate(gradients) if gradient is not None]
-            if len(present) == len(parameters):
+            if present and len(present) == len(parameters):
                 moments.steps.add_(moments.ones)
             elif present:  # frozen or unused parameters stand still, as under torch.optim
                 parameters, gradients = (
@@ -128,7 +139,7 @@ class FusedOptimizer:
             keys = ["momentum_buffer"] if group["momentum"] else []
         else:
             keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
-        steps = torch.zeros(len(parameters), dtype=torch.float32, device=parameters[0].device)
+        steps = torch.zeros(len(parameters), dtype=torch.float32, device=self._device)
         columns = {key: [torch.zeros_like(parameter) for parameter in parameters] for key in keys}
         return _Moments(steps, torch.ones_like(steps), columns | {"step": list(steps.unbind())})
 

@@ -94,8 +94,7 @@ class Loop:
         batches = [run.next_batch() for run in due]
         if self.stack:
             members = zip(due, batches, strict=True)
-            seated = {self.slots[run]: (run.update, pieces[0]) for run, pieces in members}
-            self.stack.step(seated, due[0].step)
+            self.stack.step({self.slots[run]: pieces[0] for run, pieces in members}, due[0].step)
         for run, pieces in zip(due, batches, strict=True):
             run.update(pieces, run.step)
             run.step += 1

@@ -2,8 +2,9 @@
 
 import inspect
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -13,9 +14,11 @@ from stoker.config.optimization import OptimizerSpec, torch_optimizers
 from stoker.config.schema import TrainingConfig
 from stoker.engine.fused import FusedOptimizer, can_fuse
 from stoker.engine.patterns import select
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, TrainingError
 
 Parameters = Mapping[str, nn.Parameter]
+Frozen = Sequence[tuple[nn.Parameter, int | None]]
+"""Each with the number of the group that it joins once it is thawed, if that is known."""
 
 log = logging.getLogger(__name__)
 
@@ -23,43 +26,102 @@ log = logging.getLogger(__name__)
 class Phase:
     """One optimiser, and the name under which the task is asked for its loss."""
 
-    def __init__(self, name: str | None, optimizer: Any, parameters: Parameters) -> None:
+    def __init__(
+        self, name: str | None, optimizer: Any, parameters: Parameters, frozen: Frozen = ()
+    ) -> None:
         self.optimizer = optimizer
         self.arguments = () if name is None else (name,)
         self.label = "loss" if name is None else f"loss/{name}"
-        self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self.settings = [_settings(group) for group in optimizer.param_groups]
+        self.settings: list[dict[str, Any]] = []
         """Each group's arguments as configured, before a schedule has touched them."""
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
+        self._by_name, self._frozen = parameters, list(frozen)
+        self._is_fused = isinstance(optimizer, FusedOptimizer)
+        self._take_stock()
 
-        names = {parameter: key for key, parameter in parameters.items()}
+    def refresh(self) -> None:
+        """Takes in what has been thawed, and groups that the user has added to the optimiser."""
+        if self._frozen and any(parameter.requires_grad for parameter, _ in self._frozen):
+            groups = [list(group["params"]) for group in self.optimizer.param_groups]
+            for parameter, number in self._frozen:
+                if parameter.requires_grad and number is None:
+                    raise TrainingError(
+                        "a parameter was thawed, but which of your optimizer's groups it belongs "
+                        "in cannot be told. Build the optimizer from all the parameters, and pass it."
+                    )
+                if parameter.requires_grad and number is not None:
+                    groups[number].append(parameter)
+            self._regroup(groups)
+        elif not self._is_fused and self._sizes != _sizes(self.optimizer):
+            self._take_stock()
+
+    def set_mode(self, mode: Literal["train", "eval"]) -> None:
+        """A schedule-free optimiser keeps other weights for scoring than for training."""
+        if callable(switch := getattr(self.optimizer, mode, None)):
+            switch()
+
+    def state_dict(self) -> dict[str, Any]:
+        layout = [self._kind, self._sizes, self.names]
+        return {"layout": layout, "settings": self.settings, "state": self.optimizer.state_dict()}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        kind, sizes, names = saved["layout"]
+        remaining = (self._by_name.get(name) for name in names)
+        groups: list[list[Any]] = [list(islice(remaining, size)) for size in sizes]
+        if kind != self._kind or not self._can_grow_into(groups):
+            log.warning("The optimiser or its groups have changed, so its moments start afresh.")
+            return
+        if [sizes, names] != [self._sizes, self.names]:
+            known = len(self.settings)
+            self._regroup(groups)
+            self.settings[known:] = saved["settings"][known:]
+        self.optimizer.load_state_dict(saved["state"])
+        # That brought back the old arguments too, but the ones that the user edited must win.
+        each = zip(self.optimizer.param_groups, self.settings, saved["settings"], strict=True)
+        for group, now, before in each:
+            group.update({key: value for key, value in now.items() if value != before.get(key)})
+
+    def _can_grow_into(self, groups: list[list[Any]]) -> bool:
+        """As this optimiser would have, by the time of the checkpoint."""
+        own = [set(group["params"]) for group in self.optimizer.param_groups]
+        if len(groups) < len(own) or (self._is_fused and len(groups) > len(own)):
+            return False
+        added = {parameter for group in groups[len(own) :] for parameter in group}
+        homes = dict(self._frozen)
+        return None not in added and all(
+            mine <= set(group) and all(homes.get(p) == n for p in set(group) - mine)
+            for n, (mine, group) in enumerate(zip(own, groups, strict=False))
+        )
+
+    def _regroup(self, groups: list[list[nn.Parameter]]) -> None:
+        for number, parameters in enumerate(groups):
+            if self._is_fused:
+                self.optimizer.regroup(number, parameters)
+            elif number < len(self.optimizer.param_groups):
+                self.optimizer.param_groups[number]["params"][:] = parameters
+            else:
+                self.optimizer.add_param_group({"params": parameters})
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        groups = self.optimizer.param_groups
+        self.parameters = [parameter for group in groups for parameter in group["params"]]
+        self.settings += [_settings(group) for group in groups[len(self.settings) :]]
+        names = {parameter: key for key, parameter in self._by_name.items()}
         if any(parameter not in names for parameter in self.parameters):
             raise ConfigError(
                 "the optimizer holds parameters that are not the model's, so they could not be "
                 "saved. Build it from this model, or name it: optimizer={'type': 'adamw'}."
             )
         self.names = [names[parameter] for parameter in self.parameters]
-        sizes = [len(group["params"]) for group in optimizer.param_groups]
-        self._layout = [getattr(optimizer, "name", type(optimizer).__name__), sizes, self.names]
-
-    def state_dict(self) -> dict[str, Any]:
-        state = self.optimizer.state_dict()
-        return {"layout": self._layout, "settings": self.settings, "state": state}
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        if saved["layout"] != self._layout:
-            log.warning("The optimiser or its groups have changed, so its moments start afresh.")
-            return
-        self.optimizer.load_state_dict(saved["state"])
-        # That brought back the old arguments too, but the ones that the user edited must win.
-        groups = zip(self.optimizer.param_groups, self.settings, saved["settings"], strict=True)
-        for group, now, before in groups:
-            group.update({key: value for key, value in now.items() if value != before.get(key)})
+        self._kind = getattr(self.optimizer, "name", type(self.optimizer).__name__)
+        self._sizes, held = _sizes(self.optimizer), set(self.parameters)
+        self._frozen = [pair for pair in self._frozen if pair[0] not in held]
 
     def release(self) -> None:
         """Leaves a user's own optimiser with the rate that it came with."""
-        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=True):
+        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=False):
             if "lr" in settings:
                 group["lr"] = settings["lr"]
         for parameter in self.parameters:
@@ -67,36 +129,56 @@ class Phase:
 
 
 def build_phases(config: TrainingConfig, parameters: Parameters, *, fuse: bool) -> list[Phase]:
-    trainable = {name: value for name, value in parameters.items() if value.requires_grad}
-    if not trainable:
+    if not any(parameter.requires_grad for parameter in parameters.values()):
         raise ConfigError("the model has no parameter to train")
     if config.optimizers is None:
         assert config.optimizer is not None
-        return [Phase(None, _build(config.optimizer, trainable, "optimizer", fuse), parameters)]
+        return [_phase(None, config.optimizer, parameters, parameters, fuse)]
     phases = []
     for name, spec in config.optimizers.items():
-        setting = f"optimizers.{name}"
-        own = {key: trainable[key] for key in select(trainable, spec.params, f"{setting}.params")}
-        phases.append(Phase(name, _build(spec, own, setting, fuse), parameters))
+        chosen = select(parameters, spec.params, f"optimizers.{name}.params")
+        if not any(parameters[key].requires_grad for key in chosen):
+            raise ConfigError(f"optimizers.{name}.params: all that it matches is frozen")
+        phases.append(
+            _phase(name, spec, {key: parameters[key] for key in chosen}, parameters, fuse)
+        )
     return phases
 
 
-def _build(spec: OptimizerSpec, parameters: Parameters, setting: str, fuse: bool) -> Any:
-    arguments, groups = _tupled(spec.arguments), _groups(spec, parameters, setting)
-    if spec.is_built_in:
-        if fuse and can_fuse(spec.type, complete := [arguments | group for group in groups]):
-            return FusedOptimizer(spec.type, complete)
-        optimizer = getattr(torch.optim, torch_optimizers()[spec.type][0])
-        try:
-            return optimizer(groups, **arguments)
-        except ValueError as error:
-            raise ConfigError(f"{setting}: {error}") from error
-    target = spec.target()
-    if inspect.isclass(target) or is_function(target):
-        return spec.call(target, arguments, {}, groups if spec.groups else groups[0]["params"])
-    if spec.groups:
-        raise ConfigError(f"{setting} is already built, so it cannot take groups")
-    return spec.build()
+def _phase(
+    name: str | None, spec: OptimizerSpec, own: Parameters, parameters: Parameters, fuse: bool
+) -> Phase:
+    """What is frozen stays out of the optimiser until it is thawed, and so has no moments."""
+    setting = "optimizer" if name is None else f"optimizers.{name}"
+    groups = _groups(spec, own, setting)
+    frozen = [
+        (p, n) for n, group in enumerate(groups) for p in group["params"] if not p.requires_grad
+    ]
+    groups = [each | {"params": [p for p in each["params"] if p.requires_grad]} for each in groups]
+    if not (spec.is_built_in or inspect.isclass(target := spec.target()) or is_function(target)):
+        if spec.groups:
+            raise ConfigError(f"{setting} is already built, so it cannot take groups")
+        return Phase(name, spec.build(), parameters)
+    optimizer = _build(spec, groups, setting, fuse)
+    has_own_groups = len(optimizer.param_groups) != len(groups)
+    return Phase(
+        name, optimizer, parameters, [(p, None if has_own_groups else n) for p, n in frozen]
+    )
+
+
+def _build(spec: OptimizerSpec, groups: list[dict[str, Any]], setting: str, fuse: bool) -> Any:
+    arguments = _tupled(spec.arguments)
+    if not spec.is_built_in:
+        return spec.call(
+            spec.target(), arguments, {}, groups if spec.groups else groups[0]["params"]
+        )
+    if fuse and can_fuse(spec.type, complete := [arguments | group for group in groups]):
+        return FusedOptimizer(spec.type, complete)
+    optimizer = getattr(torch.optim, torch_optimizers()[spec.type][0])
+    try:
+        return optimizer(groups, **arguments)
+    except ValueError as error:
+        raise ConfigError(f"{setting}: {error}") from error
 
 
 def _groups(spec: OptimizerSpec, parameters: Parameters, setting: str) -> list[dict[str, Any]]:
@@ -108,7 +190,13 @@ def _groups(spec: OptimizerSpec, parameters: Parameters, setting: str) -> list[d
         if not claimed:
             raise ConfigError(f"{where} is empty: earlier groups take all that it matches")
         groups.append({"params": claimed} | _tupled(group.model_extra or {}))
-    return [{"params": list(free.values())}, *groups] if free else groups
+    rest = [{"params": list(free.values())}] if free else []
+    # The first group's rate is the one that is logged.
+    return [*rest, *groups] if any(p.requires_grad for p in free.values()) else [*groups, *rest]
+
+
+def _sizes(optimizer: Any) -> list[int]:
+    return [len(group["params"]) for group in optimizer.param_groups]
 
 
 def _tupled(arguments: Mapping[str, Any]) -> dict[str, Any]:

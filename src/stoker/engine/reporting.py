@@ -1,6 +1,6 @@
 """Hands the loop's numbers to the recorder and the callbacks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from stoker.config.durations import Timeline
 from stoker.engine.events import Callbacks, Event
+from stoker.engine.freezing import set_modes
 from stoker.engine.step import Step
 
 
@@ -25,6 +26,10 @@ class Reporter:
     callbacks: Callbacks
     gauges: Callable[[], Mapping[str, float]]
     directory: Path | None
+    changing: Collection[str]
+    """The hooks in which a callback may change the run."""
+    share: Callable[[], None] | None
+    """Hands such changes to the other processes, if there are any."""
     display: Callbacks | None = None
     stop_asked: bool = False
     waited: float = 0.0
@@ -35,21 +40,30 @@ class Reporter:
         self._since = step, monotonic()
         self.notify("on_start", step)
 
+    def may_change(self, hook: str) -> bool:
+        return hook in self.changing
+
     def notify(self, hook: str, step: int, **details: Any) -> None:
         hooks = self.callbacks.hooks[hook]
         if self.display and self.display.hooks[hook]:
             hooks = self.display.hooks[hook] + hooks
-        if not hooks:
-            return
+        if hooks:
+            self._call(hooks, step, details, hook in self.changing)
+        if self.share and hook in self.changing and hook != "on_checkpoint":  # the leader's alone
+            self.share()
+
+    def _call(self, hooks: list[Any], step: int, details: Any, may_change: bool) -> None:
         model, total = self.update.model, self.timeline.total_steps
         event = Event(
             step, total, self.timeline.epoch(step), model, self._stop, self.directory, **details
         )
-        training = model.training
+        modes = [(part, part.training) for part in model.modules()] if may_change else None
         for call in hooks:
             call(event)
-        if training and not model.training:  # a callback that sampled from the model
-            self.update.freezer.train_mode()
+        if modes and modes[0][1]:
+            if not model.training:  # a callback that sampled from the model
+                set_modes(modes)
+            self.update.freezer.hold()
 
     def report_training(self, step: int, losses: Mapping[str, float]) -> None:
         (first, started), self._since = self._since, (step, monotonic())

@@ -40,30 +40,41 @@ class CurveSchedule:
         self._phases = phases
         self._curve = curve
         self._plateau = plateau
-        self._factor = 1.0
+        self._factor, self._groups = 1.0, len(self._rates())
         self.patience = plateau.patience if plateau else None
 
     def set_rates(self, updates: int) -> None:
         factor = self._curve(updates) * (self._plateau.level if self._plateau else 1.0)
-        if factor == self._factor:
+        groups = sum([len(phase.settings) for phase in self._phases])  # the user may add one
+        if factor == self._factor and groups == self._groups:
             return
-        self._factor = factor
+        self._factor, self._groups = factor, groups
         for phase in self._phases:
             for group, settings in zip(phase.optimizer.param_groups, phase.settings, strict=True):
                 if settings.get("lr") is not None:
                     group["lr"] = settings["lr"] * factor
+
+    def _rates(self) -> list[float | None]:
+        return [settings.get("lr") for phase in self._phases for settings in phase.settings]
 
     def observe(self, cost: float, step: int) -> None:
         if self._plateau:
             self._plateau.observe(cost, step)
 
     def state_dict(self) -> dict[str, Any]:
+        state = {"factor": self._factor, "rates": self._rates()}
         if self._plateau is None:
-            return {}
-        return {"level": self._plateau.level, "patience": self._plateau.patience.state_dict()}
+            return state
+        return state | {
+            "level": self._plateau.level,
+            "patience": self._plateau.patience.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._factor = math.nan  # the optimisers came back with whatever rate they last had
+        # The optimisers came back with the rates that they last had, which a callback may have set.
+        rates = self._rates()
+        self._factor = state["factor"] if state.get("rates") == rates else math.nan
+        self._groups = len(rates)
         if self._plateau and "level" in state:
             self._plateau.level = state["level"]
             self._plateau.patience.load_state_dict(state["patience"])

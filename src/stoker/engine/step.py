@@ -1,6 +1,7 @@
 """One step: forward, backward, unscale, finite check, clip, update, average."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +44,7 @@ class Step:
             for prepare in self.before_thaw:
                 prepare()
             self.freezer.apply(step)
+        self.take_in_thawed()
         self.schedule.set_rates(self.updates)
         if self.captured and (loss := self.captured(pieces[0], step)):
             self.tally.add(step, self.phases[0].label, loss)
@@ -59,9 +61,28 @@ class Step:
             if self.average:
                 self.average.update(self.updates)
 
+    def take_in_thawed(self) -> None:
+        for phase in self.phases:
+            phase.refresh()
+        if self.average:
+            self.average.refresh()
+
+    @contextmanager
+    def scored_weights(self) -> Iterator[None]:
+        """For a while the model holds those that are scored and kept, such as their average."""
+        for phase in self.phases:
+            phase.set_mode("eval")
+        try:
+            with self.average.applied() if self.average else nullcontext():
+                yield
+        finally:
+            for phase in self.phases:
+                phase.set_mode("train")
+
     def _update(self, phase: Phase, pieces: Sequence[Batch], step: int) -> bool:
         for loss in self.find_gradients(phase, pieces, step):
             self.tally.add(step, phase.label, loss)
+        self.take_in_thawed()  # a model may thaw a part of itself
         if self.precision.scales and not self.precision.accepts(gradients_of(phase), step):
             return False
         self._clip(phase)

@@ -1,10 +1,10 @@
 """What follows from each validation score."""
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from stoker.data.sources import Pass
-from stoker.engine.averaging import MovingAverage
 from stoker.engine.evaluation import Evaluator
 from stoker.engine.schedules import Schedule
 from stoker.engine.selection import Best, Patience
@@ -17,14 +17,14 @@ class Validation:
     source: Pass
     evaluator: Evaluator
     weights: Weights
-    average: MovingAverage | None
+    scored_weights: Callable[[], AbstractContextManager[None]]
     best: Best
     schedule: Schedule
     patience: Patience | None
 
     def judge(self, step: int) -> tuple[dict[str, float], bool]:
         """The scores, and whether it is time to stop."""
-        with self.average.applied() if self.average else nullcontext():
+        with self.scored_weights():
             metrics = self.evaluator.score(self.source)
             self.best.consider(step, metrics, self.weights.state_dict)
         cost = self.best.goal.cost(metrics)

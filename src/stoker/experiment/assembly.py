@@ -1,7 +1,8 @@
 """Wires a setup, its data and its books into a run that the loop can drive."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from torch import nn
 from stoker.callbacks.resources import Gauges
 from stoker.config.durations import Timeline
 from stoker.data.loaders import count_samples
-from stoker.data.sources import BatchSource
+from stoker.data.sources import BatchSource, IndexedBatches
 from stoker.engine.averaging import MovingAverage
 from stoker.engine.cadence import Cadence
 from stoker.engine.clipping import Clipping
 from stoker.engine.determinism import Strictness
-from stoker.engine.events import Callbacks
+from stoker.engine.events import HOOKS, Callbacks, implements
+from stoker.engine.fast.kernels import Kernels
 from stoker.engine.fast.pooling import with_early_pooling
 from stoker.engine.freezing import Freezer
 from stoker.engine.gradients import Backpropagation
@@ -37,6 +39,7 @@ from stoker.experiment.build import Setup
 from stoker.experiment.kernels import choose_kernels
 from stoker.experiment.layout import lend_channels_last
 from stoker.experiment.observers import build_callbacks
+from stoker.experiment.own_code import OwnCode, callback_specs
 from stoker.state.randomness import seeder
 from stoker.state.seeds import derive_seed
 from stoker.state.tree import Stateful, take_apart
@@ -45,19 +48,41 @@ from stoker.tasks.family import Samples
 from stoker.tasks.scoring import find_goal
 
 
-def assemble(setup: Setup, splits: Mapping[str, Samples], books: Books, cleanup: ExitStack) -> Run:
+def assemble(
+    setup: Setup,
+    splits: Mapping[str, Samples],
+    books: Books,
+    own: OwnCode | None,
+    is_pure: Callable[[BatchSource], bool],
+    inexact: Callable[[str], None],
+    cleanup: ExitStack,
+) -> Run:
     """`cleanup` stops the workers and hands the user's objects back as they were."""
     config, world, train = setup.config, setup.world, splits["train"].data
     source = cleanup.enter_context(closing(training_batches(setup, train)))
     epoch = source.steps_per_epoch
     timeline = Timeline(config.steps or int(config.epochs or 0) * (epoch or 0), epoch)
+    freezer = Freezer(setup.model, config.freeze, timeline)
+    cleanup.callback(freezer.release)
     _start_alike(setup, source)
-    lend_channels_last(setup, source, timeline.total_steps, cleanup)
-    step = build_step(setup, timeline, cleanup)
+    freezer.start(0)
+    has_pure_step = partial(is_pure, source)
+    lend_channels_last(setup, source, timeline.total_steps, has_pure_step, cleanup)
+    step = build_step(setup, timeline, freezer, choose_kernels(setup, has_pure_step), cleanup)
     validation = _validation(setup, splits.get("valid"), step, timeline, cleanup)
-    callbacks = Callbacks(build_callbacks(config) if world.leads else [])
+    built = (
+        dict(zip(callback_specs(config), build_callbacks(config), strict=True))
+        if world.leads
+        else {}
+    )
+    callbacks = Callbacks(list(built.values()))
     for close in callbacks.hooks["close"]:
         cleanup.callback(close)
+    changers = {key: each for key, each in built.items() if own and key in own.changing}
+    hooks = {hook for hook in HOOKS for each in changers.values() if implements(each, hook)}
+    changing = world.from_leader(lambda: hooks)
+    state = own.state(changers, step.phases, source, train, inexact) if own else None
+    share = state.follow_leader if state and world.size > 1 else None
 
     weights = Weights(setup.model)
     parts = {
@@ -89,12 +114,15 @@ def assemble(setup: Setup, splits: Mapping[str, Samples], books: Books, cleanup:
         step,
         validation,
         Vitals(step.tally, labels, weights.parameters(), source),
-        Reporter(step, timeline, samples, books.log, callbacks, gauges, books.directory),
+        Reporter(
+            step, timeline, samples, books.log, callbacks, gauges, books.directory, changing, share
+        ),
         books.store,
         stateful,
         timeline,
         Cadence(config, timeline),
         world,
+        state,
     )
 
 
@@ -140,23 +168,26 @@ def _start_alike(setup: Setup, source: BatchSource) -> None:
     model = setup.model
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         with closing(source.batches(0, 1)) as batches, torch.no_grad():
-            piece = next(batches)[0]
+            piece = (source.peek(0) if isinstance(source, IndexedBatches) else next(batches))[0]
             seeder(setup.device)(derive_seed(setup.config.seed, "weights"))
             for phase in setup.config.optimizers or [""]:
                 setup.task.loss(model.eval(), piece, *filter(None, [phase]))
     setup.world.follow_leader([*model.parameters(), *model.buffers()])
 
 
-def build_step(setup: Setup, timeline: Timeline, cleanup: ExitStack) -> Step:
+def build_step(
+    setup: Setup, timeline: Timeline, freezer: Freezer, kernels: Kernels, cleanup: ExitStack
+) -> Step:
     config, model = setup.config, setup.model
-    freezer = Freezer(model, config.freeze, timeline)
-    cleanup.callback(freezer.release)
-    freezer.apply(freezer.thaws_at or 0)  # the optimiser must know all that will ever train
+    freezer.apply(freezer.thaws_at or 0)  # the optimiser knows all that `freeze` is to thaw
     is_sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     fuse = not (is_sparse or wraps_optimizer(config.schedule))
     phases = build_phases(config, Weights(model).parameters(), fuse=fuse)
     for phase in phases:
         cleanup.callback(phase.release)
+        phase.set_mode("train")
+    average = MovingAverage(model, config.ema) if config.ema else None
+    freezer.apply(0)
     if config.precision == "fp16" and any(phase.needs_closure for phase in phases):
         raise ConfigError("precision: fp16 cannot scale the loss of an optimiser with a closure")
     if config.sync_bn and setup.world.size > 1:
@@ -164,19 +195,21 @@ def build_step(setup: Setup, timeline: Timeline, cleanup: ExitStack) -> Step:
     precision = Precision(config.precision, setup.device)
     return Step(
         model,
-        _gradients(setup, phases, precision),
+        _gradients(setup, phases, precision, kernels),
         phases,
         build_schedule(config.schedule, phases, timeline),
         precision,
         freezer,
-        MovingAverage(model, config.ema) if config.ema else None,
+        average,
         LossTally(setup.world),
         setup.world,
         Clipping(config.clip_value, config.clip_norm),
     )
 
 
-def _gradients(setup: Setup, phases: list[Phase], precision: Precision) -> Backpropagation:
+def _gradients(
+    setup: Setup, phases: list[Phase], precision: Precision, kernels: Kernels
+) -> Backpropagation:
     config = setup.config
     is_split = config.micro_batch or setup.world.size > 1
     return Backpropagation(
@@ -189,7 +222,7 @@ def _gradients(setup: Setup, phases: list[Phase], precision: Precision) -> Backp
         seeder(setup.device),
         config.find_unused_parameters,
         (config.batch_size if isinstance(config.batch_size, int) else 1) if is_split else None,
-        choose_kernels(setup),
+        kernels,
         Strictness(setup.device),
     )
 
@@ -208,7 +241,7 @@ def _validation(
         cleanup.enter_context(closing(setup.one_pass(valid))),
         setup.evaluator(),
         Weights(setup.model),
-        step.average,
+        step.scored_weights,
         Best(find_goal(config.monitor, setup.metrics)),
         step.schedule,
         patience,

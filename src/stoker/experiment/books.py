@@ -5,9 +5,9 @@ import logging
 import os
 import shutil
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from time import monotonic
@@ -18,7 +18,7 @@ from stoker.errors import StokerError, StorageError, Terminated
 from stoker.experiment.console import logging_to
 from stoker.experiment.forks import Fork
 from stoker.experiment.identity.identify import check_unedited, code_named_by, data_fingerprint
-from stoker.experiment.identity.live_weights import LiveWeights
+from stoker.experiment.identity.own_code import OwnCodeIdentity
 from stoker.experiment.machine.hardware import git_commit
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
@@ -33,6 +33,7 @@ from stoker.state.weights import save_weights
 
 _RENEWED = ("status", "error", "owner", "callbacks", "code")
 """The entries of the record that each start writes anew."""
+_OF_THE_START = ("identity", "start", "reads", "left")
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,10 @@ class Past:
     finished: Result | None = None
     inputs: dict[str, Any] | None = None
     autos: dict[str, Any] = field(default_factory=dict)
+    is_used: bool = False
+    """Whether the live objects are as that work left them."""
+    redrawn: Collection[str] = ()
+    """The tensors that a script with no seed has drawn anew since."""
 
 
 class Books:
@@ -63,7 +68,7 @@ class Books:
         return self.folder.path if self.folder else None
 
     def look(self, job: Job, identity: Identity) -> Past:
-        return Past(autos=self.record["auto"])
+        return Past(autos=self.record["auto"], is_used=True)
 
     @contextmanager
     def opened(self, job: Job, inputs: Mapping[str, Any]) -> Iterator[None]:
@@ -83,7 +88,9 @@ class Books:
     def describe_model(self, text: str) -> None:
         pass
 
-    def keep(self, weights: Mapping[str, Any], predictions: Mapping[str, Any]) -> None:
+    def keep(
+        self, weights: Mapping[str, Any], attributes: Any, predictions: Mapping[str, Any]
+    ) -> None:
         pass
 
     def result(self) -> Result:
@@ -96,21 +103,29 @@ class FolderBooks(Books):
 
     def look(self, job: Job, identity: Identity) -> Past:
         """Finds the run's folder, and writes nothing yet: bad data should leave none behind."""
-        self._fork = job.parent and Fork.needed(job.parent, identity)
+        self._fork, self._identity = None, identity
+        if job.parent:
+            resumed, changes = identity.resuming(job.parent, record := job.parent.read())
+            self._fork = Fork.needed(job.parent, record, changes)
+            self._identity = self._fork.identity(resumed) if self._fork else resumed
         self._in_place = None if self._fork else job.parent
-        self._identity = self._fork.identity(identity) if self._fork else identity
-        self._live = LiveWeights(job.config)
         choice = self._choose(job)
         self.folder = folder = choice.folder
-        if choice.record and not job.parent and (choice.is_finished or folder.saved_step()):
-            self._live.warn_if_unknown_to(folder, choice.record)
         if choice.record and choice.is_finished:
             return Past(finished=Result.of(folder, choice.record, reused=True))
         if choice.record and folder.inputs.exists():
-            return Past(None, read_json(folder.inputs), choice.record["auto"])
-        if self._fork and self._fork.parent.inputs.exists():
-            return Past(None, read_json(self._fork.parent.inputs), self._fork.entries()["auto"])
-        return Past()
+            past, source = Past(None, read_json(folder.inputs), choice.record["auto"]), folder
+        elif self._fork and self._fork.parent.inputs.exists():
+            source = self._fork.parent
+            past = Past(None, read_json(source.inputs), self._fork.entries()["auto"])
+        else:
+            return Past()
+        if not isinstance(identity, OwnCodeIdentity):
+            return past
+        found = identity.match(source, source.read(), keeps_weights=job.parent is not None)
+        if found.redrawn and identity.start.is_live and not job.parent:
+            log.info("The model's new random start gives way to the run in %s.", source.path)
+        return replace(past, is_used=found.is_used, redrawn=found.redrawn)
 
     @contextmanager
     def opened(self, job: Job, inputs: Mapping[str, Any]) -> Iterator[None]:
@@ -130,7 +145,7 @@ class FolderBooks(Books):
             held.enter_context(self._recording_the_end())
             renewed = {key: first[key] for key in _RENEWED}
             if not folder.saved_step():
-                renewed["live_weights"] = first["live_weights"]
+                renewed |= {key: first[key] for key in _OF_THE_START}
             self.record |= renewed | {"directory": str(folder.path.resolve())}
             if choice.record:  # a new one has just been written
                 self.update()
@@ -164,7 +179,11 @@ class FolderBooks(Books):
     def describe_model(self, text: str) -> None:
         write_text(self.folder.summary, text)
 
-    def keep(self, weights: Mapping[str, Any], predictions: Mapping[str, Any]) -> None:
+    def keep(
+        self, weights: Mapping[str, Any], attributes: Any, predictions: Mapping[str, Any]
+    ) -> None:
+        if attributes:
+            save_weights({"changes": attributes}, self.folder.attributes)
         save_weights(weights, self.folder.weights)
         for split, table in predictions.items():
             path = self.folder.predictions(split)
@@ -177,7 +196,6 @@ class FolderBooks(Books):
                 write_table(table, path)
         with writing(self.folder.path):
             sync(self.folder.path)  # on the disk before the record says that they are
-        self.record |= self._live.left(self.record)
 
     def _choose(self, job: Job) -> Choice:
         assert job.place is not None
@@ -197,7 +215,9 @@ class FolderBooks(Books):
             "identity": dict(self._identity.parts),
             "callbacks": self._identity.callbacks,
             "code": job.sources.to_json(),
-            "live_weights": self._live.given and {"start": self._live.given},
+            "start": getattr(self._identity, "start_digest", None),
+            "reads": {},
+            "left": None,
         }
         return _blank_record() | own | (self._fork.entries() if self._fork else {})
 
@@ -216,8 +236,6 @@ class FolderBooks(Books):
             stopped = isinstance(error, KeyboardInterrupt | Terminated)
             cause = str(error) if isinstance(error, StokerError) else repr(error)
             steps = self.folder.saved_step()
-            if stopped:
-                self.record |= self._live.left(self.record)
             if self.record["status"] != "finished":
                 with suppress(StorageError):  # the error in hand matters more
                     status = "interrupted" if stopped else "failed"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stoker.config.schema import ExperimentConfig
 from stoker.data.batches import has_target, inputs_and_target
+from stoker.data.datasets import Sharing
 from stoker.data.order import Share
 from stoker.data.placement import Placement
 from stoker.data.sources import Feed, Pass
@@ -56,6 +57,7 @@ class Setup:
     device: torch.device
     world: World
     most_batches: int | None = None
+    sharing: Sharing = field(default_factory=Sharing)
 
     @classmethod
     def of(
@@ -83,6 +85,7 @@ class Setup:
             int(config.workers),
             config.collate.bind() if config.collate else None,
             gather=self.world.gather,
+            sharing=self.sharing,
         )
 
     def one_pass(self, samples: Samples, *, labelled: bool = True) -> Pass:

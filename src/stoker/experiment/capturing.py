@@ -2,20 +2,29 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
-from stoker.data.batches import tensors_of
+import torch
+
+from stoker.data.batches import Batch, map_leaves, tensors_of
+from stoker.data.datasets import DatasetReader
+from stoker.data.order import EpochOrder
+from stoker.data.sources import BatchSource, IndexedBatches
 from stoker.engine.fast.audit import Audit, rehearsing
 from stoker.engine.fast.capture import Stage
 from stoker.engine.fast.compiling import Compilation
-from stoker.engine.fast.purity import require_pure
+from stoker.engine.fast.purity import Pure, require_plain, require_pure
 from stoker.engine.fast.stand_ins import CapturedPieces, WholeStep
-from stoker.engine.gradients import Backpropagation
+from stoker.engine.freezing import modes_kept
+from stoker.engine.gradients import Backpropagation, mean_gradients
+from stoker.engine.precision import Precision
 from stoker.engine.run import Run
 from stoker.experiment.autos import is_small
 from stoker.experiment.build import Setup
 from stoker.state.randomness import device_seeder, seeder
+from stoker.state.reach import Reach
 
 # Seconds: the compiler's cost on the high side and its gains on the low side, so that it never
 # costs more than it saves. On a CPU it calls a small kernel more slowly than a replay does.
@@ -25,6 +34,39 @@ _GAIN = {"cpu": (-1e-6, 3e-11), "cuda": (3e-7, 3e-13)}  # for each kernel, and e
 _FEWEST_STEPS = 10_000  # below which the model is not even looked at
 
 log = logging.getLogger(__name__)
+
+
+def prove_pure(setup: Setup, batch: Batch, *, training: bool = True) -> Pure:
+    """By a trial on this batch, in the modes that the model is in, or else as in evaluation."""
+    model, task, precision = (
+        setup.model,
+        setup.task,
+        Precision(setup.config.precision, setup.device),
+    )
+
+    def passes() -> None:
+        for phase in setup.config.optimizers or [""]:
+            with precision.autocast(), torch.set_grad_enabled(training):
+                loss = task.loss(model, map_leaves(_copy, batch), *filter(None, [phase]))
+            if training:
+                mean_gradients(loss, [each for each in model.parameters() if each.requires_grad])
+
+    with modes_kept(model):
+        if not training:
+            model.eval()
+        return require_pure(model, task, setup.device, passes)
+
+
+def seems_pure(setup: Setup, source: BatchSource) -> bool:
+    """Whether the step is likely to be replayed. A stream has no batch to spare for a trial."""
+    try:
+        if isinstance(source, IndexedBatches):
+            pieces = source.peek(0)
+            return bool(pieces and prove_pure(setup, pieces[0]))
+        require_plain(Reach({"model": setup.model, "task": setup.task}, lazy=True))
+    except Exception:  # a fault in the model itself shows again in its first step
+        return False
+    return True
 
 
 def is_captured(setup: Setup) -> bool:
@@ -68,10 +110,25 @@ def capture_step(
     if step.needs_host or eager.nominal_count:
         eager.captured = CapturedPieces(eager, stage_for(setup), states)
     else:
-        is_watched = any(not spec.is_built_in for spec in setup.config.callbacks)
+        is_watched = bool(run.reporter.changing)
         state = states.get(step.phases[0].label)
-        step.captured = WholeStep(step, eager, stage_for(setup), state, is_watched)
+        step.captured = WholeStep(
+            step, eager, stage_for(setup), state, is_watched, undisturbed_steps(setup, run)
+        )
     return states
+
+
+def undisturbed_steps(setup: Setup, run: Run) -> Callable[[int], bool]:
+    """Those before which no code but Stoker's runs, so that nothing can have changed the model."""
+    config, source = setup.config, run.source
+    specs = (*config.callbacks, *config.trackers, *filter(None, [config.schedule]))
+    if not isinstance(source, IndexedBatches) or isinstance(source.reader, DatasetReader):
+        return lambda step: False
+    if not (type(source.order) is EpochOrder and all(spec.is_built_in for spec in specs)):
+        return lambda step: False
+    evaluates = run.cadence.evaluates if run.validation else lambda step: False
+    thaws_at = run.update.freezer.thaws_at
+    return lambda step: step != thaws_at and not evaluates(step)
 
 
 def stage_for(setup: Setup) -> Stage:
@@ -79,8 +136,15 @@ def stage_for(setup: Setup) -> Stage:
     # A callback may draw from any generator, and must find it as an eager step would leave it.
     seed_played = seed_all if setup.config.callbacks else device_seeder(setup.device)
     return Stage(
-        setup.device, partial(require_pure, setup.model, setup.task), seed_all, seed_played
+        setup.device,
+        partial(require_pure, setup.model, setup.task, setup.device),
+        seed_all,
+        seed_played,
     )
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _pays(setup: Setup, run: Run, members: int) -> bool:
@@ -88,13 +152,11 @@ def _pays(setup: Setup, run: Run, members: int) -> bool:
     step, steps, device = run.update, run.timeline.total_steps, setup.device
     eager = step.find_gradients
     assert isinstance(eager, Backpropagation)
-    if steps < _FEWEST_STEPS or run.source.steps_per_epoch is None or step.freezer.thaws_at:
+    if steps < _FEWEST_STEPS or not isinstance(run.source, IndexedBatches) or step.freezer.thaws_at:
         return False
-    step.freezer.apply(0)
-    with closing(run.source.batches(0, 1)) as batches:
-        pieces = next(batches)
+    pieces = run.source.peek(0)
     try:
-        changing = require_pure(setup.model, setup.task).tensors + tensors_of(pieces[0])
+        changing = prove_pure(setup, pieces[0]).tensors + tensors_of(pieces[0])
         with rehearsing(changing, device), Audit(device) as audit:
             for phase in step.phases:
                 eager.derive(phase, pieces[0])

@@ -13,10 +13,12 @@ from stoker.engine.world import World
 from stoker.experiment.books import Books
 from stoker.experiment.console import silent
 from stoker.experiment.ending import finish, report_end
+from stoker.experiment.identity.reads import Reads
 from stoker.experiment.machine.allocator import keeping_freed_memory
 from stoker.experiment.machine.hardware import choose_device, deterministic_kernels, running_on
 from stoker.experiment.machine.memory import advising_on_memory
 from stoker.experiment.observers import build_display
+from stoker.experiment.own_code import has_own_code
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
 from stoker.experiment.session import Session
@@ -31,20 +33,23 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def working_on(job: Job, world: World) -> Iterator[None]:
-    """The job's code can be imported, and the process gets its random state back afterwards."""
+def working_on(job: Job, world: World) -> Iterator[Reads]:
+    """The job's code can be imported, and what it reads is noted. The process gets its random
+    state back afterwards."""
     device = choose_device(job.config.device, world, job.config.model.type)
     quiet = nullcontext() if world.leads else silent()
-    with quiet, UserCode(job.sources).active(), borrowed_generators(device):
-        yield
+    reads = Reads()
+    listening = reads.listening() if job.place and has_own_code(job.config) else nullcontext()
+    with quiet, UserCode(job.sources).active(), borrowed_generators(device), listening:
+        yield reads
 
 
 def run_session(
     job: Job, books: Books, world: World, shelf: Shelf
 ) -> tuple[Result, Pipeline | None]:
     """Trains, continues or reuses one run."""
-    with working_on(job, world):
-        session = Session(job, books, world, shelf)
+    with working_on(job, world) as reads:
+        session = Session(job, books, world, shelf, reads)
         session.look()
         if result := session.past.finished:
             session.reuse(result)
@@ -68,6 +73,7 @@ def train_together(sessions: Sequence[Session]) -> None:
     with ExitStack() as cleanup:
         for session in sessions:
             session.open(cleanup)
+            cleanup.push(session.leave)
         cleanup.enter_context(running_on(first.device, int(config.threads)))
         if first.device.type == "cpu":
             cleanup.enter_context(keeping_freed_memory())
@@ -86,7 +92,9 @@ def train_together(sessions: Sequence[Session]) -> None:
                 log.warning("%s failed: %s", session.books.directory, error)
                 session.books.update(status="failed", error=str(error))
             else:
-                finish(session.run, session.setup, session.prepared, session.books)
+                finish(
+                    session.run, session.setup, session.prepared, session.books, session.note_end
+                )
         if len(sessions) == 1:
             report_end(first.books.record, monotonic() - started)
             if first.books.directory and not first.job.most_batches:

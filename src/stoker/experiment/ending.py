@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from stoker.engine.run import Run
 from stoker.engine.world import World
 from stoker.experiment.books import Books
 from stoker.experiment.build import Setup
+from stoker.experiment.identity.fingerprint import fingerprint
 from stoker.runs.folder import Record
 from stoker.state.tree import snapshot
 from stoker.state.weights import Weights
@@ -26,26 +27,60 @@ _ENDINGS = {
 log = logging.getLogger(__name__)
 
 
-def finish(run: Run, setup: Setup, prepared: Prepared, books: Books) -> None:
+def finish(
+    run: Run, setup: Setup, prepared: Prepared, books: Books, note_end: Callable[[], None]
+) -> None:
+    """What is scored and saved is the model as it is left, whatever a callback did to it last."""
     best = run.validation.best if run.validation else None
-    metrics = {"valid": best.metrics} if best else {}
-    weights = _choose_weights(run)
+    _choose_weights(run)
+    # Its attributes are the last step's, so with an earlier step's weights it is another model.
+    is_mixed = bool(best and best.step != run.step and _has_changed_attributes(run))
+    _keep(run, setup, prepared, books, is_validated=not is_mixed)
+    end = partial(run.reporter.notify, "on_end", run.step, split=best and "valid")
+    if run.reporter.may_change("on_end"):
+        books.update()
+        before = _digest(run)
+        end(metrics=books.record["metrics"].get("valid", {}))
+        if any(run.world.greatest(_digest(run) != before)):
+            setup.model.to(setup.device).eval()
+            _keep(run, setup, prepared, books, is_validated=False)
+    note_end()
+    books.update(status="finished")
+    if not run.reporter.may_change("on_end"):
+        end(metrics=books.record["metrics"].get("valid", {}))
+
+
+def _keep(run: Run, setup: Setup, prepared: Prepared, books: Books, *, is_validated: bool) -> None:
+    best = run.validation.best if run.validation else None
+    attributes = run.own.of_the_model(with_constants=True) if run.own else {}
+    metrics = {}
+    if best is not None:
+        metrics["valid"] = best.metrics if is_validated else setup.score(prepared.splits["valid"])
     if "test" in prepared.splits:
         metrics["test"] = setup.score(prepared.splits["test"])
         run.reporter.report_evaluation(run.step, "test", metrics["test"])
     books.log.state_dict()  # on the disk before the record says so
-    books.keep(weights.state_dict(), _predictions(setup, prepared) if books.directory else {})
-    books.update(
-        status="finished",
-        steps=run.step,
-        best_step=best and best.step,
-        stopped_by=run.stopped_by,
-        monitor=best and {"metric": best.goal.metric, "mode": best.goal.mode},
-        metrics=metrics,
+    predictions = _predictions(setup, prepared) if books.directory else {}
+    books.keep(
+        Weights(setup.model).state_dict(), any(attributes.values()) and attributes, predictions
     )
-    run.reporter.notify(
-        "on_end", run.step, split=best and "valid", metrics=metrics.get("valid", {})
-    )
+    books.record |= {
+        "steps": run.step,
+        "best_step": best and best.step,
+        "stopped_by": run.stopped_by,
+        "monitor": best and {"metric": best.goal.metric, "mode": best.goal.mode},
+        "metrics": metrics,
+    }
+
+
+def _has_changed_attributes(run: Run) -> bool:
+    return any(run.world.greatest(bool(run.own and any(run.own.of_the_model().values()))))
+
+
+def _digest(run: Run) -> str:
+    return fingerprint(
+        [Weights(run.update.model).state_dict(), run.own and run.own.of_the_model()]
+    ).digest
 
 
 def report_end(record: Record, seconds: float) -> None:
@@ -62,10 +97,12 @@ def report_scores(metrics: Mapping[str, Mapping[str, float]]) -> None:
         log.info("  %-5s  %s", split, scores(values))
 
 
-def _choose_weights(run: Run) -> Weights:
+def _choose_weights(run: Run) -> None:
     """The best that were validated; or else the last, averaged if there is an average."""
     model, average = run.update.model, run.update.average
     weights, best = Weights(model), run.validation.best if run.validation else None
+    for phase in run.update.phases:
+        phase.set_mode("eval")
     if best is not None and best.weights is not None:
         weights.load_state_dict(best.weights)
         if best.goal.cost(best.metrics) == math.inf:
@@ -78,7 +115,6 @@ def _choose_weights(run: Run) -> Weights:
             averaged = snapshot(weights.state_dict())
         weights.load_state_dict(averaged)
     model.eval()
-    return weights
 
 
 def _predictions(setup: Setup, prepared: Prepared) -> dict[str, Any]:

@@ -31,12 +31,8 @@ class Fork:
     checksum: str | None
 
     @classmethod
-    def needed(cls, parent: RunFolder, identity: Identity) -> Self | None:
+    def needed(cls, parent: RunFolder, record: Record, changes: Mapping[str, str]) -> Self | None:
         """None where nothing that decides the result has changed."""
-        record = parent.read()
-        changes = identity.differences(record, [PARENT])
-        if identity.has_other_stoppers(record):
-            changes["callbacks"] = "the callbacks have changed"
         if not changes:
             return None
         check_forkable(changes)

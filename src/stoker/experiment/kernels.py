@@ -1,11 +1,12 @@
 """Which kernels a run uses. They change the bits, so the model and the hardware alone decide."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
 from stoker.engine.fast.kernels import LARGE_MASK, Kernels
 from stoker.engine.fast.products import WIDE, keeps_precision
-from stoker.engine.fast.purity import Impure, require_pure
 from stoker.experiment.autos import is_small
 from stoker.experiment.build import Setup
 from stoker.experiment.machine.hardware import processor
@@ -13,7 +14,7 @@ from stoker.experiment.machine.hardware import processor
 _MOSTLY_WIDE = 4 * WIDE  # what the widest product gains makes up for what narrow ones lose
 
 
-def choose_kernels(setup: Setup, members: int = 1) -> Kernels:
+def choose_kernels(setup: Setup, is_pure: Callable[[], bool], members: int = 1) -> Kernels:
     config, modules, machine = setup.config, list(setup.model.modules()), processor()
     if setup.device.type != "cpu" or config.precision != "fp32" or not machine.startswith("AMD"):
         return Kernels()
@@ -26,7 +27,7 @@ def choose_kernels(setup: Setup, members: int = 1) -> Kernels:
     routes = widest >= WIDE and suits_one_dnn()
     drops = any(type(module) is nn.Dropout and module.p for module in modules)
     masks = drops and any(rows * layer.out_features >= LARGE_MASK for layer in layers)
-    if (routes or masks) and is_small(setup.model) and _is_pure(setup):
+    if (routes or masks) and is_small(setup.model) and is_pure():
         return Kernels("wide" if routes else "none", masks)
     return Kernels("all" if routes and widest >= _MOSTLY_WIDE else "none")
 
@@ -34,11 +35,3 @@ def choose_kernels(setup: Setup, members: int = 1) -> Kernels:
 def suits_one_dnn() -> bool:
     is_zen = (machine := processor()).startswith("AMD") and machine.endswith("AVX512")
     return is_zen and torch.backends.mkldnn.is_available() and keeps_precision()
-
-
-def _is_pure(setup: Setup) -> bool:
-    try:
-        require_pure(setup.model, setup.task)
-    except Impure:
-        return False
-    return True

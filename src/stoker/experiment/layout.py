@@ -1,17 +1,18 @@
 """Lends channels_last to a user's own convolutional model, for as long as it trains."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 
 import torch
 from torch import Tensor, nn
 
 from stoker.data.batches import Batch, cut, length_of, map_leaves
-from stoker.data.sources import BatchSource
+from stoker.data.sources import BatchSource, IndexedBatches
 from stoker.engine.fast.audit import distance, rehearsing
-from stoker.engine.fast.purity import require_pure
+from stoker.engine.freezing import modes_kept
 from stoker.engine.gradients import mean_gradients
 from stoker.experiment.build import Setup
+from stoker.experiment.capturing import prove_pure
 from stoker.state.randomness import seeder
 from stoker.tasks.channels_last import may_be_laid_out
 
@@ -20,10 +21,14 @@ _TRIAL_SAMPLES = 4
 _TOLERANCE = 0.05  # a GPU's convolutions round to 10 bits, and that can flip a ReLU
 
 
-def lend_channels_last(setup: Setup, source: BatchSource, steps: int, cleanup: ExitStack) -> None:
+def lend_channels_last(
+    setup: Setup, source: BatchSource, steps: int, is_pure: Callable[[], bool], cleanup: ExitStack
+) -> None:
     """Where the model gives the same gradients in it. `x.view(len(x), -1)`, for one, does not."""
     config, model = setup.config, setup.model
-    is_plain = config.builds_data and source.steps_per_epoch and setup.world.size == 1
+    is_plain = config.builds_data and setup.world.size == 1
+    if not isinstance(source, IndexedBatches):
+        return
     if steps < _FEWEST_STEPS or not is_plain or not may_be_laid_out(config, model):
         return
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
@@ -32,10 +37,15 @@ def lend_channels_last(setup: Setup, source: BatchSource, steps: int, cleanup: E
     ]
     if not all(weight.is_contiguous() for weight in weights):
         return  # the user has chosen a layout
+    if not is_pure():
+        return  # the trial would leave its trace
     # A fault that is not the layout's will come again, with its traceback.
-    with suppress(Exception), closing(source.batches(0, 1)) as batches, ExitStack() as lent:
-        changing, batch = require_pure(model, setup.task).tensors, next(batches)[0]
+    with suppress(Exception), modes_kept(model), ExitStack() as lent:
+        batch = source.peek(0)[0]
         batch = cut(batch, slice(_TRIAL_SAMPLES), length_of(batch))
+        changing = (
+            prove_pure(setup, batch, training=False).tensors + prove_pure(setup, batch).tensors
+        )
         expected = _gradients(setup, batch, changing, training=False)
         lent.callback(_lay_out, weights, torch.contiguous_format)
         _lay_out(weights, torch.channels_last)

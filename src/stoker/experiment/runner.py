@@ -4,6 +4,7 @@ import logging
 import math
 import traceback
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -39,12 +40,13 @@ def run_jobs(jobs: Sequence[Job], results: list[Result]) -> None:
 
 def _run_here(jobs: Sequence[Job], results: list[Result]) -> None:
     shelf, live = Shelf(), LiveState(jobs)
-    for _, members in groupby(jobs, lambda job: job.experiment):
-        experiment = _Experiment(list(members), shelf, live, is_alone=len(jobs) == 1)
-        try:
-            experiment.run()
-        finally:
-            results += experiment.results
+    with closing(live):
+        for _, members in groupby(jobs, lambda job: job.experiment):
+            experiment = _Experiment(list(members), shelf, live, is_alone=len(jobs) == 1)
+            try:
+                experiment.run()
+            finally:
+                results += experiment.results
 
 
 def _spare_gpus(jobs: Sequence[Job]) -> list[str]:
@@ -86,11 +88,14 @@ class _Experiment:
 
     def _run_stacks(self) -> None:
         self._live.reset()
-        with working_on(self._jobs[0], World()):
-            sessions = [Session(job, FolderBooks(), World(), self._shelf) for job in self._jobs]
+        with working_on(self._jobs[0], World()) as reads:
+            sessions = [
+                Session(job, FolderBooks(), World(), self._shelf, reads) for job in self._jobs
+            ]
             try:
                 for session in sessions:
                     session.look()
+                    session.put_model_away()
                 stacks = form_stacks([each for each in sessions if not each.past.finished])
             except Exception as error:  # the run at fault meets this again alone, and fails alone
                 if self._jobs[0].config.stack is True:

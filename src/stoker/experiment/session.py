@@ -2,30 +2,41 @@
 
 import logging
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from stoker.config.components import PathArgument, leaves
 from stoker.config.schema import ExperimentConfig
 from stoker.config.writing import plain
 from stoker.data.loaders import count_samples, is_stream
+from stoker.data.own_state import reading_undone
+from stoker.data.sources import BatchSource
 from stoker.engine.fast.compiling import Compilation
+from stoker.engine.fast.stack import Membership
 from stoker.engine.patterns import select
-from stoker.engine.run import Run
+from stoker.engine.run import Restoring, Run
 from stoker.engine.world import World
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, StorageError
 from stoker.experiment import autos
 from stoker.experiment.assembly import assemble
 from stoker.experiment.books import Books, Past
 from stoker.experiment.build import Setup, build_model
-from stoker.experiment.capturing import capture_step, will_compile
+from stoker.experiment.capturing import capture_step, seems_pure, will_compile
 from stoker.experiment.ending import report_scores
 from stoker.experiment.identity.identify import identify, with_built_data
+from stoker.experiment.identity.own_code import WEIGHTS, OwnCodeIdentity
+from stoker.experiment.identity.reads import Reads
+from stoker.experiment.identity.start import Chance, digest_weights
+from stoker.experiment.inference.attributes import restore_attributes
 from stoker.experiment.machine.hardware import choose_device, hardware, versions
+from stoker.experiment.own_code import OwnCode, given_data, has_own_code
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
 from stoker.experiment.shelf import Shelf
@@ -34,6 +45,8 @@ from stoker.runs.folder import RunFolder
 from stoker.runs.identity import Identity
 from stoker.state.weights import Weights, load_weights
 from stoker.tasks.family import Prepared
+
+_FEW_WEIGHTS = 1_000_000
 
 log = logging.getLogger(__name__)
 
@@ -47,22 +60,47 @@ class Session:
     run: Run
     compiles: bool
     compilations: dict[str, Compilation]
+    membership: Membership
+    own: OwnCode | None = None
+    identity: Identity
 
-    def __init__(self, job: Job, books: Books, world: World, shelf: Shelf) -> None:
+    def __init__(self, job: Job, books: Books, world: World, shelf: Shelf, reads: Reads) -> None:
         self.job = job
         self.books = books if world.leads else Books()  # the others keep theirs in memory
         self.world = world
         self.device = choose_device(job.config.device, world, job.config.model.type)
         self.seat: dict[str, Any] | None = None
         """The stack that this run is part of, if any: its `members` and its `seed`."""
-        self._shelf = shelf
+        self.reads = reads
+        self._shelf, self._chance = shelf, Chance.now()
+        self._model: nn.Module | None = None
+        self._is_pure: bool | None = None
 
     def look(self) -> None:
-        """Finds out what earlier work there is."""
-        if self.job.config.builds_data:
-            self.prepared = self._shelf.fetch(self.job.config)
-        self.past = self.world.from_leader(lambda: self.books.look(self.job, self._identity()))
+        """Finds out what earlier work there is. The user's code is run first, to see what it builds."""
+        job, config, self.past = self.job, self.job.config, Past()
+        self.identity = Identity({})
+        with self.reads.paused(), reading_undone(_readable(given_data(config))):
+            if config.builds_data:
+                self.prepared = self._shelf.fetch(config)
+            if job.place and self.world.leads:
+                self.identity = identify(job, self._shelf.identity(config), self._shelf.digests)
+                if config.builds_data:
+                    self.identity = with_built_data(self.identity, self.prepared)
+        if has_own_code(config):
+            self._ignore_reads_of_others()
+            self.set_up()
+            assert self.own
+            if job.place and self.world.leads:
+                self.identity = self.own.identify(self.identity, self._shelf.digests, self._chance)
+        self.past = self.world.from_leader(lambda: self.books.look(job, self.identity))
         self.seat = self.past.autos.get("stack")
+
+    def put_model_away(self) -> None:
+        """Of many runs that wait for their turn, each would otherwise hold one."""
+        if self._model is not None and autos.count_weights(self._model) > _FEW_WEIGHTS:
+            self._model = self.own = None
+            del self.setup
 
     def reuse(self, result: Result) -> None:
         if len(self.job.planned) > 1:  # the experiment's summary gives the scores
@@ -74,6 +112,7 @@ class Session:
         if isinstance(model := self.job.config.model.type, nn.Module) and (
             path := result.directory
         ):
+            restore_attributes(model, RunFolder(path), self.device)
             weights = self.world.from_leader(lambda: load_weights(RunFolder(path).weights))
             Weights(model).load_state_dict(weights)
             model.eval()
@@ -82,7 +121,10 @@ class Session:
         """What the run began with comes first, then the family's rules, then the general ones."""
         config, world, earlier = self.job.config, self.world, dict(self.past.autos)
         if not config.builds_data:
-            self.prepared = self._shelf.fetch(config, self.past.inputs)
+            before = getattr(self, "prepared", None)
+            with self.reads.paused():
+                self.prepared = self._shelf.fetch(config, self.past.inputs)
+            self._model = self._model if self.prepared is before else None
         _check_splits(config, self.prepared)
         if earlier.get("device") == "cpu" and config.device == "auto":
             self.device = torch.device("cpu")
@@ -97,13 +139,30 @@ class Session:
         config = autos.settle(
             config, autos.batching(config, train) | pipeline.defaults(config) | earlier
         )
-        model = self.new_model(config)
-        if config.weights is not None:
-            start_from(config.weights, model)
+        is_new = self._model is None
+        model = self._model = self._new_model(config) if self._model is None else self._model
         config = autos.settle(config, autos.execution(config, model, train, self.device, world))
+        if not is_new and (config, self.device) == (self.setup.config, self.setup.device):
+            return
         self.setup = Setup.of(config, pipeline, model, self.device, world, self.job.most_batches)
+        if has_own_code(self.job.config):
+            self.own = OwnCode.of(self.job, self.setup, self.prepared)
+            self.reads.ignored_code.update(self.own.observers_code())
+            self.setup = replace(self.setup, sharing=self.own.sharing)
 
-    def new_model(self, config: ExperimentConfig) -> nn.Module:
+    def builds_the_same_again(self) -> bool:
+        again = self._new_model(self.setup.config)
+        return digest_weights(again) == digest_weights(self.setup.model)
+
+    def is_pure(self, source: BatchSource) -> bool:
+        """Decided once for a run, as the kernels and the layout that follow change its bits."""
+        if self._is_pure is None:
+            self._is_pure = self.past.autos.get("pure")
+        if self._is_pure is None:
+            self._is_pure = seems_pure(self.setup, source)
+        return self._is_pure
+
+    def _new_model(self, config: ExperimentConfig) -> nn.Module:
         model, freeze = build_model(config, self.prepared.pipeline), config.freeze
         parameters = Weights(model).parameters()
         frozen: Collection[str] = ()
@@ -115,6 +174,8 @@ class Session:
                     f"model: every call returns the same {name}, so one run would start from what "
                     "another has learned. Build that part anew, or copy.deepcopy it."
                 )
+        if config.weights is not None:
+            start_from(config.weights, model)
         return model
 
     def take_seat(self, seat: dict[str, Any]) -> None:
@@ -132,7 +193,14 @@ class Session:
     def begin(self, cleanup: ExitStack) -> None:
         """Builds the run, and brings it to the step that its books had reached."""
         books = self.books
-        self.run = assemble(self.setup, self.prepared.splits, books, cleanup)
+        self.run = assemble(
+            self.setup, self.prepared.splits, books, self.own, self.is_pure, self._inexact, cleanup
+        )
+        self.run.before_save = self._note_reads
+        cleanup.callback(setattr, self.run, "before_save", None)  # or a cycle would keep the run
+        self.membership = Membership()
+        if self.seat:
+            self.run.parts["in_stack"] = self.membership
         members = len(self.seat["members"]) if self.seat else 1
         self.compiles = will_compile(self.setup, self.run, members, self.past.autos.get("compile"))
         self.compilations = capture_step(
@@ -142,15 +210,70 @@ class Session:
         self._check_exactness(resumes=state is not None)
         if state is not None:
             self._restore(state, is_fork=is_fork)
-        books.update(**self._particulars())
+        if isinstance(self.identity, OwnCodeIdentity):
+            first = state.get("start") if state and not is_fork else None
+            self.run.constants["start"] = first or self.identity.start.to_json()
+        books.update(**self._particulars(), **self._reads())
+        self._tell_of_modes()
         if is_fork:
-            self.run.save()  # from here on the fork needs nothing of its parent
+            self.run.branch_off()
 
-    def _identity(self) -> Identity:
-        if self.job.place is None:
-            return Identity({})
-        identity = identify(self.job, self._shelf.identity(self.job.config))
-        return with_built_data(identity, self.prepared) if self.job.config.builds_data else identity
+    def leave(self, *_: object) -> None:
+        """Notes how the user's objects are left, so that they are known when they come again."""
+        own, identity, record = self.own, self.identity, self.books.record
+        if not (own and isinstance(identity, OwnCodeIdentity) and hasattr(self, "run")):
+            return
+        state, is_finished = self.run.own, record["status"] == "finished"
+        # Of several runs each meets the objects as the first did, and none can be resumed on them.
+        if is_finished and len(self.job.planned) > 1:
+            return
+        left = None
+        if state and (is_finished or state.can_be_put_back()):
+            with self.reads.paused():
+                left = own.live_parts()
+                if _readable(given_data(self.job.config)):
+                    left |= with_built_data(Identity({}), self.prepared).parts
+            if identity.start.is_live:
+                left[WEIGHTS] = digest_weights(self.setup.model)
+        if left != record.get("left") and (left or record.get("left")):
+            with suppress(StorageError):  # an error in hand matters more
+                self.books.update(left=left)
+
+    def note_end(self) -> None:
+        if self.own and isinstance(self.identity, OwnCodeIdentity):
+            with self.reads.paused():
+                self.reads.add_named(self.own.reach(with_builder=True)[0])
+            self.books.record |= self._reads()
+
+    def _note_reads(self) -> None:
+        if any(self.books.record.get(key) != value for key, value in self._reads().items()):
+            self.books.update(**self._reads())
+
+    def _reads(self) -> dict[str, Any]:
+        record, reads = self.books.record, self.reads
+        if reads.unsteady:
+            self._inexact(f"the variable {reads.unsteady} changes as it trains, and is not saved")
+        doubt = record.get("doubt") or reads.doubt
+        return (
+            {"reads": record["reads"] | reads.found, "doubt": doubt} if record.get("start") else {}
+        )
+
+    def _ignore_reads_of_others(self) -> None:
+        """What the config names counts by its content already."""
+        named = (value for _, value in leaves(self.job.config.written()))
+        paths = [Path(each).absolute() for each in named if isinstance(each, Path | PathArgument)]
+        self.reads.ignored_paths += [path for path in paths if path.is_file()]
+
+    def _tell_of_modes(self) -> None:
+        freezer = self.run.update.freezer
+        if resting := _outermost(freezer.resting):
+            log.info("These parts were in eval mode, and stay so: %s.", _some(resting))
+        if drifting := freezer.drifting():
+            log.info(
+                "BatchNorm goes on updating its statistics in parts with no gradients (%s). To keep "
+                "them in eval mode, name them in `freeze`.",
+                _some(drifting),
+            )
 
     def _machine(self) -> dict[str, Any]:
         return hardware(self.device, self.world, int(self.setup.config.threads))
@@ -188,7 +311,7 @@ class Session:
             )
         if (before := self.books.record.get("steps_per_epoch", epoch)) != epoch:
             raise ConfigError(f"cannot resume: an epoch had {before} steps, and now has {epoch}")
-        run.load_state_dict(state)
+        run.restore(state, Restoring(is_fork, self.past.is_used, self.past.redrawn))
         if is_fork:
             was_stopped, run.stopped_by = run.stopped_by is not None, None
             if was_stopped:
@@ -212,6 +335,7 @@ class Session:
             "steps_per_epoch": timeline.steps_per_epoch,
             "auto": resolved
             | {"device": self.device.type, "compile": self.compiles}
+            | ({"pure": self._is_pure} if self._is_pure is not None else {})
             | ({"stack": self.seat} if self.seat else {}),
             "versions": versions(),
             "hardware": self._machine(),
@@ -222,6 +346,20 @@ class Session:
             "directions": {name: metric.direction for name, metric in self.setup.metrics.items()},
             "planned": list(self.job.planned),
         }
+
+
+def _readable(data: list[Any]) -> list[Any]:
+    """The data whose own code runs when it is read."""
+    arrays = (tuple, dict, list, torch.Tensor, np.ndarray)
+    return [each for each in data if not (isinstance(each, arrays) or hasattr(each, "columns"))]
+
+
+def _outermost(names: list[str]) -> list[str]:
+    return [name for name in names if name.rpartition(".")[0] not in names]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _check_splits(config: ExperimentConfig, prepared: Prepared) -> None:

@@ -9,7 +9,7 @@ from stoker.config.schema import ExperimentConfig
 from stoker.config.writing import is_live
 from stoker.data.loaders import is_stream
 from stoker.experiment.build import prepare_data
-from stoker.experiment.identity.identify import identify_data
+from stoker.experiment.identity.identify import Digests, identify_data
 from stoker.runs.identity import Identity
 from stoker.tasks.catalog import pipeline_of
 from stoker.tasks.family import Prepared
@@ -26,6 +26,8 @@ class Shelf:
         self._held: dict[str, Prepared] = {}
         self._preloaded: tuple[str, Any] | None = None
         self._identities: dict[str, Identity] = {}
+        self.digests: Digests = {}
+        """Of the live objects, as the first run met them."""
         self._claimed: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def claim(self, thing: Any) -> bool:

@@ -3,32 +3,35 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from stoker.config.durations import Timeline
+from stoker.config.references import Reference
 from stoker.config.writing import is_live
-from stoker.data.batches import map_leaves
+from stoker.data.batches import length_of
 from stoker.data.loaders import count_samples
+from stoker.data.sources import IndexedBatches
+from stoker.engine.fast.purity import Impure
 from stoker.engine.fast.rehearsal import rehearse
 from stoker.engine.fast.stack import Stack
-from stoker.engine.freezing import Freezer
+from stoker.engine.freezing import Freezer, modes_kept
 from stoker.engine.precision import Precision
 from stoker.errors import ConfigError, StokerError
 from stoker.experiment.assembly import build_step, training_batches
 from stoker.experiment.autos import count_weights, is_light
-from stoker.experiment.build import Setup
-from stoker.experiment.capturing import is_captured, stage_for
+from stoker.experiment.capturing import is_captured, prove_pure, stage_for, undisturbed_steps
 from stoker.experiment.identity.fingerprint import fingerprint
+from stoker.experiment.identity.own_code import OwnCodeIdentity
 from stoker.experiment.kernels import choose_kernels
 from stoker.experiment.regularity import has_regular_batches, irregularity
 from stoker.experiment.session import Session
 from stoker.experiment.shelf import size_of
 from stoker.state.randomness import seeder
+from stoker.state.reach import Reach
 from stoker.state.tree import Stateful
 from stoker.tasks.supervised import Supervised
 
@@ -66,26 +69,35 @@ def slot_of(session: Session) -> int:
     return int(session.seat["members"].index(_name(session)))
 
 
-def build_stack(sessions: Sequence[Session], cleanup: ExitStack) -> Stack:
+def build_stack(sessions: Sequence[Session], cleanup: ExitStack) -> Stack | None:
     """Of members that have begun."""
     first = sessions[0]
     assert first.seat is not None
-    setup, config, own = first.setup, first.setup.config, first.run.update
+    own = first.run.update
     size, seed = len(first.seat["members"]), first.seat["seed"]
-    own.freezer.apply(0)
-    kernels = choose_kernels(setup, size)
+    kernels = choose_kernels(first.setup, lambda: True, size)
+    # One that has been changed, and goes on alone, cannot stand for the others.
+    setup = next((each.setup for each in sessions if each.membership.holds()), None)
+    if setup is None:
+        return None
     stack = Stack(setup.model, setup.task, size, own.precision, seed, seeder(setup.device), kernels)
     cleanup.callback(stack.close)
-    stacked, joint = replace(setup, model=stack.model), None
+    stacked, joint, timeline = replace(setup, model=stack.model), None, first.run.timeline
     if not own.needs_host and own.schedule.patience is None:  # or each has a rate of its own
-        unfrozen = replace(stacked, config=config.model_copy(update={"freeze": None}))
-        joint = build_step(unfrozen, first.run.timeline, cleanup)
+        joint = build_step(
+            stacked, timeline, Freezer(stack.model, None, timeline), kernels, cleanup
+        )
         joint.clip = replace(joint.clip, is_stacked=True)
     compilations = [each.compilations["loss"] for each in sessions if each.compilations]
     shared = next((each for each in compilations if each.shape), next(iter(compilations), None))
-    stack.speed_up(joint, stage_for(stacked) if is_captured(setup) else None, shared)
+    stack.speed_up(
+        joint,
+        stage_for(stacked) if is_captured(setup) else None,
+        shared,
+        undisturbed_steps(setup, first.run),
+    )
     for session in sessions:
-        stack.enrol(slot_of(session), session.run.update)
+        stack.enrol(slot_of(session), session.run.update, session.membership)
         if shared:
             session.run.parts["compiled/loss"] = shared
     return stack
@@ -95,28 +107,33 @@ def _new_stacks(sessions: Sequence[Session]) -> list[list[Session]]:
     first = sessions[0]
     first.set_up()
     insists = first.job.config.stack is True
-    if (
-        reason := _obstacle(first)
-        or (None if insists else _loss_of_time(first, len(sessions)))
-        or _rehearsal(first)
-    ):
+    reason, parts = (
+        _obstacle(first) or (None if insists else _loss_of_time(first, len(sessions))),
+        [],
+    )
+    if not reason:
+        alike: dict[Any, list[Session]] = defaultdict(list)
+        for session in sessions:
+            session.set_up()
+            alike[_likeness(session)].append(session)
+        parts = [
+            group[start : start + _MOST_MEMBERS]
+            for group in alike.values()
+            for start in range(0, len(group), _MOST_MEMBERS)
+        ]
+        trials = (_rehearsal(part) for part in parts if len(part) > 1)
+        reason = _side_effect(first) or next(filter(None, trials), None)
+    if reason:
         if insists:
             raise ConfigError(f"stack is true, but these runs cannot be stacked: {reason}")
         log.info("The %d runs train in turn, not as a stack: %s.", len(sessions), reason)
         return []
-    alike: dict[Any, list[Session]] = defaultdict(list)
-    for session in sessions:
-        if session is not first:
-            session.set_up()
-        alike[_likeness(session)].append(session)
-    parts = [
-        group[start : start + _MOST_MEMBERS]
-        for group in alike.values()
-        for start in range(0, len(group), _MOST_MEMBERS)
-    ]
     stacks = [part for part in parts if len(part) > 1]
     if alone := len(parts) - len(stacks):
-        log.info("%d of the runs train alone: no other has their model's and data's sizes.", alone)
+        log.info(
+            "%d of the runs train alone: no other has the same model, but for its numbers, and as much data.",
+            alone,
+        )
     for stack in stacks:
         seat = {"members": [_name(member) for member in stack], "seed": stack[0].job.config.seed}
         for member in stack:
@@ -137,6 +154,9 @@ def _obstacle(session: Session) -> str | None:
         ),
         "a callback may change the model": any(not spec.is_built_in for spec in config.callbacks)
         and config.stack is not True,
+        "a callback, the schedule or a metric shares state with the model or the task": bool(
+            session.own and session.own.is_entangled()
+        ),
         "the task has state": isinstance(setup.task, Stateful),
         "the model has lazy layers": any(map(nn.parameter.is_lazy, setup.model.parameters())),
     }
@@ -153,43 +173,69 @@ def _loss_of_time(session: Session, members: int) -> str | None:
     return None
 
 
-def _rehearsal(session: Session) -> str | None:
-    """On a spare model and task, so that it leaves no trace."""
-    config, train = session.setup.config, session.prepared.splits["train"].data
-    model = session.new_model(config)
-    spare = Setup.of(config, session.prepared.pipeline, model, session.device, session.world)
-    task, freezer = spare.task, Freezer(model, config.freeze, Timeline(1, 1))
-    objective = task.criterion.function if isinstance(task, Supervised) else task
-    freezer.apply(0)
-    attributes, before = dict(vars(task)), fingerprint(objective)
-    state = fingerprint(model, saved=[model])
+def _side_effect(first: Session) -> str | None:
+    """Runs in turn each meet what their own model's building has left, as in a global."""
+    if not (first.own and isinstance(first.identity, OwnCodeIdentity)):
+        return None
+    if first.own.start(first.identity.start.chance).digest != first.identity.start.digest:
+        return "building one run's model changes another's"
+    # The first to be built is the one whose code was imported then. In turn, each would be.
+    if isinstance(first.job.config.model.type, Reference) and not first.builds_the_same_again():
+        return "importing or calling the model's code has side effects"
+    return None
+
+
+def _rehearsal(members: Sequence[Session]) -> str | None:
+    """On the members themselves, which it leaves as they are."""
+    first, config = members[0].setup, members[0].setup.config
     try:
-        with closing(training_batches(spare, train)) as source:
-            (batch,) = next(source.batches(0, 1))
-        # Plainly at first: a live task must not be left holding one of vmap's tensors.
-        task.loss(model, map_leaves(torch.clone, batch))
-        rebinds = any(value is not attributes.get(key) for key, value in vars(task).items())
-        if rebinds or fingerprint(objective) != before:
-            return "the task or the loss changes as it trains"
-        rehearse(model, task, batch, Precision(config.precision, spare.device), spare.device)
-        if fingerprint(model, saved=[model]) != state:
-            return "a step changes state outside the model's state_dict"
+        with ExitStack() as undo:
+            batches = []
+            for member in members:
+                undo.enter_context(modes_kept(member.setup.model))
+                freezer = Freezer(member.setup.model, config.freeze, Timeline(1, 1))
+                undo.callback(freezer.release)
+                freezer.start(0)
+                with closing(
+                    training_batches(member.setup, member.prepared.splits["train"].data)
+                ) as source:
+                    assert isinstance(source, IndexedBatches)
+                    batches.append(source.peek(0)[0])
+                    if member is members[0]:
+                        last = source.peek(source.steps_per_epoch - 1)[0]
+            # A short batch, and evaluation, may lead through other code.
+            pure = prove_pure(first, batches[0])
+            if length_of(last) != length_of(batches[0]):
+                pure = pure.joined(prove_pure(first, last))
+            if len(members[0].prepared.splits) > 1 and members[0].own:
+                with suppress(RuntimeError):  # a loss that takes derivatives fails alone too
+                    prove_pure(first, batches[0], training=False)
+            models, tasks = (
+                [each.setup.model for each in members],
+                [each.setup.task for each in members],
+            )
+            mixed = (
+                None if config.precision == "fp32" else Precision(config.precision, first.device)
+            )
+            rehearse(models, tasks, batches, pure, mixed, first.device)
     except StokerError:
         raise
+    except Impure as error:
+        return str(error)
     except Exception as error:  # a fault in the model itself shows again when it trains alone
         return f"the model cannot be vectorised ({str(error).strip().partition('. ')[0][:200]})"
-    finally:
-        freezer.release()
     return None
 
 
 def _likeness(session: Session) -> Any:
-    """Members differ only in their tensors' values, so that one's code can stand for all."""
+    """Members differ only in their own tensors' values, so that one's code can stand for all."""
     setup = session.setup
     # A built-in task's other attributes, such as a fold's target scale, serve evaluation alone.
     objective = setup.task.criterion if isinstance(setup.task, Supervised) else setup.task
     sizes = count_samples(session.prepared.splits["train"].data), setup.config.batch_size
-    return sizes, fingerprint([setup.model, objective], saved=[setup.model]).digest
+    own = Reach({"model": setup.model}, lazy=True).tensors.values()
+    found = fingerprint([setup.model, objective], saved=[setup.model], outlined=own)
+    return id(session) if found.doubt else (sizes, found.digest)
 
 
 def _name(session: Session) -> str:

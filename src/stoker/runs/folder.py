@@ -41,6 +41,10 @@ class RunFolder:
         return self.path / "model.safetensors"
 
     @property
+    def attributes(self) -> Path:
+        return self.path / "attributes.safetensors"
+
+    @property
     def inputs(self) -> Path:
         return self.path / "inputs.json"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from stoker.files import digest_text
-from stoker.runs.folder import Record
+from stoker.runs.folder import Record, RunFolder
 
 DIGEST = "digest:"
 """Begins a value that stands for content, and so can only be said to have changed."""
@@ -24,9 +24,11 @@ class Identity:
     doubt: str | None = None
     """Why equal parts might not mean equal results."""
     callbacks: str = ""
-    """They decide the result only of a run that one of them has stopped."""
+    """A digest of them all, for records with no `start`, whose parts leave every callback out."""
     fork_point: str | None = None
     """The checksum of the checkpoint that a fork starts from."""
+    may_stack: bool = True
+    """A stack rounds otherwise, and draws other masks, so it stands only for a run that allows it."""
 
     def with_parts(self, parts: Mapping[str, str], doubt: str | None = None) -> Self:
         return replace(self, parts={**self.parts, **parts}, doubt=self.doubt or doubt)
@@ -40,17 +42,34 @@ class Identity:
             if old.get(key) != new.get(key) and key not in ignoring
         }
 
+    def compare(self, folder: RunFolder, record: Record) -> dict[str, str]:
+        """Why the run in this folder is not to be continued or reused, if it is not."""
+        changes = self.differences(record)
+        if not self.may_stack and "stack" in record.get("auto", {}):
+            changes["stack"] = "that run is part of a stack"
+        return changes
+
+    def compare_with_sibling(self, record: Record) -> dict[str, str]:
+        """The same for joining another seed's or fold's experiment."""
+        return self.differences(record, MEMBER_KEYS)
+
+    def resuming(self, folder: RunFolder, record: Record) -> tuple[Self, dict[str, str]]:
+        """This identity as that run would have had it, and what has changed since."""
+        return self, self.differences(record, [PARENT]) | self._other_stoppers(record)
+
     def starts_as(self, record: Record) -> bool:
         return self.fork_point == (record.get("parent") or {}).get("checksum")
 
-    def has_other_stoppers(self, record: Record) -> bool:
-        return bool(record["stopped_by"] == "callback" and record["callbacks"] != self.callbacks)
-
     def objection(self, record: Record) -> str | None:
         """Why a finished run with the same parts may still not stand for this one."""
-        if self.has_other_stoppers(record):
-            return "a callback stopped it, and the callbacks have changed"
+        if "start" not in record and record["callbacks"] not in (self.callbacks, digest_of({})):
+            return "it had other callbacks, which may have changed it"
         return self.doubt
+
+    def _other_stoppers(self, record: Record) -> dict[str, str]:
+        is_stopped = "start" not in record and record["stopped_by"] == "callback"
+        has_others = is_stopped and record["callbacks"] != self.callbacks
+        return {"callbacks": "the callbacks have changed"} if has_others else {}
 
 
 def digest_of(parts: Mapping[str, str]) -> str:

@@ -2,27 +2,19 @@
 
 import ast
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from stoker.ownership import is_library
+
 _IMPORTERS = ("import_module", "__import__")
 _FILE_LOADERS = ("spec_from_file_location", "SourceFileLoader", "run_path")
 _PATH_EDITS = ("sys.path.insert", "sys.path.append", "sys.path.extend")
 _MOST_LEVELS_UP = 3
-
-
-@lru_cache(1024)
-def is_library(file: str | Path) -> bool:
-    """Whether a file belongs to Python, to an installed package or to Stoker."""
-    homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), str(Path(__file__).parents[1])]
-    inside = str(file).startswith(tuple(f"{home}{os.sep}" for home in homes))
-    return inside or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 class Scan:

@@ -15,7 +15,7 @@ from filelock import FileLock
 from stoker.errors import StorageError
 from stoker.files import sync, writing
 from stoker.runs.folder import Record, RunFolder
-from stoker.runs.identity import MEMBER_KEYS, Identity
+from stoker.runs.identity import Identity
 from stoker.runs.lock import Busy, holding
 
 
@@ -62,7 +62,11 @@ class Place:
             witness = (folder, record) if record else self._sibling(version)
             if witness is None or (record is None and folder.contents()):
                 objection = objection or _obstacle(folder)
-            elif changes := identity.differences(witness[1], () if record else MEMBER_KEYS):
+            elif changes := (
+                identity.compare(folder, record)
+                if record
+                else identity.compare_with_sibling(witness[1])
+            ):
                 others += [] if _is_stillborn(*witness) else [(*witness, changes)]
             elif record is None:
                 return Choice(folder)

@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import call
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from stoker.data.batches import Batch
 from stoker.engine.fast.audit import copies, distance, rehearsing, replicas, require_no_older_graph
 from stoker.engine.fast.compiling import Compilation, Compiled
 from stoker.engine.fast.graphs import Graphs
-from stoker.engine.fast.purity import Impure, Pointless, Reach, require_torch_randomness
+from stoker.engine.fast.purity import Impure, Pointless, Prove, Pure
 from stoker.engine.fast.recording import record
 from stoker.engine.fast.signature import Derive, Derived, Flat, Flattened, take_apart
 
@@ -36,8 +38,7 @@ class Stage:
     """What capturing needs to know of a run."""
 
     device: torch.device
-    reach: Callable[[], Reach]
-    """All that the step can get at. It raises where the step is not pure."""
+    prove: Prove
     seed_all: Callable[[int], None]
     seed_played: Callable[[int], object]
     """Seeds at least torch's generator on the device, which is all that a recording draws from."""
@@ -48,7 +49,7 @@ class Update:
     """What follows the gradients, and the tensors outside the model that it changes."""
 
     apply: Callable[[list[Tensor | None]], None]
-    tensors: Sequence[Tensor]
+    tensors: Callable[[], Sequence[Tensor]]
 
     def after(self, derive: Derive, batch: Batch) -> Derived:
         loss, gradients = derive(batch)
@@ -61,7 +62,8 @@ class Capture:
     _trusted: dict[Any, tuple[Flattened, Flat]]
     _tensors: list[Tensor]
     _graphs: Graphs | None
-    _is_unchanged: Callable[[], bool] | None
+    _watches: list[Callable[[], bool]]
+    _code: set[CodeType]
 
     def __init__(
         self,
@@ -70,20 +72,25 @@ class Capture:
         compilation: Compilation | None = None,
         update: Update | None = None,
     ) -> None:
-        self._compiled = Compiled(derive, stage.reach, compilation) if compilation else None
+        self._compiled = Compiled(derive, stage.prove, compilation) if compilation else None
         self._derive, self._stage, self._update = derive, stage, update
         self._on_gpu = stage.device.type == "cuda"
         self._seen: Counter[Any] = Counter()
         self._changes = 0
-        self._given_up = False
+        self._given_up = self._has_played = False
         self._forget()
 
-    def __call__(self, batch: Batch, seed: int) -> Derived | None:
-        """None, where the caller must take the step eagerly."""
+    def __call__(self, batch: Batch, seed: int, *, undisturbed: bool = False) -> Derived | None:
+        """None, where the caller must take the step eagerly.
+
+        The model is `undisturbed` if no code but Stoker's own has run since the last step.
+        """
         inputs, shape = take_apart(batch)
-        if self._is_unchanged and not self._is_unchanged():
+        if not (undisturbed and self._has_played) and not all(map(call, self._watches)):
             self._start_over()
-        if trusted := self._trusted.get(shape):
+        trusted = self._trusted.get(shape)
+        self._has_played = trusted is not None
+        if trusted:
             self._stage.seed_played(seed)
             try:
                 return self._play(*trusted, inputs)
@@ -114,35 +121,39 @@ class Capture:
         return eager.result(recording(*inputs))
 
     def _learn(self, batch: Batch, seed: int, is_compiled: bool) -> None:
-        """Watches one step, records the next, and tries that out on a third, without a trace."""
+        """Records one step, and tries that out on the next, without a trace."""
         inputs, shape = take_apart(batch)
         try:
-            if self._is_unchanged is None:
-                reach = self._stage.reach()
-                self._tensors = [*reach.tensors, *(self._update.tensors if self._update else ())]
-                # A graph takes a scalar on the host for a constant.
-                elsewhere = [t for t in reach.tensors if t.device != self._stage.device]
-                reach.variables += [tensor.item for tensor in elsewhere if not tensor.ndim]
-                self._is_unchanged = reach.watch()
-                return
             self._stage.seed_all(seed)
             if on_trial := self._on_trial.pop(shape, None):
                 self._try_out(*on_trial, inputs)
                 self._trusted[shape] = on_trial
             else:
+                # Each shape anew, as it may lead through other code.
+                passes = Flattened(self._derive, batch)
+                self._watch(self._stage.prove(lambda: passes(*replicas(inputs))))
                 eager = Flattened(self._step(is_compiled), batch)
                 with rehearsing(self._tensors, self._stage.device):
                     self._on_trial[shape] = eager, self._record(eager, replicas(inputs))
         except Exception as error:  # whatever went wrong, the eager pass does not need a recording
             self._give_up(error)
 
+    def _watch(self, pure: Pure) -> None:
+        if self._watches and pure.code <= self._code:
+            return
+        updated = self._update.tensors() if self._update else ()
+        self._tensors = list(dict.fromkeys([*self._tensors, *pure.tensors, *updated]))
+        self._code |= pure.code
+        # A graph takes a scalar on the host for a constant.
+        elsewhere = [each for each in pure.tensors if each.device != self._stage.device]
+        self._watches.append(pure.watch(*(each.item for each in elsewhere if not each.ndim)))
+
     def _record(self, eager: Flattened, inputs: Sequence[Tensor]) -> Flat:
         if self._on_gpu:
             require_no_older_graph(self._tensors)
             self._graphs = self._graphs or Graphs(self._stage.device)
         recorder = self._graphs.record if self._graphs else record
-        with require_torch_randomness():
-            return recorder(eager, inputs)
+        return recorder(eager, inputs)
 
     def _try_out(self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]) -> None:
         def outcome(function: Flat) -> list[Any]:
@@ -170,4 +181,4 @@ class Capture:
 
     def _forget(self) -> None:
         self._on_trial, self._trusted, self._tensors = {}, {}, []
-        self._graphs = self._is_unchanged = None
+        self._graphs, self._watches, self._code = None, [], set()

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from stoker.data.batches import Batch, at_own_start
 from stoker.engine.fast.audit import Audit, copies, distance, rehearsing
 from stoker.engine.fast.kernels import Kernels, MasksInOrder
-from stoker.engine.fast.purity import Impure, Reach, require_torch_randomness
+from stoker.engine.fast.purity import Impure, Prove
 from stoker.engine.fast.signature import Derive, Derived, Flat, Flattened, take_apart
 
 log = logging.getLogger(__name__)
@@ -59,8 +59,8 @@ class Compilation:
 
 
 class Compiled:
-    def __init__(self, derive: Derive, reach: Callable[[], Reach], state: Compilation) -> None:
-        self._derive, self._reach, self._state = derive, reach, state
+    def __init__(self, derive: Derive, prove: Prove, state: Compilation) -> None:
+        self._derive, self._prove, self._state = derive, prove, state
         self._shape: Any = None
         self._run: Callable[[Sequence[Tensor]], Derived]
 
@@ -89,11 +89,13 @@ class Compiled:
             return self._derive(batch)
 
     def _compile(self, eager: Flattened, given: Sequence[Tensor]) -> None:
-        reach, device, inputs = self._reach(), given[0].device, copies(given)
+        with _disable_current_modes():
+            reach = self._prove(lambda: eager(*copies(given)))
+        device, inputs = given[0].device, copies(given)
         changing = [*reach.tensors, *inputs]
 
         def outcome(function: Flat) -> tuple[list[Any], ...]:
-            with rehearsing(changing, device), require_torch_randomness():
+            with rehearsing(changing, device):
                 values = copies(function(*inputs))
                 return values[: eager.sums], values[eager.sums :], copies(reach.tensors)
 

@@ -1,53 +1,52 @@
-"""Whether Python code does nothing but tensor operations, so that a replay may stand in for it.
+"""Whether a pass does nothing but tensor operations, so that its kernels may stand in for it.
 
-The check is strict and reads only bytecode and attributes. What it cannot vouch for runs eagerly.
+The pass is run once, watched call by call, and undone. If it called nothing but torch and left all
+that it can reach as it was, then the next one would do the same, for as long as nothing else
+changes that state.
 """
 
-import dis
-import functools
-import inspect
-import types
+import re
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from stoker.ownership import is_users_code, nested
 from stoker.state.randomness import HOST_GENERATORS, borrowed_generators
+from stoker.state.reach import Reach, is_dense
+from stoker.state.snapshot import Snapshot, unchanged_values
 
-_WRITES = frozenset(
-    {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME"},
-)
-_CONTAINER_WRITES = frozenset({"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"})
 # fmt: off
-_CONTAINER_METHODS = frozenset({
-    "append", "clear", "extend", "insert", "pop", "popitem", "remove", "reverse", "setdefault",
-    "sort", "update",
+_PACKAGES = frozenset({
+    "einops", "stoker", "timm", "torch", "torchvision", "transformers",
+    "_abc", "_collections_abc", "_functools", "_operator", "abc", "cmath", "collections",
+    "contextlib", "copy", "dataclasses", "enum", "functools", "itertools", "math", "typing",
+})
+"""What the user's code may call."""
+_BUILTINS = frozenset({
+    "abs", "all", "any", "callable", "divmod", "format", "getattr", "hasattr", "isinstance",
+    "issubclass", "iter", "len", "max", "min", "next", "pow", "round", "setattr", "sorted", "sum",
 })
 _SIDE_DOORS = frozenset({
-    "__dict__", "__setattr__", "add_module", "backward", "checkpoint", "checkpoint_sequential",
-    "data_ptr", "eval", "get_rng_state", "grad", "initial_seed", "manual_seed", "numpy",
-    "register_buffer", "register_forward_hook", "register_hook", "register_parameter",
-    "requires_grad_", "save", "seed", "set_rng_state", "storage", "tensor_split", "tolist",
-    "train", "untyped_storage",
+    "__array__", "__dlpack__", "__format__", "__repr__", "backward", "checkpoint",
+    "checkpoint_sequential", "data_ptr", "get_rng_state", "get_state", "grad", "initial_seed",
+    "load", "manual_seed", "numpy", "register_hook", "retain_grad", "save", "seed",
+    "set_rng_state", "set_state", "storage", "tensor_split", "tolist", "untyped_storage",
 })
-_BUILTINS = frozenset({
-    "AssertionError", "NotImplementedError", "RuntimeError", "TypeError", "ValueError", "abs",
-    "all", "any", "bool", "dict", "enumerate", "float", "int", "isinstance", "len", "list", "max",
-    "min", "range", "reversed", "round", "sum", "super", "tuple", "zip",
-})
+"""Ways in which torch reads a tensor, or acts, out of sight of a recording."""
 # fmt: on
-_CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, range)
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_VALUES = (dict, list, tuple, set, frozenset, str, int, float, range, slice)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_REGISTRIES = ("_parameters", "_buffers", "_modules", *_HOOKS)
-_TRAITS = (Tensor.data_ptr, attrgetter("requires_grad", "_backward_hooks"))
-# Their models' code is not read. It is watched and audited as it runs, as all other code is.
-_LIBRARIES = ("stoker", "timm", "torchvision", "transformers")
+_TRAITS = (Tensor.data_ptr, Tensor.stride, attrgetter("shape", "dtype"))
+_SMALL_ARRAY = 1 << 16  # bytes that can be compared before each step
 
 
 class Impure(Exception):
@@ -58,46 +57,71 @@ class Pointless(Impure):
     """The step could be captured, but nothing would be gained."""
 
 
-@dataclass
-class Reach:
-    """All that a pure step can get at."""
+@dataclass(frozen=True)
+class Pure:
+    """All that a pure pass can get at."""
 
-    tensors: list[Tensor] = field(default_factory=list)
-    """It may change these in place."""
-    containers: list[dict[Any, Any] | list[Any]] = field(default_factory=list)
-    """Its objects' attributes among them."""
-    variables: list[Callable[[], Any]] = field(default_factory=list)
-    """Readers of its globals, closures and class attributes."""
+    reach: Reach
+    code: frozenset[CodeType]
+    """What it runs."""
+    readers: list[Callable[[], Any]]
+    """Of what it depends on beyond that: the libraries' functions and switches."""
 
-    def watch(self) -> Callable[[], bool]:
+    @property
+    def tensors(self) -> list[Tensor]:
+        """It may change these in place."""
+        return list(filter(is_dense, self.reach.tensors.values()))
+
+    def joined(self, other: "Pure") -> "Pure":
+        """With what the code of another pass of the same objects names."""
+        for function in self.reach.functions:  # which grows meanwhile
+            if function.__code__ in other.code:
+                self.reach.open(function)
+        return Pure(self.reach, self.code | other.code, [*self.readers, *other.readers])
+
+    def watch(self, *more: Callable[[], Any]) -> Callable[[], bool]:
         """A test that nothing else, such as a callback, has changed any of it since."""
-        containers, variables = self.containers, self.variables
-        readers = [functools.partial(map, trait, self.tensors) for trait in _TRAITS]
-
-        def values() -> list[Any]:
-            return [read() for read in variables] + [list(read()) for read in readers]
-
-        copies, before = [each.copy() for each in containers], values()
-
-        def is_unchanged() -> bool:
-            try:
-                return containers == copies and values() == before
-            except (RuntimeError, ValueError):  # two different tensors or arrays were compared
-                return False
-
-        return is_unchanged
+        tensors = self.tensors
+        traits = [lambda trait=trait: list(map(trait, tensors)) for trait in _TRAITS]
+        arrays = [each for each in self.reach.arrays.values() if each.nbytes <= _SMALL_ARRAY]
+        readers = [*self.readers, *traits, *(array.tobytes for array in arrays), *more]
+        return Snapshot(self.reach).watch(readers)
 
 
-def require_pure(model: nn.Module, task: Any) -> Reach:
+Prove = Callable[[Callable[[], object]], Pure]
+"""`require_pure`, for one model and its task."""
+
+
+def require_pure(
+    model: nn.Module, task: Any, device: torch.device, passes: Callable[[], object]
+) -> Pure:
+    """`passes` runs the model and the loss, forward and backward. It leaves no trace."""
+    reach = Reach({"model": model, "task": task}, lazy=True)
+    require_plain(reach)
+    with borrowed_generators(device), require_torch_randomness(), ExitStack() as undo:
+        trial = _Trial(reach, undo)
+        trial.run(passes)
+    require_plain(reach)  # it has grown by what the code names
+    return Pure(reach, frozenset(trial.ran), [*trial.library_functions(), *_SWITCHES])
+
+
+def require_plain(reach: Reach) -> None:
+    """What can be seen without running anything."""
     if any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS):
         raise Impure("a global module hook is set")
-    check = _Check()
-    check.value(model)
-    check.owner(task)
-    check.members()
-    if check.writes_containers and check.reaches_containers:
-        raise Impure("the step may change a list or a dict that outlives it")
-    return check.reach
+    for path, tensor in reach.tensors.items():
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise Impure(f"{path} has a hook")
+        if not is_dense(tensor):
+            raise Impure(f"{path} is sparse, or a subclass of Tensor")
+    for path, value in reach.objects.items():
+        is_function = isinstance(value, FunctionType)
+        if isinstance(value, ScriptModule | torch.jit.ScriptFunction) or (
+            is_function and "_torchdynamo_orig_callable" in vars(value)
+        ):
+            raise Impure("it is compiled already, by torch.compile or TorchScript")
+        if isinstance(value, nn.Module) and any(vars(value).get(name) for name in _HOOKS):
+            raise Impure(f"{path} has a hook")
 
 
 @contextmanager
@@ -114,134 +138,148 @@ def require_torch_randomness() -> Iterator[None]:
         raise Impure("it draws from NumPy or `random`")
 
 
-class _Check:
-    """Follows every name that the code uses, on every module and on the task."""
+class _Abort(BaseException):
+    """Stops a pass before the call that is objected to. No `except Exception` swallows it."""
 
-    def __init__(self) -> None:
-        self.writes_containers = self.reaches_containers = False
-        self.reach = Reach()
-        self._owners: list[Any] = []
-        self._names = {"__call__", "__getitem__", "__iter__", "forward", "loss", "train"}
-        self._seen: dict[int, Any] = {}  # the values stay alive, so that no id is used twice
 
-    def value(self, value: Any) -> None:
-        if isinstance(value, _CONSTANTS) or id(value) in self._seen:
+class _Trial:
+    def __init__(self, reach: Reach, undo: ExitStack) -> None:
+        self._reach, self._undo = reach, undo
+        self._checks: list[Callable[[], str | None]] = []
+        self._kept: set[str] = set()
+        self.ran: dict[CodeType, dict[str, Any]] = {}  # with its globals
+        self._is_users: dict[int, bool] = {}  # by the code's id
+        self._opened: set[int] = set()
+        self._named: set[str] = set()
+        self._reflects = False
+        self._objection: str | None = None
+        self._keep()
+
+    def run(self, passes: Callable[[], object]) -> None:
+        earlier: Any = sys.getprofile()
+        try:
+            with torch.autograd.set_multithreading_enabled(False):  # other threads go unseen
+                sys.setprofile(self._see)
+                try:
+                    passes()
+                finally:
+                    sys.setprofile(earlier if callable(earlier) else None)
+        except _Abort:
+            pass
+        finally:
+            if hasattr(earlier, "enable"):  # cProfile
+                earlier.enable()
+        if self._objection:
+            raise Impure(self._objection)
+        if changed := next(filter(None, (check() for check in self._checks)), None):
+            raise Impure(f"{changed} changes in Python as it trains")
+
+    def library_functions(self) -> list[Callable[[], Any]]:
+        """A reader for each that the code names, such as `F.relu`. Someone may replace it."""
+        readers = {}
+        for code, scope in self.ran.items():
+            modules = [
+                each for name in code.co_names if type(each := scope.get(name)) is ModuleType
+            ]
+            for space in (scope, *map(vars, modules)):
+                for name in space.keys() & set(code.co_names):
+                    if callable(space[name]) and not space["__name__"].startswith("stoker"):
+                        readers[id(space), name] = partial(space.get, name)
+        return list(readers.values())
+
+    def _keep(self) -> None:
+        """Whatever has come into reach, as it is now."""
+        snapshot = Snapshot(self._reach)
+        self._undo.callback(snapshot.restore)
+        arrays = self._reach.arrays.items()
+        values = self._reach.tensors | {k: v for k, v in arrays if v.nbytes <= _SMALL_ARRAY}
+        new = {path: value for path, value in values.items() if path not in self._kept}
+        self._kept.update(new)
+        changed = self._undo.enter_context(unchanged_values(new))
+        self._checks += [snapshot.first_change, lambda: next(changed(), None)]
+
+    def _see(self, frame: FrameType, event: str, called: Any) -> None:
+        if event == "call":
+            code, caller = frame.f_code, frame.f_back
+            if id(code) not in self._is_users:
+                self._meet(code, frame.f_globals)
+            is_own = self._is_users[id(code)]
+            if not is_own and caller and self._is_users.get(id(caller.f_code)):
+                home = frame.f_globals.get("__name__", "")
+                self._check(
+                    "collections" if "_tuple_new" in frame.f_globals else home, code.co_name
+                )
+        elif event == "c_call" and self._is_users.get(id(frame.f_code)):
+            name, owner = called.__name__, called.__self__
+            if called is getattr and not self._reflects:
+                self._reflects = True
+                self._require_all_in_sight()
+            if called.__module__ == "builtins" and name in _BUILTINS:
+                return
+            kind = owner if isinstance(owner, type) else type(owner)
+            if not (issubclass(kind, _VALUES) or kind is object):
+                self._check(
+                    "torch" if issubclass(kind, Tensor) else called.__module__ or kind.__module__,
+                    name,
+                )
+
+    def _meet(self, code: CodeType, scope: dict[str, Any]) -> None:
+        self.ran[code] = scope
+        self._undo.callback(id, code)  # held, so that its id stays its own
+        self._is_users[id(code)] = is_own = is_users_code(code, scope)
+        if not is_own:
             return
-        self._seen[id(value)] = value
-        if hasattr(value, "_torchdynamo_orig_callable") or isinstance(value, ScriptModule):
-            raise Impure("it is compiled already, by torch.compile or TorchScript")
-        match value:
-            case Tensor() if type(value) in (Tensor, nn.Parameter):
-                if value._backward_hooks or value._post_accumulate_grad_hooks:
-                    raise Impure("a parameter has a hook")
-                if value.layout != torch.strided:
-                    raise Impure("a tensor is sparse")
-                self.reach.tensors.append(value)
-            case nn.Module():
-                if any(getattr(value, name) for name in _HOOKS):
-                    raise Impure(f"a {type(value).__name__} has a hook")
-                self.value((*value.children(), *value.parameters(False), *value.buffers(False)))
-                self.reach.containers += [getattr(value, name) for name in _REGISTRIES]
-                self.owner(value)
-            case tuple() | list() | dict():
-                if not isinstance(value, tuple):
-                    self.reaches_containers = True
-                    self.reach.containers.append(value)
-                for item in value.values() if isinstance(value, dict) else value:
-                    self.value(item)
-            case functools.partial():
-                self.value((value.func, value.args, tuple(value.keywords.values())))
-            case _ if _is_trusted(value):
-                pass
-            case types.FunctionType():
-                self._function(value)
-            case _:
-                raise Impure(f"the step uses {getattr(value, '__name__', type(value).__name__)}")
-
-    def owner(self, owner: Any) -> None:
-        self._owners.append(owner)
-        self._names |= _overrides(type(owner))
-        self.reach.containers.append(vars(owner))
-        # Trusted code is not read, but it calls what it was given: a loss, or an activation.
-        for held in _attributes(owner).values():
-            if callable(held) or isinstance(held, Tensor):
-                self.value(held)
-            elif isinstance(held, list | dict):
-                self.reach.containers.append(held)
-            elif isinstance(settings := getattr(held, "__dict__", None), dict):
-                self.reach.containers.append(settings)
-
-    def members(self) -> None:
-        done: set[tuple[int, str]] = set()
-        while pending := [
-            (o, n) for o in self._owners for n in self._names if (id(o), n) not in done
-        ]:
-            for owner, name in pending:
-                done.add((id(owner), name))
-                self.value(_attributes(owner).get(name))
-                for kind in type(owner).__mro__:  # super() may lead to any of them
-                    if name in vars(kind) and not _is_trusted(kind):
-                        member = vars(kind)[name]
-                        self.value(getattr(member, "__func__", getattr(member, "fget", member)))
-                        if not inspect.isfunction(member):
-                            self.reach.variables.append(functools.partial(vars(kind).get, name))
-
-    def _function(self, function: types.FunctionType) -> None:
-        code = function.__code__
-        steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
-        operations = {step.opname for step in steps}
-        names = {name for each in _nested(code) for name in each.co_names}
-        rebinds = any(s.opname == "STORE_DEREF" and s.argval in code.co_freevars for s in steps)
-        if rebinds or operations & _WRITES or names & _SIDE_DOORS:
-            raise Impure(f"{function.__qualname__} keeps state in Python, or reads tensors there")
-        self.writes_containers |= bool(operations & _CONTAINER_WRITES or names & _CONTAINER_METHODS)
-        self._names |= names
-        for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}:
-            if name in function.__globals__:
-                self.value(function.__globals__[name])
-                self.reach.variables.append(functools.partial(function.__globals__.get, name))
-            elif name not in _BUILTINS:
-                raise Impure(f"{function.__qualname__} calls {name}")
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if name != "__class__":
-                self.value(cell.cell_contents)
-                self.reach.variables.append(functools.partial(getattr, cell, "cell_contents"))
-        self.value((function.__defaults__, tuple((function.__kwdefaults__ or {}).values())))
-
-
-def _overrides(kind: type) -> set[str]:
-    """The user's own methods that the `forward` of a trusted base class leads to."""
-    own = {name for base in kind.__mro__ if not _is_trusted(base) for name in vars(base)}
-    bases = [vars(base) for base in kind.__mro__ if _is_trusted(base)]
-    called, pending = set[str](), ["forward"] if own else []
-    for name in pending:
-        for member in (base[name] for base in bases if inspect.isfunction(base.get(name))):
-            pending += set(inspect.unwrap(member).__code__.co_names) - called
-            called.update(pending)
-    return called & own - {"__init__"}
-
-
-def _attributes(owner: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(owner).items() if name not in _MODULE_INTERNALS}
-
-
-def _is_trusted(value: Any) -> bool:
-    """torch's layers and functions, `math`, and the libraries of models."""
-    home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or ""
-    package = home.partition(".")[0]
-    if inspect.isclass(value):
-        return (
-            home.startswith(("torch.nn.modules.", "torch.distributions."))
-            or package in _LIBRARIES
-            or home in ("abc", "typing")
-            or value is object
+        found = [f for f in self._reach.functions if any(c is code for c in nested(f.__code__))]
+        if not found:
+            self._object(f"it runs {code.co_qualname}, which neither the model nor the loss holds")
+        # Closures of one function share their code, and opening one may lead to another.
+        self._opened.update(id(function.__code__) for function in found)
+        done = 0
+        while pending := self._reach.functions[done:]:
+            done += len(pending)
+            for function in pending:
+                if id(function.__code__) in self._opened:
+                    self._reach.open(function)
+        self._named.update(
+            code.co_names, code.co_freevars, (c for c in code.co_consts if type(c) is str)
         )
-    if inspect.ismethod(value):
-        return _is_trusted(type(value.__self__))
-    is_code = inspect.ismodule(value) or inspect.isroutine(value)
-    return is_code and package in ("torch", "math", *_LIBRARIES)
+        self._require_all_in_sight()
+        self._keep()
+
+    def _require_all_in_sight(self) -> None:
+        """Before the code runs: what it takes from an iterator cannot be put back."""
+        large = [path for path, array in self._reach.arrays.items() if array.nbytes > _SMALL_ARRAY]
+        for path in (*self._reach.opaque, *large):
+            words = re.findall(r"[^\W\d]\w*", path.removeprefix("model.").removeprefix("task."))
+            if self._reflects or not self._named.isdisjoint(words):
+                self._object(f"it uses {path}, which may change unseen")
+
+    def _check(self, module: str, name: str) -> None:
+        if module.partition(".")[0] not in _PACKAGES or name in _SIDE_DOORS:
+            self._object(f"it calls {name if module == 'builtins' else f'{module}.{name}'}")
+
+    def _object(self, reason: str) -> None:
+        self._objection = reason
+        raise _Abort
 
 
-def _nested(code: types.CodeType) -> list[types.CodeType]:
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return [code, *(found for each in inner for found in _nested(each))]
+def _global_hooks() -> list[int]:
+    return [len(getattr(nn.modules.module, f"_global{name}")) for name in _HOOKS]
+
+
+_SWITCHES = (
+    _global_hooks,
+    torch.is_grad_enabled,
+    torch.is_anomaly_enabled,
+    torch.get_default_dtype,
+    torch.get_num_threads,
+    partial(torch.is_autocast_enabled, "cpu"),
+    partial(torch.is_autocast_enabled, "cuda"),
+    partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
+    partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
+    partial(torch._C._get_fp32_precision_getter, "mkldnn", "matmul"),
+    torch._C._get_mkldnn_enabled,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._len_torch_function_stack,
+)

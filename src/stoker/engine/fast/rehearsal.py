@@ -1,81 +1,129 @@
-"""Whether a stack would train a model as it trains alone.
+"""Whether a stack would train each member as it trains alone.
 
-vmap runs a copy of the model on borrowed weights. It passes over hooks on gradients, and over any
-way to a weight but through its module, and it does so without a word.
+vmap runs one copy of the model on each member's tensors. It passes over any way to a tensor but
+through that copy, and it does so without a word.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
 from stoker.data.batches import Batch, map_leaves
+from stoker.engine.fast.audit import rehearsing
 from stoker.engine.fast.kernels import Kernels
-from stoker.engine.fast.purity import Impure, require_torch_randomness
+from stoker.engine.fast.purity import Impure, Pure
 from stoker.engine.fast.stack import Stack
+from stoker.engine.freezing import modes_kept
 from stoker.engine.gradients import mean_gradients
 from stoker.engine.precision import Precision
 from stoker.engine.task import Task, checked
 from stoker.state.randomness import seeder
+from stoker.state.reach import Reach, memory_of
+from stoker.state.snapshot import unchanged_values
 
-_TOLERANCE = 0.01  # of the whole gradient's norm; rounding can flip a ReLU
+# Of a gradient's norm. A GPU's convolutions round to 10 bits.
+_TOLERANCE = {"cpu": 1e-4, "cuda": 3e-3, "mps": 3e-3}
+_TRIES = 3  # rounding can flip a ReLU, but not each time
 
 
 def rehearse(
-    model: nn.Module, task: Task, batch: Batch, precision: Precision, device: torch.device
+    models: Sequence[nn.Module],
+    tasks: Sequence[Task],
+    batches: Sequence[Batch],
+    pure: Pure,
+    precision: Precision | None,
+    device: torch.device,
 ) -> None:
-    """Raises where a stack would differ. The model is of no use afterwards."""
-    _require_no_hooks(model)
-    seed_all = seeder(device)
-    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    seed_all(0)
-    for parameter in trained.values():
-        if not parameter.any():  # a layer of zeros hides the gradients of those before it
-            parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
+    """Raises where a stack of these members would differ, and leaves them as they are.
 
-    def alone(seed: int) -> list[Tensor | None]:
+    `pure` is what the first one's pass can get at. `precision` is None for fp32.
+    """
+    seed_all, task = seeder(device), tasks[0]
+    own = [Reach({"model": model}, lazy=True).tensors for model in models]
+    stack = Stack(models[0], task, len(models), Precision("fp32", device), 0, seed_all, Kernels())
+    _require_apart(stack, task, own, pure)
+    tensors = list(
+        dict.fromkeys([*pure.tensors, *(each for held in own for each in held.values())])
+    )
+
+    def alone(slot: int, seed: int = 0) -> list[Tensor | None]:
         seed_all(seed)
-        loss = checked(task.loss(model, map_leaves(torch.clone, batch)))
-        return mean_gradients(loss, list(trained.values()))
+        loss = checked(tasks[slot].loss(models[slot], map_leaves(torch.clone, batches[slot])))
+        return mean_gradients(
+            loss, [each for each in models[slot].parameters() if each.requires_grad]
+        )
 
-    def stacked(precision: Precision) -> list[Tensor | None]:
-        stack = Stack(model, task, 2, precision, 0, seed_all, Kernels())
+    def misfits(attempt: int) -> dict[int, str]:
+        """By slot, the first parameter that would get another gradient."""
+        seed_all(attempt)
+        for parameter in (p for model in models for p in model.parameters() if p.requires_grad):
+            # So that members differ in every layer, and none of zeros hides those before it.
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.02)
         seed_all(0)
-        return stack.rehearse(batch)
+        stacked = stack.rehearse(models, batches)
+        found = {}
+        for slot in range(len(models)):
+            together = [None if each is None else each[slot] for each in stacked]
+            if name := _first_difference(names, together, alone(slot), device):
+                found[slot] = name
+        return found
 
-    def first_difference() -> str | None:
-        return _first_difference(list(trained), stacked(Precision("fp32", device)), alone(0))
+    names = [name for name, each in models[0].named_parameters() if each.requires_grad]
+    with rehearsing(tensors, device), ExitStack() as modes:
+        mine = {id(each) for each in own[0].values()} - {id(each) for each in own[1].values()}
+        others = {path: each for path, each in pure.reach.tensors.items() if id(each) not in mine}
+        with unchanged_values(others) as changed:
+            is_random = bool(_first_difference(names, alone(0), alone(0, seed=1), device))
+            if path := next(changed(tensors=True), None):
+                raise Impure(f"the step changes {path}, which all the runs share")
+        wrong = misfits(0)
+        if wrong and is_random:  # not every kernel of dropout draws the same mask under vmap
+            for model in (stack.model, *models):
+                modes.enter_context(modes_kept(model))
+                model.eval()
+        for attempt in range(1, _TRIES):
+            wrong = wrong and {
+                slot: name for slot, name in misfits(attempt).items() if slot in wrong
+            }
+        if wrong:
+            raise Impure(f"{next(iter(wrong.values()))} would get another gradient")
+        if precision:  # its kernels may have no rule for vmap
+            Stack(models[0], task, 2, precision, 0, seed_all, Kernels()).rehearse(
+                models[:2], batches[:2]
+            )
 
-    stacked(precision)
-    seed_all(0)
-    with require_torch_randomness():
-        alone(0)
-    name = first_difference()
-    if name and _first_difference(list(trained), alone(0), alone(1)):
-        model.eval()  # not every kernel of dropout draws the same mask under vmap
-        name = first_difference()
-    if name:
-        raise Impure(f"{name} would get another gradient")
 
-
-def _require_no_hooks(model: nn.Module) -> None:
-    """Such a hook may act on rare batches alone, as one that clips does."""
-    for name, parameter in model.named_parameters():
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-            raise Impure(f"{name} has a hook")
-    for module in model.modules():
-        if module._backward_hooks or module._backward_pre_hooks:
-            raise Impure(f"a {type(module).__name__} has a backward hook")
+def _require_apart(
+    stack: Stack, task: Task, own: Sequence[Mapping[str, Tensor]], pure: Pure
+) -> None:
+    """The copy must have no way to a member itself, as through a closure over `self`."""
+    holders = Counter(memory for held in own for memory in set(map(memory_of, held.values())))
+    reach = Reach({"model": stack.model, "task": task}, lazy=True)
+    for function in reach.functions:  # which grows meanwhile
+        if function.__code__ in pure.code:
+            reach.open(function)
+    for path, tensor in reach.tensors.items():
+        if 0 < holders[memory_of(tensor)] < len(own):
+            raise Impure(f"{path} would be one member's for all")
 
 
 def _first_difference(
-    names: Sequence[str], found: Sequence[Tensor | None], expected: Sequence[Tensor | None]
+    names: Sequence[str],
+    found: Sequence[Tensor | None],
+    expected: Sequence[Tensor | None],
+    device: torch.device,
 ) -> str | None:
-    scale = sum(each.norm().item() ** 2 for each in expected if each is not None) ** 0.5
+    whole = sum(each.norm().item() ** 2 for each in expected if each is not None) ** 0.5
     for name, one, other in zip(names, found, expected, strict=True):
         if one is None or other is None:
             if one is not other:
                 return name
-        elif (one - other).norm().item() > _TOLERANCE * scale:
+        # A gradient that should be zero, as that of a bias before BatchNorm, is all rounding.
+        elif not (one - other).norm().item() <= _TOLERANCE[device.type] * (
+            other.norm().item() + whole / 10
+        ):
             return name
     return None

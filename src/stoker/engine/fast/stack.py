@@ -2,12 +2,16 @@
 
 Each member keeps its own model, optimiser, schedule and books; its tensors just live in one slot
 of the stack's while it takes part. Nothing in a slot touches another, so members may stop,
-diverge or catch up after a kill on their own.
+leave, diverge or catch up after a kill on their own.
 """
 
 import copy
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import setitem
 from typing import Any
 
 import torch
@@ -23,22 +27,15 @@ from stoker.engine.fast.linear import StackedLinear
 from stoker.engine.fast.purity import Impure
 from stoker.engine.fast.signature import Derived
 from stoker.engine.gradients import detached, mean_gradients
+from stoker.engine.optimizers import Phase
 from stoker.engine.precision import Precision
 from stoker.engine.step import Step
 from stoker.engine.task import Loss, Task, checked
+from stoker.errors import TrainingError
+from stoker.state.attributes import WIDEST
+from stoker.state.reach import Reach, memory_of
 from stoker.state.seeds import derive_seed
-
-
-class _Objective(nn.Module):
-    """The task's loss as a module, which is what torch can run on borrowed weights."""
-
-    def __init__(self, model: nn.Module, task: Task) -> None:
-        super().__init__()
-        self.model = model
-        self._loss = task.loss
-
-    def forward(self, batch: Batch) -> Loss:
-        return checked(self._loss(self.model, batch))
+from stoker.state.snapshot import Snapshot
 
 
 class _PaddedEmbedding(TorchFunctionMode):
@@ -50,6 +47,24 @@ class _PaddedEmbedding(TorchFunctionMode):
             indices, table = args
             return result.where(indices[..., None] != padding % len(table), result.detach())
         return result
+
+
+@dataclass
+class Membership:
+    """Whether a run takes its steps in the stack. One whose model is changed goes on alone."""
+
+    is_unchanged: Callable[[], bool] = lambda: True
+    has_left: bool = False
+
+    def holds(self) -> bool:
+        self.has_left = self.has_left or not self.is_unchanged()
+        return not self.has_left
+
+    def state_dict(self) -> bool:
+        return self.holds()
+
+    def load_state_dict(self, holds: bool) -> None:
+        self.has_left = not holds
 
 
 class Stack:
@@ -66,103 +81,150 @@ class Stack:
         """`model` is any one member's, in the modes that it trains in."""
         self.size = size
         self.model = copy.deepcopy(model)
-        """Each of its tensors has a first axis more: the slots."""
-        self._tensors = _tensors(self.model)
+        """Each tensor of its own has a first axis more: the slots."""
+        self._task = task
+        shared = set(map(id, _reach(model).tensors.values()))  # such as a class's
+        reach = _reach(self.model)
+        self._tensors = {
+            path: each for path, each in reach.tensors.items() if id(each) not in shared
+        }
+        self._places = _places(reach, self._tensors)
         for tensor in self._tensors.values():
             tensor.data = torch.stack([tensor.detach()] * size).contiguous()
-        self._objective = _Objective(self.model, task)
-        self._places = _places(self.model)
         self._precision = precision
         self._seed = seed
         self._seed_all = seed_all
         self._kernels = kernels
+        paths = {tensor: path for path, tensor in self._tensors.items()}
         self._trained = {
-            name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad
+            paths[each]: each for each in self.model.parameters() if each.requires_grad
         }
         self._gradients = {name: torch.zeros_like(tensor) for name, tensor in self._trained.items()}
         self._joint: Step | None = None
         self._capture: Capture | None = None
-        self._seated: dict[int, Step] = {}
+        self._members: dict[int, _Member] = {}
+        self._seated: set[int] = set()
+        self._is_undisturbed: Callable[[int], bool] = lambda step: False
+        self._shares_the_same: Callable[[], bool] = lambda: True
         self._losses: Sequence[Loss] = ()
         self._used: list[bool] = []
 
     def speed_up(
-        self, joint: Step | None, stage: Stage | None, compilation: Compilation | None
+        self,
+        joint: Step | None,
+        stage: Stage | None,
+        compilation: Compilation | None,
+        is_undisturbed: Callable[[int], bool],
     ) -> None:
         """A `joint` step over `self.model` updates all members. With a `stage` it is captured."""
-        self._joint = joint
-        update = Update(self._update, joint.tensors()) if joint else None
+        self._joint, self._is_undisturbed = joint, is_undisturbed
+        self._shares_the_same = Snapshot(
+            Reach({"model": self.model, "task": self._task}, widest=WIDEST)
+        ).watch()
+        update = Update(self._update, joint.tensors) if joint else None
         if stage:
             self._capture = Capture(self._derive, stage, compilation, update)
 
-    def enrol(self, slot: int, member: Step) -> None:
+    def enrol(self, slot: int, step: Step, membership: Membership) -> None:
         """The member finds its part of the work done by the time that it asks."""
-        if self._joint:
-            member.captured = lambda batch, step: self._losses[slot]
-        else:
-            member.captured = None
-            member.find_gradients = lambda phase, pieces, step: (self._losses[slot],)
+        reach = _reach(step.model)
+        membership.is_unchanged = Snapshot(reach).watch()
+        tensors = (
+            {path: reach.tensors[path] for path in self._tensors} if membership.holds() else {}
+        )
+        self._members[slot] = _Member(step, membership, tensors)
+        alone = step.find_gradients
 
-    def step(self, members: Mapping[int, tuple[Step, Batch]], step: int) -> None:
+        def gradients(phase: Phase, pieces: Sequence[Batch], number: int) -> Sequence[Loss]:
+            return (self._losses[slot],) if slot in self._seated else alone(phase, pieces, number)
+
+        if self._joint:
+            step.captured = lambda batch, _: self._losses[slot] if slot in self._seated else None
+        else:
+            step.captured, step.find_gradients = None, gradients
+
+    def step(self, due: Mapping[int, Batch], step: int) -> None:
         """For the members in these slots. The other slots go along, and are not looked at."""
-        batches = [batch for _, batch in members.values()]
-        if len(batches) < self.size:
-            batches = [
-                members[slot][1] if slot in members else batches[0] for slot in range(self.size)
-            ]
-        arrived = members.keys() - self._seated.keys()
-        for slot in self._seated.keys() - members.keys():
+        is_undisturbed = self._is_undisturbed(step) and self._seated == due.keys()
+        if not is_undisturbed:
+            if not self._shares_the_same():
+                raise TrainingError(
+                    "something that the runs of this stack share has been changed, such as the task, "
+                    "a class or a global. Set stack: false."
+                )
+            due = {slot: batch for slot, batch in due.items() if self._takes_part(slot)}
+        arrived = due.keys() - self._seated
+        for slot in self._seated - due.keys():
             self._release(slot)
         for slot in arrived:
-            self._seat(slot, members[slot][0])
+            self._seat(slot)
+        if not due:
+            return
+        batches = [
+            due[slot] if slot in due else next(iter(due.values())) for slot in range(self.size)
+        ]
         if joint := self._joint:
             joint.updates = step
             joint.schedule.set_rates(step)
             joint.load_dials()
         stacked, seed = _stacked(batches), derive_seed(self._seed, "stack", step)
-        captured = self._capture(stacked, seed) if self._capture else None
+        captured = self._capture(stacked, seed, undisturbed=True) if self._capture else None
         loss, found = captured or self._eagerly(stacked, seed)
         self._losses = _unstacked(loss, self.size)
         # A parameter that this step did not use must have no gradient, or its optimiser moves it.
         used, before = [gradient is not None for gradient in found], self._used
         self._used = used
-        for slot in arrived if used == before else members:
-            own = _tensors(members[slot][0].model)
+        for slot in arrived if used == before and is_undisturbed else due:
+            own = self._members[slot].tensors
             for (name, gradient), is_used in zip(self._gradients.items(), used, strict=True):
                 own[name].grad = gradient[slot] if is_used else None
 
     def close(self) -> None:
         """What refers back to the stack would keep its memory until a collection."""
-        self._capture, self._seated = None, {}
+        self._capture, self._members = None, {}
 
-    def rehearse(self, batch: Batch) -> list[Tensor | None]:
-        """The last slot's gradients, with the draws of a pass alone. Raises if state is lost."""
-        modules = list(self._objective.modules())
-        before = [dict(vars(module)) for module in modules]
-        _, gradients = self._derive(_stacked([batch] * self.size), randomness="same")
-        for module, earlier in zip(modules, before, strict=True):
-            if changed := [
-                key for key, value in vars(module).items() if value is not earlier.get(key)
-            ]:
-                raise Impure(f"{type(module).__name__}.{changed[0]} changes in the forward pass")
-        return [None if each is None else each[-1] for each in gradients]
+    def rehearse(
+        self, models: Sequence[nn.Module], batches: Sequence[Batch]
+    ) -> list[Tensor | None]:
+        """The gradients of these members, each with the draws that a pass alone would make."""
+        for slot, model in enumerate(models):
+            own = _reach(model).tensors
+            for path, stacked in self._tensors.items():
+                stacked.data[slot].copy_(own[path].detach())
+        return self._derive(_stacked(batches), randomness="same")[1]
 
-    def _seat(self, slot: int, member: Step) -> None:
-        self._seated[slot] = member
-        for own, stacked in self._counterparts(member):
+    def _takes_part(self, slot: int) -> bool:
+        member = self._members[slot]
+        if slot in self._seated:  # a callback may have given a weight other memory
+            places = (
+                (own, stacked.data[slot])
+                for own, stacked in zip(
+                    member.tensors.values(), self._tensors.values(), strict=True
+                )
+            )
+            member.membership.has_left |= any(
+                own.data_ptr() != place.data_ptr() for own, place in places
+            )
+        return member.membership.holds()
+
+    def _seat(self, slot: int) -> None:
+        self._seated.add(slot)
+        for own, stacked in self._counterparts(slot):
             # Members that step together have made equally many updates, and share that count.
             place = stacked.data if stacked.ndim == own.ndim else stacked.data[slot]
             own.data = place.copy_(own.detach())
 
     def _release(self, slot: int) -> None:
         """Gives a member its tensors back, before the slot moves on without it."""
-        for own, _ in self._counterparts(self._seated.pop(slot)):
+        self._seated.remove(slot)
+        for own, _ in self._counterparts(slot):
             own.data, own.grad = own.detach().clone(), None
 
-    def _counterparts(self, member: Step) -> Iterator[tuple[Tensor, Tensor]]:
-        yield from zip(_tensors(member.model).values(), self._tensors.values(), strict=True)
+    def _counterparts(self, slot: int) -> Iterator[tuple[Tensor, Tensor]]:
+        member = self._members[slot]
+        yield from zip(member.tensors.values(), self._tensors.values(), strict=True)
         if self._joint:
-            yield from zip(member.tensors(), self._joint.tensors(), strict=True)
+            yield from zip(member.step.tensors(), self._joint.tensors(), strict=True)
 
     def _eagerly(self, batches: Batch, seed: int) -> Derived:
         self._seed_all(seed)
@@ -181,14 +243,12 @@ class Stack:
         counts: list[Any] = []
 
         def one_member(tensors: dict[str, Tensor], batch: Batch) -> Any:
-            lent = {place: tensors[name] for place, name in self._places.items()}
-            with self._precision.autocast(), StackedLinear(), _PaddedEmbedding():
-                loss = torch.func.functional_call(
-                    self._objective, lent, (batch,), tie_weights=False
-                )
-            places = self._places.items()
-            if rebound := [name for place, name in places if lent[place] is not tensors[name]]:
-                raise Impure(f"{rebound[0]} is replaced in the forward pass, not changed in place")
+            self._lend(tensors)
+            try:
+                with self._precision.autocast(), StackedLinear(), _PaddedEmbedding():
+                    loss = checked(self._task.loss(self.model, batch))
+            finally:
+                self._lend(self._tensors)
             counts.append(loss.count)
             varying = [loss.count] if isinstance(loss.count, Tensor) else []
             return loss.total, varying, dict(loss.terms or {})
@@ -203,23 +263,44 @@ class Stack:
         pairs = zip(self._gradients.values(), found, strict=True)
         return detached(loss), [None if new is None else kept.copy_(new) for kept, new in pairs]
 
+    def _lend(self, tensors: Mapping[str, Tensor]) -> None:
+        for put, path in self._places:
+            put(tensors[path])
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+@dataclass(frozen=True)
+class _Member:
+    step: Step
+    membership: Membership
+    tensors: Mapping[str, Tensor]
 
 
-def _places(model: nn.Module) -> dict[str, str]:
-    """Each attribute that holds a tensor, with that tensor's name.
+def _reach(model: nn.Module) -> Reach:
+    """What a copy of the model copies, and its classes. It shares the variables of functions."""
+    return Reach({"model": model}, lazy=True)
 
-    torch's own search lists a layer that is used twice as two, and then fails to restore it.
-    """
-    names = {tensor: name for name, tensor in _tensors(model).items()}
-    return {
-        f"{path}.{key}": names[tensor]
-        for path, module in model.named_modules(prefix="model")
-        for key, tensor in (module._parameters | module._buffers).items()
-        if tensor is not None
-    }
+
+def _places(
+    reach: Reach, tensors: Mapping[str, Tensor]
+) -> list[tuple[Callable[[Tensor], None], str]]:
+    """A way to set each attribute and item that holds one of these tensors, with its path."""
+    paths, memory = {id(tensor): path for path, tensor in tensors.items()}, {}
+    for path, tensor in tensors.items():
+        if (other := memory.setdefault(memory_of(tensor), path)) != path:
+            raise Impure(f"{path} and {other} share their memory")
+    places: list[tuple[Callable[[Tensor], None], str]] = []
+    for names in reach.names:
+        held = names.read().items()
+        places += [(partial(names.set, k), paths[id(v)]) for k, v in held if id(v) in paths]
+    for path, each in reach.objects.items():
+        if isinstance(each, dict | list | deque | tuple | set):
+            held = each.items() if isinstance(each, dict) else enumerate(each)
+            if (own := [(k, paths[id(v)]) for k, v in held if id(v) in paths]) and isinstance(
+                each, tuple | set
+            ):
+                raise Impure(f"{path} holds tensors in a {type(each).__name__}")
+            places += [(partial(setitem, each, key), name) for key, name in own]
+    return places
 
 
 def _stacked(batches: Sequence[Batch]) -> Batch:

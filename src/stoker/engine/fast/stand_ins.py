@@ -1,6 +1,6 @@
 """Captured stand-ins: for the whole step, and where that cannot be, for each piece's gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import is_not
 
@@ -26,17 +26,21 @@ class WholeStep:
         stage: Stage,
         compilation: Compilation | None,
         is_watched: bool,
+        is_undisturbed: Callable[[int], bool],
     ) -> None:
-        """Where it `is_watched`, a callback may keep a step's gradients, or drop them."""
+        """Where it `is_watched`, a callback may keep a step's gradients, or drop them.
+        `is_undisturbed` tells of a step that no code but Stoker's has run since the last."""
+        self._is_undisturbed = is_undisturbed
         self._step, self._eager, self._is_watched = step, eager, is_watched
         (self._phase,) = step.phases
-        update = Update(partial(_apply, step), step.tensors())
+        update = Update(partial(_apply, step), step.tensors)
         self._capture = Capture(partial(eager.derive, self._phase), stage, compilation, update)
         self._shown: list[Tensor | None] = []
 
     def __call__(self, batch: Batch, step: int) -> Loss | None:
         self._step.load_dials()
-        if not (derived := self._capture(batch, self._eager.seed_of(self._phase, step))):
+        seed = self._eager.seed_of(self._phase, step)
+        if not (derived := self._capture(batch, seed, undisturbed=self._is_undisturbed(step))):
             self._shown = []
             return None
         loss, gradients = derived

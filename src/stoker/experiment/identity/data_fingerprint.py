@@ -1,6 +1,5 @@
 """The digest of data that was handed over from Python, or built by the user's code."""
 
-import random
 from typing import Any
 
 import numpy as np
@@ -8,12 +7,11 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, TensorDataset
 
 from stoker.data.loaders import dataset_of, has_own_sampler, is_stream, loader_shuffles
+from stoker.data.own_state import reading_undone
 from stoker.experiment.identity.fingerprint import Fingerprint, fingerprint, vouches
 from stoker.files import digest_text
 from stoker.state.randomness import seed_host
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-"""Data that draws from one of its own is not exact, but its run must still be found again."""
+from stoker.state.reach import GENERATORS
 
 
 def fingerprint_data(data: Any) -> Fingerprint:
@@ -23,7 +21,8 @@ def fingerprint_data(data: Any) -> Fingerprint:
         own_order = [data.sampler, data.batch_sampler] if has_own_sampler(data) else None
         order = own_order or loader_shuffles(data)
         loading = [order, data.batch_size, data.drop_last, data.collate_fn]
-    found = fingerprint([loading, dataset], unread=_GENERATORS)
+    # Data that draws from a generator of its own is not exact, but its run must still be found.
+    found = fingerprint([loading, dataset], unread=GENERATORS)
     if (opaque := _opaque_part(dataset)) is None:
         return found
     has_rows = not (is_stream(data) or has_own_sampler(data))  # a sampler's keys may be anything
@@ -49,5 +48,6 @@ def _probe(dataset: Any) -> str:
         seed_host(0)
         return fingerprint([dataset[n] for n in (0, len(dataset) // 2, len(dataset) - 1)]).digest
 
-    first = read()
-    return first if first == read() else ""
+    with reading_undone(dataset):
+        first = read()
+        return first if first == read() else ""

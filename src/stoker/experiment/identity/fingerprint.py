@@ -4,36 +4,53 @@ import copyreg
 import enum
 import functools
 import inspect
+import io
 import logging
-import pickle
+import os
+import re
+import time
 import types
-from collections.abc import ItemsView, Iterable, KeysView, Mapping, ValuesView
-from pathlib import PurePath
+from collections.abc import ItemsView, Iterable, KeysView, Mapping, Sequence, ValuesView
+from datetime import datetime
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Sampler
 from torch.utils.hooks import RemovableHandle
 from xxhash import xxh3_128
 
-from stoker.experiment.identity.definitions import (
-    is_standard,
-    is_users,
-    names_in,
-    settings_of,
-    variables_changed_by,
-)
+from stoker.engine.freezing import parts_in_eval_mode
 from stoker.files import digest_file
+from stoker.ownership import is_standard, is_users, names_in
 from stoker.runs.imports import Scan
+from stoker.state.attributes import OPTIMIZER_STATE
+from stoker.state.reach import (
+    GENERATORS,
+    LOCKS,
+    SEEDED,
+    is_bookkeeping,
+    is_connected,
+    is_stokers_handle,
+    patches,
+    slots_of,
+)
+from stoker.state.snapshot import bytes_of
 from stoker.state.weights import unwrapped
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffers"}
-_SIMPLE = (bool, int, float, complex, str, bytes, range, torch.dtype)
+_SIMPLE = (bool, int, complex, bytes, range, torch.dtype)
 _VALUES = (tuple, frozenset, types.CodeType, np.generic, PurePath, torch.device)
 """Whether two equal ones are the same object is an accident."""
 _USUAL_DTYPES = (torch.float32, torch.int64, torch.float64, torch.uint8)
 _BLOCK = 2**18  # bytes of an array that are hashed at once: their copy stays in the CPU's cache
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_OF_OPTIMIZERS = (*OPTIMIZER_STATE, "step")
+_EARLIEST = 10.0  # seconds on any clock
+_REFLECTION = frozenset({"__import__", "eval", "exec", "globals"})
 
 Kinds = tuple[type, ...]
 
@@ -43,12 +60,21 @@ class Fingerprint(NamedTuple):
     doubt: str | None
 
 
-def fingerprint(value: Any, saved: Iterable[Any] = (), unread: Kinds = ()) -> Fingerprint:
-    """The weights of the modules in `saved` count by shape, since the run restores them.
-
-    Objects of the `unread` classes are passed over, and make for a doubt.
+def fingerprint(
+    value: Any,
+    saved: Iterable[Any] = (),
+    unread: Kinds = (),
+    *,
+    outlined: Iterable[Any] = (),
+    movable: bool = False,
+) -> Fingerprint:
+    """The weights of the modules in `saved` count by shape, and so do the tensors, arrays and
+    generators in `outlined`. Objects of the `unread` classes are passed over, and make for a doubt.
+    Where the objects are `movable`, the paths in them do not count, as what is read there does.
     """
-    walk = _Walk(saved, unread)
+    modules = [each for each in saved if isinstance(each, nn.Module)]
+    weights = [tensor for each in modules for tensor in each.state_dict(keep_vars=True).values()]
+    walk = _Walk({id(each): each for each in (*modules, *weights, *outlined)}, unread, movable)
     try:
         walk.add(value)
     except RecursionError:
@@ -64,27 +90,34 @@ def vouches(value: Any) -> bool:
 
 
 class _Walk:
-    def __init__(self, saved: Iterable[Any], unread: Kinds) -> None:
+    def __init__(self, outlined: Mapping[int, Any], unread: Kinds, movable: bool) -> None:
         self.hash = xxh3_128()
         self.doubt: str | None = None
         self._seen: dict[int, tuple[int, Any]] = {}  # the object is held, so that its id stays
-        self._unread = unread
-        self._saved = [module for module in saved if isinstance(module, nn.Module)]
-        self._restored = {
-            id(tensor)
-            for each in self._saved
-            for tensor in each.state_dict(keep_vars=True).values()
-        }
+        self._outlined, self._unread, self._movable = outlined, unread, movable
 
     def add(self, value: Any) -> None:
-        if value is None or type(value) in _SIMPLE:
+        kind = type(value)
+        if value is None or kind in _SIMPLE:
             self._text(repr(value))
+        elif kind is float:
+            self._text("a time" if value > _EARLIEST and _is_recent(value) else repr(value))
+        elif kind is str:
+            self._text("a path" if self._movable and _is_path(value) else repr(value))
         elif id(value) in self._seen:
             self._text(f"again {self._seen[id(value)][0]}")
         else:
             if not isinstance(value, _VALUES):
                 self._seen[id(value)] = len(self._seen), value
-            self._add_object(value)
+            try:
+                self._add_object(value)
+            except RecursionError:
+                raise
+            except Exception:  # any object's own methods may raise anything
+                self._cannot_read(kind)
+
+    def _cannot_read(self, kind: type) -> None:
+        self.doubt = self.doubt or f"a {kind.__name__} cannot be looked into"
 
     def _text(self, text: str) -> None:
         self.hash.update(text.encode(errors="backslashreplace") + b"\0")
@@ -107,6 +140,10 @@ class _Walk:
                 self._array(value)
             case _ if isinstance(value, self._unread):
                 self.doubt = self.doubt or f"the state of its {type(value).__name__} is not saved"
+            case _ if isinstance(value, GENERATORS) and (
+                id(value) in self._outlined or value in SEEDED
+            ):
+                self._text("a generator")
             case _ if vouches(value):
                 self._all([type(value), value.fingerprint()])
             case torch.jit.ScriptFunction():
@@ -116,9 +153,13 @@ class _Walk:
                 self._all([graph.str(False), value.state_dict(keep_vars=True)])
             case nn.Module():
                 self._module(unwrapped(value))
+                if id(value) in self._outlined:
+                    self._if_any(parts_in_eval_mode(value))
             case torch.optim.Optimizer():
                 groups = [group | {"initial_lr": None} for group in value.param_groups]
                 self._all([type(value), [sorted(group.items()) for group in groups]])
+                self._if_any({k: v for k, v in _own(value).items() if k not in _OF_OPTIMIZERS})
+                self._if_any(list(value.state.values()))
             case Mapping() | list() | tuple():
                 self._all(value.items() if isinstance(value, Mapping) else value)
                 if is_users(type(value)):
@@ -126,9 +167,13 @@ class _Walk:
             case KeysView() | ValuesView() | ItemsView():
                 self._all(value)
             case set() | frozenset():
-                self._all(sorted(fingerprint(item, self._saved).digest for item in value))
+                self._all(sorted(map(self._apart, value)))
             case enum.Enum():
                 self._all([type(value).__name__, value.name, value.value])
+            case PurePath() if self._movable:
+                self._text("a path")
+            case datetime() if _is_recent(value.timestamp()):
+                self._text("a time")
             case PurePath() | str() | int() | float():
                 self._text(str(value))
             case torch.device() | logging.Logger() | RemovableHandle():
@@ -142,6 +187,7 @@ class _Walk:
                 self._all([*parts, value.co_varnames[: value.co_argcount]])
             case types.GeneratorType():
                 self.add(value.gi_code)
+                self._cannot_read(type(value))
             case staticmethod() | classmethod():
                 self.add(value.__func__)
             case functools.cached_property() | functools.partialmethod():
@@ -151,12 +197,27 @@ class _Walk:
             case _:
                 self._instance(value)
 
+    def _if_any(self, values: Any) -> None:
+        """What most objects lack adds nothing to their digests, so older ones still match."""
+        if values:
+            self.add(values)
+
+    def _apart(self, value: Any) -> str:
+        """The digest of a set's item, which must not depend on the items before it."""
+        walk = _Walk(self._outlined, self._unread, self._movable)
+        walk.add(value)
+        self.doubt = self.doubt or walk.doubt
+        return walk.hash.hexdigest()
+
     def _tensor(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
             self._text("lazy")
             return
         self._text(f"{tuple(tensor.shape)} {tensor.dtype} {tensor.requires_grad}")
-        if id(tensor) in self._restored or tensor.is_meta:
+        for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+            self._if_any(hooks and list(hooks.values()))
+        self._if_any({name: each for name, each in vars(tensor).items() if name[0] != "_"})
+        if id(tensor) in self._outlined or tensor.is_meta:
             return
         if tensor.layout != torch.strided:
             sparse = tensor.detach().to_sparse().coalesce()
@@ -164,11 +225,12 @@ class _Walk:
         elif tensor.dtype in _USUAL_DTYPES:
             self._bytes(tensor.numpy(force=True))
         elif tensor.numel():  # NumPy may have no such type
-            whole = tensor.detach().cpu().resolve_conj().contiguous()
-            self._bytes(whole.as_strided([whole.numel()], [1]).view(torch.uint8).numpy())
+            self._bytes(bytes_of(tensor).cpu().numpy())
 
     def _array(self, array: Any) -> None:
         self._text(f"{array.shape} {_name_of(array.dtype)}")
+        if id(array) in self._outlined:
+            return
         if array.dtype.hasobject:
             self._all(array.ravel().tolist())
         else:
@@ -183,15 +245,12 @@ class _Walk:
             self.hash.update(array[start : start + stride].tobytes())
 
     def _module(self, module: nn.Module) -> None:
-        # A library's own tensors, such as the one that weight_norm keeps, follow from the weights.
-        derives = not is_users(type(module)) and any(True for _ in module.parameters())
-        settings = {
-            name: value
-            for name, value in settings_of(module).items()
-            if name not in _MODULE_INTERNALS and not (derives and isinstance(value, Tensor))
-        }
+        attributes = (pair for pair in vars(module).items() if pair[0] not in _MODULE_INTERNALS)
+        settings = {k: v for k, v in attributes if not _is_incidental(module, k, v)}
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        self._all([type(module), module.extra_repr(), settings, hooks])
+        described = "" if self._movable else _ADDRESS.sub("", module.extra_repr())
+        self._all([type(module), described, settings, hooks])
+        self._if_any([*module._backward_pre_hooks.values(), *module._backward_hooks.values()])
 
     def _instance(self, value: Any) -> None:
         kind = type(value)
@@ -204,8 +263,15 @@ class _Walk:
             self._all(
                 getattr(value, name, None) for name in ("__name__", "__self__", "__wrapped__")
             )
+        elif is_stokers_handle(kind):
+            pass
+        elif is_connected(value):
+            is_log = isinstance(value, io.IOBase) and (value.closed or not value.readable())
+            if not is_log:
+                self.doubt = self.doubt or f"what its {kind.__name__} is told cannot be known"
         elif getattr(value, "__dict__", None) and (is_users(kind) or not _packs_itself(kind)):
-            self.add(settings_of(value))
+            self.add({k: v for k, v in vars(value).items() if not _is_incidental(value, k, v)})
+            self._if_any([getattr(value, name, None) for name in slots_of(kind)])
         else:
             self._reduced(value)
 
@@ -214,11 +280,10 @@ class _Walk:
         try:
             registered = copyreg.dispatch_table.get(type(value))
             recipe = registered(value) if registered else value.__reduce_ex__(4)
-        except (TypeError, RuntimeError, NotImplementedError, pickle.PicklingError):
-            kind = type(value)  # locks and open files decide nothing, but extensions say "builtins"
-            if kind.__module__ == "builtins" or not is_standard(kind):
-                self.doubt = self.doubt or f"a {kind.__name__} cannot be looked into"
-            return
+        except TypeError:
+            if isinstance(value, LOCKS):  # which decide nothing
+                return
+            raise
         contents = [] if isinstance(recipe, str) else [list(items or ()) for items in recipe[3:5]]
         self._all([recipe if isinstance(recipe, str) else recipe[1:3], contents])
 
@@ -231,31 +296,33 @@ class _Walk:
             if is_users(value):
                 self._files(value.__name__)
         elif is_users(value):
-            members = {k: v for k, v in vars(value).items() if not _is_bookkeeping(k, v)}
+            members = {k: v for k, v in vars(value).items() if not is_bookkeeping(k, v)}
             self._all([value.__qualname__, value.__bases__, members])
         else:
             self._text(f"{value.__module__.partition('.')[0]}.{value.__qualname__}")
+            self._if_any([found for base in value.__mro__ if (found := patches(base))])
 
     def _function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        changed = variables_changed_by(code) if code.co_freevars or is_users(function) else set()
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        used = [_content(cell) for name, cell in cells.items() if name not in changed]
+        used = list(map(_content, function.__closure__ or ()))
         if not is_users(function):
             self._all([function.__qualname__, used])
             return
-        known = function.__globals__
-        used += [
-            known[name] for name in sorted(names_in(code, "LOAD_GLOBAL") - changed) if name in known
-        ]
+        known, named = function.__globals__, names_in(code, "LOAD_GLOBAL")
+        used += [known[name] for name in named if name in known]
+        if unseen := sorted(_REFLECTION.intersection(named) - known.keys()):
+            self.doubt = (
+                self.doubt or f"what {code.co_qualname} gets from {unseen[0]} cannot be known"
+            )
         self._all(
             [function.__qualname__, code, function.__defaults__, function.__kwdefaults__, used]
         )
-        self._attributes(used, sorted(names_in(code, "LOAD_ATTR", "LOAD_METHOD")), set())
-        for name in sorted(names_in(code, "IMPORT_NAME")):
-            self._files(name, *(f"{name}.{part}" for part in sorted(names_in(code, "IMPORT_FROM"))))
+        self._if_any(_own(function))
+        self._attributes(used, names_in(code, "LOAD_ATTR", "LOAD_METHOD"), set())
+        for name in names_in(code, "IMPORT_NAME"):
+            self._files(name, *(f"{name}.{part}" for part in names_in(code, "IMPORT_FROM")))
 
-    def _attributes(self, owners: list[Any], names: list[str], visited: set[Any]) -> None:
+    def _attributes(self, owners: list[Any], names: Sequence[str], visited: set[Any]) -> None:
         """What is read from the user's modules as they are now, which their files may not show."""
         for owner in owners:
             if isinstance(owner, types.ModuleType) and owner not in visited and is_users(owner):
@@ -287,5 +354,33 @@ def _content(cell: types.CellType) -> Any:
         return None
 
 
-def _is_bookkeeping(name: str, member: Any) -> bool:
-    return name == "_abc_impl" or (name.startswith("__") and not inspect.isfunction(member))
+def _own(value: Any) -> dict[str, Any]:
+    """Less the private attributes, in which decorators and torch keep their notes."""
+    is_private = not is_users(value if isinstance(value, types.FunctionType) else type(value))
+    start = "_" if is_private or isinstance(value, torch.optim.Optimizer) else "__"
+    return {name: item for name, item in vars(value).items() if not name.startswith(start)}
+
+
+def _is_incidental(owner: Any, name: str, value: Any) -> bool:
+    """Whether an attribute differs from process to process, and decides nothing."""
+    if type(value) is not int:
+        return name == "generator" and isinstance(owner, Sampler)  # Stoker seeds it each epoch
+    is_hash = "hash" in name and abs(value) >> 32 and not is_users(type(owner))
+    return bool(is_hash or value == id(owner) or ("pid" in name and value == os.getpid()))
+
+
+def _is_path(text: str) -> bool:
+    return os.sep in text and (Path(text).is_absolute() or os.path.exists(text))  # noqa: PTH110
+
+
+def _is_recent(moment: float) -> bool:
+    """Whether this process could have read it off a clock, as in `self.started = time.time()`."""
+    if round(moment, 3) == moment:  # as typed by someone
+        return False
+    age = time.time() - _birth(os.getpid()) + 1
+    return 0 <= time.time() - moment <= age or 0 <= time.monotonic() - moment <= age
+
+
+@functools.cache
+def _birth(process: int) -> float:
+    return psutil.Process(process).create_time()

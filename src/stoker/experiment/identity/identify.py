@@ -19,18 +19,28 @@ from stoker.runs.identity import BUILT_DATA, DIGEST, Identity, digest_of
 from stoker.runs.sources import Sources
 from stoker.table_names import split_sheet
 
+Digests = dict[int, tuple[str, str | None]]
+"""Of live objects, by their ids, with any doubt."""
 
-def identify(job: Job, data: Identity | None = None) -> Identity:
-    """`data` is from `identify_data`, where runs share that."""
+
+def identify(job: Job, data: Identity | None = None, known: Digests | None = None) -> Identity:
+    """`data` is from `identify_data`, where runs share that. They may share what is `known`, too."""
     config, paths = job.config, job.sources.paths
     data = data or identify_data(config)
-    settings = {k: v for k, v in leaves(config.written(deciding_only=True)) if k not in data.parts}
-    if config.builds_data:  # what was handed over is identified by `with_built_data`
-        settings = {k: v for k, v in settings.items() if not (k.startswith("data.") and is_live(v))}
+    settings = {k: v for k, v in deciding(config).items() if k not in data.parts}
     saved = [config.model.type, config.task.type]
-    parts, doubt = _describe_all(settings, paths, saved)
-    observers, _ = _describe_all(dict(leaves(written(config.callbacks))), paths, saved)
-    return Identity(parts, doubt, digest_of(observers)).with_parts(data.parts, data.doubt)
+    parts, doubt = describe_all(settings, paths, saved, known)
+    observers, _ = describe_all(dict(leaves(written(config.callbacks))), paths, saved, known)
+    identity = Identity(parts, doubt, digest_of(observers), may_stack=config.stack is not False)
+    return identity.with_parts(data.parts, data.doubt)
+
+
+def deciding(config: ExperimentConfig) -> dict[str, Any]:
+    settings = leaves(config.written(deciding_only=True))
+    if not config.builds_data:
+        return dict(settings)
+    # What was handed over is identified by `with_built_data`.
+    return {k: v for k, v in settings if not (k.startswith("data.") and is_live(v))}
 
 
 def identify_data(config: ExperimentConfig) -> Identity:
@@ -42,7 +52,7 @@ def identify_data(config: ExperimentConfig) -> Identity:
         if isinstance(value, Path | PathArgument) or (is_live(value) and not config.builds_data)
         if key not in known
     }
-    parts, doubt = _describe_all(contents, [], [])
+    parts, doubt = describe_all(contents, [], [])
     return Identity(parts | known, doubt)
 
 
@@ -74,10 +84,19 @@ def check_unedited(sources: Sources, identity: Identity) -> None:
             raise ConfigError(f"{name} was edited while the run was starting. Start it again.")
 
 
-def _describe_all(
-    settings: dict[str, Any], paths: list[Path], saved: list[Any]
+def describe_all(
+    settings: dict[str, Any],
+    paths: list[Path],
+    saved: list[Any],
+    known: Digests | None = None,
+    **how: Any,
 ) -> tuple[dict[str, str], str | None]:
-    described = {key: _describe(key, value, saved) for key, value in settings.items()}
+    """`how` is for `fingerprint`."""
+    described, known = {}, {} if known is None else known
+    for key, value in settings.items():
+        described[key] = known.get(id(value)) or _describe(key, value, saved, how)
+        if is_live(value):
+            known[id(value)] = described[key]
     sources = Sources.find(references(settings), paths)
     parts = {key: text for key, (text, _) in described.items()} | _source_parts(sources)
     return parts, next((doubt for _, doubt in described.values() if doubt), sources.doubt)
@@ -88,7 +107,7 @@ def _source_parts(sources: Sources) -> dict[str, str]:
     return {sources.relative_name(module): DIGEST + digest_file(file) for module, file in files}
 
 
-def _describe(key: str, value: Any, saved: list[Any]) -> tuple[str, str | None]:
+def _describe(key: str, value: Any, saved: list[Any], how: Any) -> tuple[str, str | None]:
     """Paths count by their content, so a project can move."""
     if isinstance(value, Reference):
         return f"{value.module}:{value.name}", None
@@ -100,7 +119,7 @@ def _describe(key: str, value: Any, saved: list[Any]) -> tuple[str, str | None]:
     if is_live(value):
         from stoker.experiment.identity.fingerprint import fingerprint
 
-        found = fingerprint(value, saved)
+        found = fingerprint(value, saved, **how)
         return DIGEST + found.digest, found.doubt and f"{key}: {found.doubt}"
     if key == "weights":
         from stoker.experiment.start_weights import locate_weights

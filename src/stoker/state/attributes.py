@@ -1,0 +1,289 @@
+"""Saves what training changes outside any state_dict: counters, plain tensors, lists, globals."""
+
+import collections
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from xxhash import xxh3_128
+
+from stoker.state.reach import MISSING, SCALARS, Names, Reach, is_dense, memory_of
+from stoker.state.snapshot import (
+    Snapshot,
+    bytes_of,
+    contents,
+    generator_state,
+    is_same,
+    is_writable,
+    overwrite,
+    refill,
+    set_generator_state,
+)
+
+Changes = dict[str, dict[str, Any]]
+"""By kind (`names`, `contents`, `values`, `generators`, `unsaved`), and then by path."""
+
+OPTIMIZER_STATE = ("state", "param_groups", "defaults")
+"""The attributes that an optimiser's own state_dict stands for."""
+
+WIDEST = 10_000
+"""The items of a longer container are taken for data, which nothing changes."""
+
+_KINDS = ("names", "contents", "values", "generators")
+_CONTAINERS = {
+    kind.__name__: kind for kind in (list, set, dict, collections.OrderedDict, collections.Counter)
+}
+_SEQUENCES = {kind.__name__: kind for kind in (tuple, frozenset, torch.Size)}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+_MOST_BYTES = 256 << 20  # under one name. More is a cache, not what a run has learned
+
+
+class _Unsavable(Exception):
+    pass
+
+
+class Attributes:
+    """Compares all that some objects can reach with what it was when the run began."""
+
+    def __init__(
+        self,
+        reach: Reach,
+        values: Mapping[str, Any],
+        device: torch.device,
+        describe: Callable[[Any], str] = lambda value: type(value).__name__,
+        *,
+        saves_containers: bool = True,
+    ) -> None:
+        """`values` are the tensors and arrays whose numbers are not kept elsewhere. `describe`
+        gives a digest of what cannot be saved."""
+        self._saves_containers = saves_containers
+        self._reach, self._start = reach, Snapshot(reach)
+        self._describe, self._device = describe, device
+        self._paths = {id(value): path for path, value in reach.objects.items()}
+        self._holders: dict[str, Names] = {}
+        for names in reach.names:  # a module has several under one path
+            label = names.path
+            while label in self._holders:
+                label += "'"
+            self._holders[label] = names
+        self._labels = {id(names): label for label, names in self._holders.items()}
+        self._values = {path: value for path, value in values.items() if is_writable(value)}
+        self._digests = {path: digest(value) for path, value in self._values.items()}
+        self._memory = {memory_of(value) for value in reach.tensors.values()}
+        self._known: Changes = collections.defaultdict(dict)
+        """What has been a change stays one, even on objects that had it when they came."""
+        self._expected: dict[str, str] = {}
+        optimizers = (each for each in reach.instances if isinstance(each, torch.optim.Optimizer))
+        self._optimizers = {id(vars(each)) for each in optimizers}
+        self._bytes = 0
+
+    def changes(self) -> Changes:
+        start, known = self._start, self._known
+        found: Changes = {kind: {} for kind in (*_KINDS, "unsaved")}
+        rebound = {
+            f"{self._labels[id(names)]} {name}": before if type(before) in _PLAIN else None
+            for names, name, before in start.rebound()
+            if isinstance(name, str)
+            if not (id(names.owner) in self._optimizers and name in OPTIMIZER_STATE)
+        }
+        for key, before in (rebound | {k: v[0] for k, v in known["names"].items()}).items():
+            self._note(
+                found, "names", key, lambda value, first=before: [first, self._encode(value)]
+            )
+        for path in dict.fromkeys([*start.refilled(), *known["contents"]]):
+            self._note(found, "contents", path, lambda held: self._items(contents(held)))
+        for path, value in self._values.items():
+            if path in known["values"] or digest(value) != self._digests[path]:
+                self._note(found, "values", path, self._numbers)
+        for path in dict.fromkeys([*start.advanced(), *known["generators"]]):
+            found["generators"][path] = generator_state(self._reach.generators[path])
+        for key in known["unsaved"]:
+            kind, _, path = key.partition(" ")
+            self._note(found, kind, path, None)
+        for kind in _KINDS:
+            known[kind] |= {
+                key: [saved[0]] if kind == "names" else None for key, saved in found[kind].items()
+            }
+        return found
+
+    def restore(
+        self,
+        changes: Changes,
+        *,
+        is_used: bool = False,
+        is_fork: bool = False,
+        keeps_growth: bool = False,
+    ) -> None:
+        """Objects that are `is_used` have been through this run, so their paths may have moved.
+        In a fork, a number that the user has set otherwise since stays so. With `keeps_growth`,
+        so does a container that has more in it now."""
+        known = self._known
+        for kind in _KINDS:
+            for key, saved in changes[kind].items():
+                try:
+                    if (
+                        keeps_growth
+                        and kind == "contents"
+                        and len(contents(self._find(kind, key))) > len(saved)
+                    ):
+                        continue
+                    self._restore(kind, key, saved, is_used, is_fork)
+                    known[kind][key] = [saved[0]] if kind == "names" else None
+                except (_Unsavable, KeyError):  # a fork's code may have no such thing
+                    known["unsaved"][f"{kind} {key}"] = None
+        known["unsaved"] |= changes["unsaved"]
+        self._expected = changes["unsaved"]
+
+    def lost(self) -> str | None:
+        """After `restore`, a thing that was not saved, and is not as it was at the checkpoint."""
+        now = self.changes()["unsaved"] if self._expected else {}
+        for key, then in self._expected.items():
+            if now.get(key) != then:
+                return self.title(*key.split(" ", 1))
+        return self._reach.first_iterator()
+
+    def owner(self, kind: str, key: str) -> str:
+        """The path of the object that a change is in."""
+        if kind == "unsaved":
+            kind, _, key = key.partition(" ")
+        return key.rpartition(" ")[0].rstrip("'") if kind == "names" else key
+
+    def title(self, kind: str, key: str) -> str:
+        label, _, name = key.rpartition(" ")
+        return (
+            self._holders[label].path_of(name)
+            if kind == "names" and label in self._holders
+            else key
+        )
+
+    def _find(self, kind: str, key: str) -> Any:
+        if kind == "names":
+            label, _, name = key.rpartition(" ")
+            return self._holders[label].get(name)
+        return self._reach.objects[key]
+
+    def _note(
+        self, found: Changes, kind: str, key: str, encode: Callable[[Any], Any] | None
+    ) -> None:
+        try:
+            value, self._bytes = self._find(kind, key), 0
+        except KeyError:
+            return
+        try:
+            if encode is None and key in found[kind]:
+                return
+            if encode is None:
+                raise _Unsavable
+            found[kind][key] = encode(value)
+        except (_Unsavable, RecursionError):
+            found["unsaved"][f"{kind} {key}"] = self._describe(value)
+
+    def _restore(self, kind: str, key: str, saved: Any, is_used: bool, is_fork: bool) -> None:
+        now = self._find(kind, key)
+        if kind == "names":
+            first, value = saved[0], self._decode(saved[1], is_used)
+            is_edited = first is not None and type(now) in _PLAIN and not is_same(now, first)
+            if not (is_fork and is_edited):
+                label, _, name = key.rpartition(" ")
+                if not is_same(now, value):
+                    self._holders[label].set(name, value)
+        elif kind == "contents":
+            refill(self._reach.containers[key], [self._decode(item, is_used) for item in saved])
+        elif kind == "generators":
+            set_generator_state(self._reach.generators[key], saved)
+        elif type(saved) is np.ndarray and saved.shape != self._values[key].shape:
+            raise _Unsavable
+        else:
+            overwrite(self._values[key], saved)
+
+    def _items(self, items: Collection[Any]) -> list[Any]:
+        if not self._saves_containers:
+            raise _Unsavable
+        return [self._encode(item) for item in items]
+
+    def _numbers(self, value: Any) -> Any:
+        self._bytes += value.nbytes
+        if self._bytes > _MOST_BYTES or (
+            isinstance(value, np.ndarray) and value.dtype.kind not in "biufc"
+        ):
+            raise _Unsavable
+        return value
+
+    def _encode(self, value: Any) -> Any:
+        """A list is a tag and its arguments. All else stands for itself."""
+        kind = type(value)
+        if kind in _PLAIN or value is None or isinstance(value, np.number | np.bool_):
+            return value
+        if value is MISSING:
+            return ["missing"]
+        if kind in _SEQUENCES.values():
+            return [kind.__name__, self._items(value)]
+        if id(value) in self._paths:
+            return ["object", self._paths[id(value)]]
+        if kind is np.ndarray:
+            return self._numbers(value)
+        # A view of a weight would come back as a copy, which the updates pass by.
+        if kind is Tensor and is_dense(value) and memory_of(value) not in self._memory:
+            return [
+                "tensor",
+                self._numbers(value.detach()),
+                value.is_cpu,
+                value.is_leaf and value.requires_grad,
+            ]
+        if kind in _CONTAINERS.values():
+            return [kind.__name__, self._items(contents(value))]
+        if kind is collections.deque:
+            return ["deque", self._items(value), value.maxlen]
+        if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+            return ["defaultdict", self._items(contents(value)), value.default_factory.__name__]
+        raise _Unsavable
+
+    def _decode(self, saved: Any, is_used: bool) -> Any:
+        match saved:
+            case np.ndarray():
+                return saved.copy()
+            case ["missing"]:
+                return MISSING
+            case ["object", path]:
+                if is_used:
+                    raise _Unsavable
+                return self._reach.objects[path]
+            case ["tensor", tensor, on_host, learns]:
+                device = "cpu" if on_host else self._device
+                return tensor.to(device, copy=True).requires_grad_(learns)
+            case [tag, items, *option]:
+                items = [self._decode(item, is_used) for item in items]
+                if tag in _SEQUENCES:
+                    return _SEQUENCES[tag](items)
+                if tag == "deque":
+                    return collections.deque(items, *option)
+                made = (
+                    collections.defaultdict(_FACTORIES[option[0]]) if option else _CONTAINERS[tag]()
+                )
+                refill(made, items)
+                return made
+        return saved
+
+
+_PLAIN = SCALARS - {complex, type(None)}
+
+
+def restore_model(model: nn.Module, changes: Changes, device: torch.device) -> None:
+    """Onto a model that is as it was before training. Its weights come afterwards."""
+    reach = Reach({"model": model}, widest=WIDEST)
+    values = {k: v for k, v in (reach.tensors | reach.arrays).items() if k in changes["values"]}
+    Attributes(reach, values, device).restore(changes)
+
+
+def digest(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return xxh3_128(bytes_of(value).cpu().numpy()).hexdigest()
+    if value.dtype.hasobject:
+        return xxh3_128(repr(value.tolist()).encode(errors="replace")).hexdigest()
+    return xxh3_128(np.ascontiguousarray(value).reshape(-1).view(np.uint8)).hexdigest()
+
+
+def paths_in(changes: Mapping[str, Mapping[str, Any]]) -> set[tuple[str, str]]:
+    return {(kind, key) for kind, entries in changes.items() for key in entries}
