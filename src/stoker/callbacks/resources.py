@@ -1,6 +1,7 @@
 """How busy the machine is, for the `system` part of each log row."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic, process_time
 
@@ -26,17 +27,23 @@ class Gauges:
 
     def _read(self, now: float) -> dict[str, float]:
         (then, used), self._since = self._since, (now, process_time())
-        readings = {
-            "cpu_percent": 100 * (self._since[1] - used) / max(now - then, 1e-9),
-            "memory_mb": psutil.Process().memory_info().rss / _MB,
-        }
-        with suppress(AttributeError, NotImplementedError, OSError):  # not every system tells
-            if frequency := psutil.cpu_freq():
-                readings["cpu_mhz"] = frequency.current
-        if self._device.type == "cuda":
-            readings["gpu_memory_mb"] = torch.cuda.max_memory_allocated(self._device) / _MB
-            with suppress(ModuleNotFoundError, RuntimeError):  # needs the extra `gpu`
-                readings["gpu_percent"] = torch.cuda.utilization(self._device)
-        elif self._device.type == "mps":
-            readings["gpu_memory_mb"] = torch.mps.current_allocated_memory() / _MB
+        readings = {"cpu_percent": 100 * (self._since[1] - used) / max(now - then, 1e-9)}
+        for name, read in _gauges(self._device).items():
+            # Not every system tells, and each refuses in its own way: NVML, for a partitioned
+            # GPU, with an error of its own class. A run must never end over a reading.
+            with suppress(Exception):
+                readings[name] = float(read())
         return readings
+
+
+def _gauges(device: torch.device) -> dict[str, Callable[[], float]]:
+    gauges: dict[str, Callable[[], float]] = {
+        "memory_mb": lambda: psutil.Process().memory_info().rss / _MB,
+        "cpu_mhz": lambda: psutil.cpu_freq().current,  # type: ignore[union-attr]
+    }
+    if device.type == "cuda":
+        gauges["gpu_memory_mb"] = lambda: torch.cuda.max_memory_allocated(device) / _MB
+        gauges["gpu_percent"] = lambda: torch.cuda.utilization(device)  # needs the extra `gpu`
+    elif device.type == "mps":
+        gauges["gpu_memory_mb"] = lambda: torch.mps.current_allocated_memory() / _MB
+    return gauges
