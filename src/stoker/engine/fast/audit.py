@@ -42,7 +42,8 @@ class Audit(KernelWatcher):
         elif any(each.layout != torch.strided for each in results):
             self.object("a tensor is sparse")
         elif results and all(each.device != self._device for each in results):
-            self.object(f"it runs {kernel.name()} on the {results[0].device.type}")
+            if not _is_scalar_arithmetic(kernel, tensors_of((args, kwargs, result))):
+                self.object(f"it runs {kernel.name()} on the {results[0].device.type}")
         elif not kernel.is_view:
             self.kernels += 1
             if torch.Tag.pointwise in tags:
@@ -54,6 +55,14 @@ class Audit(KernelWatcher):
     def require_no_objection(self) -> None:
         if self._objection:
             raise Impure(self._objection)
+
+
+def _is_scalar_arithmetic(kernel: Any, tensors: Sequence[Tensor]) -> bool:
+    """As when vmap casts a Python number on the host. A graph takes the result for a constant,
+    which it is, as long as nothing is drawn or changed in place."""
+    if kernel._schema.is_mutable or torch.Tag.nondeterministic_seeded in kernel.tags:
+        return False
+    return all(each.is_cpu and not each.ndim and not each.requires_grad for each in tensors)
 
 
 @contextmanager
