@@ -46,6 +46,7 @@ def pretrained_detector(
             config=config,
             dtype=torch.float32,
             use_safetensors=True,
+            use_kernels=False,  # on a GPU it would fetch code from the hub, and swap it in mid-run
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
