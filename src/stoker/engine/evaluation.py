@@ -11,16 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stoker.data.batches import Batch, length_of, map_leaves
+from stoker.data.batches import Batch, length_of, map_leaves, tensors_of
 from stoker.data.sources import Pass
-from stoker.engine.precision import Precision
+from stoker.engine.determinism import is_writable
+from stoker.engine.precision import Precision, widened
 from stoker.engine.tally import LossTally
 from stoker.engine.task import Task, checked
 from stoker.engine.task_modules import modules_of
 from stoker.engine.world import World
 from stoker.errors import DataError, TrainingError
+from stoker.metrics.adapters import FunctionMetric, TorchMetric
 from stoker.metrics.base import Metric
+from stoker.state.devices import move_attributes
 from stoker.state.seeds import derive_seed
+
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Evaluator:
     def score(self, source: Pass) -> dict[str, float]:
         """Over the whole set, however it is batched and shared out."""
         tally, metrics = LossTally(self.world), copy.deepcopy(self.metrics)
+        device = None
         with self._evaluating():
             for number, batch in self._batches(source):
                 output = None
@@ -48,13 +54,20 @@ class Evaluator:
                     tally.add(number, f"loss/{phase}" if phase else "loss", loss)
                     output = output if loss.output is None else loss.output
                 if metrics:
-                    self._update(metrics, output, batch)
+                    outcome = self._outcome(output, batch)
+                    if device is None:
+                        device = next((each.device for each in tensors_of(outcome)), _HOST)
+                        _move(metrics, device)
+                    for metric in metrics.values():
+                        metric.update(*outcome)
         tally.fetch()
         if not (scores := tally.take_means()):
             raise DataError(
                 "there is nothing to evaluate: the data is empty, or a used-up iterator"
             )
         first, *others = self.world.gather(metrics, like=self.metrics)
+        for each in (first, *others) if others else ():
+            _move(each, device or _HOST)
         for name, metric in first.items():
             for other in others:
                 metric.merge(other[name])
@@ -77,12 +90,10 @@ class Evaluator:
             lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, _join(results)
         )
 
-    def _update(self, metrics: Mapping[str, Metric], output: Any, batch: Batch) -> None:
+    def _outcome(self, output: Any, batch: Batch) -> tuple[Any, Any]:
         if output is None:
             raise TrainingError("metrics need the model's output: return Loss(..., output=output)")
-        outcome = self.task.outcome(map_leaves(_widened, output), batch)
-        for metric in metrics.values():
-            metric.update(*outcome)
+        return self.task.outcome(map_leaves(widened, output), batch)
 
     def _batches(self, source: Pass) -> Iterator[tuple[int, Batch]]:
         for number, batch in islice(source.once(), self.most_batches):
@@ -118,21 +129,20 @@ class Evaluator:
                     module.training = training
 
 
+def _move(metrics: Mapping[str, Metric], device: torch.device) -> None:
+    for metric in metrics.values():
+        if not isinstance(metric, FunctionMetric | TorchMetric):  # which see to that themselves
+            move_attributes(metric, device)
+
+
 def _learned_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, buffer in module.named_buffers(recurse=False):
-        is_whole = buffer.layout is torch.strided and not nn.parameter.is_lazy(buffer)
-        is_saved = name not in module._non_persistent_buffers_set
-        if is_saved and is_whole and 0 not in buffer.stride():
+        if name not in module._non_persistent_buffers_set and is_writable(buffer):
             yield name, buffer
 
 
-def _widened(leaf: Any) -> Any:
-    narrow = isinstance(leaf, Tensor) and leaf.dtype in (torch.float16, torch.bfloat16)
-    return leaf.float() if narrow else leaf
-
-
 def _to_host(leaf: Any) -> Any:
-    return _widened(leaf).detach().cpu() if isinstance(leaf, Tensor) else leaf
+    return widened(leaf).detach().cpu() if isinstance(leaf, Tensor) else leaf
 
 
 def _per_sample(result: Any, batch: Batch) -> Any:

@@ -20,6 +20,10 @@ from stoker.errors import TrainingError
 from stoker.state.seeds import derive_seed
 
 
+class Undivided(int):
+    """The count of a loss with `reduction="sum"`: the log divides by it, but not the gradient."""
+
+
 class Gradients(Protocol):
     def __call__(self, phase: Phase, pieces: Sequence[Batch], step: int) -> Sequence[Loss]:
         """Leaves the gradient in `.grad`, and returns the loss of each of this process's pieces."""
@@ -47,12 +51,12 @@ class Backpropagation:
     _weight: tuple[float, Tensor] | None = field(default=None, init=False)
 
     def __call__(self, phase: Phase, pieces: Sequence[Batch], step: int) -> Sequence[Loss]:
-        losses = self.strictly(lambda: self._add_up(phase, pieces, step))
+        losses = self.strictly(lambda: self._add_up(phase, pieces, step), self.model)
         if self.nominal_count is None and not self.precision.scales:
             return losses
         correction: Any = 1 / self.precision.scale
         if self.nominal_count is not None:
-            count = sum(loss.count for loss in losses)
+            count = sum(dividing(loss.count) for loss in losses)
             if self.world.size > 1:
                 count = add_up_gradients(phase, count, self.world, bool(pieces), self.allow_unused)
             correction = correction * self.nominal_count / divisor(count)
@@ -66,7 +70,7 @@ class Backpropagation:
 
     def derive(self, phase: Phase, piece: Batch) -> tuple[Loss, list[Tensor | None]]:
         """What `_accumulate` would add to each `.grad`, as a function that can be captured."""
-        return self.strictly(lambda: self._derive(phase, piece))
+        return self.strictly(lambda: self._derive(phase, piece), self.model)
 
     def _derive(self, phase: Phase, piece: Batch) -> tuple[Loss, list[Tensor | None]]:
         trained = [parameter for parameter in phase.parameters if parameter.requires_grad]
@@ -75,7 +79,8 @@ class Backpropagation:
             start = weighting(loss.total, 1 / divisor(self.nominal_count or loss.count))
             if self.precision.scales:
                 start = start * self.precision.load_scale()
-            found = _run_backward(loss.total, start, trained, accumulate=False)
+            with self.precision.exemptions():
+                found = _run_backward(loss.total, start, trained, accumulate=False)
         own = dict(zip(trained, _as_backward_leaves_them(found, trained), strict=True))
         return detached(loss), [own.get(parameter) for parameter in phase.parameters]
 
@@ -113,7 +118,8 @@ class Backpropagation:
                 self._weight = weight, weighting(total, weight)
             start = self._weight[1]
         only = tuple(p for p in phase.parameters if p.requires_grad) if len(self.phases) > 1 else ()
-        _run_backward(total, start, only, accumulate=True)
+        with self.precision.exemptions():
+            _run_backward(total, start, only, accumulate=True)
 
 
 def _run_backward(
@@ -168,7 +174,12 @@ def weighting(total: Tensor, weight: float | Tensor) -> Tensor:
 
 def divisor(count: Any) -> Any:
     """A batch with nothing to count, such as one of padding alone, has a gradient of zero."""
-    return count + (count == 0)
+    return 1 if type(count) is Undivided else count + (count == 0)
+
+
+def dividing(count: Any) -> Any:
+    """What a piece adds to the count whose `divisor` is that of the whole update."""
+    return 0 if type(count) is Undivided else count
 
 
 def gradients_of(phase: Phase) -> list[Tensor]:

@@ -10,12 +10,13 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from stoker.config.document import Origin, from_python
-from stoker.config.schema import TrainingConfig, validate
+from stoker.config.schema import ExperimentConfig, TrainingConfig, validate
 from stoker.data.batches import tensors_of
 from stoker.data.loaders import as_tensors, has_own_sampler, is_stream, loader_shuffles
 from stoker.data.stored import Stored
 from stoker.engine.world import World
 from stoker.errors import ConfigError
+from stoker.tasks.catalog import pipeline_of
 
 C = TypeVar("C", bound=TrainingConfig)
 
@@ -60,7 +61,7 @@ def batching(config: TrainingConfig, train: Any) -> dict[str, Any]:
 
 
 def execution(
-    config: TrainingConfig, model: nn.Module, data: Any, device: torch.device, world: World
+    config: ExperimentConfig, model: nn.Module, data: Any, device: torch.device, world: World
 ) -> dict[str, Any]:
     """The rules for a config whose batch size is settled."""
     weights, light, tensors = count_weights(model), is_light(model), as_tensors(data)
@@ -73,18 +74,28 @@ def execution(
         if light and row is not None and row.ndim <= 1 and row.is_floating_point()
         else math.inf
     )
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    is_single = all(p.dtype == torch.float32 for p in model.parameters())
     is_tiny = width < math.inf and weights * piece < _ONE_THREAD_WORK
     return {
         "devices": world.size,
-        "precision": "bf16" if has_bf16 and is_single and weights >= _SMALL_MODEL else "fp32",
+        "precision": "bf16" if _suits_bf16(config, model, device) else "fp32",
         "threads": 1 if is_tiny else all_threads(world),
         "eval_batch_size": max(piece, 1024) if width <= 256 and not config.micro_batch else piece,
         "workers": 0
         if light and not isinstance(data, DataLoader)
         else _workers(data, device, world),
     }
+
+
+def _suits_bf16(config: ExperimentConfig, model: nn.Module, device: torch.device) -> bool:
+    """Never for the user's own model: only its author knows what in it can bear 8 bits."""
+    return (
+        device.type == "cuda"
+        and config.model.is_built_in
+        and pipeline_of(config).suits_bf16
+        and count_weights(model) >= _SMALL_MODEL
+        and all(p.dtype == torch.float32 for p in model.parameters())
+        and torch.cuda.is_bf16_supported(including_emulation=False)
+    )
 
 
 def count_weights(model: nn.Module) -> int:

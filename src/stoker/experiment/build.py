@@ -1,12 +1,12 @@
 """From a config and its data to the objects that train and predict."""
 
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stoker.config.schema import ExperimentConfig
 from stoker.data.batches import has_target, inputs_and_target
@@ -19,11 +19,13 @@ from stoker.engine.task import Task
 from stoker.engine.world import World
 from stoker.errors import ConfigError
 from stoker.metrics.base import Metric
+from stoker.state.devices import move_attributes
 from stoker.state.randomness import seed_host, seeder
 from stoker.state.seeds import derive_seed
 from stoker.tasks.catalog import pipeline_of
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
-from stoker.tasks.losses import Criterion
+from stoker.tasks.losses import Criterion, TorchLoss
+from stoker.tasks.output_layers import keep_in_full_precision
 from stoker.tasks.scoring import build_metrics
 
 
@@ -70,7 +72,11 @@ class Setup:
         seed_host(derive_seed(config.seed, "task"))
         task = pipeline.task(config)
         model.to(device)
-        _move(task, device, _float_dtype(model))
+        is_mixed = config.precision != "fp32"
+        if is_mixed and config.model.is_built_in:
+            keep_in_full_precision(pipeline.output_layers(model))
+        floats = _float_dtype(model)
+        _move(task, device, torch.promote_types(floats, torch.float32) if is_mixed else floats)
         metrics = build_metrics(config, task, pipeline.facts(config))
         return cls(config, pipeline, model, task, metrics, device, world, most_batches)
 
@@ -91,13 +97,23 @@ class Setup:
             samples.data, size, stream_of_samples=of_samples
         )
 
+    def precision(self) -> Precision:
+        recurs = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+        exempts = recurs or not self.config.model.is_built_in
+        return Precision(self.config.precision, self.device, exempts=exempts)
+
+    def lend_loss(self) -> AbstractContextManager[None]:
+        """For as long as it trains, a loss of torch's has its weights on the device."""
+        criterion = getattr(self.task, "criterion", None)
+        return criterion.lent_to(self.device) if isinstance(criterion, TorchLoss) else nullcontext()
+
     def evaluator(self) -> Evaluator:
         return Evaluator(
             self.model,
             self.task,
             self.metrics,
             list(self.config.optimizers or ()),
-            Precision(self.config.precision, self.device),
+            self.precision(),
             seeder(self.device),
             self.config.seed,
             self.world,
@@ -135,10 +151,8 @@ def _float_dtype(model: nn.Module) -> torch.dtype:
 
 def _move(task: Task, device: torch.device, floats: torch.dtype) -> None:
     """A task never names a device, so the tensors and modules that it holds are moved for it."""
-    if isinstance(task, nn.Module):
-        task.to(device)
-    for name, held in list(vars(task).items()):
-        if isinstance(held, nn.Module):
-            held.to(device, floats if isinstance(held, Criterion) else None)
-        elif isinstance(held, Tensor):
-            setattr(task, name, held.to(device))
+    criteria = [held for held in vars(task).values() if isinstance(held, Criterion)]
+    for criterion in criteria:
+        if not isinstance(criterion, TorchLoss):
+            criterion.to(device, floats)
+    move_attributes(task, device, keep=[each for each in criteria if isinstance(each, TorchLoss)])

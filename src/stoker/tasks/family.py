@@ -51,6 +51,8 @@ class Pipeline(ABC):
     """All that is learned from the training data before the model is: the way in and out."""
 
     models: ClassVar[Mapping[str, Callable[..., Any]]] = NOTHING
+    suits_bf16: ClassVar[bool] = False
+    """Whether `precision: auto` may take it for the large ones among `models`, on a GPU."""
 
     @classmethod
     @abstractmethod
@@ -89,6 +91,10 @@ class Pipeline(ABC):
 
     def adapt(self, config: Any, model: Any) -> None:  # noqa: B027 (optional)
         """Fits a model that has just been built to how the data is best fed to it."""
+
+    def output_layers(self, model: Any) -> list[Any]:
+        """Of one of `models`: the modules that stay in fp32 under mixed precision."""
+        return []
 
     @abstractmethod
     def task(self, config: Any) -> Task: ...

@@ -1,7 +1,8 @@
 """Any loss as a sum and a count, with its shapes checked."""
 
-import copy
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -12,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from stoker.config.scoring import LossSpec
 from stoker.data.batches import length_of
+from stoker.engine.gradients import Undivided
+from stoker.engine.precision import in_full_precision, widened
 from stoker.engine.task import Loss, aligned
 from stoker.errors import ConfigError, DataError
 
@@ -34,6 +37,16 @@ _MODULE_FOR: Mapping[Any, type[nn.Module]] = {
     F.cross_entropy: nn.CrossEntropyLoss,
     F.nll_loss: nn.NLLLoss,
 }
+_FUNCTION_FOR = {module: function for function, module in _MODULE_FOR.items()}
+# What each module's `forward` hands on to its function, besides the reduction.
+_SETTINGS: Mapping[type[nn.Module], tuple[str, ...]] = {
+    nn.HuberLoss: ("delta",),
+    nn.SmoothL1Loss: ("beta",),
+    nn.BCELoss: ("weight",),
+    nn.BCEWithLogitsLoss: ("weight", "pos_weight"),
+    nn.CrossEntropyLoss: ("weight", "ignore_index", "label_smoothing"),
+    nn.NLLLoss: ("weight", "ignore_index"),
+}
 
 
 class Criterion(nn.Module):
@@ -43,99 +56,200 @@ class Criterion(nn.Module):
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:
         super().__init__()
-        self.function = function
-        self._watched = False
+        self.function: Any = function
 
     def forward(self, output: Any, target: Any) -> Loss:
-        fitted = output
-        if isinstance(target, Tensor) and isinstance(output, Tensor):
-            fitted = aligned(output, target)
-            if fitted.shape != target.shape and not self._watched:
-                with _NoBroadcast(fitted, target):
-                    return self._as_loss(self.function(fitted, target), output, target)
-        return self._as_loss(self.function(fitted, target), output, target)
+        return in_full_precision(self._loss, output, target)
 
     def logits(self, output: Tensor) -> Tensor:
         return output
 
-    def _as_loss(self, value: Any, output: Any, target: Any) -> Loss:
-        self._watched = True
+    def _loss(self, output: Any, target: Any) -> Loss:
+        value = self._call(aligned(output, target), target)
         if isinstance(value, Loss):
             return value if value.output is not None else value._replace(output=output)
-        if not isinstance(value, Tensor):
-            raise ConfigError(f"the loss returned a {type(value).__name__}, not a tensor or a Loss")
+        _require_tensor(value)
         if value.ndim:
             return Loss(value.sum(), value.numel(), None, output)
         count = len(target) if isinstance(target, Tensor | list) else length_of(target)
-        is_sum = getattr(self.function, "reduction", None) == "sum"
-        return Loss(value if is_sum else value * count, count, None, output)
+        if getattr(self.function, "reduction", None) == "sum":
+            return Loss(value, Undivided(count), None, output)
+        return Loss(value * count, count, None, output)
+
+    def _call(self, output: Any, target: Any) -> Any:
+        are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
+        if not are_tensors or output.shape == target.shape:
+            return self.function(output, target)
+        sizes = zip(output.shape[::-1], target.shape[::-1], strict=False)
+        if any(one != other and 1 not in (one, other) for one, other in sizes):
+            try:  # they cannot be broadcast, and watching for it takes time
+                return self.function(output, target)
+            except RuntimeError:
+                pass  # it fails again below, with a better message if it compares the two
+        with _NoBroadcast(output, target):
+            return self.function(output, target)
 
 
-class Elementwise(Criterion):
+class TorchLoss(Criterion):
+    """One of torch's loss modules. It may be the user's, and a callback may change it, so its
+    settings are read at each call and nothing is ever set on it."""
+
+    def each(self, output: Any, target: Any) -> Loss:
+        """With a total for each value, and the count that a mean of them all would have."""
+        return in_full_precision(self._loss, output, target, "none")
+
+    @contextmanager
+    def lent_to(self, device: torch.device) -> Iterator[None]:
+        """Its weights are on the device meanwhile, as the same objects. Otherwise each call would
+        copy them there, and wait for that."""
+        lent = [(each, each.data) for each in self.function.buffers() if each.device != device]
+        for weights, own in lent:
+            weights.data = own.to(device, torch.float32 if device.type == "mps" else None)
+        try:
+            yield
+        finally:
+            for weights, own in lent:
+                if not torch.equal(now := weights.to(own.device), own.to(now.dtype)):
+                    own.copy_(now)
+                weights.data = own
+
+    def _loss(self, output: Any, target: Any, reduction: str = "sum") -> Loss:
+        raise NotImplementedError
+
+    def _settings(self, like: Tensor) -> dict[str, Any]:
+        module: Any = self._modules["function"]  # quicker than the attribute
+        settings = {}
+        for name in _SETTINGS.get(type(module), ()):
+            value = getattr(module, name)
+            settings[name] = value.to(like) if isinstance(value, Tensor) and value.ndim else value
+        return settings
+
+    def _reduced(
+        self, output: Tensor, target: Tensor, settings: dict[str, Any], count: Any, reduction: str
+    ) -> tuple[Tensor, Any]:
+        """The total and the count. `count` is what the module's own mean divides by."""
+        module: Any = self._modules["function"]
+        if reduction == "none":
+            return self._apply_function(output, target, settings, "none"), count
+        if module.reduction == "mean" and not _is_customised(module):
+            return self._apply_function(output, target, settings, "sum"), count
+        if not _is_customised(module):
+            value = self._apply_function(output, target, settings, module.reduction)
+        elif moved := {k: v for k, v in settings.items() if v is not getattr(module, k)}:
+            value = torch.func.functional_call(module, moved, (output, target))
+        else:
+            value = module(output, target)
+        _require_tensor(value)
+        if value.ndim:
+            return value.sum(), value.numel()
+        if module.reduction == "sum":
+            return value, Undivided(self._values(output, target))
+        if isinstance(count, Tensor):  # the mean of nothing is NaN
+            return (value * count).where(count != 0, 0), count
+        return value * count, count
+
+    def _apply_function(
+        self, output: Tensor, target: Tensor, settings: dict[str, Any], reduction: str
+    ) -> Tensor:
+        function = _FUNCTION_FOR[type(self._modules["function"])]  # type: ignore[index]
+        value: Tensor = function(output, target, reduction=reduction, **settings)
+        return value
+
+    def _values(self, output: Tensor, target: Tensor) -> int:
+        return target.numel()
+
+
+def _is_customised(module: nn.Module) -> bool:
+    """Whether calling it does more than its class's `forward`."""
+    everywhere = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )
+
+
+class Elementwise(TorchLoss):
     """One of torch's losses that compare each output with a target."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self._sum = module.forward
-        weights = getattr(module, "pos_weight", None)
-        self._weights = len(weights) if weights is not None and weights.ndim == 1 else 1
         self.kind = "binary" if type(module) in (nn.BCELoss, nn.BCEWithLogitsLoss) else "regression"
 
-    def forward(self, output: Any, target: Any) -> Loss:
+    def _loss(self, output: Any, target: Any, reduction: str = "sum") -> Loss:
         fitted = self.fit(output, target)
         if target.dtype != fitted.dtype:
             dtype = torch.promote_types(fitted.dtype, torch.float32)
             fitted, target = fitted.to(dtype), target.to(dtype)
-        return Loss(self._sum(fitted, target), target.numel(), None, output)
+        settings = self._settings(fitted)
+        if (weights := settings.get("pos_weight")) is not None:
+            _require_a_weight_a_label(weights, target)
+        total, count = self._reduced(fitted, target, settings, target.numel(), reduction)
+        return Loss(total, count, None, output)
 
     def fit(self, output: Any, target: Any) -> Tensor:
         _require_tensors(output, target)
         fitted: Tensor = output if output.shape == target.shape else aligned(output, target)
         if fitted.shape != target.shape:
             raise _mismatch(output, target, "They must be equal, and are never broadcast.")
-        if self._weights > 1 and (target.ndim < 2 or target.shape[-1] != self._weights):
-            raise ConfigError(
-                f"loss.pos_weight has {self._weights} weights, one for each label, but the target "
-                f"has the shape {tuple(target.shape)}"
-            )
         return fitted
 
     def logits(self, output: Tensor) -> Tensor:
-        return output.logit(eps=1e-7) if type(self.function) is nn.BCELoss else output
+        if type(self.function) is nn.BCELoss:
+            output = widened(output).logit(eps=1e-7)
+        return output
 
 
-class Classes(Criterion):
+class Classes(TorchLoss):
     """Cross-entropy, whose count is that of the labels not ignored, or the sum of their weights."""
 
     kind = "multiclass"
 
     def __init__(self, module: Any, label_range: tuple[int, int] | None) -> None:
         super().__init__(module)
-        self._sum = module.forward
-        self._ignored = module.ignore_index
+        self._lowest = label_range[0] if label_range else -math.inf
         self._highest = label_range[1] if label_range else 0
-        # Counting on the host saves three operations, which a small step notices.
-        self._ignores_none = label_range is not None and label_range[0] > self._ignored
 
-    def forward(self, output: Any, target: Any) -> Loss:
+    def _loss(self, output: Any, target: Any, reduction: str = "sum") -> Loss:
         logits, labels = self.fit(output, target)
-        weight = self.function.weight  # type: ignore[attr-defined]
+        settings = self._settings(logits)
+        weight, ignored = settings["weight"], settings["ignore_index"]
         if weight is not None and len(weight) != logits.shape[1]:
             raise ConfigError(
                 f"loss.weight has {len(weight)} weights, for {logits.shape[1]} classes"
             )
-        if labels.is_floating_point():  # a distribution over the classes
-            return Loss(self._sum(logits, labels), labels.numel() // logits.shape[1], None, output)
+        # Counting on the host saves three operations, which a small step notices.
+        ignores_none = weight is None and self._lowest > ignored
         try:
-            total = self._sum(logits, labels)
+            if ignores_none or labels.is_floating_point():  # or a distribution over the classes
+                count: Any = self._values(logits, labels)
+            else:
+                kept = labels != ignored
+                count = kept.sum() if weight is None else (weight[labels * kept] * kept).sum()
+            total, count = self._reduced(logits, labels, settings, count, reduction)
         except IndexError:
-            wrong = (labels != self._ignored) & ((labels < 0) | (labels >= logits.shape[1]))
+            wrong = (labels != ignored) & ((labels < 0) | (labels >= logits.shape[1]))
+            if not wrong.any():
+                raise
             raise _unknown_label(int(labels[wrong][0]), logits) from None
-        if weight is None and self._ignores_none:
-            return Loss(total, labels.numel(), None, output)
-        counted = labels != self._ignored
-        count = counted.sum() if weight is None else (weight[labels * counted] * counted).sum()
         return Loss(total, count, None, output)
+
+    def _apply_function(
+        self, output: Tensor, target: Tensor, settings: dict[str, Any], reduction: str
+    ) -> Tensor:
+        # With more axes, a GPU's kernel has no deterministic way to sum (NLLLoss2d.cu).
+        if output.ndim > 2 and not target.is_floating_point():
+            output, target = output.movedim(1, -1).flatten(0, -2), target.flatten()
+        return super()._apply_function(output, target, settings, reduction)
+
+    def _values(self, output: Tensor, target: Tensor) -> int:
+        return target.numel() // (output.shape[1] if target.is_floating_point() else 1)
 
     def fit(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         """Logits (batch, class, ...), and labels (batch, ...) or distributions like the logits."""
@@ -153,7 +267,7 @@ class Classes(Criterion):
             if labels.shape != output.shape[:-1]:
                 raise _mismatch(output, target, "Labels have the output's shape, less the classes.")
             output = output.movedim(-1, 1)
-        if self._highest >= output.shape[1] and self._highest != self._ignored:
+        if self._highest >= output.shape[1] and self._highest != self.function.ignore_index:
             raise _unknown_label(self._highest, output)
         if labels.is_floating_point() and labels.frac().any():
             raise DataError("cross_entropy needs whole class numbers, but the target has fractions")
@@ -176,11 +290,9 @@ def build_criterion(
         )
     if type(loss) not in _MODULE_FOR.values():
         return Criterion(loss)
-    summing = copy.deepcopy(loss)
-    summing.reduction = "sum"
     if type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss):
-        return Classes(summing, label_range)
-    criterion = Elementwise(summing)
+        return Classes(loss, label_range)
+    criterion = Elementwise(loss)
     lowest, highest = label_range or (0, 1)
     if criterion.kind == "binary" and (lowest < 0 or highest > 1):
         raise DataError(
@@ -228,6 +340,20 @@ class _NoBroadcast(TorchFunctionMode):
                 *self._pair, "The loss would broadcast them. If you mean it, use expand_as."
             )
         return func(*args, **(kwargs or {}))
+
+
+def _require_tensor(value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise ConfigError(f"the loss returned a {type(value).__name__}, not a tensor or a Loss")
+
+
+def _require_a_weight_a_label(weights: Tensor, target: Tensor) -> None:
+    count = len(weights) if weights.ndim == 1 else 1
+    if count > 1 and (target.ndim < 2 or target.shape[-1] != count):
+        raise ConfigError(
+            f"loss.pos_weight has {count} weights, one for each label, but the target "
+            f"has the shape {tuple(target.shape)}"
+        )
 
 
 def _require_tensors(output: Any, target: Any) -> None:

@@ -16,6 +16,8 @@ PRIOR = 0.01
 # RT-DETR's anchors, and so its boxes, take the dtype of the first. bf16 would place them only to
 # one part in 256, and would give many boxes the same score.
 _PRECISE = re.compile(r"\.(decoder_input_proj|class_embed)\.\d+$")
+# transformers' names for the layers that give scores and boxes, in the DETRs and in YOLOS.
+_HEADS = re.compile(r"(class_(embed|labels_classifier)|score_head|bbox_(embed|head|predictor))$")
 
 
 class Detector(nn.Module):
@@ -42,6 +44,9 @@ class Detector(nn.Module):
         """
         output = self.network(pixel_values=self.normalised(images), labels=labels)
         return {k: output[k] for k in ("logits", "pred_boxes", "loss", "loss_dict") if k in output}
+
+    def heads(self) -> list[nn.Module]:
+        return [module for name, module in self.network.named_modules() if _HEADS.search(name)]
 
     def normalised(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std

@@ -36,6 +36,7 @@ class DetectionPipeline(Pipeline):
         "rtdetr": rtdetr,
         "transformers": pretrained_detector,
     }
+    suits_bf16: ClassVar[bool] = True
 
     classes: Classes
     size: tuple[int, int]
@@ -109,6 +110,9 @@ class DetectionPipeline(Pipeline):
     def adapt(self, config: DetectionConfig, model: nn.Module) -> None:
         is_known = config.model.type == "rtdetr"
         use_channels_last(config, model, None if is_known else (3, *self.size))
+
+    def output_layers(self, model: Any) -> list[Any]:
+        return list(model.heads())
 
     def task(self, config: DetectionConfig) -> Detection:
         return Detection(self.classes.names, config.data.scales)

@@ -33,6 +33,7 @@ class ImagePipeline(Classifier):
         "resnet": ResNet,
         TIMM: timm_model,
     }
+    suits_bf16: ClassVar[bool] = True
 
     view: View
     columns: Columns
@@ -80,6 +81,12 @@ class ImagePipeline(Classifier):
     def adapt(self, config: ImageConfig, model: nn.Module) -> None:
         shape = len(self.view.mean), *self.view.size
         use_channels_last(config, model, None if config.model.type in ("cnn", "resnet") else shape)
+
+    def output_layers(self, model: Any) -> list[nn.Module]:
+        if isinstance(model, CNN | ResNet):
+            return [model.head]
+        heads = model.get_classifier()  # a distilled model has two
+        return list(heads) if isinstance(heads, tuple) else [heads]
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
         images = open_images(self._as_batch(source), self.columns, labelled=labelled)

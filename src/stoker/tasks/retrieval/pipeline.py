@@ -14,7 +14,7 @@ from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.retrieval.graph import RetrievalGraph
 from stoker.tasks.retrieval.joining import Reader
 from stoker.tasks.retrieval.losses import Objective, info_nce, max_margin
-from stoker.tasks.retrieval.models import coot, two_tower
+from stoker.tasks.retrieval.models import Tower, coot, two_tower
 from stoker.tasks.retrieval.pairs import Pairs
 from stoker.tasks.retrieval.prepare import prepare, require_rivals
 from stoker.tasks.retrieval.queries import Intake, Query
@@ -32,6 +32,7 @@ _SAVED_QUERIES, _SAVED_TOP = 1000, 5
 @dataclass(frozen=True)
 class RetrievalPipeline(Pipeline):
     models: ClassVar[Mapping[str, Callable[..., Any]]] = {"two_tower": two_tower, "coot": coot}
+    suits_bf16: ClassVar[bool] = True
 
     views: dict[str, View]
     count: int
@@ -87,6 +88,10 @@ class RetrievalPipeline(Pipeline):
     def defaults(self, config: RetrievalConfig) -> dict[str, Any]:
         defaults = sized_defaults(self.count, are_vectors=not self._sequences)
         return defaults | {"monitor": "map" if self.by_class else "loss"}
+
+    def output_layers(self, model: Any) -> list[Any]:
+        """COOT ends in layer norms, which a GPU's autocast leaves in fp32."""
+        return [side.head[-1] for side in model.children() if isinstance(side, Tower)]
 
     def task(self, config: RetrievalConfig) -> Retrieval:
         size = config.batch_size if isinstance(config.batch_size, int) else self.count

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class SkeletonPipeline(Classifier):
     models: ClassVar[Mapping[str, Callable[..., Any]]] = {"efficientgcn": EfficientGCN}
+    suits_bf16: ClassVar[bool] = True
 
     view: View
     form: Form
@@ -89,6 +90,9 @@ class SkeletonPipeline(Classifier):
 
     def defaults(self, config: SkeletonConfig) -> dict[str, Any]:
         return sized_defaults(sum(self.class_counts))
+
+    def output_layers(self, model: EfficientGCN) -> list[Any]:
+        return [model.classifier]
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
         finder = Finder(Axes(self.form.axes, self.form.joints), self.form.variable, "test")

@@ -11,6 +11,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from stoker.engine.precision import in_full_precision
+
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
     "gelu": nn.GELU,
@@ -103,8 +105,8 @@ class PeriodicEnsemble(nn.Module):
         return self._hidden(x).transpose(0, 1).flatten(1)
 
     def _run_members(self, x: Tensor) -> Tensor:
-        outputs: Tensor = self.head(self._hidden(x))  # (members, rows, out_features)
-        return outputs
+        outputs: Tensor = in_full_precision(self.head, self._hidden(x))
+        return outputs  # (members, rows, out_features)
 
     def _hidden(self, x: Tensor) -> Tensor:
         """([members,] rows, in_features) -> (members, rows, width)"""

@@ -20,7 +20,7 @@ from stoker.tasks.tabular.cells import read_cells
 from stoker.tasks.tabular.columns import Conventions
 from stoker.tasks.tabular.encoder import Encoded, Encoder
 from stoker.tasks.tabular.graph import TableGraph
-from stoker.tasks.tabular.models import MODELS
+from stoker.tasks.tabular.models import MLP, MODELS
 from stoker.tasks.tabular.prepare import prepare
 from stoker.tasks.tabular.recipe import label_smoothing, sized_defaults
 from stoker.tasks.tabular.spec import TabularConfig, TabularData
@@ -88,6 +88,10 @@ class TabularPipeline(Pipeline):
             return sizes
         smoothing = label_smoothing(self.training_rows)
         return sizes | {"loss": {"type": "cross_entropy", "label_smoothing": smoothing}}
+
+    def output_layers(self, model: Any) -> list[Any]:
+        """The ensemble sees to its own. `auto` takes no bf16, which would round the columns."""
+        return [model[-1]] if isinstance(model, MLP) else []
 
     def task(self, config: TabularConfig) -> Supervised:
         encoder, count = self.encoder, len(self.encoder.classes)

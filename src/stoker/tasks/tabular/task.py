@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.data.batches import Batch
+from stoker.engine.gradients import Undivided
 from stoker.engine.task import Loss
 from stoker.errors import ConfigError
 from stoker.tasks.losses import Criterion, Elementwise
@@ -42,7 +43,8 @@ class Regression(Supervised):
             return self.criterion.forward(output[known], target[known])._replace(output=output)
         # A gap is filled with the output itself, which costs nothing and keeps the shapes fixed.
         filled = torch.where(known, target, output.detach())
-        return self.criterion.forward(output, filled)._replace(count=known.sum())
+        loss = self.criterion.forward(output, filled)
+        return loss if type(loss.count) is Undivided else loss._replace(count=known.sum())
 
     def predict(self, model: nn.Module, batch: Batch) -> Tensor:
         return self._unscaled(self.raw(model, batch))
