@@ -11,7 +11,7 @@ from stoker.engine.averaging import MovingAverage
 from stoker.engine.clipping import Clipping
 from stoker.engine.freezing import Freezer
 from stoker.engine.fused import FusedOptimizer
-from stoker.engine.gradients import Gradients, gradients_of
+from stoker.engine.gradients import Gradients, dividing, gradients_of
 from stoker.engine.optimizers import Phase
 from stoker.engine.precision import Precision
 from stoker.engine.schedules import Schedule
@@ -76,7 +76,7 @@ class Step:
             losses = self.find_gradients(phase, pieces, step)
             first[:] = first or [losses]
             self._clip(phase)
-            sums = self.world.gather([(loss.total.item(), float(loss.count)) for loss in losses])
+            sums = self.world.gather([(x.total.item(), float(dividing(x.count))) for x in losses])
             total, count = (sum(pair[n] for part in sums for pair in part) for n in (0, 1))
             return torch.tensor(total / (count or 1), dtype=torch.float64)
 

@@ -51,6 +51,7 @@ def assemble(setup: Setup, splits: Mapping[str, Samples], books: Books, cleanup:
     source = cleanup.enter_context(closing(training_batches(setup, train)))
     epoch = source.steps_per_epoch
     timeline = Timeline(config.steps or int(config.epochs or 0) * (epoch or 0), epoch)
+    cleanup.enter_context(setup.lend_loss())
     _start_alike(setup, source)
     lend_channels_last(setup, source, timeline.total_steps, cleanup)
     step = build_step(setup, timeline, cleanup)
@@ -161,7 +162,7 @@ def build_step(setup: Setup, timeline: Timeline, cleanup: ExitStack) -> Step:
         raise ConfigError("precision: fp16 cannot scale the loss of an optimiser with a closure")
     if config.sync_bn and setup.world.size > 1:
         cleanup.enter_context(shared_statistics(model, setup.world))
-    precision = Precision(config.precision, setup.device)
+    precision = setup.precision()
     return Step(
         model,
         _gradients(setup, phases, precision),
