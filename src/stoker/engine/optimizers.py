@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from stoker.config.components import is_function
 from stoker.config.optimization import OptimizerSpec, torch_optimizers
@@ -96,7 +97,20 @@ def _build(spec: OptimizerSpec, parameters: Parameters, setting: str, fuse: bool
         return spec.call(target, arguments, {}, groups if spec.groups else groups[0]["params"])
     if spec.groups:
         raise ConfigError(f"{setting} is already built, so it cannot take groups")
-    return spec.build()
+    return _beside_its_parameters(spec.build())
+
+
+def _beside_its_parameters(optimizer: Any) -> Any:
+    """One that was built, or has stepped, before the model moved has its state where that was."""
+    if any(
+        isinstance(value, torch.Tensor) and name != "step" and value.device != parameter.device
+        for parameter, state in getattr(optimizer, "state", {}).items()
+        if isinstance(parameter, torch.Tensor)
+        for name, held in state.items()
+        for value in tree_leaves(held)
+    ):
+        optimizer.load_state_dict(optimizer.state_dict())  # which puts each where torch wants it
+    return optimizer
 
 
 def _groups(spec: OptimizerSpec, parameters: Parameters, setting: str) -> list[dict[str, Any]]:

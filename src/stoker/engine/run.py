@@ -15,8 +15,12 @@ from stoker.engine.validation import Validation
 from stoker.engine.vitals import Vitals
 from stoker.engine.world import World
 from stoker.errors import TrainingError
+from stoker.state.devices import paths_on_host, put_back
 from stoker.state.store import Store
 from stoker.state.tree import Stateful
+
+# They keep the tensors that they are given, so each must come back where it was.
+_USERS_PARTS = ("task", "callbacks")
 
 
 @dataclass(eq=False)
@@ -81,12 +85,19 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         learned = {name: part.state_dict() for name, part in self.parts.items()}
+        if self.update.precision.device.type != "cpu":
+            learned["on_host"] = {name: paths_on_host(learned.get(name)) for name in _USERS_PARTS}
         return {"step": self.step, "stopped_by": self.stopped_by} | learned
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self.stopped_by = state["step"], state["stopped_by"]
+        device = self.update.precision.device
         for name, part in self.parts.items():
-            if name in state:
+            if name in state and name in _USERS_PARTS and device.type != "cpu":
+                # A checkpoint from a CPU does not say, and then the new part's own tensors do.
+                on_host = state.get("on_host", {}).get(name) or paths_on_host(part.state_dict())
+                part.load_state_dict(put_back(state[name], on_host, device))
+            elif name in state:
                 part.load_state_dict(state[name])
         if self.update.average and "ema" not in state:  # a fork added it
             self.update.average.load_state_dict({})
