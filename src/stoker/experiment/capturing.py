@@ -57,10 +57,9 @@ def capture_step(
     assert isinstance(eager, Backpropagation)
     if not is_captured(setup):
         return {}
-    tolerance = 0.01 if setup.config.precision == "fp32" else 0.2  # rounding can flip a ReLU
     labels = [phase.label for phase in step.phases] if compiles else []
     batching = repr((members, setup.config.batch_size, setup.config.micro_batch))
-    states = {label: Compilation(tolerance, eager.kernels, inexact, batching) for label in labels}
+    states = {label: Compilation(eager.kernels, inexact, batching) for label in labels}
     run.parts |= {f"compiled/{label}": state for label, state in states.items()}
     step.before_thaw = [state.renew for state in states.values()]
     for host in (step, eager):  # or a cycle would keep the run's memory until a collection

@@ -8,6 +8,7 @@ import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,6 +20,11 @@ from stoker.engine.fast.audit import Audit, copies, distance, rehearsing
 from stoker.engine.fast.kernels import Kernels, MasksInOrder
 from stoker.engine.fast.purity import Impure, Reach, require_torch_randomness
 from stoker.engine.fast.signature import Derive, Derived, Flat, Flattened, take_apart
+from stoker.engine.precision import WithoutAutocast
+
+_TOLERANCE = 0.01  # of the values' norm; rounding can flip a ReLU
+_ROUNDING = 2  # times as far from fp32's result as the eager step's lies, under autocast
+_MOST_ROUNDING = 0.1  # beyond which fp32's result is too far off to judge by
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +33,6 @@ log = logging.getLogger(__name__)
 class Compilation:
     """How far a run has come with one loss: no shape yet, compiled for one, or given up."""
 
-    tolerance: float
     kernels: Kernels
     inexact: Callable[[str], None]
     batching: str
@@ -97,6 +102,10 @@ class Compiled:
                 values = copies(function(*inputs))
                 return values[: eager.sums], values[eager.sums :], copies(reach.tensors)
 
+        def precise(*tensors: Tensor) -> Any:
+            with WithoutAutocast():
+                return eager(*tensors)
+
         with _disable_current_modes():  # such as the first step's count of FLOPs
             with Audit(device) as audit:
                 outcome(eager)
@@ -106,8 +115,8 @@ class Compiled:
             with rehearsing(changing, device), warnings.catch_warnings(action="ignore"):
                 compiled = _fused(eager, inputs, self._state.kernels)
             found = outcome(compiled)
-        if not all(each <= self._state.tolerance for each in map(distance, found, outcome(eager))):
-            raise Impure("the compiler's version of it gave other numbers")
+            if not _agrees(found, outcome(eager), cache(lambda: outcome(precise))):
+                raise Impure("the compiler's version of it gave other numbers")
         if not is_unchanged():
             raise Impure("the model keeps changing in Python")
         self._state.is_unchanged = is_unchanged
@@ -115,6 +124,26 @@ class Compiled:
         has_gaps = [each.stride() for each in inputs] != [each.stride() for each in given]
         laid_out = copies if has_gaps else tuple
         self._run = lambda tensors: eager.result(compiled(*laid_out(tensors)))
+
+
+def _agrees(
+    found: Sequence[list[Any]],
+    expected: Sequence[list[Any]],
+    precise: Callable[[], Sequence[list[Any]]],
+) -> bool:
+    """Fused kernels round less often, so under autocast they may lie far from the eager ones.
+    They must then be about as near to the result in full precision as those are."""
+    for part, (compiled, eager) in enumerate(zip(found, expected, strict=True)):
+        if distance(compiled, eager) <= _TOLERANCE:
+            continue
+        truth = [  # fp16 overflows on purpose now and then
+            true.where(own.isfinite(), own) if isinstance(own, Tensor) else true
+            for true, own in zip(precise()[part], eager, strict=True)
+        ]
+        rounding = distance(eager, truth)
+        if not (rounding <= _MOST_ROUNDING and distance(compiled, truth) <= _ROUNDING * rounding):
+            return False
+    return True
 
 
 def _fused(function: Flat, inputs: Sequence[Tensor], kernels: Kernels) -> Flat:
