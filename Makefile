@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test emulated lint bench gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/digits/make_table.py
@@ -9,6 +9,11 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest -n auto --maxprocesses 4 -q
+	$(MAKE) emulated
+
+# The `gpu` tests on an emulated CUDA device, which needs processes of its own.
+emulated: .venv/installed
+	EMULATE_CUDA=1 $(BIN)/pytest -n auto --maxprocesses 4 -q -rs
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,16 +1,78 @@
-"""Keeps each test away from the user's own folders, and on one thread."""
+"""Keeps each test away from the user's own folders and on one thread, and finds it a device."""
 
 import os
+import re
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and so do their child processes
 
-import pytest
-import torch
+from emulation import driver
+
+EMULATES = os.environ.get("EMULATE_CUDA") == "1"
+OBSTACLE = driver.load() if EMULATES else None  # before torch looks for the real one
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+
+def pytest_ignore_collect(collection_path):
+    """Importing all the other files would take as long as a good part of the emulated tests."""
+    if EMULATES and collection_path.match("test_*.py"):
+        return not re.search(r"mark\.gpu|[(, ]device[,)]", collection_path.read_text()) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """The other tests expect `device: auto` to find a CPU."""
+    if EMULATES:
+        wanted = [item for item in items if item.get_closest_marker("gpu")]
+        config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
+        items[:] = wanted
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if not item.get_closest_marker("gpu"):
+        return
+    if not (EMULATES or torch.cuda.is_available()):
+        pytest.skip("needs a CUDA device, or `make emulated`")
+    if OBSTACLE:
+        pytest.skip(f"CUDA cannot be emulated: {OBSTACLE}")
+    if EMULATES and (reason := _excuses(item).get("skip")):
+        pytest.skip(f"not emulated: {reason}")
+
+
+def _excuses(item):
+    """Those of all its marks: the file's, the test's and a parameter's."""
+    return {key: why for mark in item.iter_markers("emulated") for key, why in mark.kwargs.items()}
+
+
+@pytest.fixture(scope="session")
+def emulated_device():
+    if not EMULATES:
+        pytest.skip("needs `make emulated`")
+    from emulation.runtime import install
+
+    return install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if not EMULATES:
+        return (yield)
+    from emulation.guards import guarded
+
+    with guarded(item.funcargs["emulation"], **_excuses(item)):
+        return (yield)
+
+
+@pytest.fixture(autouse=EMULATES)
+def emulation(emulated_device):
+    with emulated_device:
+        yield emulated_device
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -21,3 +83,18 @@ def own_folders(tmp_path, tmp_path_factory, monkeypatch):
     home = tmp_path_factory.getbasetemp() / "homes" / tmp_path.name
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     monkeypatch.setenv("STOKER_CACHE", str(home / "cache"))
+
+
+@pytest.fixture
+def plays(monkeypatch):
+    """Grows by one for each step that a recording takes."""
+    from stoker.engine.fast.capture import Capture
+
+    calls, play = [], Capture._play
+
+    def counted(*arguments):
+        calls.append(None)
+        return play(*arguments)
+
+    monkeypatch.setattr(Capture, "_play", counted)
+    return calls

@@ -81,3 +81,10 @@ def record(directory):
 
 def weights_bytes(directory):
     return (Path(directory) / "model.safetensors").read_bytes()
+
+
+def assert_not_rounded(outputs):
+    """They use more of fp32's bits than bf16 has."""
+    outputs = torch.tensor(np.asarray(outputs))
+    assert outputs.dtype == torch.float32
+    assert (outputs != outputs.bfloat16().float()).float().mean() > 0.9

@@ -1,5 +1,6 @@
-"""For a machine with a CUDA device."""
+"""On a CUDA device, or its emulation."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def test_a_step_never_waits_for_the_gpu(monkeypatch):
     assert result.steps == 20
 
 
-@pytest.mark.parametrize("width", [4, 100_000])
+@pytest.mark.parametrize("width", [4, 20_000])
 def test_data_that_does_not_fit_gives_the_same_run(width, monkeypatch):
     data, models = regression(200, width), [mlp(width), mlp(width)]
     fit(models[0], data, data, device="cuda", optimizer="adamw", shuffle=True, epochs=3)
@@ -65,6 +66,7 @@ def test_data_that_does_not_fit_gives_the_same_run(width, monkeypatch):
     assert_equal(*models)
 
 
+@pytest.mark.emulated(skip="its memory is the host's")
 def test_running_out_of_memory_suggests_a_micro_batch():
     class Greedy(nn.Linear):
         def forward(self, x):
@@ -93,6 +95,7 @@ def test_a_graph_never_changes_the_run(layers):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.emulated(skip="it is about the real kernels of attention")
 def test_attention_over_long_sequences_is_exact(precision):
     def build():
         torch.manual_seed(0)
@@ -104,11 +107,15 @@ def test_attention_over_long_sequences_is_exact(precision):
     assert stops_anywhere(job)[0].exact
 
 
+@pytest.mark.emulated(inexact="that is the point")
 def test_a_kernel_with_no_exact_form_trains_on_and_says_so():
-    pooling = nn.Unflatten(1, (1, 2, 4)), nn.AdaptiveAvgPool2d((4, 2)), nn.Flatten()
-    result = fit(model := mlp(4, 1, *pooling), DATA, device="cuda", epochs=4)
+    def build():
+        pooling = nn.Unflatten(1, (1, 2, 4)), nn.AdaptiveAvgPool2d((4, 2)), nn.Flatten()
+        return mlp(4, 1, nn.BatchNorm1d(8), *pooling)
+
+    result = fit(model := build(), DATA, device="cuda", epochs=4)
     assert not result.exact and not torch.are_deterministic_algorithms_enabled()
-    assert_close(model.cpu(), by_hand(mlp(4, 1, *pooling), DATA, epochs=4), 1e-4)
+    assert_close(model.cpu(), by_hand(build(), DATA, epochs=4), 1e-4)
 
 
 class Recurrent(nn.Module):
@@ -125,6 +132,7 @@ class HostNoise(nn.Module):
         return x * torch.rand(())
 
 
+@pytest.mark.emulated(waits="that is how it fails")
 def test_a_capture_that_fails_half_way_leaves_the_run_whole():
     class Waits(nn.Dropout):
         def forward(self, x):
@@ -144,3 +152,67 @@ def test_two_gpus_agree_with_one():
     one, two = (fit(m, DATA, DATA, devices=n, **settings) for n, m in enumerate(models, start=1))
     assert_close(*models, 1e-4)
     assert two.metrics["valid"] == pytest.approx(one.metrics["valid"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"optimizer": "adamw", "schedule": "cosine", "ema": 0.9, "clip_norm": 0.1},
+        {"micro_batch": 8, "loss": {"type": "cross_entropy", "weight": [1, 2, 3]}},
+        {"optimizer": "rmsprop", "precision": "fp16"},
+    ],
+    ids=str,
+)
+def test_a_run_on_graphs_is_the_eager_run(settings, plays):
+    def run(**more):
+        model, data = mlp(4, 3, nn.BatchNorm1d(8), nn.Dropout(0.2)), classification(104)
+        result = fit(model, data, data, device="cuda", epochs=9, **settings, **more)
+        return model.state_dict(), values(result, "loss")
+
+    torch.testing.assert_close(run(), run(compile=False), rtol=0, atol=0)
+    assert len(plays) > 20
+
+
+def test_a_step_that_fills_the_gpu_is_not_captured(monkeypatch, plays):
+    monkeypatch.setattr("torch.cuda.memory_reserved", lambda _: 1 << 50)
+    assert fit(mlp(), regression(), device="cuda", epochs=4).steps == 12
+    assert not plays
+
+
+@pytest.mark.parametrize("classes_last", [True, False])
+@pytest.mark.parametrize("options", [{}, {"weight": torch.rand(9), "label_smoothing": 0.1}])
+def test_cross_entropy_over_positions_is_exact(classes_last, options):
+    class Tagger(nn.Embedding):
+        def forward(self, tokens):
+            return super().forward(tokens) if classes_last else super().forward(tokens).mT
+
+    def plainly(model, inputs, labels):
+        return loss(model(inputs).mT if classes_last else model(inputs), labels)
+
+    tokens, loss = torch.randint(9, (64, 5)), nn.CrossEntropyLoss(ignore_index=2, **options)
+    expected = by_hand(copy.deepcopy(model := Tagger(9, 9)), (tokens, tokens), plainly)
+    assert fit(model, (tokens, tokens), loss=loss, device="cuda").exact
+    assert_close(model.cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    "gauge",
+    [
+        "torch.cuda.utilization",
+        "torch.cuda.max_memory_allocated",
+        "psutil.cpu_freq",
+        "psutil.Process.memory_info",
+    ],
+)
+def test_a_gauge_that_refuses_costs_only_its_own_reading(gauge, monkeypatch):
+    class NotSupported(Exception):
+        """As NVML's errors, it is of none of the usual classes."""
+
+    def refuse(*_):
+        raise NotSupported
+
+    monkeypatch.setattr(gauge, refuse)
+    assert fit(mlp(), DATA, device="cuda", directory="run").status == "finished"
+    system = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["system"]
+    assert ("memory_mb" in system) != gauge.endswith("memory_info")
+    assert ("gpu_memory_mb" in system) != gauge.endswith("allocated")

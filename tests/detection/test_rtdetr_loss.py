@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from stopping import Stopper, interrupt, training
+from support import assert_not_rounded
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.loss.loss_rt_detr import RTDetrForObjectDetectionLoss
 
@@ -194,6 +196,7 @@ def test_a_step_reads_no_values_and_does_not_grow_with_the_batch():
 
 
 @pytest.mark.gpu
+@pytest.mark.emulated(inexact="deformable attention samples a grid")
 def test_a_gpu_gives_the_same_loss_and_is_waited_for_once():
     model, counts = small().eval(), (2, 0, 7)
     expected = model(*batch_of(counts))["loss"]
@@ -214,9 +217,23 @@ def test_a_gpu_gives_the_same_loss_and_is_waited_for_once():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.emulated(inexact="deformable attention samples a grid", waits="for the matching")
 def test_it_trains_and_predicts_on_a_gpu(train, precision):
     result = train(device="cuda", precision=precision, epochs=2, workers=0)
     assert 0 < result.metrics["valid"]["loss"] < 1000
     for device in ("cuda", "cpu"):
         found = stoker.load(result.directory, {"device": device}).predict("images")
         assert len(found) == 6 * 5 * 2 and all(0 <= box["score"] <= 1 for box in found)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated(inexact="deformable attention samples a grid", waits="for the matching")
+def test_on_a_gpu_it_resumes_and_its_scores_keep_their_bits(tiny):
+    job = training(tiny, {"device": "cuda", "precision": "bf16", "epochs": 2, "workers": 0})
+    with pytest.raises(KeyboardInterrupt):
+        job("runs", [Stopper(2, interrupt)])
+    (result,) = job("runs", [stopper := Stopper()])
+    assert stopper.starts == [2] and not result.exact
+    raw = stoker.load(result.directory, {"device": "cuda"}).predict("images", "raw")
+    assert_not_rounded(raw["logits"])
+    assert_not_rounded(raw["pred_boxes"])

@@ -216,6 +216,7 @@ def test_the_extra_is_named():
 
 
 @pytest.mark.gpu
+@pytest.mark.emulated(waits="sparse rows are looked up on the host, many batches at a time")
 def test_on_the_gpu():
     fitted = Classifier(device="cuda").fit(sparse.csr_matrix(FLOWERS), SPECIES)
     assert next(fitted.model_.parameters()).is_cuda and fitted.score(FLOWERS, SPECIES) > 0.9

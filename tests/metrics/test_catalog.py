@@ -35,7 +35,6 @@ def test_binary_and_multilabel_updates_never_read_a_value(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @every_metric
 def test_update_never_waits_for_the_gpu(name):
     metric, on_cpu, on_gpu = build_metric(name), build_metric(name), batch(name, "cuda")

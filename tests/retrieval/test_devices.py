@@ -4,7 +4,7 @@ import torch
 from by_hand import assert_close, by_hand, fit
 from safetensors.torch import load_file
 from stopping import stops_anywhere, training
-from support import mlp, record, regression
+from support import assert_not_rounded, mlp, record, regression
 from torch.nn import functional as F
 
 import stoker
@@ -56,7 +56,13 @@ def test_two_devices_train_as_one(any_config, train):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "precision",
+    [
+        pytest.param("fp32", marks=pytest.mark.emulated(skip="slow, and bf16 runs the same code")),
+        "bf16",
+    ],
+)
 def test_it_stops_anywhere_on_a_gpu(any_config, precision):
     settings = {"device": "cuda", "precision": precision, "workers": 0}
     (result,) = stops_anywhere(training(any_config, settings))
@@ -71,3 +77,14 @@ def test_a_gpu_embeds_and_ranks_as_the_cpu_does(any_config, train):
     assert cpu.evaluate()["loss"] == pytest.approx(result.metrics["test"]["loss"], rel=0.02)
     queries = {"text": np.ones((2, 3, 14))} if "planted" in str(any_config) else np.ones((2, 7))
     assert gpu.predict(queries, top=2)["rank"].tolist() == [1, 2, 1, 2]
+
+
+@pytest.mark.gpu
+def test_embeddings_are_not_rounded_to_bf16(any_config, train):
+    result = train(any_config, {"device": "cuda", "precision": "bf16", "epochs": 1})
+    trained, outputs = stoker.load(result.directory, {"device": "cuda"}), []
+    trained.model.register_forward_hook(lambda _, inputs, output: outputs.append(output))
+    trained.extract()
+    for output in outputs:
+        assert_not_rounded(getattr(output, "whole", output).cpu())
+    assert outputs

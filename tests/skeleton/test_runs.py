@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy.io import savemat
 from stopping import stops_anywhere, training
-from support import ROOT, cli, record, weights_bytes
+from support import ROOT, assert_not_rounded, cli, record, weights_bytes
 
 import stoker
 
@@ -176,7 +176,13 @@ def test_check_finds_mistakes(config, data, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "precision",
+    [
+        pytest.param("fp32", marks=pytest.mark.emulated(skip="slow, and bf16 runs the same code")),
+        "bf16",
+    ],
+)
 def test_a_run_on_a_gpu_stops_anywhere_and_predicts_on_a_cpu(config, precision):
     data = {"valid": 0.3, "inputs": ["joint", "velocity", "bone"]}
     path = config(data, epochs=3, batch_size=9, device="cuda", precision=precision)
@@ -186,3 +192,4 @@ def test_a_run_on_a_gpu_stops_anywhere_and_predicts_on_a_cpu(config, precision):
         for device in ("cuda", "cpu")
     )
     np.testing.assert_allclose(there, here, atol=0.03)
+    assert_not_rounded(stoker.load(run.directory, {"device": "cuda"}).predict("clips", "raw"))

@@ -226,12 +226,14 @@ def with_gradient_hook():
 @pytest.mark.parametrize(
     "build",
     [
-        *(Counts, Branches, Masks, ReadsValues, PythonRandom, NumpyRandom, OwnGenerator, Clock),
+        *(Counts, Branches, Masks, PythonRandom, NumpyRandom, OwnGenerator, Clock),
+        pytest.param(ReadsValues, marks=pytest.mark.emulated(skip="torch.tensor reads unseen")),
         *(Records, CountsGlobally, Prints, hooked, with_gradient_hook),
         *(Checkpointed, with_hook_after_accumulation),
         lambda: mlp(4, 1, nn.BatchNorm1d(8, momentum=None)),
     ],
 )
+@pytest.mark.emulated(waits="some of these models read values")
 def test_what_python_decides_is_never_replayed(build, plays, capsys, assert_same_as_eager):
     assert_same_as_eager(build, regression(), loss="mse")
     assert not plays

@@ -16,6 +16,7 @@ import stoker
 
 DATA = regression(101)
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+needs_triton = pytest.mark.emulated(skip="Inductor's kernels")
 
 
 @pytest.fixture
@@ -43,6 +44,7 @@ def assert_resumes(job, at):
 
 
 @needs_compiler
+@needs_triton
 def test_inductor_agrees_with_the_eager_step_and_resumes_on_a_short_batch(device, capsys):
     settings = {"ema": 0.9, "schedule": "cosine", "clip_norm": 1, "epochs": 6, "device": device}
     settings |= {"optimizer": {"type": "sgd", "lr": 0.1}}
@@ -55,6 +57,7 @@ def test_inductor_agrees_with_the_eager_step_and_resumes_on_a_short_batch(device
 
 
 @needs_compiler
+@needs_triton
 @pytest.mark.slow
 def test_inductor_on_attention_with_dropout(device, capsys):
     layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
@@ -64,6 +67,7 @@ def test_inductor_on_attention_with_dropout(device, capsys):
 
 
 @needs_compiler
+@needs_triton
 def test_inductor_on_a_stack(device):
     config = {"task": "custom", "data": {"train": DATA}, "model": lambda: nn.Linear(4, 1)}
     config |= {"seeds": 3, "stack": True, "epochs": 3, "device": device}
@@ -90,6 +94,45 @@ def test_wrong_numbers_from_the_compiler_are_not_used(monkeypatch, capsys):
     fit(eager := mlp(), DATA, compile=False)
     assert_equal(model, eager)
     assert "gave other numbers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("error", [0.05, 0.15])
+def test_mixed_precision_excuses_no_more_than_rounding(precision, error, monkeypatch, capsys):
+    def off(graph, *_):
+        return lambda *tensors: [each * (1 + error * bool(each.ndim)) for each in graph(*tensors)]
+
+    monkeypatch.setattr("torch._inductor.compile", off)
+    fit(model := mlp(), DATA, compile=True, precision=precision)
+    fit(eager := mlp(), DATA, compile=False, precision=precision)
+    assert_equal(model, eager)
+    assert "gave other numbers" in capsys.readouterr().err
+
+
+def test_a_compiler_that_rounds_less_than_the_eager_step_is_trusted(monkeypatch, capsys):
+    def unrounded(graph, *_):
+        for node in graph.graph.nodes:
+            if node.kwargs.get("dtype") == torch.bfloat16:
+                node.update_kwarg("dtype", torch.float32)
+        graph.recompile()
+        return graph
+
+    def gradient(precision):
+        fit(model := line(), data, compile=False, precision=precision, steps=1)
+        return model.weight.item() - 1
+
+    def line():
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.ones_(model.weight)
+        return model
+
+    inputs = torch.full((32, 1), 1.003)  # which bf16 takes for 1
+    data = inputs, inputs - 0.06
+    assert 0.03 < abs(gradient("bf16") / gradient("fp32") - 1) < 0.1
+    monkeypatch.setattr("torch._inductor.compile", unrounded)
+    fit(model := line(), data, compile=True, precision="bf16", steps=1)
+    assert "not compiled" not in capsys.readouterr().err
+    assert model.weight.item() - 1 == pytest.approx(gradient("fp32"), rel=1e-3)
 
 
 def test_a_machine_without_a_compiler_trains_eagerly(monkeypatch, tmp_path, capsys):

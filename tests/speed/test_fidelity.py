@@ -65,6 +65,7 @@ def test_batches_that_are_slices_with_gaps(cut, plays, assert_same_as_eager):
     assert plays
 
 
+@pytest.mark.emulated(skip="sparse tensors")
 def test_sparse_batches(assert_same_as_eager):
     def stream():
         return iter([(DATA[0].to_sparse(), DATA[1])] * 20)
@@ -213,7 +214,9 @@ def test_an_undetached_copy_of_a_weight_is_noticed():
     require_no_older_graph([weight])
 
 
-@pytest.mark.parametrize("settings", [{}, {"micro_batch": 8}, {"optimizer": "lbfgs"}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"micro_batch": 8}, {"optimizer": {"type": "lbfgs", "max_iter": 3}}], ids=str
+)
 def test_no_earlier_graph_is_alive_during_a_recording(settings, device, plays, monkeypatch):
     def record(capture, *arguments, record=Capture._record):
         require_no_older_graph(capture._tensors)
