@@ -10,6 +10,7 @@ import stoker
 pytestmark = pytest.mark.gpu
 ENSEMBLE = {"type": "ensemble", "hidden": [8]}
 BANDS = {"target": "band", "drop": ["price"]}
+BALANCED = {"type": "cross_entropy", "weight": "balanced"}
 TIMM = {"type": "timm/test_resnet", "pretrained": False}
 
 
@@ -37,7 +38,9 @@ def test_a_table_stops_anywhere_and_predicts_as_a_cpu(data):
     assert_predicts_as_a_cpu(result, "houses.csv", "raw", 1e-4)
 
 
-@pytest.mark.parametrize("repeats", [{"seeds": 3}, {"folds": 2, "data": BANDS}], ids=str)
+@pytest.mark.parametrize(
+    "repeats", [{"seeds": 3}, {"folds": 2, "data": BANDS, "loss": BALANCED}], ids=str
+)
 def test_a_stack_of_the_default_tabular_model_is_a_graph(repeats, plays):
     config = write_config(model=ENSEMBLE, device="cuda", epochs=8, **repeats)
     graphed = stoker.train(config, runs="graphed", verbose=0)

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from by_hand import assert_close, by_hand, fit
+from by_hand import assert_close, by_hand, fit, values
 from stopping import Stopper, fitting, interrupt
 from support import mlp, record, regression, write_config
 from torch import nn
@@ -86,6 +86,17 @@ def test_bce_on_probabilities_trains_as_it_does_outside_autocast(name, how):
     expected = by_hand(copy.deepcopy(model), [each.cuda() for each in BINARY], plainly, epochs=3)
     fit(model, BINARY, BINARY, device="cuda", precision=name, epochs=3, **how)
     assert_close(model, expected, 1e-4)
+
+
+def test_a_stack_takes_bce_on_probabilities(plays):
+    def losses(**more):
+        config = {"task": InATask(), "data": {"train": BINARY}, "seeds": 2, "epochs": 4}
+        config |= {"model": lambda: nn.Sequential(mlp(), nn.Sigmoid()), "device": "cuda"}
+        results = stoker.train(config | more, runs=str(len(more)), verbose=0)
+        return [values(result, "loss")[-1] for result in results]
+
+    stacked = losses(precision="bf16", stack=True)
+    assert plays and stacked == pytest.approx(losses(stack=False), rel=0.01)
 
 
 def test_a_loss_of_the_users_own_computes_in_fp32():

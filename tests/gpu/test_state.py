@@ -3,11 +3,12 @@
 import copy
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
-from by_hand import assert_close, by_hand, fit, mse
+from by_hand import assert_close, by_hand, fit, mse, values
 from stopping import Stopper, fitting, interrupt, stops_anywhere
 from support import classification, mlp, regression
 from torch import nn
@@ -41,6 +42,8 @@ class Scaled(nn.Module):
 
 
 class Nested(stoker.Task):
+    shift = torch.tensor([0.1])
+
     def __init__(self):
         self.first = torch.tensor([1.1])
         self.levels = {"all": [self.first, (torch.tensor([0.9]), Pair(torch.tensor([1.2]), ""))]}
@@ -50,10 +53,21 @@ class Nested(stoker.Task):
         first, (second, pair) = self.levels["all"]
         assert first is self.first
         output = model(batch[0])[:, 0] * first * second * pair.scale * self.settings.scale
-        return stoker.Loss(self.parts[0](output, batch[1]) * len(output), len(output))
+        return stoker.Loss(self.parts[0](output + self.shift, batch[1]) * len(output), len(output))
 
 
-@pytest.mark.parametrize("how", [lambda: {"task": Nested()}, lambda: {"loss": Scaled()}])
+def scaled(output, target, scale):
+    return (scale * (output - target)).square()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        lambda: {"task": Nested()},
+        lambda: {"loss": Scaled()},
+        lambda: {"loss": partial(scaled, scale=torch.tensor([1.5]))},
+    ],
+)
 def test_tensors_are_moved_however_they_are_held(how):
     fit(model := mlp(), DATA, DATA, device="cuda", **how())
     fit(expected := mlp(), DATA, DATA, **how())
@@ -108,6 +122,15 @@ def stateful(made, **settings):
 def test_restored_state_is_where_it_was():
     stops_anywhere(stateful(made := [], device="cuda"))
     torch.testing.assert_close(made[-1].state_dict(), made[0].state_dict(), rtol=0, atol=0)
+
+
+def test_each_seed_meets_a_shared_task_as_it_was_and_on_the_device():
+    def losses(device):
+        config = {"task": Centred(), "data": {"train": DATA}, "model": mlp, "device": device}
+        results = stoker.train(config | {"seeds": 2, "epochs": 1}, runs=device, verbose=0)
+        return [values(result, "loss")[0] for result in results]
+
+    assert losses("cuda") == pytest.approx(losses("cpu"), rel=1e-4)
 
 
 @pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")])

@@ -4,6 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import is_dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,6 +53,10 @@ class _Mover:
             items = [self._moved(item) for item in value]
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 self._done[id(value)] = value, getattr(value, "_make", type(value))(items)
+        elif type(value) is partial:
+            given = value.args, tuple(value.keywords.items())
+            if (moved := self._moved(given)) is not given:
+                self._done[id(value)] = value, partial(value.func, *moved[0], **dict(moved[1]))
         elif isinstance(value, list | deque | dict):
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
                 if (moved := self._moved(item)) is not item:
@@ -70,10 +75,13 @@ class _Mover:
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
+    """With its class's tensors, which become its own as they move."""
     if not hasattr(owner, "__dict__"):
         return {name: getattr(owner, name) for name in getattr(owner, "__dataclass_fields__", ())}
-    own = _MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
-    return {name: value for name, value in vars(owner).items() if name not in own}
+    shared = {k: v for kind in reversed(type(owner).__mro__) for k, v in vars(kind).items()}
+    found = {name: value for name, value in shared.items() if isinstance(value, Tensor)}
+    internal = _MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
+    return found | {name: value for name, value in vars(owner).items() if name not in internal}
 
 
 def paths_on_host(state: Any) -> dict[str, bool]:
