@@ -184,7 +184,7 @@ class TrainingConfig(Section):
     ema: Share | None = None
     """The decay of a moving average of the weights, which is what gets evaluated and kept."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The type in which the forward pass is computed."""
+    """The type of the forward pass; `auto` takes bf16 only for large built-in models on a GPU."""
     weights: Annotated[Path | str, PlainValidator(_weights)] | None = None
     """Where to start from: a run folder, a safetensors or .pt file, or a model on the hub."""
     freeze: Freeze | None = None
