@@ -201,3 +201,15 @@ def test_a_live_loss_is_on_the_device_only_while_it_trains(plays):
     score = trainer.evaluate(data)["loss"]
     assert_close(model.cpu(), by_hand(mlp(4, 3), data, plainly, epochs=6))
     assert score == pytest.approx(plain(model(data[0]), data[1]).item(), rel=1e-4)
+
+
+@pytest.mark.emulated(waits="weights that are left on the host are copied in each step")
+def test_a_callback_may_give_a_loss_weights_from_the_host():
+    def trained(device):
+        loss = nn.CrossEntropyLoss(torch.ones(3))
+        reweigh = Stopper(2, lambda: setattr(loss, "weight", torch.tensor([1.0, 5.0, 1.0])))
+        settings = {"loss": loss, "callbacks": [reweigh], "device": device, "directory": device}
+        fit(model := mlp(4, 3), classification(), **settings)
+        return model.cpu()
+
+    assert_close(trained("cuda"), trained("cpu"))

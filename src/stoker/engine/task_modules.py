@@ -27,7 +27,8 @@ class TaskBuffers:
         return {
             name: buffer
             for name, buffer in self._buffers().items()
-            if name not in self._first or not torch.equal(buffer, self._first[name])
+            if name not in self._first
+            or not torch.equal(buffer, self._first[name].to(buffer.device))
         }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
