@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from stoker.config.components import is_function
 from stoker.config.optimization import OptimizerSpec, torch_optimizers
@@ -158,7 +159,7 @@ def _phase(
     if not (spec.is_built_in or inspect.isclass(target := spec.target()) or is_function(target)):
         if spec.groups:
             raise ConfigError(f"{setting} is already built, so it cannot take groups")
-        return Phase(name, spec.build(), parameters)
+        return Phase(name, _beside_its_parameters(spec.build()), parameters)
     optimizer = _build(spec, groups, setting, fuse)
     has_own_groups = len(optimizer.param_groups) != len(groups)
     return Phase(
@@ -179,6 +180,19 @@ def _build(spec: OptimizerSpec, groups: list[dict[str, Any]], setting: str, fuse
         return optimizer(groups, **arguments)
     except ValueError as error:
         raise ConfigError(f"{setting}: {error}") from error
+
+
+def _beside_its_parameters(optimizer: Any) -> Any:
+    """One that was built, or has stepped, before the model moved has its state where that was."""
+    if any(
+        isinstance(value, torch.Tensor) and name != "step" and value.device != parameter.device
+        for parameter, state in getattr(optimizer, "state", {}).items()
+        if isinstance(parameter, torch.Tensor)
+        for name, held in state.items()
+        for value in tree_leaves(held)
+    ):
+        optimizer.load_state_dict(optimizer.state_dict())  # which puts each where torch wants it
+    return optimizer
 
 
 def _groups(spec: OptimizerSpec, parameters: Parameters, setting: str) -> list[dict[str, Any]]:

@@ -19,8 +19,12 @@ from stoker.engine.validation import Validation
 from stoker.engine.vitals import Vitals
 from stoker.engine.world import World
 from stoker.errors import TrainingError
+from stoker.state.devices import paths_on_host, put_back
 from stoker.state.store import Store
 from stoker.state.tree import Stateful
+
+# They keep the tensors that they are given, so each must come back where it was.
+_USERS_PARTS = ("task", "callbacks")
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,8 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         learned = {name: part.state_dict() for name, part in self.parts.items()}
+        if self.update.precision.device.type != "cpu":
+            learned["on_host"] = {name: paths_on_host(learned.get(name)) for name in _USERS_PARTS}
         state = {"step": self.step, "stopped_by": self.stopped_by} | learned | self.constants
         state["modes"] = self.update.freezer.state_dict()
         if isinstance(self.source, StreamBatches):
@@ -139,9 +145,14 @@ class Run:
             self.own.restore(
                 state["attributes"], how.redrawn, is_used=how.is_used, is_fork=how.is_fork, **more
             )
-        for name in names:
-            if name in state:
-                self.parts[name].load_state_dict(state[name])
+        device = self.update.precision.device
+        for name in filter(state.__contains__, names):
+            part, saved = self.parts[name], state[name]
+            if name in _USERS_PARTS and device.type != "cpu":
+                # A checkpoint from a CPU does not say, and then the new part's own tensors do.
+                on_host = state.get("on_host", {}).get(name) or paths_on_host(part.state_dict())
+                saved = put_back(saved, on_host, device)
+            part.load_state_dict(saved)
 
     def _write(self) -> Path | None:
         self.vitals.check_all(self.step)

@@ -64,6 +64,7 @@ def assemble(
     timeline = Timeline(config.steps or int(config.epochs or 0) * (epoch or 0), epoch)
     freezer = Freezer(setup.model, config.freeze, timeline)
     cleanup.callback(freezer.release)
+    cleanup.enter_context(setup.lend_loss())
     _start_alike(setup, source)
     freezer.start(0)
     has_pure_step = partial(is_pure, source)
@@ -192,7 +193,7 @@ def build_step(
         raise ConfigError("precision: fp16 cannot scale the loss of an optimiser with a closure")
     if config.sync_bn and setup.world.size > 1:
         cleanup.enter_context(shared_statistics(model, setup.world))
-    precision = Precision(config.precision, setup.device)
+    precision = setup.precision()
     return Step(
         model,
         _gradients(setup, phases, precision, kernels),

@@ -19,7 +19,6 @@ from stoker.engine.fast.purity import Pure, require_plain, require_pure
 from stoker.engine.fast.stand_ins import CapturedPieces, WholeStep
 from stoker.engine.freezing import modes_kept
 from stoker.engine.gradients import Backpropagation, mean_gradients
-from stoker.engine.precision import Precision
 from stoker.engine.run import Run
 from stoker.experiment.autos import is_small
 from stoker.experiment.build import Setup
@@ -41,7 +40,7 @@ def prove_pure(setup: Setup, batch: Batch, *, training: bool = True) -> Pure:
     model, task, precision = (
         setup.model,
         setup.task,
-        Precision(setup.config.precision, setup.device),
+        setup.precision(),
     )
 
     def passes() -> None:
@@ -99,10 +98,9 @@ def capture_step(
     assert isinstance(eager, Backpropagation)
     if not is_captured(setup):
         return {}
-    tolerance = 0.01 if setup.config.precision == "fp32" else 0.2  # rounding can flip a ReLU
     labels = [phase.label for phase in step.phases] if compiles else []
     batching = repr((members, setup.config.batch_size, setup.config.micro_batch))
-    states = {label: Compilation(tolerance, eager.kernels, inexact, batching) for label in labels}
+    states = {label: Compilation(eager.kernels, inexact, batching) for label in labels}
     run.parts |= {f"compiled/{label}": state for label, state in states.items()}
     step.before_thaw = [state.renew for state in states.values()]
     for host in (step, eager):  # or a cycle would keep the run's memory until a collection

@@ -19,7 +19,6 @@ from stoker.engine.fast.purity import Impure
 from stoker.engine.fast.rehearsal import rehearse
 from stoker.engine.fast.stack import Stack
 from stoker.engine.freezing import Freezer, modes_kept
-from stoker.engine.precision import Precision
 from stoker.errors import ConfigError, StokerError
 from stoker.experiment.assembly import build_step, training_batches
 from stoker.experiment.autos import count_weights, is_light
@@ -215,7 +214,7 @@ def _rehearsal(members: Sequence[Session]) -> str | None:
                 [each.setup.task for each in members],
             )
             mixed = (
-                None if config.precision == "fp32" else Precision(config.precision, first.device)
+                None if config.precision == "fp32" else first.precision()
             )
             rehearse(models, tasks, batches, pure, mixed, first.device)
     except StokerError:

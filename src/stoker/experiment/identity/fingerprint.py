@@ -10,6 +10,7 @@ import os
 import re
 import time
 import types
+import weakref
 from collections.abc import ItemsView, Iterable, KeysView, Mapping, Sequence, ValuesView
 from datetime import datetime
 from pathlib import Path, PurePath
@@ -178,6 +179,8 @@ class _Walk:
                 self._text(str(value))
             case torch.device() | logging.Logger() | RemovableHandle():
                 pass
+            case weakref.ref():
+                self._if_any([] if id(value()) in self._seen else [value()])
             case functools.partial():
                 self._all([value.func, value.args, value.keywords])
             case types.MethodType():
