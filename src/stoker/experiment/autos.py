@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from stoker.config.components import leaves
 from stoker.config.document import Origin, from_python
+from stoker.config.references import Reference
 from stoker.config.schema import TrainingConfig, validate
 from stoker.data.batches import tensors_of
 from stoker.data.loaders import as_tensors, has_own_sampler, is_stream, loader_shuffles
@@ -36,6 +38,13 @@ def settle(config: C, values: Mapping[str, Any]) -> C:
     """The config with these values, for those of the keys that it leaves open."""
     wanted = {key: value for key, value in values.items() if is_open(config, key)}
     checked = validate(TrainingConfig, from_python(wanted, Origin("the defaults")))
+    # They may come from a run's record, which anyone could have written. No rule names code.
+    for key, value in leaves(checked.written()):
+        if isinstance(value, Reference):
+            raise ConfigError(
+                f"this run's run.json names Python code ({value}) as auto.{key}, which Stoker "
+                "never writes there, and so never runs. Remove that entry, or train anew."
+            )
     return config.model_copy(update={key: getattr(checked, key) for key in wanted})
 
 
