@@ -29,10 +29,10 @@ def pretrained_detector(
         import transformers
     models = transformers.AutoModelForObjectDetection
     if architecture is not None:
-        config = transformers.AutoConfig.for_model(**architecture)
-        return _wrapped(models.from_config(config), *UNCHANGED)
+        config = _without_code(transformers.AutoConfig.for_model(**architecture), transformers)
+        return _wrapped(models.from_config(config, trust_remote_code=False), *UNCHANGED)
     with _explained(name, transformers):
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if strays := settings.keys() - (known := config.to_dict().keys()):
         raise ConfigError(f"model.settings: {unknown('setting', min(strays), known)}")
     labels = {
@@ -43,7 +43,8 @@ def pretrained_detector(
     with _explained(name, transformers):
         network, loading = models.from_pretrained(
             name,
-            config=config,
+            config=_without_code(config, transformers),
+            trust_remote_code=False,
             dtype=torch.float32,
             use_safetensors=True,
             ignore_mismatched_sizes=True,
@@ -58,6 +59,17 @@ def pretrained_detector(
     return _wrapped(network.train(), *_normalisation(name, transformers))
 
 
+def _without_code(config: Any, transformers: Any) -> Any:
+    """A config, or its backbone's, can name classes and kernels for transformers to fetch."""
+    vars(config).pop("auto_map", None)
+    if "/" in str(config._attn_implementation):
+        config._attn_implementation = None
+    for part in vars(config).values():
+        if isinstance(part, transformers.PreTrainedConfig):
+            _without_code(part, transformers)
+    return config
+
+
 def _wrapped(network: Any, mean: Any, std: Any) -> Detector:
     return (RtDetr if network.config.model_type in MODEL_TYPES else Detector)(network, mean, std)
 
@@ -69,7 +81,7 @@ def _normalisation(name: str | Path, transformers: Any) -> tuple[Any, Any]:
         )
         return IMAGENET
     with _explained(name, transformers):
-        processor = transformers.AutoImageProcessor.from_pretrained(name)
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     return (processor.image_mean, processor.image_std) if processor.do_normalize else UNCHANGED
 
 
