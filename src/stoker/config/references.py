@@ -1,6 +1,9 @@
 """Names of code outside Stoker: `file.py:Name` and `package.module:Name`."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -27,7 +30,9 @@ class Reference:
         return f"{self.file or self.module}:{self.name}"
 
     def load(self) -> Any:
-        """The named object. The run's code must be on the import path."""
+        """The named object. This is the one place where a name becomes code that runs."""
+        if check := _check.get():
+            check(self)
         found: Any = import_module(self.module)
         for part in self.name.split("."):
             if not hasattr(found, part):
@@ -35,6 +40,19 @@ class Reference:
                 raise ConfigError(f"{self}: {unknown('name', part, public)}")
             found = getattr(found, part)
         return found
+
+
+_check: ContextVar[Callable[[Reference], None] | None] = ContextVar("check", default=None)
+
+
+@contextmanager
+def checked_by(check: Callable[[Reference], None] | None) -> Iterator[None]:
+    """Meanwhile each reference goes to `check`, which may refuse it, before it is imported."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
 
 
 def is_reference(value: Any) -> bool:

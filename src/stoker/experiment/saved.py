@@ -2,23 +2,25 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stoker.config.components import leaves
-from stoker.config.compose import Overrides, layer, read_overrides
+from stoker.config.compose import Overrides, layer, overrules, read_overrides
 from stoker.config.document import Node, Origin, read_file
-from stoker.config.references import is_reference
+from stoker.config.references import Reference, is_reference
 from stoker.config.schema import ExperimentConfig
 from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError
 from stoker.experiment.identity.identify import code_named_by
-from stoker.experiment.plan import find_sources, resolve_document
+from stoker.experiment.plan import find_sources, references, resolve_document
 from stoker.runs.folder import Record, RunFolder
 from stoker.runs.sources import Sources
-from stoker.runs.trust import is_trusted
+from stoker.runs.trust import Permit, is_trusted
 
 _OBSERVERS = ("callbacks", "trackers")
 
@@ -28,9 +30,10 @@ def config_to_predict(
 ) -> tuple[ExperimentConfig, Sources]:
     """It names the run's own copy of the user's code."""
     record, document = folder.read(), read_file(folder.config, Origin("")).without(*_OBSERVERS)
-    code = record["code"] if _entry_modules(folder, record, document, trust_code) else None
-    copies = Sources.from_json(code, folder.code.absolute())
-    return _resolved(folder, record, document, overrides, code, copies), copies
+    copies = Sources.from_json(record["code"], folder.code.absolute())
+    config = _resolved(folder, record, document, overrides, copies)
+    sources = copies if _references(config, overrides)[0] else Sources()
+    return config, sources if trust_code else _limited(sources, folder, record, config, overrides)
 
 
 def config_to_resume(
@@ -38,44 +41,62 @@ def config_to_resume(
 ) -> tuple[ExperimentConfig, Sources]:
     """It names the user's code in its project, with any fixes; or the copy, if that is gone."""
     record, document = folder.read(), read_file(folder.config, Origin(""))
-    entries = _entry_modules(folder, record, document, trust_code)
-    code = record["code"] if entries else None
-    sources = copies = Sources.from_json(code, folder.code.absolute())
+    code, entries = record["code"], _entry_modules(record, document)
+    project = Sources.from_json(code, folder.code.absolute())
     for root in (code["root"], _followed(folder, record, code["root"])) if code else ():
         found = Sources.from_json(code, Path(root))
-        if all(file.exists() for name, file in found.modules.items() if name in entries):
-            sources = found
-    config = _resolved(folder, record, document, overrides, code, sources)
+        needed = [file for name, file in found.modules.items() if name in entries]
+        if all(file.exists() for file in needed or found.files):
+            project = found
+    config = _resolved(folder, record, document, overrides, project)
     _check_nothing_is_live(folder, config)
-    found = find_sources(config, sources.paths)
-    if not trust_code and sources not in (copies, Sources.from_json(code)):
-        _check_same_code(folder, found, copies)
-    return config, found
+    sources = find_sources(config, project.paths if _references(config, overrides)[0] else [])
+    return config, sources if trust_code else _limited(sources, folder, record, config, overrides)
 
 
-def _entry_modules(folder: RunFolder, record: Record, document: Node, trusted: bool) -> set[str]:
-    """The modules that the config names, once it is clear that they may be run."""
+def _entry_modules(record: Record, document: Node) -> set[str]:
+    """The modules that the config names."""
     named = code_named_by(resolve_document(document, saved=True))
-    if named and not trusted and not is_trusted(folder, record):
-        raise _untrusted(folder, Path(str(named[0])).name, "its config.yaml and code/")
     # The name of a file's module depends on the packages around it, which may be gone.
     files = {reference.file for reference in named}
     modules = Sources.from_json(record["code"]).modules
     return {ref.module for ref in named} | {name for name in modules if modules[name] in files}
 
 
-def _check_same_code(folder: RunFolder, found: Sources, copies: Sources) -> None:
-    """Code that came along with a run may have passed through other hands."""
-    for name, file in found.modules.items():
-        if name not in copies.modules or copies.modules[name].read_bytes() != file.read_bytes():
-            raise _untrusted(folder, str(file), "that file")
+def _references(
+    config: ExperimentConfig, overrides: Overrides
+) -> tuple[list[Reference], list[Reference]]:
+    """Those that come from the folder, and those that the caller has given."""
+    given, values = read_overrides(overrides), dict(leaves(config.written()))
+    own = {key: values.pop(key) for key in list(values) if overrules(given, key)}
+    return references(values), references(own)
 
 
-def _untrusted(folder: RunFolder, code: str, reading: str) -> ConfigError:
-    return ConfigError(
-        f"{folder.path} would run Python code ({code}) that you did not train it with. "
-        f"Read {reading}, then pass --trust-code (trust_code=True)."
+def _limited(
+    sources: Sources,
+    folder: RunFolder,
+    record: Record,
+    config: ExperimentConfig,
+    overrides: Overrides,
+) -> Sources:
+    """With the permit that `UserCode` holds every import to."""
+    named, own = _references(config, overrides)
+    is_mine = bool(named) and is_trusted(folder, record)
+    code = record["code"] if is_mine else None  # the mark vouches for this entry, and the copies
+    copies = Sources.from_json(code, folder.code.absolute())
+    moved = Sources.from_json(code, code and Path(_followed(folder, record, code["root"])))
+    around = {*map(Path, map(os.path.abspath, sys.path)), *Sources.find(own).paths}
+    at_home = {*copies.paths, *Sources.from_json(code).paths, *(around - {*moved.paths})}
+    permit = Permit(
+        folder,
+        is_mine,
+        named,
+        own,
+        has_own_task=overrules(read_overrides(overrides), "task.type"),
+        carried=[path for path in sources.paths if path not in at_home],
+        copies={name: file.read_bytes() for name, file in copies.modules.items()},
     )
+    return replace(sources, permit=permit)
 
 
 def _check_nothing_is_live(folder: RunFolder, config: ExperimentConfig) -> None:
@@ -92,10 +113,10 @@ def _check_nothing_is_live(folder: RunFolder, config: ExperimentConfig) -> None:
 
 
 def _resolved(
-    folder: RunFolder, record: Record, saved: Node, overrides: Overrides, code: Any, now: Sources
+    folder: RunFolder, record: Record, saved: Node, overrides: Overrides, now: Sources
 ) -> ExperimentConfig:
     """With its code where `now` has it, and its other files wherever the run has taken them."""
-    before = Sources.from_json(code)
+    before = Sources.from_json(record["code"])
     moves = dict(zip(map(str, before.files), map(str, now.files), strict=True))
     follow = partial(_followed, folder, record)
     document = _moved(saved, lambda path: moves.get(path, path), follow)

@@ -11,6 +11,7 @@ from stoker.config.references import Reference
 from stoker.errors import ConfigError
 from stoker.files import replacing, writing
 from stoker.runs.imports import Scan
+from stoker.runs.trust import Permit
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Sources:
     """Other files that a model needs in order to be built."""
     doubt: str | None = None
     """Why these might not be all the files that get loaded."""
+    permit: Permit | None = None
+    """None where the config is the user's own, or the user has vouched for it."""
 
     @classmethod
     def find(
