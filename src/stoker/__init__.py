@@ -1,9 +1,11 @@
 """Stoker: a PyTorch training engine and experiment manager."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stoker.errors import ConfigError, DataError, StokerError, StorageError, TrainingError
+from stoker.terminal import EscapingHandler
 
 if TYPE_CHECKING:
     from stoker.engine.events import Callback, Event
@@ -55,6 +57,8 @@ _HOMES = {
     "resume": "experiment.training",
     "train": "experiment.training",
 }
+
+logging.getLogger(__name__).addHandler(EscapingHandler())
 
 
 def __getattr__(name: str) -> Any:

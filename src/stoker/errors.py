@@ -6,11 +6,17 @@ from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 
+from stoker.terminal import escaped
+
 
 class StokerError(Exception):
     """A failure whose message names the cause and the remedy."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        """It quotes the user's text, and is printed by whoever catches it, or by Python."""
+        return escaped(super().__str__())
 
     def _render_traceback_(self) -> list[str]:
         """For IPython: the user's call and the message, without the frames inside Stoker."""

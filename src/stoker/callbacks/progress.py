@@ -8,6 +8,7 @@ from datetime import timedelta
 from time import monotonic
 
 from stoker.engine.events import Callback, Event
+from stoker.terminal import printable
 
 _LINE_SECONDS = 5.0
 _WARM_UP_SECONDS = 20.0
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 def scores(metrics: Mapping[str, float | None], most: int = 6) -> str:
     """The main scores on one line. Those for each class or target come last."""
     names = sorted(metrics, key=lambda name: "/" in name)[:most]
-    return "  ".join(f"{name} {number(metrics[name])}" for name in names)
+    return "  ".join(f"{printable(name)} {number(metrics[name])}" for name in names)
 
 
 def number(value: float | None) -> str:

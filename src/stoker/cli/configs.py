@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from stoker.cli.shared import DataPath, Shared, command
+from stoker.cli.shared import DataPath, Shared, command, show
 from stoker.cli.start_up import import_heavy
 from stoker.cli.tooling import schema_text
 from stoker.errors import ConfigError
@@ -57,10 +57,10 @@ def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: b
     if shared.as_json:
         shared.emit({"config": values} | ({"data": found} if found else {}))
         return
-    click.echo(to_yaml(values), nl=False)
+    show(to_yaml(values), end="")
     if found:  # as comments, so that the output is still a config
         lines = to_yaml(found, inline=False).splitlines()
-        click.echo("\n".join(["", *(f"# {line}" for line in lines)]))
+        show("\n".join(["", *(f"# {line}" for line in lines)]))
 
 
 def _survey(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:

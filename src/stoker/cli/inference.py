@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.shared import Shared, command, trust_option
+from stoker.cli.shared import Shared, command, show, trust_option
 from stoker.cli.start_up import import_heavy
 from stoker.errors import ConfigError
+from stoker.terminal import printable
 
 if TYPE_CHECKING:
     from stoker.experiment.inference.ensemble import Ensemble
@@ -72,8 +73,10 @@ def evaluate(
 
     metrics = _using(shared, run, options, lambda model: model.evaluate(data, split=split))
     shared.emit({"metrics": as_json(metrics)})
-    for name, value in () if shared.as_json else metrics.items():
-        click.echo(f"{name:<{max(map(len, metrics))}}  {value:.6g}")
+    rows = [] if shared.as_json else [(printable(name), metrics[name]) for name in metrics]
+    width = max((len(name) for name, _ in rows), default=0)
+    for name, value in rows:
+        show(f"{name:<{width}}  {value:.6g}")
 
 
 @command

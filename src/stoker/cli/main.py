@@ -2,6 +2,9 @@
 
 import signal
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -9,21 +12,44 @@ import click
 from stoker import __version__
 from stoker.cli import configs, inference, results, shared, tooling, training
 from stoker.errors import StokerError
+from stoker.terminal import escaped
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # in the order of use
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _telling_failures():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        """Stoker's own errors are told briefly. Any other keeps its traceback."""
-        try:
+        with _telling_failures():
             return super().invoke(ctx)
-        except StokerError as error:
-            click.echo(f"Error: {error}", err=True)
-            sys.exit(error.exit_status)
-        except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
+
+
+@contextmanager
+def _telling_failures() -> Iterator[None]:
+    """Stoker's own errors are told briefly. Any other keeps its traceback."""
+    try:
+        yield
+    except StokerError as error:
+        shared.show_error(str(error))
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except click.ClickException as error:
+        vars(error)["message"] = escaped(error.message)
+        raise
+    except (click.exceptions.Exit, click.Abort):
+        raise
+    except Exception:
+        sys.excepthook = _show_traceback
+        raise
+
+
+def _show_traceback(_kind: object, error: BaseException, _frames: object) -> None:
+    sys.stderr.write(escaped("".join(traceback.format_exception(error))))
 
 
 main = _Commands(

@@ -1,9 +1,9 @@
 """Predictions and embeddings as files, in the format that the name asks for."""
 
+import io
 import json
 import math
 import os
-import sys
 from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from stoker.cli.shared import show
 from stoker.errors import ConfigError
 from stoker.files import check_folder_of, replacing, write_table
 from stoker.spreadsheets import write_delimited
@@ -63,7 +64,13 @@ def save(values: Any, name: str, path: Path, keys: Any = None) -> None:
 
 
 def print_table(values: Any, name: str) -> None:
-    write_delimited(_table(_parts(values, name)), sys.stdout)
+    write_delimited(_table(_parts(values, name)), _Shown())
+
+
+class _Shown(io.StringIO):
+    def write(self, text: str) -> int:
+        show(text, end="")
+        return len(text)
 
 
 def records(values: Any, name: str) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.shared import Shared, command
+from stoker.cli.shared import Shared, command, show
 from stoker.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -89,9 +89,9 @@ def list_runs(
     elif not runs:
         log.info("There are no %sruns in %s.", f"{' or '.join(statuses)} ".lstrip(), root)
     elif form == "csv":
-        click.echo(formats.as_csv([inventory.flat_inventory_record(run) for run in runs]))
+        show(formats.as_csv([inventory.flat_inventory_record(run) for run in runs]))
     else:
-        click.echo(formats.WRITERS[form](inventory.inventory_table(runs)))
+        show(formats.WRITERS[form](inventory.inventory_table(runs)))
 
 
 list_runs.name = "list"
@@ -111,13 +111,13 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
         notes = [note for each in comparisons for note in results.notes(each)]
         shared.emit({"settings": as_json(settings), "notes": notes})
     elif form == "csv":
-        click.echo(formats.as_csv([row for c in comparisons for row in results.flat_records(c)]))
+        show(formats.as_csv([row for c in comparisons for row in results.flat_records(c)]))
     else:
         tables = [results.results_table(each) for each in comparisons]
         room = shutil.get_terminal_size().columns
         if form == "text" and sys.stdout.isatty() and any(each.width > room for each in tables):
             tables = [results.results_table(c, with_keys=not c.names_tell_all) for c in comparisons]
-        click.echo("\n\n".join(map(formats.WRITERS[form], tables)))
+        show("\n\n".join(map(formats.WRITERS[form], tables)))
 
 
 @command

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,16 @@ import click
 
 from stoker.experiment.console import speaking
 from stoker.table_names import split_sheet
+from stoker.terminal import escaped
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Every command's result leaves here. A pipe or a file gets it as it is."""
+    click.echo((escaped(text) if sys.stdout.isatty() else text) + end, nl=False, color=True)
+
+
+def show_error(message: str) -> None:
+    click.echo(f"Error: {escaped(message)}", err=True)
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class Shared:
 
     def emit(self, document: Any) -> None:
         if self.as_json:
-            click.echo(json.dumps(document, indent=2))
+            show(json.dumps(document, indent=2))
 
 
 class DataPath(click.Path):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stoker.cli.shared import Shared, command, files_and_overrides, trust_option
+from stoker.cli.shared import Shared, command, files_and_overrides, show_error, trust_option
 from stoker.cli.start_up import import_heavy
 
 if TYPE_CHECKING:
@@ -72,7 +72,5 @@ def _work(shared: Shared, jobs: "Sequence[Job]", **how: bool) -> None:
         if leads():
             shared.emit({"runs": [result.to_json() for result in results]})
     if errors := [result.error for result in results if result.error]:
-        click.echo(
-            f"Error: {len(errors)} of {len(results)} runs failed. The first: {errors[0]}", err=True
-        )
+        show_error(f"{len(errors)} of {len(results)} runs failed. The first: {errors[0]}")
         sys.exit(min(getattr(error, "exit_status", 1) for error in errors))

@@ -14,6 +14,8 @@ from contextlib import (
 from importlib import import_module
 from pathlib import Path
 
+from stoker.terminal import escaped
+
 _LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
 
 
@@ -37,7 +39,7 @@ class _File(logging.FileHandler):
 @contextmanager
 def speaking(verbose: int) -> Iterator[None]:
     """0 shows warnings alone, 1 progress too, and 2 every line of the log."""
-    with _showing(_Screen(_LEVELS[min(max(verbose, 0), 2)])), _plainly():
+    with _showing(_Screen(_LEVELS[min(max(verbose, 0), 2)])), _plainly(), _escaping_warnings():
         yield
 
 
@@ -80,6 +82,17 @@ def _plainly() -> AbstractContextManager[object]:
     with warnings.catch_warnings(action="ignore"), suppress(ImportError):
         import_module("tqdm.auto")
     return redirect_stderr(sys.stdout)
+
+
+@contextmanager
+def _escaping_warnings() -> Iterator[None]:
+    """Python's own warnings, in which a library may quote a label or a file's name."""
+    before = warnings.formatwarning
+    warnings.formatwarning = lambda *parts, **more: escaped(before(*parts, **more))
+    try:
+        yield
+    finally:
+        warnings.formatwarning = before
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 from unicodedata import combining, east_asian_width
 
 from stoker import spreadsheets
+from stoker.terminal import printable
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -47,13 +48,6 @@ class Table:
     def width(self) -> int:
         """As plain text."""
         return sum(2 + max(map(_width, (each.heading, *each.cells))) for each in self.columns) - 2
-
-
-def printable(text: str) -> str:
-    """With line breaks, terminal codes and undecodable bytes spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def as_text(table: Table) -> str:

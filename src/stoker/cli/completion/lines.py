@@ -22,7 +22,7 @@ def answer(program: click.Command, shell: str, line: str, replaced: str | None) 
     found = {
         word: about
         for word, about in _offers(program, words, typed).items()
-        if word.startswith(typed)
+        if word.startswith(typed) and word.isprintable()
     }
     if shell != "bash":
         return [f"{word}\t{about}" for word, about in found.items()]

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
-from stoker.report.formats import Column, printable
+from stoker.report.formats import Column
+from stoker.terminal import printable
 
 Child = Element | str | None
 
