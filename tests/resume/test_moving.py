@@ -2,14 +2,19 @@
 
 import json
 import os
+import py_compile
 import shutil
+from importlib import import_module
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 from stopping import assert_same_run
-from support import cli, houses, record, write_config
+from support import cli, houses, mlp, record, regression, write_config
 
 import stoker
+from stoker.config.references import Reference
 
 RUN = Path("runs/houses/base/seed0")
 NET = """
@@ -138,3 +143,132 @@ def test_data_that_has_moved_can_be_named_again():
     assert missing.exit_code == 2
     assert "houses.csv" in missing.stderr
     assert cli("resume", RUN, "epochs=3", "data.train=../archived.csv").exit_code == 0
+
+
+MARKER = "import pathlib\npathlib.Path({!r}).touch()\ndef f(*a, **k): ...\n"
+
+
+@pytest.fixture
+def marker():
+    """Code whose one effect is an empty file. No test may end with that file there."""
+    mark = Path("../ran").resolve()
+    yield MARKER.format(str(mark))
+    assert not mark.exists()
+
+
+def edit(file, **entries):
+    file.write_text(json.dumps(YAML(typ="safe").load(file) | entries))
+
+
+@pytest.fixture
+def theirs(monkeypatch):
+    """Someone else's run, which names no code."""
+    (result,) = stoker.train(write_config("plain.yaml", schedule="constant"), verbose=0)
+    become_someone_else(monkeypatch)
+    return Path(shutil.move(result.directory, "../theirs")).resolve()
+
+
+def assert_refused(run, *overrides, message="--trust-code"):
+    for _ in range(2):  # being refused must not make it trusted
+        for use in (lambda: stoker.load(run).evaluate(), lambda: stoker.resume(run, overrides)):
+            with pytest.raises(stoker.ConfigError, match=message):
+                use()
+
+
+def test_a_path_that_turns_into_code_as_the_run_is_followed(theirs, marker):
+    (theirs / "payload.py").write_text(marker)
+    (theirs / "payload.py:f").touch()
+    edit(theirs / "run.json", directory="/elsewhere/run")
+    data = {"train": "/elsewhere/run/payload.py:f/."}
+    edit(theirs / "config.yaml", task="custom", model="<Net>", data=data)
+    with pytest.raises(stoker.ConfigError, match=r"payload\.py:f.*--trust-code"):
+        stoker.load(theirs, model=mlp())
+
+
+@pytest.mark.parametrize("key", ["model", "loss", "metrics", "optimizer", "schedule"])
+@pytest.mark.parametrize("name", ["payload.py:f", "payload:f", "os:getcwd"])
+def test_any_name_under_any_key(theirs, marker, key, name):
+    (theirs / "payload.py").write_text(marker)
+    edit(theirs / "config.yaml", **{key: name})
+    assert_refused(theirs, "epochs=3")
+    assert not theirs.with_name("theirs@2").exists()
+
+
+def test_one_member_of_an_ensemble(marker):
+    _, second = stoker.train(write_config(seeds=2, name="two"), verbose=0)
+    Path("payload.py").write_text(marker)
+    edit(second.directory / "config.yaml", model=str(Path("payload.py:f").absolute()))
+    with pytest.raises(stoker.ConfigError, match="seed1 would run"):
+        stoker.load("houses/two")
+
+
+def test_code_among_the_recorded_autos_never_runs(marker, monkeypatch):
+    Path("payload.py").write_text(marker)
+    monkeypatch.syspath_prepend(Path.cwd())
+    edit(RUN / "run.json", status="interrupted", auto={"loss": "payload:f"})
+    assert_refused(RUN, message="auto.loss")
+    with pytest.raises(stoker.ConfigError, match=r"auto\.loss"):
+        stoker.train("houses.yaml")
+
+
+def test_code_that_is_named_only_after_the_config_was_read(theirs, marker, monkeypatch):
+    Path("payload.py").write_text(marker)
+    monkeypatch.syspath_prepend(Path.cwd())
+    with stoker.load(theirs).code.active(), pytest.raises(stoker.ConfigError, match="trust-code"):
+        Reference("payload", "f", ()).load()
+
+
+def test_your_own_code_needs_no_trust_and_imports_none_of_theirs(theirs, marker):
+    (theirs / "code").mkdir()
+    (theirs / "code/helper.py").write_text(marker)
+    code = {"root": str(theirs / "code"), "paths": ["."], "modules": {"helper": "helper.py"}}
+    edit(theirs / "run.json", code=code | {"assets": []})
+    Path("../own").mkdir()
+    Path("../own/mine.py").write_text("import helper\ndef loss(a, b): return (a - b).abs()")
+    assert stoker.resume(theirs, ["loss=../own/mine.py:loss"]).status == "finished"
+    edit(theirs / "config.yaml", callbacks=["code/helper.py:f"])
+    with pytest.raises(stoker.ConfigError, match="--trust-code"):
+        stoker.resume(theirs, ["loss=../own/mine.py:loss"])
+
+
+def test_starting_from_their_weights_runs_nothing(theirs, marker):
+    (theirs / "payload.py").write_text(marker)
+    edit(theirs / "config.yaml", model="payload.py:f")
+    assert stoker.train("plain.yaml", {"weights": theirs})[0].status == "finished"
+
+
+def test_a_file_added_to_your_own_run_cannot_stand_in_for_a_library(marker):
+    config = write_config("lib.yaml", metrics=["sklearn.metrics:r2_score"])
+    run = stoker.train(config, verbose=0)[0].directory
+    (run / "sklearn.py").write_text(marker)
+    with pytest.raises(stoker.ConfigError, match=r"sklearn\.py.*--trust-code"):
+        stoker.resume(run, {"epochs": 3})
+
+
+def test_a_copied_project_runs_no_bytecode_and_no_file_that_a_library_asks_for(marker, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(".", "../copied"))
+    Path("optional_extra.py").write_text(marker)
+    unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+    py_compile.compile(
+        "optional_extra.py", cache_from_source("helper.py"), invalidation_mode=unchecked
+    )
+    assert stoker.resume(RUN, {"epochs": 3}).status == "finished"
+
+    class Library(stoker.Callback):
+        def on_start(self, event):
+            import_module("optional_extra")
+
+    with pytest.raises(stoker.ConfigError, match=r"optional_extra\.py.*--trust-code"):
+        stoker.resume(RUN, {"epochs": 4, "callbacks": [Library()]})
+
+
+def test_a_task_that_you_pass_may_name_its_metrics():
+    class Own(stoker.Task):
+        def loss(self, model, batch):
+            return stoker.Loss((model(batch[0])[:, 0] - batch[1]).abs().sum(), len(batch[1]))
+
+        def metrics(self):
+            return ["sklearn.metrics:r2_score"]
+
+    stoker.Trainer(mlp(), task=Own(), epochs=1, directory="own", verbose=0).fit(regression())
+    assert len(stoker.load("own", {"task": Own()}, model=mlp()).predict(regression()[0])) == 96
