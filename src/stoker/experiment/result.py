@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stoker.runs.folder import Record, RunFolder, as_json
 from stoker.runs.metric_log import Row, history, read_rows
+from stoker.terminal import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,7 +67,8 @@ class Result:
 
     def _headline(self) -> str:
         cause = f": {self.error}" if self.error else ""
-        return f"{self.directory or 'The run'} {self.status} after {self.steps:,} steps{cause}"
+        name = printable(str(self.directory or "The run"))
+        return f"{name} {self.status} after {self.steps:,} steps{cause}"
 
     def to_json(self) -> dict[str, Any]:
         return {

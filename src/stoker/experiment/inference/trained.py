@@ -27,6 +27,7 @@ from stoker.runs.folder import RunFolder
 from stoker.runs.listing import Run
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.family import Pipeline, Samples
+from stoker.terminal import printable
 
 if TYPE_CHECKING:
     from stoker.experiment.inference.intervals import Margins
@@ -46,7 +47,7 @@ class TrainedModel:
     has_chosen_weights: bool = True
 
     def __repr__(self) -> str:
-        origin = f" from {self.folder.path}" if self.folder else ""
+        origin = f" from {printable(str(self.folder.path))}" if self.folder else ""
         return f"<TrainedModel: {type(self.model).__name__}{origin}>"
 
     def predict(
