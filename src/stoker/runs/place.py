@@ -1,8 +1,6 @@
 """Which folder a run belongs in: `name`, `name@2` and so on. No result is ever overwritten."""
 
-import glob
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +15,7 @@ from stoker.files import sync, writing
 from stoker.runs.folder import Record, RunFolder
 from stoker.runs.identity import MEMBER_KEYS, Identity
 from stoker.runs.lock import Busy, holding
+from stoker.runs.versions import split_version, versions_of
 
 
 @dataclass(frozen=True)
@@ -50,11 +49,11 @@ class Place:
         path, member = folder.path, record["member"]
         path = path.resolve() if len(path.parts) < 2 or ".." in path.parts[-2:] else path
         version, member = (path.parent, member) if member == path.name else (path, None)
-        return cls(version.with_name(re.sub(r"@\d+$", "", version.name)), member)
+        return cls(version.with_name(split_version(version.name)[0]), member)
 
     def choose(self, identity: Identity, *, restart: bool = False) -> Choice:
         """Only looks. The newest folder with this identity, or else a new one."""
-        versions, objection = self._versions(), None
+        versions, objection = versions_of(self.base), None
         others: list[tuple[RunFolder, Record, dict[str, str]]] = []
         for version in reversed(versions):
             folder = self._run(version)
@@ -103,19 +102,13 @@ class Place:
             yield choice
 
     def newest(self) -> RunFolder | None:
-        for run in map(self._run, reversed(self._versions())):
+        for run in map(self._run, reversed(versions_of(self.base))):
             if (record := run.peek()) and not _is_stillborn(run, record):
                 return run
         return None
 
-    def _versions(self) -> list[Path]:
-        others = self.base.parent.glob(f"{glob.escape(self.base.name)}@*")
-        found = [path for path in (self.base, *others) if self._number(path) and path.exists()]
-        return sorted(found, key=self._number)
-
     def _number(self, version: Path) -> int:
-        suffix = version.name.removeprefix(f"{self.base.name}@")
-        return 1 if version == self.base else int(suffix) if suffix.isdecimal() else 0
+        return 1 if version == self.base else split_version(version.name)[1]
 
     def _run(self, version: Path) -> RunFolder:
         return RunFolder(version / self.member if self.member else version)
