@@ -27,6 +27,7 @@ from stoker.config.splits import Split
 from stoker.config.values import is_placeholder
 from stoker.config.writing import plain
 from stoker.errors import ConfigError
+from stoker.experiment.named_weights import with_named_weights
 from stoker.experiment.sweeps import expand
 from stoker.experiment.user_code import UserCode
 from stoker.files import digest_text
@@ -83,10 +84,12 @@ def resolve_document(document: Node, *, saved: bool = False) -> ExperimentConfig
     )
 
 
-def settings(source: ConfigSource, overrides: Overrides) -> list[tuple[str, ExperimentConfig]]:
+def settings(
+    source: ConfigSource, overrides: Overrides, root: Path
+) -> list[tuple[str, ExperimentConfig]]:
     """The config, or each setting of its sweep, validated and with its folder's name."""
     document = read_source(source)
-    config = resolve_document(overridden(document, overrides))
+    config = resolve_document(with_named_weights(overridden(document, overrides), root))
     if config.sweep is None:
         return [(config.name or _name(config, overrides) or "base", config)]
     given = read_overrides(overrides)
@@ -96,7 +99,7 @@ def settings(source: ConfigSource, overrides: Overrides) -> list[tuple[str, Expe
         try:
             # Twice, as a new `type` on either side would drop what the other has set.
             layers = (overrides, setting, overrides, {"sweep": None})
-            swept = resolve_document(overridden(document, *layers))
+            swept = resolve_document(with_named_weights(overridden(document, *layers), root))
         except ConfigError as error:
             raise ConfigError(f"in the sweep's setting {plain(setting)}: {error}") from None
         name = _name(config, setting) if config.name else _name(config, overrides, setting)
@@ -108,7 +111,7 @@ def settings(source: ConfigSource, overrides: Overrides) -> list[tuple[str, Expe
 def plan(source: ConfigSource, overrides: Overrides, root: Path) -> list[Job]:
     """A job for each seed and fold of each setting."""
     jobs = []
-    for name, config in settings(source, overrides):
+    for name, config in settings(source, overrides, root):
         file = Path(source).stem if isinstance(source, str | Path) else "default"
         base, sources = root / (config.group or file) / name, find_sources(config)
         members = dict(_members(config, sources))
