@@ -21,6 +21,7 @@ from stoker.experiment.forks import check_forkable
 from stoker.experiment.inference.trained import TrainedModel
 from stoker.experiment.keywords import TrainingKeywords
 from stoker.experiment.machine.launch import processes
+from stoker.experiment.named_weights import pinned_weights
 from stoker.experiment.plan import Job, find_sources, resolve
 from stoker.experiment.result import Result
 from stoker.experiment.shelf import Shelf
@@ -63,6 +64,8 @@ class Trainer:
             "model": model,
             **_checked(settings),
         }
+        if isinstance(weights := settings.get("weights"), str | Path):
+            self._settings["weights"] = pinned_weights(weights, self._place)
         self._changes: list[Mapping[str, Any]] = []
         self._data: dict[str, Any] = {"train": Given(None)}
         self._config = self._resolve()

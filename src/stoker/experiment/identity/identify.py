@@ -16,6 +16,7 @@ from stoker.experiment.plan import Job, references
 from stoker.files import digest_file
 from stoker.runs.folder import RunFolder
 from stoker.runs.identity import BUILT_DATA, DIGEST, Identity, digest_of
+from stoker.runs.names import find_run
 from stoker.runs.sources import Sources
 from stoker.table_names import split_sheet
 
@@ -135,4 +136,4 @@ def _files(root: Path) -> Iterator[Path]:
 def weights_in(folder: Path) -> Path:
     """Of a run, an experiment of one run, or a model saved for the hub."""
     own = RunFolder(folder).weights
-    return own if own.exists() else RunFolder.find(folder, Path()).weights
+    return own if own.exists() else find_run(folder, Path()).weights
