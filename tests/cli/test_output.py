@@ -20,10 +20,11 @@ def test_plain_lines_and_a_closing_summary():
     assert not set(result.stderr) & set("\x1b\r")
     assert "step 3/6" in result.stderr
     assert "ETA 0:00:00" in (RUN / "log.txt").read_text()
-    *_, valid, test, last = result.stderr.splitlines()
+    *_, valid, test, where, last = result.stderr.splitlines()
     assert valid.split()[0] == "valid"
     assert f"rmse {record(RUN)['metrics']['test']['rmse']:,.0f}" in test
-    assert last == f"Results are in {RUN}"
+    assert where == f"Results are in {RUN}"
+    assert last == "Next: stoker predict houses/base INPUT"
 
 
 def test_quiet_and_verbose_change_the_screen_and_not_the_log():

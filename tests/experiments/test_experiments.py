@@ -195,10 +195,10 @@ def test_forks_of_some_folds_get_no_rank_and_no_out_of_fold_table():
     forked = Path("runs/houses/base@2/oof.csv")
     for fold in stoker.train(write_config(folds=3)):
         assert not forked.exists()
-        assert stoker.compare().query("name == 'base@2'")["rank"].isna().all()
+        assert stoker.compare().query("name == 'houses/base@2'")["rank"].isna().all()
         stoker.resume(fold.directory, {"epochs": 3})
     assert len(pd.read_csv(forked)) == len(houses())
-    assert stoker.compare()["rank"].notna().all()
+    assert stoker.compare().dropna(subset="rank")["name"].tolist() == ["houses/base@2"]
 
 
 def test_a_mistake_that_every_run_meets_is_explained_once():

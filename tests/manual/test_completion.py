@@ -75,6 +75,17 @@ def test_what_is_offered(line, expected):
     assert offers(line) == expected
 
 
+def test_a_name_is_offered_once_and_its_versions_after_an_at_sign():
+    for run in ("base/seed0", "base@2/seed1", "base@10/seed1", "best@2/seed0", "b\x1b[2J/seed0"):
+        Path("runs/g", run).mkdir(parents=True)
+        Path("runs/g", run, "run.json").touch()
+    assert offers("predict g/b") == ["g/base/", "g/best/"]
+    assert sorted(offers("predict g/base@")) == ["g/base@1/", "g/base@10/", "g/base@2/"]
+    assert offers("predict g/base/") == ["g/base/seed0", "g/base/seed1"]
+    assert offers("predict g/base@1/") == ["g/base@1/seed0"]
+    assert offers("predict runs/g/bes") == ["runs/g/best@2/"]
+
+
 def test_nothing_heavy_is_imported():
     script = """
 import sys

@@ -163,7 +163,7 @@ def test_a_trainers_folders_are_seeds_but_a_copy_is_no_new_evidence(write_run, c
     shutil.copytree("runs/deep/down/run1", "runs/deep/down/run1@2")
     assert {name: row["n"] for name, row in compared().items()} == {
         "deep/down/run*": 3,
-        "deep/down/run1@2": 1,
+        "deep/down/run1": 1,
         "g/base": 1,
         "g/base/seed0 copy": 1,
     }

@@ -7,9 +7,9 @@ from threading import Barrier
 import pytest
 
 from stoker import ConfigError
-from stoker.runs.folder import RunFolder
 from stoker.runs.identity import Identity
 from stoker.runs.metric_log import read_rows
+from stoker.runs.names import find_run
 from stoker.runs.place import Place
 
 
@@ -49,12 +49,12 @@ def test_jobs_that_start_together_never_mix_their_settings():
 def test_a_run_is_found_by_any_path_that_names_it_alone():
     run = claim(Place(Path("runs/group/base"), "seed0"), 0)
     for name in (run, "runs/group", "group/base", "group/base/seed0"):
-        assert RunFolder.find(name, Path("runs")).path == run
+        assert find_run(name, Path("runs")).path == run
     claim(Place(Path("runs/group/base"), "seed1"), 0, 1)
     with pytest.raises(ConfigError, match=r"holds 2 runs.*seed0, seed1"):
-        RunFolder.find("group/base", Path("runs"))
+        find_run("group/base", Path("runs"))
     with pytest.raises(ConfigError, match="not a run folder"):
-        RunFolder.find("other", Path("runs"))
+        find_run("other", Path("runs"))
 
 
 def test_a_row_that_a_kill_cut_short_is_passed_over():

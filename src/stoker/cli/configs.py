@@ -48,12 +48,16 @@ def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> N
 @click.option("--data", "with_data", is_flag=True, help="Read the data too: roles and split sizes.")
 def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: bool) -> None:
     """Validate a config and print it resolved. None of your code is run."""
+    from stoker.config.compose import compose
     from stoker.config.writing import plain_config, to_yaml
-    from stoker.experiment.plan import resolve, settings
+    from stoker.experiment.named_weights import with_named_weights
+    from stoker.experiment.plan import resolve_document, settings
+    from stoker.runs.selection import runs_root
 
-    values = plain_config(resolve(config, overrides))
-    settings(config, overrides)  # each value of a sweep is validated too
-    found = _survey(config, overrides) if with_data else None
+    root = runs_root(shared.runs)
+    values = plain_config(resolve_document(with_named_weights(compose(config, overrides), root)))
+    settings(config, overrides, root)  # each value of a sweep is validated too
+    found = _survey(config, overrides, root) if with_data else None
     if shared.as_json:
         shared.emit({"config": values} | ({"data": found} if found else {}))
         return
@@ -63,11 +67,11 @@ def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: b
         show("\n".join(["", *(f"# {line}" for line in lines)]))
 
 
-def _survey(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
+def _survey(config: Path, overrides: tuple[str, ...], root: Path) -> dict[str, Any]:
     """The data as the first run would see it."""
     from stoker.experiment.plan import plan, settings
 
-    if any(setting.builds_data for _, setting in settings(config, overrides)):
+    if any(setting.builds_data for _, setting in settings(config, overrides, root)):
         raise ConfigError(
             "this data comes from your code, which check never runs. Use train --smoke."
         )
@@ -75,6 +79,6 @@ def _survey(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
     from stoker.data.loaders import count_samples
     from stoker.experiment.build import prepare_data
 
-    prepared = prepare_data(plan(config, overrides, Path())[0].config)
+    prepared = prepare_data(plan(config, overrides, root)[0].config)
     sizes = {name: count_samples(samples.data) for name, samples in prepared.splits.items()}
     return {"splits": sizes, "roles": prepared.roles, "notes": prepared.notes}

@@ -44,6 +44,7 @@ def _question(function: Decorated) -> Decorated:
         click.option(
             "--epoch", "--checkpoint", default="best", metavar="best|last", help="Which scores."
         ),
+        click.option("--all-versions", is_flag=True, help="Rank and test superseded settings too."),
     ]
     for option in reversed(options):
         function = option(function)
@@ -76,13 +77,13 @@ def list_runs(
     from stoker.config.problems import unknown
     from stoker.report import formats, inventory
     from stoker.runs.folder import as_json
-    from stoker.runs.listing import STATUSES, find_runs
-    from stoker.runs.selection import runs_root, select
+    from stoker.runs.listing import STATUSES
+    from stoker.runs.selection import runs_root, runs_under, select
 
     for status in set(statuses) - set(STATUSES):
         raise ConfigError(unknown("status", status, STATUSES))
     root = runs_root(shared.runs)
-    runs = select(find_runs(root), _patterns(patterns, file), root)
+    runs = select(runs_under(root), _patterns(patterns, file), root)
     runs = [run for run in runs if run.status in (statuses or STATUSES)]
     if shared.as_json:
         shared.emit({"runs": as_json([inventory.inventory_record(run) for run in runs])})

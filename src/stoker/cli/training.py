@@ -33,14 +33,15 @@ def train(
     shared: Shared, words: tuple[str, ...], restart: bool, smoke: bool, part: tuple[int, int]
 ) -> None:
     """Train each config. The same command again continues, or reuses, its runs."""
-    from stoker.experiment.plan import plan, shard
+    from stoker.experiment.plan import shard
+    from stoker.experiment.training import plan_training
     from stoker.runs.selection import runs_root
 
     files, overrides = files_and_overrides(words)
     if not files:
         raise click.UsageError("name a config file")
-    jobs = [job for file in files for job in plan(file, overrides, runs_root(shared.runs))]
-    _work(shared, shard(jobs, *part), restart=restart, smoke=smoke)
+    jobs = plan_training(files, overrides, runs_root(shared.runs))
+    _work(shared, shard(jobs, *part), words, restart=restart, smoke=smoke)
 
 
 @command
@@ -50,19 +51,19 @@ def train(
 def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: bool) -> None:
     """Continue a run: with more epochs, another rate, or fixed code."""
     from stoker.experiment.training import plan_resume
-    from stoker.runs.folder import RunFolder
     from stoker.runs.selection import runs_root
 
-    folder = RunFolder.find(run, runs_root(shared.runs))
-    _work(shared, [plan_resume(folder, overrides, trust_code=trust_code)])
+    _work(shared, [plan_resume(run, overrides, runs_root(shared.runs), trust_code=trust_code)])
 
 
-def _work(shared: Shared, jobs: "Sequence[Job]", **how: bool) -> None:
+def _work(shared: Shared, jobs: "Sequence[Job]", words: Sequence[str] = (), **how: bool) -> None:
     """The document lists the runs that failed or were stopped, too."""
     import_heavy("stoker.experiment.runner")
+    from stoker.cli.hints import commands_after, suggest
     from stoker.experiment.machine.launch import leads
     from stoker.experiment.result import Result
     from stoker.experiment.training import work_through
+    from stoker.runs.selection import runs_root
 
     results: list[Result] = []
     try:
@@ -74,3 +75,10 @@ def _work(shared: Shared, jobs: "Sequence[Job]", **how: bool) -> None:
     if errors := [result.error for result in results if result.error]:
         show_error(f"{len(errors)} of {len(results)} runs failed. The first: {errors[0]}")
         sys.exit(min(getattr(error, "exit_status", 1) for error in errors))
+    folders = [result.directory for result in results if result.directory]
+    if how.get("smoke") and leads():
+        suggest(shared.runs, ["train", *words])
+    elif folders and leads():
+        has_members = all(job.place and job.place.member for job in jobs)
+        homes = [folder.parent for folder in folders] if has_members else folders
+        suggest(shared.runs, *commands_after(list(dict.fromkeys(homes)), runs_root(shared.runs)))

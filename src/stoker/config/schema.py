@@ -186,7 +186,7 @@ class TrainingConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type in which the forward pass is computed."""
     weights: Annotated[Path | str, PlainValidator(_weights)] | None = None
-    """Where to start from: a run folder, a safetensors or .pt file, or a model on the hub."""
+    """Where to start from: a run's name or folder, a safetensors or .pt file, or a hub model."""
     freeze: Freeze | None = None
     """Parameters that are not trained, for a while or at all."""
     monitor: Monitor | None = None

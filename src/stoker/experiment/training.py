@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from stoker.config.compose import ConfigSource, Overrides
+from stoker.config.compose import ConfigSource, Overrides, compose
 from stoker.errors import ConfigError
 from stoker.experiment.console import speaking
+from stoker.experiment.named_weights import check_weights_stay
 from stoker.experiment.plan import Job, plan, smoke_tests
 from stoker.experiment.result import Result
 from stoker.experiment.saved import config_to_resume
-from stoker.runs.folder import RunFolder
+from stoker.runs.names import find_run, tell_version
 from stoker.runs.place import Place
 from stoker.runs.selection import runs_root
 
@@ -33,9 +34,8 @@ def train(
     """
     results: list[Result] = []
     with speaking(verbose):
-        work_through(
-            plan(config, overrides, runs_root(runs)), results, restart=restart, smoke=smoke
-        )
+        jobs = plan_training([config], overrides, runs_root(runs))
+        work_through(jobs, results, restart=restart, smoke=smoke)
     errors = [result.error for result in results if result.error]
     if errors and len(errors) == len(results):
         raise errors[0]
@@ -50,15 +50,30 @@ def resume(
     trust_code: bool = False,
     verbose: int = 1,
 ) -> Result:
-    """Continues a run. With a change that decides the result, it goes on in a new folder."""
-    job = plan_resume(RunFolder.find(run, runs_root(runs)), overrides, trust_code=trust_code)
+    """Continues a run. With a change that decides the result, it goes on in a new folder.
+
+    `run` is a path, or a name such as `housing/base`, which means its newest version.
+    """
     results: list[Result] = []
     with speaking(verbose):
-        work_through([job], results)
+        work_through([plan_resume(run, overrides, runs_root(runs), trust_code=trust_code)], results)
     return results[0]
 
 
-def plan_resume(folder: RunFolder, overrides: Overrides, *, trust_code: bool) -> Job:
+def plan_training(configs: Sequence[ConfigSource], overrides: Overrides, root: Path) -> list[Job]:
+    jobs = [job for config in configs for job in plan(config, overrides, root)]
+    starts = [job.config.weights for job in jobs if isinstance(job.config.weights, Path)]
+    trained = {job.place.base for job in jobs if job.place}
+    for config in configs if starts else ():
+        check_weights_stay(compose(config, overrides), root, trained)
+    for start in dict.fromkeys(starts):
+        tell_version(start, start)
+    return jobs
+
+
+def plan_resume(run: str | Path, overrides: Overrides, root: Path, *, trust_code: bool) -> Job:
+    folder = find_run(run, root, to_resume=True)
+    tell_version(run, folder.path)
     config, sources = config_to_resume(folder, overrides, trust_code=trust_code)
     if config.seeds or config.folds or config.sweep:
         raise ConfigError("resume takes one run. For seeds, folds or a sweep, use train.")
@@ -77,6 +92,12 @@ def work_through(
 
     if not smoke:
         run_jobs([replace(job, restart=restart) for job in jobs], results)
+        # A config that is changed back meets its old run again, which its name no longer means.
+        reused = (each.directory for each in results if each.reused and each.directory)
+        for home in (
+            () if any(job.parent for job in jobs) else dict.fromkeys(d.parent for d in reused)
+        ):
+            tell_version(home, home)
         return
     with tempfile.TemporaryDirectory(prefix="stoker-") as root:
         try:

@@ -12,9 +12,9 @@ from stoker.config.problems import unknown
 from stoker.errors import ConfigError
 from stoker.report.logs import at_last_epoch
 from stoker.report.settings import Setting, by_problem, gather
-from stoker.report.verdicts import OTHER_DATA, Difference, judge
-from stoker.runs.listing import Run, find_runs, folds_of
-from stoker.runs.selection import select
+from stoker.report.verdicts import OTHER_DATA, SUPERSEDED, Difference, judge
+from stoker.runs.listing import Run, folds_of
+from stoker.runs.selection import runs_under, select
 
 EPOCHS = ("best", "last")
 MODES = ("min", "max")
@@ -31,6 +31,8 @@ class Question:
     metrics: Sequence[str] = ()
     mode: str | None = None
     epoch: str = "best"
+    all_versions: bool = False
+    """Whether superseded settings are ranked and tested too."""
 
     def __post_init__(self) -> None:
         if self.epoch not in EPOCHS:
@@ -53,6 +55,8 @@ class Comparison:
     epoch: str
     baseline: Setting | None
     differences: Mapping[Setting, Difference]
+    set_aside: Sequence[Setting] = ()
+    """The superseded ones, which are shown but neither ranked nor tested."""
 
     @property
     def metric(self) -> str:
@@ -60,7 +64,8 @@ class Comparison:
 
     @cached_property
     def splits(self) -> list[str]:
-        found = {split for each in self.settings for run in each.finished for split in run.scores}
+        counted = [each for each in self.settings if each not in self.set_aside] or self.settings
+        found = {split for each in counted for run in each.finished for split in run.scores}
         return [split for split in ("valid", "test") if split in found]
 
     @property
@@ -95,12 +100,13 @@ class Comparison:
 
 
 def compare_runs(root: Path, question: Question) -> list[Comparison]:
-    everything = find_runs(root)
-    runs = select(everything, question.patterns, root)
+    everything = runs_under(root)
+    runs = select(everything, question.patterns, root, with_newest=True)
     if not runs:
         raise ConfigError(f"there are no runs in {root}. Name their folder with --runs.")
     if question.baseline and not _named(question.baseline, gather(runs), root):
-        runs += _baseline_runs(question.baseline, everything, root)
+        added = _baseline_runs(question.baseline, everything, root)
+        runs = list({run.name: run for run in (*runs, *added)}.values())
     if question.epoch == "last":
         runs = [at_last_epoch(run) for run in runs]
     known = metric_names(runs)
@@ -135,7 +141,10 @@ def usual_metrics(runs: Sequence[Run]) -> list[str]:
 
 
 def _compare(settings: list[Setting], question: Question, root: Path) -> Comparison:
-    runs = [run for setting in settings for run in setting.finished]
+    def is_current(setting: Setting) -> bool:
+        return question.all_versions or setting.successor is None
+
+    runs = [run for each in [*filter(is_current, settings)] or settings for run in each.finished]
     if question.epoch == "last" and not all("test" in run.scores for run in runs):
         settings = [_without_test(setting) for setting in settings]  # or a mean would be of a few
     known = metric_names(runs)
@@ -143,10 +152,14 @@ def _compare(settings: list[Setting], question: Question, root: Path) -> Compari
     metrics = asked or usual_metrics(runs)[: 1 if question.baseline else None]
     is_as_asked = bool(asked) and asked[0] == question.metrics[0]
     mode = (is_as_asked and question.mode) or _direction(metrics[0], runs)
-    ranked = _ranked(settings, metrics[0], mode)
+    current = [setting for setting in settings if is_current(setting)]
+    aside = [setting for setting in settings if not is_current(setting)]
+    ranked = _ranked(current, metrics[0], mode)
     ranks = {setting: place for place, setting in enumerate(ranked, 1)}
-    order = [*ranked, *(setting for setting in settings if setting not in ranks)]
-    comparison = Comparison(order, ranks, metrics, mode, question.epoch, None, {})
+    current = [*ranked, *(setting for setting in current if setting not in ranks)]
+    comparison = Comparison(
+        [*current, *aside], ranks, metrics, mode, question.epoch, None, {}, aside
+    )
     if question.baseline is None:
         return comparison
     match _named(question.baseline, settings, root):
@@ -154,7 +167,9 @@ def _compare(settings: list[Setting], question: Question, root: Path) -> Compari
             apart = dict.fromkeys(settings, Difference(obstacle=OTHER_DATA))
             return replace(comparison, differences=apart)
         case [baseline]:
-            differences = judge(order, baseline, comparison.split, metrics[0], mode)
+            differences = judge(current, baseline, comparison.split, metrics[0], mode)
+            untested = (setting for setting in aside if setting is not baseline)
+            differences |= dict.fromkeys(untested, Difference(obstacle=SUPERSEDED))
             return replace(comparison, baseline=baseline, differences=differences)
         case several:
             names = ", ".join(setting.name for setting in several[:5])
@@ -193,13 +208,15 @@ def _ranked(settings: Sequence[Setting], metric: str, mode: str) -> list[Setting
 
 
 def _named(name: str, settings: Sequence[Setting], root: Path) -> list[Setting]:
-    """By the whole name or the path, or else by the name's end, or else by its group."""
+    """By the path, or else by the whole name, or else by the name's end, or else by its group."""
     name, path = name.rstrip("/"), Path(name).absolute()
+    newest = [each for each in settings if any(run.is_newest for run in each.runs)]
     return (
-        [each for each in settings if name == each.name or path == root.absolute() / each.name]
-        or [each for each in settings if each.name.endswith(f"/{name}")]
-        or [each for each in settings if each.name.startswith(f"{name}/")]
-        or [each for each in settings if path in (root.absolute() / each.name).parents]
+        [each for each in settings if each.directory and path == Path(each.directory).absolute()]
+        or [each for each in settings if name in each.aliases]
+        or [each for each in settings if any(one.endswith(f"/{name}") for one in each.aliases)]
+        or [each for each in newest if each.name.startswith(f"{name}/")]
+        or [each for each in newest if path in (root.absolute() / each.name).parents]
     )
 
 

@@ -17,6 +17,7 @@ def inventory_table(runs: Sequence[Run]) -> Table:
     columns = [
         Column("run", [run.name for run in runs]),
         Column("status", [run.status for run in runs]),
+        Column("superseded by", [run.successor or "" for run in runs]),
         Column("steps", [_progress(run) for run in runs], True),
         Column("metric", [metrics[run.name] if run.scores else "" for run in runs]),
         *(
@@ -38,6 +39,7 @@ def inventory_record(run: Run) -> dict[str, Any]:
         "name": run.name,
         "directory": str(run.folder.path),
         "status": run.status,
+        "superseded_by": run.successor,
         "seed": run.seed,
         "fold": run.fold,
         **{key: run.number(key) for key in ("steps", "total_steps", "seconds")},
@@ -58,7 +60,7 @@ def _headline_metrics(runs: Sequence[Run]) -> dict[str, str]:
     """For each run, the metric that would rank its experiment."""
     alike = defaultdict(list)
     for run in runs:
-        alike[run.name.rpartition("/")[0] if run.is_member else run.name].append(run)
+        alike[run.version].append(run)
     chosen = [(usual_metrics(members)[0], members) for members in alike.values()]
     return {run.name: metric for metric, members in chosen for run in members}
 

@@ -26,19 +26,23 @@ def compare(
     metric: str | Sequence[str] = (),
     mode: str | None = None,
     epoch: str = "best",
+    all_versions: bool = False,
     runs: str | Path | None = None,
 ) -> "pd.DataFrame":
     """The table of `stoker compare`, with a row for each setting and its notes in `attrs`.
 
     `patterns` are gitignore-style, or paths. The first `metric` ranks the settings and is tested
-    against the `baseline`; `mode` is "min" or "max". `epoch` is "best" or "last".
+    against the `baseline`; `mode` is "min" or "max". `epoch` is "best" or "last". With
+    `all_versions`, settings that a newer version has superseded are ranked and tested too.
     """
     import pandas as pd
 
     metrics = [metric] if isinstance(metric, str) else metric
     lists = ([each] if isinstance(each, str | Path) else each for each in patterns)
     words = [str(pattern) for each in lists for pattern in each]
-    question = Question(words, str(baseline) if baseline else None, metrics, mode, epoch)
+    question = Question(
+        words, str(baseline) if baseline else None, metrics, mode, epoch, all_versions
+    )
     comparisons = compare_runs(runs_root(runs), question)
     table = pd.DataFrame([row for each in comparisons for row in flat_records(each)])
     table.attrs["notes"] = [note for each in comparisons for note in notes(each)]
@@ -64,6 +68,8 @@ def results_table(comparison: Comparison, *, with_keys: bool = True) -> Table:
         digits = Digits.for_spreads(spreads)
         heading = f"{split} {metric}" + (f" {arrow}" if (split, metric) == shown[0] else "")
         columns.append(Column(heading, [digits.spread(spread) for spread in spreads], True))
+    if any(each.successor for each in settings):
+        columns.append(Column("superseded by", [each.successor or "" for each in settings]))
     if comparison.differences:
         columns += _difference_columns(comparison)
     return Table(columns, comparison.title, list(notes(comparison)))
@@ -101,6 +107,10 @@ def notes(comparison: Comparison) -> Iterator[str]:
     if len(_test_data(comparison)) > 1:
         yield f"Scores on different {_SPLIT_NAMES[comparison.split]} sets cannot be compared."
     yield from _method(comparison)
+    if (baseline := comparison.baseline) and baseline.successor:
+        yield f"The baseline is {comparison.label(baseline)}, though {baseline.successor} is newer."
+    if comparison.set_aside:
+        yield "Superseded settings are not ranked or tested, unless you pass --all-versions."
     left_out = Counter(run.status for each in settings for run in each.runs if not run.is_finished)
     if left_out:
         counts = ", ".join(f"{count} {status}" for status, count in left_out.items())
@@ -120,6 +130,7 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             "name": setting.name,
             "config": {key: _typed(setting.value(key)) for key in keys},
             "rank": comparison.ranks.get(setting),
+            "superseded_by": setting.successor,
             "n": setting.units,
             "finished": len(setting.finished),
             "runs": len(setting.runs),

@@ -10,6 +10,7 @@ from functools import cached_property
 from stoker.report.statistics import Spread, average
 from stoker.runs.identity import BUILT_DATA, DIGEST
 from stoker.runs.listing import Run
+from stoker.runs.versions import split_version
 
 UNSET = "–"
 _INPUT_KEYS = (
@@ -43,6 +44,21 @@ class Setting:
         if first.is_member:
             return str(first.folder.path.parent)
         return str(first.folder.path) if len(self.runs) == 1 else None
+
+    @property
+    def successor(self) -> str | None:
+        """The newer version that has superseded it."""
+        return self.runs[0].successor
+
+    @cached_property
+    def aliases(self) -> set[str]:
+        """The names that mean it: with its version and, if it is the newest, without."""
+        is_several = self.name.endswith("*") and len(self.runs) > 1 and not self.runs[0].is_member
+        found = {self.name} if is_several else set()
+        for run in self.runs if is_several else self.runs[:1]:
+            stem, number = split_version(run.name if is_several else self.name)
+            found |= {f"{stem}@{number}", stem} if run.is_newest else {f"{stem}@{number}"}
+        return found
 
     @property
     def identity(self) -> Mapping[str, str]:
@@ -120,15 +136,16 @@ def gather(runs: Iterable[Run]) -> list[Setting]:
     """An experiment's folder is a setting. So are a Trainer's folders that differ only in seed.
 
     A seed that comes again, as after a restart or in a copied folder, is no new evidence, and so
-    starts a setting of its own.
+    starts a setting of its own. So do the seeds that have been superseded.
     """
     groups, repeats = defaultdict(list), Counter[Hashable]()
     for run in runs:
-        kind = (run.name.rpartition("/")[0], run.is_member, frozenset(run.setting.items()))
+        home, keys = run.name.rpartition("/")[0], frozenset(run.setting.items())
+        kind = (home, run.is_member, keys, run.successor is None)
         groups[kind, repeats[kind, run.seed, run.fold]].append(run)
         repeats[kind, run.seed, run.fold] += 1
     settings, taken = [], Counter[str]()
-    for members in groups.values():
+    for members in sorted(groups.values(), key=lambda members: members[0].successor is not None):
         taken[name := _name(members)] += 1
         settings.append(Setting(name if taken[name] == 1 else f"{name} ({taken[name]})", members))
     return settings

@@ -13,6 +13,7 @@ from stoker.report.statistics import CONFIDENCE, Interval, Spread, crossed_p, pa
 FEWEST_PAIRS = 3
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
 OTHER_DATA = "different test data"
+SUPERSEDED = "superseded"
 _ROUNDING = 1e-12
 
 

@@ -2,13 +2,12 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from stoker.errors import ConfigError, StorageError
+from stoker.errors import StorageError
 from stoker.files import write_json
 from stoker.runs.lock import is_held
 
@@ -19,18 +18,6 @@ Record = dict[str, Any]
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-
-    @classmethod
-    def find(cls, name: str | Path, root: Path) -> Self:
-        """The run at a path, which may be relative to the root or hold just this one run."""
-        path = named_folder(name, root)
-        found = [path] if (path / "run.json").is_file() else runs_in(path)
-        if len(found) == 1:
-            return cls(found[0])
-        if not found:
-            raise ConfigError(f"{name} is not a run folder: there is no run.json in it")
-        names = ", ".join(str(run.relative_to(path)) for run in found[:10])
-        raise ConfigError(f"{name} holds {len(found)} runs. Name one of them: {names}")
 
     @property
     def config(self) -> Path:
@@ -110,27 +97,6 @@ class RunFolder:
         """A killed run could not say so itself, but its lock died with it."""
         is_orphan = record["status"] == "running" and not is_held(self.path)
         return "interrupted" if is_orphan else str(record["status"])
-
-
-def named_folder(name: str | Path, root: Path) -> Path:
-    """The path itself or, where that holds no run, its namesake below the root.
-
-    A group is named after its config, and that after the data: `photos` may well be both.
-    """
-    path = Path(name)
-    if not (root / path).exists() or (path / "run.json").is_file() or runs_in(path):
-        return path
-    return root / path
-
-
-def runs_in(path: Path) -> list[Path]:
-    """The run folders one or two levels down, as under an experiment or a group, in order."""
-    found = [*path.glob("*/run.json"), *path.glob("*/*/run.json")]
-    return sorted((record.parent for record in found), key=natural_order)
-
-
-def natural_order(path: Path) -> list[Any]:
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 
 def read_json(path: Path) -> Any:

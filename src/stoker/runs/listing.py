@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from stoker.runs.folder import Record, RunFolder, natural_order
+from stoker.runs.folder import Record, RunFolder
 from stoker.runs.identity import MEMBER_KEYS
 
 STATUSES = ("finished", "running", "interrupted", "failed", "pending", "unreadable")
@@ -41,6 +41,10 @@ class Run:
     scores: Scores = field(default_factory=dict)
     planned: Sequence[str] = ()
     record: Record = field(default_factory=dict, repr=False)
+    is_newest: bool = True
+    """Whether it is in the version that a name without @ means. `names.with_successors` tells."""
+    successor: str | None = None
+    """The newer version that has superseded it, such as `base@2`."""
 
     @classmethod
     def read(cls, name: str, folder: RunFolder) -> Self | None:
@@ -69,6 +73,11 @@ class Run:
     def is_finished(self) -> bool:
         return self.status == "finished"
 
+    @property
+    def version(self) -> str:
+        """The name of its experiment's folder, or else its own."""
+        return self.name.rpartition("/")[0] if self.is_member else self.name
+
     @cached_property
     def directions(self) -> dict[str, str]:
         """`min` or `max`, for each metric whose better way is known."""
@@ -95,6 +104,19 @@ def find_runs(root: Path, name: str = "") -> list[Run]:
     """At any depth, in order, and with the members that were asked for but have not started."""
     runs = list(_walk(root, name, [Path(os.path.realpath(root))]))
     return sorted(runs, key=lambda run: natural_order(run.folder.path))
+
+
+def natural_order(path: Path) -> list[Any]:
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def runs_of(version: Path) -> list[Run]:
+    """A folder's own run, or else its seeds and folds. It looks no deeper, and says nothing."""
+    if own := Run.read(version.name, RunFolder(version)):
+        return [own]
+    found = (Run.read(name, RunFolder(version / name)) for name in _subfolders(version, []))
+    members = [run for run in found if run and run.is_member]
+    return sorted([*members, *_absent(members)], key=lambda run: natural_order(run.folder.path))
 
 
 def members_of(experiment: Path) -> list[Run]:

@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from stoker.errors import ConfigError, DataError
 from stoker.runs.listing import Run, find_runs
+from stoker.runs.names import with_successors
 from stoker.texts import read_text
 
 log = logging.getLogger(__name__)
@@ -33,8 +35,17 @@ def read_patterns(file: Path) -> list[str]:
     return patterns
 
 
-def select(runs: Sequence[Run], patterns: Sequence[str], root: Path) -> list[Run]:
-    """Each pattern adds runs or, after `!`, takes them away. A first `!` takes from them all."""
+def runs_under(root: Path, name: str = "") -> list[Run]:
+    return with_successors(find_runs(root, name))
+
+
+def select(
+    runs: Sequence[Run], patterns: Sequence[str], root: Path, *, with_newest: bool = False
+) -> list[Run]:
+    """Each pattern adds runs or, after `!`, takes them away. A first `!` takes from them all.
+
+    `with_newest`, a name brings along the version that has superseded it.
+    """
     if not patterns:
         return list(runs)
     known, under = {run.name: run for run in runs}, _by_folder(runs)
@@ -43,8 +54,12 @@ def select(runs: Sequence[Run], patterns: Sequence[str], root: Path) -> list[Run
     for given in patterns:
         pattern = given.removeprefix("!")
         names = _matching(pattern, under, root)
+        if not names and (first := re.sub(r"@1(?=/|$)", "", pattern)) != pattern:
+            names = _matching(first, under, root)
+        elif with_newest and pattern == given and _is_name(pattern, root):
+            names = names | _successors([known[name] for name in names], under)
         if not names and os.path.isdir(pattern):  # noqa: PTH112 (Path.is_dir can raise)
-            elsewhere = find_runs(Path(pattern), Path(pattern).as_posix())
+            elsewhere = runs_under(Path(pattern), Path(pattern).as_posix())
             known |= {run.name: run for run in elsewhere}
             names = {run.name for run in elsewhere}
         chosen = chosen | names if pattern == given else chosen - names
@@ -57,6 +72,20 @@ def select(runs: Sequence[Run], patterns: Sequence[str], root: Path) -> list[Run
     for pattern in idle:
         log.warning("No run matches %s.", pattern)
     return [run for name, run in known.items() if name in chosen]
+
+
+def _is_name(pattern: str, root: Path) -> bool:
+    return "@" not in pattern and _below(pattern, root) is None
+
+
+def _successors(matched: Sequence[Run], under: Mapping[str, set[str]]) -> set[str]:
+    """Of the versions that were matched whole, unless the pattern has had its pick of them."""
+    names, found = {run.name for run in matched}, set[str]()
+    for version, successor in {(run.version, run.successor) for run in matched if run.successor}:
+        newer = under.get(f"{Path(version).parent.joinpath(successor).as_posix()}/", set())
+        if under.get(f"{version}/", names) <= names and names.isdisjoint(newer):
+            found |= newer
+    return found
 
 
 def _by_folder(runs: Sequence[Run]) -> dict[str, set[str]]:

@@ -22,9 +22,23 @@ def run_folders(typed: str, given_root: str | None) -> list[str]:
     by_path = [pair for pair in _entries(Path(), typed) if "/" in typed or pair[1] == root]
     return [
         word + "/" * (not _is_run(path))
-        for word, path in (*_entries(root, typed), *by_path)
+        for word, path in (*_names(root, typed), *by_path)
         if path.is_dir() and not _is_run(path.parent)
     ]
+
+
+def _names(root: Path, typed: str) -> Iterator[tuple[str, Path]]:
+    """Each once, as it means its newest version. The versions come once an @ has been typed."""
+    from stoker.runs.versions import split_version, versions_of
+
+    folder, slash, start = typed.rpartition("/")
+    if typed.startswith(("/", "~", "./", "../")):
+        return
+    homes = versions_of(root / folder) or [root / folder.removesuffix("@1")]
+    for each in homes if folder else [root]:
+        for name, path in _entries(each, start.partition("@")[0]):
+            stem, number = split_version(name)
+            yield folder + slash + (f"{stem}@{number}" if "@" in start else stem), path
 
 
 def _is_run(folder: Path) -> bool:

@@ -12,14 +12,14 @@ from stoker.config.description.forms import Constant, Forms, Nested, Scalar
 from stoker.config.description.keys import Keys, bare_forms, keys_of, named_options
 from stoker.config.schema import ExperimentConfig
 from stoker.errors import StokerError
-from stoker.runs.folder import RunFolder
+from stoker.runs.names import find_run
 from stoker.runs.selection import runs_root
 from stoker.tasks.catalog import family_of, schema_of
 
 
 def saved_config(run: str, root: str | None) -> Path | None:
     try:
-        return RunFolder.find(run, runs_root(root)).config
+        return find_run(run, runs_root(root), to_resume=True).config
     except StokerError:
         return None
 

@@ -17,8 +17,9 @@ from stoker.experiment.inference.ensemble import Ensemble
 from stoker.experiment.inference.trained import TrainedModel
 from stoker.experiment.saved import config_to_predict
 from stoker.experiment.user_code import UserCode
-from stoker.runs.folder import RunFolder, named_folder, read_json
-from stoker.runs.listing import find_runs
+from stoker.runs.folder import RunFolder, read_json
+from stoker.runs.listing import members_of
+from stoker.runs.names import locate, only_run, tell_version
 from stoker.runs.selection import runs_root
 from stoker.state.randomness import borrowed_generators
 from stoker.state.store import CheckpointStore
@@ -38,7 +39,8 @@ def load(
     runs: str | Path | None = None,
 ) -> TrainedModel | Ensemble:
     """Opens a run's folder, which is all that is needed to predict; or an experiment's, whose
-    finished seeds and folds are then averaged.
+    finished seeds and folds are then averaged. `run` is its path, or a name such as `housing/base`,
+    which means the newest finished version below the root `runs`.
 
     `checkpoint` is "best", "last" or a step. `model` is the module, or the function that builds
     it, for a run that was given a live one. `overrides` supplies other live objects, or settings
@@ -57,16 +59,12 @@ def load(
 
 def _folders(name: str | Path, root: Path) -> list[RunFolder]:
     """The one run that the name stands for, or an experiment's finished members."""
-    path = named_folder(name, root)
-    found = [] if (path / "run.json").exists() else find_runs(path)
-    members = [run for run in found if run.is_member]
+    path = locate(name, root)
+    tell_version(name, path)
+    members = [] if (path / "run.json").exists() else members_of(path)
     finished = [run for run in members if run.is_finished]
-    experiments = sorted({str(run.folder.path.parent) for run in members})
-    if len(experiments) > 1:
-        names = ", ".join(experiments[:10])
-        raise ConfigError(f"{name} holds {len(experiments)} experiments. Name one of them: {names}")
     if len(members) < 2 or not finished:
-        return [RunFolder.find(name, root)]
+        return [only_run(path)]
     if odd := next((run for run in finished if run.setting != finished[0].setting), None):
         raise ConfigError(
             f"{odd.folder.path} and {finished[0].folder.path} differ in more than their seed and "
@@ -77,7 +75,7 @@ def _folders(name: str | Path, root: Path) -> list[RunFolder]:
             "Only %d of the %d runs in %s are finished and used (%s).",
             len(finished),
             len(members),
-            experiments[0],
+            path,
             ", ".join(f"{count} {status}" for status, count in left_out.items()),
         )
     return [run.folder for run in finished]
