@@ -1,6 +1,6 @@
 """A GAN that learns to draw points from a ring.
 
-stoker.load("runs/gan").predict(numpy.random.randn(1000, 8)) turns noise into new points.
+stoker.load("gan").predict(numpy.random.randn(1000, 8)) turns noise into new points.
 """
 
 import torch
