@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.shared import Shared, command
+from stoker.cli.shared import Shared, command, show
 from stoker.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def _question(function: Decorated) -> Decorated:
         click.option(
             "--epoch", "--checkpoint", default="best", metavar="best|last", help="Which scores."
         ),
+        click.option("--all-versions", is_flag=True, help="Rank and test superseded settings too."),
     ]
     for option in reversed(options):
         function = option(function)
@@ -76,22 +77,22 @@ def list_runs(
     from stoker.config.problems import unknown
     from stoker.report import formats, inventory
     from stoker.runs.folder import as_json
-    from stoker.runs.listing import STATUSES, find_runs
-    from stoker.runs.selection import runs_root, select
+    from stoker.runs.listing import STATUSES
+    from stoker.runs.selection import runs_root, runs_under, select
 
     for status in set(statuses) - set(STATUSES):
         raise ConfigError(unknown("status", status, STATUSES))
     root = runs_root(shared.runs)
-    runs = select(find_runs(root), _patterns(patterns, file), root)
+    runs = select(runs_under(root), _patterns(patterns, file), root)
     runs = [run for run in runs if run.status in (statuses or STATUSES)]
     if shared.as_json:
         shared.emit({"runs": as_json([inventory.inventory_record(run) for run in runs])})
     elif not runs:
         log.info("There are no %sruns in %s.", f"{' or '.join(statuses)} ".lstrip(), root)
     elif form == "csv":
-        click.echo(formats.as_csv([inventory.flat_inventory_record(run) for run in runs]))
+        show(formats.as_csv([inventory.flat_inventory_record(run) for run in runs]))
     else:
-        click.echo(formats.WRITERS[form](inventory.inventory_table(runs)))
+        show(formats.WRITERS[form](inventory.inventory_table(runs)))
 
 
 list_runs.name = "list"
@@ -111,13 +112,13 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
         notes = [note for each in comparisons for note in results.notes(each)]
         shared.emit({"settings": as_json(settings), "notes": notes})
     elif form == "csv":
-        click.echo(formats.as_csv([row for c in comparisons for row in results.flat_records(c)]))
+        show(formats.as_csv([row for c in comparisons for row in results.flat_records(c)]))
     else:
         tables = [results.results_table(each) for each in comparisons]
         room = shutil.get_terminal_size().columns
         if form == "text" and sys.stdout.isatty() and any(each.width > room for each in tables):
             tables = [results.results_table(c, with_keys=not c.names_tell_all) for c in comparisons]
-        click.echo("\n\n".join(map(formats.WRITERS[form], tables)))
+        show("\n\n".join(map(formats.WRITERS[form], tables)))
 
 
 @command
