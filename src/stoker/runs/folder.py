@@ -1,19 +1,30 @@
 """The layout of one run's folder, and its record."""
 
 import json
+import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from stoker.errors import ConfigError, StorageError
-from stoker.files import write_json
+from xxhash import xxh3_128
+
+from stoker.errors import ConfigError, StokerError, StorageError
+from stoker.files import digest_file, write_json, writing
 from stoker.runs.lock import is_held
+from stoker.runs.record import fault_in
 
 FORMAT = 1
 Record = dict[str, Any]
+
+_DEEPEST = 100
+_MOST_BYTES = 1 << 30
+_LONGEST_PIECE = 1 << 20
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,9 @@ class RunFolder:
     def pictures(self, split: str) -> list[Path]:
         """Of predictions, where the task draws any."""
         files = self.predictions(split).parent.glob(f"{split}-*")
-        return sorted(file for file in files if file.suffix in (".jpg", ".svg"))
+        drawn = sorted(file for file in files if file.suffix in (".jpg", ".svg") and file.is_file())
+        record = (self.peek() or {}) if drawn else {}
+        return [file for file in drawn if self.is_intact(file, record)]
 
     def contents(self) -> list[Path]:
         """What is here under any name that a run writes to. The record comes last."""
@@ -83,28 +96,88 @@ class RunFolder:
         steps = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
         return max(map(int, filter(str.isdecimal, steps)), default=0)
 
-    def read(self) -> Record:
-        record: Record = read_json(self.path / "run.json")
+    def read(self, *, to_open: bool = True) -> Record:
+        """Each known entry has its type, and all are there that it takes `to_open` the run."""
+        record: Record = read_json(path := self.path / "run.json")
         match record:
             case {"format": int(version)} if version > FORMAT:
                 raise StorageError(
                     f"{self.path} was written by a newer Stoker. Upgrade to open it."
                 )
-            case {"format": int(), "status": "running", "identity": dict(), "steps": int(steps)}:
-                return record | {"steps": max(steps, self.saved_step())}  # saves leave it as it is
-            case {"format": int(), "status": str(), "identity": dict()}:
-                return record
-        raise StorageError(f"{self.path / 'run.json'} is not the record of a Stoker run")
+        if fault := fault_in(record, to_open=to_open):
+            raise StorageError(
+                f"{path} is not the record of a Stoker run: {fault}. Restore it from a copy, or "
+                "train anew with --restart."
+            )
+        if record["status"] == "running" and "steps" in record:  # saves leave it as it is
+            return record | {"steps": max(record["steps"], self.saved_step())}
+        return record
 
     def peek(self) -> Record | None:
-        """The record, or None where there is none that this Stoker can use."""
+        """The record, which may lack entries; or None where there is none that can be listed."""
         try:
-            return self.read()
+            return self.read(to_open=False)
         except StorageError:
             return None
 
     def write(self, record: Record) -> None:
         write_json(self.path / "run.json", as_json({"format": FORMAT} | record))
+
+    def checksums(self, *, finished: bool) -> dict[str, str]:
+        """For the record. Until the run is finished, only its setup stays as it is."""
+        files = [*self._results(), self.metrics] if finished else [self.config, self.inputs]
+        with writing(self.path):
+            return {self._name(file): _checksum(file) for file in files if file.is_file()}
+
+    def damaged(self, record: Record) -> list[Path]:
+        """Of what a checkpoint can give back, all that is not as the run wrote it."""
+        needed = (self.config, self.inputs, self.weights)  # predictions may be deleted
+        files = (file for file in self._results() if file in needed or file.exists())
+        return [file for file in files if not self.is_intact(file, record)]
+
+    def is_intact(self, file: Path, record: Record) -> bool:
+        """A file of which the record has no checksum passes, as those of older runs must."""
+        if (expected := record.get("checksums", {}).get(self._name(file))) is None:
+            return True
+        try:
+            return file.is_file() and _checksum(file) == str(expected)
+        except OSError as error:  # it may well be whole, so it is not to be replaced
+            raise StorageError(f"cannot read {file}: {error.strerror}") from None
+
+    def verified(self, file: Path) -> Path:
+        """One of the run's files, once it is found to be as the run wrote it."""
+        if file.exists() and not self.is_intact(file, self.peek() or {}):
+            raise StorageError(
+                f"{file} is damaged, or was edited: its checksum is not the one in run.json. "
+                "Train the same run again to have it written anew from the last checkpoint. If "
+                "you edited it on purpose, delete its line under `checksums` in run.json."
+            )
+        return file
+
+    def verify_config(self, *, may_be_edited: bool) -> None:
+        """Whoever vouches for a run's code has read its config, and may have mended it."""
+        if not may_be_edited:
+            self.verified(self.config)
+        elif not self.is_intact(self.config, self.peek() or {}):
+            log.warning("%s has changed since the run wrote it.", self.config)
+
+    def set_aside_damage(self, record: Record) -> None:
+        """For the run's one writer, before it writes those files again."""
+        for file in filter(Path.exists, self.damaged(record)):
+            with writing(file):
+                aside = file.replace(self.path / f"damaged-{file.name}")
+            log.warning(
+                "%s is damaged, so it is written again. It is kept as %s.", file, aside.name
+            )
+        if not self.is_intact(self.metrics, record):
+            log.warning("%s is damaged, and its rows cannot be logged again.", self.metrics)
+
+    def _results(self) -> list[Path]:
+        predictions = sorted(self.path.glob("predictions/[!.]*"))
+        return [self.config, self.inputs, self.weights, *predictions]
+
+    def _name(self, file: Path) -> str:
+        return file.relative_to(self.path).as_posix()
 
     def status(self, record: Record) -> str:
         """A killed run could not say so itself, but its lock died with it."""
@@ -135,9 +208,54 @@ def natural_order(path: Path) -> list[Any]:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        if path.exists() and not (path.is_file() and path.stat().st_size <= _MOST_BYTES):
+            raise ValueError(f"it is not a file of at most {_MOST_BYTES >> 30} GB")
+        return parse_json(path.read_bytes())
     except (OSError, ValueError) as error:
         raise StorageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def parse_json(content: bytes) -> Any:
+    """Only what can be walked, printed and written again. Anything else is a ValueError."""
+    try:
+        value = json.loads(text := content.decode("utf-8-sig"))
+        if text.count("[") + text.count("{") > _DEEPEST:
+            level: list[Any] = [[value]]
+            for _ in range(_DEEPEST + 1):
+                inner = (each.values() if type(each) is dict else each for each in level)
+                level = [item for each in inner for item in each if type(item) in (list, dict)]
+            if level:
+                raise RecursionError
+    except RecursionError:
+        raise ValueError(f"it is nested more than {_DEEPEST} levels deep") from None
+    if "\\u" in text:
+        json.dumps(value, ensure_ascii=False).encode()  # which refuses half a surrogate pair
+    return value
+
+
+@contextmanager
+def understanding(path: Path) -> Iterator[None]:
+    """Around code that takes a file's content on trust. Older runs have no checksum to tell by."""
+    try:
+        yield
+    except StokerError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise StorageError(
+            f"{path} is damaged ({error!r:.200}). Restore it from a copy, or train anew with "
+            "--restart."
+        ) from error
+
+
+def _checksum(file: Path) -> str:
+    """Text counts whatever its line ends, which git and Windows change."""
+    if file.suffix in (".safetensors", ".jpg"):
+        return digest_file(file)
+    digest = xxh3_128()
+    with file.open(encoding="latin-1") as text:
+        while piece := text.read(_LONGEST_PIECE):
+            digest.update(piece.encode("latin-1"))
+    return digest.hexdigest()
 
 
 def as_json(value: Any) -> Any:

@@ -2,14 +2,14 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.files import writing
-from stoker.runs.folder import as_json
+from stoker.runs.folder import RunFolder, as_json, parse_json
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,21 +67,38 @@ class MemoryLog:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """A line that a kill cut short is passed over."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        with suppress(ValueError):
-            rows.append(json.loads(line))
+    """A last line that a kill cut short is passed over, and any other fault is named."""
+    folder, rows, faults = RunFolder(path.parent), [], []
+    lines = path.read_bytes().split(b"\n") if path.is_file() else []
+    for number, line in enumerate(lines, 1):
+        if (row := parse_row(line)) is not None:
+            rows.append(row)
+        elif number < len(lines):
+            faults.append(number)
+    if faults or (lines and not folder.is_intact(path, folder.peek() or {})):
+        where = f" in line {faults[0]}" if faults else ""
+        log.warning("%s is damaged%s, so rows may be missing or wrong.", path, where)
     return rows
+
+
+def parse_row(line: bytes) -> Row | None:
+    try:
+        row: Row = parse_json(line)
+        numbers = [row["step"], row.get("epoch"), *row.get("metrics", {}).values()]
+        if all(each is None or math.isfinite(each) for each in numbers):
+            return row
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        pass
+    return None
 
 
 def history(rows: Iterable[Row]) -> "pd.DataFrame":
     import pandas as pd
 
     values = [
-        (row["step"], row["epoch"], row["split"], metric, value)
+        (row["step"], row.get("epoch"), row.get("split"), metric, value)
         for row in rows
-        for metric, value in row["metrics"].items()
+        for metric, value in row.get("metrics", {}).items()
     ]
     table = pd.DataFrame(values, columns=["step", "epoch", "split", "metric", "value"])
     return table.astype({"value": float})

@@ -31,7 +31,7 @@ class Predictions:
 
     @classmethod
     def read(cls, run: Run, split: str) -> Self:
-        path = run.folder.predictions(split)
+        path = run.folder.verified(run.folder.predictions(split))
         try:
             names = list(pd.read_csv(path, nrows=0).columns)
             targets, predicted, probabilities = _roles(names)
@@ -45,7 +45,7 @@ class Predictions:
             size = run.section("samples").get(split) or len(table)
             if table.empty or len(table) < size:
                 raise ValueError("rows are missing")
-        except (OSError, TypeError, ValueError) as error:
+        except (OSError, OverflowError, TypeError, ValueError) as error:
             raise StorageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
         read = cls(table, targets, predicted, probabilities)
         if guarded := {as_text(label): label for label in read.classes if as_text(label) != label}:

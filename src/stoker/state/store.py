@@ -48,7 +48,9 @@ class CheckpointStore:
         self._draft = directory / ".partial"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.directory.glob("step-*"))
+        names = (
+            re.fullmatch(r"step-([0-9]{9,})", path.name) for path in self.directory.glob("step-*")
+        )
         return sorted(int(name[1]) for name in names if name)
 
     def path(self, step: int) -> Path:
@@ -95,14 +97,19 @@ class CheckpointStore:
                 return steps[-1]
         return None
 
-    def load(self, step: int) -> Any:
-        self.checksum(step)
+    def load(self, step: int, checksum: str | None = None) -> Any:
+        """Given its `checksum`, that very checkpoint, and no other that has taken its place."""
+        if checksum not in (self.checksum(step), None):
+            raise StorageError(
+                f"{self.path(step)} is not the checkpoint that this run was forked from. Fork it "
+                "again with `resume`."
+            )
         return self._read(step)
 
     def checksum(self, step: int) -> str:
         """Of the whole checkpoint, once its content is found to match."""
         path = self.path(step)
-        if not path.is_dir():
+        if not path.exists():
             kept = ", ".join(map(str, self.steps())) or "none"
             raise ConfigError(f"{self.directory} has no step {step}. The steps kept: {kept}.")
         try:
@@ -112,9 +119,9 @@ class CheckpointStore:
             if tree["checksum"] == (checksum := _checksum(path, tree["state"])):
                 return checksum
             fault = "its checksum is wrong"
-        except FileNotFoundError as error:
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
             fault = f"{Path(error.filename).name} is missing"
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             fault = f"{_TREE} cannot be understood"
         except StorageError:
             raise

@@ -96,8 +96,11 @@ def _is_storable(value: Any) -> bool:
 
 def load_weights(path: Path) -> dict[str, Any]:
     tensors, metadata = read_tensors(path)
-    rest = put_together(json.loads(metadata.get("stoker", "{}")), tensors)
-    return {key: value for key, value in tensors.items() if not key.startswith("/")} | dict(rest)
+    try:
+        rest = dict(put_together(json.loads(metadata.get("stoker", "{}")), tensors))
+    except (LookupError, TypeError, ValueError, RuntimeError):
+        raise StorageError(f"cannot read {path}: its metadata is damaged") from None
+    return {key: value for key, value in tensors.items() if not key.startswith("/")} | rest
 
 
 def write_tensors(
