@@ -7,9 +7,10 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,6 +28,7 @@ FILE_DIGESTS = ".files"
 
 _UNUSED_SECONDS = 30 * 24 * 3600
 _IN_MEMORY_BYTES = 256 << 20  # of rows that are not kept
+_BLOCK_BYTES = 8 << 20
 _CAN_ADVISE = hasattr(mmap, "MADV_DONTNEED")  # not on Windows
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ def cache_folder() -> Path:
 
 @dataclass(frozen=True)
 class Layout:
-    """A file holds the rows, end to end, and then a 64-bit hash of each."""
+    """A file holds the rows, end to end, then a 64-bit hash of each, then one of those hashes."""
 
     shape: tuple[int, ...]
     """The number of rows comes first."""
@@ -50,22 +52,64 @@ class Layout:
 
     @property
     def file_bytes(self) -> int:
-        return self.shape[0] * (self.row_bytes + 8)
+        return self.shape[0] * (self.row_bytes + 8) + 8
 
 
 class Rows:
-    """A memory-mapped array, which processes share and which is never read as a whole."""
+    """A memory-mapped array, which processes share and which is never read as a whole.
+
+    A row that an earlier process wrote is compared with its hash when it is first taken.
+    """
 
     def __init__(self, memory: mmap.mmap, layout: Layout, *, is_file: bool) -> None:
         self._memory, self._row_bytes = memory, layout.row_bytes
         self._advises = is_file and _CAN_ADVISE
         count = layout.shape[0]
         self.array = np.ndarray(layout.shape, layout.dtype, memory)
-        self.hashes = np.ndarray(count, np.uint64, memory, count * layout.row_bytes).copy()
+        """For its shape and size. Values come from `take` or `whole`, which verify them."""
+        hashes = np.ndarray(count + 1, np.uint64, memory, count * layout.row_bytes).copy()
+        self.hashes = hashes[:-1]
         """Equal for equal rows."""
+        self.has_whole_hashes = xxh3_64_intdigest(self.hashes.data) == int(hashes[-1])
+        self._doubted: NDArray[np.bool_] | None = None
+        self._renew: Callable[[], Rows] | None = None
 
-    def take(self, index: NDArray[np.int64]) -> NDArray[Any]:
-        """A copy of these rows. The pages that they came from do not stay in this process."""
+    def doubt(self, renew: Callable[[], "Rows"]) -> None:
+        """From now on rows are verified. At the first that fails, `renew` gives them all again."""
+        self._doubted, self._renew = np.ones(len(self.hashes), bool), renew
+
+    def take(self, index: NDArray[np.int64], *, keep_pages: bool = False) -> NDArray[Any]:
+        """A copy of these rows. By default, the pages that they came from leave this process."""
+        taken = self.array[index] if keep_pages else self._copied(index)
+        if self._doubted is not None and len(new := np.flatnonzero(self._doubted[index])):
+            found = _hashes(taken if len(new) == len(index) else taken[new])
+            if (found != self.hashes[index[new]]).any():
+                assert self._renew is not None
+                vars(self).update(vars(self._renew()))
+                return self.take(index, keep_pages=keep_pages)
+            self._doubted[index[new]] = False
+        return taken
+
+    def whole(self) -> NDArray[Any]:
+        """Still mapped, with every row verified."""
+        for index in self._blocks() if self._doubted is not None else ():
+            self.take(index, keep_pages=True)
+        self._doubted = None
+        return self.array
+
+    def salvage(self, index: NDArray[np.int64]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """A copy of these rows, and which of them are as they were written."""
+        taken = self._copied(index)
+        return taken, _hashes(taken) == self.hashes[index]
+
+    def is_intact(self) -> bool:
+        return all(self.salvage(index)[1].all() for index in self._blocks())
+
+    def _blocks(self) -> Iterator[NDArray[np.int64]]:
+        count, step = len(self.hashes), max(_BLOCK_BYTES // self._row_bytes, 1)
+        return (np.arange(start, min(start + step, count)) for start in range(0, count, step))
+
+    def _copied(self, index: NDArray[np.int64]) -> NDArray[Any]:
         if not self._advises:
             return self.array[index]
         for start in (index * self._row_bytes).tolist():  # so that the disk works on all at once
@@ -82,33 +126,72 @@ class Rows:
 def cached_rows(key: str, layout: Layout, blocks: Iterable[NDArray[Any]], noun: str) -> Rows:
     """The rows under this key, which must cover all that decides them.
 
-    `blocks` is read only if they are not there yet, and by one process however many ask.
+    `blocks` is read only if they are not there yet, and by one process however many ask; or
+    later, if a row turns out to be damaged.
     """
-    path = rows_path(key)
+    path, unread = rows_path(key), [blocks]
+
+    def decoded() -> Rows:
+        if not unread:  # an attempt has failed already
+            raise StorageError("it could not be decoded again")
+        count, size = layout.shape[0], layout.file_bytes / 1e6
+        log.info("Decoding %s %s, once: %.0f MB in %s", f"{count:,}", noun, size, path)
+        with replacing(path) as draft, draft.open("wb") as file:
+            _write(file, layout, unread.pop())
+        with path.open("rb") as file:
+            return _mapped(file, layout)
+
     try:
-        if not _is_whole(path, layout):
+        if (rows := open_rows(path, layout)) is None:
             path.parent.mkdir(parents=True, exist_ok=True)
             _remove_unused(path.parent)
             with FileLock(path.with_suffix(".lock")):
-                if not _is_whole(path, layout):
-                    count, size = layout.shape[0], layout.file_bytes / 1e6
-                    log.info("Decoding %s %s, once: %.0f MB in %s", f"{count:,}", noun, size, path)
-                    with replacing(path) as draft, draft.open("wb") as file:
-                        _write(file, layout, blocks)
+                if (rows := open_rows(path, layout)) is None:
+                    return decoded()
         with suppress(OSError):  # a shared cache may be read-only
             os.utime(path)
-        return open_rows(path, layout)
     except OSError as error:
         raise _no_room(error, layout) from error
+    rows.doubt(partial(_renewed, path, layout, rows.hashes, decoded))
+    return rows
+
+
+def _renewed(
+    path: Path, layout: Layout, hashes: NDArray[np.uint64], decoded: Callable[[], Rows]
+) -> Rows:
+    log.warning("The cache %s is damaged, so it is made again.", path)
+    try:
+        with FileLock(path.with_suffix(".lock")):
+            rows = open_rows(path, layout)  # another process may have been quicker
+            if rows is None or not rows.is_intact():
+                rows = decoded()
+    except OSError as error:
+        cause = error.__cause__ or error
+        raise StorageError(
+            f"the cache {path} is damaged, and cannot be replaced: "
+            f"{getattr(cause, 'strerror', None) or cause}. Delete it, or set STOKER_CACHE to "
+            "another folder, and run the same command again."
+        ) from error
+    if not np.array_equal(rows.hashes, hashes):
+        path.unlink()
+        raise StorageError(
+            f"the cache {path} was damaged, and its data has changed since the run started. Run "
+            "the same command again."
+        )
+    return rows
 
 
 def rows_path(key: str) -> Path:
     return cache_folder() / "decoded" / f"{key}.rows"
 
 
-def open_rows(path: Path, layout: Layout) -> Rows:
+def open_rows(path: Path, layout: Layout) -> Rows | None:
+    """None unless the file has the right size, and its hashes are whole. No row is read."""
+    if not (path.is_file() and path.stat().st_size == layout.file_bytes):
+        return None
     with path.open("rb") as file:
-        return _mapped(file, layout)
+        rows = _mapped(file, layout)
+    return rows if rows.has_whole_hashes else None
 
 
 def passing_rows(
@@ -128,10 +211,6 @@ def passing_rows(
         raise _no_room(error, layout) from error
 
 
-def _is_whole(path: Path, layout: Layout) -> bool:
-    return path.is_file() and path.stat().st_size == layout.file_bytes
-
-
 def _mapped(file: IO[bytes], layout: Layout) -> Rows:
     return Rows(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), layout, is_file=True)
 
@@ -140,10 +219,16 @@ def _write(file: IO[bytes] | mmap.mmap, layout: Layout, blocks: Iterable[NDArray
     hashes = []
     for block in _with_progress(blocks, layout.shape[0]):
         assert block.shape[1:] == layout.shape[1:] and block.dtype == layout.dtype
-        flat = np.ascontiguousarray(block).reshape(len(block), -1).view(np.uint8)
-        file.write(flat.data)
-        hashes.append(np.array([xxh3_64_intdigest(row.data) for row in flat], np.uint64))
-    file.write(np.concatenate(hashes).data)
+        block = np.ascontiguousarray(block)
+        file.write(block.reshape(-1).view(np.uint8).data)
+        hashes.append(_hashes(block))
+    joined = np.concatenate(hashes)
+    file.write(np.append(joined, np.uint64(xxh3_64_intdigest(joined.data))).data)
+
+
+def _hashes(rows: NDArray[Any]) -> NDArray[np.uint64]:
+    flat = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+    return np.fromiter(map(xxh3_64_intdigest, flat), np.uint64, len(rows))
 
 
 def _with_progress(blocks: Iterable[NDArray[Any]], total: int) -> Iterator[NDArray[Any]]:

@@ -37,16 +37,16 @@ def cached_files(
 
 
 def _nearest(lists: Iterable[Path], digests: NDArray[np.uint64], layout: Layout) -> Earlier | None:
-    """The cached set that holds the most of these files."""
+    """The cached set that holds the most of these files. A list's name ends in its checksum."""
     nearest, most = None, 0
     for path in lists:
         with suppress(OSError):  # its rows are gone
             held = np.fromfile(path, np.uint64)
             is_held = np.isin(digests, held) & (digests != UNREADABLE)
             theirs = replace(layout, shape=(len(held), *layout.shape[1:]))
-            rows = rows_path(path.stem)
-            if is_held.sum() > most and rows.stat().st_size == theirs.file_bytes:
+            is_better = is_held.sum() > most and path.stem.endswith(xxh3_128(held.data).hexdigest())
+            if is_better and (rows := open_rows(rows_path(path.stem), theirs)):
                 order, places = held.argsort(), np.full(len(digests), -1)
                 places[is_held] = order[np.searchsorted(held, digests[is_held], sorter=order)]
-                nearest, most = Earlier(open_rows(rows, theirs), places), is_held.sum()
+                nearest, most = Earlier(rows, places), is_held.sum()
     return nearest

@@ -60,8 +60,9 @@ def decoded_blocks(
         rows = np.zeros((len(some), *layout.shape[1:]), layout.dtype)
         is_new = np.ones(len(some), bool)
         if earlier:
-            is_new = (places := earlier.places[start : start + len(some)]) < 0
-            rows[~is_new] = earlier.rows.take(places[~is_new])
+            held = np.flatnonzero((places := earlier.places[start : start + len(some)]) >= 0)
+            rows[held], is_intact = earlier.rows.salvage(places[held])
+            is_new[held] = ~is_intact
         for place in np.flatnonzero(is_new).tolist():
             try:
                 rows[place] = decode(item := some[place])

@@ -1,5 +1,6 @@
 """Digests of many files' content, remembered so that an unchanged file is read once. No torch."""
 
+import io
 import os
 import time
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_intdigest
 
 from stoker.data.cache import cache_folder
 from stoker.files import digest_text, replacing
@@ -65,14 +66,19 @@ def _digest(path: str) -> int:
 
 
 def _recall(memory: Path) -> dict[int, int]:
+    """The file is an array of pairs, and then its checksum. One that is damaged is forgotten."""
     try:
-        return dict(zip(*np.load(memory).T.tolist(), strict=True))
-    except (OSError, ValueError, EOFError):
+        content = memory.read_bytes()
+    except OSError:
         return {}
+    if xxh3_64_digest(content[:-8]) != content[-8:]:
+        return {}
+    return dict(zip(*np.load(io.BytesIO(content)).T.tolist(), strict=True))
 
 
 def _remember(memory: Path, pairs: NDArray[np.uint64]) -> None:
     with suppress(OSError):  # forgetting costs only time
         memory.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(memory.with_suffix(".lock")), replacing(memory) as draft:
-            np.save(draft, pairs)
+            np.save(saved := io.BytesIO(), pairs)
+            draft.write_bytes(saved.getvalue() + xxh3_64_digest(saved.getvalue()))

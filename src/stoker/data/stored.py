@@ -91,8 +91,7 @@ class StoredReader:
         if self._uploaded is not None:
             rows = self._uploaded.index_select(0, onto(samples, self._device))
         else:
-            index = data.index[samples]
-            taken = data.rows.array[index] if self._keeps_pages else data.rows.take(index)
+            taken = data.rows.take(data.index[samples], keep_pages=self._keeps_pages)
             rows = self._placement.move(torch.from_numpy(taken))
         return (rows,) if data.labels is None else (rows, onto(data.labels[samples], self._device))
 

@@ -32,7 +32,7 @@ class Items:
     """For each item, the (parts, 2) spans of its clips or sentences."""
     keys: NDArray[Any] | None = None
     store: Rows | None = None
-    """Behind `steps`. What is fetched through it does not stay in memory."""
+    """Behind `steps`. What is fetched through it is verified, and does not stay in memory."""
     has_order: bool = True
     """Not so for files with names of their own: only their keys tell what goes with them."""
 
@@ -71,7 +71,11 @@ class Items:
         return len(self.hashes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"store": None}  # a worker that is not forked gets a copy of `steps`
+        return vars(self.without_store())  # a worker that is not forked gets a copy of `steps`
+
+    def without_store(self) -> Self:
+        """With steps that are verified, and stay in memory once they are read."""
+        return replace(self, steps=self.store.whole(), store=None) if self.store else self
 
     @property
     def width(self) -> int:

@@ -1,7 +1,7 @@
 """What is learned of each view from the training data, and how its items become batches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -123,5 +123,5 @@ def dataset(
         features = [view.batch(items[name], np.arange(len(target))) for name, view in views.items()]
         return Tensors((*features, torch.from_numpy(target)))
     if is_trained_on:  # the next epoch needs the same pages
-        items = {name: replace(each, store=None) for name, each in items.items()}
+        items = {name: each.without_store() for name, each in items.items()}
     return Batches(views, items, target)
