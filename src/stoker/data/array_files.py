@@ -5,11 +5,12 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from stoker.data.numbers import read_numbers
 from stoker.errors import DataError, StokerError, needs_extra
+from stoker.texts import check_archive, check_growth, most_unpacked
 
 Array = NDArray[Any]
 Opener = Callable[[], IO[bytes]]
@@ -40,6 +42,11 @@ class LazyArray:
     def of(cls, array: Any, file: tuple[Path, str] | None = None) -> Self:
         array = as_array(array)
         return cls(array.shape, array.dtype, partial(_slices, array), file)
+
+    @property
+    def nbytes(self) -> int:
+        """An axis of length 0 does not make the others harmless."""
+        return math.prod(max(side, 1) for side in self.shape) * max(self.dtype.itemsize, 1)
 
     def whole(self) -> Array:
         blocks = list(self.blocks())
@@ -73,6 +80,15 @@ def open_arrays(path: Path, wanted: str | None = None) -> dict[str, LazyArray]:
         path.open("rb").close()  # so that a missing file is reported alike for every format
         read = _READERS[path.suffix.lower()]
         return dict(_mat(path, wanted) if read is _mat else read(path))
+
+
+def check_promise(path: Path, arrays: Iterable[LazyArray], more_bytes: int = 0) -> None:
+    """Of the shapes in a file's headers, before anything is laid out to hold them."""
+    packed, promised = path.stat().st_size + more_bytes, sum(each.nbytes for each in arrays)
+    is_plain = path.suffix.lower() not in (".gz", ".npz", ".h5", ".hdf5")
+    if is_plain and promised > most_unpacked(packed):
+        raise DataError(f"cannot read {path}: it is cut short")
+    check_growth(path, packed, promised)
 
 
 def read_array(path: Path, name: str | None = None) -> Array:
@@ -114,6 +130,7 @@ def streamed(
                 if len(content := stream.read(count * row_bytes)) < count * row_bytes:
                     raise ValueError("it is cut short")
                 yield np.frombuffer(content, dtype).reshape(count, *shape[1:])
+            stream.read(1)  # at its end, gzip compares its checksum
 
     return LazyArray(shape, dtype, blocks, file)
 
@@ -130,6 +147,8 @@ def explained(path: Path) -> Iterator[None]:
         yield
     except StokerError:
         raise
+    except RecursionError:
+        raise DataError(f"{path} contains itself, or is nested hundreds of levels deep") from None
     except (OSError, ValueError, EOFError, struct.error, zlib.error, zipfile.BadZipFile) as error:
         raise DataError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
@@ -148,22 +167,29 @@ def _slices(array: Any) -> Iterator[Array]:
 
 
 def _npy(path: Path) -> Iterator[tuple[str, LazyArray]]:
-    yield "", _member(opener_of(path), (path, ""))
+    check_promise(path, [array := _member(opener_of(path), (path, ""))])
+    yield "", array
 
 
 def _npz(path: Path) -> Iterator[tuple[str, LazyArray]]:
     archive = zipfile.ZipFile(path)  # open while its arrays live: its index is slow to read
-    for member in archive.namelist():
-        if member.endswith(".npy"):
-            name = member.removesuffix(".npy")
-            yield name, _member(partial(archive.open, member), (path, name))
+    check_archive(path, archive)
+    names = [member.removesuffix(".npy") for member in archive.namelist() if member[-4:] == ".npy"]
+    found = {name: _member(partial(archive.open, f"{name}.npy"), (path, name)) for name in names}
+    check_promise(path, found.values())
+    yield from found.items()
 
 
 def _member(opener: Opener, file: tuple[Path, str]) -> LazyArray:
     with opener() as stream:
         is_first = npy.read_magic(stream)[0] == 1
         read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read(stream)
+        try:
+            shape, is_fortran, dtype = read(stream)
+        except (SyntaxError, TokenError, TypeError, MemoryError):
+            raise ValueError("its header is damaged") from None
+        if min(shape, default=0) < 0:
+            raise ValueError("its header is damaged")
         offset = stream.tell()
 
     def at_once() -> Iterator[Array]:
@@ -202,7 +228,19 @@ def _hdf5(path: Path) -> Iterator[tuple[str, LazyArray]]:
             found.append((name, array))
 
     store.visititems(visit)
+    arrays = [array for _, array in found]
+    is_large = sum(array.nbytes for array in arrays) > most_unpacked(path.stat().st_size)
+    others = {file for name, _ in found for file in _homes(store[name])} if is_large else set()
+    files = {(path.parent / name).resolve() for name in others} - {path.resolve()}
+    check_promise(path, arrays, sum(file.stat().st_size for file in files if file.is_file()))
     yield from found
+
+
+def _homes(dataset: Any) -> list[str]:
+    """The other files in which an HDF5 dataset keeps its values."""
+    if dataset.is_virtual:
+        return [source.file_name for source in dataset.virtual_sources()]
+    return [name for name, *_ in dataset.external or ()]
 
 
 def _mat(path: Path, wanted: str | None = None) -> Iterator[tuple[str, LazyArray]]:

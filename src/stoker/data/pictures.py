@@ -1,11 +1,13 @@
 """From a file or a Pillow image to an upright 8-bit image. No torch."""
 
 import io
+from typing import IO
 
 import numpy as np
 
 from stoker.data.decoding import Unreadable
 from stoker.errors import needs_extra
+from stoker.texts import check_growth
 
 with needs_extra("vision", "reading images"):
     from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -24,7 +26,7 @@ def upright(picture: Picture, side: int) -> Image.Image:
         if isinstance(picture, Image.Image):
             return eight_bit(ImageOps.exif_transpose(picture))
         with open(picture, "rb") as file:  # noqa: PTH123
-            image = Image.open(io.BytesIO(file.read()), formats=_FORMATS)
+            image = _opened(picture, io.BytesIO(file.read()))
         # A JPEG can be decoded at a fraction of its size. Twice what is needed loses no sharpness.
         image.draft(None, (2 * side, 2 * side))
         ImageOps.exif_transpose(image, in_place=True)
@@ -32,12 +34,13 @@ def upright(picture: Picture, side: int) -> Image.Image:
     except UnidentifiedImageError:
         raise Unreadable("empty, or not an image") from None
     except Exception as error:  # Pillow's decoders raise errors of many unrelated classes
-        raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
+        reason = getattr(error, "strerror", None) or str(error).replace(str(picture), "it")
+        raise Unreadable(reason) from None
 
 
 def orientation(path: str) -> int:
     """EXIF's number for how the stored pixels are to be turned."""
-    with Image.open(path, formats=_FORMATS) as image:
+    with open(path, "rb") as file, _opened(path, file) as image:  # noqa: PTH123
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
@@ -46,10 +49,20 @@ def glance(picture: Picture) -> tuple[int, int, bool] | None:
     try:
         if isinstance(picture, Image.Image):
             return _glance(picture)
-        with Image.open(picture, formats=_FORMATS) as image:
+        with open(picture, "rb") as file, _opened(picture, file) as image:  # noqa: PTH123
             return _glance(image)
     except Exception:  # named when it is decoded
         return None
+
+
+def _opened(path: str, file: IO[bytes]) -> Image.Image:
+    """With its header read, and none of its pixels."""
+    packed = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    image = Image.open(file, formats=_FORMATS)
+    bits = 1 if image.mode == "1" else 8 * len(image.getbands())
+    check_growth(path, packed, image.width * image.height * bits // 8)
+    return image
 
 
 def _glance(image: Image.Image) -> tuple[int, int, bool]:

@@ -15,7 +15,7 @@ from stoker.data.tables.headers import MOST_ABOVE, Row
 from stoker.data.tables.numbers import as_written
 from stoker.data.tables.table import FIRST_ROWS, listed
 from stoker.errors import DataError
-from stoker.texts import check_growth
+from stoker.texts import check_archive
 
 _MOST_UNPACKED_BYTES = 2 << 30
 
@@ -47,9 +47,7 @@ def _check_size(path: Path) -> None:
     if not zipfile.is_zipfile(path):  # .xls is not packed
         return
     with zipfile.ZipFile(path) as archive:
-        size = sum(member.file_size for member in archive.infolist())
-        check_growth(path, path.stat().st_size, size)
-        if size > _MOST_UNPACKED_BYTES:
+        if check_archive(path, archive) > _MOST_UNPACKED_BYTES:
             raise DataError(
                 f"{path} unpacks to over {_MOST_UNPACKED_BYTES >> 30} GB. Save it as CSV."
             )

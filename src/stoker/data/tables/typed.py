@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stoker.data.tables.numbers import as_written
 from stoker.data.tables.table import BLOCK_ROWS, Table, block_bytes, explained
 from stoker.errors import DataError
+from stoker.texts import check_growth, most_unpacked
+
+_SHORT_TEXT = 256
 
 
 class ParquetTable(Table):
@@ -21,6 +25,7 @@ class ParquetTable(Table):
         self._path = path
         with explained(path):
             names = parquet.read_schema(path).names
+            _check_size(path, parquet.read_metadata(path))
         self._fields = [name for name in names if not name.startswith("__index_level_")]
         super().__init__(str(path), self._fields)
 
@@ -36,6 +41,41 @@ class ParquetTable(Table):
         ):
             for batch in file.iter_batches(length, columns=fields, use_threads=False):
                 yield [batch.column(field) for field in fields]
+
+
+def _check_size(path: Path, metadata: Any) -> None:
+    """A run of equal cells takes a few bytes, however long it is, and however long its text."""
+    packed, groups = path.stat().st_size, [*map(metadata.row_group, range(metadata.num_row_groups))]
+    # Each cell counts for a byte, which spares a table of flags that are nearly all off.
+    size = sum(group.total_byte_size + group.num_rows * group.num_columns for group in groups)
+    check_growth(path, packed, size)
+    for place in range(metadata.num_columns):
+        column = metadata.schema.column(place)
+        if column.physical_type == "FIXED_LEN_BYTE_ARRAY":
+            size += column.length * metadata.num_rows
+        elif column.physical_type == "BYTE_ARRAY" and column.path == column.name:
+            most = sum(g.column(place).total_uncompressed_size * g.num_rows for g in groups)
+            is_doubtful = size + most > most_unpacked(packed)
+            size += _repeated_bytes(path, metadata, place) if is_doubtful else 0
+        check_growth(path, packed, size)
+
+
+def _repeated_bytes(path: Path, metadata: Any, place: int) -> int:
+    """Of a column's text, where it is spelled out from a dictionary that has any long entry."""
+    from pyarrow import parquet
+
+    name, size = metadata.schema.column(place).name, 0
+    options = {"metadata": metadata, "read_dictionary": [name], "buffer_size": 1 << 16}
+    with parquet.ParquetFile(path, pre_buffer=False, **options) as file:
+        for group in range(metadata.num_row_groups):
+            for batch in file.iter_batches(BLOCK_ROWS, [group], [name], use_threads=False):
+                if not pa.types.is_dictionary((cells := batch.column(0)).type):
+                    break
+                lengths = pc.binary_length(cells.dictionary)
+                if (pc.max(lengths).as_py() or 0) <= _SHORT_TEXT:
+                    break  # the first block comes with the whole dictionary
+                size += pc.sum(lengths.take(cells.indices)).as_py() or 0
+    return size
 
 
 class LiveTable(Table):

@@ -1,6 +1,5 @@
 """COCO: one JSON file for all the images. No torch."""
 
-import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,8 @@ from stoker.data.keys import tidy
 from stoker.errors import DataError
 from stoker.tasks.detection.annotations import Annotations, Entry, Mark, numbers
 from stoker.tasks.detection.files import as_path
-from stoker.texts import read_text
+from stoker.texts import read_json
 
-_MOST_BYTES = 8 << 30
 _LOOKED_FOR = 20  # images, to tell which folder is meant
 
 
@@ -29,15 +27,7 @@ def read_coco(source: Path, root: Path | None) -> Annotations:
 
 
 def _loaded(source: Path) -> dict[str, Any]:
-    text = read_text(source, _MOST_BYTES, "COCO file")
-    try:
-        document = json.loads(text, object_hook=_without_outline)
-    except ValueError as error:
-        raise DataError(f"cannot read {source} as JSON: {error}") from None
-    except RecursionError:
-        raise DataError(
-            f"{source} is nested hundreds of levels deep, as no COCO file is."
-        ) from None
+    document = read_json(source, "COCO file", _without_outline)
     if not isinstance(document, dict):
         raise DataError(f"{source} holds no `images` and `annotations`. Is it a file of results?")
     return document

@@ -12,7 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from stoker.data.array_files import LazyArray, explained, opener_of, rows_per_block, streamed
+from stoker.data.array_files import (
+    LazyArray,
+    check_promise,
+    explained,
+    opener_of,
+    rows_per_block,
+    streamed,
+)
 from stoker.data.bundles import class_labels, unbundled
 from stoker.data.digests import file_digests
 from stoker.errors import DataError
@@ -122,4 +129,6 @@ def _idx(path: Path) -> LazyArray:
         if zeros or code not in _IDX_TYPES or not axes:
             raise ValueError("it is not an IDX file")
         shape = struct.unpack(f">{axes}I", file.read(4 * axes))
-    return streamed(opener_of(path), (path, ""), 4 + 4 * axes, shape, np.dtype(_IDX_TYPES[code]))
+    array = streamed(opener_of(path), (path, ""), 4 + 4 * axes, shape, np.dtype(_IDX_TYPES[code]))
+    check_promise(path, [array])
+    return array

@@ -1,6 +1,5 @@
 """COOT's files: a meta JSON of videos and their segments, and features for both views. No torch."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from stoker.data.array_files import LazyArray, explained
+from stoker.data.array_files import LazyArray
 from stoker.data.tables import listed
 from stoker.errors import DataError
 from stoker.tasks.retrieval.features import Members, of_members, open_features
 from stoker.tasks.retrieval.items import Ints, Items, spans_of
 from stoker.tasks.retrieval.locators import Locator, sentence_splits_of
+from stoker.texts import read_json
 
 Meta = dict[str, dict[str, Any]]
 
@@ -130,8 +130,7 @@ def _entries(path: Path) -> Meta:
 
 
 def _mapping(path: Path) -> dict[str, Any]:
-    with explained(path):
-        content = json.loads(path.read_bytes())
+    content = read_json(path, "COOT file")
     if not (content and isinstance(content, dict)):
         raise DataError(f"{path} should hold a JSON object with an entry for each video")
     return content

@@ -1,6 +1,7 @@
 """NTU RGB+D's .skeleton files, their names, and the published protocols. No torch."""
 
 import codecs
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -9,10 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.data.decoding import Unreadable
+from stoker.errors import DataError
 from stoker.tasks.skeleton.patterns import Pattern
+from stoker.texts import most_unpacked, read_bytes
 
 NAMES: Final = Pattern("S{setup:3d}C{camera:3d}P{subject:3d}R{repetition:3d}A{label:3d}*")
 
+_MOST_BYTES = 64 << 20
 _MOST_BODIES = 4
 _SUBJECTS_60 = (1, 2, 4, 5, 8, 9, 13, 14, 15, 16, 17, 18, 19, 25, 27, 28, 31, 34, 35, 38)
 _SUBJECTS_120 = (
@@ -39,9 +43,10 @@ PROTOCOLS: Final[Mapping[str, Protocol]] = {
 def read_skeleton(path: str, joints: int) -> NDArray[np.float32]:
     """(frame, body, joint, xyz), with zeros where a frame has fewer bodies than others."""
     try:
-        text = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
-    except OSError as error:
-        raise Unreadable(error.strerror) from None
+        text = bytes(read_bytes(Path(path), _MOST_BYTES, "clip")).removeprefix(codecs.BOM_UTF8)
+    except DataError as error:
+        reason = str(error).removeprefix(f"cannot read the clip {Path(path)}: ")
+        raise Unreadable(reason.replace(str(Path(path)), "it")) from None
     lines = _Lines(text)
     frames = lines.count("the number of frames") if lines.are_left() else 0
     places, rows = [], []
@@ -60,7 +65,10 @@ def read_skeleton(path: str, joints: int) -> NDArray[np.float32]:
     if not places:
         return np.zeros((0, 1, joints, 3), np.float32)
     at_frames, at_bodies = np.array(places).T
-    clip = np.zeros((frames, at_bodies.max() + 1, joints, 3), np.float32)
+    shape = (frames, int(at_bodies.max()) + 1, joints, 3)
+    if 4 * math.prod(shape) > most_unpacked(len(text)):
+        raise Unreadable(f"nearly all of its {frames:,} frames are empty")
+    clip = np.zeros(shape, np.float32)
     clip[at_frames, at_bodies] = _positions(rows, lines).reshape(-1, joints, 3)
     return clip
 
