@@ -119,6 +119,8 @@ def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
         items = {str(key): from_python(item, origin, depth + 1) for key, item in value.items()}
         return Node(items, origin)
     if type(value) in (list, tuple, range):
+        if value[MOST_VALUES:]:  # a range may stand for more than memory holds
+            raise origin.error(f"this has more than {MOST_VALUES:,} values")
         return Node([from_python(item, origin, depth + 1) for item in value], origin)
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         return Node(value.item(), origin)

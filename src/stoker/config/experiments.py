@@ -10,21 +10,34 @@ from stoker.config.section import Problem, Section, WrittenAs
 from stoker.config.values import Count, Name
 from stoker.config.writing import is_live
 
+MOST_RUNS = 10_000
+"""Of one setting: its seeds, times its folds."""
+
+_USUAL_FOLDS = 5
+
 
 def _seeds(value: Any) -> Any:
+    count = len(value) if type(value) is list else value
+    if type(count) is int and count > MOST_RUNS:
+        advice = "" if type(value) is list else " This key counts them: for one seed, set `seed`."
+        raise ValueError(f"there can be at most {MOST_RUNS:,} seeds.{advice}")
     is_list = type(value) is list and all(type(seed) is int for seed in value)
     if (type(value) is int and value > 0) or (is_list and 0 < len(value) == len(set(value))):
         return value
-    raise ValueError(f"expected a number of seeds, or a list of different seeds, not {value!r}")
+    raise ValueError(f"expected a number of seeds, or a list of different seeds, not {value!r:.80}")
 
 
-Seeds = Annotated[int | list[int], PlainValidator(_seeds), WrittenAs(Count | list[int])]
+Seeds = Annotated[
+    int | list[int],
+    PlainValidator(_seeds),
+    WrittenAs(Annotated[int, Field(ge=1, le=MOST_RUNS)] | list[int]),
+]
 
 
 class Folds(Section):
     bare_key = "count"
 
-    count: Annotated[int, Field(ge=2)] | None = None
+    count: Annotated[int, Field(ge=2, le=MOST_RUNS)] | None = None
     """How many folds; by default 5."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     """Decides the folds; by default `data.split_seed`."""
@@ -32,6 +45,11 @@ class Folds(Section):
     """A column whose groups stay whole."""
     column: Name | None = None
     """A column that names each row's fold."""
+
+    @property
+    def stated_count(self) -> int | None:
+        """None where the column decides it."""
+        return None if self.column else self.count or _USUAL_FOLDS
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:

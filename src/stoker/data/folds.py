@@ -10,6 +10,10 @@ from stoker.errors import DataError
 Numbers = NDArray[np.int64]
 
 
+class TooManyFolds(DataError):
+    """Which holds for every fold and seed alike."""
+
+
 def plain_folds(rows: int, count: int, seed: int) -> Numbers:
     """Each row's fold, as scikit-learn's `KFold(count, shuffle=True, random_state=seed)` has it."""
     _require(rows, count, "rows")
@@ -42,4 +46,6 @@ def group_folds(groups: Numbers, count: int, seed: int) -> Numbers:
 
 def _require(available: int, count: int, what: str) -> None:
     if available < count:
-        raise DataError(f"{count} folds need at least as many {what}, and there are {available}")
+        raise TooManyFolds(
+            f"{count} folds need at least as many {what}, and there are {available}. Lower `folds`."
+        )

@@ -19,7 +19,6 @@ Column = Callable[[str], NDArray[Any]]
 
 # With fewer groups than this left, giving one up for validation costs too much training data.
 _GROUPS_TO_SPARE_ONE = 5
-_USUAL_FOLDS = 5
 
 
 def split_rows(
@@ -71,9 +70,7 @@ def split_rows(
 
 
 def count_folds(folds: Folds, column: Column) -> int:
-    if folds.column is None:
-        return folds.count or _USUAL_FOLDS
-    return int(_groups("test", folds.column, column).max()) + 1
+    return folds.stated_count or int(_groups("test", str(folds.column), column).max()) + 1
 
 
 def count_identical(hashes: Mapping[str, NDArray[np.uint64]]) -> dict[tuple[str, str], int]:

@@ -1,5 +1,6 @@
 """From a config and its overrides to the runs that they stand for. No torch."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from stoker.config.compose import (
     with_defaults,
 )
 from stoker.config.document import Node
+from stoker.config.experiments import MOST_RUNS
 from stoker.config.problems import unknown
 from stoker.config.references import Reference, is_reference
 from stoker.config.schema import ExperimentConfig, validate
@@ -35,6 +37,7 @@ from stoker.runs.place import Place
 from stoker.runs.sources import Sources
 from stoker.tasks.catalog import FAMILIES, family_of, pipeline_of, schema_of
 
+_MOST_JOBS = 100_000
 _LONGEST_NAME = 80
 _SMOKE_BATCHES = 3
 _LARGEST_ASSET = 64 * 2**20
@@ -88,11 +91,13 @@ def settings(source: ConfigSource, overrides: Overrides) -> list[tuple[str, Expe
     document = read_source(source)
     config = resolve_document(overridden(document, overrides))
     if config.sweep is None:
+        _check_count(1, config)
         return [(config.name or _name(config, overrides) or "base", config)]
     given = read_overrides(overrides)
     pinned = {key for key in config.sweep.values if overrules(given, key)}
     named: dict[str, ExperimentConfig] = {}
-    for setting in expand(config.sweep, pinned):
+    _check_count(len(expanded := expand(config.sweep, pinned)), config)
+    for setting in expanded:
         try:
             # Twice, as a new `type` on either side would drop what the other has set.
             layers = (overrides, setting, overrides, {"sweep": None})
@@ -108,10 +113,10 @@ def settings(source: ConfigSource, overrides: Overrides) -> list[tuple[str, Expe
 def plan(source: ConfigSource, overrides: Overrides, root: Path) -> list[Job]:
     """A job for each seed and fold of each setting."""
     jobs = []
-    for name, config in settings(source, overrides):
+    for name, config in (named := settings(source, overrides)):
         file = Path(source).stem if isinstance(source, str | Path) else "default"
         base, sources = root / (config.group or file) / name, find_sources(config)
-        members = dict(_members(config, sources))
+        members = dict(_members(config, sources, len(named)))
         shared: dict[str, Any] = {"planned": tuple(members), "experiment": object()}
         jobs += [Job(each, Place(base, key), sources, **shared) for key, each in members.items()]
     models = [job.config.model.type for job in jobs]
@@ -155,18 +160,34 @@ def references(values: dict[str, Any]) -> list[Reference]:
     return [value for value in values.values() if isinstance(value, Reference)]
 
 
-def _members(config: ExperimentConfig, sources: Sources) -> Iterator[tuple[str, ExperimentConfig]]:
+def _seeds(config: ExperimentConfig) -> Sequence[int]:
+    if isinstance(config.seeds, list):
+        return config.seeds
+    return range(config.seed, config.seed + (config.seeds or 1))
+
+
+def _check_count(settings: int, config: ExperimentConfig, folds: int | None = None) -> None:
+    """Folds that a column names are counted only once the data has been read."""
+    if folds is None:
+        folds = (config.folds and config.folds.stated_count) or 1
+    counts = {"settings": settings, "seeds": len(_seeds(config)), "folds": folds}
+    total = math.prod(counts.values())
+    if total > _MOST_JOBS or total > MOST_RUNS * settings:
+        factors = " × ".join(f"{count:,} {what}" for what, count in counts.items() if count > 1)
+        raise ConfigError(
+            f"{factors} make {total:,} runs. The limit is {MOST_RUNS:,} for a setting, and "
+            f"{_MOST_JOBS:,} for a sweep. Ask for fewer."
+        )
+
+
+def _members(
+    config: ExperimentConfig, sources: Sources, settings: int
+) -> Iterator[tuple[str, ExperimentConfig]]:
     """Each run's name, and a config that stands for that run alone."""
-    seeds = (
-        config.seeds
-        if isinstance(config.seeds, list)
-        else range(config.seed, config.seed + (config.seeds or 1))
-    )
-    parts = {"": config.data}
+    seeds, parts = _seeds(config), {"": config.data}
     if config.folds is not None:
-        tests = [
-            Split(fold=fold, folds=config.folds) for fold in range(_count_folds(config, sources))
-        ]
+        _check_count(settings, config, count := _count_folds(config, sources))
+        tests = [Split(fold=fold, folds=config.folds) for fold in range(count)]
         parts = {
             f"-fold{test.fold}": config.data.model_copy(update={"test": test}) for test in tests
         }
