@@ -18,6 +18,7 @@ from stoker.engine.precision import Precision
 from stoker.engine.task import Task
 from stoker.engine.world import World
 from stoker.errors import ConfigError
+from stoker.experiment.machine.model_size import check_trainable, within_memory
 from stoker.metrics.base import Metric
 from stoker.state.randomness import seed_host, seeder
 from stoker.state.seeds import derive_seed
@@ -32,14 +33,20 @@ def prepare_data(config: ExperimentConfig, inputs: Mapping[str, Any] | None = No
     return pipeline_of(config).prepare(config.data, inputs)
 
 
-def build_model(config: ExperimentConfig, pipeline: Pipeline) -> nn.Module:
+def build_model(
+    config: ExperimentConfig, pipeline: Pipeline, trains_on: torch.device | None = None
+) -> nn.Module:
     # Folds that shared a start would share its luck, which their spread could not show.
     fold = getattr(config.data.test, "fold", None)
     seed_host(derive_seed(config.seed, "weights", *([] if fold is None else [fold])))
-    model = config.model.build(pipeline.models, pipeline.facts(config))
+    facts = pipeline.facts(config)
+    with within_memory(config, trains_on):
+        model = config.model.build(pipeline.models, facts)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model: expected a torch.nn.Module, not a {type(model).__name__}")
     pipeline.adapt(config, model)
+    if trains_on is not None:
+        check_trainable(config, model, trains_on)
     return model
 
 
