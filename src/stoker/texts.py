@@ -4,6 +4,7 @@ import gzip
 import json
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -91,6 +92,14 @@ def check_archive(path: Path, archive: "ZipFile") -> int:
         raise DataError(f"{path} has a password, or is packed in an unusual way. Save it again.")
     check_growth(path, path.stat().st_size, size := sum(part.file_size for part in parts))
     return size
+
+
+def check_if_archive(path: Path) -> None:
+    """For a file that a library is to read, and to name if it is damaged."""
+    import zipfile
+
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        check_archive(path, archive)
 
 
 def most_unpacked(packed: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -120,7 +121,7 @@ def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
         return Node(items, origin)
     if type(value) in (list, tuple, range):
         if value[MOST_VALUES:]:  # a range may stand for more than memory holds
-            raise origin.error(f"this has more than {MOST_VALUES:,} values")
+            raise origin.error(f"{reprlib.repr(value)} has more than {MOST_VALUES:,} values")
         return Node([from_python(item, origin, depth + 1) for item in value], origin)
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         return Node(value.item(), origin)

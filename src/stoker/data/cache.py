@@ -227,7 +227,7 @@ def _write(file: IO[bytes] | mmap.mmap, layout: Layout, blocks: Iterable[NDArray
 
 
 def _hashes(rows: NDArray[Any]) -> NDArray[np.uint64]:
-    flat = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+    flat: Any = rows.reshape(len(rows), math.prod(rows.shape[1:]))
     return np.fromiter(map(xxh3_64_intdigest, flat), np.uint64, len(rows))
 
 

@@ -88,8 +88,9 @@ def _from_hdf5(node: Any, growth: _Growth) -> Any:
     if isinstance(node, h5py.Group):
         return {name: _from_hdf5(member, growth) for name, member in node.items()}
     if node.attrs.get("MATLAB_empty"):
-        growth.add(8 * math.prod(shape := tuple(map(int, node[()]))))
-        return np.empty(shape)
+        sides = [int(side) for side in node[()]]
+        growth.add(8 * math.prod(sides))
+        return np.empty(sides)
     array = np.asarray(node[()]).T
     if h5py.check_ref_dtype(node.dtype):
         return np.frompyfunc(lambda cell: _from_hdf5(node.file[cell], growth), 1, 1)(array)

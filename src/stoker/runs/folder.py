@@ -126,6 +126,7 @@ class RunFolder:
     def checksums(self, *, finished: bool) -> dict[str, str]:
         """For the record. Until the run is finished, only its setup stays as it is."""
         files = [*self._results(), self.metrics] if finished else [self.config, self.inputs]
+        files += sorted(self.code.rglob("*.py"))
         with writing(self.path):
             return {self._name(file): _checksum(file) for file in files if file.is_file()}
 
@@ -140,7 +141,7 @@ class RunFolder:
         if (expected := record.get("checksums", {}).get(self._name(file))) is None:
             return True
         try:
-            return file.is_file() and _checksum(file) == str(expected)
+            return file.is_file() and _checksum(file) == expected
         except OSError as error:  # it may well be whole, so it is not to be replaced
             raise StorageError(f"cannot read {file}: {error.strerror}") from None
 
@@ -154,12 +155,23 @@ class RunFolder:
             )
         return file
 
-    def verify_config(self, *, may_be_edited: bool) -> None:
-        """Whoever vouches for a run's code has read its config, and may have mended it."""
-        if not may_be_edited:
-            self.verified(self.config)
-        elif not self.is_intact(self.config, self.peek() or {}):
-            log.warning("%s has changed since the run wrote it.", self.config)
+    def verify_setup(self, *, is_vouched_for: bool) -> None:
+        """Whoever vouches for a run's config and code has read them, and may have mended them.
+
+        Otherwise a change to the code takes away the trust that running it needs.
+        """
+        record = self.read()
+        if is_vouched_for:
+            code = (name for name in record.get("checksums", {}) if name.startswith("code/"))
+            for file in (self.config, *(self.path / name for name in code)):
+                if not self.is_intact(file, record):
+                    log.warning("%s is no longer as the run wrote it.", file)
+        elif self.config.exists() and not self.is_intact(self.config, record):
+            raise ConfigError(
+                f"{self.config} is damaged, or was edited: its checksum is not the one in "
+                "run.json. Train the same run again to have it written anew. Or read it, then "
+                "pass --trust-code (trust_code=True)."
+            )
 
     def set_aside_damage(self, record: Record) -> None:
         """For the run's one writer, before it writes those files again."""

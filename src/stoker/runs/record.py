@@ -1,11 +1,13 @@
 """What run.json holds, checked where it is read, so that nothing after need doubt it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 _NUMBER = (int, float)
 _LARGEST = 2**63
+_NO_PATH = re.compile(r"\x00|[^/\\]{256}|^.{4096}")
 _PATHS = ("code.", "directory", "member", "parent.directory", "planned.")
 
 
@@ -90,7 +92,7 @@ def _faults(value: Any, shape: Any, key: str, to_open: bool) -> Iterator[str]:
                 yield from _faults(item, each[str], inside + own, to_open)
         case _ if type(value) is int and abs(value) > _LARGEST and not key.endswith("seed"):
             yield f"{name} is too large"
-        case _ if type(value) is str and "\0" in value and key.startswith(_PATHS):
+        case _ if type(value) is str and key.startswith(_PATHS) and _NO_PATH.search(value):
             yield f"{name} is not a path"
 
 

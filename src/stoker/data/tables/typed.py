@@ -46,15 +46,16 @@ class ParquetTable(Table):
 def _check_size(path: Path, metadata: Any) -> None:
     """A run of equal cells takes a few bytes, however long it is, and however long its text."""
     packed, groups = path.stat().st_size, [*map(metadata.row_group, range(metadata.num_row_groups))]
-    # Each cell counts for a byte, which spares a table of flags that are nearly all off.
-    size = sum(group.total_byte_size + group.num_rows * group.num_columns for group in groups)
-    check_growth(path, packed, size)
+    size = sum(group.total_byte_size for group in groups)
     for place in range(metadata.num_columns):
-        column = metadata.schema.column(place)
+        column, chunks = metadata.schema.column(place), [group.column(place) for group in groups]
+        # A cell counts for the least that CSV takes, which spares flags that are nearly all off.
+        size += 2 * sum(chunk.num_values for chunk in chunks)
+        check_growth(path, packed, size)
         if column.physical_type == "FIXED_LEN_BYTE_ARRAY":
             size += column.length * metadata.num_rows
         elif column.physical_type == "BYTE_ARRAY" and column.path == column.name:
-            most = sum(g.column(place).total_uncompressed_size * g.num_rows for g in groups)
+            most = sum(chunk.total_uncompressed_size * chunk.num_values for chunk in chunks)
             is_doubtful = size + most > most_unpacked(packed)
             size += _repeated_bytes(path, metadata, place) if is_doubtful else 0
         check_growth(path, packed, size)

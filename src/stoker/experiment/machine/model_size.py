@@ -65,7 +65,8 @@ def check_trainable(config: ExperimentConfig, model: nn.Module, device: torch.de
     if device.type == "cuda":
         room, where = torch.cuda.get_device_properties(device).total_memory, "the GPU has"
     else:
-        room, where = free_memory() + weights, "there is"
+        processes = config.devices if isinstance(config.devices, int) else 1
+        room, where = free_memory() // processes + weights, "a process has"
     if weights + more > room:
         raise _too_large(weights, weights + more, room, where)
 
@@ -93,7 +94,7 @@ class _Ledger(TorchFunctionMode):
     """Adds up the host's tensors that are made inside it, for as long as each lives."""
 
     def __init__(self, copies: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._copies = copies
         self._held: dict[int, weakref.ref[Any]] = {}
         self._bytes = 0
@@ -135,7 +136,7 @@ class _Ledger(TorchFunctionMode):
             if self._room is None:
                 self._room = free_memory() + min(self._bytes, _ALWAYS_FITS)
             if weights * self._copies > self._room:
-                raise _too_large(weights, weights * self._copies, self._room, "there is")
+                raise _too_large(weights, weights * self._copies, self._room, "a process has")
 
 
 def _asked_for(name: str, args: Any, kwargs: Mapping[str, Any]) -> int:

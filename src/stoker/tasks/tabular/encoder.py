@@ -1,5 +1,6 @@
 """From raw rows to a model's inputs, and from its outputs to a table of predictions."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from stoker.data.splits import Rows
 from stoker.data.tables import Table, TextTable, open_table
@@ -159,7 +161,8 @@ class Encoder:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        return cls(
+        """A value of the wrong type is a ValueError here, and not at the first prediction."""
+        encoder = cls(
             [Quantity.from_json(quantity) for quantity in saved["quantities"]],
             [Category(**category) for category in saved["categories"]],
             Target(**saved["target"]),
@@ -167,6 +170,11 @@ class Encoder:
             Conventions(saved["missing"], saved.get("decimal"), saved.get("day_first")),
             saved["header"],
         )
+        TypeAdapter(cls).validate_json(json.dumps(asdict(encoder)), strict=True)
+        scaled = len(encoder.targets) if encoder.kind == "regression" else 0
+        if not (len(encoder.target.mean) == len(encoder.target.scale) == scaled):
+            raise ValueError("each target needs a mean and a scale")
+        return encoder
 
     @property
     def _inputs(self) -> list[str]:
