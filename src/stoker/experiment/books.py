@@ -22,8 +22,9 @@ from stoker.experiment.identity.live_weights import LiveWeights
 from stoker.experiment.machine.hardware import git_commit
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
+from stoker.experiment.saved_inputs import read_inputs
 from stoker.files import replacing, sync, write_json, write_table, write_text, writing
-from stoker.runs.folder import Record, RunFolder, read_json
+from stoker.runs.folder import Record, RunFolder
 from stoker.runs.identity import Identity
 from stoker.runs.metric_log import MemoryLog, MetricLog
 from stoker.runs.place import Choice, own
@@ -102,15 +103,22 @@ class FolderBooks(Books):
         self._live = LiveWeights(job.config)
         choice = self._choose(job)
         self.folder = folder = choice.folder
+        if choice.record:
+            folder.read()  # it was found by its identity, and needs its other entries now
         if choice.record and not job.parent and (choice.is_finished or folder.saved_step()):
             self._live.warn_if_unknown_to(folder, choice.record)
         if choice.record and choice.is_finished:
             return Past(finished=Result.of(folder, choice.record, reused=True))
-        if choice.record and folder.inputs.exists():
-            return Past(None, read_json(folder.inputs), choice.record["auto"])
+        if (
+            choice.record
+            and folder.inputs.exists()
+            and folder.is_intact(folder.inputs, choice.record)
+        ):
+            return Past(None, read_inputs(folder, job.config), choice.record["auto"])
         if self._fork and self._fork.parent.inputs.exists():
-            return Past(None, read_json(self._fork.parent.inputs), self._fork.entries()["auto"])
-        return Past()
+            autos = (choice.record or self._fork.entries())["auto"]
+            return Past(None, read_inputs(self._fork.parent, job.config), autos)
+        return Past(autos=choice.record["auto"] if choice.record else {})
 
     @contextmanager
     def opened(self, job: Job, inputs: Mapping[str, Any]) -> Iterator[None]:
@@ -128,6 +136,8 @@ class FolderBooks(Books):
             self.record = choice.record or first
             self._opened, self._seconds = monotonic(), self.record["seconds"]
             held.enter_context(self._recording_the_end())
+            folder.set_aside_damage(self.record)
+            self.record["checksums"] = {}  # so that a kill leaves none that is out of date
             renewed = {key: first[key] for key in _RENEWED}
             if not folder.saved_step():
                 renewed["live_weights"] = first["live_weights"]
@@ -148,9 +158,12 @@ class FolderBooks(Books):
         state, parent = self.store.newest(), self.record["parent"]
         if state is None and parent and parent["step"]:
             source, self.is_fork = RunFolder(Path(parent["directory"])), True
-            state = CheckpointStore(source.checkpoints).load(parent["step"])
+            state = CheckpointStore(source.checkpoints).load(parent["step"], parent["checksum"])
+            if not source.is_intact(source.metrics, source.peek() or {}):
+                log.warning("%s is damaged, so rows may be missing or wrong.", source.metrics)
             with writing(self.folder.metrics):
-                shutil.copyfile(source.metrics, self.folder.metrics)
+                if source.metrics.is_file():
+                    shutil.copyfile(source.metrics, self.folder.metrics)
                 if source.summary.exists():
                     shutil.copyfile(source.summary, self.folder.summary)
         if state is None:
@@ -177,6 +190,7 @@ class FolderBooks(Books):
                 write_table(table, path)
         with writing(self.folder.path):
             sync(self.folder.path)  # on the disk before the record says that they are
+        self.record["checksums"] = self.folder.checksums(finished=True)
         self.record |= self._live.left(self.record)
 
     def _choose(self, job: Job) -> Choice:
@@ -205,6 +219,7 @@ class FolderBooks(Books):
         job.sources.copy_to(self.folder.code)
         write_text(self.folder.config, to_yaml(plain_config(job.config)))
         write_json(self.folder.inputs, inputs)
+        self.record["checksums"] = self.folder.checksums(finished=False)
         if code_named_by(job.config):
             trust(self.folder, self.record)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from stoker.data.folds import TooManyFolds
 from stoker.engine.world import World
 from stoker.errors import StokerError
 from stoker.experiment.books import Books, FolderBooks
@@ -127,6 +128,8 @@ class _Experiment:
             if self._is_alone or not isinstance(error, Exception) or is_launched():
                 raise
             self._explain(error)
+            if isinstance(error, TooManyFolds):  # the others would only read the data to fail too
+                self._ended = {id(each): self._ended[id(job)] for each in self._jobs} | self._ended
 
     def _explain(self, error: Exception) -> None:
         """Once, where every seed and fold meets the same mistake."""

@@ -104,7 +104,7 @@ class Session:
         self.setup = Setup.of(config, pipeline, model, self.device, world, self.job.most_batches)
 
     def new_model(self, config: ExperimentConfig) -> nn.Module:
-        model, freeze = build_model(config, self.prepared.pipeline), config.freeze
+        model, freeze = build_model(config, self.prepared.pipeline, self.device), config.freeze
         parameters = Weights(model).parameters()
         frozen: Collection[str] = ()
         if freeze and not freeze.until:

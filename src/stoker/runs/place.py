@@ -29,9 +29,10 @@ class Choice:
 
     @property
     def is_finished(self) -> bool:
-        """A run that has lost its weights is not: its last checkpoint can give them back."""
-        has_ended = self.record is not None and self.record["status"] == "finished"
-        return has_ended and self.folder.weights.exists()
+        """A run whose files are lost or damaged is not: its last checkpoint can give them back."""
+        if self.record is None or self.record["status"] != "finished":
+            return False
+        return self.folder.weights.exists() and not self.folder.damaged(self.record)
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,11 @@ def own(folder: RunFolder) -> Iterator[None]:
 def _objection(identity: Identity, folder: RunFolder, record: Record) -> str | None:
     if record["status"] != "finished":
         return None
+    if obstacle := _obstacle(folder):
+        return obstacle
     is_lost = not (folder.weights.exists() or folder.saved_step())
+    if not (is_lost or folder.saved_step()) and (damaged := folder.damaged(record)):
+        return f"A new run, as {damaged[0]} is damaged, and no checkpoint is left."
     reason = "its weights are gone" if is_lost else identity.objection(record)
     return reason and f"A new run, as {folder.path} cannot be reused: {reason}."
 
