@@ -27,6 +27,7 @@ def config_to_predict(
     folder: RunFolder, overrides: Overrides, *, trust_code: bool
 ) -> tuple[ExperimentConfig, Sources]:
     """It names the run's own copy of the user's code."""
+    folder.verify_setup(is_vouched_for=trust_code)
     record, document = folder.read(), read_file(folder.config, Origin("")).without(*_OBSERVERS)
     code = record["code"] if _entry_modules(folder, record, document, trust_code) else None
     copies = Sources.from_json(code, folder.code.absolute())
@@ -37,6 +38,7 @@ def config_to_resume(
     folder: RunFolder, overrides: Overrides, *, trust_code: bool
 ) -> tuple[ExperimentConfig, Sources]:
     """It names the user's code in its project, with any fixes; or the copy, if that is gone."""
+    folder.verify_setup(is_vouched_for=trust_code)
     record, document = folder.read(), read_file(folder.config, Origin(""))
     entries = _entry_modules(folder, record, document, trust_code)
     code = record["code"] if entries else None

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from stoker.errors import ConfigError, StorageError, needs_extra
 from stoker.experiment.identity.identify import weights_in
+from stoker.runs.folder import RunFolder
 from stoker.state.weights import Weights, is_reshaped, load_weights
+from stoker.texts import check_if_archive
 
 _NAMED_HEAD = re.compile(r"(fc|(\w+_)?(heads?|classifier))\d*\.")
 _CLASS_LAYER = re.compile(r"(class_embed|score_head|class_labels_classifier)\.")  # of detectors
@@ -65,9 +67,11 @@ def start_from(source: Path | str, model: nn.Module) -> None:
 
 
 def _read(path: Path) -> Mapping[str, Any]:
+    if path.suffix != ".safetensors":
+        check_if_archive(path)
     try:
         if path.suffix == ".safetensors":
-            return load_weights(path)
+            return load_weights(RunFolder(path.parent).verified(path))
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except (StorageError, OSError, RuntimeError, EOFError) as error:
         raise ConfigError(f"weights: cannot read {path}: {error}") from None

@@ -1,13 +1,18 @@
 """Reads just enough of a run's metric log, which may be long, damaged or still growing."""
 
-import json
+import logging
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from stoker.errors import StorageError
+from stoker.runs.folder import parse_json
 from stoker.runs.listing import Run, as_scores
 
 _TAIL_BYTES = 4096
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ def at_last_epoch(run: Run) -> Run:
     """With the scores of its last weights. Test data is scored once, with the chosen weights."""
     if not run.is_finished or run.number("best_step") in (None, run.number("steps")):
         return run
-    if (last := _last_validation(run)) is None:
+    if _is_damaged(run) or (last := _last_validation(run)) is None:
         return replace(run, status="unreadable", scores={})
     return replace(run, scores={"valid": last.metrics})
 
@@ -34,7 +39,7 @@ def at_last_epoch(run: Run) -> Run:
 def sample_log(run: Run, most: int) -> Log:
     """For train and valid, at most about so many rows, evenly spaced and with the last."""
     try:
-        lines = run.folder.metrics.read_bytes().splitlines()
+        lines = [] if _is_damaged(run) else run.folder.metrics.read_bytes().splitlines()
     except OSError:
         lines = []
     entries = {}
@@ -44,6 +49,14 @@ def sample_log(run: Run, most: int) -> Log:
         stride = 1 + len(own) // most
         entries[split] = list(_entries([*own[:-1:stride], *own[-1:]], split))
     return entries
+
+
+def _is_damaged(run: Run) -> bool:
+    with suppress(StorageError):  # then it cannot be read either
+        if run.folder.metrics.exists() and not run.folder.is_intact(run.folder.metrics, run.record):
+            log.warning("Passing over %s: it is damaged.", run.folder.metrics)
+            return True
+    return False
 
 
 def _last_validation(run: Run) -> Entry | None:
@@ -63,9 +76,9 @@ def _last_validation(run: Run) -> Entry | None:
 def _entries(lines: Iterable[bytes], split: str) -> Iterator[Entry]:
     for line in lines:
         try:
-            row = json.loads(line)
+            row = parse_json(line)
             if row["split"] == split:
                 numbers = as_scores(row["metrics"]), as_scores(row["system"])
                 yield Entry(float(row["step"]), float(row["epoch"] or 0), *numbers)
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             continue

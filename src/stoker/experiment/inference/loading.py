@@ -16,8 +16,9 @@ from stoker.experiment.build import build_model
 from stoker.experiment.inference.ensemble import Ensemble
 from stoker.experiment.inference.trained import TrainedModel
 from stoker.experiment.saved import config_to_predict
+from stoker.experiment.saved_inputs import read_inputs
 from stoker.experiment.user_code import UserCode
-from stoker.runs.folder import RunFolder, named_folder, read_json
+from stoker.runs.folder import RunFolder, named_folder
 from stoker.runs.listing import find_runs
 from stoker.runs.selection import runs_root
 from stoker.state.randomness import borrowed_generators
@@ -99,7 +100,7 @@ def _load(
             update={"model": config.model.model_copy(update={"type": model})}
         )
     code = UserCode(sources)
-    pipeline = pipeline_of(config).restore(read_json(folder.inputs))
+    pipeline = pipeline_of(config).restore(read_inputs(folder, config))
     with code.active(), borrowed_generators():
         module = build_model(config, pipeline)
     if module is config.model.type and not is_alone:
@@ -127,7 +128,7 @@ def _for_this_machine(
 
 def _weights(folder: RunFolder, checkpoint: str | int) -> Mapping[str, Any]:
     if checkpoint == "best" and folder.weights.exists():
-        return load_weights(folder.weights)
+        return load_weights(folder.verified(folder.weights))
     store = CheckpointStore(folder.checkpoints)
     if checkpoint in ("best", "last"):
         state = store.newest(repair=False)
