@@ -129,3 +129,67 @@ def test_only_new_and_changed_images_are_decoded(write_folder, prepare, monkeypa
         os.truncate(rows, 10)
     decoded.clear()
     assert np.array_equal(pixels(), patched) and len(decoded) == 40
+
+
+def flip(file, place):
+    content = bytearray(file.read_bytes())
+    content[place] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("keep_pages", [True, False])
+def test_any_flipped_bit_is_mended(keep_pages):
+    cached_rows("key", LAYOUT, [ROWS], "rows")
+    file = cache_folder() / "decoded/key.rows"
+    whole = file.read_bytes()
+    for place in range(len(whole)):
+        flip(file, place)
+        rows = cached_rows("key", LAYOUT, [ROWS], "rows")
+        for index in ([4, 1], [1, 0, 2], [5, 3]):
+            assert (rows.take(np.array(index), keep_pages=keep_pages) == ROWS[index]).all()
+        assert file.read_bytes() == whole
+
+
+def test_a_row_is_verified_only_once_it_is_read():
+    cached_rows("key", LAYOUT, [ROWS], "rows")
+    flip(cache_folder() / "decoded/key.rows", 0)
+    rows = cached_rows("key", LAYOUT, never(), "rows")
+    assert (rows.take(np.arange(1, 6)) == ROWS[1:]).all()
+    one, other = (cached_rows("key", LAYOUT, blocks, "rows") for blocks in ([ROWS], never()))
+    assert (one.whole() == ROWS).all() and (other.whole() == ROWS).all()
+
+
+def test_a_damaged_cache_is_not_mended_with_other_data():
+    cached_rows("key", LAYOUT, [ROWS], "rows")
+    flip(cache_folder() / "decoded/key.rows", 0)
+    with pytest.raises(StorageError, match=r"key\.rows was damaged"):
+        cached_rows("key", LAYOUT, [ROWS + 1], "rows").whole()
+    assert (cached_rows("key", LAYOUT, [ROWS], "rows").whole() == ROWS).all()
+
+
+@pytest.mark.parametrize("suffix", ["rows", "files"])
+def test_damage_is_not_copied_into_the_next_set(write_folder, prepare, suffix):
+    def pixels():
+        return prepare(valid=None).splits["train"].data.rows.whole().copy()
+
+    write_folder(numbers=range(5, 25))
+    pixels()
+    (file,) = cache_folder().glob(f"decoded/*.{suffix}")
+    if suffix == "rows":
+        flip(file, 0)
+    else:
+        np.roll(np.fromfile(file, np.uint64), 1).tofile(file)
+    write_folder(numbers=[0])
+    patched = pixels()
+    shutil.rmtree(cache_folder())
+    assert np.array_equal(patched, pixels())
+
+
+def test_a_damaged_memory_of_digests_is_forgotten(monkeypatch):
+    monkeypatch.setattr(digests, "_SETTLED_NS", -(10**9))
+    Path("a").write_text("one")
+    (right,) = digests.file_digests(["a"], "owner")
+    (memory,) = cache_folder().glob("digests/*.npy")
+    for place in range(0, memory.stat().st_size, 7):
+        flip(memory, place)
+        assert digests.file_digests(["a"], "owner") == [right]
