@@ -134,6 +134,13 @@ def test_a_model_is_built_once_and_may_freeze_itself_and_drop_what_it_made(littl
     assert built == [9]
 
 
+def test_a_model_that_is_too_large_is_not_built_for_each_seed(little_memory):
+    built = []
+    with pytest.raises(stoker.ConfigError, match="too large for memory"):
+        train(lambda: built.append(1) or wide(), seeds=20, stack=False)
+    assert built == [1]
+
+
 def test_a_live_model_is_checked_too(little_memory):
     with pytest.raises(stoker.ConfigError, match="too large for memory"):
         stoker.Trainer(wide(), loss="mse", steps=1).fit(regression())

@@ -179,6 +179,13 @@ def test_an_hdf5_file_that_stands_for_others_is_as_large_as_they(small_allowance
     assert read_array(Path("all.h5")).sum() == 2_000_000
 
 
+def test_a_damaged_hdf5_file_is_named():
+    _hdf5(path := Path("a.h5"), np.zeros(3))
+    path.write_bytes(path.read_bytes().replace(b"TREE", b"TRE3"))
+    with pytest.raises(DataError, match=r"cannot read a\.h5"):
+        open_arrays(path)
+
+
 def test_a_sparse_matrix_may_be_far_emptier(small_allowance):
     savemat("tags.mat", {"x": sparse.eye_array(2000, format="csc")}, do_compression=True)
     assert read_array(Path("tags.mat")).trace() == 2000

@@ -1,4 +1,5 @@
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from stoker.data import digests
 from stoker.data.cache import Layout, cache_folder, cached_rows
 from stoker.errors import StorageError
 from stoker.tasks.image import images
+from stoker.tasks.retrieval.items import Items
 
 LAYOUT = Layout((6, 4))
 ROWS = np.arange(24, dtype=np.uint8).reshape(6, 4)
@@ -183,6 +185,21 @@ def test_damage_is_not_copied_into_the_next_set(write_folder, prepare, suffix):
     patched = pixels()
     shutil.rmtree(cache_folder())
     assert np.array_equal(patched, pixels())
+
+
+def test_cached_features_are_verified_however_they_are_read():
+    def items():
+        return Items.of_sequences("video", [2, 4], 4, [steps], "key")
+
+    steps = ROWS.astype(np.float32)
+    items()
+    for kept in (
+        lambda each: each,
+        Items.without_store,
+        lambda each: pickle.loads(pickle.dumps(each)),
+    ):
+        flip(cache_folder() / "decoded/key.rows", 20)
+        assert (kept(items()).fetch(np.arange(6)) == steps).all()
 
 
 def test_a_damaged_memory_of_digests_is_forgotten(monkeypatch):

@@ -26,6 +26,16 @@ Opener = Callable[[], IO[bytes]]
 
 _BLOCK_BYTES = 8 << 20
 _MOST_LISTED = 12
+_HDF5_DAMAGE = (RuntimeError, KeyError)
+_DAMAGE = (
+    OSError,
+    ValueError,
+    EOFError,
+    struct.error,
+    zlib.error,
+    zipfile.BadZipFile,
+    *_HDF5_DAMAGE,
+)
 
 
 @dataclass(frozen=True)
@@ -149,7 +159,7 @@ def explained(path: Path) -> Iterator[None]:
         raise
     except RecursionError:
         raise DataError(f"{path} contains itself, or is nested hundreds of levels deep") from None
-    except (OSError, ValueError, EOFError, struct.error, zlib.error, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         raise DataError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
         ) from None

@@ -34,6 +34,10 @@ _MOMENTS = {
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
+class ModelTooLarge(ConfigError):
+    """Which holds for every seed and fold alike."""
+
+
 @contextmanager
 def within_memory(config: ExperimentConfig, device: torch.device | None) -> Iterator[None]:
     """Around the building of a model that is to train on `device`, if it is to train."""
@@ -46,7 +50,7 @@ def within_memory(config: ExperimentConfig, device: torch.device | None) -> Iter
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
             raise
-        raise ConfigError(
+        raise ModelTooLarge(
             "model: it is too large for memory, which ran out as it was built. Make it smaller."
         ) from None
 
@@ -184,10 +188,10 @@ def _moments(spec: OptimizerSpec | None) -> int:
     return _MOMENTS.get(name, 0) + bool(has_velocity) + bool(spec.arguments.get("amsgrad"))
 
 
-def _too_large(weights: int, needed: int, room: int, where: str) -> ConfigError:
+def _too_large(weights: int, needed: int, room: int, where: str) -> ModelTooLarge:
     training = f", and {_size(needed)} with their gradients and the optimiser's state"
     remedy = ", or train less of it with `freeze`" if weights <= room else ""
-    return ConfigError(
+    return ModelTooLarge(
         f"model: it is too large for memory. Its weights take at least {_size(weights)}"
         f"{training if needed > weights else ''}, and {where} {_size(room)}. "
         f"Make it smaller{remedy}."
