@@ -18,6 +18,7 @@ from stoker.experiment.driver import run_session, train_together, working_on
 from stoker.experiment.inference.out_of_fold import write_out_of_fold
 from stoker.experiment.live_state import LiveState
 from stoker.experiment.machine.launch import is_launched, leads, processes
+from stoker.experiment.machine.model_size import ModelTooLarge
 from stoker.experiment.machine.pool import share_out
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
@@ -128,7 +129,7 @@ class _Experiment:
             if self._is_alone or not isinstance(error, Exception) or is_launched():
                 raise
             self._explain(error)
-            if isinstance(error, TooManyFolds):  # the others would only read the data to fail too
+            if isinstance(error, TooManyFolds | ModelTooLarge):  # the others would fail alike
                 self._ended = {id(each): self._ended[id(job)] for each in self._jobs} | self._ended
 
     def _explain(self, error: Exception) -> None:
