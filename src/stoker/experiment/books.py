@@ -22,8 +22,9 @@ from stoker.experiment.identity.own_code import OwnCodeIdentity
 from stoker.experiment.machine.hardware import git_commit
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
+from stoker.experiment.saved_inputs import read_inputs
 from stoker.files import replacing, sync, write_json, write_table, write_text, writing
-from stoker.runs.folder import Record, RunFolder, read_json
+from stoker.runs.folder import Record, RunFolder
 from stoker.runs.identity import Identity
 from stoker.runs.metric_log import MemoryLog, MetricLog
 from stoker.runs.place import Choice, own
@@ -111,16 +112,16 @@ class FolderBooks(Books):
         self._in_place = None if self._fork else job.parent
         choice = self._choose(job)
         self.folder = folder = choice.folder
-        if choice.record and choice.is_finished:
-            return Past(finished=Result.of(folder, choice.record, reused=True))
-        if choice.record and folder.inputs.exists():
-            past, source = Past(None, read_json(folder.inputs), choice.record["auto"]), folder
+        record = choice.record and folder.read()  # found by its identity, it needs all entries now
+        if record and choice.is_finished:
+            return Past(finished=Result.of(folder, record, reused=True))
+        past, source = Past(autos=record["auto"] if record else {}), folder
+        if record and folder.inputs.exists() and folder.is_intact(folder.inputs, record):
+            past = Past(None, read_inputs(folder, job.config), record["auto"])
         elif self._fork and self._fork.parent.inputs.exists():
-            source = self._fork.parent
-            past = Past(None, read_json(source.inputs), self._fork.entries()["auto"])
-        else:
-            return Past()
-        if not isinstance(identity, OwnCodeIdentity):
+            source, autos = self._fork.parent, (record or self._fork.entries())["auto"]
+            past = Past(None, read_inputs(source, job.config), autos)
+        if not (isinstance(identity, OwnCodeIdentity) and source.saved_step() and past.autos):
             return past
         found = identity.match(source, source.read(), keeps_weights=job.parent is not None)
         if found.redrawn and identity.start.is_live and not job.parent:
@@ -143,6 +144,8 @@ class FolderBooks(Books):
             self.record = choice.record or first
             self._opened, self._seconds = monotonic(), self.record["seconds"]
             held.enter_context(self._recording_the_end())
+            folder.set_aside_damage(self.record)
+            self.record["checksums"] = {}  # so that a kill leaves none that is out of date
             renewed = {key: first[key] for key in _RENEWED}
             if not folder.saved_step():
                 renewed |= {key: first[key] for key in _OF_THE_START}
@@ -163,9 +166,12 @@ class FolderBooks(Books):
         state, parent = self.store.newest(), self.record["parent"]
         if state is None and parent and parent["step"]:
             source, self.is_fork = RunFolder(Path(parent["directory"])), True
-            state = CheckpointStore(source.checkpoints).load(parent["step"])
+            state = CheckpointStore(source.checkpoints).load(parent["step"], parent["checksum"])
+            if not source.is_intact(source.metrics, source.peek() or {}):
+                log.warning("%s is damaged, so rows may be missing or wrong.", source.metrics)
             with writing(self.folder.metrics):
-                shutil.copyfile(source.metrics, self.folder.metrics)
+                if source.metrics.is_file():
+                    shutil.copyfile(source.metrics, self.folder.metrics)
                 if source.summary.exists():
                     shutil.copyfile(source.summary, self.folder.summary)
         if state is None:
@@ -196,6 +202,7 @@ class FolderBooks(Books):
                 write_table(table, path)
         with writing(self.folder.path):
             sync(self.folder.path)  # on the disk before the record says that they are
+        self.record["checksums"] = self.folder.checksums(finished=True)
 
     def _choose(self, job: Job) -> Choice:
         assert job.place is not None
@@ -225,6 +232,7 @@ class FolderBooks(Books):
         job.sources.copy_to(self.folder.code)
         write_text(self.folder.config, to_yaml(plain_config(job.config)))
         write_json(self.folder.inputs, inputs)
+        self.record["checksums"] = self.folder.checksums(finished=False)
         if code_named_by(job.config):
             trust(self.folder, self.record)
 

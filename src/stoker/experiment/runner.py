@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from stoker.data.folds import TooManyFolds
 from stoker.engine.world import World
 from stoker.errors import StokerError
 from stoker.experiment.books import Books, FolderBooks
@@ -18,6 +19,7 @@ from stoker.experiment.driver import run_session, train_together, working_on
 from stoker.experiment.inference.out_of_fold import write_out_of_fold
 from stoker.experiment.live_state import LiveState
 from stoker.experiment.machine.launch import is_launched, leads, processes
+from stoker.experiment.machine.model_size import ModelTooLarge
 from stoker.experiment.machine.pool import share_out
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
@@ -132,6 +134,8 @@ class _Experiment:
             if self._is_alone or not isinstance(error, Exception) or is_launched():
                 raise
             self._explain(error)
+            if isinstance(error, TooManyFolds | ModelTooLarge):  # the others would fail alike
+                self._ended = {id(each): self._ended[id(job)] for each in self._jobs} | self._ended
 
     def _explain(self, error: Exception) -> None:
         """Once, where every seed and fold meets the same mistake."""

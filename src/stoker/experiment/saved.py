@@ -29,6 +29,7 @@ def config_to_predict(
     folder: RunFolder, overrides: Overrides, *, trust_code: bool
 ) -> tuple[ExperimentConfig, Sources]:
     """It names the run's own copy of the user's code."""
+    folder.verify_setup(is_vouched_for=trust_code)
     record, document = folder.read(), read_file(folder.config, Origin("")).without(*_OBSERVERS)
     copies = Sources.from_json(record["code"], folder.code.absolute())
     config = _resolved(folder, record, document, overrides, copies)
@@ -40,6 +41,7 @@ def config_to_resume(
     folder: RunFolder, overrides: Overrides, *, trust_code: bool
 ) -> tuple[ExperimentConfig, Sources]:
     """It names the user's code in its project, with any fixes; or the copy, if that is gone."""
+    folder.verify_setup(is_vouched_for=trust_code)
     record, document = folder.read(), read_file(folder.config, Origin(""))
     code, entries = record["code"], _entry_modules(record, document)
     project = Sources.from_json(code, folder.code.absolute())

@@ -163,7 +163,7 @@ class Session:
         return self._is_pure
 
     def _new_model(self, config: ExperimentConfig) -> nn.Module:
-        model, freeze = build_model(config, self.prepared.pipeline), config.freeze
+        model, freeze = build_model(config, self.prepared.pipeline, self.device), config.freeze
         parameters = Weights(model).parameters()
         frozen: Collection[str] = ()
         if freeze and not freeze.until:
@@ -255,7 +255,9 @@ class Session:
             self._inexact(f"the variable {reads.unsteady} changes as it trains, and is not saved")
         doubt = record.get("doubt") or reads.doubt
         return (
-            {"reads": record["reads"] | reads.found, "doubt": doubt} if record.get("start") else {}
+            {"reads": record.get("reads", {}) | reads.found, "doubt": doubt}
+            if record.get("start")
+            else {}
         )
 
     def _ignore_reads_of_others(self) -> None:

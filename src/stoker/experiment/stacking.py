@@ -213,9 +213,7 @@ def _rehearsal(members: Sequence[Session]) -> str | None:
                 [each.setup.model for each in members],
                 [each.setup.task for each in members],
             )
-            mixed = (
-                None if config.precision == "fp32" else first.precision()
-            )
+            mixed = None if config.precision == "fp32" else first.precision()
             rehearse(models, tasks, batches, pure, mixed, first.device)
     except StokerError:
         raise

@@ -62,7 +62,7 @@ class Identity:
 
     def objection(self, record: Record) -> str | None:
         """Why a finished run with the same parts may still not stand for this one."""
-        if "start" not in record and record["callbacks"] not in (self.callbacks, digest_of({})):
+        if "start" not in record and record.get("callbacks") not in (self.callbacks, digest_of({})):
             return "it had other callbacks, which may have changed it"
         return self.doubt
 

@@ -78,7 +78,7 @@ class OwnCodeIdentity(Identity):
 
     def match(self, folder: RunFolder, record: Record, *, keeps_weights: bool) -> Match:
         """For going on with that run. Where it `keeps_weights`, the model's own are of no account."""
-        key = folder.path, record.get("started"), record["steps"], keeps_weights
+        key = folder.path, record.get("started"), record.get("steps"), keeps_weights
         if key not in self._matches:
             self._matches[key] = self._match(folder, record, keeps_weights)
         return self._matches[key]
@@ -91,7 +91,7 @@ class OwnCodeIdentity(Identity):
             if start.was_loaded and not keeps_weights and not start.is_known_to(record):
                 changes["start"] = "the starting weights have changed"
             return Match(changes)
-        changes |= changed_reads(record["reads"], is_finished=False)
+        changes |= changed_reads(record.get("reads", {}), is_finished=False)
         left = record.get("left") or {}
         used = {key for key in changes if key in left and left[key] == self.parts.get(key)}
         has_its_weights = start.is_live and left.get(WEIGHTS) == start.weights_digest

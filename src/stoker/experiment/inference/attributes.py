@@ -9,5 +9,5 @@ from stoker.state.weights import load_weights
 
 
 def restore_attributes(model: nn.Module, folder: RunFolder, device: torch.device) -> None:
-    if folder.attributes.exists():
-        restore_model(model, load_weights(folder.attributes)["changes"], device)
+    if not folder.is_intact(folder.attributes, folder.read()) or folder.attributes.exists():
+        restore_model(model, load_weights(folder.verified(folder.attributes))["changes"], device)
