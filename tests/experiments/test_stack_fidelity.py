@@ -40,6 +40,21 @@ def through_a_closure(net):
     net.middle = lambda _, x: x * net.last.weight
 
 
+def moved(net, x):
+    net.features = net.features.to(x.device)
+    return (x @ net.features).sin()
+
+
+def through_a_global(net):
+    global SCALE
+    SCALE = torch.rand(8)
+
+
+def closes_over_a_buffer(net):
+    net.register_buffer("shift", torch.randn(8) * 1e-4)  # too little for any gradient to show
+    net.middle = lambda _, x: x + net.shift
+
+
 def behind_zeros(net):
     nn.init.zeros_(net.last.weight)
 
@@ -57,6 +72,19 @@ STACKED = {
     "padding": {"middle": lambda net, x: x + net.table((x[:, 0] > 0) * 2)},
     "a layer for full batches": {"middle": lambda net, x: net.extra(x) if len(x) == 32 else x},
     "a layer for short ones": {"middle": lambda net, x: net.extra(x) if len(x) < 32 else x},
+    "a counter in a tensor": {"middle": lambda net, x: x * net.clock.add_(net.training).tanh()},
+    "a random tensor on a layer": {
+        "middle": lambda net, x: x * net.first.mask,
+        "prepare": lambda net: setattr(net.first, "mask", torch.rand(8)),
+    },
+    "weights in a list": {
+        "middle": lambda net, x: x * sum(each.abs().mean() for each in net.listed),
+        "prepare": lambda net: setattr(net, "listed", [net.first.weight, net.last.weight]),
+    },
+    "a tensor that is moved in forward": {
+        "middle": moved,
+        "prepare": lambda net: setattr(net, "features", torch.randn(8, 8)),
+    },
     "a last layer of zeros": {"prepare": behind_zeros},
 }
 IN_TURN = {
@@ -72,8 +100,24 @@ IN_TURN = {
         "middle": lambda net, x: torch.dropout(reversed_gradient(net, x), 0.2, net.training)
     },
     "a counter in a dict": {"middle": warming_up},
-    "a counter in a tensor": {"middle": lambda net, x: x * net.clock.add_(net.training).tanh()},
     "a weight in a closure": {"prepare": through_a_closure},
+    "a buffer in a closure": {"prepare": closes_over_a_buffer},
+    "a random global": {"middle": lambda net, x: x * SCALE, "prepare": through_a_global},
+    "weights in a tuple": {
+        "middle": lambda net, x: x * net.pair[0].abs().mean(),
+        "prepare": lambda net: setattr(net, "pair", (net.first.weight, None)),
+    },
+    "a view of a weight": {
+        "middle": lambda net, x: x * net.seen,
+        "prepare": lambda net: setattr(net, "seen", net.last.weight.detach()),
+    },
+    "a random number": {
+        "middle": lambda net, x: x * net.gain,
+        "prepare": lambda net: setattr(net, "gain", random.random()),
+    },
+    "a counter of short batches": {
+        "middle": lambda net, x: x if len(x) == 32 else warming_up(net, x)
+    },
     "Python's randomness": {"middle": lambda net, x: net.extra(x) if random.random() < 0.5 else x},
 }
 

@@ -230,8 +230,8 @@ class Rebinding(nn.Linear):
     ("settings", "reason"),
     [
         ({"model": lambda: Branching(4, 1)}, "cannot be vectorised"),
-        ({"model": lambda: Counting(4, 1)}, "Counting.calls changes"),
-        ({"model": lambda: Rebinding(4, 1)}, "mean is replaced"),
+        ({"model": lambda: Counting(4, 1)}, "model.calls changes"),
+        ({"model": lambda: Rebinding(4, 1)}, "model.mean changes"),
         ({"micro_batch": 4}, "micro_batch"),
         ({"optimizer": "lbfgs", "epochs": 1}, "LBFGS"),
     ],

@@ -1,9 +1,11 @@
 """Live objects: the same source gives the same digest anywhere, and any edit another."""
 
+import ctypes
 import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorD
 
 from stoker.experiment.identity.data_fingerprint import fingerprint_data
 from stoker.experiment.identity.fingerprint import fingerprint
+from stoker.ownership import is_library
 
 HEADER = """
 import collections, dataclasses, enum, functools, operator, random, re, types
@@ -68,6 +71,18 @@ CASES = {
     "an attribute": module("self.k = k"),
     "an attribute that forward changes": module("self.k = k", "self.k *= 0.5"),
     "an attribute named as a local list": module("self.out = [k]", "out = []; out.append(x)"),
+    "a list that a method adds to": module(
+        "self.scales = []; self.add(k)", more="def add(self, k): self.scales.append(k)"
+    ),
+    "a tensor that forward rebinds": module("self.t = torch.tensor(k)", "self.t = self.t * 0.9"),
+    "a tensor on one of torch's layers": module("self.layer.mask = torch.arange(2) < k"),
+    "an attribute of a parameter": module("self.layer.weight.decay = k"),
+    "a hook on a gradient": module("self.layer.weight.register_hook(lambda g: g * k)"),
+    "a backward hook": module("self.layer.register_full_backward_hook(lambda *_: k)"),
+    "a part in eval mode": module("self.layer.train(k == 1)"),
+    "a global that is rebound": "K = KNOB\ndef it():\n    global K\n    K *= 0.5",
+    "an attribute of a function": "def it(): return it.k\nit.k = KNOB",
+    "a recurrent layer": "it = model = nn.LSTM(2, KNOB)",
     "a plain tensor": module("self.mask = torch.ones(k).sum()"),
     "an unsaved buffer": module("self.register_buffer('b', torch.tensor(k), persistent=False)"),
     "a shape": module("self.more = nn.Parameter(torch.randn(k))"),
@@ -120,9 +135,8 @@ print(json.dumps({{name: tests["digest"](source, 1) for name, source in tests["C
 @pytest.mark.parametrize(
     "source",
     [
-        module("self.last = None", "self.last = self.layer(x); return self.last"),
-        module("self.seen = []", "self.seen.append(x); return self.layer(x)"),
-        "it = model = nn.Sequential(nn.utils.spectral_norm(model), nn.BatchNorm1d(2))",
+        "it = model = nn.Sequential(nn.utils.parametrizations.spectral_norm(model), nn.Dropout())",
+        "it = model = nn.BatchNorm1d(2)",
         "it = model = nn.TransformerEncoderLayer(2, 1, 4)",
     ],
 )
@@ -162,6 +176,38 @@ def test_a_setting_made_on_a_users_module_counts(monkeypatch, tmp_path):
     source = "import knobs\nknobs.K = KNOB\nit = lambda x: x * knobs.K"
     assert digest(source, 1) != digest(source, 2)
     del sys.modules["knobs"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda: ctypes.pointer(ctypes.c_int(1)),
+        lambda: (each for each in range(3)),
+        lambda: lambda name: globals()[name],
+        lambda: type("Hostile", (), {"__slots__": (), "__reduce_ex__": lambda *_: 1 / 0})(),
+    ],
+)
+def test_what_cannot_be_looked_into_is_doubted(value):
+    assert fingerprint([value()]).doubt
+
+
+def test_what_differs_between_processes_does_not_count():
+    def holder():
+        held = torch.nn.Identity()
+        held.started, held.clock, held.address = time.time(), time.monotonic(), id(held)
+        return held
+
+    one, other = holder(), holder()
+    assert fingerprint(one) == fingerprint(other)
+    other.started = 1e9 + 1 / 3  # long before this process, and so a setting
+    assert fingerprint(one) != fingerprint(other)
+
+
+def test_an_installed_library_is_not_the_users_code_wherever_it_lies(tmp_path):
+    Path("libs/thing-1.0.dist-info").mkdir(parents=True)
+    Path("libs/thing-1.0.dist-info/RECORD").write_text("thing/__init__.py,sha256=x,1\n")
+    assert is_library(tmp_path / "libs/thing/__init__.py")
+    assert not is_library(tmp_path / "libs/mine.py")
 
 
 def test_what_is_nested_too_deeply_is_doubted():

@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomS
 import stoker
 
 DATA = regression()
-DROPPED = "are not those that"
 
 
 def trainer(model=None, **settings):
@@ -37,47 +36,99 @@ def trained(**settings):
     return fresh.model
 
 
-def test_reuse_leaves_the_runs_weights_in_the_model(capsys):
+def test_reuse_leaves_the_runs_weights_in_the_model():
     first, second = trainer(), trainer()
     result, again = first.fit(DATA, 0.25), second.fit(DATA, 0.25)
     assert (again.reused, again.metrics) == (True, result.metrics)
     assert again.history.equals(result.history)
     assert_same_weights(second.model, first.model)
     assert (second.predict(DATA[0]) == first.predict(DATA[0])).all()
-    assert first.fit(DATA, 0.25).reused  # and a model that holds them already is no surprise
-    assert DROPPED not in capsys.readouterr().err
 
 
-def test_other_starting_weights_are_never_dropped_in_silence(capsys):
-    trainer().fit(DATA, 0.25)
-    assert trainer(mlp(seed=1), verbose=0).fit(DATA, 0.25).reused
-    assert "fit(restart=True)" in capsys.readouterr().err
+def test_a_finished_run_is_reused_only_from_the_same_weights(capsys):
+    first = trainer()
+    first.fit(DATA, 0.25)
     other = trainer(mlp(seed=1))
-    assert other.fit(DATA, 0.25, restart=True).directory == Path("run@2")
+    assert other.fit(DATA, 0.25).directory == Path("run@2")
+    assert "the starting weights have changed" in capsys.readouterr().err
     assert_same_weights(other.model, trained(model=mlp(seed=1)))
+    assert first.fit(DATA, 0.25).directory == Path("run@3")  # it trains on, as with no folder
+    assert_same_weights(first.model, trained(model=trained()))
 
 
-@pytest.mark.parametrize("same_model", [True, False])
-def test_an_unfinished_run_says_so_too(same_model, capsys):
-    stopped = trainer(callbacks=[Stopper(2, interrupt)])
+def loaded(seed):
+    model = mlp()
+    model.load_state_dict(mlp(seed=seed).state_dict())
+    return model
+
+
+def tuned(seed):
+    """Written with no trace of a load."""
+    model = drawn(wide=True, seed=0)
+    for parameter in model.parameters():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    return model
+
+
+def drawn(wide=False, seed=None):
+    """As in a script with no seed."""
+    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+        seed is None or torch.manual_seed(seed)
+        width = 64 if wide else 8
+        return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 1))
+
+
+def initialised(seed):
+    model = drawn(wide=True)
+    nn.init.orthogonal_(model[0].weight), nn.init.zeros_(model[0].bias)
+    nn.init.normal_(model[2].weight, std=0.02)
+    return model
+
+
+class Fourier(nn.Linear):
+    def __init__(self, scale=1.0):
+        super().__init__(64, 1)
+        self.features = torch.randn(4, 64) * scale
+
+    def forward(self, x):
+        return super().forward((x @ self.features).sin())
+
+
+def seeded(seed):
+    torch.manual_seed(seed)
+    return drawn()
+
+
+@pytest.mark.parametrize(
+    ("build", "continues"),
+    [
+        *((build, True) for build in (lambda n: drawn(), initialised, lambda n: Fourier())),
+        *((build, False) for build in (loaded, tuned, seeded, lambda n: Fourier(10.0**n))),
+    ],
+)
+def test_an_unfinished_run_goes_on_after_a_new_draw_but_not_with_other_weights(build, continues):
+    torch.seed()
+    first = build(1)
+    unbroken = trained(model=copy.deepcopy(first))
     with pytest.raises(KeyboardInterrupt):
-        stopped.fit(DATA, 0.25)
-    again = trainer(stopped.model if same_model else mlp(seed=1))
-    assert again.fit(DATA, 0.25).directory == Path("run")
-    assert (DROPPED in capsys.readouterr().err) != same_model
-    assert_same_weights(again.model, trained())
+        trainer(first, callbacks=[Stopper(2, interrupt)]).fit(DATA, 0.25)
+    torch.seed()
+    second = build(2)
+    expected = unbroken if continues else trained(model=copy.deepcopy(second))
+    assert trainer(second).fit(DATA, 0.25).directory == Path("run" if continues else "run@2")
+    assert torch.equal(second(DATA[0]), expected(DATA[0]))
 
 
-def test_a_live_optimiser_and_metric_are_the_same_after_use():
-    def error(target, prediction):
-        return abs(target - prediction).mean()
+def test_the_objects_that_a_run_left_go_on_with_it():
+    def live(model):
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        return {"model": model, "optimizer": optimizer, "schedule": "cosine", "loss": nn.L1Loss()}
 
-    model = mlp(4, 1, nn.BatchNorm1d(8))
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    used = trainer(model, optimizer=optimizer, schedule="cosine", metrics=[error], loss=nn.L1Loss())
-    assert [used.fit(DATA, 0.25).reused for _ in range(2)] == [False, True]
-    optimizer.param_groups[0]["lr"] = 0.02
-    assert used.fit(DATA, 0.25).directory == Path("run@2")
+    used = trainer(**live(mlp()), callbacks=[Stopper(2, interrupt)])
+    with pytest.raises(KeyboardInterrupt):
+        used.fit(DATA, 0.25)
+    assert used.fit(DATA, 0.25).directory == Path("run")
+    assert_same_weights(used.model, trained(**live(mlp())))
 
 
 class Noisy(Dataset):
@@ -252,7 +303,7 @@ def test_a_notebook_cell_is_run_again_and_edited(monkeypatch, tmp_path):
         said = "".join(printed)
         return reply.get("ename") or json.loads(said.splitlines()[-1]), said
 
-    edited = CELL.replace("tanh", "relu")
+    seeded = CELL.replace("model = Net()", "torch.manual_seed(0); model = Net()")
     try:
         client.start_channels()
         client.wait_for_ready(timeout=600)
@@ -260,11 +311,12 @@ def test_a_notebook_cell_is_run_again_and_edited(monkeypatch, tmp_path):
         outcome, said = run(CELL)
         assert outcome == ["run", False, bias("run")]
         assert "from step 4" in said
-        assert run(CELL)[0] == ["run", True, bias("run")]
-        outcome, said = run(edited)
-        assert outcome == ["run@2", False, bias("run@2")]
+        assert run(CELL)[0] == ["run@2", False, bias("run@2")]  # from other weights
+        assert run(seeded)[0] == ["run@3", False, bias("run@3")]
+        outcome, said = run(seeded.replace("tanh", "relu"))
+        assert outcome == ["run@4", False, bias("run@4")]
         assert "model has changed" in said
-        assert run(CELL)[0] == ["run", True, bias("run")]
+        assert run(seeded)[0] == ["run@3", True, bias("run@3")]
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

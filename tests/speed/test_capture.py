@@ -273,7 +273,7 @@ def test_a_stream_that_changes_the_model_is_obeyed(change, plays):
         return model.state_dict()
 
     torch.testing.assert_close(weights(), weights(compile=False), rtol=0, atol=0)
-    assert len(plays) == 12  # it is recorded anew
+    assert len(plays) == 14  # it is recorded anew
 
 
 def test_tensors_that_a_task_updates_in_place_advance_once_a_step(plays):

@@ -153,7 +153,7 @@ def test_state_in_python_is_not_compiled(compiler, capsys):
 
     fit(model := Counts(4, 1), DATA, compile=True)
     assert model.calls == 8 and not compiler
-    assert capsys.readouterr().err.count("keeps state in Python") == 1
+    assert capsys.readouterr().err.count("model.calls changes in Python") == 1
 
 
 def test_a_change_by_a_callback_ends_the_compiled_step(compiler):
@@ -219,8 +219,10 @@ class Tallies(nn.Module):
         return x
 
 
-@pytest.mark.parametrize(("layer", "reason"), [(Skips, "draws from"), (Tallies, "keeps changing")])
-def test_a_librarys_python_is_watched_before_it_is_compiled(layer, reason, compiler, monkeypatch):
+@pytest.mark.parametrize(
+    ("layer", "reason"), [(Skips, "it calls random"), (Tallies, "calls changes")]
+)
+def test_code_is_not_trusted_for_a_librarys_name(layer, reason, compiler, monkeypatch):
     monkeypatch.setattr(layer, "__module__", "timm.layers")
     fit(mlp(4, 1, layer()), DATA, compile=True, directory="run")
     assert reason in Path("run/log.txt").read_text()

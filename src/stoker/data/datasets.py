@@ -153,7 +153,8 @@ class DatasetReader:
             if self._loader is None:
                 pieces = self._fetch_here(ticket)
             else:
-                pieces = next(fetched := fetched or iter(self._loader))
+                fetched = iter(self._loader) if fetched is None else fetched
+                pieces = next(fetched)
                 self._fetcher.begin(ticket[0].epoch)  # as the user's own object would be told
             yield [self._placement(piece) for piece in pieces]
 

@@ -101,7 +101,7 @@ class Freezer:
 def parts_in_eval_mode(model: nn.Module) -> list[str]:
     """Those that the user has put there alone. A whole model in eval mode is one after use.
 
-    `from_pretrained` hands its models over in eval mode, which says nothing of one that is to learn.
+    `from_pretrained` hands over a model in eval mode, which says nothing of one that is to learn.
     """
     if not model.training:
         return []

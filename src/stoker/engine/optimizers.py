@@ -38,7 +38,7 @@ class Phase:
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         self._by_name, self._frozen = parameters, list(frozen)
-        self._is_fused = isinstance(optimizer, FusedOptimizer)
+        self.is_fused = isinstance(optimizer, FusedOptimizer)
         self._take_stock()
 
     def refresh(self) -> None:
@@ -49,12 +49,12 @@ class Phase:
                 if parameter.requires_grad and number is None:
                     raise TrainingError(
                         "a parameter was thawed, but which of your optimizer's groups it belongs "
-                        "in cannot be told. Build the optimizer from all the parameters, and pass it."
+                        "in cannot be told. Build the optimizer yourself, from all the parameters."
                     )
                 if parameter.requires_grad and number is not None:
                     groups[number].append(parameter)
             self._regroup(groups)
-        elif not self._is_fused and self._sizes != _sizes(self.optimizer):
+        elif not self.is_fused and self._sizes != _sizes(self.optimizer):
             self._take_stock()
 
     def set_mode(self, mode: Literal["train", "eval"]) -> None:
@@ -86,7 +86,7 @@ class Phase:
     def _can_grow_into(self, groups: list[list[Any]]) -> bool:
         """As this optimiser would have, by the time of the checkpoint."""
         own = [set(group["params"]) for group in self.optimizer.param_groups]
-        if len(groups) < len(own) or (self._is_fused and len(groups) > len(own)):
+        if len(groups) < len(own) or (self.is_fused and len(groups) > len(own)):
             return False
         added = {parameter for group in groups[len(own) :] for parameter in group}
         homes = dict(self._frozen)
@@ -97,7 +97,7 @@ class Phase:
 
     def _regroup(self, groups: list[list[nn.Parameter]]) -> None:
         for number, parameters in enumerate(groups):
-            if self._is_fused:
+            if self.is_fused:
                 self.optimizer.regroup(number, parameters)
             elif number < len(self.optimizer.param_groups):
                 self.optimizer.param_groups[number]["params"][:] = parameters

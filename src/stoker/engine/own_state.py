@@ -62,7 +62,7 @@ class OwnState:
         """Whether the last checkpoint holds all that has changed by now, the steps after it too."""
         if not self._saved:
             return False
-        now = self.attributes.changes(), self.of_data.changes() | {"unsaved": {}}
+        now: list[Changes] = [self.attributes.changes(), self.of_data.changes() | {"unsaved": {}}]
         pairs = zip(now, self._saved[0], strict=True)
         return all(paths_in(one) <= paths_in(other) for one, other in pairs)
 
@@ -78,6 +78,11 @@ class OwnState:
             }
             for kind, entries in changes.items()
         }
+
+    def has_changed_the_model(self) -> bool:
+        """In more than what it collects."""
+        changes, histories = self.of_the_model(), self.attributes.histories()
+        return any(key not in histories for entries in changes.values() for key in entries)
 
     def follow_leader(self) -> None:
         """Callbacks run in the first process. What they have changed there, they change in all."""

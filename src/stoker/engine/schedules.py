@@ -71,9 +71,10 @@ class CurveSchedule:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # The optimisers came back with the rates that they last had, which a callback may have set.
+        # torch's optimisers come back with their last rates, which a callback may have set.
         rates = self._rates()
-        self._factor = state["factor"] if state.get("rates") == rates else math.nan
+        have_rates = state.get("rates") == rates and not any(p.is_fused for p in self._phases)
+        self._factor = state["factor"] if have_rates else math.nan
         self._groups = len(rates)
         if self._plateau and "level" in state:
             self._plateau.level = state["level"]

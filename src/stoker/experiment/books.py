@@ -106,8 +106,8 @@ class FolderBooks(Books):
         """Finds the run's folder, and writes nothing yet: bad data should leave none behind."""
         self._fork, self._identity = None, identity
         if job.parent:
-            resumed, changes = identity.resuming(job.parent, record := job.parent.read())
-            self._fork = Fork.needed(job.parent, record, changes)
+            resumed, changes = identity.resuming(job.parent, parents := job.parent.read())
+            self._fork = Fork.needed(job.parent, parents, changes)
             self._identity = self._fork.identity(resumed) if self._fork else resumed
         self._in_place = None if self._fork else job.parent
         choice = self._choose(job)

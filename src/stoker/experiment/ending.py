@@ -74,7 +74,7 @@ def _keep(run: Run, setup: Setup, prepared: Prepared, books: Books, *, is_valida
 
 
 def _has_changed_attributes(run: Run) -> bool:
-    return any(run.world.greatest(bool(run.own and any(run.own.of_the_model().values()))))
+    return any(run.world.greatest(bool(run.own and run.own.has_changed_the_model())))
 
 
 def _digest(run: Run) -> str:

@@ -20,7 +20,6 @@ from stoker.state.snapshot import (
     contents,
     copy_of,
     has_same_bits,
-    is_same,
     is_writable,
     overwrite,
     refill,
@@ -90,10 +89,10 @@ class LiveState:
         for path, (tensor, version) in self._large.items():
             if tensor._version != version:
                 raise ConfigError(
-                    f"a run has changed {path}, which is too large to be put back for the next one. "
+                    f"a run has changed {path}, which is too large to be put back for the next. "
                     "Make it in the constructor of a class that the config names."
                 )
-        for path, items in self._growth().items():
+        for path, items in self._snapshots[0].growth().items():
             self._collected[path] += items
         for snapshot in self._snapshots:
             snapshot.restore()
@@ -106,7 +105,7 @@ class LiveState:
             live.load_state_dict(copy.deepcopy(state))
 
     def close(self) -> None:
-        last = self._growth()
+        last = self._snapshots[0].growth()
         for path, items in self._collected.items():
             container, first = self._snapshots[0].containers[path]
             items = [*items, *last.get(path, ())]
@@ -114,18 +113,6 @@ class LiveState:
                 items = _joined(items)
             if path in last or len(contents(container)) == len(first):
                 refill(container, [*first, *items])
-
-    def _growth(self) -> dict[str, list[Any]]:
-        """The items that have come after those that were there at first."""
-        grown = {}
-        for path in (snapshot := self._snapshots[0]).refilled():
-            container, first = snapshot.containers[path]
-            now = contents(container)
-            if isinstance(container, set):
-                grown[path] = list(container.difference(first))
-            elif len(now) > len(first) and all(map(is_same, first, now)):
-                grown[path] = now[len(first) :]
-        return grown
 
 
 def _joined(items: list[Any]) -> list[Any]:

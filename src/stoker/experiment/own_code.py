@@ -39,7 +39,10 @@ _GLOBAL_HOOKS = "torch's global hooks"
 
 def callback_specs(config: ExperimentConfig) -> dict[str, Component]:
     """In the order in which they are built and called."""
-    lists = {"trackers": config.trackers, "callbacks": config.callbacks}
+    lists: dict[str, Sequence[Component]] = {
+        "trackers": config.trackers,
+        "callbacks": config.callbacks,
+    }
     return {f"{key}.{n}": spec for key, specs in lists.items() for n, spec in enumerate(specs)}
 
 
@@ -112,6 +115,11 @@ class OwnCode:
         return cls(
             job, setup, settings, changing, observing, Sharing(by_callbacks, run.changeable())
         )
+
+    @property
+    def decides(self) -> bool:
+        """Not if it is all in callbacks that merely observe."""
+        return bool(self.settings or self.changing or self.job.config.builds_data or global_hooks())
 
     def observers_code(self) -> Iterator[Any]:
         functions = (function for reach in self.observing for function in reach.functions)
@@ -262,5 +270,7 @@ class OwnCode:
 
     def _is_built_in(self, phase: Phase) -> bool:
         config = self.job.config
-        spec = config.optimizers[phase.arguments[0]] if config.optimizers else config.optimizer
+        spec = (
+            config.optimizers["".join(phase.arguments)] if config.optimizers else config.optimizer
+        )
         return spec is None or spec.is_built_in

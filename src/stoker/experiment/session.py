@@ -34,7 +34,7 @@ from stoker.experiment.identity.identify import identify, with_built_data
 from stoker.experiment.identity.own_code import WEIGHTS, OwnCodeIdentity
 from stoker.experiment.identity.reads import Reads
 from stoker.experiment.identity.start import Chance, digest_weights
-from stoker.experiment.inference.attributes import restore_attributes
+from stoker.experiment.inference.attributes import saved_attributes
 from stoker.experiment.machine.hardware import choose_device, hardware, versions
 from stoker.experiment.own_code import OwnCode, given_data, has_own_code
 from stoker.experiment.plan import Job
@@ -43,6 +43,7 @@ from stoker.experiment.shelf import Shelf
 from stoker.experiment.start_weights import start_from
 from stoker.runs.folder import RunFolder
 from stoker.runs.identity import Identity
+from stoker.state.attributes import restore_model
 from stoker.state.weights import Weights, load_weights
 from stoker.tasks.family import Prepared
 
@@ -77,7 +78,7 @@ class Session:
         self._is_pure: bool | None = None
 
     def look(self) -> None:
-        """Finds out what earlier work there is. The user's code is run first, to see what it builds."""
+        """Finds out what earlier work there is, once the user's code has shown what it builds."""
         job, config, self.past = self.job, self.job.config, Past()
         self.identity = Identity({})
         with self.reads.paused(), reading_undone(_readable(given_data(config))):
@@ -90,8 +91,7 @@ class Session:
         if has_own_code(config):
             self._ignore_reads_of_others()
             self.set_up()
-            assert self.own
-            if job.place and self.world.leads:
+            if self.own and job.place and self.world.leads:
                 self.identity = self.own.identify(self.identity, self._shelf.digests, self._chance)
         self.past = self.world.from_leader(lambda: self.books.look(job, self.identity))
         self.seat = self.past.autos.get("stack")
@@ -112,7 +112,8 @@ class Session:
         if isinstance(model := self.job.config.model.type, nn.Module) and (
             path := result.directory
         ):
-            restore_attributes(model, RunFolder(path), self.device)
+            if changes := self.world.from_leader(lambda: saved_attributes(RunFolder(path))):
+                restore_model(model, changes, self.device)
             weights = self.world.from_leader(lambda: load_weights(RunFolder(path).weights))
             Weights(model).load_state_dict(weights)
             model.eval()
@@ -146,9 +147,12 @@ class Session:
             return
         self.setup = Setup.of(config, pipeline, model, self.device, world, self.job.most_batches)
         if has_own_code(self.job.config):
-            self.own = OwnCode.of(self.job, self.setup, self.prepared)
-            self.reads.ignored_code.update(self.own.observers_code())
-            self.setup = replace(self.setup, sharing=self.own.sharing)
+            own = OwnCode.of(self.job, self.setup, self.prepared)
+            self.own, self.setup = (
+                own if own.decides else None,
+                replace(self.setup, sharing=own.sharing),
+            )
+            self.reads.ignored_code.update(own.observers_code())
 
     def builds_the_same_again(self) -> bool:
         again = self._new_model(self.setup.config)
@@ -272,8 +276,8 @@ class Session:
             log.info("These parts were in eval mode, and stay so: %s.", _some(resting))
         if drifting := freezer.drifting():
             log.info(
-                "BatchNorm goes on updating its statistics in parts with no gradients (%s). To keep "
-                "them in eval mode, name them in `freeze`.",
+                "BatchNorm goes on updating its statistics in parts with no gradients (%s). To "
+                "keep them in eval mode, name them in `freeze`.",
                 _some(drifting),
             )
 
@@ -313,6 +317,9 @@ class Session:
             )
         if (before := self.books.record.get("steps_per_epoch", epoch)) != epoch:
             raise ConfigError(f"cannot resume: an epoch had {before} steps, and now has {epoch}")
+        loss = getattr(getattr(self.setup.task, "criterion", None), "function", None)
+        if "modes" not in state and getattr(loss, "reduction", None) == "sum":
+            self._inexact("an earlier Stoker began it, which averaged a loss that sums")
         run.restore(state, Restoring(is_fork, self.past.is_used, self.past.redrawn))
         if is_fork:
             was_stopped, run.stopped_by = run.stopped_by is not None, None

@@ -130,7 +130,7 @@ def _new_stacks(sessions: Sequence[Session]) -> list[list[Session]]:
     stacks = [part for part in parts if len(part) > 1]
     if alone := len(parts) - len(stacks):
         log.info(
-            "%d of the runs train alone: no other has the same model, but for its numbers, and as much data.",
+            "%d of the runs train alone: no other has a model and data like theirs.",
             alone,
         )
     for stack in stacks:

@@ -11,7 +11,7 @@ from typing import Any
 
 from xxhash import xxh3_128
 
-from stoker.errors import StokerError, StorageError
+from stoker.errors import ConfigError, StokerError, StorageError
 from stoker.files import digest_file, write_json, writing
 from stoker.runs.lock import is_held
 from stoker.runs.record import fault_in

@@ -28,7 +28,7 @@ class Identity:
     fork_point: str | None = None
     """The checksum of the checkpoint that a fork starts from."""
     may_stack: bool = True
-    """A stack rounds otherwise, and draws other masks, so it stands only for a run that allows it."""
+    """A stack rounds otherwise and draws other masks, so it stands only for a run that may."""
 
     def with_parts(self, parts: Mapping[str, str], doubt: str | None = None) -> Self:
         return replace(self, parts={**self.parts, **parts}, doubt=self.doubt or doubt)

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -89,9 +90,7 @@ class Attributes:
             if not (id(names.owner) in self._optimizers and name in OPTIMIZER_STATE)
         }
         for key, before in (rebound | {k: v[0] for k, v in known["names"].items()}).items():
-            self._note(
-                found, "names", key, lambda value, first=before: [first, self._encode(value)]
-            )
+            self._note(found, "names", key, partial(self._rebinding, before))
         for path in dict.fromkeys([*start.refilled(), *known["contents"]]):
             self._note(found, "contents", path, lambda held: self._items(contents(held)))
         for path, value in self._values.items():
@@ -143,6 +142,10 @@ class Attributes:
             if now.get(key) != then:
                 return self.title(*key.split(" ", 1))
         return self._reach.first_iterator()
+
+    def histories(self) -> Collection[str]:
+        """The containers that have only been added to."""
+        return self._start.growth().keys()
 
     def owner(self, kind: str, key: str) -> str:
         """The path of the object that a change is in."""
@@ -197,6 +200,9 @@ class Attributes:
             raise _Unsavable
         else:
             overwrite(self._values[key], saved)
+
+    def _rebinding(self, first: Any, value: Any) -> list[Any]:
+        return [first, self._encode(value)]
 
     def _items(self, items: Collection[Any]) -> list[Any]:
         if not self._saves_containers:
@@ -259,7 +265,7 @@ class Attributes:
                     return _SEQUENCES[tag](items)
                 if tag == "deque":
                     return collections.deque(items, *option)
-                made = (
+                made: Any = (
                     collections.defaultdict(_FACTORIES[option[0]]) if option else _CONTAINERS[tag]()
                 )
                 refill(made, items)
@@ -279,10 +285,10 @@ def restore_model(model: nn.Module, changes: Changes, device: torch.device) -> N
 
 def digest(value: Any) -> str:
     if isinstance(value, Tensor):
-        return xxh3_128(bytes_of(value).cpu().numpy()).hexdigest()
+        return xxh3_128(bytes_of(value).cpu().numpy().data).hexdigest()
     if value.dtype.hasobject:
         return xxh3_128(repr(value.tolist()).encode(errors="replace")).hexdigest()
-    return xxh3_128(np.ascontiguousarray(value).reshape(-1).view(np.uint8)).hexdigest()
+    return xxh3_128(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data).hexdigest()
 
 
 def paths_in(changes: Mapping[str, Mapping[str, Any]]) -> set[tuple[str, str]]:

@@ -234,8 +234,9 @@ class Reach:
             return
         elif not is_users(kind) and not isinstance(value, _RECORDS):
             has_parts = hasattr(value, "__dict__") or bool(slots_of(kind))
-            if is_standard(kind) or not has_parts or kind.__module__ == "ctypes":
-                is_constant = kind.__hash__ not in (None, object.__hash__)  # it compares by value
+            if is_standard(kind) or not has_parts:
+                hashes: Any = kind.__hash__
+                is_constant = hashes not in (None, object.__hash__)  # it compares by value
                 if not (is_constant or callable(value) or kind.__module__ in _MARKERS):
                     self.opaque[path] = value
                 return
@@ -333,7 +334,6 @@ _UNCONNECTED = (
 )
 
 
-@functools.lru_cache(1024)
 def slots_of(kind: type) -> tuple[str, ...]:
     bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
     members = (pair for base in bases for pair in vars(base).items())

@@ -43,6 +43,18 @@ class Snapshot:
             if len(now) != len(before) or not all(map(is_same, before, now)):
                 yield path
 
+    def growth(self) -> dict[str, list[Any]]:
+        """Of the containers that have only been added to, the new items."""
+        grown = {}
+        for path in self.refilled():
+            container, first = self.containers[path]
+            now = contents(container)
+            if isinstance(container, set) and container.issuperset(first):
+                grown[path] = list(container.difference(first))
+            elif len(now) > len(first) and all(map(is_same, first, now)):
+                grown[path] = now[len(first) :]
+        return grown
+
     def advanced(self) -> Iterator[str]:
         return (k for k, (v, before) in self.generators.items() if generator_state(v) != before)
 

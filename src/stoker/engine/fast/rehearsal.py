@@ -4,6 +4,7 @@ vmap runs one copy of the model on each member's tensors. It passes over any way
 through that copy, and it does so without a word.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -117,6 +118,8 @@ def _first_difference(
     device: torch.device,
 ) -> str | None:
     whole = sum(each.norm().item() ** 2 for each in expected if each is not None) ** 0.5
+    if not math.isfinite(whole):
+        return None  # that member fails, alone or not
     for name, one, other in zip(names, found, expected, strict=True):
         if one is None or other is None:
             if one is not other:

@@ -125,23 +125,23 @@ class Stack:
         if stage:
             self._capture = Capture(self._derive, stage, compilation, update)
 
-    def enrol(self, slot: int, step: Step, membership: Membership) -> None:
+    def enrol(self, slot: int, member: Step, membership: Membership) -> None:
         """The member finds its part of the work done by the time that it asks."""
-        reach = _reach(step.model)
+        reach = _reach(member.model)
         membership.is_unchanged = Snapshot(reach).watch()
         tensors = (
             {path: reach.tensors[path] for path in self._tensors} if membership.holds() else {}
         )
-        self._members[slot] = _Member(step, membership, tensors)
-        alone = step.find_gradients
+        self._members[slot] = _Member(member, membership, tensors)
+        alone = member.find_gradients
 
-        def gradients(phase: Phase, pieces: Sequence[Batch], number: int) -> Sequence[Loss]:
-            return (self._losses[slot],) if slot in self._seated else alone(phase, pieces, number)
+        def gradients(phase: Phase, pieces: Sequence[Batch], step: int) -> Sequence[Loss]:
+            return (self._losses[slot],) if slot in self._seated else alone(phase, pieces, step)
 
         if self._joint:
-            step.captured = lambda batch, _: self._losses[slot] if slot in self._seated else None
+            member.captured = lambda batch, _: self._losses[slot] if slot in self._seated else None
         else:
-            step.captured, step.find_gradients = None, gradients
+            member.captured, member.find_gradients = None, gradients
 
     def step(self, due: Mapping[int, Batch], step: int) -> None:
         """For the members in these slots. The other slots go along, and are not looked at."""
@@ -149,8 +149,8 @@ class Stack:
         if not is_undisturbed:
             if not self._shares_the_same():
                 raise TrainingError(
-                    "something that the runs of this stack share has been changed, such as the task, "
-                    "a class or a global. Set stack: false."
+                    "something that the runs of this stack share has been changed, such as the "
+                    "task, a class or a global. Set stack: false."
                 )
             due = {slot: batch for slot, batch in due.items() if self._takes_part(slot)}
         arrived = due.keys() - self._seated
@@ -284,7 +284,8 @@ def _places(
     reach: Reach, tensors: Mapping[str, Tensor]
 ) -> list[tuple[Callable[[Tensor], None], str]]:
     """A way to set each attribute and item that holds one of these tensors, with its path."""
-    paths, memory = {id(tensor): path for path, tensor in tensors.items()}, {}
+    paths = {id(tensor): path for path, tensor in tensors.items()}
+    memory: dict[Any, str] = {}
     for path, tensor in tensors.items():
         if (other := memory.setdefault(memory_of(tensor), path)) != path:
             raise Impure(f"{path} and {other} share their memory")
@@ -294,10 +295,9 @@ def _places(
         places += [(partial(names.set, k), paths[id(v)]) for k, v in held if id(v) in paths]
     for path, each in reach.objects.items():
         if isinstance(each, dict | list | deque | tuple | set):
-            held = each.items() if isinstance(each, dict) else enumerate(each)
-            if (own := [(k, paths[id(v)]) for k, v in held if id(v) in paths]) and isinstance(
-                each, tuple | set
-            ):
+            items = each.items() if isinstance(each, dict) else enumerate(each)
+            own = [(key, paths[id(item)]) for key, item in items if id(item) in paths]
+            if own and isinstance(each, tuple | set):
                 raise Impure(f"{path} holds tensors in a {type(each).__name__}")
             places += [(partial(setitem, each, key), name) for key, name in own]
     return places

@@ -67,15 +67,18 @@ def fingerprint(
     unread: Kinds = (),
     *,
     outlined: Iterable[Any] = (),
+    omitted: Iterable[Any] = (),
     movable: bool = False,
 ) -> Fingerprint:
     """The weights of the modules in `saved` count by shape, and so do the tensors, arrays and
-    generators in `outlined`. Objects of the `unread` classes are passed over, and make for a doubt.
+    generators in `outlined`. What is `omitted` is passed over. So are objects of the `unread`
+    classes, which make for a doubt.
     Where the objects are `movable`, the paths in them do not count, as what is read there does.
     """
     modules = [each for each in saved if isinstance(each, nn.Module)]
     weights = [tensor for each in modules for tensor in each.state_dict(keep_vars=True).values()]
     walk = _Walk({id(each): each for each in (*modules, *weights, *outlined)}, unread, movable)
+    walk.omitted = frozenset(map(id, omitted))
     try:
         walk.add(value)
     except RecursionError:
@@ -94,6 +97,7 @@ class _Walk:
     def __init__(self, outlined: Mapping[int, Any], unread: Kinds, movable: bool) -> None:
         self.hash = xxh3_128()
         self.doubt: str | None = None
+        self.omitted: frozenset[int] = frozenset()
         self._seen: dict[int, tuple[int, Any]] = {}  # the object is held, so that its id stays
         self._outlined, self._unread, self._movable = outlined, unread, movable
 
@@ -126,7 +130,8 @@ class _Walk:
     def _all(self, values: Iterable[Any]) -> None:
         self._text("[")
         for value in values:
-            self.add(value)
+            if id(value) not in self.omitted:
+                self.add(value)
         self._text("]")
 
     def _add_object(self, value: Any) -> None:
@@ -273,7 +278,8 @@ class _Walk:
             if not is_log:
                 self.doubt = self.doubt or f"what its {kind.__name__} is told cannot be known"
         elif getattr(value, "__dict__", None) and (is_users(kind) or not _packs_itself(kind)):
-            self.add({k: v for k, v in vars(value).items() if not _is_incidental(value, k, v)})
+            kept = (pair for pair in vars(value).items() if id(pair[1]) not in self.omitted)
+            self.add({k: v for k, v in kept if not _is_incidental(value, k, v)})
             self._if_any([getattr(value, name, None) for name in slots_of(kind)])
         else:
             self._reduced(value)

@@ -25,7 +25,7 @@ Digests = dict[int, tuple[str, str | None]]
 
 
 def identify(job: Job, data: Identity | None = None, known: Digests | None = None) -> Identity:
-    """`data` is from `identify_data`, where runs share that. They may share what is `known`, too."""
+    """Runs may share `data`, which is from `identify_data`, and what is `known`."""
     config, paths = job.config, job.sources.paths
     data = data or identify_data(config)
     settings = {k: v for k, v in deciding(config).items() if k not in data.parts}

@@ -77,7 +77,7 @@ class OwnCodeIdentity(Identity):
         return replace(self, parts=parts), changes | self._other_stoppers(record)
 
     def match(self, folder: RunFolder, record: Record, *, keeps_weights: bool) -> Match:
-        """For going on with that run. Where it `keeps_weights`, the model's own are of no account."""
+        """For going on with that run. Where it `keeps_weights`, the model's own do not count."""
         key = folder.path, record.get("started"), record.get("steps"), keeps_weights
         if key not in self._matches:
             self._matches[key] = self._match(folder, record, keeps_weights)
@@ -129,7 +129,7 @@ class OwnCodeIdentity(Identity):
 
 
 def _has_moved(record: Mapping[str, Any]) -> bool:
-    """To other libraries or another processor, which may build the same model a little otherwise."""
+    """To other libraries or another processor, which may build a model a little otherwise."""
     return (
         record.get("versions") != versions() or record.get("hardware", {}).get("cpu") != processor()
     )

@@ -1,6 +1,6 @@
 """The files and environment variables that the user's code reads while a run is built and trained.
 
-Python tells of each file that it opens. What compiled libraries open is found by its name in the code.
+Python tells of each file that it opens. One that a compiled library opens is found by its name.
 """
 
 import functools

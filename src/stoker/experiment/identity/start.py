@@ -56,7 +56,7 @@ class Summary(NamedTuple):
 @dataclass(frozen=True)
 class Start:
     outlines: Mapping[str, str]
-    """Digests with the numbers left out: of each live object, by its key, and of what was `BUILT`."""
+    """Digests without the numbers: of each live object, by its key, and of what was `BUILT`."""
     summaries: Mapping[str, Summary]
     generators: str
     chance: Chance
@@ -138,7 +138,7 @@ class Start:
         ]
 
     def not_redrawn(self, earlier: Mapping[str, Any], *, moved: bool) -> list[str]:
-        """What differs by more than chance. A run that has `moved` may round its draws otherwise."""
+        """What differs by more than chance. A run that has `moved` may round otherwise."""
         seed, state = earlier["chance"]
         # The same draws as before, or a seed that someone chose: either way, no accident.
         is_seeded = state == self.chance.state or seed != self.chance.seed < _TYPED_SEEDS
@@ -164,7 +164,7 @@ def values_in(reach: Reach) -> dict[str, Any]:
 
 
 def constants_in(reach: Reach, model: nn.Module) -> dict[str, Any]:
-    """What lies outside the state_dict and may be random, as far as a checkpoint has room for it."""
+    """What lies outside the state_dict and may be random, as far as a checkpoint has room."""
     weights, room, found = (
         set(map(id, model.state_dict(keep_vars=True).values())),
         _MOST_CONSTANT_BYTES,

@@ -10,11 +10,14 @@ from typing import Any
 from stoker.config.compose import Overrides
 from stoker.config.schema import ExperimentConfig
 from stoker.config.values import is_placeholder
+from stoker.engine.world import World
 from stoker.errors import ConfigError
 from stoker.experiment import autos
 from stoker.experiment.build import build_model
+from stoker.experiment.inference.attributes import saved_attributes
 from stoker.experiment.inference.ensemble import Ensemble
 from stoker.experiment.inference.trained import TrainedModel
+from stoker.experiment.machine.hardware import choose_device
 from stoker.experiment.saved import config_to_predict
 from stoker.experiment.saved_inputs import read_inputs
 from stoker.experiment.user_code import UserCode
@@ -22,6 +25,7 @@ from stoker.runs.folder import RunFolder
 from stoker.runs.listing import members_of
 from stoker.runs.names import locate, only_run, tell_version
 from stoker.runs.selection import runs_root
+from stoker.state.attributes import Changes, restore_model
 from stoker.state.randomness import borrowed_generators
 from stoker.state.store import CheckpointStore
 from stoker.state.weights import Weights, load_weights
@@ -103,7 +107,11 @@ def _load(
         module = build_model(config, pipeline)
     if module is config.model.type and not is_alone:
         module = copy.deepcopy(module)  # a live module can hold only one member's weights
-    Weights(module).load_state_dict(_weights(folder, checkpoint))
+    weights, changes = _state(folder, checkpoint)
+    if changes:
+        with code.active():
+            restore_model(module, changes, choose_device(config.device, World(), module))
+    Weights(module).load_state_dict(weights)
     is_chosen = str(checkpoint) in ("best", str(folder.read()["best_step"]))
     return TrainedModel(module.eval(), config, pipeline, code, folder, is_chosen)
 
@@ -124,20 +132,21 @@ def _for_this_machine(
     return autos.settle(config.model_copy(update=update), kept)
 
 
-def _weights(folder: RunFolder, checkpoint: str | int) -> Mapping[str, Any]:
+def _state(folder: RunFolder, checkpoint: str | int) -> tuple[Mapping[str, Any], Changes | None]:
+    """The weights, and what else training has changed in the model."""
     if checkpoint == "best" and folder.weights.exists():
-        return load_weights(folder.verified(folder.weights))
+        return load_weights(folder.verified(folder.weights)), saved_attributes(folder)
     store = CheckpointStore(folder.checkpoints)
     if checkpoint in ("best", "last"):
         state = store.newest(repair=False)
     elif not str(checkpoint).isdecimal():
         raise ConfigError(f"checkpoint: expected best, last or a step, not {checkpoint!r}")
     elif int(checkpoint) == folder.read()["best_step"]:
-        return _weights(folder, "best")
+        return _state(folder, "best")
     else:
         state = store.load(int(checkpoint))
     if state is None:
         raise ConfigError(f"{folder.path} has no weights yet")
     best = state.get("best", {}).get("weights") if checkpoint == "best" else None
     weights: Mapping[str, Any] = best or state["model"] | state.get("ema", {})
-    return weights
+    return weights, state["attributes"]["changes"][0][0] if "attributes" in state else None
