@@ -41,9 +41,9 @@ def is_users(value: FunctionType | type | ModuleType) -> bool:
         homes = vars(value).get("__path__", ())  # of a folder with no __init__.py
         return value.__name__ == "__main__" or any(not is_library(home) for home in homes)
     module = sys.modules.get(value.__module__)
-    if module is not None and vars(module).get(value.__name__) is value:
+    if module and vars(module).get("__file__") and vars(module).get(value.__name__) is value:
         return is_users(module)
-    # Made in a function or by exec, under a name that proves nothing.
+    # Made in a function, in a notebook or by exec, under a name that proves nothing.
     if methods := [member for member in vars(value).values() if type(member) is FunctionType]:
         return any(map(is_users, methods)) or (module is not None and is_users(module))
     return module is not None and is_users(module)

@@ -158,6 +158,8 @@ def marker():
 
 def edit(file, **entries):
     file.write_text(json.dumps(YAML(typ="safe").load(file) | entries))
+    record = file.with_name("run.json")  # whoever crafts a run sees to its checksums too
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"checksums": {}}))
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def prove_pure(setup: Setup, batch: Batch, *, training: bool = True) -> Pure:
     with modes_kept(model):
         if not training:
             model.eval()
-        return require_pure(model, task, setup.device, passes)
+        return require_pure(model, task, setup.device, passes, tells_writes=True)
 
 
 def seems_pure(setup: Setup, source: BatchSource) -> bool:

@@ -81,9 +81,10 @@ class Session:
         """Finds out what earlier work there is, once the user's code has shown what it builds."""
         job, config, self.past = self.job, self.job.config, Past()
         self.identity = Identity({})
-        with self.reads.paused(), reading_undone(_readable(given_data(config))):
+        with self.reads.paused():
             if config.builds_data:
-                self.prepared = self._shelf.fetch(config)
+                with reading_undone(_readable(given_data(config))):
+                    self.prepared = self._shelf.fetch(config)
             if job.place and self.world.leads:
                 self.identity = identify(job, self._shelf.identity(config), self._shelf.digests)
                 if config.builds_data:

@@ -203,18 +203,18 @@ def _rehearsal(members: Sequence[Session]) -> str | None:
                     if member is members[0]:
                         last = source.peek(source.steps_per_epoch - 1)[0]
             # A short batch, and evaluation, may lead through other code.
-            pure = prove_pure(first, batches[0])
+            trials = [prove_pure(first, batches[0])]
             if length_of(last) != length_of(batches[0]):
-                pure = pure.joined(prove_pure(first, last))
-            if len(members[0].prepared.splits) > 1 and members[0].own:
+                trials.append(prove_pure(first, last))
+            if "valid" in members[0].prepared.splits and members[0].own:
                 with suppress(RuntimeError):  # a loss that takes derivatives fails alone too
-                    prove_pure(first, batches[0], training=False)
+                    trials.append(prove_pure(first, batches[0], training=False))
             models, tasks = (
                 [each.setup.model for each in members],
                 [each.setup.task for each in members],
             )
             mixed = None if config.precision == "fp32" else first.precision()
-            rehearse(models, tasks, batches, pure, mixed, first.device)
+            rehearse(models, tasks, batches, trials, mixed, first.device)
     except StokerError:
         raise
     except Impure as error:

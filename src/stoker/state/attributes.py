@@ -1,6 +1,7 @@
 """Saves what training changes outside any state_dict: counters, plain tensors, lists, globals."""
 
 import collections
+import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
@@ -38,6 +39,7 @@ _CONTAINERS = {
 }
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, frozenset, torch.Size)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+_HOOKS = re.compile(r"\._\w+_hooks\w*(#\d+)?$")
 _MOST_BYTES = 256 << 20  # under one name. More is a cache, not what a run has learned
 
 
@@ -177,6 +179,8 @@ class Attributes:
         try:
             if encode is None and key in found[kind]:
                 return
+            if kind == "contents" and isinstance(value, dict) and _HOOKS.search(key):
+                value, encode = list(value.values()), None  # their numbers are this process's
             if encode is None:
                 raise _Unsavable
             found[kind][key] = encode(value)

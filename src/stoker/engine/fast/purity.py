@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -64,6 +65,8 @@ class Pure:
     reach: Reach
     code: frozenset[CodeType]
     """What it runs."""
+    written: list[Tensor]
+    """Those that it has changed in place, where that was asked."""
     readers: list[Callable[[], Any]]
     """Of what it depends on beyond that: the libraries' functions and switches."""
 
@@ -71,13 +74,6 @@ class Pure:
     def tensors(self) -> list[Tensor]:
         """It may change these in place."""
         return list(filter(is_dense, self.reach.tensors.values()))
-
-    def joined(self, other: "Pure") -> "Pure":
-        """With what the code of another pass of the same objects names."""
-        for function in self.reach.functions:  # which grows meanwhile
-            if function.__code__ in other.code:
-                self.reach.open(function)
-        return Pure(self.reach, self.code | other.code, [*self.readers, *other.readers])
 
     def watch(self, *more: Callable[[], Any]) -> Callable[[], bool]:
         """A test that nothing else, such as a callback, has changed any of it since."""
@@ -93,7 +89,12 @@ Prove = Callable[[Callable[[], object]], Pure]
 
 
 def require_pure(
-    model: nn.Module, task: Any, device: torch.device, passes: Callable[[], object]
+    model: nn.Module,
+    task: Any,
+    device: torch.device,
+    passes: Callable[[], object],
+    *,
+    tells_writes: bool = False,
 ) -> Pure:
     """`passes` runs the model and the loss, forward and backward. It leaves no trace."""
     reach = Reach({"model": model, "task": task}, lazy=True)
@@ -101,8 +102,11 @@ def require_pure(
     with borrowed_generators(device), require_torch_randomness(), ExitStack() as undo:
         trial = _Trial(reach, undo)
         trial.run(passes)
+        written = (
+            [reach.tensors[path] for path in trial.changed(tensors=True)] if tells_writes else []
+        )
     require_plain(reach)  # it has grown by what the code names
-    return Pure(reach, frozenset(trial.ran), [*trial.library_functions(), *_SWITCHES])
+    return Pure(reach, frozenset(trial.ran), written, [*trial.library_functions(), *_SWITCHES])
 
 
 def require_plain(reach: Reach) -> None:
@@ -145,8 +149,10 @@ class _Abort(BaseException):
 class _Trial:
     def __init__(self, reach: Reach, undo: ExitStack) -> None:
         self._reach, self._undo = reach, undo
-        self._checks: list[Callable[[], str | None]] = []
+        self._snapshots: list[Snapshot] = []
+        self._values: list[Callable[..., Iterator[str]]] = []
         self._kept: set[str] = set()
+        self._held: set[Any] = set()
         self.ran: dict[CodeType, dict[str, Any]] = {}  # with its globals
         self._is_users: dict[int, bool] = {}  # by the code's id
         self._opened: set[int] = set()
@@ -171,8 +177,12 @@ class _Trial:
                 earlier.enable()
         if self._objection:
             raise Impure(self._objection)
-        if changed := next(filter(None, (check() for check in self._checks)), None):
+        rebound = filter(None, (snapshot.first_change() for snapshot in self._snapshots))
+        if changed := next(chain(rebound, self.changed()), None):
             raise Impure(f"{changed} changes in Python as it trains")
+
+    def changed(self, *, tensors: bool = False) -> Iterator[str]:
+        return chain.from_iterable(changed(tensors) for changed in self._values)
 
     def library_functions(self) -> list[Callable[[], Any]]:
         """A reader for each that the code names, such as `F.relu`. Someone may replace it."""
@@ -189,14 +199,16 @@ class _Trial:
 
     def _keep(self) -> None:
         """Whatever has come into reach, as it is now."""
-        snapshot = Snapshot(self._reach)
+        holdings = self._reach.holdings().keys()
+        snapshot = Snapshot(self._reach, holdings - self._held if self._held else None)
+        self._held |= holdings
         self._undo.callback(snapshot.restore)
         arrays = self._reach.arrays.items()
         values = self._reach.tensors | {k: v for k, v in arrays if v.nbytes <= _SMALL_ARRAY}
         new = {path: value for path, value in values.items() if path not in self._kept}
         self._kept.update(new)
-        changed = self._undo.enter_context(unchanged_values(new))
-        self._checks += [snapshot.first_change, lambda: next(changed(), None)]
+        self._snapshots.append(snapshot)
+        self._values.append(self._undo.enter_context(unchanged_values(new)))
 
     def _see(self, frame: FrameType, event: str, called: Any) -> None:
         if event == "call":

@@ -23,7 +23,6 @@ from stoker.engine.precision import Precision
 from stoker.engine.task import Task, checked
 from stoker.state.randomness import seeder
 from stoker.state.reach import Reach, memory_of
-from stoker.state.snapshot import unchanged_values
 
 # Of a gradient's norm. A GPU's convolutions round to 10 bits.
 _TOLERANCE = {"cpu": 1e-4, "cuda": 3e-3, "mps": 3e-3}
@@ -34,20 +33,20 @@ def rehearse(
     models: Sequence[nn.Module],
     tasks: Sequence[Task],
     batches: Sequence[Batch],
-    pure: Pure,
+    trials: Sequence[Pure],
     precision: Precision | None,
     device: torch.device,
 ) -> None:
     """Raises where a stack of these members would differ, and leaves them as they are.
 
-    `pure` is what the first one's pass can get at. `precision` is None for fp32.
+    `trials` are of the first one's passes. `precision` is None for fp32.
     """
     seed_all, task = seeder(device), tasks[0]
     own = [Reach({"model": model}, lazy=True).tensors for model in models]
     stack = Stack(models[0], task, len(models), Precision("fp32", device), 0, seed_all, Kernels())
-    _require_apart(stack, task, own, pure)
+    _require_apart(stack, task, own, trials)
     tensors = list(
-        dict.fromkeys([*pure.tensors, *(each for held in own for each in held.values())])
+        dict.fromkeys([*trials[0].tensors, *(each for held in own for each in held.values())])
     )
 
     def alone(slot: int, seed: int = 0) -> list[Tensor | None]:
@@ -74,14 +73,9 @@ def rehearse(
 
     names = [name for name, each in models[0].named_parameters() if each.requires_grad]
     with rehearsing(tensors, device), ExitStack() as modes:
-        mine = {id(each) for each in own[0].values()} - {id(each) for each in own[1].values()}
-        others = {path: each for path, each in pure.reach.tensors.items() if id(each) not in mine}
-        with unchanged_values(others) as changed:
-            is_random = bool(_first_difference(names, alone(0), alone(0, seed=1), device))
-            if path := next(changed(tensors=True), None):
-                raise Impure(f"the step changes {path}, which all the runs share")
         wrong = misfits(0)
-        if wrong and is_random:  # not every kernel of dropout draws the same mask under vmap
+        # Not every kernel of dropout draws the same mask under vmap.
+        if wrong and _first_difference(names, alone(0), alone(0, seed=1), device):
             for model in (stack.model, *models):
                 modes.enter_context(modes_kept(model))
                 model.eval()
@@ -98,13 +92,22 @@ def rehearse(
 
 
 def _require_apart(
-    stack: Stack, task: Task, own: Sequence[Mapping[str, Tensor]], pure: Pure
+    stack: Stack, task: Task, own: Sequence[Mapping[str, Tensor]], trials: Sequence[Pure]
 ) -> None:
-    """The copy must have no way to a member itself, as through a closure over `self`."""
+    """Each tensor has one slot, and the copy no way to a member, as by a closure over `self`."""
+    first: dict[Any, str] = {}
+    for path, tensor in own[0].items():
+        if (other := first.setdefault(memory_of(tensor), path)) != path:
+            raise Impure(f"{path} and {other} share their memory")
     holders = Counter(memory for held in own for memory in set(map(memory_of, held.values())))
+    for trial in trials:
+        written = set(map(id, trial.written))
+        for path, tensor in trial.reach.tensors.items():
+            if id(tensor) in written and holders[memory_of(tensor)] != 1:
+                raise Impure(f"the step changes {path}, which all the runs share")
     reach = Reach({"model": stack.model, "task": task}, lazy=True)
     for function in reach.functions:  # which grows meanwhile
-        if function.__code__ in pure.code:
+        if any(function.__code__ in trial.code for trial in trials):
             reach.open(function)
     for path, tensor in reach.tensors.items():
         if 0 < holders[memory_of(tensor)] < len(own):

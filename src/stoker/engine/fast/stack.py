@@ -33,7 +33,7 @@ from stoker.engine.step import Step
 from stoker.engine.task import Loss, Task, checked
 from stoker.errors import TrainingError
 from stoker.state.attributes import WIDEST
-from stoker.state.reach import Reach, memory_of
+from stoker.state.reach import Reach
 from stoker.state.seeds import derive_seed
 from stoker.state.snapshot import Snapshot
 
@@ -285,10 +285,6 @@ def _places(
 ) -> list[tuple[Callable[[Tensor], None], str]]:
     """A way to set each attribute and item that holds one of these tensors, with its path."""
     paths = {id(tensor): path for path, tensor in tensors.items()}
-    memory: dict[Any, str] = {}
-    for path, tensor in tensors.items():
-        if (other := memory.setdefault(memory_of(tensor), path)) != path:
-            raise Impure(f"{path} and {other} share their memory")
     places: list[tuple[Callable[[Tensor], None], str]] = []
     for names in reach.names:
         held = names.read().items()

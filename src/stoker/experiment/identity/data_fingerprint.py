@@ -49,7 +49,7 @@ def _opaque_part(dataset: Any) -> Any:
 
 def _probe(dataset: Any) -> tuple[str, list[Any]]:
     """A digest of three samples, if they are the same each time that they are read; and the
-    containers that reading adds to. Those are caches and logs, and say only what was read before."""
+    containers that reading adds to. Those are caches and logs, of what was read before."""
 
     def read() -> str:
         seed_host(0)
