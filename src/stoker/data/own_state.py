@@ -31,9 +31,8 @@ def reading_undone(*datasets: Any) -> Iterator[Callable[[], str | None]]:
     before = Snapshot(reach)
 
     def counter() -> str | None:
-        numbers = (
-            names.path_of(n) for names, n, was in before.rebound() if type(was) in (int, float)
-        )
+        rebound = ((names, name) for names, name, _ in before.rebound())
+        numbers = (each.path_of(n) for each, n in rebound if type(each.get(n)) in (int, float))
         return next(numbers, None) or next(changed(tensors=True), None)
 
     with unchanged_values(small_values(reach)) as changed:

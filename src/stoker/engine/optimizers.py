@@ -63,6 +63,7 @@ class Phase:
             switch()
 
     def state_dict(self) -> dict[str, Any]:
+        self.refresh()
         layout = [self._kind, self._sizes, self.names]
         return {"layout": layout, "settings": self.settings, "state": self.optimizer.state_dict()}
 

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from stoker.state.reach import MISSING, SCALARS, Names, Reach, is_dense, memory_of
 
+SMALL_ARRAY = 1 << 16
+"""The bytes of an array that can be compared before each step."""
+
 
 class Snapshot:
     """What each name and container held at one time. The values in tensors are not part of it."""
@@ -25,6 +28,9 @@ class Snapshot:
 
         names = (n for n in reach.names if only is None or n.key in only)
         self.reach = reach
+        self._arrays = [
+            each for each in chosen(reach.arrays).values() if each.nbytes <= SMALL_ARRAY
+        ]
         self.names = [(each, each.read()) for each in names]
         self.containers = {k: (v, contents(v)) for k, v in chosen(reach.containers).items()}
         self.generators = {k: (v, generator_state(v)) for k, v in chosen(reach.generators).items()}
@@ -91,6 +97,7 @@ class Snapshot:
             *readers,
             *(functools.partial(generator_state, g) for g, _ in self.generators.values()),
         ]
+        readers += [array.tobytes for array in self._arrays]
         readers.append(lambda: list(map(type, self.reach.instances)))
 
         def held() -> list[Any]:

@@ -23,7 +23,7 @@ from torch.jit import ScriptModule
 from stoker.ownership import is_users_code, nested
 from stoker.state.randomness import HOST_GENERATORS, borrowed_generators
 from stoker.state.reach import Reach, is_dense
-from stoker.state.snapshot import Snapshot, unchanged_values
+from stoker.state.snapshot import SMALL_ARRAY, Snapshot, unchanged_values
 
 # fmt: off
 _PACKAGES = frozenset({
@@ -47,7 +47,6 @@ _SIDE_DOORS = frozenset({
 _VALUES = (dict, list, tuple, set, frozenset, str, int, float, range, slice)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TRAITS = (Tensor.data_ptr, Tensor.stride, attrgetter("shape", "dtype"))
-_SMALL_ARRAY = 1 << 16  # bytes that can be compared before each step
 
 
 class Impure(Exception):
@@ -79,9 +78,7 @@ class Pure:
         """A test that nothing else, such as a callback, has changed any of it since."""
         tensors = self.tensors
         traits = [lambda trait=trait: list(map(trait, tensors)) for trait in _TRAITS]
-        arrays = [each for each in self.reach.arrays.values() if each.nbytes <= _SMALL_ARRAY]
-        readers = [*self.readers, *traits, *(array.tobytes for array in arrays), *more]
-        return Snapshot(self.reach).watch(readers)
+        return Snapshot(self.reach).watch([*self.readers, *traits, *more])
 
 
 Prove = Callable[[Callable[[], object]], Pure]
@@ -204,7 +201,7 @@ class _Trial:
         self._held |= holdings
         self._undo.callback(snapshot.restore)
         arrays = self._reach.arrays.items()
-        values = self._reach.tensors | {k: v for k, v in arrays if v.nbytes <= _SMALL_ARRAY}
+        values = self._reach.tensors | {k: v for k, v in arrays if v.nbytes <= SMALL_ARRAY}
         new = {path: value for path, value in values.items() if path not in self._kept}
         self._kept.update(new)
         self._snapshots.append(snapshot)
@@ -260,7 +257,7 @@ class _Trial:
 
     def _require_all_in_sight(self) -> None:
         """Before the code runs: what it takes from an iterator cannot be put back."""
-        large = [path for path, array in self._reach.arrays.items() if array.nbytes > _SMALL_ARRAY]
+        large = [path for path, array in self._reach.arrays.items() if array.nbytes > SMALL_ARRAY]
         for path in (*self._reach.opaque, *large):
             words = re.findall(r"[^\W\d]\w*", path.removeprefix("model.").removeprefix("task."))
             if self._reflects or not self._named.isdisjoint(words):

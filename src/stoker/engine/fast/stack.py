@@ -105,6 +105,8 @@ class Stack:
         self._members: dict[int, _Member] = {}
         self._seated: set[int] = set()
         self._is_undisturbed: Callable[[int], bool] = lambda step: False
+        self._shared: list[Tensor] = []
+        self._versions: list[int] = []
         self._shares_the_same: Callable[[], bool] = lambda: True
         self._losses: Sequence[Loss] = ()
         self._used: list[bool] = []
@@ -118,9 +120,10 @@ class Stack:
     ) -> None:
         """A `joint` step over `self.model` updates all members. With a `stage` it is captured."""
         self._joint, self._is_undisturbed = joint, is_undisturbed
-        self._shares_the_same = Snapshot(
-            Reach({"model": self.model, "task": self._task}, widest=WIDEST)
-        ).watch()
+        reach = Reach({"model": self.model, "task": self._task}, widest=WIDEST)
+        own = set(map(id, self._tensors.values()))
+        self._shared = [each for each in reach.tensors.values() if id(each) not in own]
+        self._versions, self._shares_the_same = self._writes(), Snapshot(reach).watch()
         update = Update(self._update, joint.tensors) if joint else None
         if stage:
             self._capture = Capture(self._derive, stage, compilation, update)
@@ -147,7 +150,7 @@ class Stack:
         """For the members in these slots. The other slots go along, and are not looked at."""
         is_undisturbed = self._is_undisturbed(step) and self._seated == due.keys()
         if not is_undisturbed:
-            if not self._shares_the_same():
+            if self._writes() != self._versions or not self._shares_the_same():
                 raise TrainingError(
                     "something that the runs of this stack share has been changed, such as the "
                     "task, a class or a global. Set stack: false."
@@ -170,7 +173,7 @@ class Stack:
         stacked, seed = _stacked(batches), derive_seed(self._seed, "stack", step)
         captured = self._capture(stacked, seed, undisturbed=True) if self._capture else None
         loss, found = captured or self._eagerly(stacked, seed)
-        self._losses = _unstacked(loss, self.size)
+        self._losses, self._versions = _unstacked(loss, self.size), self._writes()
         # A parameter that this step did not use must have no gradient, or its optimiser moves it.
         used, before = [gradient is not None for gradient in found], self._used
         self._used = used
@@ -192,6 +195,9 @@ class Stack:
             for path, stacked in self._tensors.items():
                 stacked.data[slot].copy_(own[path].detach())
         return self._derive(_stacked(batches), randomness="same")[1]
+
+    def _writes(self) -> list[int]:
+        return [tensor._version for tensor in self._shared]
 
     def _takes_part(self, slot: int) -> bool:
         member = self._members[slot]

@@ -185,6 +185,7 @@ class _Walk:
             case torch.device() | logging.Logger() | RemovableHandle():
                 pass
             case weakref.ref():
+                self.add(type(value))
                 self._if_any([] if id(value()) in self._seen else [value()])
             case functools.partial():
                 self._all([value.func, value.args, value.keywords])
