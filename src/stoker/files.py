@@ -1,7 +1,9 @@
 """Writes that survive a kill, and digests of content."""
 
+import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +15,18 @@ from xxhash import xxh3_128
 
 from stoker.errors import ConfigError, StokerError, StorageError
 from stoker.spreadsheets import write_delimited
+
+_CANNOT_SYNC = (errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_REMEDIES = {
+    (errno.ENOSPC, errno.EDQUOT): "Free some space",
+    (errno.EFBIG,): "Free some space where a file may be this large, or lift `ulimit -f`",
+    (errno.EACCES, errno.EPERM): "Fix the permissions, or close any program that has it open",
+    (errno.EROFS,): "Choose a folder that is not read-only",
+    (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP): "Check the path",
+    (errno.ENAMETOOLONG,): "Choose a shorter name or folder",
+    (errno.EMFILE, errno.ENFILE): "Raise the limit on open files (`ulimit -n`)",
+    _CANNOT_SYNC: "Choose a name and a file system that allow this",
+}
 
 
 def check_folder_of(path: Path) -> None:
@@ -31,8 +45,15 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise StorageError(
             f"cannot write {path}: {error.strerror or error}. What was saved before is whole. "
-            "Free some space or fix the permissions, then run the same command again."
+            f"{_remedy(error)}, then run the same command again."
         ) from error
+
+
+def _remedy(error: OSError) -> str:
+    told = re.search(r"\(os error (\d+)\)", str(error))  # as libraries in Rust word it
+    number = error.errno or (told and int(told[1]))
+    remedies = (remedy for numbers, remedy in _REMEDIES.items() if number in numbers)
+    return next(remedies, "Check the disk, or the connection to it")
 
 
 @contextmanager
@@ -81,6 +102,10 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # SMB and some FUSE file systems cannot do this for a folder, and offer nothing else.
+        if error.errno not in _CANNOT_SYNC or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
 
