@@ -1,5 +1,6 @@
 """What the families that take pictures have in common when they are exported."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,16 @@ from PIL import Image
 _FITS = {
     "crop": "Scale it until it covers height × width, and keep the centre (Pillow's ImageOps.fit).",
     "pad": (
-        "Scale it until it fits in height × width, round its sides, and centre it on black, "
-        "with any odd pixel to the right and below."
+        "Scale it until it fits in height × width, round its sides, and centre it on the colour "
+        "`fill`, with any odd pixel to the right and below."
     ),
     "stretch": "Resize it to height × width.",
 }
 
 
-def reading(size: tuple[int, int], mode: str, resample: str, fit: str) -> dict[str, Any]:
+def reading(
+    size: tuple[int, int], mode: str, resample: str, fit: str, fill: Sequence[int] = (0, 0, 0)
+) -> dict[str, Any]:
     """How a file becomes an input, for the contract."""
     return {
         "meaning": "8-bit pixels: batch, height, width, channel. They are normalised inside.",
@@ -24,6 +27,7 @@ def reading(size: tuple[int, int], mode: str, resample: str, fit: str) -> dict[s
         "mode": mode,
         "fit": fit,
         "resample": resample,
+        **({"fill": list(fill)} if fit == "pad" else {}),
         "steps": [
             "Decode the file. A large JPEG is decoded at a half, a quarter or an eighth of its "
             "size, if both sides stay twice the greater of height and width (Image.draft).",

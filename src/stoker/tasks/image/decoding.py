@@ -1,5 +1,6 @@
 """From a file or a Pillow image to upright 8-bit pixels of one shape. No torch."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +26,17 @@ class Frame(NamedTuple):
     width: int
     channels: int
     fit: Fit
+    resample: str = "bicubic"
+    """The name of one of Pillow's filters."""
+    fill: tuple[int, ...] = (0, 0, 0)
+    """The colour that `pad` puts around an image."""
+
+    @property
+    def mode(self) -> str:
+        return "L" if self.channels == 1 else "RGB"
+
+    def blank(self) -> Image.Image:
+        return Image.new("RGB", (self.width, self.height), self.fill).convert(self.mode)
 
 
 def decode(picture: Picture, frame: Frame) -> Pixels:
@@ -33,11 +45,12 @@ def decode(picture: Picture, frame: Frame) -> Pixels:
 
 
 def framed(image: Image.Image, frame: Frame) -> Pixels:
-    mode, size = "L" if frame.channels == 1 else "RGB", (frame.width, frame.height)
+    mode, size = frame.mode, (frame.width, frame.height)
     image = image if image.mode == mode else image.convert(mode)
     if image.size != size:
-        resize: Any = {"crop": ImageOps.fit, "pad": _padded, "stretch": Image.Image.resize}
-        image = resize[frame.fit](image, size, Image.Resampling.BICUBIC)
+        padded = partial(_padded, frame)
+        resize: Any = {"crop": ImageOps.fit, "pad": padded, "stretch": Image.Image.resize}
+        image = resize[frame.fit](image, size, Image.Resampling[frame.resample.upper()])
     return np.asarray(image).reshape(frame[:3])
 
 
@@ -48,10 +61,12 @@ def from_pixels(pixels: Pixels, frame: Frame) -> Pixels:
     )
 
 
-def _padded(image: Image.Image, size: tuple[int, int], method: Image.Resampling) -> Image.Image:
+def _padded(
+    frame: Frame, image: Image.Image, size: tuple[int, int], method: Image.Resampling
+) -> Image.Image:
     scale = min(size[0] / image.width, size[1] / image.height)
     inner = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-    padded = Image.new(image.mode, size)
+    padded = frame.blank()
     padded.paste(
         image.resize(inner, method), ((size[0] - inner[0]) // 2, (size[1] - inner[1]) // 2)
     )

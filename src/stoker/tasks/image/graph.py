@@ -31,6 +31,7 @@ class ImageGraph(ClassGraph):
         return images.sub(mean).div(std)
 
     def contract(self) -> dict[str, Any]:
-        height, width, channels, fit = self.view.frame
-        how = reading((height, width), "L" if channels == 1 else "RGB", "bicubic", fit)
+        frame = self.view.frame
+        fill = np.atleast_1d(np.asarray(frame.blank())[0, 0]).tolist()
+        how = reading(frame[:2], frame.mode, frame.resample, frame.fit, fill)
         return {"inputs": {"images": how}, "classes": list(self.classes)}

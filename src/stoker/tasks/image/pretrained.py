@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from stoker.errors import ConfigError, needs_extra
+from stoker.tasks.image.decoding import Fit
 from stoker.tasks.image.recipe import TIMM
+
+_FITS: dict[str, Fit] = {"squash": "stretch", "border": "pad"}  # by timm's `crop_mode`
 
 
 class Inputs(NamedTuple):
@@ -17,12 +20,15 @@ class Inputs(NamedTuple):
     """The share of each side that the centre crop keeps."""
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    fit: Fit = "crop"
+    resample: str = "bicubic"
 
 
 def timm_inputs(name: str) -> Inputs:
     card = _card(name)
     _, height, width = card.input_size
-    return Inputs((height, width), min(card.crop_pct, 1.0), tuple(card.mean), tuple(card.std))
+    kept, fit = min(card.crop_pct, 1.0), _FITS.get(card.crop_mode, "crop")
+    return Inputs((height, width), kept, tuple(card.mean), tuple(card.std), fit, card.interpolation)
 
 
 def timm_model(

@@ -45,6 +45,10 @@ def suited_defaults(given: Mapping[str, Any], looks: Looks | None) -> dict[str, 
         data["like"] = name
         # Networks with BatchNorm throughout take a rate that would wipe out a transformer.
         rate = 1e-3 if name.startswith((TIMM + "resnet", TIMM + "resnext")) else 1e-4
+    written = given["data"] if isinstance(given.get("data"), dict) else {}
+    # The usual model is known to crop, and the others' ways cannot be looked up without torch.
+    if (written.get("like") or data.get("like")) not in (None, _PRETRAINED):
+        data["fit"] = "auto"
     if looks is not None and looks.is_grey and not are_photos:
         data["augment"] = ["crop"]  # they are often digits or letters, which a flip would change
     optimizer = DEFAULTS["optimizer"] | {"lr": rate}

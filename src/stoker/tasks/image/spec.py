@@ -165,10 +165,10 @@ class ImageData(LabelledData):
         Literal[1, 3, "auto"], BeforeValidator(_not_a_switch), expecting("1, 3 or auto")
     ] = "auto"
     """As stored; by default 1 if the images are grey, and else 3."""
-    fit: Literal["crop", "pad", "stretch"] = "crop"
-    """What is done to an image whose proportions are not those of `size`."""
+    fit: Literal["crop", "pad", "stretch", "auto"] = "crop"
+    """What is done to an image of other proportions; with `like`, by default that model's way."""
     like: Annotated[str, Field(pattern=f"^{TIMM}.")] | None = None
-    """A timm model, whose size and normalisation to use; by default the one that is trained."""
+    """A timm model, whose way of preparing images to use; by default the one that is trained."""
     augment: Augmentation = "light"  # type: ignore[assignment]
     """The name of a preset, or a list of steps."""
 

@@ -34,26 +34,30 @@ class View:
     def choose(cls, data: ImageData, looks: Looks) -> Self:
         channels: int = data.channels if data.channels != "auto" else 1 if looks.is_grey else 3
         own = Inputs(_own_size(looks), kept=1.0, mean=(), std=())
-        size, kept, mean, std = own if data.like is None else timm_inputs(data.like)
+        size, kept, mean, std, fit, resample = own if data.like is None else timm_inputs(data.like)
         channels = min(channels, len(mean) or channels)
         if isinstance(data.size, int):
             size = data.size, data.size
         elif data.size != "auto":
             size = data.size[0], data.size[1]
-        margin = 1 / kept if data.fit == "crop" else 1
+        margin = 1 / kept if data.fit in ("auto", "crop") else 1
         # Enlarging adds nothing, so it is left to the device.
         scale = min(margin, max(looks.largest[0] / size[0], looks.largest[1] / size[1]))
         height, width = (max(round(side * scale), 1) for side in size)
-        return cls(Frame(height, width, channels, data.fit), size, mean, std)
+        frame = Frame(height, width, channels, fit if data.fit == "auto" else data.fit, resample)
+        if data.fit == "auto" and fit == "pad":  # timm's border is in the mean colour
+            frame = frame._replace(fill=tuple(round(255 * part) for part in np.resize(mean, 3)))
+        return cls(frame, size, mean, std)
 
     @classmethod
     def from_json(cls, saved: Any) -> Self:
         parts = (tuple(saved[key]) for key in ("size", "mean", "std"))
-        return cls(Frame(**saved["stored"]), *parts)
+        frame = Frame(**saved["stored"])
+        return cls(frame._replace(fill=tuple(frame.fill)), *parts)
 
     def to_json(self) -> dict[str, Any]:
         parts = {"size": list(self.size), "mean": list(self.mean), "std": list(self.std)}
-        return parts | {"stored": self.frame._asdict()}
+        return parts | {"stored": self.frame._asdict() | {"fill": list(self.frame.fill)}}
 
     def measured(self, rows: Rows, train: Any) -> Self:
         """With the mean and deviation of a spread of the training images, if it has none yet."""
