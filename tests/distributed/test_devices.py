@@ -6,19 +6,21 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from by_hand import assert_close, by_hand, fit
-from stopping import assert_same_run
+from stopping import Stopper, assert_same_run, interrupt
 from support import STOKER, cli, mlp, record, regression
 from torch import distributed, nn
 from torch.nn import functional as F
 
 import stoker
 from stoker.data.order import Share
+from stoker.experiment.machine import launch
 
 DATA = regression(97)
 
@@ -84,6 +86,43 @@ def test_a_killed_process_stops_all():
 
     with pytest.raises(stoker.TrainingError, match="process 1 was killed by signal 9"):
         fit(mlp(), list(zip(*DATA, strict=True)), loss=loss, devices=2, workers=1)
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_all_leave_the_group_together(monkeypatch, is_stopped):
+    """Closing NCCL hangs if a process has gone. Each must be there, and end by itself."""
+    followers, start, destroy = [], launch.start_child, distributed.destroy_process_group
+    store, left = launch.meeting_store, []
+
+    def starting(*arguments):
+        followers.append((start(*arguments), arguments[1]))
+        return followers[-1][0]
+
+    def destroying():
+        left.append(store(followers[0][1]).get(launch._PARTING))
+        destroy()
+
+    monkeypatch.setattr(launch, "start_child", starting)
+    monkeypatch.setattr(launch, "_GRACE_SECONDS", 300)
+    monkeypatch.setattr(distributed, "destroy_process_group", destroying)
+    with pytest.raises(KeyboardInterrupt) if is_stopped else nullcontext():
+        fit(mlp(), DATA, devices=2, callbacks=[Stopper(2, interrupt)] * is_stopped)
+    assert left == [b"together"] and followers[0][0].returncode == 0
+
+
+def test_nccl_is_abandoned_where_a_process_does_not_come(monkeypatch):
+    calls = []
+    for name, value in {"is_initialized": True, "get_world_size": 2}.items():
+        monkeypatch.setattr(distributed, name, lambda value=value: value)
+    monkeypatch.setattr(distributed, "get_backend_config", lambda: "cpu:gloo,cuda:nccl")
+    monkeypatch.setattr(
+        distributed.distributed_c10d, "_abort_process_group", lambda: calls.append(0)
+    )
+    store = distributed.HashStore()
+    for _ in range(2):  # the second comes too late, and must do as the first did
+        launch.leave(store, patience=0)
+    monkeypatch.setattr(distributed, "is_initialized", lambda: False)
+    assert calls == [0, 0]
 
 
 def test_an_unused_parameter_is_named():

@@ -21,7 +21,7 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
+            for number in stop_signals():
                 if signal.getsignal(number) is not None:  # one set from C cannot be put back
                     self._previous[number] = signal.signal(number, self._handle)
         return self
@@ -42,6 +42,11 @@ class StopSignals:
             self.received = self.received or number
             if number == signal.SIGINT and os.isatty(2):
                 os.write(2, _NOTICE)  # not print, which this handler may have interrupted
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Windows has no SIGUSR1."""
+    return [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 def stop_for(number: int) -> NoReturn:

@@ -28,9 +28,11 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     host_group: Any = None
-    """A gloo group, so that agreeing on something never waits for a GPU."""
+    """A gloo group with no time limit. Agreeing on something through it never waits for a GPU."""
     cause: Callable[[], Exception | None] = lambda: None
     """What happened to the process with which an exchange broke off."""
+    cores: int | None = None
+    """Of each process, where there are several. All count the fewest, to get the same bits."""
 
     @property
     def leads(self) -> bool:
@@ -61,6 +63,10 @@ class World:
         self._exchange(dist.all_reduce, shared, dist.ReduceOp.MAX, group=self.host_group)
         return shared.tolist()
 
+    def wait_for_all(self) -> None:
+        """After the first process has worked alone, since a GPU's exchange would time out."""
+        self.greatest(0)
+
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replaces each tensor with its sum over the processes."""
         self._in_buckets(tensors, dist.all_reduce)
@@ -76,12 +82,15 @@ class World:
         with torch.no_grad():
             for members in _buckets(tensors):
                 bucket = torch.cat([tensor.reshape(-1) for tensor in members])
-                self._exchange(operation, bucket, **how)
+                self._exchange(operation, bucket, group=self._group_for(bucket), **how)
                 if operation is dist.broadcast and self.leads:
                     continue
                 parts = bucket.split([tensor.numel() for tensor in members])
                 for tensor, part in zip(members, parts, strict=True):
                     copy_into(tensor, part.view_as(tensor))  # position ids are often expanded
+
+    def _group_for(self, tensor: Tensor) -> Any:
+        return self.host_group if tensor.is_cpu else None
 
     def _exchange(self, operation: Any, *arguments: Any, **how: Any) -> None:
         try:

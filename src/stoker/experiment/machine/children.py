@@ -1,10 +1,12 @@
 """Processes that run one of Stoker's modules, and never outlive the one that started them."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 
 def start_child(module: str, *arguments: object) -> subprocess.Popen[bytes]:
@@ -17,14 +19,27 @@ def start_child(module: str, *arguments: object) -> subprocess.Popen[bytes]:
     )
 
 
-def end_with_parent(tidy_up: Callable[[], object] = lambda: None) -> threading.Thread:
-    """The parent holds the other end of standard input, and never writes to it."""
+def ask_to_stop(child: subprocess.Popen[bytes]) -> None:
+    """Through its input: on Windows, a signal that is sent to a process just ends it."""
+    assert child.stdin is not None
+    with suppress(OSError):  # it has ended
+        os.write(child.stdin.fileno(), b"\n")
+
+
+def end_child(child: subprocess.Popen[bytes]) -> None:
+    assert child.stdin is not None
+    child.kill()
+    child.wait()
+    child.stdin.close()
+
+
+def end_with_parent(tidy_up: Callable[[], object] = lambda: None) -> None:
+    """The parent holds the other end of standard input, and writes only in `ask_to_stop`."""
 
     def wait() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        while os.read(sys.stdin.fileno(), 1):
+            signal.raise_signal(signal.SIGTERM)
         tidy_up()
         os._exit(1)
 
-    watch = threading.Thread(target=wait, daemon=True)
-    watch.start()
-    return watch
+    threading.Thread(target=wait, daemon=True).start()

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from stoker.engine.signals import stop_signals
 from stoker.errors import Terminated
 from stoker.experiment.machine.children import end_with_parent
 
@@ -21,7 +22,7 @@ def follow(meeting: Path, rank: int, size: int) -> None:
     from stoker.engine.world import LostProcess
     from stoker.experiment.books import Books
     from stoker.experiment.driver import run_session
-    from stoker.experiment.machine.launch import join, meeting_store, reporting_failure
+    from stoker.experiment.machine.launch import join, leave, meeting_store, reporting_failure
     from stoker.experiment.shelf import Shelf
 
     store = meeting_store(meeting)
@@ -35,16 +36,17 @@ def follow(meeting: Path, rank: int, size: int) -> None:
             time.sleep(_LINGER_SECONDS)
         sys.stdout.flush()
         os._exit(1)  # at once: closing the connections is what tells the others
+    leave(store)
 
 
 def main(folder: str, rank: str, size: str) -> None:
     # The folder may hold a copy of the data.
-    watch = end_with_parent(lambda: shutil.rmtree(folder, ignore_errors=True))
-    for number in (signal.SIGTERM, signal.SIGUSR1):
+    end_with_parent(lambda: shutil.rmtree(folder, ignore_errors=True))
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)  # outside the loop, the first process decides
     follow(Path(folder), int(rank), int(size))
     sys.stdout.flush()
-    watch.join()  # the first process may still be saving, and ends this one when it is done
+    os._exit(0)  # the first process is waiting, and unloading torch takes a second
 
 
 if __name__ == "__main__":

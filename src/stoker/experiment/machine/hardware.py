@@ -5,17 +5,19 @@ import platform
 import subprocess
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 import stoker
 from stoker.engine.determinism import NOT_DETERMINISTIC, is_about_determinism
 from stoker.engine.world import World
 from stoker.errors import ConfigError, TrainingError
+from stoker.experiment.machine.launchers import has_own_gpus
 
 
 def choose_device(wanted: str, world: World, model: Any = None) -> torch.device:
@@ -36,12 +38,20 @@ def choose_device(wanted: str, world: World, model: Any = None) -> torch.device:
             raise ConfigError("device: mps needs an Apple GPU, and serves one process")
         return torch.device("mps", 0)
     first, count = device.index or 0, torch.cuda.device_count()
-    if first + world.local_size > count:
-        raise ConfigError(
-            f"device: {wanted} with {world.local_size} process(es) needs "
-            f"{first + world.local_size} GPU(s), and torch sees {count}. Set device: cpu."
-        )
-    return torch.device("cuda", first + world.local_rank)
+    if first + world.local_size <= count:
+        return torch.device("cuda", first + world.local_rank)
+    if first < count and has_own_gpus():
+        return torch.device("cuda", first)
+    raise ConfigError(
+        f"device: {wanted} with {world.local_size} process(es) on this machine needs "
+        f"{first + world.local_size} GPU(s), and torch sees {count}. Set device: cpu."
+    )
+
+
+def usable_cores() -> frozenset[int]:
+    process = psutil.Process()
+    is_bound = hasattr(process, "cpu_affinity")  # macOS binds no process to cores
+    return frozenset(process.cpu_affinity() if is_bound else range(psutil.cpu_count() or 1))
 
 
 def versions() -> dict[str, str]:
@@ -58,11 +68,10 @@ def hardware(device: torch.device, world: World, threads: int) -> dict[str, Any]
 
 def processor() -> str:
     name = platform.machine()
-    if (info := Path("/proc/cpuinfo")).exists():
-        with info.open() as lines:
-            name = next(
-                (x.partition(":")[2].strip() for x in lines if x.startswith("model name")), name
-            )
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:  # Linux alone has it
+        name = next(
+            (x.partition(":")[2].strip() for x in lines if x.startswith("model name")), name
+        )
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}"
 
 

@@ -1,8 +1,8 @@
-"""The processes of a run: this one alone, those that `devices` asks for, or torchrun's."""
+"""The processes of a run: this one alone, those that `devices` asks for, or a launcher's."""
 
 import atexit
-import os
 import pickle
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,29 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from stoker.config.components import leaves
+from stoker.config.schema import ExperimentConfig
+from stoker.config.writing import is_live
 from stoker.engine.world import LostProcess, World
-from stoker.errors import ConfigError, StokerError, TrainingError
-from stoker.experiment.machine.children import start_child
-from stoker.experiment.machine.hardware import choose_device, environment
+from stoker.errors import ConfigError, StokerError, Terminated, TrainingError
+from stoker.experiment.build import prepare_data
+from stoker.experiment.identity.identify import identify, with_built_data
+from stoker.experiment.machine.children import end_child, start_child
+from stoker.experiment.machine.hardware import choose_device, environment, usable_cores
+from stoker.experiment.machine.launchers import Launch, launch_of_process
 from stoker.experiment.plan import Job
+from stoker.experiment.user_code import UserCode
+from stoker.state.randomness import borrowed_generators
 
 _FOLLOWER = "stoker.experiment.machine.follower"
 _FAILURE = "stoker/failure"
+_LEAVING, _PARTING = "stoker/leaving", "stoker/parting"
 _GRACE_SECONDS = 2.0  # between a connection breaking and its process being seen to have ended
+_LEAVING_SECONDS = 30.0
+_HOST_GROUP = "stoker"
+# The first process may save or predict for any time. One that dies is noticed without a limit,
+# since its connections close.
+_NO_LIMIT = timedelta(days=365)
 
 Followers = list[subprocess.Popen[bytes]]
 
@@ -36,13 +51,12 @@ Followers = list[subprocess.Popen[bytes]]
 @contextmanager
 def processes(job: Job) -> Iterator[World]:
     wanted = job.config.devices
-    if is_launched():
-        world = _join_launched(job)
-        if wanted not in ("auto", world.size):
-            raise ConfigError(f"devices is {wanted}, but {world.size} processes were launched")
-        store = dist.distributed_c10d._get_default_store()
-        with reporting_failure(store, world.rank):
-            yield replace(world, cause=partial(_reported, store))
+    if launch := _launch(job.config):
+        if wanted not in ("auto", launch.size):
+            raise ConfigError(f"devices is {wanted}, but {launch.size} processes were launched")
+        world = _join_launched(job, launch)
+        with reporting_failure(dist.distributed_c10d._get_default_store(), world.rank):
+            yield world
     elif wanted in ("auto", 1):
         yield World()
     else:
@@ -50,15 +64,14 @@ def processes(job: Job) -> Iterator[World]:
             yield world
 
 
-def is_launched() -> bool:
-    if dist.is_available() and dist.is_initialized():
-        return True
-    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
+def is_launched(config: ExperimentConfig) -> bool:
+    return _launch(config) is not None
 
 
 def leads() -> bool:
     """Whether this is the process that speaks for a launch."""
-    return not is_launched() or _launched_as()[0] == 0
+    launch = _launch()
+    return launch is None or launch.rank == 0 or launch.is_presumed
 
 
 def meeting_store(meeting: Path) -> Any:
@@ -72,9 +85,28 @@ def join(job: Job, store: Any, rank: int, size: int, cause: Callable[[], Any]) -
         for name, addresses in psutil.net_if_addrs().items()
         if any(address.address == "127.0.0.1" for address in addresses)
     )
-    world = World(rank, size, rank, size, cause=cause)
+    launch = Launch(rank, size, rank, size)
     with environment(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback):
-        return _connect(job, world, store=store, rank=rank, world_size=size)
+        _connect(job, launch, store=store)
+        return _meet(launch, cause)
+
+
+def leave(
+    store: Any, patience: float = _LEAVING_SECONDS, if_apart: Callable[[], None] = lambda: None
+) -> None:
+    """Closes the group in all the processes at once, or else abandons it.
+
+    Closing NCCL waits for every process, and so hangs if one has gone (pytorch/pytorch#141510).
+    """
+    if not dist.is_initialized():
+        return
+    is_together = _all_come(store, patience)
+    if not is_together:
+        if_apart()
+    if is_together or "nccl" not in dist.get_backend_config():
+        dist.destroy_process_group()
+    else:
+        dist.distributed_c10d._abort_process_group()
 
 
 @contextmanager
@@ -100,46 +132,106 @@ def _reported(store: Any) -> Exception | None:
     return None
 
 
-def _launched_as() -> tuple[int, int]:
-    if dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+def _launch(config: ExperimentConfig | None = None) -> Launch | None:
+    """A group that is open already counts as a launch. `devices: 1` keeps srun's tasks apart."""
+    told = launch_of_process()
+    if dist.is_available() and dist.is_initialized():
+        own = Launch(dist.get_rank(), dist.get_world_size())
+        is_told = told is not None and (told.rank, told.size) == (own.rank, own.size)
+        return replace(told, is_presumed=False) if told and is_told else own
+    return None if told and told.is_presumed and config and config.devices == 1 else told
 
 
-def _join_launched(job: Job) -> World:
-    rank, size = _launched_as()
-    local_rank = int(os.environ.get("LOCAL_RANK", rank))
-    world = World(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-    if not dist.is_initialized():
-        atexit.register(_leave)  # the launcher's meeting place cannot be joined a second time
-        return _connect(job, world)
-    has_gloo = "gloo" in dist.get_backend_config()
-    return world if has_gloo else replace(world, host_group=dist.new_group(backend="gloo"))
-
-
-def _connect(job: Job, world: World, **how: Any) -> World:
-    device, hook = choose_device(job.config.device, world), sys.excepthook
-    if device.type == "cuda":
-        how["device_id"] = device
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **how)
-    sys.excepthook = hook  # torch.distributed has replaced it
+def _join_launched(job: Job, launch: Launch) -> World:
+    is_new = not dist.is_initialized()
+    if is_new:
+        _connect(job, launch, init_method=launch.address)
+    store = dist.distributed_c10d._get_default_store()
+    if is_new:  # the launcher's meeting place cannot be joined a second time
+        atexit.register(leave, store)
+    world = _meet(launch, partial(_reported, store))
+    if launch.is_presumed:
+        _check_same_run(job, world)
     return world
 
 
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def _connect(job: Job, launch: Launch, **how: Any) -> None:
+    rank, size, hook = launch.rank, launch.size, sys.excepthook
+    place = World(rank, size, launch.local_rank or 0, launch.local_size or 1)
+    device = choose_device(job.config.device, place)
+    if device.type == "cuda" and launch.local_rank is not None:
+        how["device_id"] = device
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, rank=rank, world_size=size, **how)
+    sys.excepthook = hook  # torch.distributed has replaced it
+
+
+def _meet(launch: Launch, cause: Callable[[], Any]) -> World:
+    """The processes tell each other their machines and cores, which a launcher may not."""
+    world = World(launch.rank, launch.size, host_group=_host_group(), cause=cause)
+    places = world.gather((socket.gethostname(), usable_cores()))
+    here = [rank for rank, (host, _) in enumerate(places) if host == places[world.rank][0]]
+    shares = (
+        len(cores) // sum(other == host and bool(theirs & cores) for other, theirs in places)
+        for host, cores in places
+    )
+    return replace(
+        world,
+        local_rank=here.index(world.rank) if launch.local_rank is None else launch.local_rank,
+        local_size=launch.local_size or len(here),
+        cores=max(min(shares), 1),
+    )
+
+
+def _host_group() -> Any:
+    """One for all the runs of a launch. The default group keeps its time limit, which is all
+    that ends a wait for a process that never starts, or a GPU's wait for one that has died."""
+    groups = dist.distributed_c10d._world.pg_map
+    earlier = next((group for group in groups if group.group_desc == _HOST_GROUP), None)
+    return earlier or dist.new_group(backend="gloo", timeout=_NO_LIMIT, group_desc=_HOST_GROUP)
+
+
+def _check_same_run(job: Job, world: World) -> None:
+    """Tasks that were meant to train a run each must not add up their gradients."""
+    config = job.config.model_copy(update={"weights": None})
+    identity = identify(replace(job, config=config))
+    if config.builds_data and any(is_live(value) for _, value in leaves(config.data.written())):
+        with UserCode(job.sources).active(), borrowed_generators():
+            identity = with_built_data(identity, prepare_data(config))
+    own = {"the run's name": job.place and job.place.base.name, **identity.parts}
+    first, *others = world.gather(own)
+    if keys := [key for each in others for key in first | each if first.get(key) != each.get(key)]:
+        raise ConfigError(
+            f"srun's {world.size} tasks are to train one model together, but they differ in "
+            f"{keys[0]}. For a run in each task, set devices=1."
+        )
+
+
+def _all_come(store: Any, patience: float) -> bool:
+    """By the store and not by a barrier, since the others may be in any exchange, or in none."""
+    deadline = time.monotonic() + patience
+    try:
+        store.add(_LEAVING, 1)
+        while not (are_all := store.add(_LEAVING, 0) == dist.get_world_size()):
+            if time.monotonic() >= deadline or store.check([_FAILURE]) or store.check([_PARTING]):
+                break
+            time.sleep(0.01)
+        # The first to decide does so for all.
+        return bool(store.compare_set(_PARTING, "", "together" if are_all else "-") == b"together")
+    except RuntimeError:  # the store has gone with the process that held it
+        return False
 
 
 @contextmanager
 def _started(job: Job, size: int) -> Iterator[World]:
     """This process is the first. The others get the job as it stands, live objects and all."""
     choose_device(job.config.device, World(0, size, 0, size))
-    with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
+    # Windows cannot delete the file of a store that is still open.
+    with tempfile.TemporaryDirectory(prefix="stoker-", ignore_cleanup_errors=True) as folder:
         meeting = Path(folder)
         _write_job(job, meeting / "job")
         store, followers = meeting_store(meeting), Followers()
-        cause = partial(_cause, store, followers)
+        cause, patience = partial(_cause, store, followers), 0.0
         try:
             followers.extend(start_child(_FOLLOWER, meeting, n, size) for n in range(1, size))
             # Joining would wait for half an hour on a process that died while starting.
@@ -148,11 +240,23 @@ def _started(job: Job, size: int) -> Iterator[World]:
                     raise cause() or TrainingError("a process ended before training began")
                 time.sleep(0.02)
             yield join(job, store, 0, size, cause)
+            patience = _LEAVING_SECONDS
+        except (KeyboardInterrupt, Terminated):
+            patience = _GRACE_SECONDS  # outside the loop, the others have not heard of it
+            raise
         finally:
-            for follower in followers:
-                follower.kill()
-                follower.communicate()
-            _leave()
+            try:
+                leave(store, patience, if_apart=partial(_end, followers, 0))
+            finally:
+                _end(followers, patience)
+
+
+def _end(followers: Followers, patience: float) -> None:
+    deadline = time.monotonic() + patience
+    for follower in followers:
+        with suppress(subprocess.TimeoutExpired):
+            follower.wait(max(deadline - time.monotonic(), 0))
+        end_child(follower)
 
 
 def _write_job(job: Job, path: Path) -> None:

@@ -1,6 +1,5 @@
 """Shares runs out over several GPUs, with one process for each."""
 
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import cloudpickle
 from stoker.engine.signals import StopSignals
 from stoker.errors import TrainingError
 from stoker.experiment.console import speaking, verbosity
-from stoker.experiment.machine.children import end_with_parent, start_child
+from stoker.experiment.machine.children import ask_to_stop, end_child, end_with_parent, start_child
 from stoker.experiment.plan import Job, shard
 from stoker.experiment.result import Result
 
@@ -36,8 +35,7 @@ def share_out(
             _wait(list(workers.values()), signals)
         finally:
             for worker in workers.values():
-                worker.kill()
-                worker.communicate()
+                end_child(worker)
         reports = [order.with_suffix(".results") for order in workers]
         results += [
             each
@@ -62,7 +60,7 @@ def _wait(workers: list[subprocess.Popen[bytes]], signals: StopSignals) -> None:
         if signals.received and not passed_on:
             passed_on = True
             for worker in running:
-                worker.send_signal(signal.SIGTERM)
+                ask_to_stop(worker)
         with suppress(subprocess.TimeoutExpired):
             running[0].wait(0.1)
 
