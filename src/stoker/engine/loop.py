@@ -66,6 +66,8 @@ class Loop:
                         run.stopped_by = "callback"
                     if (run.done or check_due or save_due or received) and not run.error:
                         self._settle(run, save=bool(save_due or received))
+                if save_due or received:
+                    self.world.wait_for_all()
                 if check_due:
                     next_check = now + _CHECK_SECONDS
                 if save_due:
@@ -78,6 +80,7 @@ class Loop:
         self.runs[0].reporter.display = self.display
         for run in self.runs:
             run.start()
+        self.world.wait_for_all()
 
     def _due(self) -> list[Run]:
         """A kill between two members' saves leaves one ahead, and it waits for the others."""

@@ -173,6 +173,7 @@ def _start_alike(setup: Setup, source: BatchSource) -> None:
             seeder(setup.device)(derive_seed(setup.config.seed, "weights"))
             for phase in setup.config.optimizers or [""]:
                 setup.task.loss(model.eval(), piece, *filter(None, [phase]))
+    setup.world.wait_for_all()
     setup.world.follow_leader([*model.parameters(), *model.buffers()])
 
 

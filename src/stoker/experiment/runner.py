@@ -53,9 +53,12 @@ def _run_here(jobs: Sequence[Job], results: list[Result]) -> None:
 
 def _spare_gpus(jobs: Sequence[Job]) -> list[str]:
     is_free = all(
-        job.config.device in ("auto", "cuda") and job.config.devices in ("auto", 1) for job in jobs
+        job.config.device in ("auto", "cuda")
+        and job.config.devices in ("auto", 1)
+        and not is_launched(job.config)
+        for job in jobs
     )
-    count = min(torch.cuda.device_count(), len(jobs)) if is_free and not is_launched() else 0
+    count = min(torch.cuda.device_count(), len(jobs)) if is_free else 0
     return [f"cuda:{index}" for index in range(count)] if count > 1 else []
 
 
@@ -76,7 +79,7 @@ class _Experiment:
 
     def run(self) -> None:
         config = self._jobs[0].config
-        if len(self._jobs) > 1 and config.stack is not False and not is_launched():
+        if len(self._jobs) > 1 and config.stack is not False and not is_launched(config):
             self._run_stacks()
         for job in self._jobs:
             if id(job) not in self._ended:
@@ -131,7 +134,7 @@ class _Experiment:
         except BaseException as error:
             self._note(job, books, error if isinstance(error, Exception) else None)
             # Under torchrun the other processes may be waiting inside the run that failed.
-            if self._is_alone or not isinstance(error, Exception) or is_launched():
+            if self._is_alone or not isinstance(error, Exception) or is_launched(job.config):
                 raise
             self._explain(error)
             if isinstance(error, TooManyFolds | ModelTooLarge):  # the others would fail alike
