@@ -3,9 +3,12 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.context import SpawnContext, SpawnProcess
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +18,42 @@ from stoker.data.batches import Batch, map_leaves
 
 _SMALL_BYTES = 1 << 16  # setting up shared memory takes longer than sending this through a pipe
 _NUMPY_DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
+_FEWEST_SAMPLES = 200  # that repay the seconds which a new interpreter takes to import torch
+
+
+def can_start_unasked(dataset: Any) -> bool:
+    """A worker that is not forked, as on macOS, on Windows and from Python 3.14, would run the
+    user's script again, and get only what can be pickled. So it must need none of their code."""
+    return _forks() or (_is_self_contained(dataset) and len(dataset) >= _FEWEST_SAMPLES)
+
+
+def worker_context(dataset: Any) -> SpawnContext | None:
+    """None for Python's own way of starting processes."""
+    return _ScriptlessContext() if _is_self_contained(dataset) and not _forks() else None
+
+
+def _forks() -> bool:
+    chosen = multiprocessing.get_start_method(allow_none=True)  # leaves the choice open
+    return (chosen or multiprocessing.get_all_start_methods()[0]) == "fork"
+
+
+def _is_self_contained(dataset: Any) -> bool:
+    return getattr(type(dataset), "is_self_contained", False) is True
+
+
+class _ScriptlessProcess(SpawnProcess):
+    """Does not import the main script, which therefore needs no guard."""
+
+    def start(self) -> None:
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            super().start()
+        finally:
+            sys.modules["__main__"] = script
+
+
+class _ScriptlessContext(SpawnContext):
+    Process = _ScriptlessProcess
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import psutil
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -16,8 +15,10 @@ from stoker.config.schema import ExperimentConfig, TrainingConfig, validate
 from stoker.data.batches import tensors_of
 from stoker.data.loaders import as_tensors, has_own_sampler, is_stream, loader_shuffles
 from stoker.data.stored import Stored
+from stoker.data.workers import can_start_unasked
 from stoker.engine.world import World
 from stoker.errors import ConfigError
+from stoker.experiment.machine.hardware import usable_cores
 from stoker.tasks.catalog import pipeline_of
 
 C = TypeVar("C", bound=TrainingConfig)
@@ -131,13 +132,16 @@ def _workers(data: Any, device: torch.device, world: World) -> int:
     """Workers pay only with cores to spare, and a step that outlasts the hand-over of a batch."""
     if isinstance(data, DataLoader):
         return data.num_workers
-    if as_tensors(data) or is_stream(data) or isinstance(data, Stored):
+    if (
+        as_tensors(data)
+        or is_stream(data)
+        or isinstance(data, Stored)
+        or not can_start_unasked(data)
+    ):
         return 0
     return min(_cores(world) // 4 if device.type == "cpu" else _cores(world) - 1, 8)
 
 
 def _cores(world: World) -> int:
     """This process's share of them."""
-    process = psutil.Process()
-    usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
-    return max((usable or 1) // world.local_size, 1)
+    return world.cores or len(usable_cores())

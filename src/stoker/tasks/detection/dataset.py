@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,6 +20,9 @@ _JITTER = {"brightness": 0.125, "contrast": 0.5, "saturation": 0.5, "hue": 0.05}
 
 @dataclass(frozen=True)
 class Scenes:
+    is_self_contained: ClassVar[bool] = True
+    """A worker needs none of the user's code to read it."""
+
     scenes: list[Scene]
     size: tuple[int, int]
     augment: Augment | None = None
