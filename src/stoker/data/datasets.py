@@ -16,7 +16,7 @@ from stoker.data.loaders import set_epoch
 from stoker.data.order import Share, Update
 from stoker.data.own_state import own_state, reach_of, reading_undone
 from stoker.data.placement import Placement
-from stoker.data.workers import WorkerStart, for_the_pipe, stop_workers
+from stoker.data.workers import WorkerStart, for_the_pipe, stop_workers, worker_context
 from stoker.state.randomness import HOST_GENERATORS, seed_host
 from stoker.state.randomness import Generator as HostGenerator
 from stoker.state.seeds import derive_seed
@@ -136,7 +136,7 @@ class DatasetReader:
                 persistent_workers=True,
                 pin_memory=placement.device.type == "cuda",
                 worker_init_fn=WorkerStart(loading.start_worker),
-                multiprocessing_context=loading.context,
+                multiprocessing_context=loading.context or worker_context(dataset),
                 generator=torch.Generator().manual_seed(seed % 2**63),
             )
 
