@@ -1,5 +1,7 @@
 """Starting from saved weights."""
 
+import json
+import shutil
 from collections import OrderedDict
 from pathlib import Path
 
@@ -7,7 +9,8 @@ import pytest
 import torch
 from by_hand import assert_equal, fit
 from safetensors.torch import save_file
-from support import classification, mlp, regression
+from stopping import Stopper, interrupt
+from support import classification, mlp, record, regression
 from torch import nn
 
 import stoker
@@ -43,19 +46,91 @@ def test_from_a_pt_file(saved):
     assert_equal(started(mlp(), "donor.pt"), DONOR)
 
 
-def test_from_the_hub(monkeypatch):
-    import huggingface_hub
+class Hub:
+    """Lays its files out as the hub's cache does."""
 
-    def download(name, file):
-        if name != "someone/donor":
+    def __init__(self):
+        self.revisions = {}
+
+    def publish(self, model, *tags, sharded=False):
+        commit = f"{len(self.revisions):040x}"
+        self.revisions |= dict.fromkeys([None, commit, *tags], commit)
+        (folder := Path("snapshots", commit)).mkdir(parents=True)
+        if not sharded:
+            save_file(model.state_dict(), folder / "model.safetensors")
+            return commit
+        homes = {key: f"part-{key[0]}.safetensors" for key in model.state_dict()}
+        for home in set(homes.values()):
+            save_file(
+                {k: v for k, v in model.state_dict().items() if homes[k] == home}, folder / home
+            )
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+        return commit
+
+    def download(self, name, file, revision=None):
+        path = Path("snapshots", self.revisions.get(revision, "none"), file)
+        if name != "someone/donor" or not path.exists():
             raise OSError("404 Client Error")
-        save_file(prefixed(""), file)
-        return file
+        return str(path)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+
+@pytest.fixture
+def hub(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", (hub := Hub()).download)
+    return hub
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_from_the_hub(hub, sharded):
+    commit = hub.publish(DONOR, "v1", sharded=sharded)
     assert_equal(started(mlp(), "someone/donor"), DONOR)
-    with pytest.raises(stoker.ConfigError, match="nor on the hub: 404"):
-        started(mlp(), "hf:someone/else")
+    hub.publish(mlp(seed=8), sharded=sharded)
+    assert_equal(started(mlp(), "hf:someone/donor"), mlp(seed=8))
+    for revision in ("v1", commit):
+        assert_equal(started(mlp(), f"hf:someone/donor@{revision}"), DONOR)
+    for name in ("hf:someone/else", "hf:someone/donor@v9"):
+        with pytest.raises(stoker.ConfigError, match="nor on the hub: 404"):
+            started(mlp(), name)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_change_on_the_hub_leaves_a_begun_run_alone(hub, sharded):
+    def job(directory, *callbacks, restart=False):
+        settings = {"weights": "hf:someone/donor", "steps": 4, "callbacks": list(callbacks)}
+        trainer = stoker.Trainer(mlp(), directory=directory, verbose=0, **settings)
+        return trainer.fit(regression(), restart=restart)
+
+    commit = hub.publish(DONOR, sharded=sharded)
+    with pytest.raises(KeyboardInterrupt):
+        job("run", Stopper(2, interrupt))
+    hub.publish(mlp(seed=8), sharded=sharded)
+    assert job("run", stopper := Stopper()).directory == Path("run") and stopper.starts == [2]
+    assert record("run")["hub"] == {"hf:someone/donor": f"hf:someone/donor@{commit}"}
+    assert job("run").reused
+    anew = job("run", restart=True).directory
+    assert record(anew)["identity"]["weights"] != record("run")["identity"]["weights"]
+
+
+def test_a_later_seed_starts_from_its_experiments_commit(hub):
+    config = {"task": "custom", "data": {"train": regression()}, "model": mlp, "steps": 1}
+    config |= {"weights": "hf:someone/donor", "optimizer": {"type": "sgd", "lr": 0}}
+    hub.publish(DONOR)
+    stoker.train(config, verbose=0)
+    hub.publish(mlp(seed=8))
+    first, second = stoker.train(config | {"seeds": 2}, verbose=0)
+    assert first.reused and second.directory.parent == first.directory.parent
+    assert_equal(started(mlp(), str(second.directory)), DONOR)
+
+
+def test_shards_in_a_folder_count_by_their_content(hub):
+    folder, other = (Path("snapshots", hub.publish(m, sharded=True)) for m in (DONOR, mlp(seed=8)))
+    assert_equal(started(mlp(), str(folder)), DONOR)
+    fit(mlp(), regression(), weights=str(folder), directory="run")
+    shutil.copy(other / "part-2.safetensors", folder)
+    assert not fit(mlp(), regression(), weights=str(folder), directory="run").reused
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../x"}}')
+    with pytest.raises(stoker.ConfigError, match="files beside it"):
+        started(mlp(), str(folder))
 
 
 def test_a_new_head_is_skipped_and_listed(capsys):

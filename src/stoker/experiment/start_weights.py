@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoker.errors import ConfigError, StorageError, needs_extra
-from stoker.experiment.identity.identify import weights_in
+from stoker.errors import ConfigError, StorageError
+from stoker.experiment.weight_files import weight_files
 from stoker.runs.folder import RunFolder
 from stoker.state.weights import Weights, is_reshaped, load_weights
 from stoker.texts import check_if_archive
@@ -24,25 +24,11 @@ _PREFIX_DEPTH = 3
 log = logging.getLogger(__name__)
 
 
-def locate_weights(source: Path | str) -> Path:
-    if isinstance(source, Path):
-        return weights_in(source) if source.is_dir() else source
-    with needs_extra("hub", f"weights: {source}"):
-        from huggingface_hub import hf_hub_download
-    try:
-        return Path(hf_hub_download(source.removeprefix("hf:"), "model.safetensors"))
-    except Exception as error:  # the hub's client has errors of many unrelated classes
-        reason = str(error).strip().splitlines()[0]
-        raise ConfigError(
-            f"weights: {source} is not a file here, nor on the hub: {reason}"
-        ) from None
-
-
 def start_from(source: Path | str, model: nn.Module) -> None:
     """The head may differ, as it does for new classes. Anything else that does is an error."""
     weights = Weights(model)
     own = weights.state_dict()
-    given = _aligned(_read(locate_weights(source)), own)
+    given = _aligned({k: v for file in weight_files(source) for k, v in _read(file).items()}, own)
     fitting = {k: v for k, v in given.items() if k in own and not is_reshaped(own[k], v)}
     # Files from the hub hold tied weights once.
     tied = {_storage_of(own[key]): value for key, value in fitting.items()}
