@@ -39,7 +39,10 @@ class Placement:
         return replace(self, labelled=False)
 
     def move(self, tensor: Tensor) -> Tensor:
-        """The host does not wait for the copy, and a large one runs beside the GPU's other work."""
+        """The host does not wait for the copy, and a large one runs beside the GPU's other work.
+
+        Only CUDA allows it: MPS would read the source once it is freed (pytorch/pytorch#189690).
+        """
         if self.device.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided:
             lacks_doubles = self.device.type == "mps" and tensor.dtype == torch.float64
             return tensor.to(self.device, torch.float32 if lacks_doubles else None)

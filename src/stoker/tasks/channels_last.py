@@ -27,6 +27,8 @@ def may_be_laid_out(config: ExperimentConfig, model: nn.Module) -> bool:
     optimizer = config.optimizer
     if optimizer is None or optimizer.type not in _ANY_LAYOUT or optimizer.arguments.get("fused"):
         return False
+    if config.device in ("auto", "mps") and torch.backends.mps.is_available():
+        return False  # BatchNorm's gradients have been wrong in it there (pytorch/pytorch#175189)
     return any(isinstance(module, nn.Conv2d) for module in model.modules())
 
 

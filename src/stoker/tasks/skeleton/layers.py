@@ -22,6 +22,8 @@ class Norm(nn.BatchNorm2d):
     """
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_mps:  # where channels_last has given wrong gradients (pytorch/pytorch#175189)
+            x = x.contiguous()
         if self.training:
             return super().forward(x)
         mean, var, count = self.running_mean, self.running_var, self.num_batches_tracked

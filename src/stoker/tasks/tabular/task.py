@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stoker.data.batches import Batch
+from stoker.data.stored import onto
 from stoker.engine.gradients import Undivided
 from stoker.engine.task import Loss
 from stoker.errors import ConfigError
@@ -56,12 +58,9 @@ class Regression(Supervised):
         return self._unscaled(output), self._unscaled(batch[1])
 
     def _unscaled(self, values: Tensor) -> Tensor:
-        dtype = torch.float32 if values.is_mps else torch.float64
-        mean, scale = (
-            torch.as_tensor(x, dtype=dtype).to(values.device, non_blocking=True)
-            for x in (self._mean, self._scale)
-        )
-        amounts = torch.addcmul(mean, values.to(dtype).reshape(-1, len(mean)), scale)
+        dtype = np.float32 if values.is_mps else np.float64
+        mean, scale = onto(np.array([self._mean, self._scale], dtype), values.device)
+        amounts = torch.addcmul(mean, values.to(mean.dtype).reshape(-1, len(mean)), scale)
         return amounts if self._several else amounts[:, 0]
 
 
