@@ -79,7 +79,8 @@ def train_together(sessions: Sequence[Session]) -> None:
             cleanup.enter_context(keeping_freed_memory())
         cleanup.enter_context(deterministic_kernels(config.deterministic, inexact))
         cleanup.enter_context(advising_on_memory(config))
-        for note in dict.fromkeys(note for each in sessions for note in each.prepared.notes):
+        notes = (note for each in sessions for note in (*each.prepared.notes, *each.notes))
+        for note in dict.fromkeys(notes):
             log.info("%s", note)
         for session in sessions:
             session.begin(cleanup)

@@ -35,12 +35,14 @@ from stoker.experiment.identity.own_code import WEIGHTS, OwnCodeIdentity
 from stoker.experiment.identity.reads import Reads
 from stoker.experiment.identity.start import Chance, digest_weights
 from stoker.experiment.inference.attributes import saved_attributes
+from stoker.experiment.machine.device_trial import CPU, DeviceTrial, needs_trial
 from stoker.experiment.machine.hardware import choose_device, hardware, versions
 from stoker.experiment.own_code import OwnCode, given_data, has_own_code
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
 from stoker.experiment.shelf import Shelf
 from stoker.experiment.start_weights import start_from
+from stoker.experiment.weight_files import at_one_commit
 from stoker.runs.folder import RunFolder
 from stoker.runs.identity import Identity
 from stoker.state.attributes import restore_model
@@ -73,6 +75,9 @@ class Session:
         self.seat: dict[str, Any] | None = None
         """The stack that this run is part of, if any: its `members` and its `seed`."""
         self.reads = reads
+        self.notes: list[str] = []
+        """What the user should be told about the device."""
+        self._is_tried = False
         self._shelf, self._chance = shelf, Chance.now()
         self._model: nn.Module | None = None
         self._is_pure: bool | None = None
@@ -81,12 +86,14 @@ class Session:
         """Finds out what earlier work there is, once the user's code has shown what it builds."""
         job, config, self.past = self.job, self.job.config, Past()
         self.identity = Identity({})
+        self._weights = self.world.from_leader(lambda: at_one_commit(job))
         with self.reads.paused():
             if config.builds_data:
                 with reading_undone(_readable(given_data(config))):
                     self.prepared = self._shelf.fetch(config)
             if job.place and self.world.leads:
-                self.identity = identify(job, self._shelf.identity(config), self._shelf.digests)
+                pinned = replace(job, config=config.model_copy(update={"weights": self._weights}))
+                self.identity = identify(pinned, self._shelf.identity(config), self._shelf.digests)
                 if config.builds_data:
                     self.identity = with_built_data(self.identity, self.prepared)
         if has_own_code(config):
@@ -135,7 +142,7 @@ class Session:
             or earlier.get("devices") != world.size
         ):
             earlier.pop("threads", None)  # fewer cores than there were, or shared out otherwise
-        for key in ("device", "devices", "compile"):
+        for key in ("device", "devices", "compile", "workers"):
             earlier.pop(key, None)
         pipeline, train = self.prepared.pipeline, self.prepared.splits["train"].data
         config = autos.settle(
@@ -143,6 +150,7 @@ class Session:
         )
         is_new = self._model is None
         model = self._model = self._new_model(config) if self._model is None else self._model
+        self._try_device(config, model)
         config = autos.settle(config, autos.execution(config, model, train, self.device, world))
         if not is_new and (config, self.device) == (self.setup.config, self.setup.device):
             return
@@ -154,6 +162,13 @@ class Session:
                 replace(self.setup, sharing=own.sharing),
             )
             self.reads.ignored_code.update(own.observers_code())
+
+    def _try_device(self, config: ExperimentConfig, model: nn.Module) -> None:
+        if needs_trial(config, self.device) and not self._is_tried:
+            self._is_tried, train = True, self.prepared.splits["train"]
+            trial = DeviceTrial(config, self.prepared.pipeline, model, train, self.device)
+            if why := trial.of_training():
+                self.device, self.notes = CPU, [why]
 
     def builds_the_same_again(self) -> bool:
         again = self._new_model(self.setup.config)
@@ -180,7 +195,7 @@ class Session:
                     "another has learned. Build that part anew, or copy.deepcopy it."
                 )
         if config.weights is not None:
-            start_from(config.weights, model)
+            start_from(self._weights if isinstance(self._weights, str) else config.weights, model)
         return model
 
     def take_seat(self, seat: dict[str, Any]) -> None:
@@ -347,6 +362,7 @@ class Session:
             | {"device": self.device.type, "compile": self.compiles}
             | ({"pure": self._is_pure} if self._is_pure is not None else {})
             | ({"stack": self.seat} if self.seat else {}),
+            "hub": {given.weights: self._weights} if isinstance(given.weights, str) else {},
             "versions": versions(),
             "hardware": self._machine(),
             "parameters": sum(parameter.numel() for parameter in self.setup.model.parameters()),

@@ -9,8 +9,9 @@ from pathlib import Path
 from stoker.errors import ConfigError, needs_extra
 from stoker.experiment.plan import Job
 from stoker.files import digest_file
-from stoker.runs.folder import Record, RunFolder
+from stoker.runs.folder import Record
 from stoker.runs.identity import digest_of
+from stoker.runs.names import find_run
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -27,7 +28,7 @@ def weight_files(source: Path | str) -> list[Path]:
     return [first.parent / name for name in _shard_names(first)] if is_index else [first]
 
 
-def digest_weights(source: Path | str) -> str:
+def digest_weight_files(source: Path | str) -> str:
     try:
         digests = {file.name: digest_file(file) for file in weight_files(source)}
     except OSError as error:
@@ -35,14 +36,14 @@ def digest_weights(source: Path | str) -> str:
     return digest_of(digests) if len(digests) > 1 else digests.popitem()[1]
 
 
-def pinned_weights(job: Job) -> Path | str | None:
+def at_one_commit(job: Job) -> Path | str | None:
     """A name on the hub keeps the commit that it had when the run, or its experiment, began."""
     source = job.config.weights
     if not isinstance(source, str):
         return source
     for record in () if job.restart else _earlier_records(job):
-        if pinned := (record.get("hub") or {}).get(source):
-            return str(pinned)
+        if pinned := record.get("hub", {}).get(source):
+            return f"{source.partition('@')[0]}@{pinned.rpartition('@')[2]}"
     return _at_commit_of(source, _first_on_hub(source))
 
 
@@ -56,7 +57,7 @@ def _earlier_records(job: Job) -> Iterator[Record]:
 def _first_in(folder: Path) -> Path:
     """Of a run, an experiment of one run, or a model saved for the hub."""
     own = (path for path in (folder / _WHOLE, folder / _INDEX) if path.exists())
-    return next(own, None) or RunFolder.find(folder, Path()).weights
+    return next(own, None) or find_run(folder, Path()).weights
 
 
 def _first_on_hub(source: str) -> Path:

@@ -112,6 +112,14 @@ class Place:
                 return run
         return None
 
+    def records(self) -> Iterator[Record]:
+        """Newest first, for each version: this run's, or else another's of its experiment."""
+        for version in reversed(versions_of(self.base)):
+            if record := self._run(version).peek():
+                yield record
+            elif sibling := self._sibling(version):
+                yield sibling[1]
+
     def _number(self, version: Path) -> int:
         return 1 if version == self.base else split_version(version.name)[1]
 

@@ -54,6 +54,7 @@ _RECORD = _Entries(
         "live_weights": (dict, None),
         "start": (str, None),
         "reads": {str: str},
+        "hub": {str: str},
         "left": ({str: str}, None),
         "doubt": (str, None),
         "directory": str,

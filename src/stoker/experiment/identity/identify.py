@@ -13,10 +13,9 @@ from stoker.config.section import written
 from stoker.config.writing import is_live, plain
 from stoker.errors import ConfigError, DataError
 from stoker.experiment.plan import Job, references
+from stoker.experiment.weight_files import digest_weight_files
 from stoker.files import digest_file
-from stoker.runs.folder import RunFolder
 from stoker.runs.identity import BUILT_DATA, DIGEST, Identity, digest_of
-from stoker.runs.names import find_run
 from stoker.runs.sources import Sources
 from stoker.table_names import split_sheet
 
@@ -110,22 +109,19 @@ def _source_parts(sources: Sources) -> dict[str, str]:
 
 def _describe(key: str, value: Any, saved: list[Any], how: Any) -> tuple[str, str | None]:
     """Paths count by their content, so a project can move."""
+    if key == "weights":
+        return DIGEST + digest_weight_files(value), None
     if isinstance(value, Reference):
         return f"{value.module}:{value.name}", None
     if isinstance(value, PathArgument) and Path(value).is_dir():
         return Path(value).name, f"what is read from the folder {key} cannot be known"
     if isinstance(value, Path | PathArgument):
-        is_run = key == "weights" and Path(value).is_dir()
-        return DIGEST + digest_content(weights_in(Path(value)) if is_run else Path(value)), None
+        return DIGEST + digest_content(Path(value)), None
     if is_live(value):
         from stoker.experiment.identity.fingerprint import fingerprint
 
         found = fingerprint(value, saved, **how)
         return DIGEST + found.digest, found.doubt and f"{key}: {found.doubt}"
-    if key == "weights":
-        from stoker.experiment.start_weights import locate_weights
-
-        return DIGEST + digest_file(locate_weights(value)), None
     value = plain(value)
     return value if isinstance(value, str) else json.dumps(value), None
 
@@ -150,9 +146,3 @@ def _files(root: Path) -> Iterator[Path]:
             seen.add(real)
             files = (Path(folder, name) for name in names if not name.startswith("."))
             yield from filter(Path.is_file, files)
-
-
-def weights_in(folder: Path) -> Path:
-    """Of a run, an experiment of one run, or a model saved for the hub."""
-    own = RunFolder(folder).weights
-    return own if own.exists() else find_run(folder, Path()).weights

@@ -1,5 +1,6 @@
 """A trained model with its preprocessing."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from stoker.errors import ConfigError, DataError
 from stoker.experiment import autos, kernels
 from stoker.experiment.build import Setup, prepare_data
 from stoker.experiment.identity.identify import identify, is_data_part, with_built_data
+from stoker.experiment.machine.device_trial import CPU, DeviceTrial, needs_trial
 from stoker.experiment.machine.hardware import choose_device, running_on
 from stoker.experiment.plan import Job
 from stoker.experiment.user_code import UserCode
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
     from stoker.experiment.inference.intervals import Margins
 
 _LONG_PASS = 100_000  # samples. A shorter one has little to gain, and keeps the bits of validation.
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,12 @@ class TrainedModel:
             samples = (
                 self._split(split) if data is None else self.pipeline.read(data, labelled=labelled)
             )
+            is_there = any(weight.device == device for weight in self.model.parameters())
+            if needs_trial(self.config, device) and not is_there:
+                trial = DeviceTrial(self.config, self.pipeline, self.model, samples, device)
+                if why := trial.of_inference(labelled=labelled):
+                    log.info("%s", why)
+                    device = CPU
             rules = autos.execution(self.config, self.model, samples.data, device, world)
             config = autos.settle(self.config, rules)
             with running_on(device, int(config.threads)), _kernels(config, device, samples):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from stoker.config.schema import ExperimentConfig
 from stoker.data.batches import map_leaves
 from stoker.data.loaders import is_stream
+from stoker.data.own_state import reading_undone
 from stoker.engine.flops import KernelWatcher
 from stoker.engine.world import World
 from stoker.experiment import autos
@@ -83,7 +84,9 @@ class DeviceTrial:
         with borrowed_generators(), _DrawingOnHost():
             setup = Setup.of(config, self.pipeline, model, device, World())
             seed_host(0)
-            return work(setup)
+            # The copies still share the data set, and whatever globals their code changes.
+            with reading_undone(self.samples.data, setup.model, setup.task):
+                return work(setup)
 
 
 def _gradients(setup: Setup, samples: Samples) -> Results:

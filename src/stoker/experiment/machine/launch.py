@@ -21,9 +21,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from stoker.config.components import leaves
 from stoker.config.schema import ExperimentConfig
-from stoker.config.writing import is_live
+from stoker.data.own_state import reading_undone
 from stoker.engine.world import LostProcess, World
 from stoker.errors import ConfigError, StokerError, Terminated, TrainingError
 from stoker.experiment.build import prepare_data
@@ -31,6 +30,7 @@ from stoker.experiment.identity.identify import identify, with_built_data
 from stoker.experiment.machine.children import end_child, start_child
 from stoker.experiment.machine.hardware import choose_device, environment, usable_cores
 from stoker.experiment.machine.launchers import Launch, launch_of_process
+from stoker.experiment.own_code import given_data
 from stoker.experiment.plan import Job
 from stoker.experiment.user_code import UserCode
 from stoker.state.randomness import borrowed_generators
@@ -195,8 +195,8 @@ def _check_same_run(job: Job, world: World) -> None:
     """Tasks that were meant to train a run each must not add up their gradients."""
     config = job.config.model_copy(update={"weights": None})
     identity = identify(replace(job, config=config))
-    if config.builds_data and any(is_live(value) for _, value in leaves(config.data.written())):
-        with UserCode(job.sources).active(), borrowed_generators():
+    if config.builds_data and (given := given_data(config)):
+        with UserCode(job.sources).active(), borrowed_generators(), reading_undone(*given):
             identity = with_built_data(identity, prepare_data(config))
     own = {"the run's name": job.place and job.place.base.name, **identity.parts}
     first, *others = world.gather(own)
