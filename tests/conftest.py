@@ -1,7 +1,10 @@
 """Keeps each test away from the user's own folders and on one thread, and finds it a device."""
 
+import multiprocessing
 import os
 import re
+import sys
+from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and so do their child processes
 
@@ -27,6 +30,20 @@ def pytest_collection_modifyitems(config, items):
         wanted = [item for item in items if item.get_closest_marker("gpu")]
         config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
         items[:] = wanted
+
+
+def pytest_addoption(parser):
+    methods = multiprocessing.get_all_start_methods()
+    parser.addoption("--start-method", choices=methods, help="how Python starts workers")
+
+
+def pytest_configure(config):
+    if method := config.getoption("--start-method"):
+        here = Path(__file__).parent
+        multiprocessing.set_start_method(method, force=True)
+        sys.path.append(str(here.parent))  # for a worker to import a test's module
+        paths = [str(here / "start_method"), os.environ.get("PYTHONPATH")]
+        os.environ.update(START_METHOD=method, PYTHONPATH=os.pathsep.join(filter(None, paths)))
 
 
 def pytest_runtest_setup(item):
