@@ -62,11 +62,12 @@ def test_workers_change_nothing_and_are_gone_afterwards():
         assert result.metrics == results[0].metrics
 
 
-def test_workers_do_the_reading_and_stay_between_epochs():
-    class Pids(Noisy):
-        def __getitem__(self, index):
-            return torch.full((4,), os.getpid() % 4096.0), 0.0
+class Pids(Noisy):
+    def __getitem__(self, index):
+        return torch.full((4,), os.getpid() % 4096.0), 0.0
 
+
+def test_workers_do_the_reading_and_stay_between_epochs():
     still = {"type": "sgd", "lr": 0}
     pids = torch.cat(batches_of(Pids(), batch_size=4, workers=2, optimizer=still)).unique()
     assert len(pids) == 2 and os.getpid() % 4096 not in pids
@@ -74,22 +75,24 @@ def test_workers_do_the_reading_and_stay_between_epochs():
     assert os.getpid() % 4096 not in torch.cat(batches_of(loader, optimizer=still))
 
 
-def test_large_samples_come_through_workers():
-    class Wide(Noisy):
-        def __getitem__(self, index):
-            return X[index].expand(5000, 4), Y[index].expand(5000, 1).bfloat16()
+class Wide(Noisy):
+    def __getitem__(self, index):
+        return X[index].expand(5000, 4), Y[index].expand(5000, 1).bfloat16()
 
+
+def test_large_samples_come_through_workers():
     models = [mlp(), mlp()]
     for workers, model in enumerate(models):
         fit(model, Wide(), workers=workers, steps=2, batch_size=4)
     assert_equal(*models)
 
 
-def test_an_error_in_a_worker_arrives_with_its_traceback():
-    class Broken(Noisy):
-        def __getitem__(self, index):
-            return (X[index], Y[index]) if index != 33 else {}["sample 33"]
+class Broken(Noisy):
+    def __getitem__(self, index):
+        return (X[index], Y[index]) if index != 33 else {}["sample 33"]
 
+
+def test_an_error_in_a_worker_arrives_with_its_traceback():
     with pytest.raises(KeyError, match=r"(?s)__getitem__.*sample 33"):
         fit(mlp(), Broken(), workers=2)
     assert not multiprocessing.active_children()

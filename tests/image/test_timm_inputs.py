@@ -7,6 +7,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from support import record
 
 import stoker
 
@@ -67,6 +68,8 @@ def test_an_older_run_predicts_as_it_was_trained(card, write_folder, train):
     inputs = json.loads((folder / "inputs.json").read_text())
     del inputs["stored"]["resample"], inputs["stored"]["fill"]
     (folder / "inputs.json").write_text(json.dumps(inputs))
+    older = {key: value for key, value in record(folder).items() if key != "checksums"}
+    (folder / "run.json").write_text(json.dumps(older))
     card(crop_mode="squash", interpolation="bilinear")
     model, image = stoker.load(folder), Image.open("photos/red/0.png")
     np.testing.assert_allclose(seen(model, image), as_before(image), atol=1e-5)

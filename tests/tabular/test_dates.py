@@ -41,7 +41,7 @@ def test_whatever_strftime_writes_is_read_back(second, spelling):
 def test_offsets_and_gaps_agree_with_pandas():
     texts = ["2024-03-01T10:00:00+05:30", "2024-03-01 10:00:00.25-0800", None, "2024-03-01"]
     moments = pd.to_datetime(texts, utc=True, format="mixed")
-    expected = (moments - pd.Timestamp(0, tz="UTC")).total_seconds()
+    expected = (moments - pd.Timestamp(0, tz="UTC")) // pd.Timedelta("1ms") / 1000
     for values in (texts, moments.tz_convert("Asia/Tokyo")):
         np.testing.assert_array_equal(read_seconds(cells(values), None), expected)
 

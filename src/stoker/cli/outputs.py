@@ -56,7 +56,7 @@ def save(values: Any, name: str, path: Path, keys: Any = None) -> None:
         if suffix == ".npy":
             np.save(file, *map(_unpickled, parts.values()))
         elif suffix == ".npz":
-            np.savez(file, allow_pickle=False, **{k: _unpickled(v) for k, v in parts.items()})
+            np.savez(file, **{k: _unpickled(v) for k, v in parts.items()})
         elif suffix == ".parquet":
             _table(parts).to_parquet(file, index=False)
         else:
