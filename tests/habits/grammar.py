@@ -130,7 +130,8 @@ PLACES = {
     ),
     "file": (
         {
-            "top": "open('{n}.json', 'w').write(str({v}))\ndef {n}(): return json.load(open('{n}.json'))"
+            "top": "open('{n}.json', 'w').write(str({v}))\n"
+            "def {n}(): return json.load(open('{n}.json'))"
         },
         ("{n}()", None),
     ),
@@ -172,13 +173,15 @@ HABITS = {
         "loss": "loss = loss + 0.01 * {v} * sum(w.abs().sum() for w in model.{n})",
     },
     "a closure over self": {
-        "init": "self.register_buffer('B{n}', torch.randn(6) * {v}); self.{n} = lambda h: h + self.B{n}",
+        "init": "self.register_buffer('B{n}', torch.randn(6) * {v})\n"
+        "self.{n} = lambda h: h + self.B{n}",
         "forward": "h = self.{n}(h)",
     },
     "BatchNorm": {"init": "self.norm.momentum = {v} / 4", "forward": "h = h + self.norm(h)"},
     "BatchNorm in eval mode": {"init": "self.norm.eval()", "forward": "h = {v} * self.norm(h)"},
     "a teacher": {
-        "init": "self.{n} = nn.Sequential(copy.deepcopy(self.b), nn.BatchNorm1d(6)).requires_grad_(False)",
+        "init": "self.{n} = nn.Sequential(copy.deepcopy(self.b), nn.BatchNorm1d(6))\n"
+        "self.{n}.requires_grad_(False)",
         "forward": "h = h + 0.2 * {v} * self.{n}(h)",
         "on_step": "model.{n}[0].weight.lerp_(model.b.weight.detach(), 0.1)",
     },
