@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 
 import stoker
-from stoker.files import digest_file
+from stoker.io.files import digest_file
 
 PHASES = ("starting", "setting up", "training", "saving", "finishing")
 """Starting lasts until the run's folder is taken, and setting up includes restoring."""

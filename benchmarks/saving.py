@@ -20,9 +20,9 @@ from torch import nn
 
 import stoker
 from stoker.engine.run import Run
-from stoker.experiment.books import FolderBooks
+from stoker.experiment.run_store import FolderRunStore
 
-_WRITERS = ((Run, "save"), (FolderBooks, "keep"), (FolderBooks, "update"))
+_WRITERS = ((Run, "save"), (FolderRunStore, "keep"), (FolderRunStore, "update"))
 """Checkpoints, the final weights and predictions, and the record."""
 
 

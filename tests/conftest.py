@@ -105,7 +105,7 @@ def own_folders(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def plays(monkeypatch):
     """Grows by one for each step that a recording takes."""
-    from stoker.engine.fast.capture import Capture
+    from stoker.accel.capture import Capture
 
     calls, play = [], Capture._play
 

@@ -8,16 +8,16 @@ from stoker.errors import ConfigError, DataError, StokerError, StorageError, Tra
 from stoker.terminal import EscapingHandler
 
 if TYPE_CHECKING:
+    from stoker.api import resume, train
     from stoker.engine.events import Callback, Event
     from stoker.engine.task import Loss, Task
-    from stoker.experiment.inference.ensemble import Ensemble
-    from stoker.experiment.inference.loading import load
-    from stoker.experiment.inference.trained import TrainedModel
     from stoker.experiment.result import Result
-    from stoker.experiment.trainer import Trainer
-    from stoker.experiment.training import resume, train
+    from stoker.inference.ensemble import Ensemble
+    from stoker.inference.load import load
+    from stoker.inference.trained import TrainedModel
     from stoker.metrics.base import Metric
     from stoker.report.results import compare
+    from stoker.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,18 +44,18 @@ __all__ = [
 # Imported on first use, so that `stoker --help` and `stoker check` never wait for torch.
 _HOMES = {
     "Callback": "engine.events",
-    "Ensemble": "experiment.inference.ensemble",
+    "Ensemble": "inference.ensemble",
     "Event": "engine.events",
     "Loss": "engine.task",
     "Metric": "metrics.base",
     "Result": "experiment.result",
     "Task": "engine.task",
-    "TrainedModel": "experiment.inference.trained",
-    "Trainer": "experiment.trainer",
+    "TrainedModel": "inference.trained",
+    "Trainer": "trainer",
     "compare": "report.results",
-    "load": "experiment.inference.loading",
-    "resume": "experiment.training",
-    "train": "experiment.training",
+    "load": "inference.load",
+    "resume": "api",
+    "train": "api",
 }
 
 logging.getLogger(__name__).addHandler(EscapingHandler())

@@ -71,3 +71,7 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
             f"{feature} needs {absent.name}, from Stoker's extra `{extra}`. Install Stoker again "
             f"with it, as in: pip install '.[{extra}]'"
         ) from absent
+
+
+class Unreadable(Exception):
+    """Says why."""

@@ -12,9 +12,9 @@ from stoker.config.optimization import optimizer_defaults, torch_optimizers
 from stoker.config.schema import ExperimentConfig, TrainingConfig
 from stoker.config.writing import plain_config, to_yaml
 from stoker.errors import ConfigError
-from stoker.experiment.keywords import TrainingKeywords
 from stoker.experiment.plan import resolve
 from stoker.tasks.tabular.spec import TabularData
+from stoker.trainer import TrainingKeywords
 
 LEAST = {"task": "tabular", "data": {"train": "houses.csv", "target": "price"}}
 

@@ -3,10 +3,8 @@ import timm
 import torch
 from torch import nn
 
-from stoker.data.batches import tensors_of
-from stoker.data.collation import stack_samples
-from stoker.data.placement import Placement
-from stoker.engine.fast.products import all_products, keeps_precision
+from stoker.accel.kernels import all_products, keeps_precision
+from stoker.data.batches import Placement, stack_samples, tensors_of
 from stoker.experiment.plan import resolve
 from stoker.tasks.detection.backbones import transplant
 from stoker.tasks.detection.pipeline import DetectionPipeline

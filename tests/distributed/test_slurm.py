@@ -13,11 +13,11 @@ import torch
 from by_hand import by_hand, fit
 from support import ROOT, mlp, regression
 
-from stoker.engine.world import World
+from stoker.distributed.launch import leads
+from stoker.distributed.launchers import launch_of_process
+from stoker.distributed.world import World
 from stoker.errors import ConfigError
-from stoker.experiment.machine.hardware import choose_device
-from stoker.experiment.machine.launch import leads
-from stoker.experiment.machine.launchers import launch_of_process
+from stoker.experiment.hardware import choose_device
 
 JOB = {"SLURM_JOB_ID": 4711, "SLURM_NTASKS": 8, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
 

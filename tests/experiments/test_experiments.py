@@ -28,10 +28,9 @@ from support import (
 from torch.nn import HuberLoss
 
 import stoker
-from stoker.config.experiments import Folds
-from stoker.config.splits import Split
+from stoker.config.experiments import Folds, Split
 from stoker.data.splits import split_rows
-from stoker.experiment import runner, shelf
+from stoker.experiment import data_cache, runner
 from stoker.experiment.plan import plan, shard
 
 
@@ -146,8 +145,10 @@ def test_a_built_module_cannot_serve_several_runs():
 
 
 def test_a_grid_reads_its_data_once_and_meets_the_same_run_made_by_hand(monkeypatch):
-    reads, prepare = [], shelf.prepare_data
-    monkeypatch.setattr(shelf, "prepare_data", lambda *given: reads.append(1) or prepare(*given))
+    reads, prepare = [], data_cache.prepare_data
+    monkeypatch.setattr(
+        data_cache, "prepare_data", lambda *given: reads.append(1) or prepare(*given)
+    )
     sweep = {"optimizer.lr": [0.01, 0.1], "model.hidden": [[4], [4, 4]]}
     results = stoker.train(write_config(sweep=sweep, seeds=2, stack=False))
     assert len(results) == 8

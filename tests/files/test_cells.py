@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import cli, houses, write_config
 
 import stoker
-from stoker.data.tables import open_table
 from stoker.errors import DataError
+from stoker.io.tables import open_table
 from stoker.tasks.tabular.cells import read_cells
 from stoker.tasks.tabular.columns import Conventions
 from stoker.tasks.tabular.dates import read_seconds
@@ -113,7 +113,7 @@ def test_other_columns_settle_a_doubtful_one(saved, text, values):
 
 
 def test_one_late_cell_settles_every_block(monkeypatch):
-    monkeypatch.setattr("stoker.data.tables.typed.BLOCK_ROWS", 2)
+    monkeypatch.setattr("stoker.io.tables.typed.BLOCK_ROWS", 2)
     numbers, _ = trained(NUMBERS)
     assert inputs(numbers, ["1,200"] * 5 + ["0,5"]) == inputs(numbers, [1.2] * 5 + [0.5])
     dates, _ = trained(["31/01/2024", "15/06/2024"])

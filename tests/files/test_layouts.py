@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.data.tables import open_table
 from stoker.errors import DataError
+from stoker.io.tables import open_table
 
 CLEAN = "id,town,price\n007,Crème,1.5\n008,España,2\n009,Århus €,3\n"
 CELLS = {
@@ -138,7 +138,7 @@ def test_a_header_under_a_full_row_is_pointed_at(saved):
 
 
 def test_a_late_accent_is_read_or_named(saved, monkeypatch):
-    monkeypatch.setattr("stoker.texts.SAMPLE_BYTES", 100)
+    monkeypatch.setattr("stoker.io.text.SAMPLE_BYTES", 100)
     text = "n,town\n" + "1,Ulm\n" * 5000 + "2,Köln\n"
     assert cells(saved(text))["town"][-1] == "Köln"
     with pytest.raises(DataError, match="row 5001, column 'town': this cell is not UTF-8"):

@@ -17,12 +17,11 @@ from scipy import sparse
 from scipy.io import savemat
 
 from stoker.config.compose import compose
-from stoker.data.array_files import open_arrays, read_array
-from stoker.data.decoding import Unreadable
-from stoker.data.pictures import upright
-from stoker.data.tables import open_table
-from stoker.errors import ConfigError, DataError
+from stoker.errors import ConfigError, DataError, Unreadable
 from stoker.experiment.start_weights import start_from
+from stoker.io.arrays import open_arrays, read_array
+from stoker.io.pictures import upright
+from stoker.io.tables import open_table
 from stoker.tasks.detection.sources import read_annotations
 from stoker.tasks.image.arrays import idx_images
 from stoker.tasks.retrieval.coot_files import read_meta
@@ -33,7 +32,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
 
 @pytest.fixture
 def small_allowance(monkeypatch):
-    monkeypatch.setattr("stoker.texts._ANY_GROWTH_BYTES", 1 << 20)
+    monkeypatch.setattr("stoker.io.text._ANY_GROWTH_BYTES", 1 << 20)
 
 
 def read(path):

@@ -22,7 +22,7 @@ BINARY = INPUTS, (INPUTS[:, :1] > 0).float()
 
 @pytest.fixture
 def every_model_is_large(monkeypatch):
-    monkeypatch.setattr("stoker.experiment.autos._SMALL_MODEL", 0)
+    monkeypatch.setattr("stoker.experiment.resolve._SMALL_MODEL", 0)
 
 
 def test_auto_leaves_the_users_model_in_fp32(every_model_is_large):
@@ -51,7 +51,7 @@ def test_a_run_goes_on_in_the_precision_that_it_recorded():
     dtypes = []
     job = fitting(lambda: mlp(4, 1, Notes()), regression(), device="cuda", epochs=1)
     with pytest.MonkeyPatch.context() as earlier, pytest.raises(KeyboardInterrupt):
-        earlier.setattr("stoker.experiment.autos._suits_bf16", lambda *_: True)
+        earlier.setattr("stoker.experiment.resolve._suits_bf16", lambda *_: True)
         job(".", [Stopper(1, interrupt)])
     dtypes.clear()
     (result,) = job(".", [stopper := Stopper()])

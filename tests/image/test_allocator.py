@@ -5,7 +5,7 @@ import psutil
 import pytest
 import torch
 
-from stoker.experiment.machine.allocator import keeping_freed_memory
+from stoker.experiment.hardware import keeping_freed_memory
 
 
 def faults_of_a_step():

@@ -4,9 +4,9 @@ import torch
 from torchvision.transforms.v2 import functional as tv
 
 from stoker.data import transforms
-from stoker.data.order import Share
-from stoker.data.placement import Placement
-from stoker.data.sources import Feed
+from stoker.data.batches import Placement
+from stoker.data.order import Shard
+from stoker.data.sources import LoaderFactory
 from stoker.errors import ConfigError
 
 IMAGES = torch.rand(64, 3, 10, 14, generator=torch.Generator().manual_seed(0))
@@ -14,7 +14,7 @@ DRAWS = np.random.default_rng(0).random((64, transforms.DRAWS))
 
 
 def updates(data, steps=(0, 4), seed=0, share=None, device="cpu", shuffle=True):
-    feed = Feed(Placement(torch.device(device)), share or Share(), seed)
+    feed = LoaderFactory(Placement(torch.device(device)), share or Shard(), seed)
     return list(feed.training(data, 12, shuffle=shuffle, drop_last=False).batches(*steps))
 
 
@@ -102,7 +102,7 @@ def test_a_mixed_label_is_the_share_of_its_pixels(arrays, data, mixes):
 @pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 5), (2, None), (4, 1)])
 def test_an_update_is_the_same_however_it_is_shared_out(data, augment, ranks, micro_batch):
     augmented = data(augment)
-    shares = [updates(augmented, share=Share(rank, ranks, micro_batch)) for rank in range(ranks)]
+    shares = [updates(augmented, share=Shard(rank, ranks, micro_batch)) for rank in range(ranks)]
     for (whole,), *parts in zip(updates(augmented), *shares, strict=True):
         pieces = [piece for part in parts for piece in part]
         torch.testing.assert_close(joined(pieces), list(whole))
@@ -118,7 +118,7 @@ def test_draws_follow_from_the_seed_and_the_step(arrays, data):
 
 def test_evaluation_is_never_augmented(arrays, data):
     strong = data("strong")
-    feed = Feed(Placement(torch.device("cpu")), Share(), 0)
+    feed = LoaderFactory(Placement(torch.device("cpu")), Shard(), 0)
     images, labels = joined(batch for _, batch in feed.evaluation(strong, 7).once())
     plain = torch.from_numpy(arrays[0]).permute(0, 3, 1, 2) / 255
     torch.testing.assert_close(images, tv.normalize(plain, strong.view.mean, strong.view.std))

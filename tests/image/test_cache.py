@@ -11,7 +11,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from stoker.data import digests
+from stoker.data import cache
 from stoker.data.cache import Layout, cache_folder, cached_rows
 from stoker.errors import StorageError
 from stoker.tasks.image import images
@@ -96,19 +96,19 @@ def test_reading_all_the_rows_does_not_grow_the_process():
 
 
 def test_an_unchanged_file_is_read_once_and_an_edit_is_seen(monkeypatch):
-    monkeypatch.setattr(digests, "_SETTLED_NS", 0)
-    read, digest = [], digests._digest
-    monkeypatch.setattr(digests, "_digest", lambda path: read.append(path) or digest(path))
+    monkeypatch.setattr(cache, "_SETTLED_NS", 0)
+    read, digest = [], cache._digest
+    monkeypatch.setattr(cache, "_digest", lambda path: read.append(path) or digest(path))
     for name, text in (("a", "one"), ("b", "two"), ("c", "one")):
         Path(name).write_text(text)
     time.sleep(0.02)
-    first = digests.file_digests(["a", "b", "c"], "owner")
+    first = cache.file_digests(["a", "b", "c"], "owner")
     assert first[0] == first[2] != first[1]
     shutil.copystat("b", "c")
     Path("b").write_text("one")
     shutil.copystat("c", "b")  # the same size and time of modification as before
     read.clear()
-    assert (digests.file_digests(["a", "b"], "owner") == first[0]).all()
+    assert (cache.file_digests(["a", "b"], "owner") == first[0]).all()
     assert read == ["b"]
 
 
@@ -203,10 +203,10 @@ def test_cached_features_are_verified_however_they_are_read():
 
 
 def test_a_damaged_memory_of_digests_is_forgotten(monkeypatch):
-    monkeypatch.setattr(digests, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(cache, "_SETTLED_NS", -(10**9))
     Path("a").write_text("one")
-    (right,) = digests.file_digests(["a"], "owner")
+    (right,) = cache.file_digests(["a"], "owner")
     (memory,) = cache_folder().glob("digests/*.npy")
     for place in range(0, memory.stat().st_size, 7):
         flip(memory, place)
-        assert digests.file_digests(["a"], "owner") == [right]
+        assert cache.file_digests(["a"], "owner") == [right]

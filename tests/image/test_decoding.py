@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stoker.data.decoding import Unreadable
-from stoker.data.pictures import glance
+from stoker.errors import Unreadable
+from stoker.io.pictures import glance
 from stoker.tasks.image.decoding import Frame, decode
 
 RGB = Frame(8, 8, 3, "crop")

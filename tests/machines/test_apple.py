@@ -11,7 +11,7 @@ from torch import nn
 
 import stoker
 from stoker.experiment.build import build_model, prepare_data
-from stoker.experiment.machine.device_trial import CPU, DeviceTrial
+from stoker.experiment.mps import CPU, DeviceTrial
 from stoker.experiment.plan import resolve
 from stoker.tasks.channels_last import may_be_laid_out
 from stoker.tasks.skeleton.layers import Norm

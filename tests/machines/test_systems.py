@@ -15,20 +15,20 @@ import torch
 from by_hand import fit
 from support import mlp, record, regression
 
-from stoker.engine.world import World
+from stoker.distributed import follower
+from stoker.distributed.children import ask_to_stop, end_child, start_child
+from stoker.distributed.world import World
 from stoker.errors import StorageError
-from stoker.experiment import autos
-from stoker.experiment.machine import follower, hardware
-from stoker.experiment.machine.children import ask_to_stop, end_child, start_child
-from stoker.files import write_text, writing
+from stoker.experiment import hardware, resolve
+from stoker.io.files import write_text, writing
 
 UNGUARDED = """
 import multiprocessing, pathlib
 multiprocessing.set_start_method("{method}", force=True)
 import stoker, torch
 from PIL import Image
-from stoker.experiment import autos
-autos._cores = lambda world: 4
+from stoker.experiment import resolve
+resolve._cores = lambda world: 4
 with open("starts", "a") as starts:
     starts.write("x")
 
@@ -80,7 +80,7 @@ def test_a_script_needs_no_guard(method):
 @pytest.mark.parametrize(("method", "workers"), [("fork", 2), ("spawn", 0)])
 def test_your_own_data_set_gets_workers_where_they_are_forked(monkeypatch, method, workers):
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: method)
-    assert autos._workers([0] * 500, torch.device("cpu"), World(cores=8)) == workers
+    assert resolve._workers([0] * 500, torch.device("cpu"), World(cores=8)) == workers
 
 
 def test_a_run_needs_no_sigusr1_no_proc_and_no_affinity(monkeypatch):
@@ -105,7 +105,7 @@ def test_a_child_is_asked_to_stop_with_no_signal_sent(monkeypatch):
     Path("child.py").write_text(
         "import pathlib, time\n"
         "from stoker.engine.signals import StopSignals\n"
-        "from stoker.experiment.machine.children import end_with_parent\n"
+        "from stoker.distributed.children import end_with_parent\n"
         "end_with_parent()\n"
         "with StopSignals() as signals:\n"
         "    pathlib.Path('ready').touch()\n"

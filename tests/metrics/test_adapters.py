@@ -7,7 +7,7 @@ import torch
 import torchmetrics as tm
 from sklearn import metrics as sk
 
-from stoker.metrics.adapters import FunctionMetric, TorchMetric
+from stoker.metrics.catalog import FunctionMetric, TorchMetric
 
 
 def to_labels(output, target):

@@ -3,8 +3,7 @@ import math
 import pytest
 import torch
 
-from stoker.config.metric_names import METRIC_KINDS, metric_kind
-from stoker.config.scoring import MetricSpec
+from stoker.config.scoring import METRIC_KINDS, MetricSpec, metric_kind
 from stoker.metrics.catalog import build_metric
 
 every_metric = pytest.mark.parametrize("name", METRIC_KINDS)

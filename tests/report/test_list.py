@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import cli
 
-from stoker.runs.lock import holding
+from stoker.runs.folder import holding
 
 EXPERIMENTS = ["a/base", "a/base@2", "a/lr=0.1", "b/base"]
 ALL = [f"{name}/seed{seed}" for name in EXPERIMENTS for seed in (0, 1)]

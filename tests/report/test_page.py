@@ -14,7 +14,7 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix
 from support import cli
 
-from stoker.files import write_table
+from stoker.io.files import write_table
 from stoker.report.logs import Entry
 from stoker.report.page.axes import Scale
 from stoker.report.page.curves import band_of

@@ -14,8 +14,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
-from stoker.experiment.identity.data_fingerprint import fingerprint_data
-from stoker.experiment.identity.fingerprint import fingerprint
+from stoker.identity.fingerprint import fingerprint, fingerprint_data
 from stoker.ownership import is_library
 
 HEADER = """

@@ -14,7 +14,7 @@ from stopping import assert_same_run
 from support import cli, houses, mlp, record, regression, write_config
 
 import stoker
-from stoker.config.references import Reference
+from stoker.config.components import Reference
 
 RUN = Path("runs/houses/base/seed0")
 NET = """

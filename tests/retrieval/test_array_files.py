@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from scipy import io, sparse
 
-from stoker.data.array_files import open_arrays, read_array
 from stoker.errors import DataError
+from stoker.io.arrays import open_arrays, read_array
 
 ARRAY = np.arange(24.0).reshape(2, 3, 4) / 4
 

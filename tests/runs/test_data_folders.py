@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stoker.experiment.identity.identify import digest_content
+from stoker.identity.identify import digest_content
 
 
 def test_linked_folders_count_and_hidden_files_and_runs_do_not():

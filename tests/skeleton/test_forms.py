@@ -10,8 +10,8 @@ from scipy.io import savemat
 from support import cli, record
 
 import stoker
-from stoker.data.array_files import read_array
 from stoker.errors import ConfigError, DataError
+from stoker.io.arrays import read_array
 
 SAVED = {
     "usual": {},

@@ -411,7 +411,7 @@ def test_a_captured_run_stops_anywhere(precision, device, plays, monkeypatch):
     def build():
         return mlp(4, 1, nn.BatchNorm1d(8), nn.Dropout(0.2))
 
-    monkeypatch.setattr("stoker.engine.fast.capture._WATCH_AFTER", 2)
+    monkeypatch.setattr("stoker.accel.capture._WATCH_AFTER", 2)
     settings = {"ema": 0.9, "clip_norm": 0.5, "schedule": "cosine", "steps": 9, "batch_size": 19}
     stops_anywhere(fitting(build, regression(), device=device, precision=precision, **settings))
     assert plays

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import stoker
-from stoker.engine.fast.audit import distance, require_no_older_graph
-from stoker.engine.fast.capture import Capture
-from stoker.engine.fast.purity import Impure
+from stoker.accel.audit import distance, require_no_older_graph
+from stoker.accel.capture import Capture
+from stoker.accel.purity import Impure
 
 DATA = regression()
 

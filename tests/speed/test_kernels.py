@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stoker.engine.fast.kernels import Kernels
-from stoker.engine.fast.linear import StackedLinear
-from stoker.engine.fast.products import keeps_precision
+from stoker.accel.kernels import Kernels, keeps_precision
+from stoker.accel.stack import StackedLinear
 
 
 def derivatives(layer, *operands):

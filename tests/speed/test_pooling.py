@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from stoker.engine.fast.pooling import with_early_pooling
+from stoker.accel.kernels import with_early_pooling
 
 
 def network(inplace=False):

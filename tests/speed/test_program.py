@@ -10,9 +10,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stoker.engine.fast.audit import copies
-from stoker.engine.fast.recording import record
-from stoker.engine.fast.signature import Flattened
+from stoker.accel.audit import Flattened, copies
+from stoker.accel.recording import record
 from stoker.engine.flops import FlopCounter
 from stoker.engine.task import Loss
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.data.tables import open_table
 from stoker.errors import DataError
+from stoker.io.tables import open_table
 from stoker.tasks.tabular.cells import read_cells
 from stoker.tasks.tabular.columns import Conventions
 from stoker.tasks.tabular.roles import infer_role

@@ -60,7 +60,7 @@ def test_every_form_of_a_table_encodes_alike(frame, tmp_path):
 
 def test_block_size_changes_nothing(frame, monkeypatch):
     expected = prepared(frame)
-    monkeypatch.setattr("stoker.data.tables.typed.BLOCK_ROWS", 7)
+    monkeypatch.setattr("stoker.io.tables.typed.BLOCK_ROWS", 7)
     for name, encoded in prepared(frame).splits.items():
         assert_same(encoded, expected.splits[name])
 

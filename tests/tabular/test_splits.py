@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.model_selection import train_test_split
 
-from stoker.config.splits import Split
+from stoker.config.experiments import Split
 from stoker.data.splits import count_identical, split_rows
 from stoker.errors import DataError
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.data.tables import open_table
 from stoker.errors import DataError
+from stoker.io.tables import open_table
 
 
 def cells(source, header=True):

@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 @click.option("-o", "--output", type=Path, metavar="FILE", help="[default: named after the data]")
 def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> None:
     """Write a short starter config, with what was found in DATA."""
-    from stoker.config.problems import unknown
-    from stoker.files import write_text, writing
+    from stoker.config.section import unknown
+    from stoker.io.files import write_text, writing
     from stoker.tasks.catalog import FAMILIES, starter_of
 
     if task not in FAMILIES:

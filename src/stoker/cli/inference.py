@@ -16,8 +16,8 @@ from stoker.errors import ConfigError
 from stoker.terminal import printable
 
 if TYPE_CHECKING:
-    from stoker.experiment.inference.ensemble import Ensemble
-    from stoker.experiment.inference.trained import TrainedModel
+    from stoker.inference.ensemble import Ensemble
+    from stoker.inference.trained import TrainedModel
 
 
 class _Input(click.Path):
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def _weights_options(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def started(*arguments: Any, **options: Any) -> None:
-        import_heavy("stoker.experiment.inference.loading")
+        import_heavy("stoker.inference.load")
         function(*arguments, **options)
 
     return click.option(
@@ -54,7 +54,7 @@ def _using(
     options: dict[str, Any],
     use: "Callable[[TrainedModel | Ensemble], Any]",
 ) -> Any:
-    from stoker.experiment.inference.loading import load
+    from stoker.inference.load import load
 
     with redirect_stdout(sys.stderr):  # what the user's code prints is not part of the result
         return use(load(run, {"device": options.pop("device")}, runs=shared.runs, **options))

@@ -14,8 +14,8 @@ import pandas as pd
 
 from stoker.cli.shared import show
 from stoker.errors import ConfigError
-from stoker.files import check_folder_of, replacing, write_table
-from stoker.spreadsheets import write_delimited
+from stoker.io.files import check_folder_of, replacing, write_table
+from stoker.io.spreadsheets import write_delimited
 from stoker.tasks.family import Records
 
 _FORMATS = (".csv", ".tsv", ".parquet", ".json", ".npy", ".npz")

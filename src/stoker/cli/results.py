@@ -74,7 +74,7 @@ def list_runs(
     shared: Shared, patterns: Sequence[str], file: Path | None, statuses: Sequence[str], form: str
 ) -> None:
     """Show runs and their status. PATTERNs are gitignore-style, or paths."""
-    from stoker.config.problems import unknown
+    from stoker.config.section import unknown
     from stoker.report import formats, inventory
     from stoker.runs.folder import as_json
     from stoker.runs.listing import STATUSES
@@ -127,8 +127,8 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
 @click.option("--title", help="[default: the groups' names]")
 def report(shared: Shared, output: Path, title: str | None, **asked: Any) -> None:
     """Write one HTML page of results, which needs no network."""
-    from stoker.experiment.inference.thumbnails import thumbnails
-    from stoker.files import check_folder_of, write_text
+    from stoker.inference.thumbnails import thumbnails
+    from stoker.io.files import check_folder_of, write_text
     from stoker.report.page.document import render_page
 
     if output.suffix.lower() not in (".html", ".htm"):

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from stoker.experiment.console import speaking
-from stoker.table_names import split_sheet
+from stoker.io.spreadsheets import split_sheet
 from stoker.terminal import escaped
 
 

@@ -33,8 +33,8 @@ def train(
     shared: Shared, words: tuple[str, ...], restart: bool, smoke: bool, part: tuple[int, int]
 ) -> None:
     """Train each config. The same command again continues, or reuses, its runs."""
+    from stoker.api import plan_training
     from stoker.experiment.plan import shard
-    from stoker.experiment.training import plan_training
     from stoker.runs.selection import runs_root
 
     files, overrides = files_and_overrides(words)
@@ -50,7 +50,7 @@ def train(
 @trust_option
 def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: bool) -> None:
     """Continue a run: with more epochs, another rate, or fixed code."""
-    from stoker.experiment.training import plan_resume
+    from stoker.api import plan_resume
     from stoker.runs.selection import runs_root
 
     _work(shared, [plan_resume(run, overrides, runs_root(shared.runs), trust_code=trust_code)])
@@ -59,10 +59,10 @@ def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: boo
 def _work(shared: Shared, jobs: "Sequence[Job]", words: Sequence[str] = (), **how: bool) -> None:
     """The document lists the runs that failed or were stopped, too."""
     import_heavy("stoker.experiment.runner")
+    from stoker.api import work_through
     from stoker.cli.hints import commands_after, suggest
-    from stoker.experiment.machine.launch import leads
+    from stoker.distributed.launch import leads
     from stoker.experiment.result import Result
-    from stoker.experiment.training import work_through
     from stoker.runs.selection import runs_root
 
     results: list[Result] = []

@@ -14,7 +14,7 @@ from ruamel.yaml import nodes as yaml_nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from stoker.errors import ConfigError, DataError
-from stoker.texts import read_text
+from stoker.io.text import read_text
 
 MOST_BYTES = 1_000_000
 MOST_VALUES = 100_000

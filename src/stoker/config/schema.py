@@ -18,9 +18,16 @@ from stoker.config.document import Node
 from stoker.config.durations import Period, PeriodOrTime, Span
 from stoker.config.experiments import Folds, Seeds, SweepSection
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
-from stoker.config.problems import unknown
 from stoker.config.scoring import EarlyStopping, LossSpec, Metrics, Monitor
-from stoker.config.section import INCIDENTAL, Problem, Section, Wording, WrittenAs, problems_of
+from stoker.config.section import (
+    INCIDENTAL,
+    Problem,
+    Section,
+    Wording,
+    WrittenAs,
+    problems_of,
+    unknown,
+)
 from stoker.config.values import (
     Auto,
     Count,
@@ -29,7 +36,7 @@ from stoker.config.values import (
     Names,
     Positive,
     Several,
-    Share,
+    Shard,
     Switch,
     existing,
     expecting,
@@ -181,7 +188,7 @@ class TrainingConfig(Section):
     """The most that the whole gradient's norm may be."""
     clip_value: Positive | None = None
     """The most that each value of the gradient may be. It applies before `clip_norm`."""
-    ema: Share | None = None
+    ema: Shard | None = None
     """The decay of a moving average of the weights, which is what gets evaluated and kept."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type of the forward pass; `auto` takes bf16 only for large built-in models on a GPU."""

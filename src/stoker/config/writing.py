@@ -6,8 +6,8 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from stoker.config.components import Reference
 from stoker.config.durations import Duration
-from stoker.config.references import Reference
 from stoker.config.section import Section
 
 

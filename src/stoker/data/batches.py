@@ -1,15 +1,23 @@
-"""What a batch is: tensors, or anything else, in nested tuples, lists, dicts and dataclasses."""
+"""What a batch is, and how samples become one on the model's device.
+
+A batch is tensors, or anything else, in nested tuples, lists, dicts and dataclasses.
+"""
 
 import copy
-from collections.abc import Callable, Mapping, Sized
-from dataclasses import is_dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass, is_dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import default_collate
 
-from stoker.errors import DataError
+from stoker.config.section import unknown
+from stoker.errors import ConfigError, DataError
 
 Batch = Any
 
@@ -127,3 +135,120 @@ def cut(batch: Batch, part: slice, length: int) -> Batch:
         items = [cut_field(field) for field in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else tuple(items)
     return cut_field(batch)
+
+
+Collate = Callable[[list[Any]], Batch]
+
+
+class Ragged(dict[str, Any]):
+    """A part of a sample whose size varies, such as its boxes. A batch holds a list of them."""
+
+
+class Deferred(NamedTuple):
+    """Stands for a sample of a data set that builds each batch as a whole."""
+
+    build: Callable[[NDArray[np.int64]], Batch]
+    position: int
+
+
+def stack_samples(samples: list[Any]) -> Batch:
+    """As torch's default_collate, but tuples stay tuples, and NumPy samples are stacked at once."""
+    if isinstance(first := samples[0], Deferred):
+        return first.build(np.array([sample.position for sample in samples], np.int64))
+    try:
+        return _stack(samples)
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        reason = f"some lack the key {error}" if isinstance(error, KeyError) else error
+        raise DataError(
+            f"cannot stack the samples into a batch: {reason}. If they differ in size, or are not "
+            "arrays, set `collate` to a function that turns a list of samples into a batch."
+        ) from error
+
+
+def _stack(samples: Sequence[Any]) -> Batch:
+    first = samples[0]
+    if type(first) is Tensor:
+        return torch.stack(samples)  # type: ignore[arg-type]
+    if type(first) is tuple:
+        return tuple(map(_stack, zip(*samples, strict=True)))
+    if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc":
+        array = np.array(samples, order="C")
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+    if isinstance(first, Ragged):
+        return list(samples)
+    if isinstance(first, Mapping):
+        return {key: _stack([sample[key] for sample in samples]) for key in first}
+    return default_collate(list(samples))
+
+
+_LARGE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Floats take the model's dtype and integers stay, unless the config names a dtype."""
+
+    device: torch.device
+    floats: torch.dtype = torch.float32
+    input_dtype: Any = None
+    target_dtype: Any = None
+    labelled: bool = True
+
+    def __call__(self, batch: Batch) -> Batch:
+        if self.input_dtype is None and self.target_dtype is None:
+            return map_leaves(self._place, batch)
+        if not (self.labelled and has_target(batch)):
+            return self._cast(batch, self.input_dtype, "input_dtype")
+        inputs, target = inputs_and_target(batch)
+        inputs = self._cast(inputs, self.input_dtype, "input_dtype")
+        target = self._cast(target, self.target_dtype, "target_dtype")
+        return {**inputs, "target": target} if isinstance(inputs, dict) else (*inputs, target)
+
+    def unlabelled(self) -> Self:
+        return replace(self, labelled=False)
+
+    def move(self, tensor: Tensor) -> Tensor:
+        """The host does not wait for the copy, and a large one runs beside the GPU's other work.
+
+        Only CUDA allows it: MPS would read the source once it is freed (pytorch/pytorch#189690).
+        """
+        if self.device.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided:
+            lacks_doubles = self.device.type == "mps" and tensor.dtype == torch.float64
+            return tensor.to(self.device, torch.float32 if lacks_doubles else None)
+        pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+        if tensor.nbytes < _LARGE_BYTES:
+            return pinned.to(self.device, non_blocking=True)
+        working = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self._copying):
+            moved = pinned.to(self.device, non_blocking=True)
+        working.wait_stream(self._copying)
+        moved.record_stream(working)
+        return moved
+
+    @cached_property
+    def _copying(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
+
+    def _cast(self, fields: Batch, dtypes: Any, key: str) -> Batch:
+        if isinstance(dtypes, dict):
+            names = list(fields) if isinstance(fields, Mapping) else []
+            if strays := dtypes.keys() - names:
+                raise ConfigError(f"{key}: {unknown('field', min(strays), names)}")
+            return {name: self._cast(fields[name], dtypes.get(name), key) for name in names}
+        if isinstance(dtypes, list):
+            fields = fields if isinstance(fields, tuple | list) else (fields,)
+            if len(fields) != len(dtypes):
+                raise ConfigError(f"{key} lists {len(dtypes)} dtypes for {len(fields)} fields")
+            return tuple(self._cast(*pair, key) for pair in zip(fields, dtypes, strict=True))
+        dtype = getattr(torch, dtypes) if dtypes else None
+        return map_leaves(lambda leaf: self._place(leaf, dtype), fields)
+
+    def _place(self, leaf: Any, dtype: torch.dtype | None = None) -> Any:
+        if not isinstance(leaf, Tensor):  # such as a graph that knows how to move itself
+            return leaf.to(self.device) if callable(getattr(leaf, "to", None)) else leaf
+        dtype = dtype or (self.floats if leaf.is_floating_point() else leaf.dtype)
+        if leaf.dtype == dtype and leaf.device == self.device:
+            return leaf
+        if self.device.type == "cuda":
+            leaf = self.move(leaf)
+        return leaf.to(self.device, dtype)

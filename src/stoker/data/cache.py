@@ -1,5 +1,6 @@
 """Samples that are costly to decode, kept on disk as rows of one shape. No torch."""
 
+import io
 import logging
 import math
 import mmap
@@ -7,21 +8,91 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_intdigest, xxh3_128
 
-from stoker.errors import StorageError
-from stoker.files import replacing
+from stoker.errors import DataError, StorageError, Unreadable
+from stoker.io.files import digest_text, replacing
+
+UNREADABLE = 0
+
+_SETTLED_NS = 2 * 10**9  # file times are this coarse, so a younger file could change unseen
+_FILES_PER_TASK = 256
+_READERS = 4
+
+
+def file_digests(paths: Sequence[str], owner: str | Path) -> NDArray[np.uint64]:
+    """A digest for each file, or UNREADABLE. They are remembered together, under `owner`.
+
+    A file is read again when its size, or the time of its last modification or change, differs.
+    """
+    memory = cache_folder() / "digests" / f"{digest_text(os.fspath(owner))}.npy"
+    known, settled = _recall(memory), time.time_ns() - _SETTLED_NS
+    stamps = [_stamp(path, settled) for path in paths]
+    digests = np.array([known.get(stamp, UNREADABLE) for stamp in stamps], np.uint64)
+    if len(new := np.flatnonzero(digests == UNREADABLE)):
+        parts = np.array_split(new, -(-len(new) // _FILES_PER_TASK))
+        with ThreadPoolExecutor(_READERS) as pool:
+            found = pool.map(lambda part: [_digest(paths[n]) for n in part], parts)
+            digests[new] = np.array([digest for part in found for digest in part], np.uint64)
+        pairs = np.stack([np.array(stamps, np.uint64), digests], axis=1)
+        _remember(memory, pairs[pairs.all(axis=1)])
+    return digests
+
+
+def _stamp(path: str, settled: int) -> int:
+    """Changes whenever the file does. It is 0 where that cannot be promised."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each file would treble the time)
+    except (OSError, ValueError):
+        return 0
+    if status.st_ctime_ns > settled:
+        return 0
+    facts = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return xxh3_64_intdigest(b"%b %d %d %d" % (os.fsencode(path), *facts))
+
+
+def _digest(path: str) -> int:
+    digest = xxh3_64()
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            while chunk := file.read(1 << 16):
+                digest.update(chunk)
+    except (OSError, ValueError):
+        return UNREADABLE
+    return digest.intdigest()
+
+
+def _recall(memory: Path) -> dict[int, int]:
+    """The file is an array of pairs, and then its checksum. One that is damaged is forgotten."""
+    try:
+        content = memory.read_bytes()
+    except OSError:
+        return {}
+    if xxh3_64_digest(content[:-8]) != content[-8:]:
+        return {}
+    return dict(zip(*np.load(io.BytesIO(content)).T.tolist(), strict=True))
+
+
+def _remember(memory: Path, pairs: NDArray[np.uint64]) -> None:
+    with suppress(OSError):  # forgetting costs only time
+        memory.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(memory.with_suffix(".lock")), replacing(memory) as draft:
+            np.save(saved := io.BytesIO(), pairs)
+            draft.write_bytes(saved.getvalue() + xxh3_64_digest(saved.getvalue()))
+
 
 FILE_DIGESTS = ".files"
 """The suffix of a list, beside some rows, of the files that they came from."""
@@ -260,3 +331,114 @@ def _no_room(error: OSError, layout: Layout) -> StorageError:
         f"cannot keep {layout.file_bytes / 1e6:,.0f} MB of decoded data in {cache_folder()}: "
         f"{getattr(cause, 'strerror', None) or cause}. Set STOKER_CACHE to a folder with room."
     )
+
+
+_ROWS_PER_TASK = 16
+_MOST_DECODERS = 16
+_MOST_NAMED = 100
+
+Block = tuple[NDArray[Any], list[str]]
+
+
+class Earlier(NamedTuple):
+    """What was decoded for another set with some of the same files."""
+
+    rows: Rows
+    places: NDArray[np.int64]
+    """Each item's row, or -1."""
+
+
+class UnreadableSamples(DataError):
+    def __init__(self, noun: str, faults: Sequence[str]) -> None:
+        self.noun, self.faults = noun, faults
+        lead = f"1 {noun}" if len(faults) == 1 else f"{len(faults):,} {noun}s"
+        lines = [f"{lead} cannot be read. Repair or remove:", *faults[:_MOST_NAMED]]
+        more = [f"and {len(faults) - _MOST_NAMED:,} more"] if len(faults) > _MOST_NAMED else []
+        super().__init__("\n  ".join([*lines, *more]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.noun, self.faults)
+
+
+def decoded_blocks(
+    items: Sequence[Any],
+    decode: Callable[[Any], NDArray[Any]],
+    layout: Layout,
+    noun: str,
+    earlier: Earlier | None = None,
+) -> Iterator[NDArray[Any]]:
+    """A row for each item, in order. At the end, one error names all that were `Unreadable`.
+
+    Threads serve, as long as `decode` does its work without the interpreter's lock.
+    """
+
+    def block(start: int) -> Block:
+        some, faults = items[start : start + _ROWS_PER_TASK], []
+        rows = np.zeros((len(some), *layout.shape[1:]), layout.dtype)
+        is_new = np.ones(len(some), bool)
+        if earlier:
+            held = np.flatnonzero((places := earlier.places[start : start + len(some)]) >= 0)
+            rows[held], is_intact = earlier.rows.salvage(places[held])
+            is_new[held] = ~is_intact
+        for place in np.flatnonzero(is_new).tolist():
+            try:
+                rows[place] = decode(item := some[place])
+            except Unreadable as error:
+                name = item if isinstance(item, str) else f"{noun} {start + place}"
+                faults.append(f"{name}: {error}")
+        return rows, faults
+
+    faults: list[str] = []
+    for rows, found in _in_parallel(block, range(0, len(items), _ROWS_PER_TASK)):
+        faults += found
+        yield rows
+    if faults:
+        raise UnreadableSamples(noun, faults)
+
+
+def _in_parallel(work: Callable[[int], Block], starts: range) -> Iterator[Block]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MOST_DECODERS)
+    waiting: deque[Future[Block]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for start in starts:
+            waiting.append(pool.submit(work, start))
+            if len(waiting) > 2 * threads:  # so that a slow disk does not fill the memory
+                yield waiting.popleft().result()
+        yield from (task.result() for task in waiting)
+
+
+def cached_files(
+    kind: str,
+    digests: NDArray[np.uint64],
+    layout: Layout,
+    blocks: Callable[[Earlier | None], Iterable[NDArray[Any]]],
+    noun: str,
+) -> Rows:
+    """A row for each file's digest. `kind` covers all else that decides a row."""
+    prefix = digest_text(kind)
+    path = rows_path(f"{prefix}-{xxh3_128(digests.data).hexdigest()}")
+
+    def decoded() -> Iterator[NDArray[Any]]:
+        lists = path.parent.glob(f"{prefix}-*{FILE_DIGESTS}")
+        yield from blocks(_nearest(lists, digests, layout))
+        with replacing(path.with_suffix(FILE_DIGESTS)) as draft:
+            draft.write_bytes(digests.data)
+
+    return cached_rows(path.stem, layout, decoded(), noun)
+
+
+def _nearest(lists: Iterable[Path], digests: NDArray[np.uint64], layout: Layout) -> Earlier | None:
+    """The cached set that holds the most of these files. A list's name ends in its checksum."""
+    nearest, most = None, 0
+    for path in lists:
+        with suppress(OSError):  # its rows are gone
+            held = np.fromfile(path, np.uint64)
+            is_held = np.isin(digests, held) & (digests != UNREADABLE)
+            theirs = replace(layout, shape=(len(held), *layout.shape[1:]))
+            is_better = is_held.sum() > most and path.stem.endswith(xxh3_128(held.data).hexdigest())
+            if is_better and (rows := open_rows(rows_path(path.stem), theirs)):
+                order, places = held.argsort(), np.full(len(digests), -1)
+                places[is_held] = order[np.searchsorted(held, digests[is_held], sorter=order)]
+                nearest, most = Earlier(rows, places), is_held.sum()
+    return nearest

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.data.collection import Collection
-from stoker.data.folders import counting_order
-from stoker.data.keys import by_loose_key, key_of, lookalikes, loose_key
-from stoker.data.tables import listed
 from stoker.errors import DataError
+from stoker.io.folders import counting_order
+from stoker.io.keys import by_loose_key, key_of, lookalikes, loose_key
+from stoker.io.tables import listed
 
 
 @dataclass(frozen=True)

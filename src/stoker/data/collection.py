@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
-from stoker.files import digest_text
+from stoker.io.files import digest_text
 
 
 @dataclass(kw_only=True)

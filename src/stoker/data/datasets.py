@@ -10,12 +10,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from stoker.data.batches import Batch
-from stoker.data.collation import Collate, stack_samples
+from stoker.data.batches import Batch, Collate, Placement, stack_samples
 from stoker.data.loaders import set_epoch
-from stoker.data.order import Share, Update
+from stoker.data.order import Shard, Update
 from stoker.data.own_state import own_state, reach_of, reading_undone
-from stoker.data.placement import Placement
 from stoker.data.workers import WorkerStart, for_the_pipe, stop_workers, worker_context
 from stoker.state.randomness import HOST_GENERATORS, seed_host
 from stoker.state.randomness import Generator as HostGenerator
@@ -140,7 +138,7 @@ class DatasetReader:
                 generator=torch.Generator().manual_seed(seed % 2**63),
             )
 
-    def read(self, updates: Iterable[Update], share: Share) -> Generator[list[Batch], None, None]:
+    def read(self, updates: Iterable[Update], share: Shard) -> Generator[list[Batch], None, None]:
         tickets: Iterator[Ticket] = ((u, share.pieces(len(u.indices))) for u in updates)
         if self._loader is not None:
             self._tickets.pending, tickets = tee(tickets)
@@ -171,7 +169,7 @@ class DatasetReader:
     def own_state(self, update: Update) -> str | None:
         return own_state(self._dataset, self._collate, _listed(update.indices[:1])[0])
 
-    def peek(self, update: Update, share: Share) -> list[Batch]:
+    def peek(self, update: Update, share: Shard) -> list[Batch]:
         with reading_undone(self._dataset, self._collate):
             pieces = self._fetch_here((update, share.pieces(len(update.indices))))
         self._fetcher.epoch = None

@@ -113,7 +113,7 @@ class SamplerOrder:
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """One process's part of each update, in pieces of at most `micro_batch` samples."""
 
     rank: int = 0

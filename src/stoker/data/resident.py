@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.data.batches import Batch, map_leaves, tensors_of
-from stoker.data.order import Share, Update
-from stoker.data.placement import Placement
+from stoker.data.batches import Batch, Placement, map_leaves, tensors_of
+from stoker.data.order import Shard, Update
 
 _BLOCK_BYTES = 1 << 20  # a gathered block stays in the cache until its batches are used
 _BLOCK_STEPS = 256
@@ -60,7 +59,7 @@ class ResidentReader:
             np.clip(block_bytes // batch_bytes, 1, 1 if may_change else _BLOCK_STEPS)
         )
 
-    def read(self, updates: Iterable[Update], share: Share) -> Generator[list[Batch], None, None]:
+    def read(self, updates: Iterable[Update], share: Shard) -> Generator[list[Batch], None, None]:
         updates = iter(updates)
         while block := list(islice(updates, self._block_steps)):
             parts = [[u.indices[part] for part in share.pieces(len(u.indices))] for u in block]

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from stoker.data.batches import Batch, tensors_of
-from stoker.data.collation import Collate, stack_samples
+from stoker.data.batches import Batch, Collate, Placement, stack_samples, tensors_of
+from stoker.data.cached import CachedDataset, CachedReader
 from stoker.data.datasets import DatasetReader, Loading, Sharing
 from stoker.data.loaders import (
     as_tensors,
@@ -20,11 +20,9 @@ from stoker.data.loaders import (
     only_batches_a_stream,
     picks_samples,
 )
-from stoker.data.order import EpochOrder, Order, SamplerOrder, Share, Update
+from stoker.data.order import EpochOrder, Order, SamplerOrder, Shard, Update
 from stoker.data.own_state import own_randomness, reach_of
-from stoker.data.placement import Placement
 from stoker.data.resident import ResidentReader
-from stoker.data.stored import Stored, StoredReader
 from stoker.data.streams import Gather, StreamBatches
 from stoker.errors import ConfigError, DataError
 from stoker.state.reach import memory_of
@@ -58,7 +56,7 @@ class Pass(Protocol):
 
 class Reader(Protocol):
     def read(
-        self, updates: Iterable[Update], share: Share
+        self, updates: Iterable[Update], share: Shard
     ) -> Generator[list[Batch], None, None]: ...
 
     def close(self) -> None: ...
@@ -68,7 +66,7 @@ class Reader(Protocol):
 class IndexedBatches:
     reader: Reader
     order: Order
-    share: Share
+    share: Shard
     inexact: str | None = None
 
     @property
@@ -99,7 +97,7 @@ class IndexedBatches:
         # Whole batches are dealt out, so each is the same with any number of processes.
         rank, ranks, count = self.share.rank, self.share.ranks, self.steps_per_epoch
         mine = islice(self.order.updates(0, count), rank, None, ranks)
-        batches = (pieces[0] for pieces in self.reader.read(mine, Share()))
+        batches = (pieces[0] for pieces in self.reader.read(mine, Shard()))
         return zip(range(rank, count, ranks), batches, strict=True)
 
     def close(self) -> None:
@@ -107,11 +105,11 @@ class IndexedBatches:
 
 
 @dataclass(frozen=True)
-class Feed:
+class LoaderFactory:
     """What all of a run's sources have in common."""
 
     placement: Placement
-    share: Share
+    share: Shard
     seed: int
     workers: int = 0
     collate: Collate | None = None
@@ -176,7 +174,7 @@ class Feed:
         return IndexedBatches(self._reader(data, batch_size, seed), order, self.share)
 
     def _stream(
-        self, data: Any, size: int | None, share: Share, seed: int, *, directly: bool
+        self, data: Any, size: int | None, share: Shard, seed: int, *, directly: bool
     ) -> StreamBatches:
         """`directly` reads a loader's stream in place of the loader."""
         collate = self.collate
@@ -191,10 +189,10 @@ class Feed:
 
     def _reader(self, data: Any, batch_size: int, seed: int, *, training: bool = False) -> Reader:
         collate = self._collate_for(data)
-        if isinstance(data, Stored):
+        if isinstance(data, CachedDataset):
             if collate is not None:
                 raise ConfigError("`collate` has no effect, as this task makes its own batches")
-            return StoredReader(data, self.placement, seed if training else None)
+            return CachedReader(data, self.placement, seed if training else None)
         if collate is None and (tensors := as_tensors(data)):
             may_change = any(
                 memory_of(t) in self.sharing.callbacks for t in tensors_of(tensors.fields)

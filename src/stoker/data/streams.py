@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from xxhash import xxh3_64
 
-from stoker.data.batches import Batch, cut, length_of, map_leaves
-from stoker.data.collation import Collate
+from stoker.data.batches import Batch, Collate, Placement, cut, length_of, map_leaves
 from stoker.data.loaders import set_epoch
-from stoker.data.order import Share
-from stoker.data.placement import Placement
+from stoker.data.order import Shard
 from stoker.data.workers import stop_workers
 from stoker.errors import DataError
 from stoker.state.randomness import seed_host
@@ -41,7 +39,7 @@ class StreamBatches:
         batch_size: int | None,
         collate: Collate,
         placement: Placement,
-        share: Share,
+        share: Shard,
         seed: int,
         gather: Gather | None = None,
     ) -> None:
@@ -94,7 +92,7 @@ class StreamBatches:
             if not (taken := self._take(self._items)):
                 return
             if number % self._share.ranks == self._share.rank:
-                yield number, self._pieces(taken, Share(), number)[0]
+                yield number, self._pieces(taken, Shard(), number)[0]
 
     def close(self) -> None:
         stop_workers(self._items)
@@ -120,7 +118,7 @@ class StreamBatches:
                 yield item
             self.passes += 1
 
-    def _pieces(self, taken: list[Any], share: Share, step: int) -> list[Batch]:
+    def _pieces(self, taken: list[Any], share: Shard, step: int) -> list[Batch]:
         if self._batch_size:
             pieces = []
             for part in share.pieces(len(taken)):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from stoker.engine.dial import Dial
+from stoker.engine.scalars import DeviceScalar
 from stoker.state.weights import Weights
 
 _WARM_UP = 10  # the decay after n updates is at most (1 + n) / (_WARM_UP + n)
@@ -28,7 +28,7 @@ class MovingAverage:
         self._average: list[Tensor] = []
         self._places: dict[str, int] = {}
         self.refresh(list(map(plain, statistics)))
-        self._weight = Dial(self._average[0].device, self._average[0].dtype.to_real())
+        self._weight = DeviceScalar(self._average[0].device, self._average[0].dtype.to_real())
 
     def refresh(self, also: Collection[str] = ()) -> None:
         """Takes in what has been thawed. Having stood still, that is its own average."""

@@ -1,16 +1,32 @@
 """Which parts of the model train, and which stay in eval mode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from stoker.config.durations import Timeline
 from stoker.config.schema import Freeze
-from stoker.engine.patterns import select
+from stoker.config.section import suggestion
 from stoker.errors import ConfigError
 from stoker.state.weights import Weights
+
+
+def select(names: Iterable[str], patterns: Sequence[str], setting: str) -> list[str]:
+    """Shell-style patterns, applied in order. `!` takes matches back; `fc` means `fc.*` too."""
+    names = list(names)
+    chosen = set(names) if patterns and patterns[0].startswith("!") else set()
+    for pattern in patterns:
+        glob = pattern.removeprefix("!")
+        matches = {n for n in names if fnmatchcase(n, glob) or fnmatchcase(n, f"{glob}.*")}
+        if not matches:
+            raise ConfigError(
+                f"{setting}: no parameter matches {glob!r}. {suggestion(glob, names)}"
+            )
+        chosen = chosen - matches if pattern.startswith("!") else chosen | matches
+    return [name for name in names if name in chosen]
 
 
 class Freezer:

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
+from stoker.accel.stack import Stack
+from stoker.distributed.world import World
 from stoker.engine.cadence import SaveClock
 from stoker.engine.events import Callbacks
-from stoker.engine.fast.stack import Stack
 from stoker.engine.flops import FlopCounter
 from stoker.engine.run import Run
 from stoker.engine.signals import StopSignals, stop_for
-from stoker.engine.world import World
 from stoker.errors import TrainingError
 
 _CHECK_SECONDS = 0.5  # how long a loss that is not finite may go unnoticed

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from stoker.engine.world import World
+from stoker.distributed.world import World
 from stoker.state.attributes import Attributes, Changes, paths_in
 from stoker.state.snapshot import overwrite
 

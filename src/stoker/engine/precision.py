@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from stoker.engine.dial import Dial
+from stoker.engine.scalars import DeviceScalar
 from stoker.errors import TrainingError
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Precision:
         self.scales = name == "fp16"
         self.scale = _FIRST_SCALE if self.scales else 1.0
         self._calm = 0
-        self._dial = Dial(device, torch.float32)
+        self._dial = DeviceScalar(device, torch.float32)
 
     def load_scale(self) -> Tensor:
         return self._dial.at(self.scale)

@@ -1,27 +1,162 @@
 """One run inside the loop: its batches, its step, and what it does between steps."""
 
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from torch import nn
 
 from stoker.config.durations import Timeline
-from stoker.data.batches import Batch
+from stoker.data.batches import Batch, has_target, inputs_and_target, tensors_of
 from stoker.data.sources import BatchSource
 from stoker.data.streams import StreamBatches
+from stoker.distributed.world import World
 from stoker.engine.cadence import Cadence
+from stoker.engine.evaluate import Validation
+from stoker.engine.events import Callbacks, Event
+from stoker.engine.freezing import set_modes
 from stoker.engine.own_state import OwnState
-from stoker.engine.reporting import Reporter
+from stoker.engine.precision import all_finite
+from stoker.engine.scalars import LossMeter
 from stoker.engine.step import Step
-from stoker.engine.validation import Validation
-from stoker.engine.vitals import Vitals
-from stoker.engine.world import World
 from stoker.errors import TrainingError
 from stoker.state.devices import paths_on_host, put_back
 from stoker.state.store import Store
 from stoker.state.tree import Stateful
+
+_REMEDY = "Lower the learning rate or set clip_norm, and look for a log or a division of zero."
+
+
+@dataclass(frozen=True)
+class FiniteCheck:
+    tally: LossMeter
+    labels: frozenset[str]
+    """The losses that are trained on, as against their terms."""
+    parameters: Mapping[str, nn.Parameter]
+    source: BatchSource
+
+    def check_losses(self) -> None:
+        for step, name, value in self.tally.fetch():
+            if name in self.labels:
+                what = "NaN" if value != value else "infinite"
+                raise TrainingError(f"the {name} is {what} at step {step + 1}. {self._cause(step)}")
+
+    def check_all(self, step: int) -> None:
+        self.check_losses()
+        if not all_finite(list(self.parameters.values())):
+            name = next(name for name, value in self.parameters.items() if not all_finite([value]))
+            raise TrainingError(f"{name} holds NaN or infinity after step {step}. {_REMEDY}")
+
+    def _cause(self, step: int) -> str:
+        """A batch is a function of its step, so the one at fault can be looked at again."""
+        if self.source.steps_per_epoch is None:
+            return _REMEDY
+        with closing(self.source.batches(step, step + 1)) as batches:
+            pieces = next(batches)
+        for piece in pieces:
+            parts = inputs_and_target(piece) if has_target(piece) else (piece,)
+            for name, part in zip(("inputs", "targets"), parts, strict=False):
+                if not all_finite(tensors_of(part)):
+                    return f"That batch has NaN or infinity in its {name}. Fill or drop them."
+        return _REMEDY
+
+
+class Recorder(Protocol):
+    def append(self, row: Mapping[str, Any]) -> None: ...
+
+
+@dataclass
+class Reporter:
+    update: Step
+    timeline: Timeline
+    samples_per_step: float | None
+    recorder: Recorder
+    callbacks: Callbacks
+    gauges: Callable[[], Mapping[str, float]]
+    directory: Path | None
+    changing: Collection[str]
+    """The hooks in which a callback may change the run."""
+    share: Callable[[], None] | None
+    """Hands such changes to the other processes, if there are any."""
+    display: Callbacks | None = None
+    stop_asked: bool = False
+    waited: float = 0.0
+    """Seconds spent waiting for data since the last log."""
+    _since: tuple[int, float] = field(default=(0, 0.0), init=False)  # step, time
+
+    def start(self, step: int) -> None:
+        self._since = step, monotonic()
+        self.notify("on_start", step)
+
+    def may_change(self, hook: str) -> bool:
+        return hook in self.changing
+
+    def notify(self, hook: str, step: int, **details: Any) -> None:
+        hooks = self.callbacks.hooks[hook]
+        if self.display and self.display.hooks[hook]:
+            hooks = self.display.hooks[hook] + hooks
+        if hooks:
+            self._call(hooks, step, details, hook in self.changing)
+        if self.share and hook in self.changing and hook != "on_checkpoint":  # the leader's alone
+            self.share()
+
+    def _call(self, hooks: list[Any], step: int, details: Any, may_change: bool) -> None:
+        model, total = self.update.model, self.timeline.total_steps
+        event = Event(
+            step, total, self.timeline.epoch(step), model, self._stop, self.directory, **details
+        )
+        modes = [(part, part.training) for part in model.modules()] if may_change else None
+        for call in hooks:
+            call(event)
+        if modes and modes[0][1]:
+            if not model.training:  # a callback that sampled from the model
+                set_modes(modes)
+            self.update.freezer.hold()
+
+    def report_training(self, step: int, losses: Mapping[str, float]) -> None:
+        (first, started), self._since = self._since, (step, monotonic())
+        seconds = max(self._since[1] - started, 1e-9)
+        system = {"steps_per_second": (step - first) / seconds}
+        if self.samples_per_step:
+            system["samples_per_second"] = system["steps_per_second"] * self.samples_per_step
+        system["data_wait"], self.waited = min(self.waited / seconds, 1.0), 0.0
+        self._report(
+            "on_log", step, "train", {**losses, **self._rates()}, {**system, **self.gauges()}
+        )
+
+    def report_evaluation(self, step: int, split: str, metrics: Mapping[str, float]) -> None:
+        self._report("on_eval", step, split, metrics, {})
+
+    def _report(
+        self,
+        hook: str,
+        step: int,
+        split: str,
+        metrics: Mapping[str, float],
+        system: dict[str, float],
+    ) -> None:
+        epoch = round(self.timeline.epoch(step), 4)
+        position = {"step": step, "epoch": int(epoch) if epoch.is_integer() else epoch}
+        self.recorder.append(position | {"split": split, "metrics": metrics, "system": system})
+        frozen = {"metrics": MappingProxyType(metrics), "system": MappingProxyType(system)}
+        self.notify(hook, step, split=split, **frozen)
+
+    def _rates(self) -> dict[str, float]:
+        """The rate of each optimiser's first group, as the last update used it."""
+        return {
+            "/".join(("lr", *phase.arguments)): float(rate)
+            for phase in self.update.phases
+            if (rate := phase.optimizer.param_groups[0].get("lr")) is not None
+        }
+
+    def _stop(self) -> None:
+        self.stop_asked = True
+
 
 # They keep the tensors that they are given, so each must come back where it was.
 _USERS_PARTS = ("task", "callbacks")
@@ -42,7 +177,7 @@ class Run:
     source: BatchSource
     update: Step
     validation: Validation | None
-    vitals: Vitals
+    vitals: FiniteCheck
     reporter: Reporter
     store: Store
     parts: dict[str, Stateful]

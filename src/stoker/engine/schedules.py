@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from stoker.config.components import is_function
 from stoker.config.durations import Timeline
 from stoker.config.optimization import ScheduleSpec
-from stoker.engine.optimizers import Phase
+from stoker.engine.optim import Phase
 from stoker.engine.selection import Patience
 from stoker.errors import ConfigError
 

@@ -8,38 +8,32 @@ from typing import Any
 import torch
 from torch import nn
 
+from stoker.accel.kernels import Kernels, with_early_pooling
 from stoker.callbacks.resources import Gauges
 from stoker.config.durations import Timeline
 from stoker.data.loaders import count_samples
 from stoker.data.sources import BatchSource, IndexedBatches
+from stoker.distributed.exchange import batch_norms, gathering_loss, shared_statistics
 from stoker.engine.averaging import MovingAverage
 from stoker.engine.cadence import Cadence
-from stoker.engine.clipping import Clipping
-from stoker.engine.determinism import Strictness
+from stoker.engine.evaluate import Validation
 from stoker.engine.events import HOOKS, Callbacks, implements
-from stoker.engine.fast.kernels import Kernels
-from stoker.engine.fast.pooling import with_early_pooling
 from stoker.engine.freezing import Freezer
-from stoker.engine.gradients import Backpropagation
-from stoker.engine.optimizers import Phase, build_phases
-from stoker.engine.parallel import batch_norms, gathering_loss, shared_statistics
+from stoker.engine.optim import Phase, build_phases
 from stoker.engine.precision import Precision
-from stoker.engine.reporting import Reporter
-from stoker.engine.run import Run
+from stoker.engine.run import FiniteCheck, Reporter, Run
+from stoker.engine.scalars import LossMeter
 from stoker.engine.schedules import build_schedule, wraps_optimizer
 from stoker.engine.selection import Best, Patience
-from stoker.engine.step import Step
-from stoker.engine.tally import LossTally
-from stoker.engine.task_modules import TaskBuffers
-from stoker.engine.validation import Validation
-from stoker.engine.vitals import Vitals
+from stoker.engine.step import Backpropagation, Clipping, Step, Strictness
+from stoker.engine.task import TaskBuffers
 from stoker.errors import ConfigError
-from stoker.experiment.books import Books
 from stoker.experiment.build import Setup
 from stoker.experiment.kernels import choose_kernels
 from stoker.experiment.layout import lend_channels_last
 from stoker.experiment.observers import build_callbacks
-from stoker.experiment.own_code import OwnCode, callback_specs
+from stoker.experiment.run_store import RunStore
+from stoker.identity.own_code import OwnCode, callback_specs
 from stoker.state.randomness import seeder
 from stoker.state.seeds import derive_seed
 from stoker.state.tree import Stateful, take_apart
@@ -51,7 +45,7 @@ from stoker.tasks.scoring import find_goal
 def assemble(
     setup: Setup,
     splits: Mapping[str, Samples],
-    books: Books,
+    books: RunStore,
     own: OwnCode | None,
     is_pure: Callable[[BatchSource], bool],
     inexact: Callable[[str], None],
@@ -114,7 +108,7 @@ def assemble(
         source,
         step,
         validation,
-        Vitals(step.tally, labels, weights.parameters(), source),
+        FiniteCheck(step.tally, labels, weights.parameters(), source),
         Reporter(
             step, timeline, samples, books.log, callbacks, gauges, books.directory, changing, share
         ),
@@ -203,7 +197,7 @@ def build_step(
         precision,
         freezer,
         average,
-        LossTally(setup.world),
+        LossMeter(setup.world),
         setup.world,
         Clipping(config.clip_value, config.clip_norm),
     )

@@ -9,17 +9,16 @@ import torch
 from torch import nn
 
 from stoker.config.schema import ExperimentConfig
-from stoker.data.batches import has_target, inputs_and_target
+from stoker.data.batches import Placement, has_target, inputs_and_target
 from stoker.data.datasets import Sharing
-from stoker.data.order import Share
-from stoker.data.placement import Placement
-from stoker.data.sources import Feed, Pass
-from stoker.engine.evaluation import Evaluator
+from stoker.data.order import Shard
+from stoker.data.sources import LoaderFactory, Pass
+from stoker.distributed.world import World
+from stoker.engine.evaluate import Evaluator
 from stoker.engine.precision import Precision
 from stoker.engine.task import Task
-from stoker.engine.world import World
 from stoker.errors import ConfigError
-from stoker.experiment.machine.model_size import check_trainable, within_memory
+from stoker.experiment.model_size import check_trainable, within_memory
 from stoker.metrics.base import Metric
 from stoker.state.devices import move_attributes
 from stoker.state.randomness import seed_host, seeder
@@ -89,11 +88,11 @@ class Setup:
         metrics = build_metrics(config, task, pipeline.facts(config))
         return cls(config, pipeline, model, task, metrics, device, world, most_batches)
 
-    def feed(self, *, labelled: bool = True) -> Feed:
+    def feed(self, *, labelled: bool = True) -> LoaderFactory:
         config, floats = self.config, _float_dtype(self.model)
-        return Feed(
+        return LoaderFactory(
             Placement(self.device, floats, config.input_dtype, config.target_dtype, labelled),
-            Share(self.world.rank, self.world.size, config.micro_batch),
+            Shard(self.world.rank, self.world.size, config.micro_batch),
             config.seed,
             int(config.workers),
             config.collate.bind() if config.collate else None,

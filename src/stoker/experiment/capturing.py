@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 
+from stoker.accel.audit import Audit, dry_running
+from stoker.accel.capture import CaptureContext, CapturedPieces, WholeStep
+from stoker.accel.compiling import Compilation
+from stoker.accel.purity import Pure, require_plain, require_pure
 from stoker.data.batches import Batch, map_leaves, tensors_of
 from stoker.data.datasets import DatasetReader
 from stoker.data.order import EpochOrder
 from stoker.data.sources import BatchSource, IndexedBatches
-from stoker.engine.fast.audit import Audit, rehearsing
-from stoker.engine.fast.capture import Stage
-from stoker.engine.fast.compiling import Compilation
-from stoker.engine.fast.purity import Pure, require_plain, require_pure
-from stoker.engine.fast.stand_ins import CapturedPieces, WholeStep
 from stoker.engine.freezing import modes_kept
-from stoker.engine.gradients import Backpropagation, mean_gradients
 from stoker.engine.run import Run
-from stoker.experiment.autos import is_small
+from stoker.engine.step import Backpropagation, mean_gradients
 from stoker.experiment.build import Setup
+from stoker.experiment.resolve import is_small
 from stoker.state.randomness import device_seeder, seeder
 from stoker.state.reach import Reach
 
@@ -129,11 +128,11 @@ def undisturbed_steps(setup: Setup, run: Run) -> Callable[[int], bool]:
     return lambda step: step != thaws_at and not evaluates(step)
 
 
-def stage_for(setup: Setup) -> Stage:
+def stage_for(setup: Setup) -> CaptureContext:
     seed_all = seeder(setup.device)
     # A callback may draw from any generator, and must find it as an eager step would leave it.
     seed_played = seed_all if setup.config.callbacks else device_seeder(setup.device)
-    return Stage(
+    return CaptureContext(
         setup.device,
         partial(require_pure, setup.model, setup.task, setup.device),
         seed_all,
@@ -155,7 +154,7 @@ def _pays(setup: Setup, run: Run, members: int) -> bool:
     pieces = run.source.peek(0)
     try:
         changing = prove_pure(setup, pieces[0]).tensors + tensors_of(pieces[0])
-        with rehearsing(changing, device), Audit(device) as audit:
+        with dry_running(changing, device), Audit(device) as audit:
             for phase in step.phases:
                 eager.derive(phase, pieces[0])
         audit.require_no_objection()

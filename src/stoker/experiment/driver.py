@@ -5,27 +5,31 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from time import monotonic
 
+from stoker.distributed.world import World
 from stoker.engine.cadence import SaveClock
 from stoker.engine.events import Callbacks
 from stoker.engine.loop import Loop
 from stoker.engine.run import Run
-from stoker.engine.world import World
-from stoker.experiment.books import Books
 from stoker.experiment.console import silent
+from stoker.experiment.data_cache import DataCache
 from stoker.experiment.ending import finish, report_end
-from stoker.experiment.identity.reads import Reads
-from stoker.experiment.machine.allocator import keeping_freed_memory
-from stoker.experiment.machine.hardware import choose_device, deterministic_kernels, running_on
-from stoker.experiment.machine.memory import advising_on_memory
+from stoker.experiment.hardware import (
+    advising_on_memory,
+    choose_device,
+    deterministic_kernels,
+    keeping_freed_memory,
+    running_on,
+)
 from stoker.experiment.observers import build_display
-from stoker.experiment.own_code import has_own_code
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
+from stoker.experiment.run_store import RunStore
 from stoker.experiment.session import Session
-from stoker.experiment.shelf import Shelf
 from stoker.experiment.stacking import build_stack, can_keep_seat, slot_of
 from stoker.experiment.summary import describe_model
-from stoker.experiment.user_code import UserCode
+from stoker.identity.own_code import has_own_code
+from stoker.identity.reads import Reads
+from stoker.identity.user_code import UserCode
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.family import Pipeline
 
@@ -45,7 +49,7 @@ def working_on(job: Job, world: World) -> Iterator[Reads]:
 
 
 def run_session(
-    job: Job, books: Books, world: World, shelf: Shelf
+    job: Job, books: RunStore, world: World, shelf: DataCache
 ) -> tuple[Result, Pipeline | None]:
     """Trains, continues or reuses one run."""
     with working_on(job, world) as reads:

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from stoker.callbacks.progress import scores
+from stoker.distributed.world import World
 from stoker.engine.run import Run
-from stoker.engine.world import World
-from stoker.experiment.books import Books
 from stoker.experiment.build import Setup
-from stoker.experiment.identity.fingerprint import fingerprint
+from stoker.experiment.run_store import RunStore
+from stoker.identity.fingerprint import fingerprint
 from stoker.runs.folder import Record
 from stoker.state.tree import snapshot
 from stoker.state.weights import Weights
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def finish(
-    run: Run, setup: Setup, prepared: Prepared, books: Books, note_end: Callable[[], None]
+    run: Run, setup: Setup, prepared: Prepared, books: RunStore, note_end: Callable[[], None]
 ) -> None:
     """What is scored and saved is the model as it is left, whatever a callback did to it last."""
     best = run.validation.best if run.validation else None
@@ -50,7 +50,9 @@ def finish(
         end(metrics=books.record["metrics"].get("valid", {}))
 
 
-def _keep(run: Run, setup: Setup, prepared: Prepared, books: Books, *, is_validated: bool) -> None:
+def _keep(
+    run: Run, setup: Setup, prepared: Prepared, books: RunStore, *, is_validated: bool
+) -> None:
     best = run.validation.best if run.validation else None
     attributes = run.own.of_the_model(with_constants=True) if run.own else {}
     metrics = {}

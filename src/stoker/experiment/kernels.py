@@ -5,11 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from stoker.engine.fast.kernels import LARGE_MASK, Kernels
-from stoker.engine.fast.products import WIDE, keeps_precision
-from stoker.experiment.autos import is_small
+from stoker.accel.kernels import LARGE_MASK, WIDE, Kernels, keeps_precision
 from stoker.experiment.build import Setup
-from stoker.experiment.machine.hardware import processor
+from stoker.experiment.hardware import processor
+from stoker.experiment.resolve import is_small
 
 _MOSTLY_WIDE = 4 * WIDE  # what the widest product gains makes up for what narrow ones lose
 

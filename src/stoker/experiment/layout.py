@@ -6,11 +6,11 @@ from contextlib import ExitStack, suppress
 import torch
 from torch import Tensor, nn
 
+from stoker.accel.audit import distance, dry_running
 from stoker.data.batches import Batch, cut, length_of, map_leaves
 from stoker.data.sources import BatchSource, IndexedBatches
-from stoker.engine.fast.audit import distance, rehearsing
 from stoker.engine.freezing import modes_kept
-from stoker.engine.gradients import mean_gradients
+from stoker.engine.step import mean_gradients
 from stoker.experiment.build import Setup
 from stoker.experiment.capturing import prove_pure
 from stoker.state.randomness import seeder
@@ -58,7 +58,7 @@ def _gradients(
     setup: Setup, batch: Batch, changing: Sequence[Tensor], *, training: bool
 ) -> list[Tensor | None]:
     trained = [parameter for parameter in setup.model.parameters() if parameter.requires_grad]
-    with rehearsing(changing, setup.device):
+    with dry_running(changing, setup.device):
         seeder(setup.device)(0)
         loss = setup.task.loss(setup.model.train(training), map_leaves(torch.clone, batch))
         return mean_gradients(loss, trained)

@@ -3,12 +3,10 @@
 import sys
 from typing import Any
 
-from stoker.callbacks.notebook import NotebookProgress
-from stoker.callbacks.profiler import Profiler
-from stoker.callbacks.progress import ProgressBar, ProgressLines
-from stoker.callbacks.tensorboard import TensorBoard
-from stoker.config.problems import unknown
+from stoker.callbacks.progress import NotebookProgress, ProgressBar, ProgressLines
+from stoker.callbacks.recorders import Profiler, TensorBoard
 from stoker.config.schema import TrainingConfig
+from stoker.config.section import unknown
 from stoker.engine.events import HOOKS, Callback, implements
 from stoker.errors import ConfigError
 from stoker.experiment.console import in_notebook, verbosity

@@ -9,18 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stoker.config.components import leaves
+from stoker.config.components import Reference, is_reference, leaves
 from stoker.config.compose import Overrides, layer, overrules, read_overrides
 from stoker.config.document import Node, Origin, read_file
-from stoker.config.references import Reference, is_reference
 from stoker.config.schema import ExperimentConfig
 from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError
-from stoker.experiment.identity.identify import code_named_by
 from stoker.experiment.plan import find_sources, references, resolve_document
+from stoker.identity.identify import code_named_by
+from stoker.identity.sources import Sources
+from stoker.identity.trust import Permit, is_trusted
 from stoker.runs.folder import Record, RunFolder
-from stoker.runs.sources import Sources
-from stoker.runs.trust import Permit, is_trusted
 
 _OBSERVERS = ("callbacks", "trackers")
 

@@ -12,37 +12,37 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from stoker.accel.compiling import Compilation
+from stoker.accel.stack import Membership
 from stoker.config.components import PathArgument, leaves
 from stoker.config.schema import ExperimentConfig
 from stoker.config.writing import plain
 from stoker.data.loaders import count_samples, is_stream
 from stoker.data.own_state import reading_undone
 from stoker.data.sources import BatchSource
-from stoker.engine.fast.compiling import Compilation
-from stoker.engine.fast.stack import Membership
-from stoker.engine.patterns import select
+from stoker.distributed.world import World
+from stoker.engine.freezing import select
 from stoker.engine.run import Restoring, Run
-from stoker.engine.world import World
 from stoker.errors import ConfigError, StorageError
-from stoker.experiment import autos
+from stoker.experiment import resolve
 from stoker.experiment.assembly import assemble
-from stoker.experiment.books import Books, Past
 from stoker.experiment.build import Setup, build_model
 from stoker.experiment.capturing import capture_step, seems_pure, will_compile
+from stoker.experiment.data_cache import DataCache
 from stoker.experiment.ending import report_scores
-from stoker.experiment.identity.identify import identify, with_built_data
-from stoker.experiment.identity.own_code import WEIGHTS, OwnCodeIdentity
-from stoker.experiment.identity.reads import Reads
-from stoker.experiment.identity.start import Chance, digest_weights
-from stoker.experiment.inference.attributes import saved_attributes
-from stoker.experiment.machine.device_trial import CPU, DeviceTrial, needs_trial
-from stoker.experiment.machine.hardware import choose_device, hardware, versions
-from stoker.experiment.own_code import OwnCode, given_data, has_own_code
+from stoker.experiment.hardware import choose_device, hardware, versions
+from stoker.experiment.mps import CPU, DeviceTrial, needs_trial
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
-from stoker.experiment.shelf import Shelf
+from stoker.experiment.run_store import Past, RunStore
+from stoker.experiment.saved_state import saved_attributes
 from stoker.experiment.start_weights import start_from
 from stoker.experiment.weight_files import at_one_commit
+from stoker.identity.identify import identify, with_built_data
+from stoker.identity.matching import WEIGHTS, OwnCodeIdentity
+from stoker.identity.own_code import OwnCode, given_data, has_own_code
+from stoker.identity.reads import Reads
+from stoker.identity.start import Chance, digest_weights
 from stoker.runs.folder import RunFolder
 from stoker.runs.identity import Identity
 from stoker.state.attributes import restore_model
@@ -67,9 +67,11 @@ class Session:
     own: OwnCode | None = None
     identity: Identity
 
-    def __init__(self, job: Job, books: Books, world: World, shelf: Shelf, reads: Reads) -> None:
+    def __init__(
+        self, job: Job, books: RunStore, world: World, shelf: DataCache, reads: Reads
+    ) -> None:
         self.job = job
-        self.books = books if world.leads else Books()  # the others keep theirs in memory
+        self.books = books if world.leads else RunStore()  # the others keep theirs in memory
         self.world = world
         self.device = choose_device(job.config.device, world, job.config.model.type)
         self.seat: dict[str, Any] | None = None
@@ -106,7 +108,7 @@ class Session:
 
     def put_model_away(self) -> None:
         """Of many runs that wait for their turn, each would otherwise hold one."""
-        if self._model is not None and autos.count_weights(self._model) > _FEW_WEIGHTS:
+        if self._model is not None and resolve.count_weights(self._model) > _FEW_WEIGHTS:
             self._model = self.own = None
             del self.setup
 
@@ -145,13 +147,13 @@ class Session:
         for key in ("device", "devices", "compile", "workers"):
             earlier.pop(key, None)
         pipeline, train = self.prepared.pipeline, self.prepared.splits["train"].data
-        config = autos.settle(
-            config, autos.batching(config, train) | pipeline.defaults(config) | earlier
+        config = resolve.settle(
+            config, resolve.batching(config, train) | pipeline.defaults(config) | earlier
         )
         is_new = self._model is None
         model = self._model = self._new_model(config) if self._model is None else self._model
         self._try_device(config, model)
-        config = autos.settle(config, autos.execution(config, model, train, self.device, world))
+        config = resolve.settle(config, resolve.execution(config, model, train, self.device, world))
         if not is_new and (config, self.device) == (self.setup.config, self.setup.device):
             return
         self.setup = Setup.of(config, pipeline, model, self.device, world, self.job.most_batches)
@@ -202,7 +204,9 @@ class Session:
         """A stack has work for more threads than one of its members."""
         self.seat = seat
         if self.job.config.threads == "auto" and "threads" not in self.past.autos:
-            config = self.setup.config.model_copy(update={"threads": autos.all_threads(self.world)})
+            config = self.setup.config.model_copy(
+                update={"threads": resolve.all_threads(self.world)}
+            )
             self.setup = replace(self.setup, config=config)
 
     def open(self, cleanup: ExitStack) -> None:
@@ -351,7 +355,7 @@ class Session:
         resolved = {
             key: plain(value)
             for key, value in settled.written().items()
-            if autos.is_open(given, key) and not autos.is_open(settled, key)
+            if resolve.is_open(given, key) and not resolve.is_open(settled, key)
         }
         splits = {name: split.data for name, split in self.prepared.splits.items()}
         return {

@@ -9,26 +9,26 @@ from typing import Any
 
 from torch import nn
 
+from stoker.accel.dry_run import rehearse
+from stoker.accel.purity import Impure
+from stoker.accel.stack import Stack
+from stoker.config.components import Reference
 from stoker.config.durations import Timeline
-from stoker.config.references import Reference
 from stoker.config.writing import is_live
 from stoker.data.batches import length_of
 from stoker.data.loaders import count_samples
 from stoker.data.sources import IndexedBatches
-from stoker.engine.fast.purity import Impure
-from stoker.engine.fast.rehearsal import rehearse
-from stoker.engine.fast.stack import Stack
 from stoker.engine.freezing import Freezer, modes_kept
 from stoker.errors import ConfigError, StokerError
 from stoker.experiment.assembly import build_step, training_batches
-from stoker.experiment.autos import count_weights, is_light
 from stoker.experiment.capturing import is_captured, prove_pure, stage_for, undisturbed_steps
-from stoker.experiment.identity.fingerprint import fingerprint
-from stoker.experiment.identity.own_code import OwnCodeIdentity
+from stoker.experiment.data_cache import size_of
 from stoker.experiment.kernels import choose_kernels
 from stoker.experiment.regularity import has_regular_batches, irregularity
+from stoker.experiment.resolve import count_weights, is_light
 from stoker.experiment.session import Session
-from stoker.experiment.shelf import size_of
+from stoker.identity.fingerprint import fingerprint
+from stoker.identity.matching import OwnCodeIdentity
 from stoker.state.randomness import seeder
 from stoker.state.reach import Reach
 from stoker.state.tree import Stateful

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from stoker.errors import ConfigError, StorageError
 from stoker.experiment.weight_files import weight_files
+from stoker.io.text import check_if_archive
 from stoker.runs.folder import RunFolder
 from stoker.state.weights import Weights, is_reshaped, load_weights
-from stoker.texts import check_if_archive
 
 _NAMED_HEAD = re.compile(r"(fc|(\w+_)?(heads?|classifier))\d*\.")
 _CLASS_LAYER = re.compile(r"(class_embed|score_head|class_labels_classifier)\.")  # of detectors

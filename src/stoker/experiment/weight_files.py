@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stoker.errors import ConfigError, needs_extra
 from stoker.experiment.plan import Job
-from stoker.files import digest_file
+from stoker.io.files import digest_file
 from stoker.runs.folder import Record
 from stoker.runs.identity import digest_of
 from stoker.runs.names import find_run

@@ -1,13 +1,171 @@
-"""The built-in metrics, by name."""
+"""The built-in metrics by name, and adapters for plain functions and torchmetrics."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
-from stoker.config.metric_names import metric_kind, top_k
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from stoker.config.scoring import metric_kind, top_k
 from stoker.errors import ConfigError
-from stoker.metrics import counted, curves, regression
-from stoker.metrics.base import Metric
+from stoker.metrics import classification, regression
+from stoker.metrics.base import Direction, Metric, Rows
+
+
+class FunctionMetric(Metric):
+    """Calls `function(target, prediction)` once, on the whole set as NumPy arrays.
+
+    `convert(output, target)` first turns the joined CPU tensors into `(prediction, target)`.
+    Outputs and targets may be tensors, or tuples or dicts of them. Ragged ones, which come as
+    a list with a dict for each sample, stay such a list.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any, Any], Any],
+        convert: Callable[[Any, Any], tuple[Any, Any]],
+        direction: Direction | None = None,
+    ) -> None:
+        self.function = function
+        self.convert = convert
+        self.direction = direction
+        self._layout: Any = None  # a batch with each tensor replaced by its place in `_fields`
+        self._fields: list[Rows] = []
+        self._ragged: list[tuple[Any, Any]] = []  # the output and target of each sample
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Copying a bound method would copy its owner too, which may hold a model or the data.
+        twin = copy.copy(self)
+        twin._fields = copy.deepcopy(self._fields, memo)
+        twin._ragged = list(self._ragged)
+        return twin
+
+    def update(self, output: Any, target: Any) -> None:
+        if isinstance(target, list) and all(isinstance(each, Mapping) for each in target):
+            self._ragged += zip(output, target, strict=True)
+            return
+        tensors = [leaf for leaf in pytree.tree_leaves((output, target)) if leaf is not None]
+        if not self._fields:
+            places = count()
+            self._layout = pytree.tree_map(
+                lambda leaf: None if leaf is None else next(places), (output, target)
+            )
+            self._fields = [Rows() for _ in tensors]
+        for field, tensor in zip(self._fields, tensors, strict=True):
+            field.add(tensor)
+
+    def merge(self, other: Self) -> None:
+        self._ragged += other._ragged
+        if not other._fields:
+            return
+        if not self._fields:
+            self._layout, self._fields = other._layout, [Rows() for _ in other._fields]
+        for mine, theirs in zip(self._fields, other._fields, strict=True):
+            mine.merge(theirs)
+
+    def compute(self) -> float | Mapping[str, float]:
+        if self._ragged:
+            sides = [list(side) for side in zip(*self._ragged, strict=True)]
+            joined = pytree.tree_map_only(Tensor, lambda part: _widen(part).cpu(), sides)
+        elif self._fields:
+            joined = pytree.tree_map_only(
+                int, lambda at: _widen(self._fields[at].join()), self._layout
+            )
+        else:
+            return math.nan
+        prediction, target = pytree.tree_map_only(Tensor, Tensor.numpy, self.convert(*joined))
+        return _as_scores(self.function(target, prediction))
+
+
+class TorchMetric(Metric):
+    """Works on a copy of a torchmetrics metric. `names` label a result with a value per class."""
+
+    def __init__(self, metric: Any, names: Sequence[str] | None = None) -> None:
+        self.metric = copy.deepcopy(metric)
+        self.metric.reset()
+        for part in _stateful(self.metric):
+            # States meet through `merge`; a collective here would wait for ranks that never come.
+            part.sync_on_compute = part._to_sync = False
+        self.names = tuple(names or ())
+        higher = getattr(metric, "higher_is_better", None)
+        self.direction = None if higher is None else "max" if higher else "min"
+        self._device: torch.device | None = None  # set by the first batch
+        self._merged: list[Any] = []
+
+    def update(self, output: Any, target: Any) -> None:
+        if self._device is None:
+            tensors = (x for x in pytree.tree_leaves((output, target)) if isinstance(x, Tensor))
+            self._device = next((x.device for x in tensors), torch.device("cpu"))
+            self.metric.to(self._device)
+        self.metric.update(output, target)
+
+    def merge(self, other: Self) -> None:
+        self._merged.extend(copy.deepcopy(other._shards()))
+
+    def compute(self) -> float | Mapping[str, float]:
+        shards = self._shards()
+        if not shards:
+            return math.nan
+        whole = _pool(shards, self._device or torch.device("cpu")) if self._merged else self.metric
+        return _as_scores(whole.compute(), self.names)
+
+    def _shards(self) -> list[Any]:
+        return self._merged if self._device is None else [self.metric, *self._merged]
+
+
+def _stateful(metric: Any) -> list[Any]:
+    """The metric, and those inside it if it is a wrapper or a collection."""
+    return [module for module in metric.modules() if hasattr(module, "_reductions")]
+
+
+def _pool(shards: Sequence[Any], device: torch.device) -> Any:
+    """One metric that has seen what all the shards have.
+
+    This reduces the states as torchmetrics does across processes, which all its metrics support.
+    Its own `merge_state` refuses some of them, Pearson's correlation for one.
+    """
+    copies = [copy.deepcopy(shard).to(device) for shard in shards]
+    for parts in zip(*map(_stateful, copies), strict=True):
+        parts[0]._computed = None
+        for name, reduce in parts[0]._reductions.items() if len(parts) > 1 else ():
+            states = [getattr(part, name) for part in parts]
+            if isinstance(states[0], list):
+                setattr(parts[0], name, [item for state in states for item in state])
+            else:
+                stacked = torch.stack(states)
+                setattr(parts[0], name, reduce(stacked) if reduce else stacked)
+    return copies[0]
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+
+def _as_scores(result: Any, names: Sequence[str] = ()) -> float | Mapping[str, float]:
+    scores = dict(_flatten(result, names))
+    return scores[""] if scores.keys() == {""} else scores
+
+
+def _flatten(value: Any, names: Sequence[str], path: str = "") -> Iterator[tuple[str, float]]:
+    """Each number in a nested result, with the keys and indices that lead to it."""
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.squeeze().tolist()
+    if isinstance(value, list | tuple):
+        value = dict(
+            zip(names, value, strict=True) if len(names) == len(value) else enumerate(value)
+        )
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _flatten(item, names, f"{path}/{key}" if path else str(key))
+    else:
+        yield path, float(value)
+
 
 _BUILDERS: Mapping[str, Callable[..., Metric]] = MappingProxyType(
     {
@@ -18,14 +176,14 @@ _BUILDERS: Mapping[str, Callable[..., Metric]] = MappingProxyType(
         "r2": regression.R2,
         "pearson": regression.Pearson,
         "spearman": regression.Spearman,
-        "accuracy": counted.Accuracy,
-        "balanced_accuracy": counted.BalancedAccuracy,
-        "precision": counted.Precision,
-        "recall": counted.Recall,
-        "f1": counted.F1,
-        "mcc": counted.MatthewsCorrelation,
-        "auc": curves.AreaUnderRoc,
-        "average_precision": curves.AveragePrecision,
+        "accuracy": classification.Accuracy,
+        "balanced_accuracy": classification.BalancedAccuracy,
+        "precision": classification.Precision,
+        "recall": classification.Recall,
+        "f1": classification.F1,
+        "mcc": classification.MatthewsCorrelation,
+        "auc": classification.AreaUnderRoc,
+        "average_precision": classification.AveragePrecision,
     }
 )
 _MULTILABEL = ("accuracy", "precision", "recall", "f1", "auc", "average_precision")
@@ -45,5 +203,5 @@ def build_metric(
     if multilabel and name not in _MULTILABEL:
         raise ConfigError(f"{name} cannot score multi-label data. Use {', '.join(_MULTILABEL)}.")
     if k := top_k(name):
-        return counted.TopK(k)
+        return classification.TopK(k)
     return _BUILDERS[name](classes=classes or (), multilabel=multilabel, **options)

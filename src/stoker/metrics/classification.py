@@ -1,18 +1,59 @@
-"""What the scores of predicted classes share: reading a batch, and noticing what spoils it."""
+"""Scores of predicted classes: from counts of decisions, and over every threshold."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker.errors import DataError
-from stoker.metrics.accumulators import Floats, Tally
-from stoker.metrics.base import Metric
-from stoker.metrics.labels import IGNORED, many_labels_each, one_label_each
+from stoker.config.scoring import Average
+from stoker.errors import ConfigError, DataError
+from stoker.metrics.base import Floats, Metric, Rows, Tally, area_under_roc, average_precision
+
+IGNORED = -100
+"""The label of a position that is not scored, as in `cross_entropy`."""
+
+
+def one_label_each(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits (rows, classes) and labels (rows,). A single logit becomes the second of two."""
+    shapes = tuple(logits.shape), tuple(target.shape)
+    logits = logits.detach()
+    if logits.ndim < 2:
+        logits = logits.reshape(-1, 1)
+    classes, positions = logits.shape[1], (logits.shape[0], *logits.shape[2:])
+    if classes > 1 and target.shape == logits.shape:  # one-hot or soft
+        target = target.float().argmax(1)
+    elif target.shape not in (positions, (positions[0], 1, *positions[1:])):
+        raise DataError(
+            f"A classification metric got logits of shape {shapes[0]} and a target of shape "
+            f"{shapes[1]}. Expected (n, classes, ...) with (n, ...), or one logit for each target."
+        )
+    logits = logits.movedim(1, -1).reshape(-1, classes)
+    if classes == 1:
+        logits = torch.nn.functional.pad(logits, (1, 0))
+    return logits, _as_labels(target).reshape(-1)
+
+
+def many_labels_each(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits and 0/1 labels, both (rows, labels)."""
+    if logits.ndim < 2 or logits.shape != target.shape:
+        raise DataError(
+            f"A multi-label metric got logits of shape {tuple(logits.shape)} and a target of shape "
+            f"{tuple(target.shape)}. Expected (n, labels) for both."
+        )
+    logits, labels = logits.detach().movedim(1, -1), _as_labels(target).movedim(1, -1)
+    return logits.flatten(end_dim=-2), labels.flatten(end_dim=-2)
+
+
+def _as_labels(target: Tensor) -> Tensor:
+    if target.is_floating_point():  # a gap is ignored, and a smoothed 0 or 1 is the nearer one
+        target = target.nan_to_num(IGNORED).round()
+    return target.long()
 
 
 @dataclass(kw_only=True, eq=False)
@@ -70,3 +111,206 @@ class ClassificationMetric(Metric):
             raise DataError(f"{len(self.classes)} classes are named, but there are {len(each)}.")
         names = self.classes or map(str, range(len(each)))
         return {"": float(overall), **dict(zip(names, each.tolist(), strict=True))}
+
+
+@dataclass(eq=False)
+class CountedMetric(ClassificationMetric):
+    """Holds a few integers, however many samples there are."""
+
+    _counts: Tally = field(default_factory=Tally, init=False, repr=False)
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self._counts.merge(other._counts)
+
+
+class Accuracy(CountedMetric):
+    """The share of right labels; with `multilabel`, of right elements."""
+
+    def _observe(self, logits: Tensor, labels: Tensor, scored: Tensor) -> None:
+        predicted = logits > 0 if self.multilabel else logits.argmax(1)
+        self._counts.add((predicted == labels).sum())
+
+    def _score(self, count: float) -> float:
+        return float(self._counts.fetch() / count)
+
+
+class TopK(Accuracy):
+    """The share of labels among the k highest logits. Ties go to the lower class, as in argmax."""
+
+    def __init__(self, k: int) -> None:
+        super().__init__()
+        self.k = k
+
+    def _observe(self, logits: Tensor, labels: Tensor, scored: Tensor) -> None:
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        label = labels.clamp(0, len(classes) - 1)[:, None]
+        own = logits.gather(1, label)
+        ahead = torch.where(classes < label, logits >= own, logits > own)
+        self._counts.add(((ahead.sum(1) < self.k) & scored).sum())
+
+
+class ConfusionMetric(CountedMetric):
+    """Counts how often each class was rightly predicted, predicted at all, and the truth."""
+
+    def _observe(self, logits: Tensor, labels: Tensor, scored: Tensor) -> None:
+        if self.multilabel:
+            predicted, actual = (logits > 0) & scored, labels == 1
+        else:
+            # Unlike a scatter, a comparison is deterministic and safe for labels out of range.
+            classes = torch.arange(logits.shape[1], device=logits.device)
+            pair = torch.stack([logits.argmax(1).where(scored, -1), labels])
+            predicted, actual = pair[..., None] == classes
+        self._counts.add(
+            torch.stack([(predicted & actual).sum(0), predicted.sum(0), actual.sum(0)])
+        )
+
+
+class BalancedAccuracy(ConfusionMetric):
+    """The mean recall of the classes that occur."""
+
+    def _score(self, count: float) -> float:
+        right, _, actual = self._counts.fetch()
+        return float((right[actual > 0] / actual[actual > 0]).mean())
+
+
+class MatthewsCorrelation(ConfusionMetric):
+    """NaN if only one class occurs, and 0 if only one is predicted."""
+
+    def _score(self, count: float) -> float:
+        right, predicted, actual = self._counts.fetch()
+        if np.count_nonzero(actual) < 2:
+            return math.nan
+        spread = math.sqrt((predicted @ (count - predicted)) * (actual @ (count - actual)))
+        return float((right.sum() * count - predicted @ actual) / spread) if spread else 0.0
+
+
+@dataclass(kw_only=True, eq=False)
+class AveragedRatio(ConfusionMetric):
+    """A class's right predictions over some count of it, averaged as scikit-learn does.
+
+    A ratio of 0/0 is NaN by itself. In an average it counts as 0, or else a model would gain by
+    never predicting a hard class.
+    """
+
+    average: Average | None = None
+
+    def __post_init__(self) -> None:
+        if (
+            self.classes or self.multilabel
+        ):  # refuse an impossible choice before training, where we can
+            self._average_for(len(self.classes))
+
+    @abstractmethod
+    def _denominator(self, predicted: Floats, actual: Floats) -> Floats: ...
+
+    def _average_for(self, classes: int) -> Average:
+        binary = classes == 2 and not self.multilabel
+        if self.average == "binary" and not binary:
+            raise ConfigError(
+                "`average: binary` needs two classes and one label for each sample. "
+                "Use macro, micro or weighted."
+            )
+        return self.average or ("binary" if binary else "macro")
+
+    def _score(self, count: float) -> float | Mapping[str, float]:
+        right, predicted, actual = self._counts.fetch()
+        denominator = self._denominator(predicted, actual)
+        with np.errstate(invalid="ignore"):
+            each = right / denominator
+            match self._average_for(len(each)):
+                case "binary":
+                    overall = each[1]
+                case "micro":
+                    overall = right.sum() / denominator.sum()
+                case "weighted":
+                    overall = np.nan_to_num(each) @ actual / actual.sum()
+                case "macro":
+                    occurs = (predicted + actual > 0) | self.multilabel
+                    overall = np.nan_to_num(each)[occurs].mean()
+        return self._report(overall, each)
+
+
+class Precision(AveragedRatio):
+    def _denominator(self, predicted: Floats, actual: Floats) -> Floats:
+        return predicted
+
+
+class Recall(AveragedRatio):
+    def _denominator(self, predicted: Floats, actual: Floats) -> Floats:
+        return actual
+
+
+class F1(AveragedRatio):
+    def _denominator(self, predicted: Floats, actual: Floats) -> Floats:
+        return (predicted + actual) / 2
+
+
+Scores = Callable[[int], Tensor]
+"""Those of one class. All of them at once, in float64, would take several times the memory."""
+
+_BLOCK_CELLS = 1 << 18
+
+
+@dataclass(eq=False)
+class CurveMetric(ClassificationMetric):
+    """Scores each class against the rest.
+
+    The result is that of class 1 where there are two, and otherwise the mean over the classes that
+    have both positives and negatives.
+    """
+
+    _logits: Rows = field(default_factory=Rows, init=False, repr=False)
+    _labels: Rows = field(default_factory=Rows, init=False, repr=False)
+
+    @abstractmethod
+    def _area(self, scores: Floats, positive: NDArray[np.bool]) -> float: ...
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self._logits.merge(other._logits)
+        self._labels.merge(other._labels)
+
+    def _observe(self, logits: Tensor, labels: Tensor, scored: Tensor) -> None:
+        self._logits.add(logits)
+        self._labels.add(labels)
+
+    def _score(self, count: float) -> float | Mapping[str, float]:
+        logits, labels = self._logits.held().cpu(), self._labels.held().cpu().numpy()
+        each = np.full(logits.shape[1], math.nan)
+        is_binary = len(each) == 2 and not self.multilabel
+        scores = _raw(logits) if self.multilabel else _confidence(logits)
+        for index in [1] if is_binary and not self.per_class else range(len(each)):
+            truth, wanted = (labels[:, index], 1) if self.multilabel else (labels, index)
+            scored = truth != IGNORED
+            positive = truth[scored] == wanted
+            if positive.any() and not positive.all():
+                each[index] = self._area(scores(index).numpy()[scored], positive)
+        if is_binary:
+            return self._report(each[1], each)
+        return self._report(math.nan if np.isnan(each).all() else float(np.nanmean(each)), each)
+
+
+def _raw(logits: Tensor) -> Scores:
+    return lambda index: logits[:, index].double()
+
+
+def _confidence(logits: Tensor) -> Scores:
+    """Values in the order of the probabilities, which would round into ties at 0 and 1."""
+    raw = _raw(logits)
+    if logits.shape[1] == 2:
+        return lambda index: raw(index) - raw(1 - index)
+    blocks = logits.split(_BLOCK_CELLS // logits.shape[1] + 1)
+    surest = torch.cat([block.double().log_softmax(1).amax(1) for block in blocks])
+    highest = logits.amax(1).double()
+    return lambda index: raw(index) - highest + surest  # its log_softmax
+
+
+class AreaUnderRoc(CurveMetric):
+    def _area(self, scores: Floats, positive: NDArray[np.bool]) -> float:
+        return area_under_roc(scores, positive)
+
+
+class AveragePrecision(CurveMetric):
+    def _area(self, scores: Floats, positive: NDArray[np.bool]) -> float:
+        return average_precision(scores, positive)

@@ -15,9 +15,7 @@ import torch
 from torch import Tensor
 
 from stoker.errors import DataError
-from stoker.metrics.accumulators import Floats, Rows
-from stoker.metrics.base import Metric
-from stoker.metrics.ranks import rank_correlation
+from stoker.metrics.base import Floats, Metric, Rows, rank_correlation
 
 
 class RegressionMetric(Metric):

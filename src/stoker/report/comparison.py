@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from stoker.config.problems import unknown
+from stoker.config.section import unknown
 from stoker.errors import ConfigError
 from stoker.report.logs import at_last_epoch
 from stoker.report.settings import Setting, by_problem, gather

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 from unicodedata import combining, east_asian_width
 
-from stoker import spreadsheets
+from stoker.io import spreadsheets
 from stoker.terminal import printable
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {

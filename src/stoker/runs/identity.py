@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from stoker.files import digest_text
+from stoker.io.files import digest_text
 from stoker.runs.folder import Record, RunFolder
 
 DIGEST = "digest:"

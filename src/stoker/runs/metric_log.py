@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stoker.files import writing
+from stoker.io.files import writing
 from stoker.runs.folder import RunFolder, as_json, parse_json
 
 if TYPE_CHECKING:

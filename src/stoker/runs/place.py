@@ -11,10 +11,9 @@ from typing import Self
 from filelock import FileLock
 
 from stoker.errors import StorageError
-from stoker.files import sync, writing
-from stoker.runs.folder import Record, RunFolder
+from stoker.io.files import sync, writing
+from stoker.runs.folder import Busy, Record, RunFolder, holding
 from stoker.runs.identity import Identity
-from stoker.runs.lock import Busy, holding
 from stoker.runs.versions import split_version, versions_of
 
 

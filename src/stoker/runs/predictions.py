@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stoker.errors import StorageError
+from stoker.io.spreadsheets import as_text
 from stoker.runs.listing import Run
-from stoker.spreadsheets import as_text
 
 _PROBABILITY = "probability_"
 

@@ -10,9 +10,9 @@ from itertools import accumulate
 from pathlib import Path
 
 from stoker.errors import ConfigError, DataError
+from stoker.io.text import read_text
 from stoker.runs.listing import Run, find_runs
 from stoker.runs.names import with_successors
-from stoker.texts import read_text
 
 log = logging.getLogger(__name__)
 

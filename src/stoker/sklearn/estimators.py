@@ -1,32 +1,139 @@
 """The regressor and the classifier."""
 
 import copy
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
+import torch
 from scipy.sparse import issparse
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
-from torch import nn
+from torch import Tensor, nn
 
 from stoker.config.document import Origin, from_python
-from stoker.config.schema import validate
+from stoker.config.schema import TrainingConfig, validate
 from stoker.config.scoring import Output
+from stoker.data.batches import Batch, call
+from stoker.data.resident import Tensors
+from stoker.engine.task import Loss
 from stoker.errors import ConfigError, DataError
-from stoker.experiment.trainer import Trainer
-from stoker.sklearn import recipe
-from stoker.sklearn.features import Scaling, batches_of
 from stoker.sklearn.parameters import Parameters
-from stoker.sklearn.task import Weighted, criterion_of
 from stoker.state.randomness import borrowed_generators, seed_host
 from stoker.state.seeds import derive_seed
-from stoker.tasks.losses import Kind
+from stoker.tasks.losses import Criterion, Kind, TorchLoss, build_criterion
 from stoker.tasks.supervised import Supervised
 from stoker.tasks.tabular.models import MODELS
+from stoker.tasks.tabular.recipe import label_smoothing
 from stoker.tasks.tabular.spec import TabularModel
+from stoker.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Along the second axis: a table's columns, or an image's channels."""
+
+    mean: Any = 0.0
+    scale: Any = 1.0
+
+    @classmethod
+    def of(cls, values: Any) -> Self:
+        if issparse(values):  # centring would fill it, and a deviation would blow up rare words
+            largest = abs(values).max(axis=0).toarray().ravel()
+            return cls(0.0, np.where(largest > 0, largest, 1))
+        axes = (0, *range(2, values.ndim))
+        mean = values.mean(axes, np.float64, keepdims=True)
+        rounding = 4 * np.finfo(np.result_type(values, np.float32)).eps * np.abs(mean)
+        varies = np.ptp(values, axes, keepdims=True) > rounding
+        return cls(mean, np.where(varies, values.std(axes, np.float64, keepdims=True), 1))
+
+    def __call__(self, values: Any) -> Any:
+        scaled = np.subtract(values, self.mean, dtype=np.float64)
+        scaled /= self.scale
+        return scaled
+
+    def undone(self, values: Any) -> Any:
+        return values.astype(np.float64) * self.scale + self.mean
+
+
+def batches_of(inputs: Any, scaling: Scaling | None, *target: Any) -> Any:
+    """The data for `Trainer`."""
+    if not issparse(inputs):
+        return inputs if scaling is None else scaling(inputs), *target
+
+    def dense(fields: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        rows = inputs[fields[0].numpy(force=True)].toarray()
+        return torch.from_numpy(rows if scaling is None else scaling(rows)), *fields[1:]
+
+    places = torch.arange(inputs.shape[0])
+    return Tensors((places, *map(torch.tensor, target)), dense, growth=inputs.shape[1])
+
+
+_MLP = {"type": "mlp", "hidden": [128, 128]}
+
+
+def model_of(given: Any) -> Any:
+    section = given if isinstance(given, Mapping) else {"type": "mlp" if given is None else given}
+    return {**_MLP, **section} if section.get("type", "mlp") == "mlp" else section
+
+
+def with_defaults(
+    given: Mapping[str, Any], rows: int, loss: str, *, is_built_in: bool
+) -> dict[str, Any]:
+    """The work and the batch grow as the root of the rows. Nothing regularises a user's model."""
+    defaults: dict[str, Any] = {
+        "device": "cpu",
+        "loss": {"type": loss},
+        "batch_size": min(max(2 ** round(math.log2(2 * math.sqrt(rows))), 64), 1024),
+        "epochs": min(max(round(3000 / math.sqrt(rows)), 3), 100),
+        "optimizer": {"type": "adamw", "lr": 5e-3, "betas": [0.9, 0.95]},
+        "schedule": {"type": "cosine", "warmup": "5%"},
+    }
+    if is_built_in:
+        # No rows are held out to stop on, so a small table is kept from being memorised this way.
+        defaults["optimizer"]["weight_decay"] = min(1.5 * (1000 / rows) ** 0.75, 3)
+        if loss == "cross_entropy":
+            defaults["loss"]["label_smoothing"] = label_smoothing(rows)
+    for key, rival in (("epochs", "steps"), ("optimizer", "optimizers")):
+        if rival in given:
+            del defaults[key]
+    return defaults | {key: _completed(value, defaults.get(key)) for key, value in given.items()}
+
+
+def _completed(given: Any, usual: Any) -> Any:
+    """A section that names no `type` changes some keys of the default."""
+    is_partial = isinstance(given, Mapping) and isinstance(usual, Mapping) and "type" not in given
+    return {**usual, **given} if is_partial else given
+
+
+def criterion_of(loss: Any, facts: Mapping[str, Any]) -> Criterion:
+    spec = validate(TrainingConfig, from_python({"loss": loss}, Origin("loss"))).loss
+    assert spec is not None
+    counts = facts.get("class_counts")
+    return build_criterion(spec, facts, (0, len(counts) - 1) if counts else None)
+
+
+class Weighted(Supervised):
+    """The weights have a mean of 1, and so leave the counts as they are."""
+
+    criterion: TorchLoss
+
+    def __init__(self, criterion: Criterion, kind: Kind, *, flat: bool) -> None:
+        if not isinstance(criterion, TorchLoss):
+            raise ConfigError("sample_weight needs a built-in loss, or one of torch's")
+        super().__init__(criterion, kind, flat=flat)
+
+    def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
+        inputs, weights, target = batch
+        each = self.criterion.each(call(model, (inputs,)), target)
+        by_sample: Tensor = each.total.reshape(len(weights), -1).sum(1)
+        return each._replace(total=(by_sample * weights).sum())
+
 
 _LOSSES = {"regression": "mse", "multiclass": "cross_entropy", "multilabel": "bce"}
 
@@ -47,7 +154,7 @@ class _Estimator(Parameters):
         return validate_data(self, X, accept_sparse="csr", dtype=dtype, allow_nd=is_own, **how)
 
     def _spec(self) -> TabularModel:
-        return validate(TabularModel, from_python(recipe.model_of(self.model), Origin("model")))
+        return validate(TabularModel, from_python(model_of(self.model), Origin("model")))
 
     def _standardizes(self) -> bool:
         if self.standardize not in ("auto", True, False):
@@ -61,7 +168,7 @@ class _Estimator(Parameters):
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
         given = self._given() | {"seed": int(seed)}
-        return recipe.with_defaults(given, rows, loss, is_built_in=self._spec().is_built_in)
+        return with_defaults(given, rows, loss, is_built_in=self._spec().is_built_in)
 
     def _weighed(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
         """Without the rows that weigh nothing, which should not reach the scaling either."""

@@ -5,9 +5,9 @@ from typing import Any, Literal, Self
 
 from sklearn.base import BaseEstimator
 
-from stoker.config.problems import unknown
+from stoker.config.section import unknown
 from stoker.errors import ConfigError
-from stoker.experiment.keywords import TrainingKeywords, Typed
+from stoker.trainer import TrainingKeywords, Typed
 
 KEYWORDS = tuple(key for key in TrainingKeywords.__annotations__ if key != "seed")
 _OWN_NAMES = {

@@ -312,7 +312,9 @@ def patches(kind: type) -> dict[str, Any]:
 
 def is_stokers_handle(kind: type) -> bool:
     """Such as a `Trainer` or a `Result`, which a callback may hold."""
-    return str(kind.__module__).startswith("stoker.experiment.")
+    return str(kind.__module__).startswith(
+        ("stoker.experiment.", "stoker.inference.", "stoker.trainer")
+    )
 
 
 def is_connected(value: Any, depth: int = 4) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from stoker.errors import ConfigError, StorageError
-from stoker.files import digest_file, digest_text, scratch_folder, sync, writing
+from stoker.io.files import digest_file, digest_text, scratch_folder, sync, writing
 from stoker.state.tree import put_together, snapshot, take_apart
 from stoker.state.weights import read_tensors, write_tensors
 

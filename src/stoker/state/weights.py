@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from stoker.errors import StorageError
-from stoker.files import replacing, scratch_folder
+from stoker.io.files import replacing, scratch_folder
 from stoker.state.tree import put_together, take_apart
 
 # By class name, because importing the compiler's wrapper would import the compiler.

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.config.scoring import LossSpec, Output
-from stoker.data.cache import Rows
+from stoker.data.cache import Rows, UnreadableSamples
+from stoker.data.cached import Augment, CachedDataset
 from stoker.data.classes import ClassMap, lookalike_notes
 from stoker.data.collection import Collection
-from stoker.data.decoding import UnreadableSamples
 from stoker.data.splits import identical_notes
-from stoker.data.stored import Augment, Stored
-from stoker.data.tables import listed
 from stoker.errors import ConfigError
+from stoker.io.tables import listed
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.spec import LabelledData
@@ -47,7 +46,9 @@ class Part:
     def samples(
         self, view: Callable[[Tensor], Tensor], augment: Augment | None, limit: float | None
     ) -> Samples:
-        return Samples(Stored(self.rows, self.index, self.labels, view, augment, limit), self)
+        return Samples(
+            CachedDataset(self.rows, self.index, self.labels, view, augment, limit), self
+        )
 
 
 def decode_all(opened: Mapping[str, C], decode: Callable[[C], Rows]) -> dict[str, Rows]:

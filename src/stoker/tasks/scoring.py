@@ -7,16 +7,14 @@ from typing import Any
 
 from stoker.config.components import is_function
 from stoker.config.document import Origin, from_python
-from stoker.config.metric_names import metric_kind
-from stoker.config.problems import unknown
 from stoker.config.schema import TrainingConfig, validate
-from stoker.config.scoring import MetricSpec, Monitor, Output
+from stoker.config.scoring import MetricSpec, Monitor, Output, metric_kind
+from stoker.config.section import unknown
 from stoker.engine.selection import Goal
 from stoker.engine.task import Task
 from stoker.errors import ConfigError
-from stoker.metrics.adapters import FunctionMetric, TorchMetric
 from stoker.metrics.base import Direction, Metric
-from stoker.metrics.catalog import build_metric
+from stoker.metrics.catalog import FunctionMetric, TorchMetric, build_metric
 from stoker.tasks.supervised import Supervised
 
 # scikit-learn's names for an argument that holds scores rather than labels.

@@ -5,10 +5,9 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 
 from pydantic import Field, field_validator
 
-from stoker.config.problems import unknown
+from stoker.config.experiments import Split
 from stoker.config.schema import ExperimentConfig
-from stoker.config.section import INCIDENTAL, Problem, Section
-from stoker.config.splits import Split
+from stoker.config.section import INCIDENTAL, Problem, Section, unknown
 from stoker.config.values import Renaming, Source
 
 PRESET_NAMES: Final = ("none", "light", "strong")

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from stoker.data.array_files import explained, open_arrays
 from stoker.errors import DataError
+from stoker.io.arrays import explained, open_arrays
 from stoker.state.weights import read_tensors
 
 

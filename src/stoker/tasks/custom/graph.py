@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from stoker.config.scoring import Output
-from stoker.data.batches import Batch, map_leaves
+from stoker.data.batches import Batch, Placement, map_leaves
 from stoker.data.loaders import dataset_of, is_stream
-from stoker.data.order import Share
-from stoker.data.placement import Placement
-from stoker.data.sources import Feed
+from stoker.data.order import Shard
+from stoker.data.sources import LoaderFactory
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
 from stoker.tasks.custom.conversion import TARGET, Vocabulary, convert
@@ -147,7 +146,9 @@ class CustomGraph(Graph):
     def _fed(self, data: Any, samples: Any) -> Arrays:
         collate = self.config.collate.bind() if self.config.collate else None
         collate = data.collate_fn if isinstance(data, DataLoader) else collate
-        feed = Feed(self._placement(torch.float32), Share(), self.config.seed, collate=collate)
+        feed = LoaderFactory(
+            self._placement(torch.float32), Shard(), self.config.seed, collate=collate
+        )
         with closing(feed.evaluation(samples, len(samples))) as source:
             ((_, batch),) = source.once()
         inputs = {}

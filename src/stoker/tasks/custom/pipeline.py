@@ -8,8 +8,8 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from stoker.config.experiments import Split
 from stoker.config.scoring import LossSpec, Output
-from stoker.config.splits import Split
 from stoker.data.loaders import count_samples, is_stream
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError

@@ -7,11 +7,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, ValidationInfo
 
-from stoker.config.components import Component
-from stoker.config.references import is_reference
+from stoker.config.components import Component, is_reference
+from stoker.config.experiments import Split
 from stoker.config.schema import ExperimentConfig
 from stoker.config.section import Problem, Section, WrittenAs
-from stoker.config.splits import Split
 from stoker.config.values import existing, is_placeholder
 
 MOST_FIELDS = 8

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from stoker.config.problems import unknown
-from stoker.config.splits import Split
+from stoker.config.experiments import Split
+from stoker.config.section import unknown
 from stoker.data.batches import map_leaves
 from stoker.data.loaders import as_tensors, is_stream
 from stoker.data.splits import split_rows

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from stoker.data.digests import file_digests
+from stoker.data.cache import file_digests
 from stoker.errors import DataError
 
 Boxes = NDArray[np.float64]

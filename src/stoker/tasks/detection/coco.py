@@ -4,12 +4,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from stoker.data.folders import counting_order
-from stoker.data.keys import tidy
 from stoker.errors import DataError
+from stoker.io.folders import counting_order
+from stoker.io.keys import tidy
+from stoker.io.text import read_json
 from stoker.tasks.detection.annotations import Annotations, Entry, Mark, numbers
 from stoker.tasks.detection.files import as_path
-from stoker.texts import read_json
 
 _LOOKED_FOR = 20  # images, to tell which folder is meant
 

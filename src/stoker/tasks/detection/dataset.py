@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from stoker.data.collation import Ragged
+from stoker.data.batches import Ragged
 from stoker.data.transforms import Draws, colour
 from stoker.tasks.detection.augment import View, draw_view, whole
 from stoker.tasks.detection.scenes import Scene

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.data.stored import onto
+from stoker.data.cached import onto
 
 
 class Truth(NamedTuple):

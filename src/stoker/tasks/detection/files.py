@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from stoker.data.folders import visible_files
-from stoker.data.pictures import SUFFIXES
-from stoker.texts import read_text
+from stoker.io.folders import visible_files
+from stoker.io.pictures import SUFFIXES
+from stoker.io.text import read_text
 
 _MOST_BYTES = 1 << 30
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from stoker.config.problems import unknown
+from stoker.config.section import unknown
+from stoker.data.cache import file_digests
 from stoker.data.classes import lookalike_notes
-from stoker.data.digests import file_digests
 from stoker.data.splits import identical_notes, split_rows
-from stoker.data.tables import listed
 from stoker.errors import ConfigError, DataError
+from stoker.io.tables import listed
 from stoker.tasks.detection.annotations import Annotations
 from stoker.tasks.detection.scenes import Classes, Scene, scenes_of
 from stoker.tasks.detection.sources import read_annotations

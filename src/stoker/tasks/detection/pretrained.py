@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stoker.config.problems import unknown
+from stoker.config.section import unknown
 from stoker.errors import ConfigError, needs_extra
 from stoker.tasks.detection.detector import IMAGENET, PRIOR, UNCHANGED, Detector
 from stoker.tasks.detection.rtdetr_step import MODEL_TYPES, RtDetr

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any, Final
 
-from stoker.config.references import is_reference
+from stoker.config.components import is_reference
 
 _UPDATES = 2500
 

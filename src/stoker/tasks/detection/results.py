@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from stoker.errors import ConfigError
-from stoker.files import replacing, writing
+from stoker.io.files import replacing, writing
 from stoker.tasks.detection.drawing import drawn
 from stoker.tasks.detection.scenes import Classes, Scene
 from stoker.tasks.family import Records

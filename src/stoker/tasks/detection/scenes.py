@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from stoker.data.decoding import Unreadable
-from stoker.data.pictures import Picture, glance, orientation, upright
-from stoker.data.tables import listed
-from stoker.errors import DataError
+from stoker.errors import DataError, Unreadable
+from stoker.io.pictures import Picture, glance, orientation, upright
+from stoker.io.tables import listed
 from stoker.tasks.detection.annotations import Annotations, Boxes, Entry
 
 _MIRRORED = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.data.stored import onto
+from stoker.data.cached import onto
 from stoker.tasks.detection.denoising import Groups, Truth
 
 Pairs = NDArray[np.int64]

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from stoker.data.tables import listed
 from stoker.errors import DataError
+from stoker.io.tables import listed
 from stoker.tasks.detection.annotations import Annotations, Entry, id_of
 from stoker.tasks.detection.coco import read_coco
 from stoker.tasks.detection.files import images_under, is_image, name_in

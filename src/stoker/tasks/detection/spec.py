@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from stoker.config.references import is_reference
+from stoker.config.components import is_reference
 from stoker.config.schema import ModelSpec
 from stoker.config.section import INCIDENTAL, Problem, Section
 from stoker.config.values import (

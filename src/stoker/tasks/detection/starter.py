@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from stoker.data.tables import listed
 from stoker.errors import DataError
+from stoker.io.tables import listed
 from stoker.tasks.detection.files import first_existing
 from stoker.tasks.detection.sources import format_of, read_annotations
 from stoker.tasks.detection.yolo import description

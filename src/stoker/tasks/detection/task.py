@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stoker.data.batches import Batch
-from stoker.data.stored import onto
+from stoker.data.cached import onto
 from stoker.engine.task import Loss, Task
 from stoker.tasks.detection.recipe import scaled
 from stoker.tasks.detection.scores import Figure, Found, coco_figures

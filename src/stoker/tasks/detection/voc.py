@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from stoker.data.folders import left_out
-from stoker.data.keys import tidy
 from stoker.errors import DataError
+from stoker.io.folders import left_out
+from stoker.io.keys import tidy
+from stoker.io.text import read_text
 from stoker.tasks.detection.annotations import Annotations, Entry, Mark, id_of, numbers
 from stoker.tasks.detection.files import (
     as_path,
@@ -16,7 +17,6 @@ from stoker.tasks.detection.files import (
     is_image,
     lines_of,
 )
-from stoker.texts import read_text
 
 _MOST_BYTES = 16 << 20
 _DECIMAL_COMMA = re.compile(r",(?!\d{3}\b)")  # 1,024 may be a thousand

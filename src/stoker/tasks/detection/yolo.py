@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from stoker.config.document import Origin, read_file
-from stoker.data.folders import left_out
-from stoker.data.keys import tidy
 from stoker.errors import ConfigError, DataError
+from stoker.io.folders import left_out
+from stoker.io.keys import tidy
 from stoker.tasks.detection.annotations import Annotations, Entry, Mark, id_of, numbers
 from stoker.tasks.detection.files import (
     as_path,

@@ -12,17 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from stoker.data.array_files import (
+from stoker.data.cache import file_digests
+from stoker.errors import DataError
+from stoker.io.arrays import (
     LazyArray,
     check_promise,
+    class_labels,
     explained,
     opener_of,
     rows_per_block,
     streamed,
+    unbundled,
 )
-from stoker.data.bundles import class_labels, unbundled
-from stoker.data.digests import file_digests
-from stoker.errors import DataError
 from stoker.tasks.image.decoding import Frame, Pixels, from_pixels
 from stoker.tasks.image.images import Images
 from stoker.tasks.image.recipe import Looks

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stoker.data import transforms
-from stoker.data.stored import Fetch
+from stoker.data.cached import Fetch
 from stoker.data.transforms import DRAWS, Draws, boxes, each
 from stoker.tasks.image.spec import MIXES, AugmentSpec
 from stoker.tasks.image.view import View, planes

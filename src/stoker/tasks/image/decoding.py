@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.pictures import Picture, eight_bit, upright
 from stoker.errors import needs_extra
+from stoker.io.pictures import Picture, eight_bit, upright
 
 with needs_extra("vision", "the image task"):
     from PIL import Image, ImageOps

@@ -4,9 +4,9 @@ import os
 import unicodedata
 from pathlib import Path
 
-from stoker.data.folders import left_out, printable, refuse_split_folders, visible_files
-from stoker.data.pictures import SUFFIXES
 from stoker.errors import DataError
+from stoker.io.folders import left_out, printable, refuse_split_folders, visible_files
+from stoker.io.pictures import SUFFIXES
 from stoker.tasks.image.images import Pictures
 
 

@@ -9,13 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from stoker.data.cache import Layout, Rows, cached_rows
+from stoker.data.cache import (
+    Earlier,
+    Layout,
+    Rows,
+    cached_files,
+    cached_rows,
+    decoded_blocks,
+    file_digests,
+)
 from stoker.data.collection import Collection
-from stoker.data.decoded_files import cached_files
-from stoker.data.decoding import Earlier, decoded_blocks
-from stoker.data.digests import file_digests
-from stoker.data.pictures import Picture, glance
-from stoker.files import digest_text
+from stoker.io.files import digest_text
+from stoker.io.pictures import Picture, glance
 from stoker.tasks.image.decoding import VERSION, Frame, Pixels, decode
 from stoker.tasks.image.recipe import Looks
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.keys import GAPS, key_of, tidy
-from stoker.data.pictures import SUFFIXES
-from stoker.data.tables import Table, listed, open_table
 from stoker.errors import DataError
+from stoker.io.keys import GAPS, key_of, tidy
+from stoker.io.pictures import SUFFIXES
+from stoker.io.tables import Table, listed, open_table
 from stoker.tasks.image.images import Pictures
 from stoker.tasks.image.spec import Columns
 

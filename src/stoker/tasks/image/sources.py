@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stoker.data.array_files import LazyArray, open_arrays
-from stoker.data.pictures import SUFFIXES, Picture
 from stoker.errors import DataError
-from stoker.table_names import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
+from stoker.io.arrays import LazyArray, open_arrays
+from stoker.io.pictures import SUFFIXES, Picture
+from stoker.io.spreadsheets import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
 from stoker.tasks.image.arrays import Arrays, idx_images, is_idx, named_arrays
 from stoker.tasks.image.folders import folder_images
 from stoker.tasks.image.images import Images, Pictures

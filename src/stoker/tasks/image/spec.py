@@ -14,9 +14,8 @@ from pydantic import (
 )
 
 from stoker.config.components import NOTHING, AnyOptions, Component
-from stoker.config.problems import unknown
 from stoker.config.schema import ModelSpec
-from stoker.config.section import INCIDENTAL, Section, WrittenAs, refusal
+from stoker.config.section import INCIDENTAL, Section, WrittenAs, refusal, unknown
 from stoker.config.values import (
     Chance,
     Count,

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from stoker.data.classes import ClassMap
-from stoker.data.folders import split_folders
-from stoker.data.tables import listed, open_table
+from stoker.io.folders import split_folders
+from stoker.io.tables import listed, open_table
 from stoker.tasks.image.listings import find_columns
 from stoker.tasks.image.recipe import suited_defaults
 from stoker.tasks.image.sources import is_table, open_images

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stoker.data.cache import Rows
-from stoker.data.stored import onto
+from stoker.data.cached import onto
 from stoker.tasks.image.decoding import Frame
 from stoker.tasks.image.pretrained import Inputs, timm_inputs
 from stoker.tasks.image.recipe import Looks

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from stoker.data.array_files import LazyArray
-from stoker.data.tables import listed
 from stoker.errors import DataError
+from stoker.io.arrays import LazyArray
+from stoker.io.tables import listed
+from stoker.io.text import read_json
 from stoker.tasks.retrieval.features import Members, of_members, open_features
 from stoker.tasks.retrieval.items import Ints, Items, spans_of
 from stoker.tasks.retrieval.locators import Locator, sentence_splits_of
-from stoker.texts import read_json
 
 Meta = dict[str, dict[str, Any]]
 

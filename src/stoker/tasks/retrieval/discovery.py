@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from stoker.config.document import Origin, read_file
-from stoker.data.array_files import LazyArray, is_array_file, open_arrays
-from stoker.data.folders import visible_files
 from stoker.errors import DataError
+from stoker.io.arrays import LazyArray, is_array_file, open_arrays
+from stoker.io.folders import visible_files
 from stoker.tasks.retrieval.coot_files import splits_of
 from stoker.tasks.retrieval.features import are_alike
 from stoker.tasks.retrieval.locators import sentence_splits_of

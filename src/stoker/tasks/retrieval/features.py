@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from stoker.config.values import is_placeholder
-from stoker.data.array_files import Array, LazyArray, as_array, is_array_file, open_arrays, pick
-from stoker.data.digests import file_digests
-from stoker.data.folders import counting_order, visible_files
+from stoker.data.cache import file_digests
 from stoker.errors import DataError
-from stoker.files import digest_text
+from stoker.io.arrays import Array, LazyArray, as_array, is_array_file, open_arrays, pick
+from stoker.io.files import digest_text
+from stoker.io.folders import counting_order, visible_files
 from stoker.tasks.retrieval.items import Items, all_as_features, as_features, spans_of
 from stoker.tasks.retrieval.locators import Locator
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from stoker.data.array_files import rows_per_block
 from stoker.data.cache import Layout, Rows, cached_rows, passing_rows
 from stoker.errors import DataError
+from stoker.io.arrays import rows_per_block
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]

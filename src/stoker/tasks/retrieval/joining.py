@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.tables import listed
 from stoker.errors import DataError
+from stoker.io.tables import listed
 from stoker.tasks.retrieval import coot_files
 from stoker.tasks.retrieval.giveaways import giveaways, without
 from stoker.tasks.retrieval.items import Ints, Items

@@ -7,7 +7,7 @@ from typing import Any, Final, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.config.problems import unknown
+from stoker.config.section import unknown
 from stoker.errors import DataError
 from stoker.tasks.retrieval.items import Ints, Items
 

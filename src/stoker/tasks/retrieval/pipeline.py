@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from stoker.config.scoring import Output
 from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError, DataError
-from stoker.spreadsheets import write_delimited
+from stoker.io.spreadsheets import write_delimited
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.retrieval.graph import RetrievalGraph
 from stoker.tasks.retrieval.joining import Reader

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stoker.config.splits import Split
+from stoker.config.experiments import Split
 from stoker.data.splits import identical_notes, split_rows
 from stoker.errors import DataError
 from stoker.tasks.retrieval.items import Ints

@@ -7,8 +7,8 @@ from os import PathLike
 from typing import Any
 
 from stoker.config.document import Origin, from_python
-from stoker.config.problems import unknown
 from stoker.config.schema import validate
+from stoker.config.section import unknown
 from stoker.config.values import locate
 from stoker.errors import ConfigError, DataError
 from stoker.tasks.family import Samples

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.array_files import LazyArray
-from stoker.data.keys import GAPS, NUMBER, key_of
 from stoker.errors import DataError
-from stoker.table_names import TEXTS, table_suffix
+from stoker.io.arrays import LazyArray
+from stoker.io.keys import GAPS, NUMBER, key_of
+from stoker.io.spreadsheets import TEXTS, table_suffix
+from stoker.io.text import read_text
 from stoker.tasks.retrieval.coot_files import read_paragraphs
 from stoker.tasks.retrieval.features import open_features, read_features
 from stoker.tasks.retrieval.items import Items
 from stoker.tasks.retrieval.locators import Locator, sentence_splits_of
 from stoker.tasks.retrieval.sheets import Columns, Sheet, is_table
-from stoker.texts import read_text
 
 _MOST_BYTES = 1 << 30
 

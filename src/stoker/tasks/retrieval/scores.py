@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stoker.metrics.accumulators import Rows
-from stoker.metrics.base import Direction, Metric
+from stoker.metrics.base import Direction, Metric, Rows
 from stoker.metrics.retrieval import Scores, average_precisions, first_ranks, judge_all
 from stoker.tasks.retrieval.losses import Encoded, Level, Objective, related
 from stoker.tasks.retrieval.pairs import CLASSES, GROUP, IS_NEW, POSITION

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stoker.data.keys import GAPS
-from stoker.data.tables import Table, TextTable, listed, open_table
-from stoker.data.tables.numbers import marks_that_fit, read_amounts
 from stoker.errors import DataError
-from stoker.table_names import PARQUET, TEXTS, WORKBOOKS, table_suffix
+from stoker.io.keys import GAPS
+from stoker.io.spreadsheets import PARQUET, TEXTS, WORKBOOKS, table_suffix
+from stoker.io.tables import Table, TextTable, listed, open_table
+from stoker.io.tables.numbers import marks_that_fit, read_amounts
 from stoker.tasks.retrieval.items import Items
 from stoker.tasks.retrieval.locators import Locator
 

@@ -8,11 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from stoker.config.components import NoOptions, leaves
-from stoker.config.problems import unknown
+from stoker.config.experiments import Split
 from stoker.config.schema import ModelSpec
 from stoker.config.scoring import LossSpec, MetricSpec, metric_list
-from stoker.config.section import Problem, Section, WrittenAs, refusal
-from stoker.config.splits import Split
+from stoker.config.section import Problem, Section, WrittenAs, refusal, unknown
 from stoker.config.values import (
     Auto,
     Chance,

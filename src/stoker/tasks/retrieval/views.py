@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.data.batches import Batch
-from stoker.data.collation import Deferred
+from stoker.data.batches import Batch, Deferred
 from stoker.data.resident import Tensors
 from stoker.errors import DataError
 from stoker.tasks.retrieval.items import MEMORY_BYTES, Floats, Ints, Items, Kind, thinned

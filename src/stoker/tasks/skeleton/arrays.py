@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.decoding import Unreadable
+from stoker.errors import Unreadable
 
 USUAL_AXES = ("frame", "joint", "xyz")
 ALL_AXES = ("frame", "body", "joint", "xyz")

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker.data.stored import Fetch, onto
+from stoker.data.cached import Fetch, onto
 from stoker.data.transforms import Draws
 from stoker.tasks.skeleton.spec import Augment
 from stoker.tasks.skeleton.view import View, presence, turned

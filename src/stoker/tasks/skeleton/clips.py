@@ -10,14 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from stoker.data.array_files import read_array
-from stoker.data.cache import Layout, Rows, cached_rows
+from stoker.data.cache import (
+    Earlier,
+    Layout,
+    Rows,
+    Unreadable,
+    UnreadableSamples,
+    cached_files,
+    cached_rows,
+    decoded_blocks,
+    file_digests,
+)
 from stoker.data.collection import Collection
-from stoker.data.decoded_files import cached_files
-from stoker.data.decoding import Earlier, Unreadable, UnreadableSamples, decoded_blocks
-from stoker.data.digests import file_digests
 from stoker.errors import DataError
-from stoker.files import digest_text
+from stoker.io.arrays import read_array
+from stoker.io.files import digest_text
 from stoker.tasks.skeleton.arrays import arranged
 from stoker.tasks.skeleton.fitting import Clip, fitted
 from stoker.tasks.skeleton.ntu import read_skeleton

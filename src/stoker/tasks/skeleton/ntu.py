@@ -9,10 +9,9 @@ from typing import Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.decoding import Unreadable
-from stoker.errors import DataError
+from stoker.errors import DataError, Unreadable
+from stoker.io.text import most_unpacked, read_bytes
 from stoker.tasks.skeleton.patterns import Pattern
-from stoker.texts import most_unpacked, read_bytes
 
 NAMES: Final = Pattern("S{setup:3d}C{camera:3d}P{subject:3d}R{repetition:3d}A{label:3d}*")
 

@@ -3,12 +3,12 @@
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from stoker.config.splits import Split
+from stoker.config.experiments import Split
 from stoker.data.cache import Rows
 from stoker.data.classes import ClassMap, check_renaming
-from stoker.data.folders import left_out
 from stoker.data.splits import split_rows
 from stoker.errors import ConfigError, DataError
+from stoker.io.folders import left_out
 from stoker.tasks.classifier import Part, decode_all, divided
 from stoker.tasks.skeleton.arrays import ALL_AXES, USUAL_AXES
 from stoker.tasks.skeleton.clips import Clips, Form

@@ -10,10 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from stoker.data.array_files import LazyArray, as_array, is_array_file, open_arrays
-from stoker.data.bundles import class_labels, unbundled
-from stoker.data.folders import left_out, printable, refuse_split_folders, visible_files
 from stoker.errors import ConfigError, DataError
+from stoker.io.arrays import (
+    LazyArray,
+    as_array,
+    class_labels,
+    is_array_file,
+    open_arrays,
+    unbundled,
+)
+from stoker.io.folders import left_out, printable, refuse_split_folders, visible_files
 from stoker.tasks.skeleton.arrays import USUAL_AXES, Axes
 from stoker.tasks.skeleton.clips import Clips
 from stoker.tasks.skeleton.ntu import NAMES, PROTOCOLS

@@ -12,9 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from stoker.config.problems import unknown
 from stoker.config.schema import ModelSpec
-from stoker.config.section import Problem, Section, WrittenAs
+from stoker.config.section import Problem, Section, WrittenAs, unknown
 from stoker.config.values import Count, Name, Source, expecting, listed
 from stoker.tasks.skeleton.patterns import Pattern
 from stoker.tasks.skeleton.recipe import DEFAULTS, PRESETS

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from stoker.data.array_files import open_arrays
 from stoker.data.classes import ClassMap
-from stoker.data.folders import split_folders
-from stoker.data.tables import listed
 from stoker.errors import DataError
+from stoker.io.arrays import open_arrays
+from stoker.io.folders import split_folders
+from stoker.io.tables import listed
 from stoker.tasks.skeleton.arrays import suitable_axes
 from stoker.tasks.skeleton.clips import Clips
 from stoker.tasks.skeleton.ntu import PROTOCOLS

@@ -11,18 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stoker.data.keys import GAPS, NUMBER, TRUTHS, key_of
 from stoker.data.splits import Rows
-from stoker.data.tables import Table
-from stoker.data.tables.numbers import (
+from stoker.errors import DataError
+from stoker.io.keys import GAPS, NUMBER, TRUTHS, key_of
+from stoker.io.tables import Table
+from stoker.io.tables.numbers import (
     are_doubtful,
     has_marked_number,
     marks_that_fit,
     read_amounts,
     telling_cells,
 )
-from stoker.data.tables.table import FIRST_ROWS
-from stoker.errors import DataError
+from stoker.io.tables.table import FIRST_ROWS
 from stoker.tasks.tabular.columns import Column, Conventions
 
 Floats = NDArray[np.float64]

@@ -7,8 +7,8 @@ from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
-from stoker.data.tables import Table
-from stoker.data.tables.numbers import are_plain_decimals, shown_mark, telling_cells
+from stoker.io.tables import Table
+from stoker.io.tables.numbers import are_plain_decimals, shown_mark, telling_cells
 from stoker.tasks.tabular.spec import TabularData
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stoker.data.tables import TextTable
+from stoker.io.tables import TextTable
 from stoker.tasks.tabular.cells import Cells, Floats
 from stoker.tasks.tabular.columns import Column
 

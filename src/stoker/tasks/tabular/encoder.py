@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from stoker.data.splits import Rows
-from stoker.data.tables import Table, TextTable, open_table
+from stoker.io.tables import Table, TextTable, open_table
 from stoker.tasks.tabular.cells import Cells, Floats, read_cells
 from stoker.tasks.tabular.columns import Column, Conventions
 from stoker.tasks.tabular.features import Category, Quantity

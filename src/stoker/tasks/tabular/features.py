@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.keys import by_loose_key, loose_key, slips
+from stoker.io.keys import by_loose_key, loose_key, slips
 from stoker.tasks.tabular import dates
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
 from stoker.tasks.tabular.formulas import element_fractions

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from stoker.data.keys import lookalikes
 from stoker.data.splits import Rows
-from stoker.data.tables import Table, listed
 from stoker.errors import DataError
+from stoker.io.keys import lookalikes
+from stoker.io.tables import Table, listed
 from stoker.state.seeds import derive_seed
 from stoker.tasks.tabular.cells import Cells, read_cells
 from stoker.tasks.tabular.columns import Conventions

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from stoker.data.keys import GAPS
+from stoker.io.keys import GAPS
 from stoker.tasks.family import Samples
 from stoker.tasks.graph import Arrays, ClassGraph, Pairs, Predict, Tensors, mean_of
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from stoker.config.scoring import LossSpec, Output
 from stoker.data.resident import Tensors
-from stoker.data.tables import open_table
 from stoker.errors import ConfigError
+from stoker.io.tables import open_table
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Supervised

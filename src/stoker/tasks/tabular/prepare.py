@@ -9,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.data.splits import Rows, identical_notes, split_rows
-from stoker.data.tables import Table, TextTable, listed, open_table
 from stoker.errors import DataError
+from stoker.io.tables import Table, TextTable, listed, open_table
 from stoker.tasks.tabular.cells import read_cells
 from stoker.tasks.tabular.columns import Conventions
 from stoker.tasks.tabular.dates import read_seconds

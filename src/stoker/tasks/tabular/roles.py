@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from stoker.data.keys import CODE, NUMBER
+from stoker.io.keys import CODE, NUMBER
 from stoker.tasks.tabular.cells import Cells, Floats, Levels
 from stoker.tasks.tabular.dates import counted_seconds, looks_like_date
 from stoker.tasks.tabular.formulas import look_like_formulas

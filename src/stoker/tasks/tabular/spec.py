@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from stoker.config.experiments import Split
 from stoker.config.schema import ExperimentConfig, ModelSpec
 from stoker.config.section import Problem, Section
-from stoker.config.splits import Split
 from stoker.config.values import Count, Name, Names, Several, Source, expecting, listed
 from stoker.tasks.spec import Fraction, SplitData
 from stoker.tasks.tabular.recipe import DEFAULTS

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.data.tables import Header, Table, TextTable, open_table
-from stoker.data.tables.numbers import marks_that_fit
 from stoker.errors import DataError
+from stoker.io.tables import Header, Table, TextTable, open_table
+from stoker.io.tables.numbers import marks_that_fit
 from stoker.tasks.tabular.cells import Cells
 from stoker.tasks.tabular.columns import Column, Conventions
 from stoker.tasks.tabular.roles import Role, infer_role

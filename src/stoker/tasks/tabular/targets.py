@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.data.keys import CODE, NUMBER, by_loose_key, key_of, lookalikes, loose_key, slips
-from stoker.data.tables import listed
-from stoker.data.tables.totals import LAST_ROWS, is_sum
 from stoker.errors import DataError
+from stoker.io.keys import CODE, NUMBER, by_loose_key, key_of, lookalikes, loose_key, slips
+from stoker.io.tables import listed
+from stoker.io.tables.grids import LAST_ROWS, is_sum
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
 from stoker.tasks.tabular.roles import infer_role
 

@@ -1,0 +1,276 @@
+"""Runs a step without its Python and without autograd.
+
+Its kernels are recorded once for each shape of batch: as straight-line calls on a CPU, and as a
+graph on a GPU. A recording is trusted only after it has given the eager bits on another batch, so
+a run is the same run wherever it is captured, and it can go back to the eager step at any time.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import call, is_not
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.accel.audit import (
+    Flat,
+    Flattened,
+    ForwardBackward,
+    LossAndGradients,
+    copies,
+    distance,
+    dry_running,
+    replicas,
+    require_no_older_graph,
+    take_apart,
+)
+from stoker.accel.compiling import Compilation, Compiled
+from stoker.accel.graphs import Graphs
+from stoker.accel.purity import Impure, Pointless, Prove, Pure
+from stoker.accel.recording import record
+from stoker.data.batches import Batch
+from stoker.engine.optim import Phase
+from stoker.engine.step import Backpropagation, Step
+from stoker.engine.task import Loss
+
+_WATCH_AFTER = 4  # batches of one shape; a recording costs about as much as ten steps
+_MOST_SHAPES = 4
+_MOST_CHANGES = 3  # of the model from outside, after each of which it is recorded anew
+_NOISE = 3  # times as far as two eager passes lie apart, where a kernel is not deterministic
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CaptureContext:
+    """What capturing needs to know of a run."""
+
+    device: torch.device
+    prove: Prove
+    seed_all: Callable[[int], None]
+    seed_played: Callable[[int], object]
+    """Seeds at least torch's generator on the device, which is all that a recording draws from."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """What follows the gradients, and the tensors outside the model that it changes."""
+
+    apply: Callable[[list[Tensor | None]], None]
+    tensors: Callable[[], Sequence[Tensor]]
+
+    def after(self, derive: ForwardBackward, batch: Batch) -> LossAndGradients:
+        loss, gradients = derive(batch)
+        self.apply(gradients)
+        return loss, gradients
+
+
+class Capture:
+    _on_trial: dict[Any, tuple[Flattened, Flat]]
+    _trusted: dict[Any, tuple[Flattened, Flat]]
+    _tensors: list[Tensor]
+    _graphs: Graphs | None
+    _watches: list[Callable[[], bool]]
+    _code: set[CodeType]
+
+    def __init__(
+        self,
+        derive: ForwardBackward,
+        stage: CaptureContext,
+        compilation: Compilation | None = None,
+        update: Update | None = None,
+    ) -> None:
+        self._compiled = Compiled(derive, stage.prove, compilation) if compilation else None
+        self._derive, self._stage, self._update = derive, stage, update
+        self._on_gpu = stage.device.type == "cuda"
+        self._seen: Counter[Any] = Counter()
+        self._changes = 0
+        self._given_up = self._has_played = False
+        self._forget()
+
+    def __call__(
+        self, batch: Batch, seed: int, *, undisturbed: bool = False
+    ) -> LossAndGradients | None:
+        """None, where the caller must take the step eagerly.
+
+        The model is `undisturbed` if no code but Stoker's own has run since the last step.
+        """
+        inputs, shape = take_apart(batch)
+        if not (undisturbed and self._has_played) and not all(map(call, self._watches)):
+            self._start_over()
+        trusted = self._trusted.get(shape)
+        self._has_played = trusted is not None
+        if trusted:
+            self._stage.seed_played(seed)
+            try:
+                return self._play(*trusted, inputs)
+            except (RuntimeError, IndexError):
+                if self._on_gpu:
+                    raise
+                return None  # the eager pass fails too, and with a better message
+        is_compiled = self._compiled is not None and self._compiled.takes(batch, shape)
+        # A CPU's recording cannot see into compiled code, and has nothing to add to it.
+        if not self._given_up and (self._on_gpu or not is_compiled):
+            self._seen[shape] += 1
+            if not inputs:
+                self._give_up(Impure("its batches are not made of separate tensors alone"))
+            elif len(self._seen) > _MOST_SHAPES:
+                self._give_up(Impure("its batches come in many shapes"))
+            elif self._seen[shape] >= _WATCH_AFTER:
+                self._learn(batch, seed, is_compiled)
+        if not is_compiled:
+            return None
+        self._stage.seed_played(seed)
+        return self._step(True)(batch)
+
+    def _step(self, is_compiled: bool) -> ForwardBackward:
+        derive = self._compiled if is_compiled and self._compiled else self._derive
+        return partial(self._update.after, derive) if self._update else derive
+
+    def _play(
+        self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]
+    ) -> LossAndGradients:
+        return eager.result(recording(*inputs))
+
+    def _learn(self, batch: Batch, seed: int, is_compiled: bool) -> None:
+        """Records one step, and tries that out on the next, without a trace."""
+        inputs, shape = take_apart(batch)
+        try:
+            self._stage.seed_all(seed)
+            if on_trial := self._on_trial.pop(shape, None):
+                self._try_out(*on_trial, inputs)
+                self._trusted[shape] = on_trial
+            else:
+                # Each shape anew, as it may lead through other code.
+                passes = Flattened(self._derive, batch)
+                self._watch(self._stage.prove(lambda: passes(*replicas(inputs))))
+                eager = Flattened(self._step(is_compiled), batch)
+                with dry_running(self._tensors, self._stage.device):
+                    self._on_trial[shape] = eager, self._record(eager, replicas(inputs))
+        except Exception as error:  # whatever went wrong, the eager pass does not need a recording
+            self._give_up(error)
+
+    def _watch(self, pure: Pure) -> None:
+        if self._watches and pure.code <= self._code:
+            return
+        updated = self._update.tensors() if self._update else ()
+        self._tensors = list(dict.fromkeys([*self._tensors, *pure.tensors, *updated]))
+        self._code |= pure.code
+        # A graph takes a scalar on the host for a constant.
+        elsewhere = [each for each in pure.tensors if each.device != self._stage.device]
+        self._watches.append(pure.watch(*(each.item for each in elsewhere if not each.ndim)))
+
+    def _record(self, eager: Flattened, inputs: Sequence[Tensor]) -> Flat:
+        if self._on_gpu:
+            require_no_older_graph(self._tensors)
+            self._graphs = self._graphs or Graphs(self._stage.device)
+        recorder = self._graphs.record if self._graphs else record
+        return recorder(eager, inputs)
+
+    def _try_out(self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]) -> None:
+        def outcome(function: Flat) -> list[Any]:
+            with dry_running(self._tensors, self._stage.device):
+                return copies([*function(*replicas(inputs)), *self._tensors])
+
+        expected = outcome(eager)
+        error = distance(outcome(recording), expected)
+        if error and not error <= _NOISE * distance(outcome(eager), expected):
+            raise Impure("a recording of it gave other numbers")
+
+    def _start_over(self) -> None:
+        self._changes += 1
+        self._forget()
+        self._seen.clear()
+        if self._changes > _MOST_CHANGES:
+            self._give_up(Impure("the model keeps changing in Python"))
+
+    def _give_up(self, error: Exception) -> None:
+        self._given_up = True
+        self._forget()
+        reason = str(error) if isinstance(error, Impure) else repr(error)[:200]
+        level = logging.DEBUG if isinstance(error, Pointless) else logging.INFO
+        log.log(level, "The step runs eagerly: %s.", reason)
+
+    def _forget(self) -> None:
+        self._on_trial, self._trusted, self._tensors = {}, {}, []
+        self._graphs, self._watches, self._code = None, [], set()
+
+
+class WholeStep:
+    """Forward, backward, clipping, update and average, as one recording."""
+
+    def __init__(
+        self,
+        step: Step,
+        eager: Backpropagation,
+        stage: CaptureContext,
+        compilation: Compilation | None,
+        is_watched: bool,
+        is_undisturbed: Callable[[int], bool],
+    ) -> None:
+        """Where it `is_watched`, a callback may keep a step's gradients, or drop them.
+        `is_undisturbed` tells of a step that no code but Stoker's has run since the last."""
+        self._is_undisturbed = is_undisturbed
+        self._step, self._eager, self._is_watched = step, eager, is_watched
+        (self._phase,) = step.phases
+        update = Update(partial(_apply, step), step.tensors)
+        self._capture = Capture(partial(eager.derive, self._phase), stage, compilation, update)
+        self._shown: list[Tensor | None] = []
+
+    def __call__(self, batch: Batch, step: int) -> Loss | None:
+        self._step.load_scalars()
+        seed = self._eager.seed_of(self._phase, step)
+        if not (derived := self._capture(batch, seed, undisturbed=self._is_undisturbed(step))):
+            self._shown = []
+            return None
+        loss, gradients = derived
+        if self._is_watched:
+            own = iter(torch._foreach_mul([each for each in gradients if each is not None], 1))
+            _show(self._phase, [None if each is None else next(own) for each in gradients])
+        elif not self._shown or any(map(is_not, gradients, self._shown)):
+            self._shown = gradients
+            _show(self._phase, gradients)
+        return loss
+
+
+def _apply(step: Step, gradients: list[Tensor | None]) -> None:
+    _show(step.phases[0], gradients)
+    step.apply()
+
+
+def _show(phase: Phase, gradients: list[Tensor | None]) -> None:
+    for parameter, gradient in zip(phase.parameters, gradients, strict=True):
+        parameter.grad = gradient
+
+
+class CapturedPieces:
+    """Serves any optimiser, several of them, `micro_batch` and fp16."""
+
+    def __init__(
+        self, eager: Backpropagation, stage: CaptureContext, compilations: Mapping[str, Compilation]
+    ) -> None:
+        self._precision = eager.precision
+        self._captures = {
+            phase: Capture(partial(eager.derive, phase), stage, compilations.get(phase.label))
+            for phase in eager.phases
+        }
+
+    def __call__(self, phase: Phase, piece: Batch, seed: int) -> Loss | None:
+        if self._precision.scales:
+            self._precision.load_scale()
+        if not (derived := self._captures[phase](piece, seed)):
+            return None
+        loss, gradients = derived
+        for parameter, gradient in zip(phase.parameters, gradients, strict=True):
+            if gradient is None:
+                continue
+            if parameter.grad is not None:
+                parameter.grad.add_(gradient)
+            else:  # the recording will write over its own
+                parameter.grad = gradient.clone()
+        return loss

@@ -1,0 +1,1 @@
+"""Several processes: their groups, what they exchange, and how they are launched."""

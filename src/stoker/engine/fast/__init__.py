@@ -1,1 +1,0 @@
-"""Quicker ways to the same gradients: replays, stacks and other kernels."""

@@ -1,1 +1,0 @@
-"""`stoker export`: an ONNX model and its contract, checked against `predict`."""

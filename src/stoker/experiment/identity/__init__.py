@@ -1,1 +1,0 @@
-"""What makes a run the same run, from its config, files and live objects."""

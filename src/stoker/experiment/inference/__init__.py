@@ -1,1 +1,0 @@
-"""Using finished runs: loading, predicting, averaging and intervals."""

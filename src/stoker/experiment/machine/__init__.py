@@ -1,1 +1,0 @@
-"""The machine that a run is on: its devices, its processes and their settings."""

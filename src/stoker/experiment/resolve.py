@@ -1,0 +1,146 @@
+"""Every `auto`, resolved by rule from the model, the data and the machine. Never by timing."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from stoker.config.components import Reference, leaves
+from stoker.config.document import Origin, from_python
+from stoker.config.schema import ExperimentConfig, TrainingConfig, validate
+from stoker.data.batches import tensors_of
+from stoker.data.cached import CachedDataset
+from stoker.data.loaders import as_tensors, has_own_sampler, is_stream, loader_shuffles
+from stoker.data.workers import can_start_unasked
+from stoker.distributed.world import World
+from stoker.errors import ConfigError
+from stoker.experiment.hardware import usable_cores
+from stoker.tasks.catalog import pipeline_of
+
+C = TypeVar("C", bound=TrainingConfig)
+
+_UNSET_IS_AUTO = ("epochs", "loss", "metrics", "monitor")
+_ONE_THREAD_WORK = 10_000_000  # parameters × samples, below which threads cost more than they save
+_SMALL_MODEL = 5_000_000  # parameters, below which bf16 gains nothing
+_HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase)
+
+
+def is_open(config: TrainingConfig, key: str) -> bool:
+    if key not in TrainingConfig.model_fields or (key == "epochs" and config.steps is not None):
+        return False
+    value = getattr(config, key)
+    return (isinstance(value, str) and value == "auto") or (value is None and key in _UNSET_IS_AUTO)
+
+
+def settle(config: C, values: Mapping[str, Any]) -> C:
+    """The config with these values, for those of the keys that it leaves open."""
+    wanted = {key: value for key, value in values.items() if is_open(config, key)}
+    checked = validate(TrainingConfig, from_python(wanted, Origin("the defaults")))
+    # They may come from a run's record, which anyone could have written. No rule names code.
+    for key, value in leaves(checked.written()):
+        if isinstance(value, Reference):
+            raise ConfigError(
+                f"this run's run.json names Python code ({value}) as auto.{key}, which Stoker "
+                "never writes there, and so never runs. Remove that entry, or train anew."
+            )
+    return config.model_copy(update={key: getattr(checked, key) for key in wanted})
+
+
+def batching(config: TrainingConfig, train: Any) -> dict[str, Any]:
+    """A loader has settings of its own, which the config must not contradict."""
+    if is_stream(train) and config.steps is None:
+        raise ConfigError("a stream has no length, so set `steps` in place of `epochs`")
+    if is_stream(train) and config.shuffle is True:
+        raise ConfigError("shuffle: a stream can only be read in its own order")
+    if not isinstance(train, DataLoader):
+        # A plain iterable yields whole batches, unless it is given a batch size.
+        has_samples = isinstance(train, IterableDataset) or not is_stream(train)
+        size = {"batch_size": 32} if has_samples else {}
+        return size | {"epochs": 10, "shuffle": not is_stream(train), "drop_last": False}
+    own: dict[str, Any] = {"batch_size": train.batch_size, "drop_last": train.drop_last}
+    own["shuffle"] = None if has_own_sampler(train) else loader_shuffles(train)
+    for key, value in own.items():
+        if not is_open(config, key) and getattr(config, key) != value:
+            theirs = f"has {key}={value}" if value is not None else "decides that itself"
+            raise ConfigError(f"{key} is {getattr(config, key)}, but the loader {theirs}. Set one.")
+    return {"epochs": 10} | {key: value for key, value in own.items() if value is not None}
+
+
+def execution(
+    config: ExperimentConfig, model: nn.Module, data: Any, device: torch.device, world: World
+) -> dict[str, Any]:
+    """The rules for a config whose batch size is settled."""
+    weights, light, tensors = count_weights(model), is_light(model), as_tensors(data)
+    batch = config.batch_size if isinstance(config.batch_size, int) else 32
+    piece = config.micro_batch or -(-batch // world.size)
+    row = tensors_of(tensors[0])[0] if tensors else None
+    # A light model on rows of numbers: its work and its memory can be told from its size.
+    width = (
+        row.numel()
+        if light and row is not None and row.ndim <= 1 and row.is_floating_point()
+        else math.inf
+    )
+    is_tiny = width < math.inf and weights * piece < _ONE_THREAD_WORK
+    return {
+        "devices": world.size,
+        "precision": "bf16" if _suits_bf16(config, model, device) else "fp32",
+        "threads": 1 if is_tiny else all_threads(world),
+        "eval_batch_size": max(piece, 1024) if width <= 256 and not config.micro_batch else piece,
+        "workers": 0
+        if light and not isinstance(data, DataLoader)
+        else _workers(data, device, world),
+    }
+
+
+def _suits_bf16(config: ExperimentConfig, model: nn.Module, device: torch.device) -> bool:
+    """Never for the user's own model: only its author knows what in it can bear 8 bits."""
+    return (
+        device.type == "cuda"
+        and config.model.is_built_in
+        and pipeline_of(config).suits_bf16
+        and count_weights(model) >= _SMALL_MODEL
+        and all(p.dtype == torch.float32 for p in model.parameters())
+        and torch.cuda.is_bf16_supported(including_emulation=False)
+    )
+
+
+def count_weights(model: nn.Module) -> int:
+    return sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+
+
+def is_light(model: nn.Module) -> bool:
+    """Few weights, each used once for a sample: Python, not arithmetic, may set the pace."""
+    attends = any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
+    return is_small(model) and not attends
+
+
+def is_small(model: nn.Module) -> bool:
+    """Few weights, and no layer whose single kernel would set the pace."""
+    is_heavy = any(isinstance(module, _HEAVY_LAYERS) for module in model.modules())
+    return count_weights(model) < _SMALL_MODEL and not is_heavy
+
+
+def all_threads(world: World) -> int:
+    return min(torch.get_num_threads(), _cores(world))
+
+
+def _workers(data: Any, device: torch.device, world: World) -> int:
+    """Workers pay only with cores to spare, and a step that outlasts the hand-over of a batch."""
+    if isinstance(data, DataLoader):
+        return data.num_workers
+    if (
+        as_tensors(data)
+        or is_stream(data)
+        or isinstance(data, CachedDataset)
+        or not can_start_unasked(data)
+    ):
+        return 0
+    return min(_cores(world) // 4 if device.type == "cpu" else _cores(world) - 1, 8)
+
+
+def _cores(world: World) -> int:
+    """This process's share of them."""
+    return world.cores or len(usable_cores())

@@ -1,0 +1,1 @@
+"""What makes two runs the same run, and whose code may run."""

@@ -1,0 +1,1 @@
+"""Loading a trained model, predicting with it, and exporting it."""

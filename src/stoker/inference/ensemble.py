@@ -1,0 +1,146 @@
+"""The seeds and folds of an experiment, predicting as one model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import tee
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+import torch
+
+from stoker.config.scoring import Output
+from stoker.errors import ConfigError
+from stoker.experiment.console import speaking
+from stoker.inference.trained import TrainedModel, check_output, margins_for
+from stoker.state.randomness import borrowed_generators
+from stoker.tasks.supervised import Supervised
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """Each member prepares the data as it was trained to, and then their answers are averaged."""
+
+    members: Sequence[TrainedModel]
+
+    def __repr__(self) -> str:
+        return f"<Ensemble of {len(self.members)} runs, such as {self.members[0]}>"
+
+    def predict(
+        self,
+        data: Any,
+        output: Output = "prediction",
+        *,
+        interval: float | None = None,
+        gallery: Any = None,
+        top: int | None = None,
+    ) -> Any:
+        """As `TrainedModel.predict`. A class is that with the highest mean probability."""
+        check_output(output)
+        margins = margins_for(self.members, output, interval)
+        first = self.members[0]
+        query = first.query(data, output, gallery, top)
+        with first.code.active(), borrowed_generators():
+            task = first.pipeline.task(first.config)
+        if task.predicts_embeddings and output != "probabilities":
+            return self._search(query, output)
+        if output == "raw":
+            self._needs_one("raw outputs are on each member's own scale")
+        copies = _copies(data, len(self.members) + 1)
+        if isinstance(task, Supervised) and self._gives_classes(task, next(copies)):
+            return self._classify(copies, output, task)
+        answers = []
+        for member in self.members:
+            with self._noting(member):
+                answers.append(member.predict(next(copies), output))
+        mean = _combined(answers)
+        return margins.around(mean) if margins else mean
+
+    def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
+        """As `TrainedModel.export`. One file holds all the members, and gives their average."""
+        from stoker.inference.export import export
+
+        return export(self.members, Ensemble, path, example, raw=raw)
+
+    def evaluate(self, *_: Any, **__: Any) -> NoReturn:
+        self._needs_one("`stoker compare` gives their mean score, and evaluate scores one")
+
+    def extract(self, *_: Any, **__: Any) -> NoReturn:
+        self._needs_one("their embeddings have no common axes")
+
+    extract_with_keys = extract
+
+    def _noting(self, member: TrainedModel) -> AbstractContextManager[None]:
+        """The notes on how the data was read come from the first member alone."""
+        return nullcontext() if member is self.members[0] else speaking(0)
+
+    def _gives_classes(self, task: Supervised, data: Any) -> bool:
+        if task.kind is not None:
+            return task.kind != "regression"
+        raw = self.members[0].predict(data, "raw")  # the user's own loss: only the output can tell
+        return isinstance(raw, np.ndarray) and task.gives_classes(torch.from_numpy(raw))
+
+    def _search(self, query: Any, output: Output) -> Any:
+        """Embeddings laid end to end have the mean of the members' similarities."""
+        found = []
+        for member in self.members:
+            with self._noting(member), member.ready(query, labelled=False) as (setup, samples):
+                found.append(setup.infer(samples)("raw"))
+        joined = {k: np.hstack([each[k] for each in found]) / len(found) ** 0.5 for k in found[0]}
+        return member.pipeline.predictions(samples, lambda _: joined, output)
+
+    def _classify(self, copies: Iterator[Any], output: Output, task: Supervised) -> Any:
+        total: Any = 0.0
+        for member in self.members:
+            data = next(copies)
+            with self._noting(member), member.ready(data, labelled=False) as (setup, samples):
+                if getattr(setup.task, "classes", None) != task.classes:
+                    self._needs_one("they were trained on different classes")
+                probabilities = setup.infer(samples)("probabilities")
+                total = total + probabilities.astype(np.float64)
+        mean = (total / len(self.members)).astype(probabilities.dtype)
+        chosen = (mean > 0.5).astype(np.int64) if task.kind == "multilabel" else mean.argmax(axis=1)
+        answers = {"probabilities": mean, "prediction": chosen}
+        return member.pipeline.predictions(samples, answers.__getitem__, output)
+
+    def _needs_one(self, reason: str) -> NoReturn:
+        folder = self.members[0].folder
+        assert folder is not None
+        raise ConfigError(
+            f"{folder.path.parent} holds {len(self.members)} runs: {reason}. "
+            f"Name one of them, such as {folder.path}."
+        )
+
+
+def _copies(data: Any, count: int) -> Iterator[Any]:
+    """An iterator would be used up by the first member."""
+    return iter(tee(data, count) if isinstance(data, Iterator) else [data] * count)
+
+
+def _combined(answers: Sequence[Any]) -> Any:
+    """The mean of amounts, and the commonest of anything else, in the answers' own structure."""
+    first = answers[0]
+    if isinstance(first, pd.DataFrame):
+        own = [
+            name for name in first if not all(each[name].equals(first[name]) for each in answers)
+        ]
+        return first.assign(**{k: _combined([each[k].to_numpy() for each in answers]) for k in own})
+    if isinstance(first, Mapping):
+        return {key: _combined([each[key] for each in answers]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_combined(parts) for parts in zip(*answers, strict=True))
+    if first is None:
+        return None
+    if any(isinstance(each, list) and not all(map(np.isscalar, each)) for each in answers) or (
+        len({np.shape(each) for each in answers}) > 1
+    ):
+        raise ConfigError(
+            "these predictions have no fixed size, so they cannot be averaged. Name one run."
+        )
+    stacked = np.stack(answers)  # (members, samples, …)
+    if np.issubdtype(stacked.dtype, np.inexact):
+        return stacked.mean(axis=0)
+    votes = np.stack([(stacked == answer).sum(axis=0) for answer in stacked])
+    return np.take_along_axis(stacked, votes.argmax(axis=0, keepdims=True), axis=0)[0]

@@ -1,0 +1,174 @@
+"""Traces trained models, checks the result, and only then puts its files in place."""
+
+import functools
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import stoker
+from stoker.distributed.world import World
+from stoker.errors import ConfigError, needs_extra
+from stoker.experiment.build import Setup
+from stoker.experiment.console import speaking
+from stoker.inference.tracing import trace
+from stoker.io.files import check_folder_of, scratch_folder, sync, write_json, writing
+from stoker.state.randomness import borrowed_generators
+from stoker.tasks.catalog import family_of
+from stoker.tasks.graph import Graph
+
+with needs_extra("export", "exporting"):
+    import onnx_ir
+    import onnxscript  # noqa: F401 (torch would miss it only after the tracing)
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    from stoker.inference.onnx_check import LARGEST_BATCH, Trial, check
+
+if TYPE_CHECKING:
+    from stoker.inference.trained import TrainedModel
+
+FORMAT = 1
+_CPU = torch.device("cpu")
+_COUNTS = (5, 2)  # of made-up samples. The first are traced, and so the others are new to it.
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    members: "Sequence[TrainedModel]",
+    join: "Callable[[Sequence[TrainedModel]], Any]",
+    path: str | Path,
+    example: Any,
+    *,
+    raw: bool,
+) -> dict[str, Any]:
+    """Returns the contract. `join` makes of the members the thing whose `predict` is the truth."""
+    _check_path(path := Path(path).expanduser())
+    members = [_in_full_precision(member) for member in members]
+    graphs = [member.pipeline.graph(member.config) for member in members]
+    graphs = list(graphs[0].aligned([graph.raw() if raw else graph for graph in graphs]))
+    log.info("Exporting, which takes from seconds to a minute.")
+    # Notes on the data, such as on unseen categories, would be about made-up rows.
+    with speaking(0), _devices_kept(members), borrowed_generators():
+        trials = list(_trials(members[0], join(members), graphs[0], example))
+        if any(graph.contract() != graphs[0].contract() for graph in graphs):
+            raise ConfigError("these runs differ in their inputs or classes. Name one of them.")
+        program = _traced(members, graphs, trials[0])
+        contract = _contract(members, graphs[0], program.model)
+        ClearMetadataAndDocStringPass()(program.model)  # torch notes this machine's paths there
+        program.model.metadata_props["stoker"] = json.dumps(contract)
+        # A folder, because weights past 1.5 GB go in a second file, which the first one names.
+        with writing(path), scratch_folder(path.with_name(f".partial-{path.name}")) as scratch:
+            program.save(scratch / path.name, external_data=False)
+            found = check(scratch / path.name, graphs[0], trials, torch.get_num_threads())
+            contract["check"] = {"data": "made-up" if example is None else "given"} | found
+            write_json(contract_path(scratch / path.name), contract)
+            for file in sorted(scratch.iterdir(), reverse=True):  # the model itself last
+                sync(file)
+                file.replace(path.with_name(file.name))
+    _tell(path, contract)
+    return contract
+
+
+def contract_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.json")
+
+
+def _check_path(path: Path) -> None:
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        raise ConfigError(f"cannot export to {path}: name a file such as model.onnx")
+    check_folder_of(path)
+
+
+def _in_full_precision(member: "TrainedModel") -> "TrainedModel":
+    """A GPU's TF32 and bf16 would blur the comparison. Each made-up trial is to be one batch."""
+    settings = {"device": "cpu", "precision": "fp32", "eval_batch_size": LARGEST_BATCH}
+    return replace(member, config=member.config.model_copy(update=settings | {"workers": 0}))
+
+
+@contextmanager
+def _devices_kept(members: "Sequence[TrainedModel]") -> Iterator[None]:
+    with ExitStack() as stack:
+        for model in (member.model for member in members):
+            if (weight := next(model.parameters(), None)) is not None:
+                stack.callback(model.to, weight.device)
+        yield
+
+
+def _trials(first: "TrainedModel", predictor: Any, graph: Graph, example: Any) -> Iterator[Trial]:
+    with first.code.active():
+        sources = graph.trials(example, _COUNTS, np.random.default_rng(0))
+    for data in sources:
+        predict = functools.cache(functools.partial(predictor.predict, data))
+        with _doubting(is_made_up=example is None):
+            with first.ready(data, labelled=False) as (_, samples):
+                inputs = graph.inputs(data, samples)
+            predict(graph.output)  # now, so that a fault of the data is not taken for the export's
+        yield Trial(inputs, predict)
+
+
+@contextmanager
+def _doubting(*, is_made_up: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_made_up or isinstance(error, ConfigError):
+            raise
+        raise ConfigError(
+            f"predict fails on made-up inputs shaped like the training data: {error}\n"
+            "Give a few real inputs as the example: --example FILE, or example=…"
+        ) from error
+
+
+def _traced(members: "Sequence[TrainedModel]", graphs: Sequence[Graph], trial: Trial) -> Any:
+    parts = []
+    for member, graph in zip(members, graphs, strict=True):
+        with member.code.active():
+            setup = Setup.of(member.config, member.pipeline, member.model, _CPU, World())
+        parts.append((graph, setup.model, setup.task))
+    with members[0].code.active():
+        return trace(parts, trial.inputs)
+
+
+def _contract(members: "Sequence[TrainedModel]", graph: Graph, model: Any) -> dict[str, Any]:
+    own = graph.contract()
+    sides = {
+        side: {
+            value.name: _form(value) | own.get(side, {}).get(value.name, {})
+            for value in getattr(model.graph, side)
+        }
+        for side in ("inputs", "outputs")
+    }
+    head = {"format": FORMAT, "stoker": stoker.__version__}
+    head |= {"task": family_of(members[0].config.task.type)}
+    head |= {"runs": ["/".join(m.folder.path.parts[-3:]) for m in members if m.folder]}
+    return head | sides | {key: value for key, value in own.items() if key not in sides}
+
+
+def _form(value: onnx_ir.Value) -> dict[str, Any]:
+    assert value.dtype is not None and value.shape is not None
+    shape = [side if isinstance(side, int) else side.value for side in value.shape]
+    return {"dtype": value.dtype.numpy().name, "shape": shape}
+
+
+def _tell(path: Path, contract: dict[str, Any]) -> None:
+    found = contract["check"]
+    log.info("Wrote %s and %s", path, contract_path(path))
+    for side in ("inputs", "outputs"):
+        for name, form in contract[side].items():
+            shape = ", ".join(map(str, form["shape"]))
+            log.info("  %-7s %s: %s (%s)", side[:-1], name, form["dtype"], shape)
+    log.info(
+        "It agrees with predict under onnxruntime, on %d %s samples in batches of %s. "
+        "Largest difference: %s.",
+        found["samples"],
+        found["data"],
+        ", ".join(map(str, found["batch_sizes"])),
+        ", ".join(f"{name} {gap:.2g}" for name, gap in found["largest_differences"].items()),
+    )

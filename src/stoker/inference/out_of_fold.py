@@ -1,0 +1,38 @@
+"""oof.csv: each sample as it was predicted by the runs that never saw it. No torch."""
+
+import logging
+from pathlib import Path
+
+from filelock import FileLock
+
+from stoker.errors import StorageError
+from stoker.io.files import write_table, writing
+from stoker.runs.listing import folds_of, members_of
+from stoker.runs.predictions import Predictions, have_predictions
+
+log = logging.getLogger(__name__)
+
+
+def write_out_of_fold(experiment: Path) -> Path | None:
+    """Once every fold has a finished run, and if the task keeps its predictions."""
+    path = experiment / "oof.csv"
+    if all(run.fold is None for run in members_of(experiment)):
+        return None
+    # Shards end at the same time, and the one that writes last must have seen the most.
+    with writing(path), FileLock(experiment / ".oof.lock"):
+        members = members_of(experiment)
+        finished = [run for run in members if run.is_finished]
+        is_complete = {run.fold for run in finished} == folds_of(members)
+        if not is_complete or not have_predictions(finished, "test"):
+            return None
+        try:
+            predictions = Predictions.pooled(finished, "test", fold_column="fold")
+        except StorageError as error:  # no reason to fail a training that went well
+            log.warning("%s is not written: %s.", path, error)
+            return None
+        write_table(predictions.table, path)
+    share = (
+        "" if len(finished) == len(members) else f", from {len(finished)} of {len(members)} runs"
+    )
+    log.info("Out-of-fold predictions are in %s%s", path, share)
+    return path

@@ -1,0 +1,250 @@
+"""A trained model with its preprocessing."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from stoker.accel.kernels import all_products
+from stoker.config.schema import ExperimentConfig
+from stoker.config.scoring import Output
+from stoker.config.section import unknown
+from stoker.data.batches import Batch, call, length_of, map_leaves
+from stoker.data.loaders import count_samples, is_stream
+from stoker.distributed.world import World
+from stoker.engine.task import Task
+from stoker.errors import ConfigError, DataError
+from stoker.experiment import kernels, resolve
+from stoker.experiment.build import Setup, prepare_data
+from stoker.experiment.hardware import choose_device, running_on
+from stoker.experiment.mps import CPU, DeviceTrial, needs_trial
+from stoker.experiment.plan import Job
+from stoker.identity.identify import identify, is_data_part, with_built_data
+from stoker.identity.user_code import UserCode
+from stoker.runs.folder import RunFolder
+from stoker.runs.listing import Run
+from stoker.state.randomness import borrowed_generators
+from stoker.state.weights import Weights
+from stoker.tasks.family import Pipeline, Samples
+from stoker.terminal import printable
+
+
+def extractor(model: nn.Module, task: Task, layer: str | None) -> Callable[[nn.Module, Batch], Any]:
+    """A function of (model, batch) for a layer's output or, without one, for the embeddings.
+
+    A model may define those in an `extract_features` method. Otherwise they are the input of the
+    last layer with weights to be called. A model whose layers see several rows for each sample
+    regroups them in a method `by_sample(output, samples)`.
+    """
+    if layer is None and task.predicts_embeddings:
+        return task.predict
+    if layer is None and callable(features := getattr(model, "extract_features", None)):
+        return lambda _, batch: call(features, batch)
+    plain = Weights(model).plain
+    layers = {plain(f"{name}.")[:-1]: module for name, module in model.named_modules()}
+    if layer is not None and layer not in layers:
+        raise ConfigError(unknown("layer", layer, filter(None, layers)))
+    if layer is None:
+        watched = [module for module in layers.values() if _has_weights(module)]
+    else:
+        watched = [layers[layer]]
+
+    def extract(model: nn.Module, batch: Batch) -> Any:
+        seen: list[Any] = []
+
+        def keep(value: Any) -> None:
+            seen[:] = [map_leaves(_copy, value)]  # a copy, as the next layer may work in place
+
+        def before(_: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            if given := [*inputs, *keywords.values()]:
+                keep(given[0])
+
+        hooks = [
+            # Before the call, since a model with weights of its own returns after its layers do.
+            module.register_forward_pre_hook(before, with_kwargs=True)
+            if layer is None
+            else module.register_forward_hook(lambda _, inputs, output: keep(output))
+            for module in watched
+        ]
+        try:
+            task.predict(model, batch)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if not seen:
+            what = "no layer with weights is" if layer is None else f"the layer {layer!r} is not"
+            raise ConfigError(f"{what} called when the model predicts")
+        by_sample = getattr(model, "by_sample", None)
+        return by_sample(seen[0], length_of(batch)) if callable(by_sample) else seen[0]
+
+    return extract
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return bool(list(module.parameters(recurse=False))) or is_parametrized(module)
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+if TYPE_CHECKING:
+    from stoker.inference.intervals import Margins
+
+_LONG_PASS = 100_000  # samples. A shorter one has little to gain, and keeps the bits of validation.
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """Takes raw data, in any form that the run's task does."""
+
+    model: nn.Module
+    config: ExperimentConfig
+    pipeline: Pipeline
+    code: UserCode
+    folder: RunFolder | None = None
+    has_chosen_weights: bool = True
+
+    def __repr__(self) -> str:
+        origin = f" from {printable(str(self.folder.path))}" if self.folder else ""
+        return f"<TrainedModel: {type(self.model).__name__}{origin}>"
+
+    def predict(
+        self,
+        data: Any,
+        output: Output = "prediction",
+        *,
+        interval: float | None = None,
+        gallery: Any = None,
+        top: int | None = None,
+    ) -> Any:
+        """In the input's order, and in the original labels and units.
+
+        For regression, `interval=0.9` gives a DataFrame with `lower` and `upper` bounds that hold
+        about 90% of true values. For retrieval, `data` holds the queries, and each gets its `top`
+        nearest items of `gallery`.
+        """
+        check_output(output)
+        margins = margins_for([self], output, interval)
+        with self.ready(self.query(data, output, gallery, top), labelled=False) as (setup, samples):
+            predictions = self.pipeline.predictions(samples, setup.infer(samples), output)
+        return margins.around(predictions) if margins else predictions
+
+    def evaluate(self, data: Any = None, *, split: str | None = None) -> dict[str, float]:
+        """Scores labelled data, or one of the run's splits: by default test, or else valid."""
+        with self.ready(data, labelled=True, split=split) as (setup, samples):
+            return setup.score(samples)
+
+    def extract(
+        self, data: Any = None, layer: str | None = None, *, split: str | None = None
+    ) -> Any:
+        """The output of a named layer, or else the embeddings: what the last layer is given."""
+        return self.extract_with_keys(data, layer, split=split)[0]
+
+    def extract_with_keys(
+        self, data: Any = None, layer: str | None = None, *, split: str | None = None
+    ) -> tuple[Any, Any]:
+        """As `extract`, with each sample's id or row where the task has one."""
+        with self.ready(data, labelled=data is None, split=split) as (setup, samples):
+            function = extractor(self.model, setup.task, layer)
+            values = setup.collect(samples, function, labelled=data is None)
+            return values, self.pipeline.keys(samples)
+
+    def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
+        """Writes an ONNX model, checked against `predict`, and its contract, which it returns.
+
+        The check runs on made-up data, or on an `example` in any form that `predict` takes. `raw`
+        exports your own model without its task's `predict`.
+        """
+        from stoker.inference.export import export
+
+        return export([self], lambda members: members[0], path, example, raw=raw)
+
+    def query(self, data: Any, output: Output, gallery: Any, top: int | None) -> Any:
+        """What `ready` is given for a prediction."""
+        if data is None:
+            raise ConfigError("predict needs data")
+        if output != "prediction" and gallery is None and top is None:
+            return data  # embedding a view needs no gallery, and so none of the run's own data
+        return self.pipeline.query(data, gallery, top, lambda: self._split(None))
+
+    @contextmanager
+    def ready(
+        self, data: Any, *, labelled: bool, split: str | None = None
+    ) -> Iterator[tuple[Setup, Samples]]:
+        """The model on its device, and the data as it takes it."""
+        if data is not None and split is not None:
+            raise ConfigError("give data or a split, not both")
+        world = World()
+        device = choose_device(self.config.device, world, self.model)
+        with self.code.active(), borrowed_generators(device):
+            samples = (
+                self._split(split) if data is None else self.pipeline.read(data, labelled=labelled)
+            )
+            is_there = any(weight.device == device for weight in self.model.parameters())
+            if needs_trial(self.config, device) and not is_there:
+                trial = DeviceTrial(self.config, self.pipeline, self.model, samples, device)
+                if why := trial.of_inference(labelled=labelled):
+                    log.info("%s", why)
+                    device = CPU
+            rules = resolve.execution(self.config, self.model, samples.data, device, world)
+            config = resolve.settle(self.config, rules)
+            with running_on(device, int(config.threads)), _kernels(config, device, samples):
+                yield Setup.of(config, self.pipeline, self.model, device, world), samples
+
+    def _split(self, name: str | None) -> Samples:
+        """Built again from the config, and only from data that has not changed."""
+        if self.folder is None:
+            raise ConfigError("give the data to work on")
+        prepared = prepare_data(self.config, self.pipeline.inputs())
+        only_data = self.config.model_copy(update={"weights": None})
+        identity = identify(Job(only_data))
+        if self.config.builds_data:
+            identity = with_built_data(identity, prepared)
+        changes = identity.differences(self.folder.read())
+        if changed := [text for key, text in changes.items() if is_data_part(key)]:
+            raise DataError(
+                f"since this run was trained, {changed[0]}, so its splits cannot be found again. "
+                "Name the data to use."
+            )
+        name = name or next(each for each in ("test", "valid", "train") if each in prepared.splits)
+        if name not in prepared.splits:
+            raise ConfigError(unknown("split", name, prepared.splits))
+        return prepared.splits[name]
+
+
+def _kernels(
+    config: ExperimentConfig, device: torch.device, samples: Samples
+) -> AbstractContextManager[None]:
+    is_long = not is_stream(samples.data) and count_samples(samples.data) >= _LONG_PASS
+    is_plain = device.type == "cpu" and config.precision == "fp32"
+    return all_products() if is_long and is_plain and kernels.suits_one_dnn() else nullcontext()
+
+
+def check_output(output: str) -> None:
+    if output not in get_args(Output):
+        raise ConfigError(f"predict: {unknown('output', output, get_args(Output))}")
+
+
+def margins_for(
+    models: Sequence[TrainedModel], output: Output, level: float | None
+) -> "Margins | None":
+    """For the mean of these models' predictions. Asked for first, as it may well be refused."""
+    if level is None:
+        return None
+    from stoker.inference.intervals import Margins
+
+    if output != "prediction":
+        raise ConfigError(f"interval: this goes with predictions, and not with {output!r}")
+    if not all(model.has_chosen_weights for model in models):
+        raise ConfigError("interval: held-out errors are known only for the checkpoint `best`")
+    runs = [Run.read("", model.folder) for model in models if model.folder]
+    return Margins.of([run for run in runs if run and run.is_finished], level)

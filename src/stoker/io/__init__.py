@@ -1,0 +1,1 @@
+"""Files: the formats that users bring, and writes that survive a kill."""
