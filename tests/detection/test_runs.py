@@ -42,7 +42,7 @@ def test_a_run_predicts_from_its_folder_alone(train, shapes, write_coco):
     middle = sorted(box["score"] for box in results)[20]
     words = ("-o", "out.csv", "--draw", "more", "--min-score", middle)
     assert cli("predict", "moved", "new", *words).exit_code == 0
-    assert pd.read_csv("out.csv")["score"].min() == middle
+    assert pd.read_csv("out.csv", float_precision="round_trip")["score"].min() == middle
     assert [*map(Path.read_bytes, sorted(Path("more").iterdir()))] != [
         *map(Path.read_bytes, sorted(Path("drawn").iterdir()))
     ]

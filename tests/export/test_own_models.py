@@ -78,7 +78,7 @@ def padded(samples):
     return pad_sequence(samples, batch_first=True)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="it fixes the length of an LSTM's sequence")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="it fixes the length of an LSTM's sequence")
 @pytest.mark.parametrize("has_loader", [False, True])
 def test_padded_text_may_have_any_length(has_loader):
     texts = [torch.arange(1, 3 + n % 7) for n in range(20)]

@@ -93,7 +93,10 @@ def _from_hdf5(node: Any, growth: _Growth) -> Any:
         return np.empty(sides)
     array = np.asarray(node[()]).T
     if h5py.check_ref_dtype(node.dtype):
-        return np.frompyfunc(lambda cell: _from_hdf5(node.file[cell], growth), 1, 1)(array)
+        cells = np.empty(array.shape, object)
+        for place, cell in np.ndenumerate(array):  # recursion through a ufunc overflows C's stack
+            cells[place] = _from_hdf5(node.file[cell], growth)
+        return cells
     if node.attrs.get("MATLAB_class") == b"char":
         return np.array([row.astype("<u2").tobytes().decode("utf-16-le") for row in array])
     return array
