@@ -125,6 +125,14 @@ def test_nccl_is_abandoned_where_a_process_does_not_come(monkeypatch):
     assert calls == [0, 0]
 
 
+def test_a_hook_that_only_the_first_process_has_is_refused():
+    with (
+        nn.modules.module.register_module_forward_hook(lambda module, inputs, output: 2 * output),
+        pytest.raises(stoker.ConfigError, match="global module hook"),
+    ):
+        fit(mlp(), DATA, devices=2)
+
+
 def test_an_unused_parameter_is_named():
     model = mlp()
     model.spare = nn.Parameter(torch.ones(1))

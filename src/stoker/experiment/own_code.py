@@ -66,8 +66,12 @@ def has_own_code(config: ExperimentConfig) -> bool:
 
 
 def global_hooks() -> list[Any]:
+    """Less the one that torch 2.10 leaves behind when an export fails."""
     found = (v for k, v in vars(nn.modules.module).items() if k.startswith("_global_"))
-    return [hook for hooks in found if isinstance(hooks, dict) for hook in hooks.values()]
+    hooks = (hook for hooks in found if isinstance(hooks, dict) for hook in hooks.values())
+    return [
+        hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("torch._")
+    ]
 
 
 def changing_callbacks(

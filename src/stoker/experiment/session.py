@@ -37,7 +37,7 @@ from stoker.experiment.identity.start import Chance, digest_weights
 from stoker.experiment.inference.attributes import saved_attributes
 from stoker.experiment.machine.device_trial import CPU, DeviceTrial, needs_trial
 from stoker.experiment.machine.hardware import choose_device, hardware, versions
-from stoker.experiment.own_code import OwnCode, given_data, has_own_code
+from stoker.experiment.own_code import OwnCode, given_data, global_hooks, has_own_code
 from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
 from stoker.experiment.shelf import Shelf
@@ -101,6 +101,12 @@ class Session:
             self.set_up()
             if self.own and job.place and self.world.leads:
                 self.identity = self.own.identify(self.identity, self._shelf.digests, self._chance)
+        # With code that only some have, they would train apart, and wait in different exchanges.
+        if len(set(self.world.gather((self.own is None, len(global_hooks()))))) > 1:
+            raise ConfigError(
+                "the processes differ in their own code, such as a global module hook, which "
+                "`devices` does not copy. Put the hook on the model, or launch with torchrun."
+            )
         self.past = self.world.from_leader(lambda: self.books.look(job, self.identity))
         self.seat = self.past.autos.get("stack")
 
