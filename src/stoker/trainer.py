@@ -30,7 +30,7 @@ from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import CUSTOM
 from stoker.tasks.custom.pipeline import CustomPipeline
 from stoker.tasks.custom.spec import Given
-from stoker.tasks.family import Pipeline
+from stoker.tasks.family import Family
 
 Auto = Literal["auto"]
 Section = Mapping[str, Any]
@@ -116,7 +116,7 @@ class Trainer:
         self._data: dict[str, Any] = {"train": Given(None)}
         self._config = self._resolve()
         self._books: RunStore | None = None
-        self._pipeline: Pipeline | None = None
+        self._pipeline: Family[Any] | None = None
 
     def __repr__(self) -> str:
         state = "not fitted" if self._books is None else f"at step {self._books.record['steps']:,}"
@@ -241,7 +241,7 @@ class Trainer:
         self._books.is_fork = bool(changes) or other_stoppers
         return self._books
 
-    def _trained(self, pipeline: Pipeline) -> TrainedModel:
+    def _trained(self, pipeline: Family[Any]) -> TrainedModel:
         data = type(self._config.data).model_construct(train=Given(None))
         config = self._config.model_copy(update={"data": data})
         return TrainedModel(self.model, config, pipeline, UserCode(find_sources(config)))

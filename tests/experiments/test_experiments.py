@@ -145,9 +145,9 @@ def test_a_built_module_cannot_serve_several_runs():
 
 
 def test_a_grid_reads_its_data_once_and_meets_the_same_run_made_by_hand(monkeypatch):
-    reads, prepare = [], data_cache.prepare_data
+    reads, prepare = [], data_cache.OpenData.prepare
     monkeypatch.setattr(
-        data_cache, "prepare_data", lambda *given: reads.append(1) or prepare(*given)
+        data_cache.OpenData, "prepare", lambda *given: reads.append(1) or prepare(*given)
     )
     sweep = {"optimizer.lr": [0.01, 0.1], "model.hidden": [[4], [4, 4]]}
     results = stoker.train(write_config(sweep=sweep, seeds=2, stack=False))

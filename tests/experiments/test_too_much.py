@@ -41,9 +41,9 @@ def test_too_many_runs_from_python_or_from_a_column():
 @pytest.mark.parametrize("stack", ["auto", False])
 @pytest.mark.parametrize("folds", [500, {"count": 13, "by": "street"}])
 def test_more_folds_than_rows_or_groups_are_not_each_tried(folds, stack, monkeypatch):
-    tries, prepare = [], data_cache.prepare_data
+    tries, prepare = [], data_cache.OpenData.prepare
     monkeypatch.setattr(
-        data_cache, "prepare_data", lambda *given: tries.append(1) or prepare(*given)
+        data_cache.OpenData, "prepare", lambda *given: tries.append(1) or prepare(*given)
     )
     done = cli("train", write_config(folds=folds, stack=stack))
     assert done.exit_code == 2 and "folds need at least as many" in done.stderr

@@ -23,7 +23,7 @@ from stoker.io.arrays import open_arrays, read_array
 from stoker.io.pictures import upright
 from stoker.io.tables import open_table
 from stoker.tasks.detection.sources import read_annotations
-from stoker.tasks.image.arrays import idx_images
+from stoker.tasks.image.images import idx_images
 from stoker.tasks.retrieval.coot_files import read_meta
 from stoker.tasks.skeleton.ntu import read_skeleton
 

@@ -11,8 +11,8 @@ from stoker.data.classes import ClassMap, lookalike_notes
 from stoker.errors import ConfigError, DataError
 from stoker.experiment.plan import plan
 from stoker.tasks.detection.sources import read_annotations
+from stoker.tasks.image.recipe import Columns
 from stoker.tasks.image.sources import open_images
-from stoker.tasks.image.spec import Columns
 
 ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16"]
 CONFIG = "# Größe\r\ntask: tabular\r\ndata:\r\n  train: {}\r\n  target: größe\r\n"

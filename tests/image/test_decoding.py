@@ -4,7 +4,7 @@ from PIL import Image
 
 from stoker.errors import Unreadable
 from stoker.io.pictures import glance
-from stoker.tasks.image.decoding import Frame, decode
+from stoker.tasks.image.images import Frame, decode
 
 RGB = Frame(8, 8, 3, "crop")
 

@@ -14,7 +14,7 @@ from stoker.errors import ConfigError, DataError
 
 def stored(prepared, split="train"):
     data = prepared.splits[split].data
-    return data.rows.array[data.index], np.array(prepared.pipeline.class_map.classes)[data.labels]
+    return data.rows.array[data.index], np.array(prepared.pipeline.target.classes)[data.labels]
 
 
 def write_idx(name, array, opener=open):
@@ -118,7 +118,7 @@ def test_a_guessed_column_and_a_misspelt_class_are_pointed_out(write_folder, pre
     table.loc[0, "kind"] = "Red."
     guess, misspelt = prepare(table).notes
     assert "column 'kind'" in guess and "'Red.', 'red'" in misspelt
-    assert prepare(table, labels={"Red.": "red"}).pipeline.class_counts == [8, 8, 8]
+    assert prepare(table, labels={"Red.": "red"}).pipeline.target.class_counts == [8, 8, 8]
 
 
 def test_a_table_that_cannot_be_understood_says_what_to_set(write_folder, prepare):

@@ -12,12 +12,12 @@ import click
 
 from stoker.cli.shared import Shared, command, show, trust_option
 from stoker.cli.start_up import import_heavy
-from stoker.errors import ConfigError
 from stoker.terminal import printable
 
 if TYPE_CHECKING:
     from stoker.inference.ensemble import Ensemble
     from stoker.inference.trained import TrainedModel
+    from stoker.tasks.spec import Option
 
 
 class _Input(click.Path):
@@ -28,6 +28,7 @@ class _Input(click.Path):
 
 _INPUT = _Input(exists=True, path_type=Path)
 _SPLIT = click.option("--split", metavar="train|valid|test", help="[default: test, or else valid]")
+_LOADING = {"checkpoint", "trust_code", "device"}
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,60 @@ def _weights_options(function: Callable[..., None]) -> Callable[..., None]:
 def _run_options(function: Callable[..., None]) -> Callable[..., None]:
     device = click.option("--device", default="auto", help="auto, cpu, cuda or mps.")
     return _weights_options(device(function))
+
+
+class _WithFamilyOptions(click.Command):
+    """The families are imported for their options only once a word or the help calls for one."""
+
+    _is_complete = False
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        known = {name for each in self.params for name in each.opts}
+        if any(word.startswith("--") and word.partition("=")[0] not in known for word in args):
+            self._add_options()
+        return super().parse_args(ctx, args)
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        if ctx.parent is None or ctx.resilient_parsing:  # asked, and not run
+            self._add_options()
+        return super().get_params(ctx)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self._add_options()
+        super().format_options(ctx, formatter)
+
+    def _add_options(self) -> None:
+        from stoker.tasks.catalog import all_options
+
+        if not self._is_complete:
+            self._is_complete, place = True, [p.name for p in self.params].index("checkpoint")
+            self.params[place:place] = [
+                _option(name, *each) for name, each in all_options().items()
+            ]
+
+
+def _option(name: str, family: str, option: "Option") -> click.Option:
+    ends: Any = option.least, option.most
+    types = {
+        "text": (click.STRING, None),
+        "int": (click.IntRange(*ends), None),
+        "float": (click.FloatRange(*ends), None),
+        "input": (_INPUT, "INPUT"),
+        "folder": (click.Path(file_okay=False, path_type=Path), "FOLDER"),
+    }
+    kind, metavar = types[option.type]
+    return click.Option(
+        [f"--{name.replace('_', '-')}"],
+        type=kind,
+        metavar=option.metavar or metavar,
+        help=f"{family.title()}: {option.help}",
+    )
+
+
+def _with_family_options(plain: click.Command) -> click.Command:
+    return _WithFamilyOptions(
+        plain.name, params=plain.params, callback=plain.callback, help=plain.help
+    )
 
 
 def _using(
@@ -79,30 +134,13 @@ def evaluate(
         show(f"{name:<{width}}  {value:.6g}")
 
 
+@_with_family_options
 @command
 @click.argument("run")
 @click.argument("source", metavar="INPUT", type=_INPUT)
 @click.option("-o", "--output", type=Path, metavar="FILE", help="[default: CSV on stdout]")
 @click.option(
     "--interval", type=float, metavar="SHARE", help="Regression: add bounds that hold, say, 0.9."
-)
-@click.option(
-    "--min-score", type=click.FloatRange(0, 1), help="Detection: leave out the boxes below this."
-)
-@click.option(
-    "--draw",
-    type=click.Path(file_okay=False, path_type=Path),
-    metavar="FOLDER",
-    help="Detection: also write the images, with the boxes above --min-score, or else 0.5.",
-)
-@click.option(
-    "--gallery",
-    type=_INPUT,
-    metavar="INPUT",
-    help="Retrieval: the items to search. [default: the other view, or the run's held-out items]",
-)
-@click.option(
-    "--top", type=click.IntRange(1), metavar="N", help="Retrieval: items a query. [default: 10]"
 )
 @_run_options
 def predict(
@@ -111,10 +149,6 @@ def predict(
     source: Path,
     output: Path | None,
     interval: float | None,
-    min_score: float | None,
-    draw: Path | None,
-    gallery: Path | None,
-    top: int | None,
     **options: Any,
 ) -> None:
     """Predict from a raw file or folder, in its order.
@@ -123,11 +157,11 @@ def predict(
     """
     from stoker.cli import outputs
 
-    outputs.check_target(output, source, gallery)
-    asked: dict[str, Any] = {"interval": interval, "gallery": gallery, "top": top}
-    predictions = _using(shared, run, options, lambda model: model.predict(source, **asked))
-    if min_score is not None or draw is not None:
-        predictions = _boxes(predictions, min_score, draw)
+    own = {name: options.pop(name) for name in options.keys() - _LOADING}
+    outputs.check_target(output, source, *(each for each in own.values() if isinstance(each, Path)))
+    predictions = _using(
+        shared, run, options, lambda model: model.predict(source, interval=interval, **own)
+    )
     if output is not None:
         outputs.save(predictions, "prediction", output)
         log.info("Wrote %s", output)
@@ -136,15 +170,6 @@ def predict(
         shared.emit({"predictions": outputs.records(predictions, "prediction")})
     else:
         outputs.print_table(predictions, "prediction")
-
-
-def _boxes(predictions: Any, min_score: float | None, folder: Path | None) -> Any:
-    if not hasattr(predictions, "draw"):
-        raise ConfigError("--min-score and --draw are for the boxes of the detection task")
-    if folder is not None:
-        predictions.draw(folder, *([] if min_score is None else [min_score]))
-        log.info("Drew the boxes in %s", folder)
-    return predictions.above(min_score or 0)
 
 
 @command

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 import psutil
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stoker.data.batches import Batch, Placement
 from stoker.data.cache import Rows
+from stoker.data.collection import Part
 from stoker.data.order import Shard, Update
 from stoker.data.resident import fits
 from stoker.state.seeds import derive_seed
@@ -42,6 +43,19 @@ class CachedDataset:
     """Takes the place of `view` in training."""
     resident_limit: float | None = None
     """The most bytes to hold in memory; by default a share of what is free."""
+
+    @classmethod
+    def of(
+        cls,
+        part: Part,
+        rows: Rows,
+        view: Callable[[Tensor], Tensor],
+        augment: Augment | None,
+        gigabytes: float | None,
+    ) -> Self:
+        """`rows` are those of the part's source. New data is read once, and so is not held."""
+        limit = 0 if part.split is None else None if gigabytes is None else gigabytes * 1e9
+        return cls(rows, part.index, part.targets, view, augment, limit)
 
     def __len__(self) -> int:
         return len(self.index)

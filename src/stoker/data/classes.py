@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.collection import Collection
+from stoker.data.collection import Source
 from stoker.errors import DataError
 from stoker.io.folders import counting_order
 from stoker.io.keys import by_loose_key, key_of, lookalikes, loose_key
@@ -20,9 +20,11 @@ class ClassMap:
     renaming: Mapping[str, str]
 
     @classmethod
-    def fit(cls, samples: Collection, renaming: Mapping[str, str]) -> Self:
-        assert samples.labels is not None
-        found = sorted(set(samples.labels), key=lambda label: counting_order(str(label)))
+    def fit(cls, samples: Source, renaming: Mapping[str, str]) -> Self:
+        plain = (
+            label.item() if isinstance(label, np.generic) else label for label in _distinct(samples)
+        )
+        found = sorted(plain, key=lambda label: counting_order(str(label)))
         renamed = [_renamed(label, renaming) for label in found]
         is_numbers = all(isinstance(label, int) for label in renamed)
         classes = list(dict.fromkeys(sorted(renamed) if is_numbers else map(str, renamed)))
@@ -33,7 +35,7 @@ class ClassMap:
             )
         return cls(classes, dict(renaming))
 
-    def numbers(self, samples: Collection) -> NDArray[np.int64]:
+    def numbers(self, samples: Source) -> NDArray[np.int64]:
         """`7` finds the class `07`, and `Cat` the class `cat`, unless they are classes too."""
         assert samples.labels is not None
         places = {key_of(name): place for place, name in enumerate(self.classes)}
@@ -58,15 +60,19 @@ def lookalike_notes(classes: Iterable[Any]) -> list[str]:
     ]
 
 
-def check_renaming(renaming: Mapping[str, str], collections: Iterable[Collection]) -> None:
+def check_renaming(renaming: Mapping[str, str], collections: Iterable[Source]) -> None:
     """A list of names may run past the labels that this data happens to have."""
-    found = {key_of(label) for samples in collections for label in set(samples.labels or ())}
+    found = {key_of(label) for samples in collections for label in _distinct(samples)}
     strays = [name for name in renaming if key_of(name) not in found]
     if strays and (len(strays) == len(renaming) or not all(map(str.isdecimal, strays))):
         raise DataError(
             f"data.labels renames {listed(strays)}, but the labels are "
             f"{listed(sorted(found, key=counting_order))}"
         )
+
+
+def _distinct(samples: Source) -> set[Any]:
+    return set() if samples.labels is None else set(samples.labels)
 
 
 def _renamed(label: Any, renaming: Mapping[str, str]) -> Any:

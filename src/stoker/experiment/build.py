@@ -23,20 +23,19 @@ from stoker.metrics.base import Metric
 from stoker.state.devices import move_attributes
 from stoker.state.randomness import seed_host, seeder
 from stoker.state.seeds import derive_seed
-from stoker.tasks.catalog import pipeline_of
-from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.family import Family, Infer, Prepared, Samples
 from stoker.tasks.losses import Criterion, TorchLoss
 from stoker.tasks.output_layers import keep_in_full_precision
+from stoker.tasks.prepare import OpenData
 from stoker.tasks.scoring import build_metrics
 
 
 def prepare_data(config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:
-    seed_host(derive_seed(config.data.split_seed, "data"))  # for code that makes its data
-    return pipeline_of(config).prepare(config.data, inputs)
+    return OpenData(config).prepare(config.data, inputs)
 
 
 def build_model(
-    config: ExperimentConfig, pipeline: Pipeline, trains_on: torch.device | None = None
+    config: ExperimentConfig, pipeline: Family[Any], trains_on: torch.device | None = None
 ) -> nn.Module:
     # Folds that shared a start would share its luck, which their spread could not show.
     fold = getattr(config.data.test, "fold", None)
@@ -58,7 +57,7 @@ class Setup:
 
     config: ExperimentConfig
     """With no `auto` left."""
-    pipeline: Pipeline
+    pipeline: Family[Any]
     model: nn.Module
     task: Task
     metrics: Mapping[str, Metric]
@@ -71,7 +70,7 @@ class Setup:
     def of(
         cls,
         config: ExperimentConfig,
-        pipeline: Pipeline,
+        pipeline: Family[Any],
         model: nn.Module,
         device: torch.device,
         world: World,

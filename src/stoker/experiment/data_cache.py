@@ -8,11 +8,10 @@ from stoker.config.components import leaves
 from stoker.config.schema import ExperimentConfig
 from stoker.config.writing import is_live
 from stoker.data.loaders import is_stream
-from stoker.experiment.build import prepare_data
 from stoker.identity.identify import Digests, identify_data
 from stoker.runs.identity import Identity
-from stoker.tasks.catalog import pipeline_of
 from stoker.tasks.family import Prepared
+from stoker.tasks.prepare import OpenData, without_fold
 
 _ROOM = 1 << 30  # bytes, for splits other than those in use
 
@@ -24,7 +23,7 @@ class DataCache:
         self.prepared: Prepared | None = None
         """What was fetched last."""
         self._held: dict[str, Prepared] = {}
-        self._preloaded: tuple[str, Any] | None = None
+        self._open: dict[str, OpenData] = {}
         self._identities: dict[str, Identity] = {}
         self.digests: Digests = {}
         """Of the live objects, as the first run met them."""
@@ -41,46 +40,47 @@ class DataCache:
 
         So a file that is edited during a sweep does not lend its name to runs on its old content.
         """
-        if (key := _key(_without_fold(config.data))) not in self._identities:
-            self._identities[key] = identify_data(config)
+        if (key := _key(without_fold(config.data))) not in self._identities:
+            self._identities[key] = identify_data(config, self._opened(config))
         return self._identities[key]
 
     def fetch(self, config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:
         key, self.prepared = _key(config.data), None
         held = self._held.pop(key, None)
         if held is None or not _is_reusable(held, inputs):
+            if held is not None and _is_used_up(held):
+                self._open.clear()
             del held
             if sum(map(size_of, self._held.values())) > _ROOM:
                 self._held.clear()
-                own = _key(_without_fold(config.data))
+                own = _key(without_fold(config.data))
                 self._identities = {
                     key: each for key, each in self._identities.items() if key == own
                 }
-            held = prepare_data(self._with_files_read(config), inputs)
+            held = self._opened(config).prepare(config.data, inputs)
+            if without_fold(config.data) is config.data:  # only other folds would need it again
+                self._open.clear()
         self.prepared = self._held[key] = held
         return held
 
-    def _with_files_read(self, config: ExperimentConfig) -> ExperimentConfig:
-        if (unsplit := _without_fold(config.data)) is config.data:
-            return config
-        if self._preloaded is None or self._preloaded[0] != _key(unsplit):
-            self._preloaded = _key(unsplit), pipeline_of(config).preload(unsplit)
-        data = self._preloaded[1].model_copy(update={"test": config.data.test})
-        return config.model_copy(update={"data": data})
+    def _opened(self, config: ExperimentConfig) -> OpenData:
+        """One at a time, as it may hold all of a table."""
+        if (key := _key(without_fold(config.data))) not in self._open:
+            self._open = {key: OpenData(config)}
+        return self._open[key]
 
 
 def size_of(prepared: Prepared) -> int:
-    """Data that does not tell its size is taken to fill the shelf."""
+    """Data that does not tell its size is taken to fill the cache."""
     return sum(getattr(split.data, "nbytes", _ROOM + 1) for split in prepared.splits.values())
 
 
 def _is_reusable(prepared: Prepared, inputs: Mapping[str, Any] | None) -> bool:
-    used_up = any(is_stream(split.data) for split in prepared.splits.values())
-    return not used_up and (inputs is None or inputs == prepared.pipeline.inputs())
+    return not _is_used_up(prepared) and (inputs is None or inputs == prepared.pipeline.inputs())
 
 
-def _without_fold(data: Any) -> Any:
-    return data.model_copy(update={"test": None}) if getattr(data.test, "folds", None) else data
+def _is_used_up(prepared: Prepared) -> bool:
+    return any(is_stream(split.data) for split in prepared.splits.values())
 
 
 def _key(section: Any) -> str:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from time import monotonic
+from typing import Any
 
 from stoker.distributed.world import World
 from stoker.engine.cadence import SaveClock
@@ -31,7 +32,7 @@ from stoker.identity.own_code import has_own_code
 from stoker.identity.reads import Reads
 from stoker.identity.user_code import UserCode
 from stoker.state.randomness import borrowed_generators
-from stoker.tasks.family import Pipeline
+from stoker.tasks.family import Family
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def working_on(job: Job, world: World) -> Iterator[Reads]:
 
 def run_session(
     job: Job, books: RunStore, world: World, shelf: DataCache
-) -> tuple[Result, Pipeline | None]:
+) -> tuple[Result, Family[Any] | None]:
     """Trains, continues or reuses one run."""
     with working_on(job, world) as reads:
         session = Session(job, books, world, shelf, reads)

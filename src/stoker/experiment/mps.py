@@ -24,7 +24,7 @@ from stoker.experiment import resolve
 from stoker.experiment.assembly import training_batches
 from stoker.experiment.build import Setup
 from stoker.state.randomness import borrowed_generators, seed_host
-from stoker.tasks.family import Pipeline, Samples
+from stoker.tasks.family import Family, Samples
 
 CPU = torch.device("cpu")
 
@@ -44,7 +44,7 @@ class DeviceTrial:
     """Works on copies and on one batch. Each method says why the CPU must serve, if it must."""
 
     config: ExperimentConfig
-    pipeline: Pipeline
+    pipeline: Family[Any]
     model: nn.Module
     samples: Samples
     device: torch.device

@@ -33,7 +33,7 @@ from stoker.io.files import digest_text
 from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.state.seeds import derive_seed
-from stoker.tasks.catalog import FAMILIES, family_of, pipeline_of, schema_of
+from stoker.tasks.catalog import FAMILIES, family_of, schema_of
 
 _MOST_SETTINGS = 10_000
 _TRIES_PER_DRAW = 100
@@ -235,11 +235,14 @@ def _members(
 
 
 def _count_folds(config: ExperimentConfig, sources: Sources) -> int:
-    from stoker.data.splits import count_folds  # NumPy
-
     assert config.folds is not None
+    if count := config.folds.stated_count:
+        return count
+    from stoker.data.splits import count_folds  # NumPy
+    from stoker.tasks.prepare import OpenData  # torch
+
     with UserCode(sources).active():
-        return count_folds(config.folds, lambda name: pipeline_of(config).column(config.data, name))
+        return count_folds(config.folds, OpenData(config).column)
 
 
 def _name(config: ExperimentConfig, *overrides: Overrides) -> str:

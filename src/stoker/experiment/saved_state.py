@@ -6,7 +6,7 @@ from stoker.config.schema import ExperimentConfig
 from stoker.runs.folder import RunFolder, read_json, understanding
 from stoker.state.attributes import Changes
 from stoker.state.weights import load_weights
-from stoker.tasks.catalog import pipeline_of
+from stoker.tasks.catalog import family_class
 
 
 def saved_attributes(folder: RunFolder) -> Changes | None:
@@ -19,7 +19,7 @@ def saved_attributes(folder: RunFolder) -> Changes | None:
 def read_inputs(folder: RunFolder, config: ExperimentConfig) -> dict[str, Any]:
     """Once its checksum is right, and its family has understood it."""
     inputs: dict[str, Any] = read_json(folder.verified(folder.inputs))
-    family = pipeline_of(config)
+    family = family_class(config)
     with understanding(folder.inputs):
-        family.restore(inputs).inputs()
+        family.restore(config.data, inputs).inputs()
     return inputs

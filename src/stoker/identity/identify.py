@@ -1,4 +1,4 @@
-"""Works out a run's identity. No torch, unless the config holds live objects."""
+"""Works out a run's identity."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from stoker.identity.sources import Sources
 from stoker.io.files import digest_file
 from stoker.io.spreadsheets import split_sheet
 from stoker.runs.identity import BUILT_DATA, DIGEST, Identity, digest_of
+from stoker.tasks.prepare import OpenData
 
 Digests = dict[int, tuple[str, str | None]]
 """Of live objects, by their ids, with any doubt."""
@@ -42,9 +43,9 @@ def deciding(config: ExperimentConfig) -> dict[str, Any]:
     return {k: v for k, v in settings if not (k.startswith("data.") and is_live(v))}
 
 
-def identify_data(config: ExperimentConfig) -> Identity:
+def identify_data(config: ExperimentConfig, opened: OpenData | None = None) -> Identity:
     """The parts that take a pass over the data: its files, frames and arrays."""
-    known = {key: DIGEST + digest for key, digest in config.data_digests().items()}
+    known = {key: DIGEST + digest for key, digest in (opened or OpenData(config)).digests().items()}
     contents = {
         key: value
         for key, value in leaves(config.data.written(deciding_only=True), "data")

@@ -16,6 +16,7 @@ from stoker.errors import ConfigError
 from stoker.experiment.console import speaking
 from stoker.inference.trained import TrainedModel, check_output, margins_for
 from stoker.state.randomness import borrowed_generators
+from stoker.tasks.catalog import given_options
 from stoker.tasks.supervised import Supervised
 
 
@@ -34,18 +35,22 @@ class Ensemble:
         output: Output = "prediction",
         *,
         interval: float | None = None,
-        gallery: Any = None,
-        top: int | None = None,
+        **options: Any,
     ) -> Any:
         """As `TrainedModel.predict`. A class is that with the highest mean probability."""
         check_output(output)
         margins = margins_for(self.members, output, interval)
         first = self.members[0]
-        query = first.query(data, output, gallery, top)
+        options = given_options(first.config, options)
+        mean = self._mean(first.query(data, output, options), output)
+        return first.answer(margins.around(mean) if margins else mean, options)
+
+    def _mean(self, data: Any, output: Output) -> Any:
+        first = self.members[0]
         with first.code.active(), borrowed_generators():
             task = first.pipeline.task(first.config)
         if task.predicts_embeddings and output != "probabilities":
-            return self._search(query, output)
+            return self._search(data, output)
         if output == "raw":
             self._needs_one("raw outputs are on each member's own scale")
         copies = _copies(data, len(self.members) + 1)
@@ -54,9 +59,8 @@ class Ensemble:
         answers = []
         for member in self.members:
             with self._noting(member):
-                answers.append(member.predict(next(copies), output))
-        mean = _combined(answers)
-        return margins.around(mean) if margins else mean
+                answers.append(member.predicted(next(copies), output))
+        return _combined(answers)
 
     def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
         """As `TrainedModel.export`. One file holds all the members, and gives their average."""
@@ -79,7 +83,7 @@ class Ensemble:
     def _gives_classes(self, task: Supervised, data: Any) -> bool:
         if task.kind is not None:
             return task.kind != "regression"
-        raw = self.members[0].predict(data, "raw")  # the user's own loss: only the output can tell
+        raw = self.members[0].predicted(data, "raw")  # with the user's own loss, only this can tell
         return isinstance(raw, np.ndarray) and task.gives_classes(torch.from_numpy(raw))
 
     def _search(self, query: Any, output: Output) -> Any:

@@ -51,7 +51,7 @@ def export(
     """Returns the contract. `join` makes of the members the thing whose `predict` is the truth."""
     _check_path(path := Path(path).expanduser())
     members = [_in_full_precision(member) for member in members]
-    graphs = [member.pipeline.graph(member.config) for member in members]
+    graphs = [member.pipeline.export(member.config) for member in members]
     graphs = list(graphs[0].aligned([graph.raw() if raw else graph for graph in graphs]))
     log.info("Exporting, which takes from seconds to a minute.")
     # Notes on the data, such as on unseen categories, would be about made-up rows.

@@ -21,17 +21,19 @@ from stoker.distributed.world import World
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
 from stoker.experiment import kernels, resolve
-from stoker.experiment.build import Setup, prepare_data
+from stoker.experiment.build import Setup
 from stoker.experiment.hardware import choose_device, running_on
 from stoker.experiment.mps import CPU, DeviceTrial, needs_trial
 from stoker.experiment.plan import Job
-from stoker.identity.identify import identify, is_data_part, with_built_data
+from stoker.identity.identify import identify, identify_data, is_data_part, with_built_data
 from stoker.identity.user_code import UserCode
 from stoker.runs.folder import RunFolder
 from stoker.runs.listing import Run
 from stoker.state.randomness import borrowed_generators
 from stoker.state.weights import Weights
-from stoker.tasks.family import Pipeline, Samples
+from stoker.tasks.catalog import given_options
+from stoker.tasks.family import Family, Options, Samples
+from stoker.tasks.prepare import OpenData
 from stoker.terminal import printable
 
 
@@ -108,7 +110,7 @@ class TrainedModel:
 
     model: nn.Module
     config: ExperimentConfig
-    pipeline: Pipeline
+    pipeline: Family[Any]
     code: UserCode
     folder: RunFolder | None = None
     has_chosen_weights: bool = True
@@ -123,20 +125,18 @@ class TrainedModel:
         output: Output = "prediction",
         *,
         interval: float | None = None,
-        gallery: Any = None,
-        top: int | None = None,
+        **options: Any,
     ) -> Any:
         """In the input's order, and in the original labels and units.
 
         For regression, `interval=0.9` gives a DataFrame with `lower` and `upper` bounds that hold
-        about 90% of true values. For retrieval, `data` holds the queries, and each gets its `top`
-        nearest items of `gallery`.
+        about 90% of true values. Further `options` are the task's own.
         """
         check_output(output)
         margins = margins_for([self], output, interval)
-        with self.ready(self.query(data, output, gallery, top), labelled=False) as (setup, samples):
-            predictions = self.pipeline.predictions(samples, setup.infer(samples), output)
-        return margins.around(predictions) if margins else predictions
+        options = given_options(self.config, options)
+        predictions = self.predicted(self.query(data, output, options), output)
+        return self.answer(margins.around(predictions) if margins else predictions, options)
 
     def evaluate(self, data: Any = None, *, split: str | None = None) -> dict[str, float]:
         """Scores labelled data, or one of the run's splits: by default test, or else valid."""
@@ -168,13 +168,20 @@ class TrainedModel:
 
         return export([self], lambda members: members[0], path, example, raw=raw)
 
-    def query(self, data: Any, output: Output, gallery: Any, top: int | None) -> Any:
+    def query(self, data: Any, output: Output, options: Options) -> Any:
         """What `ready` is given for a prediction."""
         if data is None:
             raise ConfigError("predict needs data")
-        if output != "prediction" and gallery is None and top is None:
-            return data  # embedding a view needs no gallery, and so none of the run's own data
-        return self.pipeline.query(data, gallery, top, lambda: self._split(None))
+        with self.code.active():
+            return self.pipeline.query(data, output, options, lambda: self._split(None))
+
+    def predicted(self, query: Any, output: Output) -> Any:
+        with self.ready(query, labelled=False) as (setup, samples):
+            return self.pipeline.predictions(samples, setup.infer(samples), output)
+
+    def answer(self, predictions: Any, options: Options) -> Any:
+        with self.code.active():
+            return self.pipeline.answer(predictions, options)
 
     @contextmanager
     def ready(
@@ -204,9 +211,10 @@ class TrainedModel:
         """Built again from the config, and only from data that has not changed."""
         if self.folder is None:
             raise ConfigError("give the data to work on")
-        prepared = prepare_data(self.config, self.pipeline.inputs())
+        opened = OpenData(self.config)
+        prepared = opened.prepare(self.config.data, self.pipeline.inputs(), training=False)
         only_data = self.config.model_copy(update={"weights": None})
-        identity = identify(Job(only_data))
+        identity = identify(Job(only_data), identify_data(only_data, opened))
         if self.config.builds_data:
             identity = with_built_data(identity, prepared)
         changes = identity.differences(self.folder.read())

@@ -1,6 +1,6 @@
 """What the families share that sort decoded files into classes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,10 +17,11 @@ from stoker.data.collection import Collection
 from stoker.data.splits import identical_notes
 from stoker.errors import ConfigError
 from stoker.io.tables import listed
-from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.family import Infer, Prepared, Samples
 from stoker.tasks.losses import build_criterion
+from stoker.tasks.pipeline import Pipeline
 from stoker.tasks.spec import LabelledData
-from stoker.tasks.supervised import Supervised
+from stoker.tasks.supervised import Classification, Supervised
 
 C = TypeVar("C", bound=Collection)
 Index = NDArray[np.int64]
@@ -78,11 +79,6 @@ def class_counts(part: Part, class_map: ClassMap) -> list[int]:
     assert part.labels is not None
     counts: list[int] = np.bincount(part.labels, minlength=len(class_map.classes)).tolist()
     return counts
-
-
-class Classification(Supervised):
-    def metrics(self) -> Sequence[str]:
-        return ("accuracy", "top5", "f1") if len(self.classes or ()) > 5 else ("accuracy", "f1")
 
 
 @dataclass(frozen=True)

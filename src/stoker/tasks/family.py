@@ -1,18 +1,38 @@
-"""What a task family gives the experiment."""
+"""What a task family says about its kind of data. `tasks.prepare` does the rest."""
 
+import json
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from stoker.config.components import NOTHING
+from stoker.config.experiments import Split
 from stoker.config.scoring import Output
+from stoker.config.section import Section
+from stoker.data.collection import Part, Source
 from stoker.engine.task import Task
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, DataError
 from stoker.tasks.graph import Graph
+from stoker.tasks.spec import SplitData, source_key
+
+if TYPE_CHECKING:
+    from stoker.tasks import targets
+
+S = TypeVar("S")
 
 Infer = Callable[[Output], Any]
 """Runs the model over some samples, and returns this kind of output for them all."""
+Options = Mapping[str, Any]
+"""Those of the family's own options of `predict` that were given."""
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -20,7 +40,7 @@ class Samples:
     data: Any
     """`Tensors`, a Dataset, a DataLoader or a stream."""
     origin: Any = None
-    """Whatever the family needs to say which prediction belongs to which sample."""
+    """What says which prediction belongs to which sample: by default, their `Part`."""
 
 
 Collect = Callable[[Samples, Callable[[Any, Any], Any]], Any]
@@ -29,7 +49,7 @@ Collect = Callable[[Samples, Callable[[Any, Any], Any]], Any]
 
 @dataclass(frozen=True)
 class Prepared:
-    pipeline: "Pipeline"
+    pipeline: "Family[Any]"
     splits: dict[str, Samples]
     """`train`, then `valid` and `test` where there are any."""
     notes: list[str] = field(default_factory=list)
@@ -47,79 +67,166 @@ class Records(list[dict[str, Any]], ABC):
         """As a DataFrame."""
 
 
-class Pipeline(ABC):
-    """All that is learned from the training data before the model is: the way in and out."""
+class Family(ABC, Generic[S]):
+    """A kind of data. The class opens and fits; an instance holds what was fitted for one run."""
 
+    Data: ClassVar[type[Section]] = SplitData
+    """The keys under `data`."""
+    Target: "ClassVar[type[targets.Target] | None]" = None
+    """`Classes` or `Amounts`. Without one, a family has its own `task` and `predictions`."""
+    State: ClassVar[type[Any] | None] = None
+    """What `fit` returns: a dataclass of numbers, texts, lists, dicts and further dataclasses.
+
+    One that has `to_json` and `from_json` is saved and restored by those.
+    """
     models: ClassVar[Mapping[str, Callable[..., Any]]] = NOTHING
     suits_bf16: ClassVar[bool] = False
     """Whether `precision: auto` may take it for the large ones among `models`, on a GPU."""
+    is_old: ClassVar[bool] = False
+
+    def __init__(
+        self, data: Any, state: S, target: Any = None, saved: Mapping[str, Any] | None = None
+    ) -> None:
+        self.data = data and data.model_copy(update=dict.fromkeys(("train", "valid", "test")))
+        """The settings under `data`, without the data, which a trained model must not keep."""
+        self.state = state
+        self.target = target
+        """The fitted `Target`."""
+        self.saved = saved
+        """All of `inputs.json` for a run that was loaded to predict, and else None."""
+
+    # From a config to data sets, in the order of the calls
 
     @classmethod
     @abstractmethod
-    def prepare(cls, data: Any, inputs: Mapping[str, Any] | None) -> Prepared:
-        """Reads and splits a config's `data`. Given a run's `inputs`, it fits nothing anew."""
+    def open(cls, data: Any, source: Any, split: str | None, labelled: bool) -> Source:
+        """The samples at a path, or in an object from Python. `split` is None for new data.
+
+        It is called to find out whether a run is finished, so costly work is best left for later.
+        """
 
     @classmethod
-    def preload(cls, data: Any) -> Any:
-        """The `data` section with its files read, for folds that each prepare it anew."""
-        return data
+    def open_all(cls, data: Any) -> dict[str, Source]:
+        """`train`, and each other split that has data of its own."""
+        return {name: cls.open(data, source, name, True) for name, source in data.sources().items()}
 
     @classmethod
-    @abstractmethod
-    def column(cls, data: Any, name: str) -> Any:
-        """A value for each sample of `train`, from which `folds: {column}` counts its folds."""
+    def digests(cls, data: Any, opened: Callable[[], Mapping[str, Source]]) -> dict[str, str]:
+        """By key of the config. The paths and objects under other keys are hashed as they are."""
+        found = {source_key(name): source.digest() for name, source in opened().items()}
+        return {key: digest for key, digest in found.items() if digest is not None}
 
     @classmethod
-    @abstractmethod
-    def restore(cls, inputs: Mapping[str, Any]) -> Self: ...
+    def held_out(cls, data: Any, train: Any) -> dict[str, Split]:
+        """The rules by which `valid` and `test` are taken from the source `train`."""
+        rules = {"valid": data.valid, "test": data.test}
+        return {k: v for k, v in rules.items() if isinstance(v, Split) and v.path is None}
 
-    @abstractmethod
-    def inputs(self) -> dict[str, Any]:
-        """The JSON from which `restore` works, without the data."""
+    @classmethod
+    def fit(cls, data: Any, train: Part) -> Any:
+        """The `State`: all that is learned before the model is. A run that goes on skips this."""
+        return None
 
-    @abstractmethod
+    def dataset(self, part: Part) -> Any:
+        """A Dataset or `Tensors` of the inputs, followed by `part.targets` unless that is None."""
+        raise ConfigError(f"{type(self).__name__} needs a method `dataset(self, part)`")
+
+    def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
+        """For a family that reads all the splits in one pass, or has its own kind of origin."""
+        return {name: Samples(self.dataset(part), part) for name, part in parts.items()}
+
+    def hashes(self, part: Part, samples: Samples) -> dict[str, NDArray[np.uint64]]:
+        """Equal for equal samples, by what to call those that turn up in two splits."""
+        hashes = part.source.hashes()
+        return {} if hashes is None else {part.source.noun: hashes[part.index]}
+
+    def built(self, sources: Mapping[str, Any]) -> dict[str, Any]:
+        """Where the config `builds_data`: what was built, by name, which identifies the run."""
+        return {}
+
+    # The model and its training
+
     def facts(self, config: Any) -> dict[str, Any]:
         """Values for the omitted arguments of models, losses, metrics and tasks."""
+        return self.target.facts() if self.target else {}
 
     def defaults(self, config: Any) -> dict[str, Any]:
-        """For keys that were left to `auto`, the values that suit this data."""
+        """For `epochs`, `batch_size`, `loss`, `metrics` and `monitor`, if they were left open."""
         return {}
+
+    def task(self, config: Any) -> Task:
+        if self.target is None:
+            name = type(self).__name__
+            raise ConfigError(f"{name} needs a `Target`, Classes or Amounts, or its own `task`")
+        task: Task = self.target.task(config.loss, self.facts(config))
+        return task
 
     def describe(self, model: Any) -> dict[str, Any]:
-        """Saved with `inputs`: what it takes to build this model again without a download."""
+        """Saved with the state: what it takes to build this model again without a download."""
         return {}
 
-    def adapt(self, config: Any, model: Any) -> None:  # noqa: B027 (optional)
+    def adapt(self, config: Any, model: Any) -> None:
         """Fits a model that has just been built to how the data is best fed to it."""
 
     def output_layers(self, model: Any) -> list[Any]:
         """Of one of `models`: the modules that stay in fp32 under mixed precision."""
         return []
 
-    @abstractmethod
-    def task(self, config: Any) -> Task: ...
+    # Predicting
 
-    @abstractmethod
-    def read(self, source: Any, *, labelled: bool) -> Samples:
-        """New raw data, prepared as the training data was."""
-
-    def query(self, source: Any, gallery: Any, top: int | None, own: Callable[[], Samples]) -> Any:
-        """What `read` is given for a prediction. `own` gives the run's own held-out samples."""
-        if gallery is not None or top is not None:
-            raise ConfigError("`gallery` and `top` are for the retrieval task")
+    def query(
+        self, source: Any, output: Output, options: Options, held_out: Callable[[], Samples]
+    ) -> Any:
+        """What `read` is given for a prediction. `held_out` gives the run's own samples."""
         return source
 
-    @abstractmethod
+    def open_new(self, source: Any, labelled: bool) -> Source:
+        """For a family that needs its state to open new data."""
+        return self.open(self.data, source, None, labelled)
+
+    def read(self, source: Any, *, labelled: bool) -> Samples:
+        """New raw data, prepared as the training data was."""
+        opened = self.open_new(source, labelled)
+        values = labels_of(opened, self.target) if labelled else None
+        index = opened.usable()
+        part = Part(opened, index, None if values is None else self.target.encoded(values[index]))
+        samples = self.datasets({"new": part})["new"]
+        for note in (*opened.notes, *part.notes):
+            log.info("%s", note)
+        return samples
+
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
         """What `predict` returns, in the original labels and units."""
+        if output != "prediction" or self.target is None:
+            return infer(output)
+        return _table({"path": samples.origin.names()} | self.target.predicted(infer))
+
+    def answer(self, predictions: Any, options: Options) -> Any:
+        """Applies the family's own options to the predictions of a run or an ensemble."""
+        return predictions
+
+    def keys(self, samples: Samples) -> Any:
+        """What identifies each sample, for `extract`."""
+        part: Part = samples.origin
+        return part.row_numbers() if part.source.names is None else part.names()
+
+    def export(self, config: Any) -> Graph:
+        """How a model is exported, with its preprocessing."""
+        raise ConfigError(f"{type(self).__name__} cannot be exported, as it has no `export`")
+
+    # What a run's folder keeps
 
     def record(self, samples: Samples, infer: Infer) -> Any:
-        """A DataFrame of predictions beside their targets, for the run folder, or None."""
-        return None
+        """A DataFrame of held-out predictions beside their targets, or None."""
+        if self.target is None:
+            return None
+        part: Part = samples.origin
+        which = {"row": part.row_numbers(), "path": part.names()}
+        return _table(which | self.target.true(part) | self.target.predicted(infer))
 
     def summaries(self, record: Any) -> dict[str, Any]:
         """Further tables by name, made from a `record` and saved beside it."""
-        return {}
+        return self.target.summaries(record) if self.target else {}
 
     def attachments(self, samples: Samples, infer: Infer) -> dict[str, bytes]:
         """Files of predictions that are not tables, by what follows the split in their names."""
@@ -129,10 +236,77 @@ class Pipeline(ABC):
         """Like `attachments`, for pictures that show the inside of a model on a few samples."""
         return {}
 
-    @abstractmethod
-    def graph(self, config: Any) -> Graph:
-        """How a model is exported, with its normalisation."""
+    def inputs(self) -> dict[str, Any]:
+        """The JSON from which `restore` works, without the data."""
+        target, state = to_json(self.target) or {}, to_json(self.state) or {}
+        if clash := target.keys() & state.keys():
+            name = type(self).__name__
+            raise ConfigError(f"{name}.State: {min(clash)!r} is taken by its Target. Rename it.")
+        return target | state
 
-    def keys(self, samples: Samples) -> Any:
-        """What identifies each sample, where there is more to say than its position."""
+    @classmethod
+    def restore(cls, data: Any, inputs: Mapping[str, Any]) -> Self:
+        return cls(data, from_json(cls.State, inputs), from_json(cls.Target, inputs), inputs)
+
+
+def labels_of(source: Source, target: "targets.Target | None") -> NDArray[Any] | None:
+    """As numbers, where the family leaves that to a `Target`."""
+    if target is None:
         return None
+    if source.labels is None or len(source.labels) != len(source):
+        count = 0 if source.labels is None else len(source.labels)
+        raise DataError(f"{source.title} has {count:,} labels, for {len(source):,} {source.noun}s")
+    return target.read(source)
+
+
+def to_json(value: Any) -> Any:
+    """Dataclasses and named tuples become mappings, in the order of their fields."""
+    if hasattr(value, "to_json"):
+        return value.to_json()
+    if is_dataclass(value):
+        value = {each.name: getattr(value, each.name) for each in fields(value)}
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif hasattr(value, "model_dump"):
+        value = value.model_dump()
+    elif hasattr(value, "tolist"):  # of NumPy or torch
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: to_json(item) for key, item in value.items()}
+    return [to_json(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def from_json(kind: Any, saved: Mapping[str, Any]) -> Any:
+    """Keys that `kind` lacks are another's."""
+    if kind is None:
+        return None
+    if hasattr(kind, "from_json"):
+        return kind.from_json(saved)
+    return _adapter(kind).validate_python(saved)
+
+
+def as_restored(family: type[Family[Any]], state: Any) -> Any:
+    """Training takes the state as a loaded run will have it, so the two cannot differ."""
+    if hasattr(family.State, "from_json"):
+        return state
+    name, kind = family.__name__, type(state).__name__
+    if not isinstance(state, family.State or type(None)):
+        raise ConfigError(f"{name}.fit returned a {kind}. It must return the class {name}.State.")
+    try:
+        return from_json(family.State, json.loads(json.dumps(to_json(state), allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"{name}.State must be a dataclass of finite numbers, texts, lists and dicts, so that "
+            f"it can be saved as JSON: {str(error).partition('. ')[0]}"
+        ) from None
+
+
+@lru_cache(32)
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _table(columns: Mapping[str, Any]) -> Any:
+    import pandas as pd
+
+    return pd.DataFrame({name: cells for name, cells in columns.items() if cells is not None})

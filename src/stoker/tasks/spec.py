@@ -1,6 +1,8 @@
 """What the configs of several families have in common. No torch."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Final, Literal
 
 from pydantic import Field, field_validator
@@ -50,11 +52,13 @@ class SplitData(Section):
         return {"train": self.train} | own
 
     def digests(self, digest: Callable[[str, Any], str]) -> dict[str, str]:
-        """`digest(split, source)` for each of `sources`, by its key in the config."""
-        return {
-            "data.train" if name == "train" else f"data.{name}.path": digest(name, source)
-            for name, source in self.sources().items()
-        }
+        """Only for the families that are not yet on `Family`."""
+        return {source_key(name): digest(name, source) for name, source in self.sources().items()}
+
+
+def source_key(split: str) -> str:
+    """Where a config names this split's own data."""
+    return "data.train" if split == "train" else f"data.{split}.path"
 
 
 class LabelledData(SplitData):
@@ -73,7 +77,37 @@ class LabelledData(SplitData):
         return tuple(value) if is_pair and not isinstance(value[0], str | int | float) else value
 
 
-class BatchingConfig(ExperimentConfig):
+@dataclass(frozen=True)
+class Option:
+    """A family's own keyword of `predict`, which is also an option of the command."""
+
+    help: str
+    type: Literal["text", "int", "float", "input", "folder"] = "text"
+    """An `input` is data, as that to predict is. A `folder` is written to."""
+    metavar: str | None = None
+    least: float | None = None
+    most: float | None = None
+
+
+class FamilyConfig(ExperimentConfig):
+    """All that is known of a family without importing it, and so without torch."""
+
+    family: ClassVar[str]
+    """Its `Family`, as `package.module:Name`."""
+    options: ClassVar[Mapping[str, Option]] = {}
+    """For `Family.query` and `Family.answer`."""
+    caption: ClassVar[str] = "Some {split} samples."
+    """Above the pictures that a run has drawn, in the report."""
+    previewed: ClassVar[Any] = None
+    """A class method of (data, source, split), as `Family.open`, if its `Source` has thumbnails."""
+
+    @classmethod
+    def starter(cls, data: Path | None, folder: Path) -> str | None:
+        """The YAML that `stoker init` writes into this folder, if the family has any."""
+        return None
+
+
+class BatchingConfig(FamilyConfig):
     """For a family that makes its own batches."""
 
     not_taken: ClassVar[Mapping[str, str]] = {}

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from stoker.config.scoring import Output
 from stoker.data.batches import Batch, call, inputs_and_target
+from stoker.data.cached import onto
+from stoker.engine.step import Undivided
 from stoker.engine.task import Loss, Task, aligned
 from stoker.errors import ConfigError
-from stoker.tasks.losses import Classes, Criterion, Kind
+from stoker.tasks.losses import Classes, Criterion, Elementwise, Kind
 
 
 class Supervised(Task):
@@ -84,3 +86,61 @@ class Supervised(Task):
 
     def original_labels(self, numbers: Any) -> Any:
         return numbers if self.classes is None else np.asarray(self.classes)[np.asarray(numbers)]
+
+
+class Classification(Supervised):
+    def metrics(self) -> Sequence[str]:
+        return ("accuracy", "top5", "f1") if len(self.classes or ()) > 5 else ("accuracy", "f1")
+
+
+class Regression(Supervised):
+    """Losses see standardised targets, and metrics see the original units."""
+
+    def __init__(self, criterion: Criterion, targets: Sequence[str], mean: Any, scale: Any) -> None:
+        self._several = len(targets) > 1
+        super().__init__(criterion, "regression", targets=targets if self._several else None)
+        self._mean, self._scale = mean, scale
+
+    def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
+        inputs, target = inputs_and_target(batch)  # the target is (batch, targets)
+        output = shaped(call(model, inputs), target.shape[0], len(self._mean))
+        target = target if target.ndim > 1 else target[:, None]
+        if not self._several:  # a row without its one target was left out
+            return self.criterion.forward(output, target)
+        known = ~target.isnan()
+        if not isinstance(self.criterion, Elementwise):
+            return self.criterion.forward(output[known], target[known])._replace(output=output)
+        # A gap is filled with the output itself, which costs nothing and keeps the shapes fixed.
+        filled = torch.where(known, target, output.detach())
+        loss = self.criterion.forward(output, filled)
+        return loss if type(loss.count) is Undivided else loss._replace(count=known.sum())
+
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self._unscaled(self.raw(model, batch))
+
+    def metrics(self) -> Sequence[str]:
+        return ("rmse", "mae", "r2")
+
+    def outcome(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._unscaled(output), self._unscaled(inputs_and_target(batch)[1])
+
+    def _unscaled(self, values: Tensor) -> Tensor:
+        dtype = np.float32 if values.is_mps else np.float64
+        mean, scale = onto(np.array([self._mean, self._scale], dtype), values.device)
+        amounts = torch.addcmul(mean, values.to(mean.dtype).reshape(-1, len(mean)), scale)
+        return amounts if self._several else amounts[:, 0]
+
+
+def shaped(output: Any, count: int, width: int) -> Tensor:
+    """(count, width), with any axis of 1 that the model squeezed away put back."""
+    shape = count, width
+    if isinstance(output, Tensor):
+        if output.shape == shape:
+            return output
+        if output.squeeze().shape == tuple(size for size in shape if size > 1):
+            return output.reshape(shape)
+    found = f"the shape {tuple(output.shape)}" if isinstance(output, Tensor) else "no one shape"
+    raise ConfigError(
+        f"the model's output has {found}, where the target and the loss call for {shape}. "
+        "Give the model an argument `out_features`, which Stoker fills in."
+    )

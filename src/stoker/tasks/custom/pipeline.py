@@ -19,8 +19,9 @@ from stoker.tasks.custom.outline import Outline, label_range
 from stoker.tasks.custom.records import prediction_table
 from stoker.tasks.custom.spec import CustomConfig, CustomData, DataSpec, Given
 from stoker.tasks.custom.splitting import carve, column_of
-from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.family import Infer, Prepared, Samples
 from stoker.tasks.losses import build_criterion
+from stoker.tasks.pipeline import Pipeline
 from stoker.tasks.supervised import Supervised
 
 
@@ -35,7 +36,7 @@ class CustomPipeline(Pipeline):
 
     @classmethod
     def prepare(cls, data: CustomData, inputs: Mapping[str, Any] | None) -> Prepared:
-        saved = cls.restore(inputs) if inputs else None
+        saved = cls.restored(inputs) if inputs else None
         vocabulary = saved.vocabulary if saved else Vocabulary()
         raw = _obtain(data.train)
         whole = _usable("train", convert(raw, vocabulary, labelled=True, fit=saved is None))
@@ -60,7 +61,7 @@ class CustomPipeline(Pipeline):
         return column_of(_obtain(data.train), name)
 
     @classmethod
-    def restore(cls, inputs: Mapping[str, Any]) -> Self:
+    def restored(cls, inputs: Mapping[str, Any]) -> Self:
         return cls(Vocabulary(**inputs["vocabulary"]), Outline(**inputs["outline"]))
 
     def inputs(self) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from pydantic import PlainValidator, ValidationInfo
 
 from stoker.config.components import Component, is_reference
 from stoker.config.experiments import Split
-from stoker.config.schema import ExperimentConfig
 from stoker.config.section import Problem, Section, WrittenAs
 from stoker.config.values import existing, is_placeholder
+from stoker.tasks.spec import FamilyConfig
 
 MOST_FIELDS = 8
 """A longer list holds samples."""
@@ -70,7 +70,7 @@ class CustomData(Section):
     """Decides the splits, so that runs with different seeds can be paired."""
 
 
-class CustomConfig(ExperimentConfig):
+class CustomConfig(FamilyConfig):
     defaults: ClassVar[Mapping[str, Any]] = {"optimizer": {"type": "adamw"}}
     builds_data: ClassVar[bool] = True
 

@@ -25,7 +25,8 @@ from stoker.tasks.detection.scenes import Classes, scenes_in_memory, scenes_of
 from stoker.tasks.detection.sources import MissingImages, read_annotations, read_images
 from stoker.tasks.detection.spec import DetectionConfig, DetectionData
 from stoker.tasks.detection.task import Detection
-from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.family import Infer, Options, Prepared, Samples
+from stoker.tasks.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class DetectionPipeline(Pipeline):
 
     @classmethod
     def prepare(cls, data: DetectionData, inputs: Mapping[str, Any] | None) -> Prepared:
-        before = cls.restore(inputs) if inputs else None
+        before = cls.restored(inputs) if inputs else None
         parts = prepare(data, before.classes if before else None)
         train = parts.splits["train"]
         if data.size == "auto":
@@ -72,7 +73,7 @@ class DetectionPipeline(Pipeline):
         return read_annotations(data.train, data.format, data.root).column(name)
 
     @classmethod
-    def restore(cls, inputs: Mapping[str, Any]) -> Self:
+    def restored(cls, inputs: Mapping[str, Any]) -> Self:
         ids = dict(zip(inputs["classes"], inputs["category_ids"], strict=True))
         classes, (height, width) = Classes(ids, inputs["labels"]), inputs["size"]
         architecture = inputs.get("architecture")
@@ -138,6 +139,17 @@ class DetectionPipeline(Pipeline):
         if output != "prediction":
             return infer(output)
         return Detections.of(samples.data.scenes, infer(output), self.classes)
+
+    def answer(self, predictions: Any, options: Options) -> Any:
+        if not options:
+            return predictions
+        if not isinstance(predictions, Detections):
+            raise ConfigError("`min_score` and `draw` are for boxes, and not for raw outputs")
+        least = options.get("min_score")
+        if (folder := options.get("draw")) is not None:
+            predictions.draw(folder, *([] if least is None else [least]))
+            log.info("Drew the boxes in %s", folder)
+        return predictions.above(least or 0)
 
     def attachments(self, samples: Samples, infer: Infer) -> dict[str, bytes]:
         found: Detections = self.predictions(samples, infer, "prediction")

@@ -29,7 +29,7 @@ from stoker.config.values import (
 )
 from stoker.errors import needs_extra
 from stoker.tasks.detection.recipe import DEFAULTS, PRESETS, names_a_checkpoint, suited_defaults
-from stoker.tasks.spec import BatchingConfig, Presettable, SplitData
+from stoker.tasks.spec import BatchingConfig, Option, Presettable, SplitData
 
 Format = Literal["coco", "voc", "yolo"]
 Side = Annotated[int, Field(gt=0, multiple_of=32)]
@@ -139,6 +139,16 @@ class DetectionModel(ModelSpec):
 
 class DetectionConfig(BatchingConfig):
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
+    options: ClassVar[Mapping[str, Option]] = {
+        "min_score": Option("leave out the boxes below this.", "float", least=0, most=1),
+        "draw": Option(
+            "also write the images, with the boxes above --min-score, or else 0.5.", "folder"
+        ),
+    }
+    caption: ClassVar[str] = (
+        "Some {split} images, evenly spread. True boxes are thin and white, and those found are "
+        "in colour, with their scores."
+    )
     not_taken: ClassVar[Mapping[str, str]] = {
         "loss": "a detector brings its own loss",
         "optimizers": "a detector has one loss, and so one `optimizer`",

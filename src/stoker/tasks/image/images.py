@@ -1,9 +1,13 @@
-"""A collection of images in any form, before it is decoded. No torch."""
+"""Images in files or arrays, and how they become 8-bit pixels of one shape. No torch."""
 
+import re
+import struct
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,16 +22,90 @@ from stoker.data.cache import (
     decoded_blocks,
     file_digests,
 )
-from stoker.data.collection import Collection
+from stoker.data.collection import Decodable, Files
+from stoker.errors import DataError, needs_extra
+from stoker.io.arrays import (
+    LazyArray,
+    check_promise,
+    class_labels,
+    explained,
+    opener_of,
+    rows_per_block,
+    streamed,
+    unbundled,
+)
 from stoker.io.files import digest_text
-from stoker.io.pictures import Picture, glance
-from stoker.tasks.image.decoding import VERSION, Frame, Pixels, decode
+from stoker.io.pictures import Picture, eight_bit, glance, upright
 from stoker.tasks.image.recipe import Looks
+
+with needs_extra("vision", "the image task"):
+    from PIL import Image, ImageOps
+
+VERSION = 1
+"""Part of every cache key. It goes up with any change to the pixels that a file gives."""
+
+Pixels = NDArray[np.uint8]
+Fit = Literal["crop", "pad", "stretch"]
+
+
+class Frame(NamedTuple):
+    """The shape in which images are stored, and how they get it."""
+
+    height: int
+    width: int
+    channels: int
+    fit: Fit
+    resample: str = "bicubic"
+    """The name of one of Pillow's filters."""
+    fill: tuple[int, ...] = (0, 0, 0)
+    """The colour that `pad` puts around an image."""
+
+    @property
+    def mode(self) -> str:
+        return "L" if self.channels == 1 else "RGB"
+
+    def blank(self) -> Image.Image:
+        return Image.new("RGB", (self.width, self.height), self.fill).convert(self.mode)
+
+
+def decode(picture: Picture, frame: Frame) -> Pixels:
+    """(height, width, channels)."""
+    return framed(upright(picture, max(frame[:2])), frame)
+
+
+def framed(image: Image.Image, frame: Frame) -> Pixels:
+    mode, size = frame.mode, (frame.width, frame.height)
+    image = image if image.mode == mode else image.convert(mode)
+    if image.size != size:
+        padded = partial(_padded, frame)
+        resize: Any = {"crop": ImageOps.fit, "pad": padded, "stretch": Image.Image.resize}
+        image = resize[frame.fit](image, size, Image.Resampling[frame.resample.upper()])
+    return np.asarray(image).reshape(frame[:3])
+
+
+def from_pixels(pixels: Pixels, frame: Frame) -> Pixels:
+    """Of an array (height, width, 1 to 4 channels)."""
+    return framed(
+        eight_bit(Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)), frame
+    )
+
+
+def _padded(
+    frame: Frame, image: Image.Image, size: tuple[int, int], method: Image.Resampling
+) -> Image.Image:
+    scale = min(size[0] / image.width, size[1] / image.height)
+    inner = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    padded = frame.blank()
+    padded.paste(
+        image.resize(inner, method), ((size[0] - inner[0]) // 2, (size[1] - inner[1]) // 2)
+    )
+    return padded
+
 
 _GLANCES = 256
 
 
-class Images(Collection):
+class Images(Decodable):
     noun = "image"
     without_columns = "To split by a column, list the images in a table."
 
@@ -45,29 +123,23 @@ class Images(Collection):
         key = digest_text(f"image {VERSION} {self.content} {frame}")
         return cached_rows(key, self.layout(frame), self.blocks(frame), "images")
 
+    def thumbnails(self, places: Sequence[int], side: int) -> list[Pixels]:
+        height, width = (min(each, side) for each in self.looks().usual)
+        every = (each for block in self.blocks(Frame(height, width, 3, "crop")) for each in block)
+        needed = zip(range(max(places) + 1), every, strict=False)
+        found = {place: pixels for place, pixels in needed if place in places}
+        return [found[place] for place in places]
 
-@dataclass(kw_only=True)
-class Pictures(Images):
-    """Files, or images that Pillow has opened."""
 
-    pictures: Sequence[Picture]
+@dataclass(kw_only=True, eq=False)
+class Pictures(Images, Files):
+    """Files, or images that Pillow has opened, which are never trained on."""
 
-    def __len__(self) -> int:
-        return len(self.pictures)
-
-    @cached_property
-    def digests(self) -> NDArray[np.uint64]:
-        paths = [picture for picture in self.pictures if isinstance(picture, str)]
-        assert len(paths) == len(self), "only files are trained on"
-        return file_digests(paths, self.title)
-
-    @property
-    def content(self) -> str:
-        return xxh3_128(self.digests.data).hexdigest()
+    without_labels = "Put each class in a folder of its own, or list paths and labels in a table."
 
     def looks(self) -> Looks:
         places = np.unique(np.linspace(0, len(self) - 1, _GLANCES).astype(int))
-        glances = [glance(self.pictures[place]) for place in places]
+        glances = [glance(self.paths[place]) for place in places]
         # With nothing readable, any size will do: decoding is about to name every file.
         seen = np.array([each for each in glances if each] or [(8, 8, False)])
         (height, width), (tallest, widest) = np.median(seen[:, :2], 0), seen[:, :2].max(0)
@@ -75,8 +147,118 @@ class Pictures(Images):
 
     def blocks(self, frame: Frame, earlier: Earlier | None = None) -> Iterator[Pixels]:
         one = partial(decode, frame=frame)
-        return decoded_blocks(self.pictures, one, self.layout(frame), self.noun, earlier)
+        return decoded_blocks(self.paths, one, self.layout(frame), self.noun, earlier)
 
     def cached(self, frame: Frame) -> Rows:
         kind, blocks = f"image {VERSION} {frame}", partial(self.blocks, frame)
         return cached_files(kind, self.digests, self.layout(frame), blocks, "images")
+
+    def thumbnails(self, places: Sequence[int], side: int) -> list[Pixels]:
+        return [decode(self.paths[place], Frame(side, side, 3, "crop")) for place in places]
+
+
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+@dataclass(kw_only=True, eq=False)
+class Arrays(Images):
+    source: LazyArray
+
+    def __post_init__(self) -> None:
+        shape = self.source.shape
+        if len(shape) not in (3, 4) or 0 in shape or self.source.dtype.kind not in "buif":
+            raise self._misshapen()
+        self._channels_first = len(shape) == 4 and shape[3] > 4
+        if self._channels_first and shape[1] > 4:
+            raise self._misshapen()
+
+    def __len__(self) -> int:
+        return self.source.shape[0]
+
+    @cached_property
+    def content(self) -> str:
+        if self.source.file is not None:
+            path, name = self.source.file
+            return f"{file_digests([str(path)], path)[0]}/{name}"
+        digest = xxh3_128(f"{self.source.shape} {self.source.dtype}".encode())
+        for block in self.source.blocks():
+            digest.update(block.tobytes())
+        return digest.hexdigest()
+
+    def looks(self) -> Looks:
+        height, width, channels = self._upright(np.empty((0, *self.source.shape[1:]))).shape[1:]
+        return Looks((height, width), (height, width), channels < 3)
+
+    def blocks(self, frame: Frame) -> Iterator[Pixels]:
+        white = self._white()
+        for block in map(self._upright, self.source.blocks()):
+            pixels = (block if white == 255 else block * (255 / white)).round().astype(np.uint8)
+            if pixels.shape[1:] == frame[:3]:
+                yield pixels
+                continue
+            step = rows_per_block((0, *frame[:3]), pixels.dtype)
+            for start in range(0, len(pixels), step):
+                yield np.stack([from_pixels(each, frame) for each in pixels[start : start + step]])
+
+    def _upright(self, block: NDArray[Any]) -> NDArray[Any]:
+        """(images, height, width, channels)."""
+        if block.ndim == 3:
+            return block[..., None]
+        return np.moveaxis(block, 1, 3) if self._channels_first else block
+
+    def _white(self) -> int:
+        dtype = self.source.dtype
+        if dtype.kind == "u" and dtype.itemsize <= 2:
+            return int(np.iinfo(dtype).max)
+        ends = np.array([(block.min(), block.max()) for block in self.source.blocks()], float)
+        lowest, highest = ends.min(), ends.max()
+        if not 0 <= lowest <= highest <= 255:
+            raise DataError(
+                f"the pixels of {self.title} run from {lowest:g} to {highest:g}. They must lie in "
+                "0 to 1 or 0 to 255, or be uint16. Stoker does the normalising."
+            )
+        return 1 if highest <= 1.001 and dtype.kind in "bf" else 255
+
+    def _misshapen(self) -> DataError:
+        return DataError(
+            f"{self.title} holds {self.source.dtype} of the shape {self.source.shape}. Images are "
+            "numbers, shaped (images, height, width), with any channels second or last."
+        )
+
+
+def is_idx(path: Path) -> bool:
+    return re.search(r"[-._]idx\d?([-._]|$)|-ubyte", path.name.lower()) is not None
+
+
+def idx_images(path: Path, *, labelled: bool) -> Arrays:
+    """The labels lie beside them, under MNIST's names: `labels-idx1` for `images-idx3`."""
+    source, labels = _idx(path), None
+    if labelled and len(source.shape) > 2:
+        beside = path.with_name(re.sub(r"idx\d", "idx1", path.name.replace("images", "labels")))
+        if beside == path or not beside.is_file():
+            wanted = beside.name if beside != path else "a name with `labels` in place of `images`"
+            raise DataError(f"the labels of {path} should lie beside it, under {wanted}")
+        labels = class_labels(_idx(beside), source.shape[0], str(path))
+    return Arrays(title=str(path), source=source, labels=labels)
+
+
+def named_arrays(
+    arrays: Mapping[str, LazyArray], title: str, split: str, *, labelled: bool
+) -> Arrays:
+    candidates = [name for name, array in arrays.items() if len(array.shape) > 2]
+    what = "images, shaped (images, height, width) with any channels second or last"
+    source, labels, columns = unbundled(
+        arrays, candidates, title=title, what=what, split=split, labelled=labelled
+    )
+    return Arrays(title=title, source=source, labels=labels, columns=columns)
+
+
+def _idx(path: Path) -> LazyArray:
+    with explained(path), opener_of(path)() as file:
+        zeros, code, axes = struct.unpack(">HBB", file.read(4))
+        if zeros or code not in _IDX_TYPES or not axes:
+            raise ValueError("it is not an IDX file")
+        shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+    array = streamed(opener_of(path), (path, ""), 4 + 4 * axes, shape, np.dtype(_IDX_TYPES[code]))
+    check_promise(path, [array])
+    return array

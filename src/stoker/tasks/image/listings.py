@@ -14,7 +14,7 @@ from stoker.io.keys import GAPS, key_of, tidy
 from stoker.io.pictures import SUFFIXES
 from stoker.io.tables import Table, listed, open_table
 from stoker.tasks.image.images import Pictures
-from stoker.tasks.image.spec import Columns
+from stoker.tasks.image.recipe import Columns
 
 _LABEL_NAMES = ("label", "class", "target", "category")
 _GAPS = (*GAPS, "NA", "null")
@@ -47,7 +47,7 @@ def listed_images(source: Any, columns: Columns, *, labelled: bool, is_new: bool
     others = [name for name in table.names if name != path]
     return Pictures(
         title=table.title,
-        pictures=[os.path.join(root, name) for name in relative],  # noqa: PTH118
+        paths=[os.path.join(root, name) for name in relative],  # noqa: PTH118
         names=names,
         labels=labels,
         rows=rows,

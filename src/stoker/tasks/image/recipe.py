@@ -18,6 +18,14 @@ DEFAULTS: Final[dict[str, Any]] = {
 }
 
 
+class Columns(NamedTuple):
+    """How a table of paths is read."""
+
+    path: str | None = None
+    target: str | None = None
+    root: str | None = None
+
+
 class Looks(NamedTuple):
     """What a sample of the images looks like. Sizes are (height, width)."""
 

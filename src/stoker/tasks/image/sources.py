@@ -9,10 +9,8 @@ from stoker.errors import DataError
 from stoker.io.arrays import LazyArray, open_arrays
 from stoker.io.pictures import SUFFIXES, Picture
 from stoker.io.spreadsheets import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
-from stoker.tasks.image.arrays import Arrays, idx_images, is_idx, named_arrays
-from stoker.tasks.image.folders import folder_images
-from stoker.tasks.image.images import Images, Pictures
-from stoker.tasks.image.spec import Columns
+from stoker.tasks.image.images import Arrays, Images, Pictures, idx_images, is_idx, named_arrays
+from stoker.tasks.image.recipe import Columns
 
 
 def open_images(
@@ -58,17 +56,17 @@ def _open(source: Any, columns: Columns, split: str | None, labelled: bool) -> I
     pictures = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in pictures]
     if pictures and all(isinstance(each, Picture) for each in pictures):
         names = pictures if all(isinstance(each, str) for each in pictures) else None
-        return Pictures(title="the images", pictures=pictures, names=names, labels=None)
+        return Pictures(title="the images", paths=pictures, names=names, labels=None)
     return Arrays(title="the array", source=LazyArray.of(source), labels=None)
 
 
 def _on_disk(path: Path, split: str, labelled: bool) -> Images:
     if path.is_dir():
-        return folder_images(path, labelled=labelled)
+        return Pictures.in_folder(path, SUFFIXES, labelled=labelled)
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if path.name.lower().endswith(SUFFIXES):
-        return Pictures(title=str(path), pictures=[str(path)], names=[str(path)], labels=None)
+        return Pictures(title=str(path), paths=[str(path)], names=[str(path)], labels=None)
     if path.suffix.lower() in (".npz", ".npy"):
         return named_arrays(open_arrays(path), str(path), split, labelled=labelled)
     if is_idx(path):

@@ -6,9 +6,8 @@ from stoker.data.classes import ClassMap
 from stoker.io.folders import split_folders
 from stoker.io.tables import listed, open_table
 from stoker.tasks.image.listings import find_columns
-from stoker.tasks.image.recipe import suited_defaults
+from stoker.tasks.image.recipe import Columns, suited_defaults
 from stoker.tasks.image.sources import is_table, open_images
-from stoker.tasks.image.spec import Columns
 from stoker.tasks.starters import commented, path_from, scalar
 
 _REMARKS = {

@@ -1,6 +1,7 @@
-"""The size and normalisation of what a model sees, and how they are chosen."""
+"""From stored pixels to what a model sees: size, normalisation and, in training, augmentation."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from stoker.data import transforms
 from stoker.data.cache import Rows
-from stoker.data.cached import onto
-from stoker.tasks.image.decoding import Frame
-from stoker.tasks.image.pretrained import Inputs, timm_inputs
+from stoker.data.cached import Fetch, onto
+from stoker.data.transforms import DRAWS, Draws, boxes, each
+from stoker.tasks.image.config import MIXES, AugmentSpec, ImageData
+from stoker.tasks.image.images import Frame
+from stoker.tasks.image.models import Inputs, timm_inputs
 from stoker.tasks.image.recipe import Looks
-from stoker.tasks.image.spec import ImageData
 
 _LARGEST_OWN_SIZE = 256  # images beyond this are shrunk to the usual size
 _USUAL_SIZE = 224
@@ -23,12 +26,12 @@ _MEASURED_PIXELS = 1 << 22
 
 @dataclass(frozen=True)
 class View:
-    frame: Frame
-    """As stored: with a margin for crops to roam in, or smaller than `size` if the images are."""
     size: tuple[int, int]
-    mean: tuple[float, ...] = ()
+    mean: tuple[float, ...]
     """For each of the model's channels, on a scale of 0 to 1. Empty until measured."""
-    std: tuple[float, ...] = ()
+    std: tuple[float, ...]
+    stored: Frame
+    """With a margin for crops to roam in, or smaller than `size` if the images are."""
 
     @classmethod
     def choose(cls, data: ImageData, looks: Looks) -> Self:
@@ -47,23 +50,13 @@ class View:
         frame = Frame(height, width, channels, fit if data.fit == "auto" else data.fit, resample)
         if data.fit == "auto" and fit == "pad":  # timm's border is in the mean colour
             frame = frame._replace(fill=tuple(round(255 * part) for part in np.resize(mean, 3)))
-        return cls(frame, size, mean, std)
-
-    @classmethod
-    def from_json(cls, saved: Any) -> Self:
-        parts = (tuple(saved[key]) for key in ("size", "mean", "std"))
-        frame = Frame(**saved["stored"])
-        return cls(frame._replace(fill=tuple(frame.fill)), *parts)
-
-    def to_json(self) -> dict[str, Any]:
-        parts = {"size": list(self.size), "mean": list(self.mean), "std": list(self.std)}
-        return parts | {"stored": self.frame._asdict() | {"fill": list(self.frame.fill)}}
+        return cls(size, mean, std, frame)
 
     def measured(self, rows: Rows, train: Any) -> Self:
         """With the mean and deviation of a spread of the training images, if it has none yet."""
         if self.mean:
             return self
-        count = min(len(train), max(_MEASURED_PIXELS // math.prod(self.frame[:2]), 64))
+        count = min(len(train), max(_MEASURED_PIXELS // math.prod(self.stored[:2]), 64))
         pixels = rows.take(train[np.linspace(0, len(train) - 1, count).astype(int)])
         shades = np.arange(256) / 255
         shares = [np.bincount(each.ravel(), minlength=256) / each.size for each in pixels.T]
@@ -103,3 +96,68 @@ def _own_size(looks: Looks) -> tuple[int, int]:
     if (side := math.sqrt(height * width)) <= _LARGEST_OWN_SIZE:
         return height, width
     return max(round(height * _USUAL_SIZE / side), 1), max(round(width * _USUAL_SIZE / side), 1)
+
+
+@dataclass(frozen=True)
+class Augmenter:
+    """Draws are made for the whole update, so a sample's do not depend on who takes it."""
+
+    view: View
+    steps: Sequence[AugmentSpec]
+    num_classes: int
+
+    def __call__(
+        self, fetch: Fetch, count: int, part: slice, random: np.random.RandomState
+    ) -> tuple[Tensor, Tensor]:
+        changes = [step for step in self.steps if step.type not in MIXES]
+        mixes = [step for step in self.steps if step.type in MIXES]
+        # A sample is mixed with the next of its update, so a part needs only one more.
+        positions = np.arange(part.start, part.stop + bool(mixes)) % count
+        draws = random.random_sample((len(changes), count, DRAWS))[:, positions]
+        pixels, labels = fetch(positions)
+        images = self._changed(planes(pixels), changes, draws)
+        if mixes:
+            blend, cut, middles = (values[part] for values in _mixing(mixes, count, random))
+            images, theirs = _mixed(images, blend, cut, middles)
+            hot = F.one_hot(labels, self.num_classes).float()
+            labels = hot[:-1].lerp(hot[1:], each(theirs, images)[..., 0, 0])
+        return self.view.normalised(images), labels
+
+    def _changed(self, images: Tensor, steps: Sequence[AugmentSpec], draws: Draws) -> Tensor:
+        if all(step.type != "resized_crop" for step in steps):
+            images = self.view.centre(images)
+        extras: dict[str, dict[str, Any]] = {
+            "resized_crop": {"size": self.view.size},
+            "erase": {"fill": self.view.mean[: images.shape[1]]},
+        }
+        for step, own in zip(steps, draws, strict=True):
+            transform = getattr(transforms, step.type)
+            images = transform(images, own, **extras.get(step.type, {}), **step.arguments)
+        return images
+
+
+def _mixing(
+    steps: Sequence[AugmentSpec], count: int, random: np.random.RandomState
+) -> tuple[Draws, Draws, Draws]:
+    """For each sample, the share to blend and the share to cut in, and where. One share is 0."""
+    chances = np.cumsum([step.arguments["p"] for step in steps])
+    chosen = np.searchsorted(chances / max(chances[-1], 1), random.random_sample(count), "right")
+    shares = {name: np.zeros(count) for name in MIXES}
+    for number, step in enumerate(steps):
+        alpha = step.arguments["alpha"]
+        shares[step.type] += random.beta(alpha, alpha, count) * (chosen == number)
+    # Were it free to be the larger share, some images would come twice and others never.
+    blend = np.minimum(shares["mixup"], 1 - shares["mixup"])
+    return blend, shares["cutmix"], random.random_sample((count, 2))
+
+
+def _mixed(images: Tensor, blend: Draws, cut: Draws, middles: Draws) -> tuple[Tensor, Draws]:
+    """All but the last image, each mixed with the next; and the share that the next one has."""
+    mixed, others, size = images[:-1], images[1:], np.array(images.shape[2:])
+    reach = np.sqrt(cut)[:, None] / 2
+    starts, stops = ((np.clip(middles + way * reach, 0, 1) * size).round() for way in (-1, 1))
+    if blend.any():
+        mixed = mixed.lerp(others, each(blend, images))
+    if cut.any():
+        mixed = torch.where(boxes(starts, stops, images), others, mixed)
+    return mixed, blend + (stops - starts).prod(1) / size.prod()

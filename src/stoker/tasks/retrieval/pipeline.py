@@ -10,7 +10,8 @@ from stoker.config.scoring import Output
 from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError, DataError
 from stoker.io.spreadsheets import write_delimited
-from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.family import Infer, Options, Prepared, Samples
+from stoker.tasks.pipeline import Pipeline
 from stoker.tasks.retrieval.graph import RetrievalGraph
 from stoker.tasks.retrieval.joining import Reader
 from stoker.tasks.retrieval.losses import Objective, info_nce, max_margin
@@ -43,7 +44,7 @@ class RetrievalPipeline(Pipeline):
 
     @classmethod
     def prepare(cls, data: RetrievalData, inputs: Mapping[str, Any] | None) -> Prepared:
-        parts = prepare(data, cls.restore(inputs).views if inputs else None)
+        parts = prepare(data, cls.restored(inputs).views if inputs else None)
         train, by_class = parts.splits["train"], data.relevance == "class"
         pipeline = cls(
             parts.views, len(train), train.labels is not None, by_class, data.add_stop_frame
@@ -63,7 +64,7 @@ class RetrievalPipeline(Pipeline):
         return Reader(data.train, {}, data.add_stop_frame, keep=True).pairs().column(name)
 
     @classmethod
-    def restore(cls, inputs: Mapping[str, Any]) -> Self:
+    def restored(cls, inputs: Mapping[str, Any]) -> Self:
         views = {name: View.from_json(view) for name, view in inputs["views"].items()}
         by_class = inputs["relevance"] == "class"
         return cls(views, inputs["count"], inputs["has_labels"], by_class, inputs["add_stop_frame"])
@@ -101,8 +102,13 @@ class RetrievalPipeline(Pipeline):
         scoring = Scoring(tuple(self.views), self.by_class, size, depths)
         return Retrieval(self._objective(config), scoring)
 
-    def query(self, source: Any, gallery: Any, top: int | None, own: Callable[[], Samples]) -> Any:
-        return Query(source, gallery, top, cache(own))  # each member of an ensemble asks
+    def query(
+        self, source: Any, output: Output, options: Options, held_out: Callable[[], Samples]
+    ) -> Any:
+        if output != "prediction" and not options:
+            return source  # embedding a view needs no gallery, and so none of the run's own data
+        own = cache(held_out)  # each member of an ensemble asks
+        return Query(source, options.get("gallery"), options.get("top"), own)
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
         intake = Intake(self.views, self.add_stop_frame)

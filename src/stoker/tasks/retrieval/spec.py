@@ -28,7 +28,7 @@ from stoker.config.values import (
 from stoker.errors import DataError, StokerError
 from stoker.tasks.retrieval.locators import PairFiles, sentence_splits_of
 from stoker.tasks.retrieval.recipe import COOT, TWO_TOWER
-from stoker.tasks.spec import BatchingConfig, Fraction
+from stoker.tasks.spec import BatchingConfig, Fraction, Option
 
 Weight = Annotated[float, Field(ge=0)]
 DropoutOrAuto = Annotated[Fraction | Auto, expecting("a number from 0 to below 1, or auto")]
@@ -219,6 +219,12 @@ RetrievalMetrics = Annotated[
 
 class RetrievalConfig(BatchingConfig):
     defaults: ClassVar[Mapping[str, Any]] = TWO_TOWER
+    options: ClassVar[Mapping[str, Option]] = {
+        "gallery": Option(
+            "the items to search. [default: the other view, or the run's held-out items]", "input"
+        ),
+        "top": Option("items a query. [default: 10]", "int", "N", least=1),
+    }
     not_taken: ClassVar[Mapping[str, str]] = {
         "micro_batch": "each pair's negatives are the rest of its batch, so pieces would give "
         "another loss. A lower batch_size or more `devices` save memory too",

@@ -45,7 +45,7 @@ class SkeletonPipeline(Classifier):
 
     @classmethod
     def prepare(cls, data: SkeletonData, inputs: Mapping[str, Any] | None) -> Prepared:
-        parts, form, class_map = prepare(data, cls.restore(inputs).class_map if inputs else None)
+        parts, form, class_map = prepare(data, cls.restored(inputs).class_map if inputs else None)
         train, view = parts["train"], View(data.topology(), data.normalise, data.inputs)
         assert isinstance(train.collection, Clips)
         counts = class_counts(train, class_map)
@@ -60,7 +60,7 @@ class SkeletonPipeline(Classifier):
         return open_split(data.train, "train", data).column(name)
 
     @classmethod
-    def restore(cls, inputs: Mapping[str, Any]) -> Self:
+    def restored(cls, inputs: Mapping[str, Any]) -> Self:
         class_map = ClassMap(inputs["classes"], inputs["labels"])
         view = View(Topology.numbered(**inputs["layout"]), inputs["normalise"], inputs["inputs"])
         files = inputs["pattern"], inputs["suffixes"]

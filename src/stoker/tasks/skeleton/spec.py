@@ -175,6 +175,10 @@ class SkeletonModel(ModelSpec):
 
 class SkeletonConfig(BatchingConfig):
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
+    caption: ClassVar[str] = (
+        "Some {split} clips, evenly spread, with time running to the right. The redder a joint, "
+        "the more it speaks for the predicted class."
+    )
 
     data: SkeletonData
     """The clips, and how they are split and prepared."""

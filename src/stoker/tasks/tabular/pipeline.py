@@ -13,8 +13,9 @@ from stoker.config.scoring import LossSpec, Output
 from stoker.data.resident import Tensors
 from stoker.errors import ConfigError
 from stoker.io.tables import open_table
-from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.family import Infer, Prepared, Samples
 from stoker.tasks.losses import build_criterion
+from stoker.tasks.pipeline import Pipeline
 from stoker.tasks.supervised import Supervised
 from stoker.tasks.tabular.cells import read_cells
 from stoker.tasks.tabular.columns import Conventions
@@ -59,7 +60,7 @@ class TabularPipeline(Pipeline):
         return np.array(cells.levels().keys, dtype=object)
 
     @classmethod
-    def restore(cls, inputs: Mapping[str, Any]) -> Self:
+    def restored(cls, inputs: Mapping[str, Any]) -> Self:
         return cls(Encoder.from_json(inputs), inputs["training_rows"], inputs["class_counts"])
 
     def inputs(self) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from stoker.config.experiments import Split
-from stoker.config.schema import ExperimentConfig, ModelSpec
+from stoker.config.schema import ModelSpec
 from stoker.config.section import Problem, Section
 from stoker.config.values import Count, Name, Names, Several, Source, expecting, listed
-from stoker.tasks.spec import Fraction, SplitData
+from stoker.tasks.spec import FamilyConfig, Fraction, SplitData
 from stoker.tasks.tabular.recipe import DEFAULTS
 
 Activation = Literal["relu", "gelu", "silu", "tanh", "elu", "selu", "mish", "leaky_relu"]
@@ -86,7 +86,7 @@ class TabularModel(ModelSpec):
     }
 
 
-class TabularConfig(ExperimentConfig):
+class TabularConfig(FamilyConfig):
     defaults: ClassVar[Mapping[str, Any]] = {"model": "ensemble", **DEFAULTS}
 
     data: TabularData

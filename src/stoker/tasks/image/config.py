@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -27,7 +28,7 @@ from stoker.config.values import (
     listed,
 )
 from stoker.errors import StokerError
-from stoker.tasks.image.recipe import DEFAULTS, TIMM, suited_defaults
+from stoker.tasks.image.recipe import DEFAULTS, TIMM, Columns, suited_defaults
 from stoker.tasks.spec import (
     PRESET_NAMES,
     BatchingConfig,
@@ -138,14 +139,6 @@ def _not_a_switch(value: Any) -> Any:
     return None if value is True else value
 
 
-class Columns(NamedTuple):
-    """How a table of paths is read."""
-
-    path: str | None = None
-    target: str | None = None
-    root: str | None = None
-
-
 class ImageData(LabelledData):
     train: Source
     """Class folders, a table of paths and labels, an IDX file of images, or an NPZ file."""
@@ -223,6 +216,7 @@ class ImageModel(ModelSpec):
 
 
 class ImageConfig(BatchingConfig):
+    family: ClassVar[str] = "stoker.tasks.image.family:ImageFamily"
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
 
     data: ImageData
@@ -239,8 +233,14 @@ class ImageConfig(BatchingConfig):
             looks = None
         return suited_defaults(given, looks)
 
-    def data_digests(self) -> dict[str, str]:
+    @classmethod
+    def starter(cls, data: Path | None, folder: Path) -> str:
+        from stoker.tasks.image.starter import starter
+
+        return starter(data, folder)
+
+    @classmethod
+    def previewed(cls, data: ImageData, source: Any, split: str) -> Any:
         from stoker.tasks.image.sources import open_images
 
-        columns = self.data.columns()
-        return self.data.digests(lambda name, source: open_images(source, columns, name).digest())
+        return open_images(source, data.columns(), split)

@@ -1,0 +1,130 @@
+"""From a config's `data` to the data sets of a run, the same way for every family."""
+
+import random
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.config.schema import ExperimentConfig
+from stoker.data.collection import Index, Part, Source
+from stoker.data.splits import identical_notes, split_rows
+from stoker.state.randomness import borrowed_generators, seed_host
+from stoker.state.seeds import derive_seed
+from stoker.tasks.catalog import family_class
+from stoker.tasks.family import Family, Prepared, Samples, as_restored, labels_of
+
+_SPLITS = ("train", "valid", "test")
+
+
+def without_fold(data: Any) -> Any:
+    return data.model_copy(update={"test": None}) if getattr(data.test, "folds", None) else data
+
+
+class OpenData:
+    """A config's data, opened when it is first needed and then shared by all its folds."""
+
+    def __init__(self, config: ExperimentConfig) -> None:
+        self._family = family_class(config)
+        self._data = without_fold(config.data)
+        self._config = config
+
+    @cached_property
+    def sources(self) -> dict[str, Source]:
+        with borrowed_generators():
+            seed_host(derive_seed(self._data.split_seed, "data"))  # for code that makes its data
+            sources = self._family.open_all(self._data)
+            self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        return sources
+
+    def digests(self) -> dict[str, str]:
+        """By key of the config. Data that code builds is identified once it is prepared."""
+        if self._family.is_old:
+            return self._config.data_digests()
+        if self._config.builds_data:
+            return {}
+        return self._family.digests(self._data, lambda: self.sources)
+
+    def column(self, name: str) -> NDArray[Any]:
+        if self._family.is_old:
+            return self._family.column(self._data, name)
+        return self.sources["train"].column(name)
+
+    @cached_property
+    def _preloaded(self) -> Any:
+        return self._family.preload(self._data)
+
+    def prepare(
+        self, data: Any, inputs: Mapping[str, Any] | None = None, *, training: bool = True
+    ) -> Prepared:
+        """Splits as `data` says, and fits. Given a run's `inputs`, it fits nothing anew."""
+        if self._family.is_old:
+            seed_host(derive_seed(self._data.split_seed, "data"))
+            if without_fold(data) is not data:
+                data = self._preloaded.model_copy(update={"test": data.test})
+            return self._family.prepare(data, inputs)
+        kind, sources = self._family, self.sources
+        self._rewind_generators()
+        if without_fold(data) is not data:
+            sources["train"].hold()
+        before = None if inputs is None else kind.restore(data, inputs)
+
+        target = before.target if before else kind.Target and kind.Target.of(data, sources)
+        labels: dict[str, Any] = {name: labels_of(each, target) for name, each in sources.items()}
+        strata = target.strata(labels["train"]) if target else sources["train"].strata()
+        places = {name: ("train", rows) for name, rows in self._split(data, strata).items()}
+        places |= {name: (name, sources[name].usable()) for name in sources if name != "train"}
+        if target and not before:
+            target = target.fitted(labels["train"][places["train"][1]])
+
+        parts = {}
+        for name in filter(places.__contains__, _SPLITS):
+            home, rows = places[name]
+            targets = target.encoded(labels[home][rows]) if target else None
+            parts[name] = Part(sources[home], rows, targets, name, training and name == "train")
+        state = before.state if before else as_restored(kind, kind.fit(data, parts["train"]))
+        family = kind(data, state, target)
+        splits = family.datasets(parts)
+
+        notes = [note for each in (*sources.values(), *parts.values()) for note in each.notes]
+        notes += _leaks(family, parts, splits)
+        notes += target.notes(sources["train"].noun) if target else []
+        roles = parts["train"].roles | (target.roles() if target else {})
+        splits = {name: splits[name] for name in parts}
+        return Prepared(family, splits, list(dict.fromkeys(notes)), roles, family.built(sources))
+
+    def _split(self, data: Any, strata: NDArray[Any] | None) -> dict[str, Index]:
+        train = self.sources["train"]
+        usable, rules = train.usable(), self._family.held_out(data, train)
+        if not rules:
+            return {"train": usable}
+        found = split_rows(
+            len(usable),
+            valid=rules.get("valid"),
+            test=rules.get("test"),
+            seed=data.split_seed,
+            classes=None if strata is None else strata[usable],
+            column=lambda name: train.column(name)[usable],
+        )
+        return {name: usable[rows] for name, rows in found.items()}
+
+    def _rewind_generators(self) -> None:
+        """To where opening left them, so that a fold draws the same whichever came before."""
+        python, numpy, cpu = self._generators
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+
+
+def _leaks(
+    family: Family[Any], parts: Mapping[str, Part], splits: Mapping[str, Samples]
+) -> list[str]:
+    found = {name: family.hashes(part, splits[name]) for name, part in parts.items()}
+    return [
+        note
+        for noun in found["train"]
+        for note in identical_notes({k: v[noun] for k, v in found.items() if noun in v}, noun)
+    ]
