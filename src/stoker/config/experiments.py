@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from stoker.config.components import leaves
 from stoker.config.section import Problem, Section, WrittenAs, written
-from stoker.config.values import Count, Name, Shard, Source, listed
+from stoker.config.values import Count, Name, Share, Source, listed
 from stoker.config.writing import is_live
 
 MOST_RUNS = 10_000
@@ -136,11 +136,11 @@ SweepSection = Annotated[Sweep, BeforeValidator(_sweep), WrittenAs(dict[str, Any
 
 
 class Split(Section):
-    bare_type = Source | Shard
+    bare_type = Source | Share
 
     path: Source | None = None
     """Data of its own, apart from `train`."""
-    share: Shard | None = None
+    share: Share | None = None
     """A share of the rows, stratified for classes."""
     by: Name | None = None
     """With `share`: a column whose groups stay whole."""

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field
 from stoker.config.components import Component, NoOptions
 from stoker.config.durations import Period, Span, parse_duration
 from stoker.config.section import Problem, Section, refusal, unknown, unknown_keys
-from stoker.config.values import Names, Positive, Several, Shard, listed
+from stoker.config.values import Names, Positive, Several, Share, listed
 
 Floor = Annotated[float, Field(ge=0, le=1)]
 
@@ -92,7 +92,7 @@ class PlateauSchedule(Section):
 
     patience: Period = parse_duration("3 epochs")
     """How long the score may go without improving before the rate drops."""
-    factor: Shard = 0.1
+    factor: Share = 0.1
     """What each drop multiplies the rate by."""
     floor: Floor = 0.0
     """The lowest rate, as a share of the optimiser's."""

@@ -36,7 +36,7 @@ from stoker.config.values import (
     Names,
     Positive,
     Several,
-    Shard,
+    Share,
     Switch,
     existing,
     expecting,
@@ -188,7 +188,7 @@ class TrainingConfig(Section):
     """The most that the whole gradient's norm may be."""
     clip_value: Positive | None = None
     """The most that each value of the gradient may be. It applies before `clip_norm`."""
-    ema: Shard | None = None
+    ema: Share | None = None
     """The decay of a moving average of the weights, which is what gets evaluated and kept."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type of the forward pass; `auto` takes bf16 only for large built-in models on a GPU."""

@@ -107,7 +107,7 @@ def _whole(value: Any) -> Any:
 Auto = Literal["auto"]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
-Shard = Annotated[float, Field(gt=0, lt=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
 Chance = Annotated[float, Field(ge=0, le=1)]
 CountOrAuto = Annotated[Count | Auto, expecting("a whole number above 0, or auto")]
 Switch = Annotated[bool | Auto, expecting("true, false or auto")]
