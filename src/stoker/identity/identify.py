@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from stoker.identity.sources import Sources
 from stoker.io.files import digest_file
 from stoker.io.spreadsheets import split_sheet
 from stoker.runs.identity import BUILT_DATA, DIGEST, Identity, digest_of
-from stoker.tasks.prepare import OpenData
 
 Digests = dict[int, tuple[str, str | None]]
 """Of live objects, by their ids, with any doubt."""
@@ -43,9 +42,16 @@ def deciding(config: ExperimentConfig) -> dict[str, Any]:
     return {k: v for k, v in settings if not (k.startswith("data.") and is_live(v))}
 
 
-def identify_data(config: ExperimentConfig, opened: OpenData | None = None) -> Identity:
-    """The parts that take a pass over the data: its files, frames and arrays."""
-    known = {key: DIGEST + digest for key, digest in (opened or OpenData(config)).digests().items()}
+def identify_data(config: ExperimentConfig, digests: Mapping[str, str] | None = None) -> Identity:
+    """The parts that take a pass over the data: its files, frames and arrays.
+
+    `digests` are its family's, from data that is open already.
+    """
+    if digests is None:
+        from stoker.tasks.prepare import OpenData  # torch
+
+        digests = OpenData(config).digests()
+    known = {key: DIGEST + digest for key, digest in digests.items()}
     contents = {
         key: value
         for key, value in leaves(config.data.written(deciding_only=True), "data")
