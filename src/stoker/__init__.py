@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from stoker.inference.trained import TrainedModel
     from stoker.metrics.base import Metric
     from stoker.report.results import compare
+    from stoker.tasks.family import Family
     from stoker.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "DataError",
     "Ensemble",
     "Event",
+    "Family",
     "Loss",
     "Metric",
     "Result",
@@ -46,6 +48,7 @@ _HOMES = {
     "Callback": "engine.events",
     "Ensemble": "inference.ensemble",
     "Event": "engine.events",
+    "Family": "tasks.family",
     "Loss": "engine.task",
     "Metric": "metrics.base",
     "Result": "experiment.result",

@@ -23,17 +23,14 @@ log = logging.getLogger(__name__)
 @click.option("-o", "--output", type=Path, metavar="FILE", help="[default: named after the data]")
 def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> None:
     """Write a short starter config, with what was found in DATA."""
-    from stoker.config.section import unknown
     from stoker.io.files import write_text, writing
-    from stoker.tasks.catalog import FAMILIES, starter_of
+    from stoker.tasks.catalog import starter
 
-    if task not in FAMILIES:
-        raise ConfigError(f"{unknown('task', task, FAMILIES)} Run: stoker init TASK [DATA]")
     stem = data.resolve().name.partition(".")[0] if data else ""
     output = output or Path(f"{stem or task}.yaml")
     if output.exists():
         raise ConfigError(f"{output} exists already. Name another file with -o.")
-    text = starter_of(task)(data, output.absolute().parent)
+    text = starter(task, data, output.absolute().parent)
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
     write_text(output.with_name(_SCHEMA_FILE), schema_text(indent=None))

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 
 
 def families() -> "Families":
-    from stoker.tasks.catalog import FAMILIES, schema_of
+    from stoker.tasks.catalog import schemas
 
-    return {name: schema_of(name) for name in FAMILIES}
+    return schemas()
 
 
 def schema_text(indent: int | None) -> str:

@@ -159,7 +159,7 @@ class Component(Section):
             if _is_name(own.get("type")):
                 arguments = cls.check_built_in(own["type"].lower(), arguments)
             else:
-                arguments = _with_paths(arguments)
+                arguments = with_paths(arguments)
         except ValidationError as error:
             problems += problems_of(error)
         try:
@@ -262,12 +262,12 @@ def _title(target: Any) -> str:
     return str(getattr(target, "__name__", target))
 
 
-def _with_paths(value: Any) -> Any:
+def with_paths(value: Any) -> Any:
     """Arguments such as `data/train.npy`, where that exists, as absolute paths."""
     if type(value) is dict:
-        return {key: _with_paths(item) for key, item in value.items()}
+        return {key: with_paths(item) for key, item in value.items()}
     if type(value) is list:
-        return [_with_paths(item) for item in value]
+        return [with_paths(item) for item in value]
     if not isinstance(value, str):
         return value
     # A bare word stays a word: `split: train` must not change because a folder has that name.

@@ -262,6 +262,8 @@ class ExperimentConfig(TrainingConfig):
     """The family's settings, which lie beneath the user's."""
     builds_data: ClassVar[bool] = False
     """Whether the data comes from code, so that it must be built before it can be identified."""
+    has_own_datasets: ClassVar[bool] = False
+    """Whether the family's data sets are the user's code, which may hold state that changes."""
 
     task: TaskSpec
     """A task family, or your own `stoker.Task` as `file.py:Name`."""

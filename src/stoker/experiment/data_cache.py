@@ -41,7 +41,7 @@ class DataCache:
         So a file that is edited during a sweep does not lend its name to runs on its old content.
         """
         if (key := _key(without_fold(config.data))) not in self._identities:
-            self._identities[key] = identify_data(config, self._opened(config).digests())
+            self._identities[key] = identify_data(config, self._opened(config))
         return self._identities[key]
 
     def fetch(self, config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:

@@ -8,7 +8,7 @@ from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
-from stoker.config.components import PathArgument, Reference, is_reference, leaves
+from stoker.config.components import PathArgument, Reference, leaves
 from stoker.config.compose import (
     ConfigSource,
     Overrides,
@@ -22,8 +22,7 @@ from stoker.config.compose import (
 from stoker.config.document import Node
 from stoker.config.experiments import MOST_RUNS, Range, Split, Sweep, choice_key
 from stoker.config.schema import ExperimentConfig, validate
-from stoker.config.section import INCIDENTAL, Section, unknown
-from stoker.config.values import is_placeholder
+from stoker.config.section import INCIDENTAL, Section
 from stoker.config.writing import plain
 from stoker.errors import ConfigError
 from stoker.experiment.named_weights import with_named_weights
@@ -33,7 +32,7 @@ from stoker.io.files import digest_text
 from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.state.seeds import derive_seed
-from stoker.tasks.catalog import FAMILIES, family_of, schema_of
+from stoker.tasks.catalog import schema_for
 
 _MOST_SETTINGS = 10_000
 _TRIES_PER_DRAW = 100
@@ -104,16 +103,7 @@ def resolve(source: ConfigSource, *overrides: Overrides) -> ExperimentConfig:
 
 def resolve_document(document: Node, *, saved: bool = False) -> ExperimentConfig:
     """Validates against the schema of the config's task. A `saved` config is already complete."""
-    section = document.child("task")
-    task = section.child("type") if section else None
-    if task is None or task.value is None:
-        families = ", ".join(FAMILIES)
-        raise document.origin.error(f"`task` is required: one of {families}, or file.py:YourTask")
-    name = task.value
-    is_name = isinstance(name, str) and not (is_reference(name) or is_placeholder(name))
-    if is_name and name.lower() not in FAMILIES:
-        raise task.origin.error(f"{unknown('task', name, FAMILIES)} Your own is file.py:Name.")
-    schema = schema_of(family_of(name))
+    schema = schema_for(document)
     return validate(
         schema,
         document if saved else with_defaults(document, schema.defaults_for(document.plain())),

@@ -18,7 +18,6 @@ from stoker.data.workers import can_start_unasked
 from stoker.distributed.world import World
 from stoker.errors import ConfigError
 from stoker.experiment.hardware import usable_cores
-from stoker.tasks.catalog import family_class
 
 C = TypeVar("C", bound=TrainingConfig)
 
@@ -100,7 +99,7 @@ def _suits_bf16(config: ExperimentConfig, model: nn.Module, device: torch.device
     return (
         device.type == "cuda"
         and config.model.is_built_in
-        and family_class(config).suits_bf16
+        and config.family_class().suits_bf16
         and count_weights(model) >= _SMALL_MODEL
         and all(p.dtype == torch.float32 for p in model.parameters())
         and torch.cuda.is_bf16_supported(including_emulation=False)

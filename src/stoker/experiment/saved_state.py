@@ -6,7 +6,7 @@ from stoker.config.schema import ExperimentConfig
 from stoker.runs.folder import RunFolder, read_json, understanding
 from stoker.state.attributes import Changes
 from stoker.state.weights import load_weights
-from stoker.tasks.catalog import family_class
+from stoker.tasks.prepare import restored
 
 
 def saved_attributes(folder: RunFolder) -> Changes | None:
@@ -19,7 +19,6 @@ def saved_attributes(folder: RunFolder) -> Changes | None:
 def read_inputs(folder: RunFolder, config: ExperimentConfig) -> dict[str, Any]:
     """Once its checksum is right, and its family has understood it."""
     inputs: dict[str, Any] = read_json(folder.verified(folder.inputs))
-    family = family_class(config)
     with understanding(folder.inputs):
-        family.restore(config.data, inputs).inputs()
+        restored(config, inputs).inputs()
     return inputs

@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.config.components import PathArgument, Reference, leaves
 from stoker.config.schema import ExperimentConfig
@@ -17,6 +17,10 @@ from stoker.identity.sources import Sources
 from stoker.io.files import digest_file
 from stoker.io.spreadsheets import split_sheet
 from stoker.runs.identity import BUILT_DATA, DIGEST, Identity, digest_of
+from stoker.tasks.plugins import Installed
+
+if TYPE_CHECKING:
+    from stoker.tasks.prepare import OpenData
 
 Digests = dict[int, tuple[str, str | None]]
 """Of live objects, by their ids, with any doubt."""
@@ -42,19 +46,15 @@ def deciding(config: ExperimentConfig) -> dict[str, Any]:
     return {k: v for k, v in settings if not (k.startswith("data.") and is_live(v))}
 
 
-def identify_data(config: ExperimentConfig, digests: Mapping[str, str] | None = None) -> Identity:
-    """The parts that take a pass over the data: its files, frames and arrays.
+def identify_data(config: ExperimentConfig, opened: "OpenData | None" = None) -> Identity:
+    """The parts that take a pass over the data: its files, frames and arrays."""
+    from stoker.tasks.prepare import OpenData  # torch
 
-    `digests` are its family's, from data that is open already.
-    """
-    if digests is None:
-        from stoker.tasks.prepare import OpenData  # torch
-
-        digests = OpenData(config).digests()
-    known = {key: DIGEST + digest for key, digest in digests.items()}
+    opened = opened or OpenData(config)
+    known = {key: DIGEST + digest for key, digest in opened.digests().items()}
     contents = {
         key: value
-        for key, value in leaves(config.data.written(deciding_only=True), "data")
+        for key, value in leaves(opened.data.written(deciding_only=True), "data")
         if isinstance(value, Path | PathArgument) or (is_live(value) and not config.builds_data)
         if key not in known
     }
@@ -117,6 +117,8 @@ def _describe(key: str, value: Any, saved: list[Any], how: Any) -> tuple[str, st
     """Paths count by their content, so a project can move."""
     if key == "weights":
         return DIGEST + digest_weight_files(value), None
+    if isinstance(value, Installed):  # its code is a library's, and so is not read
+        return f"{value} {value.version}", None
     if isinstance(value, Reference):
         return f"{value.module}:{value.name}", None
     if isinstance(value, PathArgument) and Path(value).is_dir():

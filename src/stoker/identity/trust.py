@@ -12,6 +12,7 @@ from platformdirs import user_state_path
 from stoker.config.components import Reference
 from stoker.errors import ConfigError
 from stoker.runs.folder import Record, RunFolder
+from stoker.tasks.plugins import Installed
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Permit:
 
     def check(self, reference: Reference) -> None:
         is_own = reference in self.own or (self.has_own_task and reference not in self.named)
-        if not (is_own or self.is_trusted):
+        if not (is_own or self.is_trusted or isinstance(reference, Installed)):
             raise self._refusal(Path(str(reference)).name, "its config.yaml and code/")
 
     def carries(self, module: str, file: Path) -> bool:

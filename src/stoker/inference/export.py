@@ -20,7 +20,7 @@ from stoker.experiment.console import speaking
 from stoker.inference.tracing import trace
 from stoker.io.files import check_folder_of, scratch_folder, sync, write_json, writing
 from stoker.state.randomness import borrowed_generators
-from stoker.tasks.catalog import family_of
+from stoker.tasks.catalog import family_name
 from stoker.tasks.graph import Graph
 
 with needs_extra("export", "exporting"):
@@ -146,7 +146,7 @@ def _contract(members: "Sequence[TrainedModel]", graph: Graph, model: Any) -> di
         for side in ("inputs", "outputs")
     }
     head = {"format": FORMAT, "stoker": stoker.__version__}
-    head |= {"task": family_of(members[0].config.task.type)}
+    head |= {"task": family_name(members[0].config.task)}
     head |= {"runs": ["/".join(m.folder.path.parts[-3:]) for m in members if m.folder]}
     return head | sides | {key: value for key, value in own.items() if key not in sides}
 

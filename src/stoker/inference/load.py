@@ -28,7 +28,7 @@ from stoker.state.attributes import Changes, restore_model
 from stoker.state.randomness import borrowed_generators
 from stoker.state.store import CheckpointStore
 from stoker.state.weights import Weights, load_weights
-from stoker.tasks.catalog import family_class
+from stoker.tasks.prepare import restored
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def _load(
         )
     code = UserCode(sources)
     with code.active(), borrowed_generators():
-        pipeline = family_class(config).restore(config.data, read_inputs(folder, config))
+        pipeline = restored(config, read_inputs(folder, config))
         module = build_model(config, pipeline)
     if module is config.model.type and not is_alone:
         module = copy.deepcopy(module)  # a live module can hold only one member's weights

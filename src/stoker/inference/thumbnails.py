@@ -26,11 +26,11 @@ def thumbnails(run: Run, split: str, rows: Sequence[int]) -> list[bytes]:
 def _pixels(run: Run, split: str, rows: Sequence[int]) -> list[Any]:
     from stoker.config.document import Origin, read_file
     from stoker.config.schema import validate
-    from stoker.tasks.catalog import family_of, schema_of
+    from stoker.tasks.catalog import schema_of
     from stoker.tasks.spec import source_key
 
-    schema: Any = schema_of(family_of(run.setting.get("task.type")))
-    if schema.previewed is None:
+    schema: Any = schema_of(str(run.setting.get("task.type")))
+    if schema is None or schema.previewed is None:
         return []
     if (section := read_file(run.folder.config, Origin("")).child("data")) is None:
         raise DataError(f"{run.folder.config} names no data")

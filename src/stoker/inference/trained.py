@@ -214,7 +214,7 @@ class TrainedModel:
         opened = OpenData(self.config)
         prepared = opened.prepare(self.config.data, self.pipeline.inputs(), training=False)
         only_data = self.config.model_copy(update={"weights": None})
-        identity = identify(Job(only_data), identify_data(only_data, opened.digests()))
+        identity = identify(Job(only_data), identify_data(only_data, opened))
         if self.config.builds_data:
             identity = with_built_data(identity, prepared)
         changes = identity.differences(self.folder.read())

@@ -1,20 +1,23 @@
-"""The task families by name."""
+"""Finds the family that a config's `task` names. No torch."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-from stoker.config.schema import ExperimentConfig
+from stoker.config.components import Reference, is_reference
+from stoker.config.document import Node
+from stoker.config.schema import TaskSpec
 from stoker.config.section import unknown
-from stoker.errors import ConfigError, needs_extra
+from stoker.config.values import is_placeholder
+from stoker.errors import ConfigError
+from stoker.tasks.plugins import Installed, PluginConfig, installed, is_family, names_a_family
 from stoker.tasks.spec import FamilyConfig, Option
-
-if TYPE_CHECKING:
-    from stoker.tasks.family import Family
+from stoker.tasks.starters import commented, path_from
 
 CUSTOM = "custom"
-# Each is what an entry point of `stoker.families` would name.
+"""The family of a user's own Task, which goes with the user's own data."""
+# Each is what an entry point would name. Looking those up would slow the start of every command.
 _BUILT_IN = {
     "tabular": "stoker.tasks.tabular.spec:TabularConfig",
     # ---
@@ -27,44 +30,79 @@ _BUILT_IN = {
     # ---
     CUSTOM: "stoker.tasks.custom.spec:CustomConfig",
 }
-FAMILIES = tuple(_BUILT_IN)
-
-_EXTRAS = {"image": "vision", "detection": "detection"}
 
 
-def family_of(task: Any) -> str:
-    """A user's own Task goes with the user's own data."""
-    return task.lower() if isinstance(task, str) and task.lower() in FAMILIES else CUSTOM
+def family_names() -> list[str]:
+    return list(dict.fromkeys([*_BUILT_IN, *installed()]))
 
 
-def schema_of(family: str) -> type[FamilyConfig]:
-    with _needs(family):
-        schema: type[FamilyConfig] = _load(_BUILT_IN[family])
+def schema_of(name: str) -> type[FamilyConfig] | None:
+    """Of the family with this name, if there is one. An installed `Family` is not imported."""
+    schema: Any
+    if name in _BUILT_IN:
+        module, _, member = _BUILT_IN[name].partition(":")
+        schema = getattr(import_module(module), member)
+    elif (entry := installed().get(name)) is None:
+        return None
+    elif names_a_family(entry.module, entry.name) or is_family(schema := _loaded(entry)):
+        return PluginConfig
+    if not (isinstance(schema, type) and issubclass(schema, FamilyConfig)):
+        raise ConfigError(f"the entry point {name} names neither a stoker.Family nor its config")
     return schema
 
 
-def family_class(config: ExperimentConfig) -> "type[Family[Any]]":
-    name = family_of(config.task.type)
-    old = f"stoker.tasks.{name}.pipeline:{name.title()}Pipeline"
-    with _needs(name):
-        family: type[Family[Any]] = _load(getattr(schema_of(name), "family", old))
-    return family
+def schemas() -> dict[str, type[FamilyConfig]]:
+    return {name: schema for name in family_names() if (schema := schema_of(name))}
 
 
-def starter_of(family: str) -> Any:
-    """A function of the data's path, or None, and the config's folder. It returns YAML text."""
+def schema_for(document: Node) -> type[FamilyConfig]:
+    """Of a config that has not been validated yet."""
+    section = document.child("task")
+    task = section.child("type") if section else None
+    if section is None or task is None or task.value is None:
+        families = ", ".join(family_names())
+        raise document.origin.error(f"`task` is required: one of {families}, or file.py:YourTask")
+    name = task.value
+    if not isinstance(name, str) or is_reference(name) or is_placeholder(name):
+        if section.child("is_family") or is_family(name) or _is_family_file(name):
+            return PluginConfig
+        name = CUSTOM
+    if (schema := schema_of(name.lower())) is None:
+        known = family_names()
+        raise task.origin.error(f"{unknown('task', name, known)} Your own is file.py:Name.")
+    return schema
 
-    def starter(*given: Any) -> Any:
-        with _needs(family):
-            text = schema_of(family).starter(*given)
-            return text or _load(f"stoker.tasks.{family}.starter:starter")(*given)
 
-    return starter
+def family_name(task: TaskSpec) -> str:
+    if task.is_built_in or isinstance(task.type, Installed):
+        return str(task.type)
+    if not getattr(task, "is_family", False):
+        return CUSTOM
+    return task.type.name if isinstance(task.type, Reference) else str(task.type.__name__)
+
+
+def starter(name: str, data: Path | None, folder: Path) -> str:
+    """The YAML that `stoker init` writes into this folder."""
+    if (schema := schema_of(name)) is None:
+        raise ConfigError(f"{unknown('task', name, family_names())} Run: stoker init TASK [DATA]")
+    with schema.needs(name):
+        if text := schema.starter(data, folder):
+            return text
+        if name in _BUILT_IN:  # not yet on its config
+            return str(import_module(f"stoker.tasks.{name}.starter").starter(data, folder))
+    lines = [
+        f"task: {name}",
+        "data:",
+        f"  train: {path_from(folder, data) if data else 'data'}",
+        commented("  valid: 0.1", "picks the weights"),
+        commented("  test: 0.1", "scored once, at the end"),
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def all_options() -> dict[str, tuple[str, Option]]:
     """Of `predict`, each with the family that has it."""
-    return {k: (name, each) for name in FAMILIES for k, each in schema_of(name).options.items()}
+    return {k: (name, each) for name, own in schemas().items() for k, each in own.options.items()}
 
 
 def given_options(config: Any, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,11 +118,18 @@ def given_options(config: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _load(reference: str) -> Any:
-    module, _, name = reference.partition(":")
-    return getattr(import_module(module), name)
+def _is_family_file(name: Any) -> bool:
+    if not is_reference(name):
+        return False
+    try:
+        reference = TaskSpec.model_validate(name, context={"saved": True}).type
+    except ValueError:  # told in full by validation
+        return False
+    return names_a_family(reference.module, reference.name, reference.roots)
 
 
-def _needs(family: str) -> Any:
-    extra = _EXTRAS.get(family)
-    return needs_extra(extra, f"the {family} task") if extra else nullcontext()
+def _loaded(entry: Installed) -> Any:
+    try:
+        return entry.load()
+    except ImportError as error:
+        raise ConfigError(f"the family {entry} cannot be imported: {error}") from error

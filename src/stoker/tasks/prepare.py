@@ -9,12 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.config.schema import ExperimentConfig
 from stoker.data.collection import Index, Part, Source
 from stoker.data.splits import identical_notes, split_rows
 from stoker.state.randomness import borrowed_generators, seed_host
 from stoker.state.seeds import derive_seed
-from stoker.tasks.catalog import family_class
 from stoker.tasks.family import Family, Prepared, Samples, as_restored, labels_of
 
 _SPLITS = ("train", "valid", "test")
@@ -27,16 +25,16 @@ def without_fold(data: Any) -> Any:
 class OpenData:
     """A config's data, opened when it is first needed and then shared by all its folds."""
 
-    def __init__(self, config: ExperimentConfig) -> None:
-        self._family = family_class(config)
-        self._data = without_fold(config.data)
+    def __init__(self, config: Any) -> None:
+        self._family: type[Family[Any]] = config.family_class()
+        self.data = config.family_data(without_fold(config.data))
         self._config = config
 
     @cached_property
     def sources(self) -> dict[str, Source]:
         with borrowed_generators():
-            seed_host(derive_seed(self._data.split_seed, "data"))  # for code that makes its data
-            sources = self._family.open_all(self._data)
+            seed_host(derive_seed(self.data.split_seed, "data"))  # for code that makes its data
+            sources = self._family.open_all(self.data)
             self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
         return sources
 
@@ -46,27 +44,27 @@ class OpenData:
             return self._config.data_digests()
         if self._config.builds_data:
             return {}
-        return self._family.digests(self._data, lambda: self.sources)
+        return self._family.digests(self.data, lambda: self.sources)
 
     def column(self, name: str) -> NDArray[Any]:
         if self._family.is_old:
-            return self._family.column(self._data, name)
+            return self._family.column(self.data, name)
         return self.sources["train"].column(name)
 
     @cached_property
     def _preloaded(self) -> Any:
-        return self._family.preload(self._data)
+        return self._family.preload(self.data)
 
     def prepare(
         self, data: Any, inputs: Mapping[str, Any] | None = None, *, training: bool = True
     ) -> Prepared:
         """Splits as `data` says, and fits. Given a run's `inputs`, it fits nothing anew."""
         if self._family.is_old:
-            seed_host(derive_seed(self._data.split_seed, "data"))
+            seed_host(derive_seed(self.data.split_seed, "data"))
             if without_fold(data) is not data:
                 data = self._preloaded.model_copy(update={"test": data.test})
             return self._family.prepare(data, inputs)
-        kind, sources = self._family, self.sources
+        kind, data, sources = self._family, self._config.family_data(data), self.sources
         self._rewind_generators()
         if without_fold(data) is not data:
             sources["train"].hold()
@@ -117,6 +115,12 @@ class OpenData:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
+
+
+def restored(config: Any, inputs: Mapping[str, Any]) -> Family[Any]:
+    """A run's family from its `inputs.json`, without the data."""
+    family: type[Family[Any]] = config.family_class()
+    return family.restore(config.family_data(config.data, saved=True), inputs)
 
 
 def _leaks(

@@ -1,7 +1,9 @@
 """What the configs of several families have in common. No torch."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Final, Literal
 
@@ -11,6 +13,7 @@ from stoker.config.experiments import Split
 from stoker.config.schema import ExperimentConfig
 from stoker.config.section import INCIDENTAL, Problem, Section, unknown
 from stoker.config.values import Renaming, Source
+from stoker.errors import needs_extra
 
 PRESET_NAMES: Final = ("none", "light", "strong")
 
@@ -94,6 +97,8 @@ class FamilyConfig(ExperimentConfig):
 
     family: ClassVar[str]
     """Its `Family`, as `package.module:Name`."""
+    extra: ClassVar[str | None] = None
+    """The extra of Stoker's that installs what it imports."""
     options: ClassVar[Mapping[str, Option]] = {}
     """For `Family.query` and `Family.answer`."""
     caption: ClassVar[str] = "Some {split} samples."
@@ -105,6 +110,22 @@ class FamilyConfig(ExperimentConfig):
     def starter(cls, data: Path | None, folder: Path) -> str | None:
         """The YAML that `stoker init` writes into this folder, if the family has any."""
         return None
+
+    @classmethod
+    def needs(cls, name: str) -> AbstractContextManager[None]:
+        """Around the imports of the family with this name."""
+        return needs_extra(cls.extra, f"the {name} task") if cls.extra else nullcontext()
+
+    def family_class(self) -> Any:
+        name = type(self).__name__.removesuffix("Config")
+        old = f"stoker.tasks.{name.lower()}.pipeline:{name}Pipeline"
+        module, _, member = getattr(self, "family", old).partition(":")
+        with self.needs(str(self.task.type)):
+            return getattr(import_module(module), member)
+
+    def family_data(self, data: Any, *, saved: bool = False) -> Any:
+        """This config's `data`, or that of another fold, as the family takes it."""
+        return data
 
 
 class BatchingConfig(FamilyConfig):

@@ -81,9 +81,9 @@ def _values(parameter: click.Parameter, typed: str, root: str | None) -> Offers:
         return dict.fromkeys(map(str, parameter.type.choices), "")
     match parameter.name:
         case "task":
-            from stoker.tasks.catalog import FAMILIES
+            from stoker.tasks.catalog import family_names
 
-            return dict.fromkeys(FAMILIES, "")
+            return dict.fromkeys(family_names(), "")
         case "statuses":
             from stoker.runs.listing import STATUSES
 

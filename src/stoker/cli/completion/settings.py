@@ -14,7 +14,7 @@ from stoker.config.schema import ExperimentConfig
 from stoker.errors import StokerError
 from stoker.runs.names import find_run
 from stoker.runs.selection import runs_root
-from stoker.tasks.catalog import family_of, schema_of
+from stoker.tasks.catalog import schema_for
 
 
 def saved_config(run: str, root: str | None) -> Path | None:
@@ -53,9 +53,9 @@ def _read(config: Path | None, overrides: Sequence[str]) -> tuple[type[Experimen
     """Neither validated nor looking at the data, so that it is quick and serves a draft."""
     try:
         document = compose(config or {}, overrides)
+        schema = schema_for(document)
     except StokerError:
         return ExperimentConfig, {}
-    schema = schema_of(family_of(document.plain().get("task", {}).get("type")))
     return schema, with_defaults(document, schema.defaults).plain()
 
 

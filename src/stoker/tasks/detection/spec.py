@@ -139,6 +139,7 @@ class DetectionModel(ModelSpec):
 
 class DetectionConfig(BatchingConfig):
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
+    extra: ClassVar[str] = "detection"
     options: ClassVar[Mapping[str, Option]] = {
         "min_score": Option("leave out the boxes below this.", "float", least=0, most=1),
         "draw": Option(

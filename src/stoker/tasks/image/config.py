@@ -217,6 +217,7 @@ class ImageModel(ModelSpec):
 
 class ImageConfig(BatchingConfig):
     family: ClassVar[str] = "stoker.tasks.image.family:ImageFamily"
+    extra: ClassVar[str] = "vision"
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
 
     data: ImageData
