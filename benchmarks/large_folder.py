@@ -18,7 +18,7 @@ from PIL import Image
 _CLASSES = 10
 _RUN = """
 import json, resource, sys, time
-import stoker, stoker.experiment.session, stoker.api, stoker.tasks.image.pipeline
+import stoker, stoker.experiment.run, stoker.api, stoker.tasks.image.pipeline
 
 class Clock(stoker.Callback):
     def on_start(self, event):

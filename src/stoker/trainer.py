@@ -17,10 +17,10 @@ from stoker.errors import ConfigError, DataError
 from stoker.experiment.build import prepare_data
 from stoker.experiment.console import speaking
 from stoker.experiment.data_cache import DataCache
-from stoker.experiment.driver import run_session
 from stoker.experiment.named_weights import pinned_weights
 from stoker.experiment.plan import Job, find_sources, resolve
 from stoker.experiment.result import Result
+from stoker.experiment.run import run
 from stoker.experiment.run_store import FolderRunStore, RunStore, check_forkable
 from stoker.identity.user_code import UserCode
 from stoker.inference.trained import TrainedModel
@@ -115,11 +115,11 @@ class Trainer:
         self._changes: list[Mapping[str, Any]] = []
         self._data: dict[str, Any] = {"train": Given(None)}
         self._config = self._resolve()
-        self._books: RunStore | None = None
+        self._store: RunStore | None = None
         self._pipeline: Pipeline | None = None
 
     def __repr__(self) -> str:
-        state = "not fitted" if self._books is None else f"at step {self._books.record['steps']:,}"
+        state = "not fitted" if self._store is None else f"at step {self._store.record['steps']:,}"
         return f"<Trainer of a {type(self.model).__name__}, {state}>"
 
     def fit(
@@ -152,13 +152,13 @@ class Trainer:
             raise ConfigError("there is nothing to resume. Call fit first, or pass the data.")
         config = self._resolve(_checked(changes))
         if self._place is None:
-            books = self._fork_in_memory(before, config)
+            store = self._fork_in_memory(before, config)
             job = self._job(config)
         else:
-            books, job = FolderRunStore(), self._job(config, parent=self._folder(self._place))
+            store, job = FolderRunStore(), self._job(config, parent=self._folder(self._place))
         self._changes.append(changes)
         try:
-            return self._run(job, books)
+            return self._run(job, store)
         except ConfigError:
             self._changes.pop()
             raise
@@ -202,28 +202,31 @@ class Trainer:
         config = config or self._config
         return Job(config, self._place, find_sources(config), **how)
 
-    def _run(self, job: Job, books: RunStore) -> Result:
-        shelf = DataCache()
+    def _run(self, job: Job, store: RunStore) -> Result:
+        cache = DataCache()
         try:
             with speaking(self._verbose), processes(job) as world:
-                result, self._pipeline = run_session(job, books, world, shelf)
+                (result,) = filter(None, run([job], [store], world, cache))
         except (ConfigError, DataError):
             raise
         except BaseException:
-            self._books = books  # the model can be used as it stands, and resumed
-            self._pipeline = shelf.prepared.pipeline if shelf.prepared else self._pipeline
+            self._store = store  # the model can be used as it stands, and resumed
+            self._pipeline = cache.prepared.pipeline if cache.prepared else self._pipeline
             raise
-        self._books = books
+        # What a finished run had fitted is in its folder.
+        is_current = job.config.builds_data or not result.reused
+        self._pipeline = cache.prepared.pipeline if cache.prepared and is_current else None
+        self._store = store
         return result
 
     def _folder(self, place: Place) -> RunFolder:
-        own = self._books.folder if self._books else None
+        own = self._store.folder if self._store else None
         if (folder := own if own and own.peek() else place.newest()) is None:
             raise ConfigError(f"there is nothing to resume: {place.base} holds no run. Call fit.")
         return folder
 
     def _fork_in_memory(self, before: ExperimentConfig, after: ExperimentConfig) -> RunStore:
-        if self._books is None or self._books.starting_state() is None:
+        if self._store is None or self._store.starting_state() is None:
             raise ConfigError(
                 "there is nothing to resume: without `directory`, a run is kept only when it "
                 "ends or is stopped by one Ctrl-C"
@@ -235,11 +238,11 @@ class Trainer:
             if old.get(key) != new.get(key)
         }
         check_forkable(changes)
-        other_stoppers = self._books.record["stopped_by"] == "callback" and (
+        other_stoppers = self._store.record["stopped_by"] == "callback" and (
             before.callbacks != after.callbacks
         )
-        self._books.is_fork = bool(changes) or other_stoppers
-        return self._books
+        self._store.is_fork = bool(changes) or other_stoppers
+        return self._store
 
     def _trained(self, pipeline: Pipeline) -> TrainedModel:
         data = type(self._config.data).model_construct(train=Given(None))

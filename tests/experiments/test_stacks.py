@@ -13,7 +13,7 @@ from torch import nn
 import stoker
 from stoker.engine.run import Run
 from stoker.errors import Terminated
-from stoker.experiment.session import Session
+from stoker.experiment import stacking
 
 
 def plain():
@@ -116,14 +116,15 @@ def test_dropout_differs_between_members():
 
 
 def test_a_diverging_member_leaves_the_others_bits_alone(monkeypatch):
-    healthy, set_up = train(noisy, runs="healthy"), Session.set_up
+    healthy, resolve = train(noisy, runs="healthy"), stacking.resolve
 
-    def poisoned(session):
-        set_up(session)
-        if session.job.config.seed == 1:
-            session.setup.model[3].weight.data.fill_(1e30)
+    def poisoned(found):
+        pending = resolve(found)
+        if pending.context.job.config.seed == 1:
+            pending.draft.setup.model[3].weight.data.fill_(1e30)
+        return pending
 
-    monkeypatch.setattr(Session, "set_up", poisoned)
+    monkeypatch.setattr(stacking, "resolve", poisoned)
     first, broken, last = train(noisy)
     assert_identical([first, last], healthy[::2])
     assert broken.status == record(broken.directory)["status"] == "failed"

@@ -67,7 +67,7 @@ def test_images_stop_anywhere_and_predict_as_on_a_cpu():
 
 @pytest.mark.parametrize("model", [{"type": "cnn", "channels": [4]}, "resnet", TIMM], ids=str)
 def test_a_large_image_model_takes_bf16_and_its_outputs_do_not(model, monkeypatch, plays):
-    monkeypatch.setattr("stoker.experiment.resolve._SMALL_MODEL", 0)
+    monkeypatch.setattr("stoker.experiment.resolve.SMALL_MODEL", 0)
     (result,) = stoker.train(images(model, epochs=4), verbose=0)
     assert record(result.directory)["auto"]["precision"] == "bf16" and result.exact and plays
     assert_not_rounded(stoker.load(result.directory).predict("images.npz", "raw"))
@@ -75,7 +75,7 @@ def test_a_large_image_model_takes_bf16_and_its_outputs_do_not(model, monkeypatc
 
 @pytest.mark.parametrize("model", [ENSEMBLE, {"type": "mlp", "hidden": [8]}], ids=str)
 def test_a_table_gets_bf16_only_when_asked_and_its_outputs_never(model, monkeypatch):
-    monkeypatch.setattr("stoker.experiment.resolve._SMALL_MODEL", 0)
+    monkeypatch.setattr("stoker.experiment.resolve.SMALL_MODEL", 0)
     config = write_config(model=model, device="cuda")
     assert record(stoker.train(config, verbose=0)[0].directory)["auto"]["precision"] == "fp32"
     (result,) = stoker.train(config, {"precision": "bf16"}, verbose=0)

@@ -22,7 +22,7 @@ BINARY = INPUTS, (INPUTS[:, :1] > 0).float()
 
 @pytest.fixture
 def every_model_is_large(monkeypatch):
-    monkeypatch.setattr("stoker.experiment.resolve._SMALL_MODEL", 0)
+    monkeypatch.setattr("stoker.experiment.resolve.SMALL_MODEL", 0)
 
 
 def test_auto_leaves_the_users_model_in_fp32(every_model_is_large):

@@ -31,11 +31,12 @@ from stoker.accel.audit import (
 )
 from stoker.accel.compiling import Compilation, Compiled
 from stoker.accel.graphs import Graphs
+from stoker.accel.kernels import Kernels
 from stoker.accel.purity import Impure, Pointless, Prove, Pure
 from stoker.accel.recording import record
 from stoker.data.batches import Batch
 from stoker.engine.optim import Phase
-from stoker.engine.step import Backpropagation, Step
+from stoker.engine.step import Backend, Step
 from stoker.engine.task import Loss
 
 _WATCH_AFTER = 4  # batches of one shape; a recording costs about as much as ten steps
@@ -64,8 +65,8 @@ class Update:
     apply: Callable[[list[Tensor | None]], None]
     tensors: Callable[[], Sequence[Tensor]]
 
-    def after(self, derive: ForwardBackward, batch: Batch) -> LossAndGradients:
-        loss, gradients = derive(batch)
+    def after(self, passes: ForwardBackward, batch: Batch) -> LossAndGradients:
+        loss, gradients = passes(batch)
         self.apply(gradients)
         return loss, gradients
 
@@ -80,14 +81,14 @@ class Capture:
 
     def __init__(
         self,
-        derive: ForwardBackward,
-        stage: CaptureContext,
+        passes: ForwardBackward,
+        context: CaptureContext,
         compilation: Compilation | None = None,
         update: Update | None = None,
     ) -> None:
-        self._compiled = Compiled(derive, stage.prove, compilation) if compilation else None
-        self._derive, self._stage, self._update = derive, stage, update
-        self._on_gpu = stage.device.type == "cuda"
+        self._compiled = Compiled(passes, context.prove, compilation) if compilation else None
+        self._passes, self._context, self._update = passes, context, update
+        self._on_gpu = context.device.type == "cuda"
         self._seen: Counter[Any] = Counter()
         self._changes = 0
         self._given_up = self._has_played = False
@@ -106,7 +107,7 @@ class Capture:
         trusted = self._trusted.get(shape)
         self._has_played = trusted is not None
         if trusted:
-            self._stage.seed_played(seed)
+            self._context.seed_played(seed)
             try:
                 return self._play(*trusted, inputs)
             except (RuntimeError, IndexError):
@@ -125,12 +126,12 @@ class Capture:
                 self._learn(batch, seed, is_compiled)
         if not is_compiled:
             return None
-        self._stage.seed_played(seed)
+        self._context.seed_played(seed)
         return self._step(True)(batch)
 
     def _step(self, is_compiled: bool) -> ForwardBackward:
-        derive = self._compiled if is_compiled and self._compiled else self._derive
-        return partial(self._update.after, derive) if self._update else derive
+        passes = self._compiled if is_compiled and self._compiled else self._passes
+        return partial(self._update.after, passes) if self._update else passes
 
     def _play(
         self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]
@@ -141,16 +142,16 @@ class Capture:
         """Records one step, and tries that out on the next, without a trace."""
         inputs, shape = take_apart(batch)
         try:
-            self._stage.seed_all(seed)
+            self._context.seed_all(seed)
             if on_trial := self._on_trial.pop(shape, None):
                 self._try_out(*on_trial, inputs)
                 self._trusted[shape] = on_trial
             else:
                 # Each shape anew, as it may lead through other code.
-                passes = Flattened(self._derive, batch)
-                self._watch(self._stage.prove(lambda: passes(*replicas(inputs))))
+                flat = Flattened(self._passes, batch)
+                self._watch(self._context.prove(lambda: flat(*replicas(inputs))))
                 eager = Flattened(self._step(is_compiled), batch)
-                with dry_running(self._tensors, self._stage.device):
+                with dry_running(self._tensors, self._context.device):
                     self._on_trial[shape] = eager, self._record(eager, replicas(inputs))
         except Exception as error:  # whatever went wrong, the eager pass does not need a recording
             self._give_up(error)
@@ -162,19 +163,19 @@ class Capture:
         self._tensors = list(dict.fromkeys([*self._tensors, *pure.tensors, *updated]))
         self._code |= pure.code
         # A graph takes a scalar on the host for a constant.
-        elsewhere = [each for each in pure.tensors if each.device != self._stage.device]
+        elsewhere = [each for each in pure.tensors if each.device != self._context.device]
         self._watches.append(pure.watch(*(each.item for each in elsewhere if not each.ndim)))
 
     def _record(self, eager: Flattened, inputs: Sequence[Tensor]) -> Flat:
         if self._on_gpu:
             require_no_older_graph(self._tensors)
-            self._graphs = self._graphs or Graphs(self._stage.device)
+            self._graphs = self._graphs or Graphs(self._context.device)
         recorder = self._graphs.record if self._graphs else record
         return recorder(eager, inputs)
 
     def _try_out(self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]) -> None:
         def outcome(function: Flat) -> list[Any]:
-            with dry_running(self._tensors, self._stage.device):
+            with dry_running(self._tensors, self._context.device):
                 return copies([*function(*replicas(inputs)), *self._tensors])
 
         expected = outcome(eager)
@@ -201,71 +202,64 @@ class Capture:
         self._graphs, self._watches, self._code = None, [], set()
 
 
-class WholeStep:
-    """Forward, backward, clipping, update and average, as one recording."""
+class Replay(Backend):
+    """Records the whole step or, where its update needs the host, each forward and backward."""
+
+    records = True
 
     def __init__(
         self,
         step: Step,
-        eager: Backpropagation,
-        stage: CaptureContext,
-        compilation: Compilation | None,
+        kernels: Kernels,
+        context: CaptureContext,
+        compilations: Mapping[str, Compilation],
         is_watched: bool,
         is_undisturbed: Callable[[int], bool],
     ) -> None:
         """Where it `is_watched`, a callback may keep a step's gradients, or drop them.
         `is_undisturbed` tells of a step that no code but Stoker's has run since the last."""
-        self._is_undisturbed = is_undisturbed
-        self._step, self._eager, self._is_watched = step, eager, is_watched
-        (self._phase,) = step.phases
-        update = Update(partial(_apply, step), step.tensors)
-        self._capture = Capture(partial(eager.derive, self._phase), stage, compilation, update)
+        super().__init__(kernels)
+        self.compilations = compilations
+        self.parts = {f"compiled/{label}": each for label, each in compilations.items()}
+        self._is_watched, self._is_undisturbed = is_watched, is_undisturbed
+        self._update = update = None if step.needs_host else Update(step.apply, step.tensors)
+        self._captures = {
+            phase: Capture(
+                partial(step.forward_backward, phase),
+                context,
+                compilations.get(phase.label),
+                update,
+            )
+            for phase in step.phases
+        }
         self._shown: list[Tensor | None] = []
 
-    def __call__(self, batch: Batch, step: int) -> Loss | None:
-        self._step.load_scalars()
-        seed = self._eager.seed_of(self._phase, step)
-        if not (derived := self._capture(batch, seed, undisturbed=self._is_undisturbed(step))):
+    def whole_step(self, step: Step, batch: Batch, number: int) -> Loss | None:
+        if not self._update:
+            return None
+        step.load_scalars()
+        phase, undisturbed = step.phases[0], self._is_undisturbed(number)
+        played = self._captures[phase](batch, step.seed_of(phase, number), undisturbed=undisturbed)
+        if not played:
             self._shown = []
             return None
-        loss, gradients = derived
+        loss, gradients = played
         if self._is_watched:
             own = iter(torch._foreach_mul([each for each in gradients if each is not None], 1))
-            _show(self._phase, [None if each is None else next(own) for each in gradients])
+            phase.show([None if each is None else next(own) for each in gradients])
         elif not self._shown or any(map(is_not, gradients, self._shown)):
             self._shown = gradients
-            _show(self._phase, gradients)
+            phase.show(gradients)
         return loss
 
-
-def _apply(step: Step, gradients: list[Tensor | None]) -> None:
-    _show(step.phases[0], gradients)
-    step.apply()
-
-
-def _show(phase: Phase, gradients: list[Tensor | None]) -> None:
-    for parameter, gradient in zip(phase.parameters, gradients, strict=True):
-        parameter.grad = gradient
-
-
-class CapturedPieces:
-    """Serves any optimiser, several of them, `micro_batch` and fp16."""
-
-    def __init__(
-        self, eager: Backpropagation, stage: CaptureContext, compilations: Mapping[str, Compilation]
-    ) -> None:
-        self._precision = eager.precision
-        self._captures = {
-            phase: Capture(partial(eager.derive, phase), stage, compilations.get(phase.label))
-            for phase in eager.phases
-        }
-
-    def __call__(self, phase: Phase, piece: Batch, seed: int) -> Loss | None:
-        if self._precision.scales:
-            self._precision.load_scale()
-        if not (derived := self._captures[phase](piece, seed)):
+    def add_gradients(self, step: Step, phase: Phase, batch: Batch, seed: int) -> Loss | None:
+        if self._update:
             return None
-        loss, gradients = derived
+        if step.precision.scales:
+            step.precision.load_scale()
+        if not (played := self._captures[phase](batch, seed)):
+            return None
+        loss, gradients = played
         for parameter, gradient in zip(phase.parameters, gradients, strict=True):
             if gradient is None:
                 continue
@@ -274,3 +268,10 @@ class CapturedPieces:
             else:  # the recording will write over its own
                 parameter.grad = gradient.clone()
         return loss
+
+    def before_thaw(self) -> None:
+        for compilation in self.compilations.values():
+            compilation.renew()
+
+    def close(self) -> None:
+        self._captures, self._update = {}, None

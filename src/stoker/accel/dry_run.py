@@ -1,26 +1,29 @@
-"""Whether a stack would train each member as it trains alone.
+"""Dry runs that show what may be sped up. They leave the model as it is.
 
-vmap runs one copy of the model on each member's tensors. It passes over any way to a tensor but
-through that copy, and it does so without a word.
+In a stack, vmap runs one copy of the model on each member's tensors. It passes over any way to a
+tensor but through that copy, and it does so without a word.
 """
 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from stoker.accel.audit import dry_running
 from stoker.accel.kernels import Kernels
-from stoker.accel.purity import Impure, Pure
-from stoker.accel.stack import Stack
-from stoker.data.batches import Batch, map_leaves
+from stoker.accel.purity import Impure, Pure, require_pure
+from stoker.accel.stack import StackedModel
+from stoker.config.resolved import Resolved
+from stoker.config.schema import ExperimentConfig
+from stoker.data.batches import Batch, length_of, map_leaves
+from stoker.distributed.world import World
 from stoker.engine.freezing import modes_kept
+from stoker.engine.gradients import mean_gradients
 from stoker.engine.precision import Precision
-from stoker.engine.step import mean_gradients
 from stoker.engine.task import Task, checked
 from stoker.state.randomness import seeder
 from stoker.state.reach import Reach, memory_of
@@ -30,21 +33,68 @@ _TOLERANCE = {"cpu": 1e-4, "cuda": 3e-3, "mps": 3e-3}
 _TRIES = 3  # rounding can flip a ReLU, but not each time
 
 
-def rehearse(
-    models: Sequence[nn.Module],
-    tasks: Sequence[Task],
-    batches: Sequence[Batch],
-    trials: Sequence[Pure],
-    precision: Precision | None,
-    device: torch.device,
-) -> None:
-    """Raises where a stack of these members would differ, and leaves them as they are.
+class Subject(Protocol):
+    """A model that is set up to train."""
 
-    `trials` are of the first one's passes. `precision` is None for fp32.
-    """
-    seed_all, task = seeder(device), tasks[0]
+    @property
+    def config(self) -> ExperimentConfig: ...
+    @property
+    def resolved(self) -> Resolved: ...
+    @property
+    def model(self) -> nn.Module: ...
+    @property
+    def task(self) -> Task: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def world(self) -> World: ...
+    def precision(self) -> Precision: ...
+
+
+def prove_pure(subject: Subject, batch: Batch, *, training: bool = True) -> Pure:
+    """By a trial on this batch, in the modes that the model is in, or else as in evaluation."""
+    model, task, precision = subject.model, subject.task, subject.precision()
+
+    def passes() -> None:
+        for phase in subject.config.optimizers or [""]:
+            with precision.autocast(), torch.set_grad_enabled(training):
+                loss = task.loss(model, map_leaves(_copy, batch), *filter(None, [phase]))
+            if training:
+                mean_gradients(loss, [each for each in model.parameters() if each.requires_grad])
+
+    with modes_kept(model):
+        if not training:
+            model.eval()
+        return require_pure(model, task, subject.device, passes, tells_writes=True)
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+def require_stackable(
+    members: Sequence[Subject], batches: Sequence[Batch], last: Batch, *, evaluates: bool
+) -> None:
+    """Raises where a stack would not train each as it trains alone. `last` ends an epoch."""
+    first = members[0]
+    trials = [prove_pure(first, batches[0])]
+    # A short batch, and evaluation, may lead through other code.
+    if length_of(last) != length_of(batches[0]):
+        trials.append(prove_pure(first, last))
+    if evaluates:
+        with suppress(RuntimeError):  # a loss that takes derivatives fails alone too
+            trials.append(prove_pure(first, batches[0], training=False))
+    _compare_gradients(members, batches, trials)
+
+
+def _compare_gradients(
+    members: Sequence[Subject], batches: Sequence[Batch], trials: Sequence[Pure]
+) -> None:
+    models, tasks = [each.model for each in members], [each.task for each in members]
+    device, task = members[0].device, tasks[0]
+    seed_all = seeder(device)
     own = [Reach({"model": model}, lazy=True).tensors for model in models]
-    stack = Stack(models[0], task, len(models), Precision("fp32", device), 0, seed_all, Kernels())
+    stack = StackedModel(models[0], task, len(models), Precision("fp32", device), Kernels())
     _require_apart(stack, task, own, trials)
     tensors = list(
         dict.fromkeys([*trials[0].tensors, *(each for held in own for each in held.values())])
@@ -64,7 +114,7 @@ def rehearse(
             # So that members differ in every layer, and none of zeros hides those before it.
             parameter.data.add_(torch.randn_like(parameter), alpha=0.02)
         seed_all(0)
-        stacked = stack.rehearse(models, batches)
+        stacked = stack.gradients_for(models, batches)
         found = {}
         for slot in range(len(models)):
             together = [None if each is None else each[slot] for each in stacked]
@@ -86,14 +136,13 @@ def rehearse(
             }
         if wrong:
             raise Impure(f"{next(iter(wrong.values()))} would get another gradient")
-        if precision:  # its kernels may have no rule for vmap
-            Stack(models[0], task, 2, precision, 0, seed_all, Kernels()).rehearse(
-                models[:2], batches[:2]
-            )
+        if members[0].resolved.precision != "fp32":  # its kernels may have no rule for vmap
+            mixed = StackedModel(models[0], task, 2, members[0].precision(), Kernels())
+            mixed.gradients_for(models[:2], batches[:2])
 
 
 def _require_apart(
-    stack: Stack, task: Task, own: Sequence[Mapping[str, Tensor]], trials: Sequence[Pure]
+    stack: StackedModel, task: Task, own: Sequence[Mapping[str, Tensor]], trials: Sequence[Pure]
 ) -> None:
     """Each tensor has one slot, and the copy no way to a member, as by a closure over `self`."""
     first: dict[Any, str] = {}

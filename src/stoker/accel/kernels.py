@@ -1,9 +1,11 @@
 """Faster kernels for the same mathematics: for products, dropout's masks and pooling."""
 
+import platform
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -184,3 +186,12 @@ def _run(chain: nn.Sequential, input: Any) -> Any:
     for layer in chain if is_recomputed else _reordered(chain):
         input = layer(input)
     return input
+
+
+def processor() -> str:
+    name = platform.machine()
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:  # Linux alone has it
+        name = next(
+            (x.partition(":")[2].strip() for x in lines if x.startswith("model name")), name
+        )
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}"

@@ -113,6 +113,8 @@ def require_plain(reach: Reach) -> None:
     for path, tensor in reach.tensors.items():
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
             raise Impure(f"{path} has a hook")
+        if tensor.grad_fn is not None:  # a trial's backward pass would use its graph up
+            raise Impure(f"{path} is kept from an earlier pass")
         if not is_dense(tensor):
             raise Impure(f"{path} is sparse, or a subclass of Tensor")
     for path, value in reach.objects.items():

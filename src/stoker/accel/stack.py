@@ -1,6 +1,6 @@
 """Several runs of one architecture, whose steps are taken as one.
 
-Each member keeps its own model, optimiser, schedule and books; its tensors just live in one slot
+Each member keeps its own model, optimiser, schedule and folder; its tensors just live in one slot
 of the stack's while it takes part. Nothing in a slot touches another, so members may stop,
 leave, diverge or catch up after a kill on their own.
 """
@@ -8,8 +8,7 @@ leave, diverge or catch up after a kill on their own.
 import copy
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import setitem
 from typing import Any
@@ -25,9 +24,9 @@ from stoker.accel.compiling import Compilation
 from stoker.accel.kernels import Kernels
 from stoker.accel.purity import Impure
 from stoker.data.batches import Batch
-from stoker.engine.optim import Phase
+from stoker.engine.gradients import detached, mean_gradients
 from stoker.engine.precision import Precision
-from stoker.engine.step import Step, detached, mean_gradients
+from stoker.engine.step import Backend, Step
 from stoker.engine.task import Loss, Task, checked
 from stoker.errors import TrainingError
 from stoker.state.attributes import WIDEST
@@ -97,212 +96,35 @@ class _PaddedEmbedding(TorchFunctionMode):
         return result
 
 
-@dataclass
-class Membership:
-    """Whether a run takes its steps in the stack. One whose model is changed goes on alone."""
+class StackedModel:
+    """A copy of a model in which each tensor of its own has a first axis more: the slots."""
 
-    is_unchanged: Callable[[], bool] = lambda: True
-    has_left: bool = False
-
-    def holds(self) -> bool:
-        self.has_left = self.has_left or not self.is_unchanged()
-        return not self.has_left
-
-    def state_dict(self) -> bool:
-        return self.holds()
-
-    def load_state_dict(self, holds: bool) -> None:
-        self.has_left = not holds
-
-
-class Stack:
     def __init__(
-        self,
-        model: nn.Module,
-        task: Task,
-        size: int,
-        precision: Precision,
-        seed: int,
-        seed_all: Callable[[int], None],
-        kernels: Kernels,
+        self, model: nn.Module, task: Task, size: int, precision: Precision, kernels: Kernels
     ) -> None:
         """`model` is any one member's, in the modes that it trains in."""
-        self.size = size
-        self.model = copy.deepcopy(model)
-        """Each tensor of its own has a first axis more: the slots."""
-        self._task = task
+        self.model, self.task, self.size = copy.deepcopy(model), task, size
+        self._precision, self._kernels = precision, kernels
         shared = set(map(id, _reach(model).tensors.values()))  # such as a class's
         reach = _reach(self.model)
-        self._tensors = {
-            path: each for path, each in reach.tensors.items() if id(each) not in shared
-        }
-        self._places = _places(reach, self._tensors)
-        for tensor in self._tensors.values():
+        self.tensors = {path: t for path, t in reach.tensors.items() if id(t) not in shared}
+        self._places = _places(reach, self.tensors)
+        for tensor in self.tensors.values():
             tensor.data = torch.stack([tensor.detach()] * size).contiguous()
-        self._precision = precision
-        self._seed = seed
-        self._seed_all = seed_all
-        self._kernels = kernels
-        paths = {tensor: path for path, tensor in self._tensors.items()}
-        self._trained = {
-            paths[each]: each for each in self.model.parameters() if each.requires_grad
-        }
-        self._gradients = {name: torch.zeros_like(tensor) for name, tensor in self._trained.items()}
-        self._joint: Step | None = None
-        self._capture: Capture | None = None
-        self._members: dict[int, _Member] = {}
-        self._seated: set[int] = set()
-        self._is_undisturbed: Callable[[int], bool] = lambda step: False
-        self._shared: list[Tensor] = []
-        self._versions: list[int] = []
-        self._shares_the_same: Callable[[], bool] = lambda: True
-        self._losses: Sequence[Loss] = ()
-        self._used: list[bool] = []
+        paths = {tensor: path for path, tensor in self.tensors.items()}
+        self.trained = [each for each in self.model.parameters() if each.requires_grad]
+        self.gradients = {paths[each]: torch.zeros_like(each) for each in self.trained}
 
-    def speed_up(
-        self,
-        joint: Step | None,
-        stage: CaptureContext | None,
-        compilation: Compilation | None,
-        is_undisturbed: Callable[[int], bool],
-    ) -> None:
-        """A `joint` step over `self.model` updates all members. With a `stage` it is captured."""
-        self._joint, self._is_undisturbed = joint, is_undisturbed
-        reach = Reach({"model": self.model, "task": self._task}, widest=WIDEST)
-        own = set(map(id, self._tensors.values()))
-        self._shared = [each for each in reach.tensors.values() if id(each) not in own]
-        self._versions, self._shares_the_same = self._writes(), Snapshot(reach).watch()
-        update = Update(self._update, joint.tensors) if joint else None
-        if stage:
-            self._capture = Capture(self._derive, stage, compilation, update)
-
-    def enrol(self, slot: int, member: Step, membership: Membership) -> None:
-        """The member finds its part of the work done by the time that it asks."""
-        reach = _reach(member.model)
-        membership.is_unchanged = Snapshot(reach).watch()
-        tensors = (
-            {path: reach.tensors[path] for path in self._tensors} if membership.holds() else {}
-        )
-        self._members[slot] = _Member(member, membership, tensors)
-        alone = member.find_gradients
-
-        def gradients(phase: Phase, pieces: Sequence[Batch], step: int) -> Sequence[Loss]:
-            return (self._losses[slot],) if slot in self._seated else alone(phase, pieces, step)
-
-        if self._joint:
-            member.captured = lambda batch, _: self._losses[slot] if slot in self._seated else None
-        else:
-            member.captured, member.find_gradients = None, gradients
-
-    def step(self, due: Mapping[int, Batch], step: int) -> None:
-        """For the members in these slots. The other slots go along, and are not looked at."""
-        is_undisturbed = self._is_undisturbed(step) and self._seated == due.keys()
-        if not is_undisturbed:
-            if self._writes() != self._versions or not self._shares_the_same():
-                raise TrainingError(
-                    "something that the runs of this stack share has been changed, such as the "
-                    "task, a class or a global. Set stack: false."
-                )
-            due = {slot: batch for slot, batch in due.items() if self._takes_part(slot)}
-        arrived = due.keys() - self._seated
-        for slot in self._seated - due.keys():
-            self._release(slot)
-        for slot in arrived:
-            self._seat(slot)
-        if not due:
-            return
-        batches = [
-            due[slot] if slot in due else next(iter(due.values())) for slot in range(self.size)
-        ]
-        if joint := self._joint:
-            joint.updates = step
-            joint.schedule.set_rates(step)
-            joint.load_scalars()
-        stacked, seed = _stacked(batches), derive_seed(self._seed, "stack", step)
-        captured = self._capture(stacked, seed, undisturbed=True) if self._capture else None
-        loss, found = captured or self._eagerly(stacked, seed)
-        self._losses, self._versions = _unstacked(loss, self.size), self._writes()
-        # A parameter that this step did not use must have no gradient, or its optimiser moves it.
-        used, before = [gradient is not None for gradient in found], self._used
-        self._used = used
-        for slot in arrived if used == before and is_undisturbed else due:
-            own = self._members[slot].tensors
-            for (name, gradient), is_used in zip(self._gradients.items(), used, strict=True):
-                own[name].grad = gradient[slot] if is_used else None
-
-    def close(self) -> None:
-        """What refers back to the stack would keep its memory until a collection."""
-        self._capture, self._members = None, {}
-
-    def rehearse(
-        self, models: Sequence[nn.Module], batches: Sequence[Batch]
-    ) -> list[Tensor | None]:
-        """The gradients of these members, each with the draws that a pass alone would make."""
-        for slot, model in enumerate(models):
-            own = _reach(model).tensors
-            for path, stacked in self._tensors.items():
-                stacked.data[slot].copy_(own[path].detach())
-        return self._derive(_stacked(batches), randomness="same")[1]
-
-    def _writes(self) -> list[int]:
-        return [tensor._version for tensor in self._shared]
-
-    def _takes_part(self, slot: int) -> bool:
-        member = self._members[slot]
-        if slot in self._seated:  # a callback may have given a weight other memory
-            places = (
-                (own, stacked.data[slot])
-                for own, stacked in zip(
-                    member.tensors.values(), self._tensors.values(), strict=True
-                )
-            )
-            member.membership.has_left |= any(
-                own.data_ptr() != place.data_ptr() for own, place in places
-            )
-        return member.membership.holds()
-
-    def _seat(self, slot: int) -> None:
-        self._seated.add(slot)
-        for own, stacked in self._counterparts(slot):
-            # Members that step together have made equally many updates, and share that count.
-            place = stacked.data if stacked.ndim == own.ndim else stacked.data[slot]
-            own.data = place.copy_(own.detach())
-
-    def _release(self, slot: int) -> None:
-        """Gives a member its tensors back, before the slot moves on without it."""
-        self._seated.remove(slot)
-        for own, _ in self._counterparts(slot):
-            own.data, own.grad = own.detach().clone(), None
-
-    def _counterparts(self, slot: int) -> Iterator[tuple[Tensor, Tensor]]:
-        member = self._members[slot]
-        yield from zip(member.tensors.values(), self._tensors.values(), strict=True)
-        if self._joint:
-            yield from zip(member.step.tensors(), self._joint.tensors(), strict=True)
-
-    def _eagerly(self, batches: Batch, seed: int) -> LossAndGradients:
-        self._seed_all(seed)
-        loss, gradients = self._derive(batches)
-        if self._joint:
-            self._update(gradients)
-        return loss, gradients
-
-    def _update(self, gradients: list[Tensor | None]) -> None:
-        assert self._joint
-        for parameter, gradient in zip(self._trained.values(), gradients, strict=True):
-            parameter.grad = gradient
-        self._joint.apply()
-
-    def _derive(self, batches: Batch, randomness: str = "different") -> LossAndGradients:
+    def forward_backward(self, batches: Batch, randomness: str = "different") -> LossAndGradients:
         counts: list[Any] = []
 
         def one_member(tensors: dict[str, Tensor], batch: Batch) -> Any:
             self._lend(tensors)
             try:
                 with self._precision.autocast(), StackedLinear(), _PaddedEmbedding():
-                    loss = checked(self._task.loss(self.model, batch))
+                    loss = checked(self.task.loss(self.model, batch))
             finally:
-                self._lend(self._tensors)
+                self._lend(self.tensors)
             counts.append(loss.count)
             varying = [loss.count] if isinstance(loss.count, Tensor) else []
             return loss.total, varying, dict(loss.terms or {})
@@ -311,22 +133,183 @@ class Stack:
         with warnings.catch_warnings(), self._kernels():
             warnings.filterwarnings("ignore", "There is a performance drop")
             all_members = torch.vmap(one_member, randomness=randomness)
-            total, varying, terms = all_members(self._tensors, batches)
+            total, varying, terms = all_members(self.tensors, batches)
             loss = Loss(total, varying[0] if varying else counts[0], terms)
-            found = mean_gradients(loss, list(self._trained.values()))
-        pairs = zip(self._gradients.values(), found, strict=True)
+            found = mean_gradients(loss, self.trained)
+        pairs = zip(self.gradients.values(), found, strict=True)
         return detached(loss), [None if new is None else kept.copy_(new) for kept, new in pairs]
+
+    def gradients_for(
+        self, models: Sequence[nn.Module], batches: Sequence[Batch]
+    ) -> list[Tensor | None]:
+        """Of these members, each with the draws that a pass alone would make."""
+        for slot, model in enumerate(models):
+            own = _reach(model).tensors
+            for path, stacked in self.tensors.items():
+                stacked.data[slot].copy_(own[path].detach())
+        return self.forward_backward(_stacked(batches), randomness="same")[1]
 
     def _lend(self, tensors: Mapping[str, Tensor]) -> None:
         for put, path in self._places:
             put(tensors[path])
 
 
-@dataclass(frozen=True)
-class _Member:
-    step: Step
-    membership: Membership
-    tensors: Mapping[str, Tensor]
+class Member(Backend):
+    """Finds its part of the work done when it asks. One whose model is changed goes on alone."""
+
+    def __init__(self, slot: int, kernels: Kernels, compilation: Compilation | None) -> None:
+        super().__init__(kernels)
+        self.slot, self.compilation = slot, compilation
+        self.parts = {"in_stack": self} | ({"compiled/loss": compilation} if compilation else {})
+        self.tensors: dict[str, Tensor] = {}
+        self.loss: Loss | None = None
+        """Of the step that the stack has just taken for it."""
+        self.is_updated = False
+        """Whether the stack applies the gradients too."""
+        self._is_unchanged: Callable[[], bool] = lambda: True
+        self._has_left = False
+
+    def whole_step(self, step: Step, batch: Batch, number: int) -> Loss | None:
+        return self.loss if self.is_updated else None
+
+    def found_gradients(self) -> Loss | None:
+        return self.loss
+
+    def watch(self, model: nn.Module, paths: Iterable[str]) -> None:
+        reach = _reach(model)
+        self._is_unchanged = Snapshot(reach).watch()
+        self.tensors = {path: reach.tensors[path] for path in paths} if self.takes_part() else {}
+
+    def takes_part(self, places: Iterable[Tensor] = ()) -> bool:
+        """A callback may also have given a weight other memory than its place in the stack."""
+        pairs = zip(self.tensors.values(), places, strict=False)
+        has_moved = any(own.data_ptr() != place.data_ptr() for own, place in pairs)
+        self._has_left = self._has_left or has_moved or not self._is_unchanged()
+        return not self._has_left
+
+    def state_dict(self) -> bool:
+        return self.takes_part()
+
+    def load_state_dict(self, takes_part: bool) -> None:
+        self._has_left = not takes_part
+
+    def close(self) -> None:
+        self.parts = {}
+
+
+class Stack:
+    def __init__(
+        self,
+        stacked: StackedModel,
+        members: Sequence[tuple[Step, Member]],
+        joint: Step | None,
+        seed: int,
+        context: CaptureContext,
+        is_captured: bool,
+        is_undisturbed: Callable[[int], bool],
+    ) -> None:
+        """A `joint` step over the stacked model updates all members."""
+        self.size, self._stacked, self._members = stacked.size, stacked, dict(members)
+        self._joint, self._seed, self._seed_all = joint, seed, context.seed_all
+        self._is_undisturbed = is_undisturbed
+        compilations = [each.compilation for _, each in members if each.compilation]
+        compilation = max(compilations, key=lambda each: bool(each.shape), default=None)
+        for step, member in members:
+            member.watch(step.model, stacked.tensors)
+            member.is_updated = joint is not None
+            member.parts |= {"compiled/loss": compilation} if compilation else {}
+        reach = Reach({"model": stacked.model, "task": stacked.task}, widest=WIDEST)
+        own = set(map(id, stacked.tensors.values()))
+        self._shared = [each for each in reach.tensors.values() if id(each) not in own]
+        self._versions, self._shares_the_same = self._writes(), Snapshot(reach).watch()
+        update = Update(partial(_apply, joint, stacked), joint.tensors) if joint else None
+        self._capture = (
+            Capture(stacked.forward_backward, context, compilation, update) if is_captured else None
+        )
+        self._inside: set[Step] = set()
+        self._used: list[bool] = []
+
+    def step(self, due: Sequence[tuple[Step, Batch]], number: int) -> None:
+        """For these members. The other slots go along, and are not looked at."""
+        batches = dict(due)
+        is_undisturbed = self._is_undisturbed(number) and self._inside == batches.keys()
+        if not is_undisturbed:
+            if self._writes() != self._versions or not self._shares_the_same():
+                raise TrainingError(
+                    "something that the runs of this stack share has been changed, such as the "
+                    "task, a class or a global. Set stack: false."
+                )
+            batches = {step: batch for step, batch in due if self._takes_part(step)}
+        arrived = batches.keys() - self._inside
+        for step in self._inside - batches.keys():
+            self._release(step)
+        for step in arrived:
+            self._take_in(step)
+        if not batches:
+            return
+        by_slot = [next(iter(batches.values()))] * self.size
+        for step, batch in batches.items():
+            by_slot[self._members[step].slot] = batch
+        loss, found = self._take_step(_stacked(by_slot), number)
+        losses, self._versions = _unstacked(loss, self.size), self._writes()
+        for step in batches:
+            member = self._members[step]
+            member.loss = losses[member.slot]
+        # A parameter that this step did not use must have no gradient, or its optimiser moves it.
+        used, before = [gradient is not None for gradient in found], self._used
+        self._used = used
+        for step in arrived if used == before and is_undisturbed else batches:
+            member, gradients = self._members[step], self._stacked.gradients.items()
+            for (path, gradient), is_used in zip(gradients, used, strict=True):
+                member.tensors[path].grad = gradient[member.slot] if is_used else None
+
+    def _take_step(self, batches: Batch, number: int) -> LossAndGradients:
+        if joint := self._joint:
+            joint.updates = number
+            joint.schedule.set_rates(number)
+            joint.load_scalars()
+        seed = derive_seed(self._seed, "stack", number)
+        if self._capture and (played := self._capture(batches, seed, undisturbed=True)):
+            return played
+        self._seed_all(seed)
+        loss, gradients = self._stacked.forward_backward(batches)
+        if joint:
+            _apply(joint, self._stacked, gradients)
+        return loss, gradients
+
+    def _writes(self) -> list[int]:
+        return [tensor._version for tensor in self._shared]
+
+    def _takes_part(self, step: Step) -> bool:
+        member = self._members[step]
+        stacked = self._stacked.tensors.values() if step in self._inside else ()
+        return member.takes_part(each.data[member.slot] for each in stacked)
+
+    def _take_in(self, step: Step) -> None:
+        self._inside.add(step)
+        slot = self._members[step].slot
+        for own, stacked in self._counterparts(step):
+            # Members that step together have made equally many updates, and share that count.
+            place = stacked.data if stacked.ndim == own.ndim else stacked.data[slot]
+            own.data = place.copy_(own.detach())
+
+    def _release(self, step: Step) -> None:
+        """Gives a member its tensors back, before the slot moves on without it."""
+        self._inside.remove(step)
+        self._members[step].loss = None
+        for own, _ in self._counterparts(step):
+            own.data, own.grad = own.detach().clone(), None
+
+    def _counterparts(self, step: Step) -> Iterator[tuple[Tensor, Tensor]]:
+        own, stacked = self._members[step].tensors, self._stacked.tensors
+        yield from zip(own.values(), stacked.values(), strict=True)
+        if self._joint:
+            yield from zip(step.tensors(), self._joint.tensors(), strict=True)
+
+
+def _apply(joint: Step, stacked: StackedModel, gradients: Sequence[Tensor | None]) -> None:
+    by_parameter = dict(zip(stacked.trained, gradients, strict=True))
+    joint.apply([by_parameter.get(each) for each in joint.phases[0].parameters])
 
 
 def _reach(model: nn.Module) -> Reach:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from datetime import timedelta
@@ -171,3 +172,9 @@ class NotebookProgress(LiveProgress):
             self._output = display(forms, raw=True, display_id=True)
         else:
             self._output.update(forms, raw=True)
+
+
+def build_display(evaluates: bool, in_notebook: bool, verbosity: int) -> list[Any]:
+    live = NotebookProgress if in_notebook else ProgressBar if sys.stderr.isatty() else None
+    bar = [live()] if live and verbosity == 1 else []
+    return [ProgressLines(evaluates=evaluates, hidden=bool(bar)), *bar]

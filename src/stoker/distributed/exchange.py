@@ -3,7 +3,7 @@
 The model is not wrapped, so a task may call any part of it, any number of times.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -15,16 +15,19 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from stoker.distributed.world import World
-from stoker.engine.optim import Phase
 from stoker.engine.task import Loss, Task
 from stoker.errors import ConfigError
 
 
 def add_up_gradients(
-    phase: Phase, count: Any, world: World, has_samples: bool, allow_unused: bool
+    parameters: Mapping[str, Tensor],
+    count: Any,
+    world: World,
+    has_samples: bool,
+    allow_unused: bool,
 ) -> Tensor:
     """Sums `.grad` and the loss's count over the processes, in one exchange. Returns the count."""
-    trained = {n: p for n, p in zip(phase.names, phase.parameters, strict=True) if p.requires_grad}
+    trained = {name: p for name, p in parameters.items() if p.requires_grad}
     if not trained:
         return torch.ones(())
     if allow_unused:
@@ -45,7 +48,7 @@ def add_up_gradients(
                 "several devices need dense gradients. Build embeddings without sparse."
             )
         gradients.append(parameter.grad)
-    first = phase.parameters[0]
+    first = next(iter(parameters.values()))
     dtype = torch.promote_types(first.dtype, torch.float32)
     total = torch.as_tensor(count, device=first.device).detach().to(dtype, copy=True)
     world.add_up([*gradients, total])

@@ -22,7 +22,7 @@ def follow(meeting: Path, rank: int, size: int) -> None:
     from stoker.distributed.launch import join, leave, meeting_store, reporting_failure
     from stoker.distributed.world import LostProcess
     from stoker.experiment.data_cache import DataCache
-    from stoker.experiment.driver import run_session
+    from stoker.experiment.run import run
     from stoker.experiment.run_store import RunStore
 
     store = meeting_store(meeting)
@@ -30,7 +30,7 @@ def follow(meeting: Path, rank: int, size: int) -> None:
         with suppress(KeyboardInterrupt, Terminated), reporting_failure(store, rank):
             job = torch.load(meeting / "job", map_location="cpu", weights_only=False, mmap=True)
             store.add("ready", 1)
-            run_session(job, RunStore(), join(job, store, rank, size, lambda: None), DataCache())
+            run([job], [RunStore()], join(job, store, rank, size, lambda: None), DataCache())
     except Exception as error:
         if isinstance(error, LostProcess):
             time.sleep(_LINGER_SECONDS)

@@ -18,13 +18,13 @@ from stoker.engine.precision import Precision, widened
 from stoker.engine.scalars import LossMeter
 from stoker.engine.schedules import Schedule
 from stoker.engine.selection import Best, Patience
-from stoker.engine.step import is_writable
 from stoker.engine.task import Task, checked, modules_of
 from stoker.errors import DataError, TrainingError
 from stoker.metrics.base import Metric
 from stoker.metrics.catalog import FunctionMetric, TorchMetric
 from stoker.state.devices import move_attributes
 from stoker.state.seeds import derive_seed
+from stoker.state.snapshot import is_writable
 from stoker.state.tree import snapshot
 from stoker.state.weights import Weights
 

@@ -5,22 +5,31 @@ It drives one run, or the members of a stack side by side.
 
 import logging
 import signal
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from time import monotonic
+from typing import Protocol
 
-from stoker.accel.stack import Stack
+from stoker.data.batches import Batch
 from stoker.distributed.world import World
 from stoker.engine.cadence import SaveClock
 from stoker.engine.events import Callbacks
 from stoker.engine.flops import FlopCounter
 from stoker.engine.run import Run
 from stoker.engine.signals import StopSignals, stop_for
+from stoker.engine.step import Step
 from stoker.errors import TrainingError
 
 _CHECK_SECONDS = 0.5  # how long a loss that is not finite may go unnoticed
 
 log = logging.getLogger(__name__)
+
+
+class Stack(Protocol):
+    size: int
+
+    def step(self, due: Sequence[tuple[Step, Batch]], number: int) -> None:
+        """Does at once what each of these steps would then ask of its backend."""
 
 
 @dataclass
@@ -33,7 +42,6 @@ class Loop:
     on_first_step: Callable[[Run, int], None]
     """Is told how many FLOPs that took."""
     stack: Stack | None = None
-    slots: Mapping[Run, int] = field(default_factory=dict)
 
     def run(self) -> None:
         """A run that diverges gets an `error`, and the others go on."""
@@ -97,9 +105,9 @@ class Loop:
         batches = [run.next_batch() for run in due]
         if self.stack:
             members = zip(due, batches, strict=True)
-            self.stack.step({self.slots[run]: pieces[0] for run, pieces in members}, due[0].step)
-        for run, pieces in zip(due, batches, strict=True):
-            run.update(pieces, run.step)
+            self.stack.step([(run.update, batch) for run, (batch,) in members], due[0].step)
+        for run, micro_batches in zip(due, batches, strict=True):
+            run.update(micro_batches, run.step)
             run.step += 1
 
     def _first_step(self, due: Sequence[Run]) -> None:
@@ -113,7 +121,7 @@ class Loop:
     @staticmethod
     def _settle(run: Run, *, save: bool) -> None:
         try:
-            run.vitals.check_losses()
+            run.finite.check_losses()
             if run.done:
                 run.wind_up()
             if run.done or save:

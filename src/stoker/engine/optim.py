@@ -202,6 +202,10 @@ class Phase:
         elif not self.is_fused and self._sizes != _sizes(self.optimizer):
             self._take_stock()
 
+    def show(self, gradients: Sequence[Tensor | None]) -> None:
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
+
     def set_mode(self, mode: Literal["train", "eval"]) -> None:
         """A schedule-free optimiser keeps other weights for scoring than for training."""
         if callable(switch := getattr(self.optimizer, mode, None)):

@@ -1,5 +1,6 @@
 """One run inside the loop: its batches, its step, and what it does between steps."""
 
+import logging
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -31,17 +32,19 @@ from stoker.state.tree import Stateful
 
 _REMEDY = "Lower the learning rate or set clip_norm, and look for a log or a division of zero."
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class FiniteCheck:
-    tally: LossMeter
+    meter: LossMeter
     labels: frozenset[str]
     """The losses that are trained on, as against their terms."""
     parameters: Mapping[str, nn.Parameter]
     source: BatchSource
 
     def check_losses(self) -> None:
-        for step, name, value in self.tally.fetch():
+        for step, name, value in self.meter.fetch():
             if name in self.labels:
                 what = "NaN" if value != value else "infinite"
                 raise TrainingError(f"the {name} is {what} at step {step + 1}. {self._cause(step)}")
@@ -57,9 +60,9 @@ class FiniteCheck:
         if self.source.steps_per_epoch is None:
             return _REMEDY
         with closing(self.source.batches(step, step + 1)) as batches:
-            pieces = next(batches)
-        for piece in pieces:
-            parts = inputs_and_target(piece) if has_target(piece) else (piece,)
+            micro_batches = next(batches)
+        for batch in micro_batches:
+            parts = inputs_and_target(batch) if has_target(batch) else (batch,)
             for name, part in zip(("inputs", "targets"), parts, strict=False):
                 if not all_finite(tensors_of(part)):
                     return f"That batch has NaN or infinity in its {name}. Fill or drop them."
@@ -177,7 +180,7 @@ class Run:
     source: BatchSource
     update: Step
     validation: Validation | None
-    vitals: FiniteCheck
+    finite: FiniteCheck
     reporter: Reporter
     store: Store
     parts: dict[str, Stateful]
@@ -187,9 +190,7 @@ class Run:
     world: World
     own: OwnState | None
     """None where the run has no code of the user's."""
-    before_save: Callable[[], None] | None = None
-    constants: dict[str, Any] = field(default_factory=dict)
-    """Further entries of each checkpoint."""
+    before_save: Callable[[], None]
     step: int = 0
     stopped_by: str | None = None
     error: TrainingError | None = None
@@ -209,18 +210,18 @@ class Run:
 
     def next_batch(self) -> Sequence[Batch]:
         asked = monotonic()
-        pieces = next(self._batches)
+        micro_batches = next(self._batches)
         self.reporter.waited += monotonic() - asked
-        return pieces
+        return micro_batches
 
     def log(self) -> None:
-        self.vitals.check_losses()
-        self.reporter.report_training(self.step, self.update.tally.take_means())
+        self.finite.check_losses()
+        self.reporter.report_training(self.step, self.update.meter.take_means())
 
     def evaluate(self) -> None:
         if self.validation is None:
             return
-        self.vitals.check_all(self.step)
+        self.finite.check_all(self.step)
         metrics, patience_ran_out = self.validation.judge(self.step)
         if patience_ran_out and not self.done:
             self.stopped_by = "early_stopping"
@@ -240,7 +241,7 @@ class Run:
         learned = {name: part.state_dict() for name, part in self.parts.items()}
         if self.update.precision.device.type != "cpu":
             learned["on_host"] = {name: paths_on_host(learned.get(name)) for name in _USERS_PARTS}
-        state = {"step": self.step, "stopped_by": self.stopped_by} | learned | self.constants
+        state = {"step": self.step, "stopped_by": self.stopped_by} | learned
         state["modes"] = self.update.freezer.state_dict()
         if isinstance(self.source, StreamBatches):
             state["passes"] = self.source.passes
@@ -258,12 +259,20 @@ class Run:
             self.update.average.load_state_dict({})
         if how.is_fork:
             freezer.apply(self.step)  # which may name other parts now
+            self._reopen()
         else:
             self._after_start = partial(self._restore_again, state, how)
 
     def branch_off(self) -> None:
         """From here on a fork needs nothing of its parent. Callbacks hear of it once started."""
         self._after_start = partial(self._announce, self._write())
+
+    def _reopen(self) -> None:
+        was_stopped, self.stopped_by = self.stopped_by is not None, None
+        if was_stopped:
+            log.info("The run had been stopped early. It goes on, and its patience starts again.")
+        if self.validation:
+            self.validation.reopen(self.step, was_stopped=was_stopped)
 
     def _restore_again(self, state: Mapping[str, Any], how: Restoring) -> None:
         """An unbroken run had no `on_start` here, so what that has reset is put back."""
@@ -290,13 +299,12 @@ class Run:
             part.load_state_dict(saved)
 
     def _write(self) -> Path | None:
-        self.vitals.check_all(self.step)
+        self.finite.check_all(self.step)
         if self.own:
             self.own.collect()
         if not self.world.leads:
             return None
-        if self.before_save:
-            self.before_save()
+        self.before_save()
         best_step = self.validation.best.step if self.validation else None
         return self.store.save(self.step, self.state_dict(), best_step)
 

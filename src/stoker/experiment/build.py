@@ -3,16 +3,19 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
+from stoker.config.resolved import Resolved
 from stoker.config.schema import ExperimentConfig
 from stoker.data.batches import Placement, has_target, inputs_and_target
 from stoker.data.datasets import Sharing
 from stoker.data.order import Shard
-from stoker.data.sources import LoaderFactory, Pass
+from stoker.data.sources import BatchSource, LoaderFactory, Pass
+from stoker.distributed.exchange import batch_norms
 from stoker.distributed.world import World
 from stoker.engine.evaluate import Evaluator
 from stoker.engine.precision import Precision
@@ -57,7 +60,7 @@ class Setup:
     """A model on its device, with all that is needed to run it over data."""
 
     config: ExperimentConfig
-    """With no `auto` left."""
+    """What it left to `auto` is in `resolved`."""
     pipeline: Pipeline
     model: nn.Module
     task: Task
@@ -88,20 +91,53 @@ class Setup:
         metrics = build_metrics(config, task, pipeline.facts(config))
         return cls(config, pipeline, model, task, metrics, device, world, most_batches)
 
+    @cached_property
+    def resolved(self) -> Resolved:
+        return Resolved.of(self.config)
+
     def feed(self, *, labelled: bool = True) -> LoaderFactory:
         config, floats = self.config, _float_dtype(self.model)
         return LoaderFactory(
             Placement(self.device, floats, config.input_dtype, config.target_dtype, labelled),
             Shard(self.world.rank, self.world.size, config.micro_batch),
             config.seed,
-            int(config.workers),
+            self.resolved.workers,
             config.collate.bind() if config.collate else None,
             gather=self.world.gather,
             sharing=self.sharing,
         )
 
+    def training_batches(self, train: Any) -> BatchSource:
+        config, world = self.config, self.world
+        size = self.resolved.batch_size
+        normalises = bool(batch_norms(self.model))
+        synced = normalises and config.sync_bn and world.size > 1
+        if synced and size is not None and size < world.size:
+            raise ConfigError(
+                f"sync_bn needs a batch_size of at least {world.size}, one for each device"
+            )
+        compares = self.task.compares_samples
+        if compares and config.micro_batch is not None:
+            raise ConfigError(
+                "micro_batch: this task's loss compares each sample with all the others of its "
+                "batch, so micro-batches would have fewer negatives and give another gradient. "
+                "Lower batch_size, or use more devices."
+            )
+        if compares and size is not None and size < max(2, world.size):
+            raise ConfigError(
+                "batch_size: this task compares samples, so it needs two or more, and one a device"
+            )
+        return self.feed().training(
+            train,
+            size,
+            shuffle=self.resolved.shuffle,
+            drop_last=self.resolved.drop_last,
+            least=2 if normalises or compares else 1,
+            every_rank=synced or compares,
+        )
+
     def one_pass(self, samples: Samples, *, labelled: bool = True) -> Pass:
-        size, of_samples = int(self.config.eval_batch_size), self.config.batch_size != "auto"
+        size, of_samples = self.resolved.eval_batch_size, self.resolved.batch_size is not None
         return self.feed(labelled=labelled).evaluation(
             samples.data, size, stream_of_samples=of_samples
         )

@@ -70,7 +70,7 @@ class DataCache:
 
 
 def size_of(prepared: Prepared) -> int:
-    """Data that does not tell its size is taken to fill the shelf."""
+    """Data that does not tell its size is taken to fill the cache."""
     return sum(getattr(split.data, "nbytes", _ROOM + 1) for split in prepared.splits.values())
 
 

@@ -7,7 +7,7 @@ import subprocess
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,12 @@ import psutil
 import torch
 
 import stoker
+from stoker.accel.kernels import processor
 from stoker.config.schema import TrainingConfig
 from stoker.distributed.launchers import has_own_gpus
 from stoker.distributed.world import World
 from stoker.engine import evaluate
-from stoker.engine.step import NOT_DETERMINISTIC, is_about_determinism
+from stoker.engine.gradients import NOT_DETERMINISTIC, is_about_determinism
 from stoker.errors import ConfigError, TrainingError
 
 # Left alone it hands activations back to the kernel after every step, and a small convolutional
@@ -114,15 +115,6 @@ def hardware(device: torch.device, world: World, threads: int) -> dict[str, Any]
     """All of this can change the bits of a result."""
     found = {"device": device.type, "devices": world.size, "threads": threads, "cpu": processor()}
     return found | ({"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {})
-
-
-def processor() -> str:
-    name = platform.machine()
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:  # Linux alone has it
-        name = next(
-            (x.partition(":")[2].strip() for x in lines if x.startswith("model name")), name
-        )
-    return f"{name}, {torch.backends.cpu.get_cpu_capability()}"
 
 
 def git_commit(folder: Path) -> str | None:

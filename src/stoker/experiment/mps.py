@@ -20,9 +20,8 @@ from stoker.data.loaders import is_stream
 from stoker.data.own_state import reading_undone
 from stoker.distributed.world import World
 from stoker.engine.flops import KernelWatcher
-from stoker.experiment import resolve
-from stoker.experiment.assembly import training_batches
 from stoker.experiment.build import Setup
+from stoker.experiment.resolve import resolve_for_model
 from stoker.state.randomness import borrowed_generators, seed_host
 from stoker.tasks.family import Pipeline, Samples
 
@@ -76,11 +75,11 @@ class DeviceTrial:
         return wrong and f"{wrong} comes out differently there"
 
     def _run(self, work: Callable[[Setup], Results], device: torch.device) -> Results:
-        rules = resolve.execution(self.config, self.model, self.samples.data, CPU, World())
+        config = resolve_for_model(self.config, self.model, self.samples.data, CPU, World())
         live = {key: getattr(self.config, key) for key in ("model", "task", "loss", "metrics")}
         model, live = copy.deepcopy((self.model, live))
         plain = {"workers": 0, "precision": "fp32"}
-        config = resolve.settle(self.config, rules).model_copy(update=live | plain)
+        config = config.model_copy(update=live | plain)
         with borrowed_generators(), _DrawingOnHost():
             setup = Setup.of(config, self.pipeline, model, device, World())
             seed_host(0)
@@ -95,7 +94,7 @@ def _gradients(setup: Setup, samples: Samples) -> Results:
         for weight in model.parameters():  # a layer of zeros would hide all that lies before it
             if weight.requires_grad and not (nn.parameter.is_lazy(weight) or weight.any()):
                 weight.normal_(std=0.02)
-    with closing(training_batches(setup, samples.data)) as source, torch.enable_grad():
+    with closing(setup.training_batches(samples.data)) as source, torch.enable_grad():
         batch = next(source.batches(0, 1))[0]
         for phase in setup.config.optimizers or [""]:
             total = setup.task.loss(model, batch, *filter(None, [phase])).total

@@ -8,9 +8,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from stoker.accel.policy import SMALL_MODEL, count_weights, is_light
 from stoker.config.components import Reference, leaves
 from stoker.config.document import Origin, from_python
 from stoker.config.schema import ExperimentConfig, TrainingConfig, validate
+from stoker.config.writing import plain
 from stoker.data.batches import tensors_of
 from stoker.data.cached import CachedDataset
 from stoker.data.loaders import as_tensors, has_own_sampler, is_stream, loader_shuffles
@@ -19,16 +21,41 @@ from stoker.distributed.world import World
 from stoker.errors import ConfigError
 from stoker.experiment.hardware import usable_cores
 from stoker.tasks.catalog import pipeline_of
+from stoker.tasks.family import Pipeline
 
 C = TypeVar("C", bound=TrainingConfig)
 
 _UNSET_IS_AUTO = ("epochs", "loss", "metrics", "monitor")
 _ONE_THREAD_WORK = 10_000_000  # parameters × samples, below which threads cost more than they save
-_SMALL_MODEL = 5_000_000  # parameters, below which bf16 gains nothing
-_HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase)
 
 
-def is_open(config: TrainingConfig, key: str) -> bool:
+def resolve_for_data(
+    config: ExperimentConfig, train: Any, pipeline: Pipeline, began: Mapping[str, Any], world: World
+) -> ExperimentConfig:
+    """What the run `began` with comes first, then the family's rules, then the general ones."""
+    anew = {"device", "devices", "compile", "workers"}
+    if began.get("threads", 0) > torch.get_num_threads() or began.get("devices") != world.size:
+        anew.add("threads")  # fewer cores than there were, or shared out otherwise
+    kept = {key: value for key, value in began.items() if key not in anew}
+    return settle(config, _batching(config, train) | pipeline.defaults(config) | kept)
+
+
+def resolve_for_model(
+    config: ExperimentConfig, model: nn.Module, data: Any, device: torch.device, world: World
+) -> ExperimentConfig:
+    """What is left once the model is built and the batch size is known."""
+    return settle(config, _execution(config, model, data, device, world))
+
+
+def resolved_values(given: ExperimentConfig, settled: ExperimentConfig) -> dict[str, Any]:
+    return {
+        key: plain(value)
+        for key, value in settled.written().items()
+        if _is_open(given, key) and not _is_open(settled, key)
+    }
+
+
+def _is_open(config: TrainingConfig, key: str) -> bool:
     if key not in TrainingConfig.model_fields or (key == "epochs" and config.steps is not None):
         return False
     value = getattr(config, key)
@@ -37,7 +64,7 @@ def is_open(config: TrainingConfig, key: str) -> bool:
 
 def settle(config: C, values: Mapping[str, Any]) -> C:
     """The config with these values, for those of the keys that it leaves open."""
-    wanted = {key: value for key, value in values.items() if is_open(config, key)}
+    wanted = {key: value for key, value in values.items() if _is_open(config, key)}
     checked = validate(TrainingConfig, from_python(wanted, Origin("the defaults")))
     # They may come from a run's record, which anyone could have written. No rule names code.
     for key, value in leaves(checked.written()):
@@ -49,7 +76,7 @@ def settle(config: C, values: Mapping[str, Any]) -> C:
     return config.model_copy(update={key: getattr(checked, key) for key in wanted})
 
 
-def batching(config: TrainingConfig, train: Any) -> dict[str, Any]:
+def _batching(config: TrainingConfig, train: Any) -> dict[str, Any]:
     """A loader has settings of its own, which the config must not contradict."""
     if is_stream(train) and config.steps is None:
         raise ConfigError("a stream has no length, so set `steps` in place of `epochs`")
@@ -63,19 +90,18 @@ def batching(config: TrainingConfig, train: Any) -> dict[str, Any]:
     own: dict[str, Any] = {"batch_size": train.batch_size, "drop_last": train.drop_last}
     own["shuffle"] = None if has_own_sampler(train) else loader_shuffles(train)
     for key, value in own.items():
-        if not is_open(config, key) and getattr(config, key) != value:
+        if not _is_open(config, key) and getattr(config, key) != value:
             theirs = f"has {key}={value}" if value is not None else "decides that itself"
             raise ConfigError(f"{key} is {getattr(config, key)}, but the loader {theirs}. Set one.")
     return {"epochs": 10} | {key: value for key, value in own.items() if value is not None}
 
 
-def execution(
+def _execution(
     config: ExperimentConfig, model: nn.Module, data: Any, device: torch.device, world: World
 ) -> dict[str, Any]:
-    """The rules for a config whose batch size is settled."""
     weights, light, tensors = count_weights(model), is_light(model), as_tensors(data)
     batch = config.batch_size if isinstance(config.batch_size, int) else 32
-    piece = config.micro_batch or -(-batch // world.size)
+    rows = config.micro_batch or -(-batch // world.size)
     row = tensors_of(tensors[0])[0] if tensors else None
     # A light model on rows of numbers: its work and its memory can be told from its size.
     width = (
@@ -83,12 +109,12 @@ def execution(
         if light and row is not None and row.ndim <= 1 and row.is_floating_point()
         else math.inf
     )
-    is_tiny = width < math.inf and weights * piece < _ONE_THREAD_WORK
+    is_tiny = width < math.inf and weights * rows < _ONE_THREAD_WORK
     return {
         "devices": world.size,
         "precision": "bf16" if _suits_bf16(config, model, device) else "fp32",
         "threads": 1 if is_tiny else all_threads(world),
-        "eval_batch_size": max(piece, 1024) if width <= 256 and not config.micro_batch else piece,
+        "eval_batch_size": max(rows, 1024) if width <= 256 and not config.micro_batch else rows,
         "workers": 0
         if light and not isinstance(data, DataLoader)
         else _workers(data, device, world),
@@ -101,26 +127,10 @@ def _suits_bf16(config: ExperimentConfig, model: nn.Module, device: torch.device
         device.type == "cuda"
         and config.model.is_built_in
         and pipeline_of(config).suits_bf16
-        and count_weights(model) >= _SMALL_MODEL
+        and count_weights(model) >= SMALL_MODEL
         and all(p.dtype == torch.float32 for p in model.parameters())
         and torch.cuda.is_bf16_supported(including_emulation=False)
     )
-
-
-def count_weights(model: nn.Module) -> int:
-    return sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
-
-
-def is_light(model: nn.Module) -> bool:
-    """Few weights, each used once for a sample: Python, not arithmetic, may set the pace."""
-    attends = any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
-    return is_small(model) and not attends
-
-
-def is_small(model: nn.Module) -> bool:
-    """Few weights, and no layer whose single kernel would set the pace."""
-    is_heavy = any(isinstance(module, _HEAVY_LAYERS) for module in model.modules())
-    return count_weights(model) < _SMALL_MODEL and not is_heavy
 
 
 def all_threads(world: World) -> int:

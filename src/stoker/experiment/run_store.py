@@ -1,4 +1,4 @@
-"""A run's books: its record, metric log and checkpoints, in a folder or in memory."""
+"""Where a run keeps its record, metric log and checkpoints: in a folder or in memory."""
 
 import getpass
 import logging
@@ -122,10 +122,12 @@ class RunStore:
 
     def __init__(self) -> None:
         self.log: MemoryLog | MetricLog = MemoryLog()
-        self.store: Store = MemoryStore()
+        self.checkpoints: Store = MemoryStore()
         self.record: Record = _blank_record()
         self.is_fork = False
         """Whether the state to start from was reached under other settings."""
+        self.reused: Result | None = None
+        self.error: Exception | None = None
 
     @property
     def directory(self) -> Path | None:
@@ -139,7 +141,7 @@ class RunStore:
         yield
 
     def starting_state(self) -> Any | None:
-        return self.store.newest()
+        return self.checkpoints.newest()
 
     def update(self, **entries: Any) -> None:
         self.record |= entries
@@ -156,6 +158,12 @@ class RunStore:
         self, weights: Mapping[str, Any], attributes: Any, predictions: Mapping[str, Any]
     ) -> None:
         pass
+
+    def outcome(self) -> Result | None:
+        """None if the run has not been taken up."""
+        if self.reused or self.record["status"] == "running":
+            return self.reused
+        return replace(self.result(), error=self.error)
 
     def result(self) -> Result:
         rows = tuple(self.log.rows) if isinstance(self.log, MemoryLog) else ()
@@ -222,11 +230,11 @@ class FolderRunStore(RunStore):
             self._write_setup(job, inputs)
             self.log = held.enter_context(closing(MetricLog(folder.metrics)))
             keep = job.config.checkpoint.keep
-            self.store = CheckpointStore(folder.checkpoints, None if keep == "all" else keep)
+            self.checkpoints = CheckpointStore(folder.checkpoints, None if keep == "all" else keep)
             yield
 
     def starting_state(self) -> Any | None:
-        state, parent = self.store.newest(), self.record["parent"]
+        state, parent = self.checkpoints.newest(), self.record["parent"]
         if state is None and parent and parent["step"]:
             source, self.is_fork = RunFolder(Path(parent["directory"])), True
             state = CheckpointStore(source.checkpoints).load(parent["step"], parent["checksum"])

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from stoker.experiment.hardware import processor, versions
+from stoker.accel.kernels import processor
+from stoker.experiment.hardware import versions
 from stoker.identity.reads import changed_reads
 from stoker.identity.start import BUILT, Start
 from stoker.runs.folder import Record, RunFolder

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from stoker.config.components import Component, Reference, leaves
@@ -15,10 +17,10 @@ from stoker.data.datasets import Sharing
 from stoker.data.loaders import as_tensors, dataset_of, is_stream
 from stoker.data.own_state import reach_of, small_values
 from stoker.data.sources import BatchSource, IndexedBatches
+from stoker.distributed.world import World
 from stoker.engine.optim import Phase
 from stoker.engine.own_state import OwnState
-from stoker.engine.task import modules_of
-from stoker.experiment.build import Setup
+from stoker.engine.task import Task, modules_of
 from stoker.experiment.plan import Job
 from stoker.identity.fingerprint import fingerprint
 from stoker.identity.identify import Digests, deciding, describe_all
@@ -98,6 +100,13 @@ def given_data(config: ExperimentConfig) -> list[Any]:
     return [value.data for value in values if isinstance(value, Given)]
 
 
+def data_with_code(config: ExperimentConfig) -> list[Any]:
+    """The data whose own code runs when it is read."""
+    arrays = (tuple, dict, list, torch.Tensor, np.ndarray)
+    given = given_data(config)
+    return [each for each in given if not (isinstance(each, arrays) or hasattr(each, "columns"))]
+
+
 def has_own_code(config: ExperimentConfig) -> bool:
     has_callbacks = any(not spec.is_built_in for spec in callback_specs(config).values())
     return bool(own_settings(config) or has_callbacks or config.builds_data or global_hooks())
@@ -133,7 +142,8 @@ class OwnCode:
     """Of a run that has been set up."""
 
     job: Job
-    setup: Setup
+    model: nn.Module
+    task: Task
     settings: Mapping[str, Any]
     """`own_settings`, with the references loaded."""
     changing: Mapping[str, Reach]
@@ -141,7 +151,7 @@ class OwnCode:
     sharing: Sharing
 
     @classmethod
-    def of(cls, job: Job, setup: Setup, prepared: Prepared) -> "OwnCode":
+    def of(cls, job: Job, model: nn.Module, task: Task, prepared: Prepared) -> "OwnCode":
         settings = {
             key: value.load() if isinstance(value, Reference) else value
             for key, value in own_settings(job.config).items()
@@ -150,12 +160,12 @@ class OwnCode:
         data = [split.data for split in prepared.splits.values()] if job.config.builds_data else []
         has_callbacks = any(not spec.is_built_in for spec in specs.values())
         if not has_callbacks and all(map(as_tensors, data)):
-            return cls(job, setup, settings, {}, [], Sharing())
-        run = Reach({"model": setup.model, "task": setup.task, **settings}, widest=WIDEST)
+            return cls(job, model, task, settings, {}, [], Sharing())
+        run = Reach({"model": model, "task": task, **settings}, widest=WIDEST)
         changing, observing = changing_callbacks(specs, run, [data, *given_data(job.config)])
         by_callbacks = {key for reach in changing.values() for key in reach.changeable()}
         return cls(
-            job, setup, settings, changing, observing, Sharing(by_callbacks, run.changeable())
+            job, model, task, settings, changing, observing, Sharing(by_callbacks, run.changeable())
         )
 
     @property
@@ -181,9 +191,9 @@ class OwnCode:
         skip = [
             getattr(phase.optimizer, name, None) for phase in phases for name in OPTIMIZER_STATE
         ]
-        reach = Reach({"model": self.setup.model}, skip=skip, widest=WIDEST)
+        reach = Reach({"model": self.model}, skip=skip, widest=WIDEST)
         of_model, specs = set(reach.objects), callback_specs(self.job.config)
-        reach.add("task", self.setup.task)
+        reach.add("task", self.task)
         for key in self.changing:
             reach.add(key, specs[key].target() if callbacks is None else callbacks.get(key))
         for key, value in self.settings.items():
@@ -220,7 +230,7 @@ class OwnCode:
         return OwnCodeIdentity(**general, start=start, of_callbacks=of_callbacks)
 
     def start(self, chance: Chance) -> Start:
-        (reach, _), model = self.reach(), self.setup.model
+        (reach, _), model = self.reach(), self.model
         generators = list(reach.generators.values())
         loose = [*constants_in(reach, model).values(), *generators]
         outlines, doubt = self.live_parts(outlined=loose) if loose else {}, None
@@ -241,7 +251,7 @@ class OwnCode:
         ]
         if not others:
             return False
-        held = Reach({"model": self.setup.model, "task": self.setup.task}, widest=WIDEST).holdings()
+        held = Reach({"model": self.model, "task": self.task}, widest=WIDEST).holdings()
         return any(not held.keys().isdisjoint(reach.changeable()) for reach in others)
 
     def state(
@@ -250,11 +260,12 @@ class OwnCode:
         phases: Sequence[Phase],
         source: BatchSource,
         train: Any,
+        device: torch.device,
+        world: World,
         inexact: Callable[[str], None],
     ) -> OwnState:
         """From here on, what changes in the user's objects is saved with the run."""
-        setup, (reach, of_model) = self.setup, self.reach(callbacks, phases)
-        model, task = setup.model, setup.task
+        model, task, (reach, of_model) = self.model, self.task, self.reach(callbacks, phases)
         saved = {
             *map(id, model.state_dict(keep_vars=True).values()),
             *map(id, modules_of(task).buffers()),
@@ -272,15 +283,15 @@ class OwnCode:
             Attributes(
                 reach,
                 values,
-                setup.device,
+                device,
                 lambda value: fingerprint(value, [model], movable=True).digest,
             ),
-            Attributes(data, small_values(data), setup.device, saves_containers=False),
+            Attributes(data, small_values(data), device, saves_containers=False),
             of_model,
             constants_in(reach, model)
             if any(map(is_live, own_settings(self.job.config).values()))
             else {},
-            setup.world,
+            world,
             inexact,
             any(
                 isinstance(each, Stateful) and not isinstance(each, nn.Module) for each in answering
@@ -290,12 +301,12 @@ class OwnCode:
 
     def _built(self) -> list[Any]:
         """What the user's code has made, in which all shows that it read on the way."""
-        config, setup = self.job.config, self.setup
+        config = self.job.config
         made = {
-            "model.type": setup.model,
-            "task.type": setup.task,
-            "loss.type": setup.task.criterion.function
-            if isinstance(setup.task, Supervised)
+            "model.type": self.model,
+            "task.type": self.task,
+            "loss.type": self.task.criterion.function
+            if isinstance(self.task, Supervised)
             else None,
         }
         named = own_settings(config)

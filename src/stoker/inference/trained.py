@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from stoker.accel.kernels import all_products
+from stoker.accel.policy import suits_one_dnn
 from stoker.config.schema import ExperimentConfig
 from stoker.config.scoring import Output
 from stoker.config.section import unknown
@@ -20,11 +21,11 @@ from stoker.data.loaders import count_samples, is_stream
 from stoker.distributed.world import World
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
-from stoker.experiment import kernels, resolve
 from stoker.experiment.build import Setup, prepare_data
 from stoker.experiment.hardware import choose_device, running_on
 from stoker.experiment.mps import CPU, DeviceTrial, needs_trial
 from stoker.experiment.plan import Job
+from stoker.experiment.resolve import resolve_for_model
 from stoker.identity.identify import identify, is_data_part, with_built_data
 from stoker.identity.user_code import UserCode
 from stoker.runs.folder import RunFolder
@@ -195,8 +196,7 @@ class TrainedModel:
                 if why := trial.of_inference(labelled=labelled):
                     log.info("%s", why)
                     device = CPU
-            rules = resolve.execution(self.config, self.model, samples.data, device, world)
-            config = resolve.settle(self.config, rules)
+            config = resolve_for_model(self.config, self.model, samples.data, device, world)
             with running_on(device, int(config.threads)), _kernels(config, device, samples):
                 yield Setup.of(config, self.pipeline, self.model, device, world), samples
 
@@ -226,7 +226,7 @@ def _kernels(
 ) -> AbstractContextManager[None]:
     is_long = not is_stream(samples.data) and count_samples(samples.data) >= _LONG_PASS
     is_plain = device.type == "cpu" and config.precision == "fp32"
-    return all_products() if is_long and is_plain and kernels.suits_one_dnn() else nullcontext()
+    return all_products() if is_long and is_plain and suits_one_dnn() else nullcontext()
 
 
 def check_output(output: str) -> None:

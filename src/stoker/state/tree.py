@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
@@ -140,3 +141,16 @@ def put_together(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
 def snapshot(tree: Any) -> Any:
     """A copy in host memory that further training leaves alone."""
     return put_together(*take_apart(tree))
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An entry of each checkpoint that nothing changes."""
+
+    value: Any
+
+    def state_dict(self) -> Any:
+        return self.value
+
+    def load_state_dict(self, state: Any) -> None:
+        pass

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from stoker.config.scoring import LossSpec
 from stoker.data.batches import length_of
+from stoker.engine.gradients import Undivided
 from stoker.engine.precision import in_full_precision, widened
-from stoker.engine.step import Undivided
 from stoker.engine.task import Loss, aligned
 from stoker.errors import ConfigError, DataError
 

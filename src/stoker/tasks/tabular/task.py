@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stoker.data.batches import Batch
 from stoker.data.cached import onto
-from stoker.engine.step import Undivided
+from stoker.engine.gradients import Undivided
 from stoker.engine.task import Loss
 from stoker.errors import ConfigError
 from stoker.tasks.losses import Criterion, Elementwise

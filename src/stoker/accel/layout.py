@@ -7,30 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from stoker.accel.audit import distance, dry_running
+from stoker.accel.dry_run import Subject, prove_pure
 from stoker.data.batches import Batch, cut, length_of, map_leaves
-from stoker.data.sources import BatchSource, IndexedBatches
+from stoker.data.sources import IndexedBatches
 from stoker.engine.freezing import modes_kept
-from stoker.engine.step import mean_gradients
-from stoker.experiment.build import Setup
-from stoker.experiment.capturing import prove_pure
+from stoker.engine.gradients import mean_gradients
 from stoker.state.randomness import seeder
-from stoker.tasks.channels_last import may_be_laid_out
 
-_FEWEST_STEPS = 50  # that repay the trial
 _TRIAL_SAMPLES = 4
 _TOLERANCE = 0.05  # a GPU's convolutions round to 10 bits, and that can flip a ReLU
 
 
 def lend_channels_last(
-    setup: Setup, source: BatchSource, steps: int, is_pure: Callable[[], bool], cleanup: ExitStack
+    subject: Subject, source: IndexedBatches, is_pure: Callable[[], bool], cleanup: ExitStack
 ) -> None:
     """Where the model gives the same gradients in it. `x.view(len(x), -1)`, for one, does not."""
-    config, model = setup.config, setup.model
-    is_plain = config.builds_data and setup.world.size == 1
-    if not isinstance(source, IndexedBatches):
-        return
-    if steps < _FEWEST_STEPS or not is_plain or not may_be_laid_out(config, model):
-        return
+    model = subject.model
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     weights = [
         weight for each in convolutions for weight in each.parameters(False) if weight.ndim == 4
@@ -44,23 +36,23 @@ def lend_channels_last(
         batch = source.peek(0)[0]
         batch = cut(batch, slice(_TRIAL_SAMPLES), length_of(batch))
         changing = (
-            prove_pure(setup, batch, training=False).tensors + prove_pure(setup, batch).tensors
+            prove_pure(subject, batch, training=False).tensors + prove_pure(subject, batch).tensors
         )
-        expected = _gradients(setup, batch, changing, training=False)
+        expected = _gradients(subject, batch, changing, training=False)
         lent.callback(_lay_out, weights, torch.contiguous_format)
         _lay_out(weights, torch.channels_last)
-        _gradients(setup, batch, changing, training=True)  # dropout's masks follow the layout
-        if distance(_gradients(setup, batch, changing, training=False), expected) <= _TOLERANCE:
+        _gradients(subject, batch, changing, training=True)  # dropout's masks follow the layout
+        if distance(_gradients(subject, batch, changing, training=False), expected) <= _TOLERANCE:
             cleanup.push(lent.pop_all())
 
 
 def _gradients(
-    setup: Setup, batch: Batch, changing: Sequence[Tensor], *, training: bool
+    subject: Subject, batch: Batch, changing: Sequence[Tensor], *, training: bool
 ) -> list[Tensor | None]:
-    trained = [parameter for parameter in setup.model.parameters() if parameter.requires_grad]
-    with dry_running(changing, setup.device):
-        seeder(setup.device)(0)
-        loss = setup.task.loss(setup.model.train(training), map_leaves(torch.clone, batch))
+    trained = [parameter for parameter in subject.model.parameters() if parameter.requires_grad]
+    with dry_running(changing, subject.device):
+        seeder(subject.device)(0)
+        loss = subject.task.loss(subject.model.train(training), map_leaves(torch.clone, batch))
         return mean_gradients(loss, trained)
 
 

@@ -1,0 +1,268 @@
+"""Every rule that chooses among eager steps, replay, the compiler, kernels and stacks.
+
+They go by the model, the data and the hardware, never by timing: some change a run's bits.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker.accel.audit import Audit, dry_running
+from stoker.accel.capture import CaptureContext, Replay
+from stoker.accel.compiling import Compilation
+from stoker.accel.dry_run import Subject, prove_pure
+from stoker.accel.kernels import LARGE_MASK, WIDE, Kernels, keeps_precision, processor
+from stoker.accel.layout import lend_channels_last
+from stoker.accel.purity import require_plain, require_pure
+from stoker.accel.stack import Member
+from stoker.config.schema import TrainingConfig
+from stoker.config.writing import is_live
+from stoker.data.batches import tensors_of
+from stoker.data.datasets import DatasetReader
+from stoker.data.loaders import as_tensors, count_samples, has_own_sampler
+from stoker.data.order import EpochOrder
+from stoker.data.sources import BatchSource, IndexedBatches
+from stoker.engine.run import Run
+from stoker.engine.step import Backend
+from stoker.state.randomness import device_seeder, seeder
+from stoker.state.reach import Reach
+from stoker.state.tree import Stateful
+from stoker.tasks.channels_last import may_be_laid_out
+
+SMALL_MODEL = 5_000_000  # parameters
+_HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase)
+_MOSTLY_WIDE = 4 * WIDE  # what the widest product gains makes up for what narrow ones lose
+_STEPS_FOR_LAYOUT = 50  # that repay its trial
+
+# Seconds: the compiler's cost on the high side and its gains on the low side, so that it never
+# costs more than it saves. On a CPU it calls a small kernel more slowly than a replay does.
+# The GPU's figures are estimates, for memory that moves 3 TB a second.
+_COST = {"cpu": (20, 0.15), "cuda": (40, 0.1)}  # to start, and for each kernel
+_GAIN = {"cpu": (-1e-6, 3e-11), "cuda": (3e-7, 3e-13)}  # for each kernel, and each pointwise byte
+_STEPS_FOR_COMPILER = 10_000  # below which the model is not even looked at
+
+MOST_MEMBERS = 32
+_MOST_BYTES = 2 << 30  # of data, over all members
+# Parameters × samples in one member's step, above which the arithmetic sets the pace anyway.
+_MOST_WORK = {"cpu": 8e6, "cuda": 2e9, "mps": 2e8}
+
+log = logging.getLogger(__name__)
+
+
+def count_weights(model: nn.Module) -> int:
+    return sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+
+
+def is_small(model: nn.Module) -> bool:
+    """Few weights, and no layer whose single kernel would set the pace."""
+    is_heavy = any(isinstance(module, _HEAVY_LAYERS) for module in model.modules())
+    return count_weights(model) < SMALL_MODEL and not is_heavy
+
+
+def is_light(model: nn.Module) -> bool:
+    """Few weights, each used once for a sample: Python, not arithmetic, may set the pace."""
+    attends = any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
+    return is_small(model) and not attends
+
+
+# Layout and kernels
+
+
+def choose_arithmetic(
+    subject: Subject, source: BatchSource, steps: int, pure: bool | None, cleanup: ExitStack
+) -> tuple[Kernels, bool | None]:
+    """Also says whether the step is `pure`, if that mattered. A run keeps to its first answer."""
+
+    def is_pure() -> bool:
+        nonlocal pure
+        pure = _seems_pure(subject, source) if pure is None else pure
+        return pure
+
+    config, model = subject.config, subject.model
+    repays = config.builds_data and subject.world.size == 1 and steps >= _STEPS_FOR_LAYOUT
+    if repays and isinstance(source, IndexedBatches) and may_be_laid_out(config, model):
+        lend_channels_last(subject, source, is_pure, cleanup)
+    return choose_kernels(subject, is_pure), pure
+
+
+def choose_kernels(subject: Subject, is_pure: Callable[[], bool], members: int = 1) -> Kernels:
+    is_plain = subject.device.type == "cpu" and subject.resolved.precision == "fp32"
+    if not (is_plain and processor().startswith("AMD")):
+        return Kernels()
+    modules = list(subject.model.modules())
+    rows = members * (subject.config.micro_batch or subject.resolved.batch_size or 1)
+    if subject.task.has_many_tokens or any(isinstance(m, nn.MultiheadAttention) for m in modules):
+        rows = _MOSTLY_WIDE
+    layers = [module for module in modules if type(module) is nn.Linear]
+    widest = rows * max((layer.weight.numel() for layer in layers), default=0)
+    routes = widest >= WIDE and suits_one_dnn()
+    drops = any(type(module) is nn.Dropout and module.p for module in modules)
+    masks = drops and any(rows * layer.out_features >= LARGE_MASK for layer in layers)
+    if (routes or masks) and is_small(subject.model) and is_pure():
+        return Kernels("wide" if routes else "none", masks)
+    return Kernels("all" if routes and widest >= _MOSTLY_WIDE else "none")
+
+
+def suits_one_dnn() -> bool:
+    is_zen = (machine := processor()).startswith("AMD") and machine.endswith("AVX512")
+    return is_zen and torch.backends.mkldnn.is_available() and keeps_precision()
+
+
+def _seems_pure(subject: Subject, source: BatchSource) -> bool:
+    """Whether the step is likely to be replayed. A stream has no batch to spare for a trial."""
+    try:
+        if isinstance(source, IndexedBatches):
+            batches = source.peek(0)
+            return bool(batches and prove_pure(subject, batches[0]))
+        require_plain(Reach({"model": subject.model, "task": subject.task}, lazy=True))
+    except Exception:  # a fault in the model itself shows again in its first step
+        return False
+    return True
+
+
+# Replay and the compiler
+
+
+def is_captured(subject: Subject) -> bool:
+    """On a CPU, only where Python may set the pace."""
+    setting, device = subject.config.compile, subject.device.type
+    if setting is False or subject.world.size > 1 or device not in _COST:
+        return False
+    return setting is True or device == "cuda" or is_small(subject.model)
+
+
+def will_compile(subject: Subject, run: Run, members: int, earlier: bool | None) -> bool:
+    if subject.config.compile is True and not is_captured(subject):
+        reason = "it runs in several processes" if subject.world.size > 1 else "the device is mps"
+        log.warning("The step is not compiled: %s. Use torch.compile on the model.", reason)
+    if subject.config.compile != "auto" or not is_captured(subject):
+        return is_captured(subject)
+    return _compiler_pays(subject, run, members) if earlier is None else earlier
+
+
+def choose_backend(
+    subject: Subject,
+    run: Run,
+    kernels: Kernels,
+    compiles: bool,
+    slot: int | None,
+    members: int,
+    inexact: Callable[[str], None],
+) -> Backend:
+    """For a run alone, or for the one in this `slot` of a stack."""
+    batching = repr((members, subject.config.batch_size, subject.config.micro_batch))
+    compilations: Mapping[str, Compilation] = {
+        phase.label: Compilation(kernels, inexact, batching)
+        for phase in (run.update.phases if compiles else ())
+    }
+    if slot is not None:
+        return Member(slot, kernels, compilations.get("loss"))
+    if not is_captured(subject):
+        return Backend(kernels)
+    is_watched, undisturbed = bool(run.reporter.changing), undisturbed_steps(subject, run)
+    context = capture_context(subject)
+    return Replay(run.update, kernels, context, compilations, is_watched, undisturbed)
+
+
+def undisturbed_steps(subject: Subject, run: Run) -> Callable[[int], bool]:
+    """Those before which no code but Stoker's runs, so that nothing can have changed the model."""
+    config, source = subject.config, run.source
+    specs = (*config.callbacks, *config.trackers, *filter(None, [config.schedule]))
+    if not isinstance(source, IndexedBatches) or isinstance(source.reader, DatasetReader):
+        return lambda step: False
+    if not (type(source.order) is EpochOrder and all(spec.is_built_in for spec in specs)):
+        return lambda step: False
+    evaluates = run.cadence.evaluates if run.validation else lambda step: False
+    thaws_at = run.update.freezer.thaws_at
+    return lambda step: step != thaws_at and not evaluates(step)
+
+
+def capture_context(subject: Subject) -> CaptureContext:
+    seed_all = seeder(subject.device)
+    # A callback may draw from any generator, and must find it as an eager step would leave it.
+    seed_played = seed_all if subject.config.callbacks else device_seeder(subject.device)
+    prove = partial(require_pure, subject.model, subject.task, subject.device)
+    return CaptureContext(subject.device, prove, seed_all, seed_played)
+
+
+def _compiler_pays(subject: Subject, run: Run, members: int) -> bool:
+    """Counts what one step does, in a dry run."""
+    step, steps, device = run.update, run.timeline.total_steps, subject.device
+    if steps < _STEPS_FOR_COMPILER or step.freezer.thaws_at:
+        return False
+    if not isinstance(run.source, IndexedBatches):
+        return False
+    batches = run.source.peek(0)
+    try:
+        changing = prove_pure(subject, batches[0]).tensors + tensors_of(batches[0])
+        with dry_running(changing, device), Audit(device) as audit:
+            for phase in step.phases:
+                step.forward_backward(phase, batches[0])
+        audit.require_no_objection()
+    except Exception:  # a fault in the model itself shows again in its first step
+        return False
+    (start, each), (launch, byte) = _COST[device.type], _GAIN[device.type]
+    gain = audit.kernels * launch + audit.pointwise_bytes * members * byte
+    return gain * len(batches) * steps > start + each * audit.kernels
+
+
+# Stacks
+
+
+def why_steps_differ(config: TrainingConfig) -> str | None:
+    """What keeps a step from being one forward and one backward pass, the same every time."""
+    optimizer = config.optimizer
+    obstacles = {
+        "it has several optimizers": optimizer is None,
+        "its optimizer is LBFGS, or your own": optimizer
+        and (not optimizer.is_built_in or optimizer.type == "lbfgs"),
+        "it has a micro_batch": config.micro_batch,
+        "it runs in several processes": config.devices not in ("auto", 1),
+        "fp16 may skip updates": config.precision == "fp16",
+        "it thaws parameters on the way": config.freeze and config.freeze.until,
+        "it has a collate function": config.collate,
+    }
+    return _first(obstacles)
+
+
+def why_not_stackable(subject: Subject, train: Any, *, is_entangled: bool) -> str | None:
+    config = subject.config
+    observers = (*config.callbacks, *config.trackers)
+    collate = getattr(train, "collate_fn", None)
+    is_collated = collate is not None and not collate.__module__.startswith("torch.utils.data")
+    is_irregular = as_tensors(train) is None or is_collated or has_own_sampler(train)
+    obstacles = {
+        "the data is not held in tensors": is_irregular,
+        "a callback is meant for one run at a time": any(
+            spec.type == "profiler" or (is_live(spec.type) and not callable(spec.type))
+            for spec in observers
+        ),
+        "a callback may change the model": any(not spec.is_built_in for spec in config.callbacks)
+        and config.stack is not True,
+        "a callback, the schedule or a metric shares state with the model or the task": (
+            is_entangled
+        ),
+        "the task has state": isinstance(subject.task, Stateful),
+        "the model has lazy layers": any(map(nn.parameter.is_lazy, subject.model.parameters())),
+    }
+    return why_steps_differ(config) or _first(obstacles)
+
+
+def why_stack_is_slower(subject: Subject, train: Any, data_bytes: int, members: int) -> str | None:
+    work = count_weights(subject.model) * min(
+        subject.resolved.batch_size or 1, count_samples(train)
+    )
+    if not is_light(subject.model) or work > _MOST_WORK[subject.device.type]:
+        return "one run's step is large enough to keep the device busy"
+    if data_bytes * min(members, MOST_MEMBERS) > _MOST_BYTES:
+        return "their data would take too much memory"
+    return None
+
+
+def _first(obstacles: Mapping[str, object]) -> str | None:
+    return next((reason for reason, applies in obstacles.items() if applies), None)

@@ -1,0 +1,166 @@
+"""What happens once the loop is done: the chosen weights, the test score, the closing summary."""
+
+import logging
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from torch import nn
+
+from stoker.callbacks.progress import scores
+from stoker.engine.run import Run
+from stoker.experiment.assembly import Built
+from stoker.experiment.held_out import held_out_files
+from stoker.experiment.result import Result
+from stoker.experiment.saved_state import saved_attributes
+from stoker.experiment.stages import Context, Found
+from stoker.identity.fingerprint import fingerprint
+from stoker.runs.folder import RunFolder
+from stoker.state.attributes import restore_model
+from stoker.state.tree import snapshot
+from stoker.state.weights import Weights, load_weights, unwrapped
+
+_ENDINGS = {
+    "early_stopping": "Stopped early",
+    "callback": "Stopped by a callback",
+    None: "Finished",
+}
+
+log = logging.getLogger(__name__)
+
+
+def finish(built: Built, *, is_alone: bool) -> None:
+    """What is scored and saved is the model as it is left, whatever a callback did to it last."""
+    run, setup, store = built.run, built.setup, built.store
+    if run.error and is_alone:
+        raise run.error
+    if run.error:
+        log.warning("%s failed: %s", store.directory, run.error)
+        store.error = run.error
+        store.update(status="failed", error=str(run.error))
+        return
+    best = run.validation.best if run.validation else None
+    _choose_weights(run)
+    # Its attributes are the last step's, so with an earlier step's weights it is another model.
+    is_mixed = bool(best and best.step != run.step and _has_changed_attributes(run))
+    _keep(built, is_validated=not is_mixed)
+    end = partial(run.reporter.notify, "on_end", run.step, split=best and "valid")
+    if run.reporter.may_change("on_end"):
+        store.update()
+        before = _digest(run)
+        end(metrics=store.record["metrics"].get("valid", {}))
+        if any(run.world.greatest(_digest(run) != before)):
+            setup.model.to(setup.device).eval()
+            _keep(built, is_validated=False)
+    built.traces.before_finish()
+    store.update(status="finished")
+    if not run.reporter.may_change("on_end"):
+        end(metrics=store.record["metrics"].get("valid", {}))
+
+
+def reuse(found: Found, result: Result) -> None:
+    """A live model gets what the finished run has learned."""
+    job, world = found.context.job, found.context.world
+    if len(job.planned) > 1:  # the experiment's summary gives the scores
+        log.info("Reusing %s, which is finished.", result.directory)
+    else:
+        advice = "To train it anew, pass --restart, or restart=True."
+        log.info("Reusing %s: the same run is finished there. %s", result.directory, advice)
+        _report_scores(result.metrics)
+    if isinstance(model := job.config.model.type, nn.Module) and result.directory and found.draft:
+        folder = RunFolder(result.directory)
+        if changes := world.from_leader(lambda: saved_attributes(folder)):
+            restore_model(model, changes, found.draft.setup.device)
+        Weights(model).load_state_dict(world.from_leader(lambda: load_weights(folder.weights)))
+        model.eval()
+    found.context.store.reused = result
+
+
+def _keep(built: Built, *, is_validated: bool) -> None:
+    run, setup, store, prepared = built.run, built.setup, built.store, built.pending.draft.prepared
+    best = run.validation.best if run.validation else None
+    attributes = run.own.of_the_model(with_constants=True) if run.own else {}
+    metrics = {}
+    if best is not None:
+        metrics["valid"] = best.metrics if is_validated else setup.score(prepared.splits["valid"])
+    if "test" in prepared.splits:
+        metrics["test"] = setup.score(prepared.splits["test"])
+        run.reporter.report_evaluation(run.step, "test", metrics["test"])
+    store.log.state_dict()  # on the disk before the record says so
+    predictions = held_out_files(setup, prepared) if store.directory else {}
+    store.keep(
+        Weights(setup.model).state_dict(), any(attributes.values()) and attributes, predictions
+    )
+    store.record |= {
+        "steps": run.step,
+        "best_step": best and best.step,
+        "stopped_by": run.stopped_by,
+        "monitor": best and {"metric": best.goal.metric, "mode": best.goal.mode},
+        "metrics": metrics,
+    }
+
+
+def _has_changed_attributes(run: Run) -> bool:
+    return any(run.world.greatest(bool(run.own and run.own.has_changed_the_model())))
+
+
+def _digest(run: Run) -> str:
+    return fingerprint(
+        [Weights(run.update.model).state_dict(), run.own and run.own.of_the_model()]
+    ).digest
+
+
+def report_end(context: Context, seconds: float) -> None:
+    record, directory = context.store.record, context.store.directory
+    chosen = (
+        f" The weights are those of step {record['best_step']:,}." if record["best_step"] else ""
+    )
+    how, steps = _ENDINGS[record["stopped_by"]], f"{record['steps']:,}"
+    log.info("%s after %s steps, in %.1f s.%s", how, steps, seconds, chosen)
+    _report_scores(record["metrics"])
+    if directory and not context.job.most_batches:
+        log.info("Results are in %s", directory)
+
+
+def _report_scores(metrics: Mapping[str, Mapping[str, float]]) -> None:
+    for split, values in metrics.items():
+        log.info("  %-5s  %s", split, scores(values))
+
+
+def _choose_weights(run: Run) -> None:
+    """The best that were validated; or else the last, averaged if there is an average."""
+    model, average = run.update.model, run.update.average
+    weights, best = Weights(model), run.validation.best if run.validation else None
+    for phase in run.update.phases:
+        phase.set_mode("eval")
+    if best is not None and best.weights is not None:
+        weights.load_state_dict(best.weights)
+        if best.goal.cost(best.metrics) == math.inf:
+            log.warning(
+                "The validation %s was never finite, so the last weights are kept.",
+                best.goal.metric,
+            )
+    elif average is not None:
+        with average.applied():
+            averaged = snapshot(weights.state_dict())
+        weights.load_state_dict(averaged)
+    model.eval()
+
+
+def describe_model(model: nn.Module, flops: int) -> str:
+    """model.txt."""
+    parameters = Weights(model).parameters()
+    width = max(map(len, parameters))
+    rows = [
+        f"{name:<{width}}  {value.numel():>13,}  {tuple(value.shape)}"
+        + "  frozen" * (not value.requires_grad)
+        for name, value in parameters.items()
+    ]
+    trainable = sum(value.numel() for value in parameters.values() if value.requires_grad)
+    totals = [
+        f"Parameters: {sum(value.numel() for value in parameters.values()):,}",
+        f"Trainable at the start: {trainable:,}",
+        f"FLOPs in the first update: {flops:,} (forward and backward; matrix products, "
+        "convolutions and attention)",
+    ]
+    return "\n".join([*totals, "", repr(unwrapped(model)), "", *rows, ""])

@@ -1,0 +1,105 @@
+"""Brings a run that has been built to the step that it had reached, and records how it runs."""
+
+import logging
+from typing import Any
+
+from stoker.data.loaders import count_samples, is_stream
+from stoker.engine.freezing import Freezer
+from stoker.engine.run import Restoring
+from stoker.errors import ConfigError
+from stoker.experiment.assembly import Built
+from stoker.experiment.hardware import hardware, versions
+from stoker.experiment.resolve import resolved_values
+from stoker.identity.matching import OwnCodeIdentity
+from stoker.state.tree import Constant
+
+log = logging.getLogger(__name__)
+
+
+def restore(built: Built) -> None:
+    run, store, pending = built.run, built.store, built.pending
+    state, is_fork = run.world.from_leader(lambda: (store.starting_state(), store.is_fork))
+    if run.source.inexact:
+        pending.inexact(run.source.inexact)
+    if state is not None:
+        for reason in _differences(built, state):
+            pending.inexact(reason)
+        _check_length(built, state["step"])
+        run.restore(state, Restoring(is_fork, pending.past.is_used, pending.past.redrawn))
+    if isinstance(pending.identity, OwnCodeIdentity):
+        first = state.get("start") if state and not is_fork else None
+        run.parts["start"] = Constant(first or pending.identity.start.to_json())
+    store.update(**_particulars(built), **built.traces.reads())
+    _tell_of_modes(run.update.freezer)
+    if is_fork:
+        run.branch_off()
+
+
+def _differences(built: Built, state: dict[str, Any]) -> list[str]:
+    """Why the run may not go on as it would have without a break."""
+    record, autos, now = built.store.record, built.pending.past.autos, versions() | _machine(built)
+    before = record.get("versions", {}) | record.get("hardware", {})
+    changes = [f"{k} from {old} to {now.get(k)}" for k, old in before.items() if now.get(k) != old]
+    loss = getattr(getattr(built.setup.task, "criterion", None), "function", None)
+    reasons = {
+        f"it was resumed with a change of {', '.join(changes)}": changes,
+        "it began in a stack and goes on alone": "stack" in autos and not built.pending.stack,
+        "it was resumed with a change of `compile`": autos.get("compile", False) != built.compiles,
+        "an earlier Stoker began it, which averaged a loss that sums": "modes" not in state
+        and getattr(loss, "reduction", None) == "sum",
+    }
+    return [reason for reason, applies in reasons.items() if applies]
+
+
+def _check_length(built: Built, step: int) -> None:
+    total, epoch = built.run.timeline.total_steps, built.run.timeline.steps_per_epoch
+    if step > total:
+        raise ConfigError(f"the run is at step {step} already, past the {total} asked for")
+    if (before := built.store.record.get("steps_per_epoch", epoch)) != epoch:
+        raise ConfigError(f"cannot resume: an epoch had {before} steps, and now has {epoch}")
+
+
+def _machine(built: Built) -> dict[str, Any]:
+    return hardware(built.setup.device, built.setup.world, built.setup.resolved.threads)
+
+
+def _particulars(built: Built) -> dict[str, Any]:
+    pending, setup, timeline = built.pending, built.setup, built.run.timeline
+    job, splits = pending.context.job, pending.draft.prepared.splits
+    weights = job.config.weights
+    return {
+        "steps": built.run.step,
+        "total_steps": timeline.total_steps,
+        "steps_per_epoch": timeline.steps_per_epoch,
+        "auto": resolved_values(job.config, setup.config)
+        | {"device": setup.device.type, "compile": built.compiles}
+        | ({"pure": built.is_pure} if built.is_pure is not None else {})
+        | ({"stack": pending.stack} if pending.stack else {}),
+        "hub": {weights: pending.context.weights} if isinstance(weights, str) else {},
+        "versions": versions(),
+        "hardware": _machine(built),
+        "parameters": sum(parameter.numel() for parameter in setup.model.parameters()),
+        "samples": {
+            name: count_samples(split.data)
+            for name, split in splits.items()
+            if not is_stream(split.data)
+        },
+        "directions": {name: metric.direction for name, metric in setup.metrics.items()},
+        "planned": list(job.planned),
+    }
+
+
+def _tell_of_modes(freezer: Freezer) -> None:
+    resting = [name for name in freezer.resting if name.rpartition(".")[0] not in freezer.resting]
+    if resting:
+        log.info("These parts were in eval mode, and stay so: %s.", _some(resting))
+    if drifting := freezer.drifting():
+        log.info(
+            "BatchNorm goes on updating its statistics in parts with no gradients (%s). To "
+            "keep them in eval mode, name them in `freeze`.",
+            _some(drifting),
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,136 @@
+"""A run from its config to its result. Every process of it goes through the same stages."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from time import monotonic
+
+from stoker.callbacks.progress import build_display
+from stoker.distributed.world import World
+from stoker.engine.cadence import SaveClock
+from stoker.engine.events import Callbacks
+from stoker.engine.loop import Loop
+from stoker.engine.run import Run
+from stoker.experiment import hardware
+from stoker.experiment.assembly import Built, build
+from stoker.experiment.console import in_notebook, silent, verbosity
+from stoker.experiment.data_cache import DataCache
+from stoker.experiment.finish import describe_model, finish, report_end, reuse
+from stoker.experiment.plan import Job
+from stoker.experiment.restore import restore
+from stoker.experiment.result import Result
+from stoker.experiment.run_store import RunStore
+from stoker.experiment.stacking import alone, build_stack, form_stacks
+from stoker.experiment.stages import Context, Pending, find, identify, prepare, resolve
+from stoker.identity.own_code import has_own_code
+from stoker.identity.reads import Reads
+from stoker.identity.user_code import UserCode
+from stoker.state.randomness import borrowed_generators
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    jobs: Sequence[Job], stores: Sequence[RunStore], world: World, cache: DataCache
+) -> list[Result | None]:
+    """Trains, continues or reuses one run.
+
+    Of several it trains those that can be stacked, and leaves the others with no result.
+    """
+    with _working_on(jobs[0], world) as reads:
+        found, is_alone = [], len(jobs) == 1
+        for context in Context.for_each(jobs, stores, world, cache, reads):
+            prepared = prepare(context)
+            identity, draft = identify(context, prepared)
+            found.append(find(context, prepared, identity, draft, is_next=is_alone))
+
+        for each in found:
+            if each.past.finished:
+                reuse(each, each.past.finished)
+        unfinished = [each for each in found if not each.past.finished]
+        if is_alone:
+            groups = [[alone(resolve(each))] for each in unfinished]
+        else:
+            groups = form_stacks(unfinished)
+
+        for group in groups:
+            started = monotonic()
+            with ExitStack() as cleanup:
+                _open(group, cleanup)
+                members = [build(pending, cleanup) for pending in group]
+                for member in members:
+                    restore(member)
+                _loop(members, cleanup).run()
+                for member in members:
+                    finish(member, is_alone=len(members) == 1)
+                if len(members) == 1:
+                    report_end(group[0].context, monotonic() - started)
+        return world.from_leader(lambda: [store.outcome() for store in stores])
+
+
+@contextmanager
+def _working_on(job: Job, world: World) -> Iterator[Reads]:
+    """The job's code can be imported, and what it reads is noted. The process gets its random
+    state back afterwards."""
+    device = hardware.choose_device(job.config.device, world, job.config.model.type)
+    quiet = nullcontext() if world.leads else silent()
+    reads = Reads()
+    listening = reads.listening() if job.place and has_own_code(job.config) else nullcontext()
+    with quiet, UserCode(job.sources).active(), borrowed_generators(device), listening:
+        yield reads
+
+
+def _open(group: Sequence[Pending], cleanup: ExitStack) -> None:
+    """Claims the folders, which is the first that is written, and readies the device."""
+
+    def inexact(reason: str) -> None:
+        for each in group:
+            each.context.store.inexact(reason)
+
+    for each in group:
+        pipeline = each.draft.prepared.pipeline
+        inputs = pipeline.inputs() | pipeline.describe(each.draft.setup.model)
+        cleanup.enter_context(each.context.store.opened(each.context.job, inputs))
+    setup = group[0].draft.setup
+    cleanup.enter_context(hardware.running_on(setup.device, setup.resolved.threads))
+    if setup.device.type == "cpu":
+        cleanup.enter_context(hardware.keeping_freed_memory())
+    cleanup.enter_context(hardware.deterministic_kernels(setup.config.deterministic, inexact))
+    cleanup.enter_context(hardware.advising_on_memory(setup.config))
+    notes = (note for each in group for note in (*each.draft.prepared.notes, *each.draft.notes))
+    for note in dict.fromkeys(notes):
+        log.info("%s", note)
+
+
+def _loop(members: Sequence[Built], cleanup: ExitStack) -> Loop:
+    _announce(members)
+    first, stores = members[0], {each.run: each.store for each in members}
+    world, evaluates = first.run.world, first.run.validation is not None
+    shown = build_display(evaluates, in_notebook(), verbosity()) if world.leads else []
+    display = Callbacks(shown)
+    for close in display.hooks["close"]:
+        cleanup.callback(close)
+
+    def describe(run: Run, flops: int) -> None:
+        stores[run].describe_model(describe_model(run.update.model, flops))
+
+    every, has_folder = first.setup.config.checkpoint.every, first.store.directory is not None
+    weights = sum(each.record["parameters"] for each in stores.values())
+    clock = SaveClock(every, first.run.timeline, weights, periodic=has_folder)
+    return Loop(list(stores), clock, world, display, describe, build_stack(members, cleanup))
+
+
+def _announce(members: Sequence[Built]) -> None:
+    first, step = members[0], min(each.run.step for each in members)
+    total, epoch = first.run.timeline.total_steps, first.run.timeline.steps_per_epoch
+    epochs = f" ({total / epoch:.4g} epoch{'s' * (total != epoch)})" if epoch else ""
+    verb = f"Continuing from step {step:,} of" if step else "Training for"
+    size, device = first.run.world.size, first.setup.device
+    what = f"{first.store.record['parameters']:,} parameters on "
+    what += f"{size} × {device.type}" if size > 1 else str(device)
+    where = first.store.directory
+    if len(members) > 1 and where:
+        what, where = f"a stack of {len(members)} runs, each of {what}", where.parent
+    log.info(
+        "%s %s steps%s: %s%s", verb, f"{total:,}", epochs, what, f", in {where}" if where else ""
+    )
