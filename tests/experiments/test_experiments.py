@@ -30,8 +30,9 @@ from torch.nn import HuberLoss
 import stoker
 from stoker.config.experiments import Folds, Split
 from stoker.data.splits import split_rows
-from stoker.experiment import data_cache, runner
+from stoker.experiment import runner
 from stoker.experiment.plan import plan, shard
+from stoker.tasks.prepare import OpenData
 
 
 def names(results):
@@ -145,10 +146,8 @@ def test_a_built_module_cannot_serve_several_runs():
 
 
 def test_a_grid_reads_its_data_once_and_meets_the_same_run_made_by_hand(monkeypatch):
-    reads, prepare = [], data_cache.OpenData.prepare
-    monkeypatch.setattr(
-        data_cache.OpenData, "prepare", lambda *given: reads.append(1) or prepare(*given)
-    )
+    reads, prepare = [], OpenData.prepare
+    monkeypatch.setattr(OpenData, "prepare", lambda *given: reads.append(1) or prepare(*given))
     sweep = {"optimizer.lr": [0.01, 0.1], "model.hidden": [[4], [4, 4]]}
     results = stoker.train(write_config(sweep=sweep, seeds=2, stack=False))
     assert len(results) == 8

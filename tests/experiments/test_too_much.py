@@ -8,7 +8,8 @@ from support import cli, regression, write_config
 from torch import nn
 
 import stoker
-from stoker.experiment import data_cache, model_size
+from stoker.experiment import model_size
+from stoker.tasks.prepare import OpenData
 
 MB = 10**6
 SWEEP = {"optimizer.lr": {"min": 0.001, "max": 0.1}, "draws": 200}
@@ -41,10 +42,8 @@ def test_too_many_runs_from_python_or_from_a_column():
 @pytest.mark.parametrize("stack", ["auto", False])
 @pytest.mark.parametrize("folds", [500, {"count": 13, "by": "street"}])
 def test_more_folds_than_rows_or_groups_are_not_each_tried(folds, stack, monkeypatch):
-    tries, prepare = [], data_cache.OpenData.prepare
-    monkeypatch.setattr(
-        data_cache.OpenData, "prepare", lambda *given: tries.append(1) or prepare(*given)
-    )
+    tries, prepare = [], OpenData.prepare
+    monkeypatch.setattr(OpenData, "prepare", lambda *given: tries.append(1) or prepare(*given))
     done = cli("train", write_config(folds=folds, stack=stack))
     assert done.exit_code == 2 and "folds need at least as many" in done.stderr
     assert len(tries) <= 2 and not Path("runs").exists()

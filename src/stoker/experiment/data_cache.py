@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-from stoker.config.components import leaves
 from stoker.config.schema import ExperimentConfig
-from stoker.config.writing import is_live
 from stoker.data.loaders import is_stream
 from stoker.identity.identify import Digests, identify_data
 from stoker.runs.identity import Identity
 from stoker.tasks.family import Prepared
-from stoker.tasks.prepare import OpenData, without_fold
+from stoker.tasks.prepare import LastOpened, data_key, without_fold
 
 _ROOM = 1 << 30  # bytes, for splits other than those in use
 
@@ -19,11 +17,11 @@ _ROOM = 1 << 30  # bytes, for splits other than those in use
 class DataCache:
     """Seeds and most sweeps share their prepared data, and folds share what was read."""
 
-    def __init__(self) -> None:
+    def __init__(self, opened: LastOpened | None = None) -> None:
         self.prepared: Prepared | None = None
         """What was fetched last."""
         self._held: dict[str, Prepared] = {}
-        self._open: dict[str, OpenData] = {}
+        self._opened = opened or LastOpened()
         self._identities: dict[str, Identity] = {}
         self.digests: Digests = {}
         """Of the live objects, as the first run met them."""
@@ -40,34 +38,26 @@ class DataCache:
 
         So a file that is edited during a sweep does not lend its name to runs on its old content.
         """
-        if (key := _key(without_fold(config.data))) not in self._identities:
-            self._identities[key] = identify_data(config, self._opened(config))
+        if (key := data_key(config, without_fold(config.data))) not in self._identities:
+            self._identities[key] = identify_data(config, self._opened.of(config))
         return self._identities[key]
 
     def fetch(self, config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:
-        key, self.prepared = _key(config.data), None
+        key, self.prepared = data_key(config, config.data), None
         held = self._held.pop(key, None)
         if held is None or not _is_reusable(held, inputs):
-            if held is not None and _is_used_up(held):
-                self._open.clear()
             del held
             if sum(map(size_of, self._held.values())) > _ROOM:
                 self._held.clear()
-                own = _key(without_fold(config.data))
+                own = data_key(config, without_fold(config.data))
                 self._identities = {
                     key: each for key, each in self._identities.items() if key == own
                 }
-            held = self._opened(config).prepare(config.data, inputs)
+            held = self._opened.of(config).prepare(config.data, inputs)
             if without_fold(config.data) is config.data:  # only other folds would need it again
-                self._open.clear()
+                self._opened.clear()
         self.prepared = self._held[key] = held
         return held
-
-    def _opened(self, config: ExperimentConfig) -> OpenData:
-        """One at a time, as it may hold all of a table."""
-        if (key := _key(without_fold(config.data))) not in self._open:
-            self._open = {key: OpenData(config)}
-        return self._open[key]
 
 
 def size_of(prepared: Prepared) -> int:
@@ -76,16 +66,5 @@ def size_of(prepared: Prepared) -> int:
 
 
 def _is_reusable(prepared: Prepared, inputs: Mapping[str, Any] | None) -> bool:
-    return not _is_used_up(prepared) and (inputs is None or inputs == prepared.pipeline.inputs())
-
-
-def _is_used_up(prepared: Prepared) -> bool:
-    return any(is_stream(split.data) for split in prepared.splits.values())
-
-
-def _key(section: Any) -> str:
-    """Live data counts by which object it is, and the jobs keep those alive."""
-    values = leaves(section.written())
-    return repr(
-        [type(section), *((key, id(value) if is_live(value) else value) for key, value in values)]
-    )
+    used_up = any(is_stream(split.data) for split in prepared.splits.values())
+    return not used_up and (inputs is None or inputs == prepared.pipeline.inputs())

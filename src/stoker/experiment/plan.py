@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.config.components import PathArgument, Reference, leaves
 from stoker.config.compose import (
@@ -33,6 +33,9 @@ from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.state.seeds import derive_seed
 from stoker.tasks.catalog import schema_for
+
+if TYPE_CHECKING:
+    from stoker.tasks.prepare import LastOpened
 
 _MOST_SETTINGS = 10_000
 _TRIES_PER_DRAW = 100
@@ -95,6 +98,8 @@ class Job:
     """The names of all the runs of its experiment."""
     experiment: object = field(default_factory=object)
     """The same for the seeds and folds of one setting."""
+    opened: "LastOpened | None" = field(default=None, compare=False)
+    """Holds the data, if that had to be opened to count the folds."""
 
 
 def resolve(source: ConfigSource, *overrides: Overrides) -> ExperimentConfig:
@@ -139,12 +144,20 @@ def settings(
 
 def plan(source: ConfigSource, overrides: Overrides, root: Path) -> list[Job]:
     """A job for each seed and fold of each setting."""
-    jobs = []
+    jobs, opened = [], None
     for name, config in (named := settings(source, overrides, root)):
         file = Path(source).stem if isinstance(source, str | Path) else "default"
         base, sources = root / (config.group or file) / name, find_sources(config)
-        members = dict(_members(config, sources, len(named)))
-        shared: dict[str, Any] = {"planned": tuple(members), "experiment": object()}
+        folds = config.folds and config.folds.stated_count
+        if config.folds and not folds:
+            folds, opened = _count_folds(config, sources, opened)
+            _check_count(len(named), config, folds)
+        members = dict(_members(config, folds or 0))
+        shared: dict[str, Any] = {
+            "planned": tuple(members),
+            "experiment": object(),
+            "opened": opened,
+        }
         jobs += [Job(each, Place(base, key), sources, **shared) for key, each in members.items()]
     models = [job.config.model.type for job in jobs]
     built = [
@@ -207,13 +220,10 @@ def _check_count(settings: int, config: ExperimentConfig, folds: int | None = No
         )
 
 
-def _members(
-    config: ExperimentConfig, sources: Sources, settings: int
-) -> Iterator[tuple[str, ExperimentConfig]]:
+def _members(config: ExperimentConfig, count: int) -> Iterator[tuple[str, ExperimentConfig]]:
     """Each run's name, and a config that stands for that run alone."""
     seeds, parts = _seeds(config), {"": config.data}
     if config.folds is not None:
-        _check_count(settings, config, count := _count_folds(config, sources))
         tests = [Split(fold=fold, folds=config.folds) for fold in range(count)]
         parts = {
             f"-fold{test.fold}": config.data.model_copy(update={"test": test}) for test in tests
@@ -224,15 +234,17 @@ def _members(
             yield f"seed{seed}{suffix}", config.model_copy(update=own)
 
 
-def _count_folds(config: ExperimentConfig, sources: Sources) -> int:
-    assert config.folds is not None
-    if count := config.folds.stated_count:
-        return count
-    from stoker.data.splits import count_folds  # NumPy
-    from stoker.tasks.prepare import OpenData  # torch
+def _count_folds(
+    config: ExperimentConfig, sources: Sources, opened: "LastOpened | None"
+) -> "tuple[int, LastOpened]":
+    from stoker.data.splits import count_folds
+    from stoker.state.randomness import borrowed_generators  # torch
+    from stoker.tasks.prepare import LastOpened
 
-    with UserCode(sources).active():
-        return count_folds(config.folds, OpenData(config).column)
+    assert config.folds is not None
+    opened = opened or LastOpened()
+    with UserCode(sources).active(), borrowed_generators():
+        return count_folds(config.folds, opened.of(config).column), opened
 
 
 def _name(config: ExperimentConfig, *overrides: Overrides) -> str:

@@ -39,7 +39,8 @@ def run_jobs(jobs: Sequence[Job], results: list[Result]) -> None:
 
 
 def _run_here(jobs: Sequence[Job], results: list[Result]) -> None:
-    cache, live = DataCache(), LiveState(jobs)
+    cache = DataCache(next((job.opened for job in jobs if job.opened), None))
+    live = LiveState(jobs)
     with closing(live):
         for _, members in groupby(jobs, lambda job: job.experiment):
             experiment = _Experiment(list(members), cache, live, is_alone=len(jobs) == 1)

@@ -157,7 +157,11 @@ class OwnCode:
             for key, value in own_settings(job.config).items()
         }
         specs = callback_specs(job.config)
-        data = [split.data for split in prepared.splits.values()] if job.config.builds_data else []
+        data = (
+            [split.data for split in prepared.splits.values()]
+            if job.config.has_own_datasets
+            else []
+        )
         has_callbacks = any(not spec.is_built_in for spec in specs.values())
         if not has_callbacks and all(map(as_tensors, data)):
             return cls(job, model, task, settings, {}, [], Sharing())
@@ -271,7 +275,7 @@ class OwnCode:
             *map(id, modules_of(task).buffers()),
         }
         values = {k: v for k, v in (reach.tensors | reach.arrays).items() if id(v) not in saved}
-        is_read = self.job.config.builds_data and not (is_stream(train) or as_tensors(train))
+        is_read = self.job.config.has_own_datasets and not (is_stream(train) or as_tensors(train))
         data = (
             reach_of(dataset_of(train), getattr(train, "batch_sampler", None))
             if is_read

@@ -1,17 +1,16 @@
 """From a config's `data` to the data sets of a run, the same way for every family."""
 
-import random
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from stoker.config.components import leaves
+from stoker.config.writing import is_live
 from stoker.data.collection import Index, Part, Source
 from stoker.data.splits import identical_notes, split_rows
-from stoker.state.randomness import borrowed_generators, seed_host
+from stoker.state.randomness import seed_host
 from stoker.state.seeds import derive_seed
 from stoker.tasks.family import Family, Prepared, Samples, as_restored, labels_of
 
@@ -32,11 +31,8 @@ class OpenData:
 
     @cached_property
     def sources(self) -> dict[str, Source]:
-        with borrowed_generators():
-            seed_host(derive_seed(self.data.split_seed, "data"))  # for code that makes its data
-            sources = self._family.open_all(self.data)
-            self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        return sources
+        seed_host(derive_seed(self.data.split_seed, "data"))  # for code that makes its data
+        return self._family.open_all(self.data)
 
     def digests(self) -> dict[str, str]:
         """By key of the config. Data that code builds is identified once it is prepared."""
@@ -65,7 +61,8 @@ class OpenData:
                 data = self._preloaded.model_copy(update={"test": data.test})
             return self._family.prepare(data, inputs)
         kind, data, sources = self._family, self._config.family_data(data), self.sources
-        self._rewind_generators()
+        if not self._config.builds_data:  # so that a fold draws the same whichever came before
+            seed_host(derive_seed(data.split_seed, "fit"))
         if without_fold(data) is not data:
             sources["train"].hold()
         before = None if inputs is None else kind.restore(data, inputs)
@@ -109,12 +106,33 @@ class OpenData:
         )
         return {name: usable[rows] for name, rows in found.items()}
 
-    def _rewind_generators(self) -> None:
-        """To where opening left them, so that a fold draws the same whichever came before."""
-        python, numpy, cpu = self._generators
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
+
+class LastOpened:
+    """Keeps one config's data open, and no more, as that may hold all of a table."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, OpenData] = {}
+
+    def of(self, config: Any) -> OpenData:
+        if config.builds_data:  # the code runs for each fold, as it may set up what a model needs
+            return OpenData(config)
+        if (key := data_key(config, without_fold(config.data))) not in self._open:
+            self._open = {key: OpenData(config)}
+        return self._open[key]
+
+    def clear(self) -> None:
+        self._open = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the data for itself."""
+        return LastOpened, ()
+
+
+def data_key(config: Any, data: Any) -> str:
+    """Live data counts by which object it is, and the jobs keep those alive."""
+    family = config.task.type if getattr(config.task, "is_family", False) else type(data)
+    values = [("family", family), *leaves(data.written())]
+    return repr([(key, id(value) if is_live(value) else value) for key, value in values])
 
 
 def restored(config: Any, inputs: Mapping[str, Any]) -> Family[Any]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stoker.config.scoring import Output
 from stoker.data.batches import Batch, call, inputs_and_target
 from stoker.data.cached import onto
-from stoker.engine.step import Undivided
+from stoker.engine.gradients import Undivided
 from stoker.engine.task import Loss, Task, aligned
 from stoker.errors import ConfigError
 from stoker.tasks.losses import Classes, Criterion, Elementwise, Kind

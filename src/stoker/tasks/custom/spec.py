@@ -73,6 +73,7 @@ class CustomData(Section):
 class CustomConfig(FamilyConfig):
     defaults: ClassVar[Mapping[str, Any]] = {"optimizer": {"type": "adamw"}}
     builds_data: ClassVar[bool] = True
+    has_own_datasets: ClassVar[bool] = True
 
     data: CustomData
 
