@@ -23,7 +23,8 @@ from pydantic import (
     model_validator,
 )
 
-from stoker.config.section import Problem, Section, brief, problems_of, refusal, unknown
+from stoker.config.problems import brief, unknown
+from stoker.config.section import Problem, Section, problems_of, refusal
 from stoker.config.values import existing, folder_of, is_placeholder, is_saved, locate
 from stoker.errors import ConfigError
 

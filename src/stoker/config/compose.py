@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.config.document import DEEPEST, Node, Origin, from_python, read_file, read_value
-from stoker.config.section import unknown
+from stoker.config.problems import unknown
 from stoker.config.values import locate
 
 ConfigSource = str | Path | Mapping[str, Any]

@@ -11,7 +11,8 @@ from pydantic import ConfigDict, Field
 
 from stoker.config.components import Component, NoOptions
 from stoker.config.durations import Period, Span, parse_duration
-from stoker.config.section import Problem, Section, refusal, unknown, unknown_keys
+from stoker.config.problems import unknown
+from stoker.config.section import Problem, Section, refusal, unknown_keys
 from stoker.config.values import Names, Positive, Several, Shard, listed
 
 Floor = Annotated[float, Field(ge=0, le=1)]

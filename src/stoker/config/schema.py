@@ -18,16 +18,9 @@ from stoker.config.document import Node
 from stoker.config.durations import Period, PeriodOrTime, Span
 from stoker.config.experiments import Folds, Seeds, SweepSection
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
+from stoker.config.problems import unknown
 from stoker.config.scoring import EarlyStopping, LossSpec, Metrics, Monitor
-from stoker.config.section import (
-    INCIDENTAL,
-    Problem,
-    Section,
-    Wording,
-    WrittenAs,
-    problems_of,
-    unknown,
-)
+from stoker.config.section import INCIDENTAL, Problem, Section, Wording, WrittenAs, problems_of
 from stoker.config.values import (
     Auto,
     Count,

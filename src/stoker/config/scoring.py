@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, Field
 
 from stoker.config.components import Component, NoOptions
 from stoker.config.durations import Period
-from stoker.config.section import Section, WrittenAs, refusal, unknown
+from stoker.config.problems import unknown
+from stoker.config.section import Section, WrittenAs, refusal
 from stoker.config.values import Positive, expecting, listed
 
 MetricKind = Literal["regression", "classification"]

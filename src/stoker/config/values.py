@@ -16,7 +16,8 @@ from pydantic import (
 )
 
 from stoker.config.document import Text
-from stoker.config.section import Wording, WrittenAs, brief, suggestion
+from stoker.config.problems import brief, suggestion
+from stoker.config.section import Wording, WrittenAs
 from stoker.io.spreadsheets import split_sheet
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Self
 
-from stoker.config.section import suggestion
+from stoker.config.problems import suggestion
 from stoker.errors import ConfigError
 from stoker.runs.folder import RunFolder
 from stoker.runs.listing import Run, find_runs, natural_order, runs_of
