@@ -6,8 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support import cli
 
-from stoker.report.formats import Column, Table, as_latex, as_markdown, as_text
-from stoker.report.numbers import Digits
+from stoker.report.formats import Column, Digits, Table, as_latex, as_markdown, as_text
 from stoker.report.statistics import Spread
 
 NAMES = ["a|b", "<b>x</b>", "*a* _b_ `c` ~~d~~", "[a](b) ![c](d)", "a\\|b&amp;", "a_b_c", "$1$"]

@@ -15,9 +15,8 @@ from sklearn.metrics import confusion_matrix
 from support import cli
 
 from stoker.io.files import write_table
-from stoker.report.logs import Entry
-from stoker.report.page.axes import Scale
-from stoker.report.page.curves import band_of
+from stoker.report.charts import Scale, band_of
+from stoker.runs.metric_log import Entry
 
 
 class Reader(HTMLParser):

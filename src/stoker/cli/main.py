@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from stoker import __version__
-from stoker.cli import configs, inference, results, shared, tooling, training
+from stoker.cli import inference, results, shared, tooling, training
 from stoker.errors import StokerError
 from stoker.terminal import escaped
 
@@ -55,8 +55,8 @@ def _show_traceback(_kind: object, error: BaseException, _frames: object) -> Non
 main = _Commands(
     "stoker",
     commands=[
-        configs.init,
-        configs.check,
+        training.init,
+        training.check,
         training.train,
         training.resume,
         inference.evaluate,

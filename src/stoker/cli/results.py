@@ -74,8 +74,8 @@ def list_runs(
     shared: Shared, patterns: Sequence[str], file: Path | None, statuses: Sequence[str], form: str
 ) -> None:
     """Show runs and their status. PATTERNs are gitignore-style, or paths."""
-    from stoker.config.section import unknown
-    from stoker.report import formats, inventory
+    from stoker.config.problems import unknown
+    from stoker.report import formats, results
     from stoker.runs.folder import as_json
     from stoker.runs.listing import STATUSES
     from stoker.runs.selection import runs_root, runs_under, select
@@ -86,13 +86,13 @@ def list_runs(
     runs = select(runs_under(root), _patterns(patterns, file), root)
     runs = [run for run in runs if run.status in (statuses or STATUSES)]
     if shared.as_json:
-        shared.emit({"runs": as_json([inventory.inventory_record(run) for run in runs])})
+        shared.emit({"runs": as_json([results.inventory_record(run) for run in runs])})
     elif not runs:
         log.info("There are no %sruns in %s.", f"{' or '.join(statuses)} ".lstrip(), root)
     elif form == "csv":
-        show(formats.as_csv([inventory.flat_inventory_record(run) for run in runs]))
+        show(formats.as_csv([results.flat_inventory_record(run) for run in runs]))
     else:
-        show(formats.WRITERS[form](inventory.inventory_table(runs)))
+        show(formats.WRITERS[form](results.inventory_table(runs)))
 
 
 list_runs.name = "list"
@@ -129,7 +129,7 @@ def report(shared: Shared, output: Path, title: str | None, **asked: Any) -> Non
     """Write one HTML page of results, which needs no network."""
     from stoker.inference.thumbnails import thumbnails
     from stoker.io.files import check_folder_of, write_text
-    from stoker.report.page.document import render_page
+    from stoker.report.page import render_page
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"the report is a web page, so name a .html file, not {output}")

@@ -1,11 +1,13 @@
-"""The options that every command takes, before its name or after it."""
+"""What the commands share: their common options, their output, and a quick start."""
 
 import functools
+import gc
 import json
 import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -92,3 +94,16 @@ def files_and_overrides(words: Sequence[str]) -> tuple[list[Path], list[str]]:
 def trust_option(function: Callable[..., None]) -> Callable[..., None]:
     help_text = "Run the Python code of a run that you did not train."
     return click.option("--trust-code", is_flag=True, help=help_text)(function)
+
+
+def import_heavy(module: str) -> None:
+    """These imports make a million lasting objects, which the collector would walk over and over,
+    and once more at exit. That is a quarter of the time of a small prediction."""
+    if "torch" in sys.modules:  # called from a program, whose collector is its own affair
+        return
+    gc.disable()
+    try:
+        import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()

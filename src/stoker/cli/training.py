@@ -1,15 +1,101 @@
-"""`stoker train` and `stoker resume`."""
+"""The commands that go from data to a trained run: `init`, `check`, `train` and `resume`."""
 
+import logging
+import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.shared import Shared, command, files_and_overrides, show_error, trust_option
-from stoker.cli.start_up import import_heavy
+from stoker.cli.shared import (
+    DataPath,
+    Shared,
+    command,
+    files_and_overrides,
+    import_heavy,
+    show,
+    show_error,
+    trust_option,
+)
+from stoker.cli.tooling import schema_text
+from stoker.errors import ConfigError
+
+_SCHEMA_FILE = ".stoker.schema.json"
+
+log = logging.getLogger(__name__)
+
+
+@command
+@click.argument("task")
+@click.argument("data", required=False, type=DataPath())
+@click.option("-o", "--output", type=Path, metavar="FILE", help="[default: named after the data]")
+def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> None:
+    """Write a short starter config, with what was found in DATA."""
+    from stoker.config.problems import unknown
+    from stoker.io.files import write_text, writing
+    from stoker.tasks.catalog import FAMILIES, starter_of
+
+    if task not in FAMILIES:
+        raise ConfigError(f"{unknown('task', task, FAMILIES)} Run: stoker init TASK [DATA]")
+    stem = data.resolve().name.partition(".")[0] if data else ""
+    output = output or Path(f"{stem or task}.yaml")
+    if output.exists():
+        raise ConfigError(f"{output} exists already. Name another file with -o.")
+    text = starter_of(task)(data, output.absolute().parent)
+    with writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+    write_text(output.with_name(_SCHEMA_FILE), schema_text(indent=None))
+    write_text(output, f"# yaml-language-server: $schema=./{_SCHEMA_FILE}\n{text}")
+    log.info("%s\nWrote %s. Next: stoker train %s", text, output, shlex.quote(str(output)))
+    shared.emit({"config": str(output)})
+
+
+@command
+@click.argument("config", type=Path)
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--data", "with_data", is_flag=True, help="Read the data too: roles and split sizes.")
+def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: bool) -> None:
+    """Validate a config and print it resolved. None of your code is run."""
+    from stoker.config.compose import compose
+    from stoker.config.writing import plain_config, to_yaml
+    from stoker.experiment.named_weights import with_named_weights
+    from stoker.experiment.plan import resolve_document, settings
+    from stoker.runs.selection import runs_root
+
+    root = runs_root(shared.runs)
+    values = plain_config(resolve_document(with_named_weights(compose(config, overrides), root)))
+    settings(config, overrides, root)  # each value of a sweep is validated too
+    found = _survey(config, overrides, root) if with_data else None
+    if shared.as_json:
+        shared.emit({"config": values} | ({"data": found} if found else {}))
+        return
+    show(to_yaml(values), end="")
+    if found:  # as comments, so that the output is still a config
+        lines = to_yaml(found, inline=False).splitlines()
+        show("\n".join(["", *(f"# {line}" for line in lines)]))
+
+
+def _survey(config: Path, overrides: tuple[str, ...], root: Path) -> dict[str, Any]:
+    """The data as the first run would see it."""
+    from stoker.experiment.plan import plan, settings
+
+    if any(setting.builds_data for _, setting in settings(config, overrides, root)):
+        raise ConfigError(
+            "this data comes from your code, which check never runs. Use train --smoke."
+        )
+    import_heavy("stoker.experiment.build")
+    from stoker.data.loaders import count_samples
+    from stoker.experiment.build import prepare_data
+
+    prepared = prepare_data(plan(config, overrides, root)[0].config)
+    sizes = {name: count_samples(samples.data) for name, samples in prepared.splits.items()}
+    return {"splits": sizes, "roles": prepared.roles, "notes": prepared.notes}
+
 
 if TYPE_CHECKING:
     from stoker.experiment.plan import Job
@@ -60,7 +146,6 @@ def _work(shared: Shared, jobs: "Sequence[Job]", words: Sequence[str] = (), **ho
     """The document lists the runs that failed or were stopped, too."""
     import_heavy("stoker.experiment.runner")
     from stoker.api import work_through
-    from stoker.cli.hints import commands_after, suggest
     from stoker.distributed.launch import leads
     from stoker.experiment.result import Result
     from stoker.runs.selection import runs_root
@@ -77,8 +162,45 @@ def _work(shared: Shared, jobs: "Sequence[Job]", words: Sequence[str] = (), **ho
         sys.exit(min(getattr(error, "exit_status", 1) for error in errors))
     folders = [result.directory for result in results if result.directory]
     if how.get("smoke") and leads():
-        suggest(shared.runs, ["train", *words])
+        _suggest(shared.runs, ["train", *words])
     elif folders and leads():
         has_members = all(job.place and job.place.member for job in jobs)
         homes = [folder.parent for folder in folders] if has_members else folders
-        suggest(shared.runs, *commands_after(list(dict.fromkeys(homes)), runs_root(shared.runs)))
+        _suggest(shared.runs, *_commands_after(list(dict.fromkeys(homes)), runs_root(shared.runs)))
+
+
+def _suggest(given_root: Path | None, *commands: Sequence[str]) -> None:
+    """The command to type next."""
+    from subprocess import list2cmdline
+
+    from stoker.runs.selection import runs_root
+
+    is_usual = runs_root(given_root).absolute() == runs_root().absolute()
+    root = [] if is_usual else ["--runs", str(runs_root(given_root))]
+    join = list2cmdline if os.name == "nt" else shlex.join
+    for lead, words in zip(("Next:", "  or:"), commands, strict=False):
+        log.info("%s %s", lead, join(["stoker", *words, *root]))
+
+
+def _commands_after(experiments: Sequence[Path], root: Path) -> list[list[str]]:
+    """To predict, after one setting. To compare, wherever there is something to compare with."""
+    from stoker.runs.listing import find_runs
+    from stoker.runs.names import name_of
+    from stoker.runs.versions import split_version
+
+    commands = [["predict", name_of(experiments[0], root), "INPUT"]] * (len(experiments) == 1)
+    groups = list(dict.fromkeys(folder.parent for folder in experiments))
+    if not all(group.parent == root for group in groups):
+        return commands
+    finished = [run for group in groups for run in find_runs(group, group.name) if run.is_finished]
+    settings = {split_version(run.version)[0] for run in finished}
+    if len(settings) > 1:
+        bases = [name for name in settings if name.endswith("/base")]
+        baseline = ["--baseline", "base"] if len(groups) == len(bases) == 1 else []
+        commands.append(["compare", *map(_pattern, groups), *baseline])
+    return commands
+
+
+def _pattern(group: Path) -> str:
+    """Its path, where its name would be read as an option or have wildcards."""
+    return group.name if re.fullmatch(r"\w[\w.,=+-]*", group.name) else str(group.absolute())

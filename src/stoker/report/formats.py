@@ -1,14 +1,19 @@
-"""A table as plain text, Markdown, LaTeX or CSV. In each, a name is only ever text."""
+"""Numbers as people read them, and tables as plain text, Markdown, LaTeX or CSV.
+
+In each format, a name is only ever text.
+"""
 
 import csv
 import io
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 from unicodedata import combining, east_asian_width
 
 from stoker.io import spreadsheets
+from stoker.report.statistics import Spread
 from stoker.terminal import printable
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -29,6 +34,56 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "–": "--",
     "…": r"\ldots{}",
 }
+
+
+@dataclass(frozen=True)
+class Digits:
+    decimals: int
+
+    @classmethod
+    def for_spreads(cls, spreads: Iterable[Spread | None]) -> Self:
+        """Four digits of the typical mean, or up to six if the typical deviation needs them."""
+        known = [spread for spread in spreads if spread]
+        mean = _magnitude(spread.mean for spread in known)
+        deviation = _magnitude(spread.std or 0 for spread in known)
+        if mean is None:
+            return cls(3)
+        needed = 0 if deviation is None else 1 - deviation
+        return cls(max(0, 3 - mean, min(needed, 5 - mean)))
+
+    def __call__(self, value: float, sign: str = "") -> str:
+        if not math.isfinite(value):
+            return "NaN"
+        is_extreme = abs(value) >= 1e9 or self.decimals > 8
+        return f"{value:{sign}.3e}" if is_extreme else f"{value:{sign},.{self.decimals}f}"
+
+    def spread(self, spread: Spread | None) -> str:
+        if spread is None:
+            return ""
+        return self(spread.mean) + ("" if spread.std is None else f" ± {self(spread.std)}")
+
+
+def brief(value: float) -> str:
+    if not math.isfinite(value):
+        return "NaN"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:#.4g}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _magnitude(values: Iterable[float]) -> int | None:
+    """The power of ten of the median size."""
+    sizes = sorted(abs(value) for value in values if value and math.isfinite(value))
+    return math.floor(math.log10(sizes[(len(sizes) - 1) // 2])) if sizes else None
 
 
 @dataclass(frozen=True)

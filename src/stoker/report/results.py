@@ -1,23 +1,33 @@
-"""A comparison as a table for people, and as records for programs."""
+"""Comparisons and lists of runs, as tables for people and as records for programs."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stoker.report.comparison import Comparison, Question, compare_runs, metric_names
-from stoker.report.formats import Column, Table
-from stoker.report.numbers import Digits, counted
-from stoker.report.settings import UNSET, Setting, differing_keys, telling_keys
+from stoker.report.comparison import (
+    UNSET,
+    Comparison,
+    Question,
+    Setting,
+    compare_runs,
+    differing_keys,
+    metric_names,
+    telling_keys,
+    usual_metrics,
+)
+from stoker.report.formats import Column, Digits, Table, brief, counted, duration
 from stoker.report.statistics import CONFIDENCE
+from stoker.runs.listing import STATUSES, Run
 from stoker.runs.selection import runs_root
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
+_LONGEST_ERROR = 70
 
 
 def compare(
@@ -227,3 +237,77 @@ def _typed(value: str) -> Any:
     except ValueError:
         return None if value == UNSET else value
     return parsed if isinstance(parsed, int | float) and json.dumps(parsed) == value else value
+
+
+def inventory_table(runs: Sequence[Run]) -> Table:
+    metrics = _headline_metrics(runs)
+    columns = [
+        Column("run", [run.name for run in runs]),
+        Column("status", [run.status for run in runs]),
+        Column("superseded by", [run.successor or "" for run in runs]),
+        Column("steps", [_progress(run) for run in runs], True),
+        Column("metric", [metrics[run.name] if run.scores else "" for run in runs]),
+        *(
+            Column(split, [_score(run, split, metrics[run.name]) for run in runs], True)
+            for split in ("valid", "test")
+        ),
+        Column("time", [duration(s) if (s := run.number("seconds")) else "" for run in runs], True),
+        Column("started", [_text(run, "started")[:16].replace("T", " ") for run in runs]),
+        Column("error", [_shortened(_text(run, "error")) for run in runs]),
+    ]
+    counts = Counter(run.status for run in runs)
+    tally = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
+    filled = [column for column in columns if any(column.cells)]
+    return Table(filled, notes=[f"{counted(len(runs), 'run')}: {tally}."])
+
+
+def inventory_record(run: Run) -> dict[str, Any]:
+    return {
+        "name": run.name,
+        "directory": str(run.folder.path),
+        "status": run.status,
+        "superseded_by": run.successor,
+        "seed": run.seed,
+        "fold": run.fold,
+        **{key: run.number(key) for key in ("steps", "total_steps", "seconds")},
+        **{key: _text(run, key) or None for key in ("started", "error")},
+        "metrics": run.scores,
+    }
+
+
+def flat_inventory_record(run: Run) -> dict[str, Any]:
+    record = inventory_record(run)
+    scores = record.pop("metrics")
+    return record | {
+        f"{split}_{name}": scores[split][name] for split in scores for name in scores[split]
+    }
+
+
+def _headline_metrics(runs: Sequence[Run]) -> dict[str, str]:
+    """For each run, the metric that would rank its experiment."""
+    alike = defaultdict(list)
+    for run in runs:
+        alike[run.version].append(run)
+    chosen = [(usual_metrics(members)[0], members) for members in alike.values()]
+    return {run.name: metric for metric, members in chosen for run in members}
+
+
+def _score(run: Run, split: str, metric: str) -> str:
+    score = run.scores.get(split, {}).get(metric)
+    return "" if score is None else brief(score)
+
+
+def _progress(run: Run) -> str:
+    steps, total = run.number("steps"), run.number("total_steps")
+    if steps is None:
+        return ""
+    return f"{steps:,}" if total in (None, steps) else f"{steps:,}/{total:,}"
+
+
+def _text(run: Run, key: str) -> str:
+    return str(run.record.get(key) or "")
+
+
+def _shortened(error: str) -> str:
+    line = error.partition("\n")[0]
+    return line if len(line) <= _LONGEST_ERROR else f"{line[: _LONGEST_ERROR - 1]}…"

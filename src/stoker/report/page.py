@@ -1,0 +1,416 @@
+"""The report's page: what was found first, then the evidence."""
+
+import logging
+import math
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import date
+from functools import partial
+from importlib.resources import files
+from statistics import median
+from typing import Any
+from xml.etree.ElementTree import Element, tostring
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from stoker import __version__
+from stoker.errors import StorageError
+from stoker.report.charts import (
+    Plot,
+    Scale,
+    block,
+    body_rows,
+    breakable,
+    learning_curves,
+    score_strips,
+    table,
+    tag,
+)
+from stoker.report.comparison import BETTER, UNCLEAR, WORSE, Comparison, Setting, telling_keys
+from stoker.report.formats import Column, Digits, brief, counted, duration
+from stoker.report.results import digits_of, results_table, verdict_of
+from stoker.report.statistics import Spread
+from stoker.runs.listing import Run
+from stoker.runs.metric_log import Log, sample_log
+from stoker.runs.predictions import Predictions, have_predictions
+
+_COLOURS = 6
+_LOG_ROWS = 300
+_MOST_KEYS = 2
+_MOST_FAILURES = 20
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+Thumbnails = Callable[[Run, str, Sequence[int]], list[bytes]]
+"""A JPEG for each of these rows of a split, where its samples are pictures."""
+_WORST = 10
+_MOST_POINTS = 2000
+_MOST_TARGETS = 4
+_MOST_CLASSES = 16
+_TYPES = {".jpg": "image/jpeg", ".svg": "image/svg+xml"}
+_CAPTIONS = {
+    "detection": "Some {} images, evenly spread. True boxes are thin and white, and those found "
+    "are in colour, with their scores.",
+    "skeleton": "Some {} clips, evenly spread, with time running to the right. The redder a joint, "
+    "the more it speaks for the predicted class.",
+}
+
+log = logging.getLogger(__name__)
+
+
+def render_page(
+    comparisons: Sequence[Comparison], title: str | None, thumbnails: Thumbnails
+) -> str:
+    title = title or (comparisons[0].title if len(comparisons) == 1 else "Results")
+    settings = [setting for comparison in comparisons for setting in comparison.settings]
+    runs = [run for setting in settings for run in setting.runs]
+    style = Element("style")
+    style.text = files("stoker.report").joinpath("style.css").read_text(encoding="utf-8")
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        style,
+    )
+    summary = f"{counted(len(settings), 'setting')} · {counted(len(runs), 'run')} · {date.today()}"
+    is_one = len(comparisons) == 1
+    links = [tag("a", each.title, href=f"#part{n}") for n, each in enumerate(comparisons)]
+    body = tag(
+        "body",
+        tag("header", tag("h1", title), tag("p", summary), None if is_one else tag("nav", *links)),
+        *(
+            tag(
+                "section",
+                None if is_one else tag("h2", each.title),
+                *_parts(each, thumbnails),
+                id=f"part{n}",
+            )
+            for n, each in enumerate(comparisons)
+        ),
+        tag("footer", _provenance(runs)),
+    )
+    return f"<!doctype html>\n{tostring(tag('html', head, body, lang='en'), 'unicode', 'html')}\n"
+
+
+def _parts(comparison: Comparison, thumbnails: Thumbnails) -> list[Element | None]:
+    colours = {setting: f"c{n}" for n, setting in enumerate(comparison.leaders(_COLOURS))}
+    logs = {
+        setting: [sample_log(run, _LOG_ROWS) for run in setting.finished or setting.runs]
+        for setting in comparison.settings
+    }
+    return [
+        tag("div.cards", *_cards(comparison)),
+        _results(comparison, colours),
+        score_strips(comparison, colours),
+        learning_curves(comparison, logs, colours),
+        _mistakes(comparison, thumbnails),
+        _pictures(comparison),
+        _configs(comparison),
+        _speed_and_memory(comparison, logs),
+        _unfinished(comparison),
+    ]
+
+
+def _cards(comparison: Comparison) -> Iterator[Element]:
+    def card(heading: str, value: str, detail: str) -> Element:
+        return tag(
+            "div.card", tag("small", heading), tag("b", *breakable(value)), tag("small", detail)
+        )
+
+    settings, digits = comparison.settings, digits_of(comparison)
+    first, split = settings[0], comparison.split
+    spread = first.spread(split, comparison.metric)
+    if spread and (first in comparison.ranks or len(settings) == 1):
+        if len(settings) > 1:
+            yield card(
+                "Best on validation", comparison.label(first), f"of {len(settings)} settings"
+            )
+        units = counted(first.units, "fold" if first.has_folds else "seed")
+        heading = f"{'Its ' * (len(settings) > 1)}{split} {comparison.metric}"
+        yield card(heading[0].upper() + heading[1:], digits.spread(spread), f"over {units}")
+    difference = comparison.differences.get(first)
+    if comparison.baseline and difference and difference.mean is not None:
+        against = f"Against {comparison.label(comparison.baseline)}"
+        yield card(against, digits(difference.mean, "+"), verdict_of(comparison, first) or "")
+    sizes = {k: n for k, n in first.runs[0].section("samples").items() if type(n) is int}
+    if sizes:
+        parts = " · ".join(f"{size:,} {name}" for name, size in sizes.items())
+        yield card("Samples", f"{sum(sizes.values()):,}", parts + " in a fold" * first.has_folds)
+    runs = [run for setting in settings for run in setting.runs]
+    seconds = sum(run.number("seconds") or 0 for run in runs)
+    finished = f"{sum(run.is_finished for run in runs):,} of {len(runs):,}"
+    yield card("Runs finished", finished, f"{duration(seconds)}, summed")
+
+
+def _results(comparison: Comparison, colours: Mapping[Setting, str]) -> Element:
+    has_room = len(telling_keys(comparison.settings)) <= _MOST_KEYS  # the rest of the page has them
+    results = results_table(comparison, with_keys=has_room and not comparison.names_tell_all)
+    made = table(results.columns)
+    for setting, row in zip(comparison.settings, body_rows(made), strict=True):
+        swatch = tag(f"i.swatch.{colours.get(setting, 'none')}")
+        row[1] = tag("td.name", swatch, *breakable(comparison.label(setting)))
+        if verdict := verdict_of(comparison, setting):
+            kind = {BETTER: BETTER, WORSE: WORSE, UNCLEAR: "unclear"}.get(verdict, "")
+            row[-1] = tag("td", tag(f"span.verdict.{kind}", verdict))
+        if comparison.ranks.get(setting) == 1 and len(comparison.settings) > 1:
+            row.set("class", "best")
+    return tag("div.block", tag("h3", "Results"), made, tag("p.notes", " ".join(results.notes)))
+
+
+def _configs(comparison: Comparison) -> Element:
+    settings = comparison.settings
+    keys, reference = telling_keys(settings), comparison.baseline or settings[0]
+    pairs = (tag("div", tag("dt", k), tag("dd", value)) for k, value in reference.config.items())
+    whole, name = tag("dl", *pairs), comparison.label(reference)
+    note = "Keys at their defaults are left out, and # begins the digest of a file's content."
+    if not keys:
+        return block("Config", note, whole)
+    others = [setting for setting in settings if setting is not reference]
+    labels = [comparison.label(setting) for setting in others]
+    made = table(
+        [Column("setting", labels), Column(f"changes from {name}", ["none"] * len(others))]
+    )
+    for setting, row in zip(others, body_rows(made), strict=True):
+        changes = [
+            tag("span.change", f"{key} ", tag("small", f"{old} → "), tag("b", new))
+            for key in keys
+            if (old := reference.value(key)) != (new := setting.value(key))
+        ]
+        row[1] = tag("td", *changes) if changes else row[1]
+    rest = tag("details", tag("summary", f"The config of {name}"), whole)
+    return block("Config differences", note, made, rest)
+
+
+def _unfinished(comparison: Comparison) -> Element | None:
+    runs = [run for each in comparison.settings for run in each.runs if not run.is_finished]
+    if not runs:
+        return None
+    shown = sorted(runs, key=lambda run: run.status != "failed")[:_MOST_FAILURES]
+    columns = [
+        Column("run", [run.name for run in shown]),
+        Column("status", [run.status for run in shown]),
+        Column("error", [str(run.record.get("error") or "").partition("\n")[0] for run in shown]),
+    ]
+    more = f" These are the first {len(shown)} of {len(runs):,}." if len(shown) < len(runs) else ""
+    made = table([column for column in columns if any(column.cells)])
+    return block("Unfinished runs", f"They count towards no score.{more}", made)
+
+
+def _provenance(runs: Sequence[Run]) -> str:
+    versions = {str(run.section("versions").get("torch", "")) for run in runs}
+    commits = {str(run.record.get("git_commit") or "")[:10] for run in runs}
+    facts = [f"Made by Stoker {__version__}"]
+    for name, values in (("torch", versions), ("git commit", commits)):
+        if known := sorted(filter(None, values)):
+            facts.append(f"{name} {', '.join(known[:5])}{', …' * (len(known) > 5)}")
+    if inexact := sum(run.record.get("exact") is False for run in runs):
+        facts.append(f"{counted(inexact, 'run')} cannot be repeated bit for bit")
+    return " · ".join(facts)
+
+
+def _mistakes(comparison: Comparison, thumbnails: Thumbnails) -> Element | None:
+    split = comparison.split
+    setting = next((s for s in comparison.settings if have_predictions(s.finished, split)), None)
+    if setting is None:
+        return None
+    try:
+        predictions = Predictions.pooled(setting.finished, split)
+    except StorageError as error:
+        log.warning("The report shows no predictions of %s: %s.", setting.name, error)
+        return None
+    rows = "out-of-fold" if setting.has_folds and split == "test" else split
+    seeds = len({run.seed for run in setting.finished})
+    caption = f"On {len(predictions.table):,} {rows} samples, with the chosen weights"
+    caption += f", averaged over {seeds} seeds." if seeds > 1 else "."
+    if predictions.classes:
+        parts = _classes(predictions, partial(thumbnails, setting.finished[0], split))
+    else:
+        count = min(len(predictions.targets), _MOST_TARGETS)
+        parts = [part for place in range(count) for part in _amounts(predictions, place)]
+        if count < len(predictions.targets):
+            caption += f" These are the first {count} of {len(predictions.targets)} targets."
+    heading = f"Predictions of {comparison.label(setting)}"
+    return block(heading, f"{caption} Rows are counted from 0.", tag("div.pair", *parts))
+
+
+def _amounts(predictions: Predictions, place: int) -> list[Element]:
+    name, rows = predictions.targets[place], predictions.table
+    truth, predicted = rows[name].to_numpy(), rows[predictions.predicted[place]].to_numpy()
+    known = np.flatnonzero(np.isfinite(truth) & np.isfinite(predicted))
+    errors = predicted - truth
+    worst = known[np.argsort(-np.abs(errors[known]), kind="stable")[:_WORST]]
+    some = np.random.default_rng(0).permutation(known)[:_MOST_POINTS]
+    scale = Scale.over(value for each in (truth, predicted) for value in each[[*some, *worst]])
+    plot = Plot(scale, scale, 380, 330)
+    diagonal = tag("polyline.zero", points=plot.points(*[(scale.low, scale.high)] * 2))
+
+    def dots(kind: str, chosen: NDArray[Any], radius: float) -> Element:
+        places = (plot.at(truth[row], predicted[row]) for row in chosen)
+        return tag(f"g.{kind}", *(tag("circle", cx=x, cy=y, r=radius) for x, y in places))
+
+    cloud = dots("cloud.c0", some, 3 if len(some) < 400 else 2)
+    title = f"Predicted {name}" + (
+        f" ({len(some):,} of the samples)" if len(some) < len(known) else ""
+    )
+    chart = plot.draw([diagonal, cloud, dots("ring.worse", worst, 4)], title, f"true {name}")
+    digits = Digits.for_spreads(Spread(truth[row], abs(errors[row])) for row in worst)
+    columns = [
+        *_keys(predictions, worst),
+        Column("true", [digits(truth[row]) for row in worst], True),
+        Column("predicted", [digits(predicted[row]) for row in worst], True),
+        Column("error", [digits(errors[row], "+") for row in worst], True),
+    ]
+    return [chart, tag("figure.worst", tag("figcaption", "Worst samples (ringed)"), table(columns))]
+
+
+def _classes(
+    predictions: Predictions, pictures: Callable[[Sequence[int]], list[bytes]]
+) -> list[Element]:
+    rows, classes = predictions.table, predictions.classes
+    truth, predicted = (
+        pd.Index(classes).get_indexer(rows[name])
+        for name in (*predictions.targets, *predictions.predicted)
+    )
+    known = np.flatnonzero((truth >= 0) & (predicted >= 0))
+    counts = np.zeros((len(classes), len(classes)), int)  # (true, predicted)
+    np.add.at(counts, (truth[known], predicted[known]), 1)
+    probabilities = rows[predictions.probabilities].to_numpy()
+    wrong = known[truth[known] != predicted[known]]
+    worst = wrong[np.argsort(-probabilities[wrong, predicted[wrong]], kind="stable")[:_WORST]]
+    if not len(worst):
+        return [_confusion(counts, classes)]
+    heading = tag(
+        "figcaption", f"Worst samples: the most confident of {counted(len(wrong), 'mistake')}"
+    )
+    chances = [f"{probabilities[row, predicted[row]]:.1%}" for row in worst]
+    true, said = ([classes[each[row]] for row in worst] for each in (truth, predicted))
+    listed = table(
+        [
+            *_keys(predictions, worst),
+            Column("true", true),
+            Column("predicted", said),
+            Column("confidence", chances, True),
+        ]
+    )
+    parts = [_confusion(counts, classes), tag("figure.worst", heading, listed)]
+    numbers = rows.iloc[worst, 0].tolist()
+    cards = [
+        tag("div", _image(jpeg, ".jpg", f"row {number}"), tag("b", label), f"taken for {other}")
+        for jpeg, number, label, other in zip(pictures(numbers), numbers, true, said, strict=False)
+    ]
+    return [*parts, tag("div.gallery", *cards)] if cards else parts
+
+
+def _confusion(counts: NDArray[Any], classes: Sequence[str]) -> Element:
+    """Shaded by the share of the true class, so that rare classes show too."""
+    errors = counts.sum(axis=0) + counts.sum(axis=1) - 2 * counts.diagonal()
+    shown = np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES])
+    head = tag(
+        "tr", tag("th"), *(tag("th", tag("span", classes[n]), title=classes[n]) for n in shown)
+    )
+    lines = []
+    for true in shown:
+        cells = []
+        for predicted in shown:
+            count = counts[true, predicted]
+            share = count / max(counts[true].sum(), 1)
+            cells.append(
+                tag(
+                    ("td.hit" if true == predicted else "td.miss") + (".dark" * int(share > 0.55)),
+                    f"{count:,}" if count else "",
+                    style=f"--share:{share**0.6:.0%}",
+                    title=f"{share:.1%} of {classes[true]} taken for {classes[predicted]}",
+                )
+            )
+        lines.append(tag("tr", tag("th", classes[true], title=classes[true]), *cells))
+    title = "Confusion matrix: true classes down, predicted across"
+    if len(shown) < len(classes):
+        title += f" (the {len(shown)} most confused of {len(classes):,})"
+    is_crowded, has_words = len(shown) > 5, any(len(classes[n]) > 3 for n in shown)
+    kinds = ".crowded" * is_crowded + ".upright" * (is_crowded and has_words)
+    matrix = tag(f"table.confusion{kinds}", head, *lines)
+    return tag("figure.matrix", tag("figcaption", title), tag("div.scroll", matrix))
+
+
+def _keys(predictions: Predictions, chosen: NDArray[Any]) -> list[Column]:
+    rows = predictions.table.iloc[chosen]
+    return [Column(key, [str(value) for value in rows[key]]) for key in predictions.keys]
+
+
+def _pictures(comparison: Comparison) -> Element | None:
+    """Those of the leading setting that has any."""
+    split = comparison.split
+    for setting in comparison.settings:
+        if drawn := [file for run in setting.finished[:1] for file in run.folder.pictures(split)]:
+            task = str(setting.finished[0].setting.get("task.type"))
+            caption = _CAPTIONS.get(task, "Some {} samples.").format(split)
+            heading = f"Predictions of {comparison.label(setting)}"
+            images = (_image(file.read_bytes(), file.suffix, file.stem) for file in drawn)
+            return block(heading, caption, tag("div.gallery.large", *images))
+    return None
+
+
+def _image(content: bytes, suffix: str, alt: str) -> Element:
+    """As an image, an SVG can run no script, whoever wrote it."""
+    return tag("img", src=f"data:{_TYPES[suffix]};base64,{b64encode(content).decode()}", alt=alt)
+
+
+def _speed_and_memory(
+    comparison: Comparison, logs: Mapping[Setting, Sequence[Log]]
+) -> Element | None:
+    settings = [setting for setting in comparison.settings if setting.finished]
+    if not settings:
+        return None
+
+    def column(heading: str, found: Callable[[Setting], str]) -> Column:
+        return Column(heading, [found(setting) for setting in settings], True)
+
+    def recorded(heading: str, key: str, show: Callable[[float], str]) -> Column:
+        return column(
+            heading, lambda s: _summary((r.number(key) for r in s.finished), median, show)
+        )
+
+    def logged(
+        heading: str, key: str, pick: Callable[[list[float]], float], show: Callable[[float], str]
+    ) -> Column:
+        def found(setting: Setting) -> str:
+            values = (entry.system.get(key) for log in logs[setting] for entry in log["train"])
+            return _summary(values, pick, show)
+
+        return column(heading, found)
+
+    whole, megabytes = "{:,.0f}".format, "{:,.0f} MB".format
+    columns = [
+        Column("setting", [comparison.label(setting) for setting in settings]),
+        recorded("parameters", "parameters", whole),
+        recorded("steps", "steps", whole),
+        recorded("best step", "best_step", whole),
+        recorded("time a run", "seconds", duration),
+        logged("samples/s", "samples_per_second", median, brief),
+        logged("waiting for data", "data_wait", median, "{:.0%}".format),
+        logged("memory", "memory_mb", max, megabytes),
+        logged("GPU memory", "gpu_memory_mb", max, megabytes),
+    ]
+    machines = dict.fromkeys(_machine(run) for setting in settings for run in setting.finished)
+    caption = "Medians over the finished runs; memory is the most that the whole process logged."
+    where = f" Trained on {' and on '.join(filter(None, machines))}." if any(machines) else ""
+    return block("Speed and memory", caption + where, table([c for c in columns if any(c.cells)]))
+
+
+def _summary(
+    values: Iterable[float | None],
+    pick: Callable[[list[float]], float],
+    show: Callable[[float], str],
+) -> str:
+    known = [value for value in values if value is not None and math.isfinite(value)]
+    return show(pick(known)) if known else ""
+
+
+def _machine(run: Run) -> str:
+    hardware = run.section("hardware")
+    if gpu := hardware.get("gpu"):
+        return f"{hardware.get('devices')} × {gpu}"
+    threads = hardware.get("threads")
+    return f"{hardware.get('cpu')} ({counted(threads, 'thread')})" if type(threads) is int else ""

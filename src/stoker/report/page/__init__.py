@@ -1,1 +1,0 @@
-"""The HTML report: one file, with no script and nothing to fetch."""
