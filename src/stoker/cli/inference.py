@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.shared import Shared, command, show, trust_option
-from stoker.cli.start_up import import_heavy
+from stoker.cli.shared import Shared, command, import_heavy, show, trust_option
 from stoker.errors import ConfigError
 from stoker.terminal import printable
 

@@ -33,7 +33,7 @@ from stoker.experiment.session import Session
 from stoker.experiment.stacking import form_stacks
 from stoker.identity.own_code import callback_specs, changing_callbacks, given_data, own_settings
 from stoker.inference.out_of_fold import write_out_of_fold
-from stoker.report.numbers import Digits
+from stoker.report.formats import Digits
 from stoker.report.statistics import Spread
 from stoker.state.attributes import WIDEST
 from stoker.state.reach import Reach
