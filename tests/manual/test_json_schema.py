@@ -9,10 +9,9 @@ from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 from support import ROOT, cli, houses
 
-from stoker.cli.tooling import families
+from stoker.cli.training import families
 from stoker.config.components import Component
-from stoker.config.description.forms import sections_in
-from stoker.config.description.keys import keys_of
+from stoker.config.keys import keys_of, sections_in
 from stoker.config.section import problems_of
 
 TABLE = "task: tabular\ndata: {train: houses.csv, target: price}\n"

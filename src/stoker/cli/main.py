@@ -5,12 +5,13 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import click
 
 from stoker import __version__
-from stoker.cli import inference, results, shared, tooling, training
+from stoker.cli import inference, results, shared, training
 from stoker.errors import StokerError
 from stoker.terminal import escaped
 
@@ -22,6 +23,11 @@ class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _telling_failures():
             return super().parse_args(ctx, args)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """While completing, nothing follows an unknown command."""
+        name, found, rest = super().resolve_command(ctx, args)
+        return name, found or click.Command(None), rest
 
     def invoke(self, ctx: click.Context) -> Any:
         with _telling_failures():
@@ -52,7 +58,28 @@ def _show_traceback(_kind: object, error: BaseException, _frames: object) -> Non
     sys.stderr.write(escaped("".join(traceback.format_exception(error))))
 
 
-main = _Commands(
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.option("--line", hidden=True)
+@click.option("--word", hidden=True)
+def completion(shell: str, line: str | None, word: str | None) -> None:
+    """Print the script that lets a shell complete stoker's words.
+
+    \b
+    bash:  echo 'eval "$(stoker completion bash)"' >> ~/.bashrc
+    zsh:   echo 'eval "$(stoker completion zsh)"' >> ~/.zshrc
+    fish:  stoker completion fish > ~/.config/fish/completions/stoker.fish
+    """
+    from stoker.cli.completion import answer
+
+    if line is None:
+        click.echo((Path(__file__).parent / f"shells/stoker.{shell}").read_text(), nl=False)
+    else:  # the script is asking
+        for text in answer(main, shell, line, word):
+            click.echo(text)
+
+
+main: click.Group = _Commands(
     "stoker",
     commands=[
         training.init,
@@ -66,8 +93,8 @@ main = _Commands(
         results.list_runs,
         results.compare,
         results.report,
-        tooling.schema,
-        tooling.completion,
+        training.schema,
+        completion,
     ],
     help="Train PyTorch models from a YAML file, and keep the experiments in order.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -1,5 +1,6 @@
-"""The commands that go from data to a trained run: `init`, `check`, `train` and `resume`."""
+"""The commands that write, describe and run configs: init, check, schema, train and resume."""
 
+import json
 import logging
 import os
 import re
@@ -22,7 +23,6 @@ from stoker.cli.shared import (
     show_error,
     trust_option,
 )
-from stoker.cli.tooling import schema_text
 from stoker.errors import ConfigError
 
 _SCHEMA_FILE = ".stoker.schema.json"
@@ -49,7 +49,7 @@ def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> N
     text = starter_of(task)(data, output.absolute().parent)
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
-    write_text(output.with_name(_SCHEMA_FILE), schema_text(indent=None))
+    write_text(output.with_name(_SCHEMA_FILE), _schema_text(indent=None))
     write_text(output, f"# yaml-language-server: $schema=./{_SCHEMA_FILE}\n{text}")
     log.info("%s\nWrote %s. Next: stoker train %s", text, output, shlex.quote(str(output)))
     shared.emit({"config": str(output)})
@@ -98,7 +98,29 @@ def _survey(config: Path, overrides: tuple[str, ...], root: Path) -> dict[str, A
 
 
 if TYPE_CHECKING:
+    from stoker.config.keys import Families
     from stoker.experiment.plan import Job
+
+
+@click.command()
+@click.option("--markdown", is_flag=True, help="Print the config reference instead.")
+def schema(markdown: bool) -> None:
+    """Print the JSON Schema of configs, for editors."""
+    from stoker.config.reference import reference
+
+    click.echo((reference(families()) if markdown else _schema_text(indent=1)).encode(), nl=False)
+
+
+def families() -> "Families":
+    from stoker.tasks.catalog import FAMILIES, schema_of
+
+    return {name: schema_of(name) for name in FAMILIES}
+
+
+def _schema_text(indent: int | None) -> str:
+    from stoker.config.json_schema import json_schema
+
+    return json.dumps(json_schema(families()), indent=indent) + "\n"
 
 
 def _shard(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[int, int]:

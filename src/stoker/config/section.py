@@ -32,6 +32,9 @@ class WrittenAs:
 
     annotation: Any
 
+    def __get_pydantic_json_schema__(self, _schema: Any, _handler: Any) -> dict[str, Any]:
+        return {"writtenAs": self}
+
 
 @dataclass(frozen=True)
 class Wording:
@@ -39,6 +42,10 @@ class Wording:
 
     noun: str
     pattern: str | None = None
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        pattern = {"pattern": self.pattern} if self.pattern else {}
+        return {**handler(schema), "title": self.noun, **pattern}
 
 
 class Section(BaseModel):

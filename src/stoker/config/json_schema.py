@@ -8,22 +8,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stoker.config.components import Component
-from stoker.config.description.forms import (
-    Constant,
-    Form,
-    Forms,
-    ListOf,
-    MappingOf,
-    Nested,
-    Scalar,
-    forms_of,
-)
-from stoker.config.description.keys import (
+from stoker.config.experiments import Range
+from stoker.config.keys import (
     COMPOSING,
     Families,
+    Forms,
     Key,
     Keys,
+    Schema,
     bare_forms,
+    forms_of,
     is_open,
     keys_of,
     named_options,
@@ -31,11 +25,8 @@ from stoker.config.description.keys import (
     shared_keys,
     summary,
 )
-from stoker.config.experiments import Range
 from stoker.config.section import Section
 from stoker.config.values import Count
-
-Schema = dict[str, Any]
 
 _CODE: Schema = {"type": "string", "pattern": r"^.+:[^\s:/\\]+$"}  # file.py:Name, a.module:Name
 _LINK: Schema = {"same_as": {"type": "string", "description": COMPOSING["same_as"].meaning}}
@@ -110,14 +101,14 @@ class _Writer:
 
     def _whole_value(self, forms: Forms, default: Any = None) -> Schema:
         rule: Schema = {}
-        mappings: list[tuple[Form, Schema]] = []
+        mappings: list[tuple[Schema, Schema]] = []
         for form in forms:
             match form:
-                case ListOf(items) if inner := self._whole_value(items):
+                case {"items": items} if inner := self._whole_value(items["anyOf"]):
                     rule["items"] = inner
-                case MappingOf(values):
+                case {"additionalProperties": {"anyOf": values}}:
                     mappings.append((form, {"additionalProperties": self._whole_value(values)}))
-                case Nested(section):
+                case {"section": section}:
                     mappings.append((form, self._whole_section(section, default)))
         if len(mappings) > 1:
             then: Schema = {"anyOf": [{"allOf": [self._form(f), each]} for f, each in mappings]}
@@ -134,34 +125,31 @@ class _Writer:
         return {"if": _lacking("type"), "then": untyped}
 
     def _value(self, forms: Forms) -> Schema:
-        constants = list(dict.fromkeys(form.value for form in forms if isinstance(form, Constant)))
-        others = [self._form(form) for form in forms if not isinstance(form, Constant)]
+        constants = list(dict.fromkeys(form["const"] for form in forms if "const" in form))
+        others = [self._form(form) for form in forms if "const" not in form]
         if {} in others:
             return {}
-        takes_link = any(isinstance(form, Nested | MappingOf) for form in forms)
+        takes_link = any("section" in form or "additionalProperties" in form for form in forms)
         link = [] if takes_link else [{"$ref": "#/definitions/same_as"}]
         return {"anyOf": [*others, *([{"enum": constants}] if constants else []), *link]}
 
-    def _form(self, form: Form) -> Schema:
+    def _form(self, form: Schema) -> Schema:
         match form:
-            case Scalar(json_type, limits, noun):
-                return {"type": json_type, **limits} | ({"title": noun} if noun else {})
-            case ListOf(items):
-                return {"type": "array", "items": self._value(items)}
-            case MappingOf(values):
-                inner = self._value(values)
-                return {"type": "object", "properties": _LINK, "additionalProperties": inner}
-            case Nested(section):
+            case {"items": {"anyOf": items}}:
+                return form | {"items": self._value(items)}
+            case {"additionalProperties": {"anyOf": values}}:
+                return form | {"properties": _LINK, "additionalProperties": self._value(values)}
+            case {"section": section}:
                 name = _title(section)
                 if name not in self.definitions:
                     self.definitions[name] = self._section(section)
                 return {"$ref": f"#/definitions/{name}"}
-        return {}
+        return form
 
     def _section(self, section: type[Section]) -> Schema:
         if issubclass(section, Component):
             return self._component(section)
-        bare = [form for form in bare_forms(section) if not isinstance(form, Nested)]
+        bare = [form for form in bare_forms(section) if "section" not in form]
         mapping = self._mapping(section)
         return {"anyOf": [self._value(bare), mapping]} if bare else mapping
 

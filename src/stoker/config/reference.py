@@ -6,24 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from stoker.config.components import Component
-from stoker.config.description.forms import (
-    Constant,
-    Form,
-    Forms,
-    ListOf,
-    MappingOf,
-    Nested,
-    Scalar,
-    sections_in,
-)
-from stoker.config.description.keys import (
+from stoker.config.keys import (
     COMPOSING,
+    NULL,
     Families,
+    Forms,
     Key,
     Keys,
+    Schema,
     bare_forms,
     keys_of,
     own_keys,
+    sections_in,
     shared_keys,
     summary,
 )
@@ -131,36 +125,33 @@ class _Page:
     def _takes(self, forms: Forms) -> str:
         words: list[str] = []
         for form in forms:
-            if isinstance(form, ListOf) and all(item in forms for item in form.items):
-                words.append("or a list")
-            elif isinstance(form, MappingOf) and all(item in forms for item in form.values):
-                words.append("or a mapping")
-            elif form != Constant(None):
+            inner = form.get("items") or form.get("additionalProperties")
+            if inner and all(each in forms for each in inner["anyOf"]):
+                words.append("or a list" if "items" in form else "or a mapping")
+            elif form != NULL:
                 words.append(self._word(form))
         return ", ".join(dict.fromkeys(words))
 
-    def _word(self, form: Form) -> str:
+    def _word(self, form: Schema) -> str:
         match form:
-            case Constant(value):
+            case {"const": value}:
                 return _literal(value)
-            case Scalar(json_type, limits, noun):
-                bounds = [
-                    f"{sign} {limits[name]}" for name, sign in _SIGNS.items() if name in limits
-                ]
-                return f"{noun or _NOUNS[json_type]} {' and '.join(bounds)}".strip()
-            case ListOf(items):
+            case {"items": {"anyOf": items}}:
                 return f"[{self._takes(items)}, …]"
-            case MappingOf(values):
+            case {"additionalProperties": {"anyOf": values}}:
                 return f"{{name: {self._takes(values)}}}"
-            case Nested(section) if section in self._homes:
+            case {"type": kind}:
+                bounds = [f"{sign} {form[name]}" for name, sign in _SIGNS.items() if name in form]
+                return f"{form.get('title', _NOUNS[kind])} {' and '.join(bounds)}".strip()
+            case {"section": section} if section in self._homes:
                 title = self._homes[section][1]
                 anchor = re.sub(r"[^\w -]", "", title).replace(" ", "-")
                 if issubclass(section, Component):
                     return f"[{section.noun}](#{anchor})"
                 noun = "mapping" if title.endswith(self._paths[section]) else _in_words(section)
-                bare = [each for each in bare_forms(section) if not isinstance(each, Nested)]
+                bare = [each for each in bare_forms(section) if "section" not in each]
                 return ", ".join(filter(None, [self._takes(bare), f"[{noun}](#{anchor})"]))
-            case Nested(section) if issubclass(section, Component):
+            case {"section": section} if issubclass(section, Component):
                 return ", ".join([*(f"`{name}`" for name in section.built_in), "`file.py:Name`"])
         return "any value"
 

@@ -1,1 +1,0 @@
-"""The schema, told to people and their tools: editors, shells and the manual."""
