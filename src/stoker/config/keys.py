@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Final
@@ -45,9 +45,9 @@ class Key:
     is_incidental: bool = False
     null_clears: bool = False
 
-    @cached_property
+    @property
     def forms(self) -> Forms:
-        return forms_of(self.annotation) + [NULL] * self.null_clears
+        return [*forms_of(self.annotation), *[NULL] * self.null_clears]
 
 
 Keys = dict[str, Key]
@@ -78,13 +78,14 @@ class _Generator(GenerateJsonSchema):
         return {}
 
 
-def forms_of(annotation: Any) -> list[Schema]:
+@cache
+def forms_of(annotation: Any) -> Forms:
     """Those of a list's items and of a mapping's values are under their `anyOf`."""
     # In a list, since a bare section would not take this config.
     adapter = TypeAdapter(list[annotation], config=ConfigDict(arbitrary_types_allowed=True))
     whole = adapter.json_schema(schema_generator=_Generator, ref_template="{model}")
 
-    def flat(schema: Schema) -> list[Schema]:
+    def flat(schema: Schema) -> Forms:
         match schema:
             case {"writtenAs": written_as}:
                 return forms_of(written_as.annotation)
@@ -157,7 +158,7 @@ def own_keys(family: type[ExperimentConfig]) -> Keys:
     }
 
 
-def bare_forms(section: type[Section]) -> list[Schema]:
+def bare_forms(section: type[Section]) -> Forms:
     """What may be written in place of the mapping. A component's is one of its names."""
     if section.bare_type is not None:
         return forms_of(section.bare_type)
