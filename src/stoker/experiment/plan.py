@@ -1,7 +1,6 @@
 """From a config and its overrides to the runs that they stand for. No torch."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, product
@@ -22,14 +21,14 @@ from stoker.config.compose import (
 from stoker.config.document import Node
 from stoker.config.experiments import MOST_RUNS, Range, Split, Sweep, choice_key
 from stoker.config.schema import ExperimentConfig, validate
-from stoker.config.section import INCIDENTAL, Section, unknown
+from stoker.config.section import unknown
 from stoker.config.values import is_placeholder
 from stoker.config.writing import plain
 from stoker.errors import ConfigError
 from stoker.experiment.named_weights import with_named_weights
+from stoker.experiment.setting_names import SettingName
 from stoker.identity.sources import Sources
 from stoker.identity.user_code import UserCode
-from stoker.io.files import digest_text
 from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.state.seeds import derive_seed
@@ -73,7 +72,6 @@ def _draw(key: str, choices: list[Any] | Range, draw: int) -> Any:
 
 
 _MOST_JOBS = 100_000
-_LONGEST_NAME = 80
 _SMOKE_BATCHES = 3
 _LARGEST_ASSET = 64 * 2**20
 _MODEL_KEYS = ("task", "model", "loss", "metrics", "collate")
@@ -123,16 +121,18 @@ def resolve_document(document: Node, *, saved: bool = False) -> ExperimentConfig
 
 def settings(
     source: ConfigSource, overrides: Overrides, root: Path
-) -> list[tuple[str, ExperimentConfig]]:
+) -> list[tuple[SettingName, ExperimentConfig]]:
     """The config, or each setting of its sweep, validated and with its folder's name."""
     document = read_source(source)
     config = resolve_document(with_named_weights(overridden(document, overrides), root))
+    naming = () if config.name else overrides
     if config.sweep is None:
         _check_count(1, config)
-        return [(config.name or _name(config, overrides) or "base", config)]
+        return [(SettingName.of(config, root, naming), config)]
     given = read_overrides(overrides)
     pinned = {key for key in config.sweep.values if overrules(given, key)}
-    named: dict[str, ExperimentConfig] = {}
+    named: list[tuple[SettingName, ExperimentConfig]] = []
+    taken: set[str] = set()
     _check_count(len(expanded := expand(config.sweep, pinned)), config)
     for setting in expanded:
         try:
@@ -141,10 +141,10 @@ def settings(
             swept = resolve_document(with_named_weights(overridden(document, *layers), root))
         except ConfigError as error:
             raise ConfigError(f"in the sweep's setting {plain(setting)}: {error}") from None
-        name = _name(config, setting) if config.name else _name(config, overrides, setting)
-        name = ",".join(filter(None, [config.name, name])) or "base"
-        named[f"{name}~{len(named)}" if name in named else name] = swept
-    return list(named.items())
+        name = SettingName.of(config, root, naming, setting)
+        named.append((name := name.unlike(taken, len(named)), swept))
+        taken |= {name.short, name.whole}
+    return named
 
 
 def plan(source: ConfigSource, overrides: Overrides, root: Path) -> list[Job]:
@@ -152,7 +152,7 @@ def plan(source: ConfigSource, overrides: Overrides, root: Path) -> list[Job]:
     jobs = []
     for name, config in (named := settings(source, overrides, root)):
         file = Path(source).stem if isinstance(source, str | Path) else "default"
-        base, sources = root / (config.group or file) / name, find_sources(config)
+        base, sources = name.folder(root, config.group or file, config), find_sources(config)
         members = dict(_members(config, sources, len(named)))
         shared: dict[str, Any] = {"planned": tuple(members), "experiment": object()}
         jobs += [Job(each, Place(base, key), sources, **shared) for key, each in members.items()]
@@ -240,30 +240,3 @@ def _count_folds(config: ExperimentConfig, sources: Sources) -> int:
     assert config.folds is not None
     with UserCode(sources).active():
         return count_folds(config.folds, lambda name: pipeline_of(config).column(config.data, name))
-
-
-def _name(config: ExperimentConfig, *overrides: Overrides) -> str:
-    words = (word for each in overrides for word in _deciding(config, read_overrides(each).plain()))
-    text = ",".join(sorted(words))
-    name = re.sub(r"[^\w.,=%+-]+", "_", text)
-    if len(name) > _LONGEST_NAME:
-        return f"{name[: _LONGEST_NAME - 9]}~{digest_text(text)[:8]}"
-    return name
-
-
-def _deciding(schema: Any, section: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in section.items():
-        known = type(schema).model_fields.get(key) if isinstance(schema, Section) else None
-        if known and (prefix + key == "seed" or INCIDENTAL in known.metadata):
-            continue
-        if type(value) is dict:
-            yield from _deciding(getattr(schema, key, None), value, f"{prefix}{key}.")
-        else:
-            words = [_word(leaf) for _, leaf in leaves(plain(value))]
-            yield f"{prefix}{key}".removesuffix(".type") + f"={'-'.join(words)}"
-
-
-def _word(value: Any) -> str:
-    if isinstance(value, str):
-        return re.split("/|<locals>.", value)[-1].strip("<>").replace(" ", "")
-    return "null" if value is None else str(value).lower()
