@@ -53,7 +53,9 @@ def _offers(program: click.Group, words: list[str], typed: str) -> Offers:
                 vars(parameter)["shell_complete"] = partial(_items, parameter)
     items = ShellComplete(program, {}, "stoker", "").get_completions(words, typed)
     option = re.sub(r"^(-[^=]*=)?.*", r"\1", typed)  # of --format=md, click answers with md
-    return {option + item.value: item.help or "" for item in items}
+    offers = {option + item.value: item.help or "" for item in items}
+    commands = (name for name in program.commands if offers.get(name))  # click cuts these short
+    return offers | {name: program.commands[name].get_short_help_str(70) for name in commands}
 
 
 def _items(parameter: click.Parameter, context: click.Context, typed: str) -> list[Any]:

@@ -86,13 +86,13 @@ def list_runs(
     runs = select(runs_under(root), _patterns(patterns, file), root)
     runs = [run for run in runs if run.status in (statuses or STATUSES)]
     if shared.as_json:
-        shared.emit({"runs": as_json([results.inventory_record(run) for run in runs])})
+        shared.emit({"runs": as_json([results.run_record(run) for run in runs])})
     elif not runs:
         log.info("There are no %sruns in %s.", f"{' or '.join(statuses)} ".lstrip(), root)
     elif form == "csv":
-        show(formats.as_csv([results.flat_inventory_record(run) for run in runs]))
+        show(formats.as_csv([results.flat_run_record(run) for run in runs]))
     else:
-        show(formats.WRITERS[form](results.inventory_table(runs)))
+        show(formats.WRITERS[form](results.runs_table(runs)))
 
 
 list_runs.name = "list"

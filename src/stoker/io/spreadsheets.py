@@ -33,7 +33,7 @@ _BLOCK_CELLS = 1 << 19
 _FORMULA = re.compile(r"(?![+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?%?\Z)\s*[=+\-@].", re.DOTALL)
 
 
-def as_text(cell: Any) -> Any:
+def escape_formula(cell: Any) -> Any:
     """Text that would be taken for a formula gets a leading apostrophe. All else is unchanged."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
@@ -93,6 +93,6 @@ def _texts(columns: Any, separator: str) -> Any:
 
 
 def _quoted(text: str, separator: str) -> str:
-    text = str(as_text(text))
+    text = str(escape_formula(text))
     is_plain = not (separator in text or '"' in text or "\n" in text or "\r" in text)
     return text if is_plain else '"' + text.replace('"', '""') + '"'

@@ -40,7 +40,7 @@ class Metric(ABC):
 Floats = NDArray[np.float64]
 
 
-class Tally:
+class Counts:
     """A running sum of integer counts, which is exact on every device."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stoker.config.scoring import Average
 from stoker.errors import ConfigError, DataError
-from stoker.metrics.base import Floats, Metric, Rows, Tally, area_under_roc, average_precision
+from stoker.metrics.base import Counts, Floats, Metric, Rows, area_under_roc, average_precision
 
 IGNORED = -100
 """The label of a position that is not scored, as in `cross_entropy`."""
@@ -65,7 +65,7 @@ class ClassificationMetric(Metric):
     classes: Sequence[str] = ()
     multilabel: bool = False
     per_class: bool = False
-    _census: Tally = field(default_factory=Tally, init=False, repr=False)
+    _census: Counts = field(default_factory=Counts, init=False, repr=False)
 
     @abstractmethod
     def _observe(self, logits: Tensor, labels: Tensor, scored: Tensor) -> None:
@@ -117,7 +117,7 @@ class ClassificationMetric(Metric):
 class CountedMetric(ClassificationMetric):
     """Holds a few integers, however many samples there are."""
 
-    _counts: Tally = field(default_factory=Tally, init=False, repr=False)
+    _counts: Counts = field(default_factory=Counts, init=False, repr=False)
 
     def merge(self, other: Self) -> None:
         super().merge(other)

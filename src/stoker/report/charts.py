@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.report.comparison import BETTER, WORSE, Comparison, Setting, by_unit
-from stoker.report.formats import Column, brief
+from stoker.report.formats import Column, rounded
 from stoker.report.statistics import CONFIDENCE, average
 from stoker.runs.metric_log import Log
 from stoker.terminal import printable
@@ -200,7 +200,7 @@ def score_strips(comparison: Comparison, colours: Mapping[Setting, str]) -> Elem
 def _dots(values: Sequence[float], scale: Scale, colour: str) -> list[Element]:
     mean = _place(scale, average(values))
     dots = [
-        tag(f"circle.dot.{colour}", tag("title", brief(v)), cx=_place(scale, v), cy=_MIDDLE, r=4)
+        tag(f"circle.dot.{colour}", tag("title", rounded(v)), cx=_place(scale, v), cy=_MIDDLE, r=4)
         for v in values
     ]
     return [*dots, tag("line.mean", x1=mean, x2=mean, y1=4, y2=_HEIGHT - 4)]

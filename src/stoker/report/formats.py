@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 from unicodedata import combining, east_asian_width
 
-from stoker.io import spreadsheets
+from stoker.io.spreadsheets import escape_formula
 from stoker.report.statistics import Spread
 from stoker.terminal import printable
 
@@ -63,7 +63,7 @@ class Digits:
         return self(spread.mean) + ("" if spread.std is None else f" ± {self(spread.std)}")
 
 
-def brief(value: float) -> str:
+def rounded(value: float) -> str:
     if not math.isfinite(value):
         return "NaN"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:#.4g}"
@@ -150,7 +150,7 @@ WRITERS = {"text": as_text, "md": as_markdown, "latex": as_latex}
 
 
 def _cell(value: Any) -> Any:
-    return spreadsheets.as_text(printable(value)) if isinstance(value, str) else value
+    return escape_formula(printable(value)) if isinstance(value, str) else value
 
 
 def _markdown(text: str) -> str:

@@ -29,7 +29,7 @@ from stoker.report.charts import (
     tag,
 )
 from stoker.report.comparison import BETTER, UNCLEAR, WORSE, Comparison, Setting, telling_keys
-from stoker.report.formats import Column, Digits, brief, counted, duration
+from stoker.report.formats import Column, Digits, counted, duration, rounded
 from stoker.report.results import digits_of, results_table, verdict_of
 from stoker.report.statistics import Spread
 from stoker.runs.listing import Run
@@ -388,7 +388,7 @@ def _speed_and_memory(
         recorded("steps", "steps", whole),
         recorded("best step", "best_step", whole),
         recorded("time a run", "seconds", duration),
-        logged("samples/s", "samples_per_second", median, brief),
+        logged("samples/s", "samples_per_second", median, rounded),
         logged("waiting for data", "data_wait", median, "{:.0%}".format),
         logged("memory", "memory_mb", max, megabytes),
         logged("GPU memory", "gpu_memory_mb", max, megabytes),

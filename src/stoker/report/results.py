@@ -18,7 +18,7 @@ from stoker.report.comparison import (
     telling_keys,
     usual_metrics,
 )
-from stoker.report.formats import Column, Digits, Table, brief, counted, duration
+from stoker.report.formats import Column, Digits, Table, counted, duration, rounded
 from stoker.report.statistics import CONFIDENCE
 from stoker.runs.listing import STATUSES, Run
 from stoker.runs.selection import runs_root
@@ -239,7 +239,7 @@ def _typed(value: str) -> Any:
     return parsed if isinstance(parsed, int | float) and json.dumps(parsed) == value else value
 
 
-def inventory_table(runs: Sequence[Run]) -> Table:
+def runs_table(runs: Sequence[Run]) -> Table:
     metrics = _headline_metrics(runs)
     columns = [
         Column("run", [run.name for run in runs]),
@@ -256,12 +256,12 @@ def inventory_table(runs: Sequence[Run]) -> Table:
         Column("error", [_shortened(_text(run, "error")) for run in runs]),
     ]
     counts = Counter(run.status for run in runs)
-    tally = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
+    by_status = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
     filled = [column for column in columns if any(column.cells)]
-    return Table(filled, notes=[f"{counted(len(runs), 'run')}: {tally}."])
+    return Table(filled, notes=[f"{counted(len(runs), 'run')}: {by_status}."])
 
 
-def inventory_record(run: Run) -> dict[str, Any]:
+def run_record(run: Run) -> dict[str, Any]:
     return {
         "name": run.name,
         "directory": str(run.folder.path),
@@ -275,8 +275,8 @@ def inventory_record(run: Run) -> dict[str, Any]:
     }
 
 
-def flat_inventory_record(run: Run) -> dict[str, Any]:
-    record = inventory_record(run)
+def flat_run_record(run: Run) -> dict[str, Any]:
+    record = run_record(run)
     scores = record.pop("metrics")
     return record | {
         f"{split}_{name}": scores[split][name] for split in scores for name in scores[split]
@@ -294,7 +294,7 @@ def _headline_metrics(runs: Sequence[Run]) -> dict[str, str]:
 
 def _score(run: Run, split: str, metric: str) -> str:
     score = run.scores.get(split, {}).get(metric)
-    return "" if score is None else brief(score)
+    return "" if score is None else rounded(score)
 
 
 def _progress(run: Run) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stoker.errors import StorageError
-from stoker.io.spreadsheets import as_text
+from stoker.io.spreadsheets import escape_formula
 from stoker.runs.listing import Run
 
 _PROBABILITY = "probability_"
@@ -48,7 +48,8 @@ class Predictions:
         except (OSError, OverflowError, TypeError, ValueError) as error:
             raise StorageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
         read = cls(table, targets, predicted, probabilities)
-        if guarded := {as_text(label): label for label in read.classes if as_text(label) != label}:
+        escaped = {escape_formula(label): label for label in read.classes}
+        if guarded := {text: label for text, label in escaped.items() if text != label}:
             table[targets + predicted] = table[targets + predicted].replace(guarded)
         return read
 
