@@ -141,7 +141,9 @@ class _Page:
             case {"additionalProperties": {"anyOf": values}}:
                 return f"{{name: {self._takes(values)}}}"
             case {"type": kind}:
-                bounds = [f"{sign} {form[name]}" for name, sign in _SIGNS.items() if name in form]
+                bounds = [
+                    f"{sign} {form[name]:.15g}" for name, sign in _SIGNS.items() if name in form
+                ]
                 return f"{form.get('title', _NOUNS[kind])} {' and '.join(bounds)}".strip()
             case {"section": section} if section in self._homes:
                 title = self._homes[section][1]
