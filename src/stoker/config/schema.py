@@ -18,16 +18,9 @@ from stoker.config.document import Node
 from stoker.config.durations import Period, PeriodOrTime, Span
 from stoker.config.experiments import Folds, Seeds, SweepSection
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
+from stoker.config.problems import unknown
 from stoker.config.scoring import EarlyStopping, LossSpec, Metrics, Monitor
-from stoker.config.section import (
-    INCIDENTAL,
-    Problem,
-    Section,
-    Wording,
-    WrittenAs,
-    problems_of,
-    unknown,
-)
+from stoker.config.section import INCIDENTAL, Problem, Section, Wording, WrittenAs, problems_of
 from stoker.config.values import (
     Auto,
     Count,
@@ -297,6 +290,10 @@ class ExperimentConfig(TrainingConfig):
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """`defaults`, for a family in which they depend on what was given, not yet validated."""
         return cls.defaults
+
+    def runs_code_for_data(self) -> bool:
+        """Whether the data cannot be read without running the user's code."""
+        return self.builds_data
 
     def data_digests(self) -> dict[str, str]:
         """The content behind `data` keys, where the family knows better which files count."""

@@ -4,26 +4,20 @@ It is draft 7, which they all know. Rules that span several keys are left to `st
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from stoker.config.components import Component
-from stoker.config.description.forms import (
-    Constant,
-    Form,
-    Forms,
-    ListOf,
-    MappingOf,
-    Nested,
-    Scalar,
-    forms_of,
-)
-from stoker.config.description.keys import (
+from stoker.config.experiments import Range
+from stoker.config.keys import (
     COMPOSING,
     Families,
+    Forms,
     Key,
     Keys,
+    Schema,
     bare_forms,
+    forms_of,
     is_open,
     keys_of,
     named_options,
@@ -31,31 +25,33 @@ from stoker.config.description.keys import (
     shared_keys,
     summary,
 )
-from stoker.config.experiments import Range
 from stoker.config.section import Section
 from stoker.config.values import Count
-
-Schema = dict[str, Any]
 
 _CODE: Schema = {"type": "string", "pattern": r"^.+:[^\s:/\\]+$"}  # file.py:Name, a.module:Name
 _LINK: Schema = {"same_as": {"type": "string", "description": COMPOSING["same_as"].meaning}}
 
 
-def json_schema(families: Families) -> Schema:
+def json_schema(families: Families, of_code: Sequence[Any]) -> Schema:
+    """`of_code` are the schemas of which a task that names code has one. Only the code tells."""
     writer, shared = _Writer(), shared_keys(families)
     own = {name: own_keys(family) for name, family in families.items()}
     varying = dict.fromkeys(name for keys in own.values() for name in keys)
     properties = writer.properties(shared | COMPOSING)
     properties["sweep"] = {"description": shared["sweep"].meaning, **writer.sweep(shared | varying)}
-    rules, of_any_task = [], []
-    for name, keys in own.items():
-        narrowed = {key: (shared | keys).get(key) for key in varying}
+
+    def keys_for(family: Any) -> Schema:
+        narrowed = {key: (shared | own_keys(family)).get(key) for key in varying}
         known = {key: value for key, value in narrowed.items() if value}
-        task = {"properties": dict.fromkeys(narrowed, False) | writer.properties(known)}
-        whole = writer.whole(shared | keys, families[name].defaults)
-        standing_alone = {"if": _lacking("extends"), "then": whole}
-        rules.append({"if": _is_task(name), "then": task | standing_alone})
-        of_any_task.append(task)
+        return {"properties": dict.fromkeys(narrowed, False) | writer.properties(known)}
+
+    def rule_for(family: Any) -> Schema:
+        whole = writer.whole(shared | own_keys(family), family.defaults)
+        return keys_for(family) | {"if": _lacking("extends"), "then": whole}
+
+    rules = [{"if": _is_task(_matching([k])), "then": rule_for(v)} for k, v in families.items()]
+    rules.append({"if": _is_task(_CODE), "then": {"anyOf": list(map(rule_for, of_code))}})
+    of_any_task = list(map(keys_for, families.values()))
     rules.append({"if": _lacking("task"), "then": {"required": ["extends"], "anyOf": of_any_task}})
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -110,14 +106,14 @@ class _Writer:
 
     def _whole_value(self, forms: Forms, default: Any = None) -> Schema:
         rule: Schema = {}
-        mappings: list[tuple[Form, Schema]] = []
+        mappings: list[tuple[Schema, Schema]] = []
         for form in forms:
             match form:
-                case ListOf(items) if inner := self._whole_value(items):
+                case {"items": items} if inner := self._whole_value(items["anyOf"]):
                     rule["items"] = inner
-                case MappingOf(values):
+                case {"additionalProperties": {"anyOf": values}}:
                     mappings.append((form, {"additionalProperties": self._whole_value(values)}))
-                case Nested(section):
+                case {"section": section}:
                     mappings.append((form, self._whole_section(section, default)))
         if len(mappings) > 1:
             then: Schema = {"anyOf": [{"allOf": [self._form(f), each]} for f, each in mappings]}
@@ -134,34 +130,31 @@ class _Writer:
         return {"if": _lacking("type"), "then": untyped}
 
     def _value(self, forms: Forms) -> Schema:
-        constants = list(dict.fromkeys(form.value for form in forms if isinstance(form, Constant)))
-        others = [self._form(form) for form in forms if not isinstance(form, Constant)]
+        constants = list(dict.fromkeys(form["const"] for form in forms if "const" in form))
+        others = [self._form(form) for form in forms if "const" not in form]
         if {} in others:
             return {}
-        takes_link = any(isinstance(form, Nested | MappingOf) for form in forms)
+        takes_link = any("section" in form or "additionalProperties" in form for form in forms)
         link = [] if takes_link else [{"$ref": "#/definitions/same_as"}]
         return {"anyOf": [*others, *([{"enum": constants}] if constants else []), *link]}
 
-    def _form(self, form: Form) -> Schema:
+    def _form(self, form: Schema) -> Schema:
         match form:
-            case Scalar(json_type, limits, noun):
-                return {"type": json_type, **limits} | ({"title": noun} if noun else {})
-            case ListOf(items):
-                return {"type": "array", "items": self._value(items)}
-            case MappingOf(values):
-                inner = self._value(values)
-                return {"type": "object", "properties": _LINK, "additionalProperties": inner}
-            case Nested(section):
+            case {"items": {"anyOf": items}}:
+                return form | {"items": self._value(items)}
+            case {"additionalProperties": {"anyOf": values}}:
+                return form | {"properties": _LINK, "additionalProperties": self._value(values)}
+            case {"section": section}:
                 name = _title(section)
                 if name not in self.definitions:
                     self.definitions[name] = self._section(section)
                 return {"$ref": f"#/definitions/{name}"}
-        return {}
+        return form
 
     def _section(self, section: type[Section]) -> Schema:
         if issubclass(section, Component):
             return self._component(section)
-        bare = [form for form in bare_forms(section) if not isinstance(form, Nested)]
+        bare = [form for form in bare_forms(section) if "section" not in form]
         mapping = self._mapping(section)
         return {"anyOf": [self._value(bare), mapping]} if bare else mapping
 
@@ -199,7 +192,7 @@ class _Writer:
 
 def _title(section: type[Section]) -> str:
     """Two families may each have a section of one name."""
-    return f"{section.__module__.split('.')[-2]}.{section.__name__}"
+    return f"{section.__module__.removeprefix('stoker.')}.{section.__name__}"
 
 
 def _closed(properties: Schema) -> Schema:
@@ -210,9 +203,7 @@ def _lacking(key: str) -> Schema:
     return {"type": "object", "not": {"required": [key]}}
 
 
-def _is_task(family: str) -> Schema:
-    """A task of the user's own goes with the user's own data."""
-    name = {"anyOf": [_matching([family]), _CODE]} if family == "custom" else _matching([family])
+def _is_task(name: Schema) -> Schema:
     typed = {"type": "object", "required": ["type"], "properties": {"type": name}}
     return {"required": ["task"], "properties": {"task": {"anyOf": [name, typed]}}}
 
