@@ -9,10 +9,10 @@ from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 from support import ROOT, cli, houses
 
-from stoker.cli.training import families
 from stoker.config.components import Component
 from stoker.config.keys import keys_of, sections_in
 from stoker.config.section import problems_of
+from stoker.tasks.catalog import schemas
 
 TABLE = "task: tabular\ndata: {train: houses.csv, target: price}\n"
 IMAGE = "task: image\ndata: {train: ., %s}\n"
@@ -157,7 +157,7 @@ def test_the_examples_are_accepted(validator, file):
     validator.validate(YAML(typ="safe").load(file))
 
 
-@pytest.mark.parametrize("task", families())
+@pytest.mark.parametrize("task", schemas())
 def test_a_starter_points_to_a_schema_beside_it_which_accepts_it(task):
     assert cli("init", task, "-o", "new/first.yaml").exit_code == 0
     text = Path("new/first.yaml").read_text()
@@ -173,7 +173,7 @@ def test_what_check_prints_is_accepted(validator):
 
 
 def all_sections():
-    found, waiting = {}, list(families().values())
+    found, waiting = {}, list(schemas().values())
     while waiting:
         if (section := waiting.pop()) not in found:
             found[section] = keys_of(section)
@@ -194,10 +194,10 @@ VALUES = [None, False, 0, 1, 32, 0.5, "auto", "none", "light", ".", "2 epochs", 
 VALUES += [[], [32], [32, 64], [0.5, 1.0], ["."], [[0, 1]], {"a": "b"}, {"a": 1}, {"share": 0.5}]
 
 
-@pytest.mark.parametrize("task", families())
+@pytest.mark.parametrize("task", schemas())
 def test_no_value_that_a_data_key_takes_is_rejected(validator, task):
     """A validator that takes more than its annotation says needs a `WrittenAs`."""
-    data = families()[task].model_fields["data"].annotation
+    data = schemas()[task].model_fields["data"].annotation
     wrongly_rejected = []
     for key in data.model_fields:
         for value in VALUES if task != "custom" else VALUES[:12]:  # Python's lists are data

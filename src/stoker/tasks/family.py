@@ -3,7 +3,7 @@
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
@@ -17,6 +17,7 @@ from stoker.config.experiments import Split
 from stoker.config.scoring import Output
 from stoker.config.section import Section
 from stoker.data.collection import Part, Source
+from stoker.data.loaders import count_samples
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
 from stoker.tasks.graph import Graph
@@ -108,7 +109,8 @@ class Family(ABC, Generic[S]):
     @classmethod
     def open_all(cls, data: Any) -> dict[str, Source]:
         """`train`, and each other split that has data of its own."""
-        return {name: cls.open(data, source, name, True) for name, source in data.sources().items()}
+        sources = data.sources().items()
+        return {name: _opened(cls, cls.open(data, source, name, True)) for name, source in sources}
 
     @classmethod
     def digests(cls, data: Any, opened: Callable[[], Mapping[str, Source]]) -> dict[str, str]:
@@ -133,7 +135,14 @@ class Family(ABC, Generic[S]):
 
     def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
         """For a family that reads all the splits in one pass, or has its own kind of origin."""
-        return {name: Samples(self.dataset(part), part) for name, part in parts.items()}
+        made = {name: Samples(self.dataset(part), part) for name, part in parts.items()}
+        for each in made.values():  # or predictions would be set beside the wrong samples
+            if isinstance(each.data, Sized) and count_samples(each.data) != len(each.origin):
+                raise ConfigError(
+                    f"{type(self).__name__}.dataset gave {count_samples(each.data):,} samples for "
+                    f"the {len(each.origin):,} of its part. Source.usable can leave samples out."
+                )
+        return made
 
     def hashes(self, part: Part, samples: Samples) -> dict[str, NDArray[np.uint64]]:
         """Equal for equal samples, by what to call those that turn up in two splits."""
@@ -186,7 +195,7 @@ class Family(ABC, Generic[S]):
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
         """New raw data, prepared as the training data was."""
-        opened = self.open_new(source, labelled)
+        opened = _opened(type(self), self.open_new(source, labelled))
         values = labels_of(opened, self.target) if labelled else None
         index = opened.usable()
         part = Part(opened, index, None if values is None else self.target.encoded(values[index]))
@@ -299,6 +308,15 @@ def as_restored(family: type[Family[Any]], state: Any) -> Any:
             f"{name}.State must be a dataclass of finite numbers, texts, lists and dicts, so that "
             f"it can be saved as JSON: {str(error).partition('. ')[0]}"
         ) from None
+
+
+def _opened(family: type, source: Any) -> Source:
+    if not isinstance(source, Source):
+        raise ConfigError(
+            f"{family.__name__}.open returned a {type(source).__name__}. Return a Source of "
+            "stoker.family.data, such as Files."
+        )
+    return source
 
 
 @lru_cache(32)

@@ -14,29 +14,33 @@ from pydantic import (
     WrapValidator,
 )
 
-from stoker.config.components import NOTHING, AnyOptions, Component
-from stoker.config.schema import ModelSpec
-from stoker.config.section import INCIDENTAL, Section, WrittenAs, refusal, unknown
-from stoker.config.values import (
-    Chance,
-    Count,
-    Name,
-    Positive,
-    Several,
-    Source,
-    expecting,
-    listed,
-)
 from stoker.errors import StokerError
-from stoker.tasks.image.recipe import DEFAULTS, TIMM, Columns, suited_defaults
-from stoker.tasks.spec import (
+from stoker.family.config import (
+    INCIDENTAL,
+    NOTHING,
     PRESET_NAMES,
+    AnyOptions,
     BatchingConfig,
+    Chance,
+    Component,
+    Count,
     Fraction,
     LabelledData,
+    ModelSpec,
+    Name,
+    Positive,
     PresetName,
+    Section,
+    Several,
+    Source,
+    WrittenAs,
+    expecting,
+    listed,
     preset_name,
+    refusal,
+    unknown,
 )
+from stoker.tasks.image.recipe import DEFAULTS, TIMM, Columns, suited_defaults
 
 MIXES = ("mixup", "cutmix")
 

@@ -9,21 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stoker.data.cache import passing_rows
-from stoker.data.cached import CachedDataset
-from stoker.data.collection import Part, Source
 from stoker.errors import ConfigError
-from stoker.tasks.channels_last import use_channels_last
-from stoker.tasks.family import Family, Samples
-from stoker.tasks.graph import Arrays, ClassGraph, Tensors
+from stoker.family.data import Part, Source, passing_rows
+from stoker.family.export import Arrays, ClassGraph, Tensors, made_up_pictures, reading
+from stoker.family.training import CachedDataset, Classes, Family, Samples, use_channels_last
 from stoker.tasks.image.config import AugmentSpec, ImageConfig, ImageData
 from stoker.tasks.image.images import Images
 from stoker.tasks.image.models import CNN, ResNet, timm_model
 from stoker.tasks.image.recipe import TIMM, Columns, preset, sized_defaults
 from stoker.tasks.image.sources import is_table, open_images
 from stoker.tasks.image.view import Augmenter, View
-from stoker.tasks.picture_contract import made_up_pictures, reading
-from stoker.tasks.targets import Classes
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from stoker.data.cache import (
+from stoker.errors import DataError, needs_extra
+from stoker.family.data import (
+    Decodable,
     Earlier,
+    Files,
     Layout,
     Rows,
     cached_files,
@@ -22,8 +25,6 @@ from stoker.data.cache import (
     decoded_blocks,
     file_digests,
 )
-from stoker.data.collection import Decodable, Files
-from stoker.errors import DataError, needs_extra
 from stoker.io.arrays import (
     LazyArray,
     check_promise,

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from stoker.data.classes import ClassMap
+from stoker.family.config import commented, path_from, scalar
+from stoker.family.data import ClassMap
 from stoker.io.folders import split_folders
 from stoker.io.tables import listed, open_table
 from stoker.tasks.image.listings import find_columns
 from stoker.tasks.image.recipe import Columns, suited_defaults
 from stoker.tasks.image.sources import is_table, open_images
-from stoker.tasks.starters import commented, path_from, scalar
 
 _REMARKS = {
     "train": "class folders, a table of paths and labels, IDX or NPZ",

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.data import transforms
-from stoker.data.cache import Rows
-from stoker.data.cached import Fetch, onto
-from stoker.data.transforms import DRAWS, Draws, boxes, each
+from stoker.family.data import Rows
+from stoker.family.training import DRAWS, Draws, Fetch, boxes, each, onto, transforms
 from stoker.tasks.image.config import MIXES, AugmentSpec, ImageData
 from stoker.tasks.image.images import Frame
 from stoker.tasks.image.models import Inputs, timm_inputs
