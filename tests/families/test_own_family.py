@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from clips import write_clips, write_examples, write_tone
+from jsonschema import Draft7Validator
+from ruamel.yaml import YAML
 from stopping import stops_anywhere, training
 from support import cli, record, weights_bytes
 
@@ -192,6 +194,9 @@ def test_an_installed_family_needs_no_trust_and_its_version_counts(tmp_path, mon
     model = pickle.loads(pickle.dumps(stoker.load(first.directory)))
     assert len(model.predict("new")) == 4
     assert cli("init", "sounds", "clips").exit_code == 0
+    schema = json.loads(Path(".stoker.schema.json").read_text())
+    Draft7Validator(schema).validate(YAML().load(cli("check", "sounds.yaml", "task=sounds").stdout))
+    assert "sounds" in cli("schema", "--markdown").stdout
     assert "class low" in cli("check", "clips.yaml", "--data").stdout
     install(tmp_path, monkeypatch, "1.1")
     assert not train(settings)[0].reused

@@ -20,10 +20,7 @@ class ClassMap:
 
     @classmethod
     def fit(cls, samples: Source, renaming: Mapping[str, str]) -> Self:
-        plain = (
-            label.item() if isinstance(label, np.generic) else label for label in _distinct(samples)
-        )
-        found = sorted(plain, key=lambda label: counting_order(str(label)))
+        found = sorted(_distinct(samples), key=lambda label: counting_order(str(label)))
         renamed = [_renamed(label, renaming) for label in found]
         is_numbers = all(isinstance(label, int) for label in renamed)
         classes = list(dict.fromkeys(sorted(renamed) if is_numbers else map(str, renamed)))
@@ -41,7 +38,7 @@ class ClassMap:
         places |= {str(name): place for place, name in enumerate(self.classes)}
         loose = by_loose_key({str(name): place for place, name in enumerate(self.classes)})
         found = {}
-        for label in set(samples.labels):
+        for label in _distinct(samples):
             name = str(_renamed(label, self.renaming))
             found[label] = places.get(name, places.get(key_of(name), loose.get(loose_key(name))))
         if strangers := sorted(str(label) for label, place in found.items() if place is None):
@@ -71,7 +68,10 @@ def check_renaming(renaming: Mapping[str, str], collections: Iterable[Source]) -
 
 
 def _distinct(samples: Source) -> set[Any]:
-    return set() if samples.labels is None else set(samples.labels)
+    found = set(samples.labels or ())
+    if any(label is None or label != label for label in found):
+        raise DataError(f"some {samples.noun}s of {samples.title} have no class. Leave them out.")
+    return found
 
 
 def _renamed(label: Any, renaming: Mapping[str, str]) -> Any:

@@ -43,6 +43,10 @@ class Source(ABC):
     notes: list[str] = field(default_factory=list)
     """What the user should be told, however it is split."""
 
+    def __post_init__(self) -> None:
+        """An array or a Series prints cut short, and may not count from 0."""
+        self.labels, self.names = _plain(self.labels), _plain(self.names)
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -56,9 +60,7 @@ class Source(ABC):
         if (content := self.content) is None:
             return None
         columns = {name: self.column(name).tolist() for name in self.columns}
-        labels = self.labels.tolist() if isinstance(self.labels, np.ndarray) else self.labels
-        names = None if self.names is None else list(self.names)
-        return digest_text(repr([content, labels, names, columns]))
+        return digest_text(repr([content, self.labels, self.names, columns]))
 
     def column(self, name: str) -> NDArray[Any]:
         """A value for each sample."""
@@ -101,11 +103,18 @@ class Files(Source):
         return len(self.paths)
 
     @classmethod
-    def in_folder(cls, root: Path, suffixes: str | Sequence[str], *, labelled: bool) -> Self:
-        """At any depth. If `labelled`, each has the name of its top folder as its class."""
-        ends = (suffixes,) if isinstance(suffixes, str) else tuple(suffixes)
-        if (root := Path(root)).is_file() and not labelled:
-            return cls(title=str(root), paths=[str(root)], names=[str(root)])
+    def in_folder(cls, root: Any, suffixes: str | Sequence[str], *, labelled: bool) -> Self:
+        """At any depth. If `labelled`, each has the name of its top folder as its class.
+
+        Otherwise `root` may also be one file, or a list of them.
+        """
+        ends = tuple(map(str.lower, [suffixes] if isinstance(suffixes, str) else suffixes))
+        if not labelled and (isinstance(root, list | tuple) or Path(root).is_file()):
+            named = list(map(os.fspath, root if isinstance(root, list | tuple) else [root]))
+            return cls(title=f"the {cls.noun}s", paths=named, names=named)
+        if not (isinstance(root, str | os.PathLike) and Path(root).is_dir()):
+            raise DataError(f"expected a folder of {cls.noun}s, not {str(root)[:200]}")
+        root = Path(root)
         found, nouns = visible_files(root), f"{cls.noun}s"
         names = [name for name in found if name.lower().endswith(ends)]
         if not names:
@@ -193,7 +202,7 @@ class Part:
 
     def take(self, values: Sequence[Any]) -> list[Any]:
         """Its own, of a value for each sample of the source."""
-        return [values[place] for place in self.index.tolist()]
+        return list(map(list(values).__getitem__, self.index.tolist()))
 
     def names(self) -> NDArray[Any] | None:
         names = self.source.names
@@ -201,6 +210,14 @@ class Part:
 
     def row_numbers(self) -> Index:
         return self.index if self.source.rows is None else self.source.rows[self.index]
+
+
+def _plain(values: Any) -> Any:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if values and hasattr(values[0], "tolist"):
+        values = [each.tolist() for each in values]
+    return values
 
 
 class Collection(Source):

@@ -15,10 +15,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, ValidationError, field_validator, model_validator
 
-from stoker.config.components import NOTHING, Reference, with_paths
+from stoker.config.components import NOTHING, AnyOptions, NoOptions, Reference, with_paths
 from stoker.config.problems import unknown
 from stoker.config.schema import ModelSpec, TaskSpec
-from stoker.config.section import problems_of
+from stoker.config.section import Section, problems_of
 from stoker.errors import ConfigError
 from stoker.tasks.spec import FamilyConfig, SplitData
 
@@ -55,6 +55,7 @@ def installed() -> dict[str, Installed]:
 
 class PluginTask(TaskSpec):
     model_config = ConfigDict(extra="forbid")
+    open_names: ClassVar[Mapping[str, type[Section]]] = {"NAME": NoOptions}
 
     is_family: Literal[True] = True
     """Saved with a run, whose config must be read even if the file is gone."""
@@ -78,6 +79,8 @@ class PluginData(SplitData):
 
 class PluginModel(ModelSpec):
     """A name among the family's `models`, which are as much the user's code as any other."""
+
+    open_names: ClassVar[Mapping[str, type[Section]]] = {"NAME": AnyOptions}
 
     @classmethod
     def check_built_in(cls, name: str, given: dict[str, Any]) -> dict[str, Any]:

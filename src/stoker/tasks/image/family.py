@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -129,9 +128,7 @@ class ImageGraph(ClassGraph):
         return {"images": samples.data.rows.take(samples.data.index)}
 
     def batch(self, inputs: Tensors) -> Tensor:
-        images = self.view.centre(inputs["images"].permute(0, 3, 1, 2).float() / 255)
-        mean, std = torch.tensor([self.view.mean, self.view.std])[:, :, None, None]
-        return images.sub(mean).div(std)
+        return self.view(inputs["images"])
 
     def contract(self) -> dict[str, Any]:
         frame = self.view.stored
