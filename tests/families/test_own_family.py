@@ -18,6 +18,7 @@ from stopping import stops_anywhere, training
 from support import cli, record, weights_bytes
 
 import stoker
+from stoker.family.data import Files, Part
 from stoker.tasks.plugins import names_a_family
 
 ALONE = {"folds": None, "epochs": 2}
@@ -239,6 +240,7 @@ class Hum(Sounds):
         ("data.window=0", "data.window: should be greater than 0"),
         ("model=cn", "unknown model 'cn'. Did you mean 'cnn'?"),
         ("model.depth=2", "unknown argument 'depth'"),
+        ("task=sounds.py:Sound", "unknown name 'Sound'. Did you mean 'Sounds'?"),
         ("loss=mse", "does not suit classes"),
         ("data.train=new", "have no labels"),
     ],
@@ -254,6 +256,11 @@ def test_a_mistake_stops_it_before_anything_is_written(word, message):
     [
         ("State = None", r"fit returned a Levels"),
         ("fit = classmethod(lambda *_: Levels(1, [float('nan')], []))", "finite numbers"),
+        (
+            "State = dataclass(type('S', (), {'__annotations__': {'m': np.ndarray}}))\n"
+            "    fit = classmethod(lambda cls, *_: cls.State(np.ones(2)))",
+            "texts, lists and dicts",
+        ),
         ("Target = None", "needs a `Target`"),
         ("open = classmethod(lambda *_: ['a.wav'])", r"open returned a list"),
         ("dataset = lambda self, part: [(0.0, 0)]", r"1 samples for the 27"),
@@ -300,3 +307,17 @@ def test_two_processes_train_what_one_does():
     (one,) = train(ALONE)
     (two,) = train(ALONE | {"devices": 2}, runs="two")
     assert two.metrics["valid"] == pytest.approx(one.metrics["valid"], rel=1e-4)
+
+
+def test_a_broken_package_fails_only_those_who_use_it(tmp_path, monkeypatch):
+    install(tmp_path, monkeypatch)
+    Path("installed-1.0/sounds.py").write_text("import not_installed")
+    assert cli("init", "tabular").exit_code == 0
+    assert "not_installed" in cli("check", "sounds.yaml", "task=sounds").stderr
+
+
+def test_labels_and_paths_may_be_columns_of_a_frame():
+    table = pd.read_csv("pitch.csv").iloc[::-1]
+    files = Files(title="the table", paths=table.file, labels=table.hertz)
+    assert Part(files, np.array([0])).take(files.paths) == ["clips/low/29.wav"]
+    assert files.labels[0] == 229

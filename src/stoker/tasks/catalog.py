@@ -1,5 +1,7 @@
 """Finds the family that a config's `task` names. No torch."""
 
+import logging
+import re
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
@@ -31,6 +33,8 @@ _BUILT_IN = {
     CUSTOM: "stoker.tasks.custom.spec:CustomConfig",
 }
 
+log = logging.getLogger(__name__)
+
 
 def family_names() -> list[str]:
     return list(dict.fromkeys([*_BUILT_IN, *installed()]))
@@ -52,7 +56,14 @@ def schema_of(name: str) -> type[FamilyConfig] | None:
 
 
 def schemas() -> dict[str, type[FamilyConfig]]:
-    return {name: schema for name in family_names() if (schema := schema_of(name))}
+    """A package that is broken is no reason to fail those who do not use it."""
+    found = {}
+    for name in family_names():
+        try:
+            found[name] = schema_of(name)
+        except ConfigError as error:
+            log.warning("%s", error)
+    return {name: schema for name, schema in found.items() if schema}
 
 
 def schemas_of_code() -> list[type[FamilyConfig]]:
@@ -69,7 +80,7 @@ def schema_for(document: Node) -> type[FamilyConfig]:
         raise document.origin.error(f"`task` is required: one of {families}, or file.py:YourTask")
     name = task.value
     if not isinstance(name, str) or is_reference(name) or is_placeholder(name):
-        if section.child("is_family") or is_family(name) or _is_family_file(name):
+        if section.child("is_family") or is_family(name) or _is_family_file(task):
             return PluginConfig
         name = CUSTOM
     if (schema := schema_of(name.lower())) is None:
@@ -123,14 +134,21 @@ def given_options(config: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _is_family_file(name: Any) -> bool:
-    if not is_reference(name):
+def _is_family_file(task: Node) -> bool:
+    if not is_reference(task.value):
         return False
     try:
-        reference = TaskSpec.model_validate(name, context={"saved": True}).type
-    except ValueError:  # told in full by validation
+        reference = TaskSpec.model_validate(task.value, context={"saved": True}).type
+        source = reference.file.read_text("utf-8") if reference.file else ""
+    except (ValueError, OSError):  # told in full by validation
         return False
-    return names_a_family(reference.module, reference.name, reference.roots)
+    module, name, roots = reference.module, reference.name, reference.roots
+    if not re.search(rf"\b{name.partition('.')[0]}\b|import \*", source):
+        # Or each of the family's keys would be reported as a mistake, and the name would not.
+        classes = re.findall(r"^class (\w+)", source, re.MULTILINE)
+        if families := [each for each in classes if names_a_family(module, each, roots)]:
+            raise task.origin.error(f"task: {unknown('name', name, families)}")
+    return names_a_family(module, name, roots)
 
 
 def _loaded(entry: Installed) -> Any:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter
 
 from stoker.config.components import NOTHING
 from stoker.config.experiments import Split
@@ -303,7 +303,7 @@ def as_restored(family: type[Family[Any]], state: Any) -> Any:
         raise ConfigError(f"{name}.fit returned a {kind}. It must return the class {name}.State.")
     try:
         return from_json(family.State, json.loads(json.dumps(to_json(state), allow_nan=False)))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, PydanticUserError) as error:
         raise ConfigError(
             f"{name}.State must be a dataclass of finite numbers, texts, lists and dicts, so that "
             f"it can be saved as JSON: {str(error).partition('. ')[0]}"

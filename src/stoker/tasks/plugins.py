@@ -54,7 +54,7 @@ def installed() -> dict[str, Installed]:
 
 
 class PluginTask(TaskSpec):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="ignore")
     open_names: ClassVar[Mapping[str, type[Section]]] = {"NAME": NoOptions}
 
     is_family: Literal[True] = True
