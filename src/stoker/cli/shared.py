@@ -97,7 +97,7 @@ def trust_option(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def import_heavy(module: str) -> None:
-    """These imports make a million lasting objects, which the collector would walk over and over,
+    """torch and pydantic make many lasting objects, which the collector would walk over and over,
     and once more at exit. That is a quarter of the time of a small prediction."""
     if "torch" in sys.modules:  # called from a program, whose collector is its own affair
         return

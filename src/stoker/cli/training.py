@@ -118,6 +118,7 @@ def families() -> "Families":
 
 
 def _schema_text(indent: int | None) -> str:
+    import_heavy("stoker.config.json_schema")
     from stoker.config.json_schema import json_schema
 
     return json.dumps(json_schema(families()), indent=indent) + "\n"
