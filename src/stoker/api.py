@@ -9,9 +9,10 @@ from stoker.config.compose import ConfigSource, Overrides, compose
 from stoker.errors import ConfigError
 from stoker.experiment.console import speaking
 from stoker.experiment.named_weights import check_weights_stay
-from stoker.experiment.plan import Job, plan, smoke_tests
+from stoker.experiment.plan import plan, smoke_tests
 from stoker.experiment.result import Result
 from stoker.experiment.saved import config_to_resume
+from stoker.identity.job import Job
 from stoker.runs.names import find_run, tell_version
 from stoker.runs.place import Place
 from stoker.runs.selection import runs_root

@@ -18,10 +18,11 @@ from stoker.experiment.build import prepare_data
 from stoker.experiment.console import speaking
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.named_weights import pinned_weights
-from stoker.experiment.plan import Job, find_sources, resolve
+from stoker.experiment.plan import find_sources, resolve
 from stoker.experiment.result import Result
 from stoker.experiment.run import run
 from stoker.experiment.run_store import FolderRunStore, RunStore, check_forkable
+from stoker.identity.job import Job
 from stoker.identity.user_code import UserCode
 from stoker.inference.trained import TrainedModel
 from stoker.runs.folder import RunFolder

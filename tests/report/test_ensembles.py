@@ -12,7 +12,7 @@ from support import classification, cli, houses, mlp, record, regression, write_
 from torch import nn
 
 import stoker
-from stoker.inference.out_of_fold import write_out_of_fold
+from stoker.runs.out_of_fold import write_out_of_fold
 
 BASE = Path("runs/houses/base")
 CLASSES = {"target": "band", "drop": ["price"], "labels": {"high": "=high", "low": "007"}}

@@ -99,7 +99,7 @@ def _survey(config: Path, overrides: tuple[str, ...], root: Path) -> dict[str, A
 
 if TYPE_CHECKING:
     from stoker.config.keys import Families
-    from stoker.experiment.plan import Job
+    from stoker.identity.job import Job
 
 
 @click.command()

@@ -3,7 +3,7 @@
 The model is not wrapped, so a task may call any part of it, any number of times.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -15,7 +15,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from stoker.distributed.world import World
-from stoker.engine.task import Loss, Task
 from stoker.errors import ConfigError
 
 
@@ -55,22 +54,7 @@ def add_up_gradients(
     return total
 
 
-def gathering_loss(task: Task, world: World) -> Callable[..., Loss]:
-    """The task's loss for training, in which `Task.gather` reaches the other processes."""
-    if world.size == 1 or not task.compares_samples:
-        return task.loss
-
-    def loss(*arguments: Any) -> Loss:
-        vars(task)["_join_rows"] = partial(_join_rows, world)
-        try:
-            return task.loss(*arguments)
-        finally:
-            del vars(task)["_join_rows"]
-
-    return loss
-
-
-def _join_rows(world: World, rows: Tensor) -> Tensor:
+def join_rows(world: World, rows: Tensor) -> Tensor:
     """A sum of zeros around each process's rows, so that they may differ in number."""
     counts = world.greatest(*(len(rows) * (rank == world.rank) for rank in range(world.size)))
     before, after = (

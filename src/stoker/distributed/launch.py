@@ -29,8 +29,8 @@ from stoker.distributed.world import LostProcess, World
 from stoker.errors import ConfigError, StokerError, Terminated, TrainingError
 from stoker.experiment.build import prepare_data
 from stoker.experiment.hardware import choose_device, environment, usable_cores
-from stoker.experiment.plan import Job
 from stoker.identity.identify import identify, with_built_data
+from stoker.identity.job import Job
 from stoker.identity.own_code import given_data
 from stoker.identity.user_code import UserCode
 from stoker.state.randomness import borrowed_generators

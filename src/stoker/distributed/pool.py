@@ -14,8 +14,9 @@ from stoker.distributed.children import ask_to_stop, end_child, end_with_parent,
 from stoker.engine.signals import StopSignals
 from stoker.errors import TrainingError
 from stoker.experiment.console import speaking, verbosity
-from stoker.experiment.plan import Job, shard
+from stoker.experiment.plan import shard
 from stoker.experiment.result import Result
+from stoker.identity.job import Job
 
 Runner = Callable[[Sequence[Job], list[Result]], None]
 

@@ -124,7 +124,8 @@ class Evaluator:
             with torch.no_grad():
                 for module, name, buffer, before in buffers:
                     if getattr(getattr(module, name), "shape", None) == before.shape:
-                        module._buffers[name] = buffer.copy_(before)  # it may have been rebound
+                        buffer.data.copy_(before)  # which a stack does not take for a change
+                        module._buffers[name] = buffer  # it may have been rebound
             if modes[0][1]:
                 self.model.train()  # a module may override this to do more than set its flag
             for module, training in modes:

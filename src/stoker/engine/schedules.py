@@ -40,19 +40,25 @@ class CurveSchedule:
         self._phases = phases
         self._curve = curve
         self._plateau = plateau
-        self._factor, self._groups = 1.0, len(self._rates())
+        self._factor, self._groups = 1.0, self._count_groups()
         self.patience = plateau.patience if plateau else None
 
     def set_rates(self, updates: int) -> None:
         factor = self._curve(updates) * (self._plateau.level if self._plateau else 1.0)
-        groups = sum([len(phase.settings) for phase in self._phases])  # the user may add one
+        groups = self._count_groups()  # the user may add one
         if factor == self._factor and groups == self._groups:
             return
+        # Those that are up to date are left alone, as a callback may have set their rates.
+        known = self._groups if factor == self._factor else [0] * len(groups)
         self._factor, self._groups = factor, groups
-        for phase in self._phases:
-            for group, settings in zip(phase.optimizer.param_groups, phase.settings, strict=True):
+        for phase, start in zip(self._phases, known, strict=True):
+            pairs = zip(phase.optimizer.param_groups[start:], phase.settings[start:], strict=True)
+            for group, settings in pairs:
                 if settings.get("lr") is not None:
                     group["lr"] = settings["lr"] * factor
+
+    def _count_groups(self) -> list[int]:
+        return [len(phase.settings) for phase in self._phases]
 
     def _rates(self) -> list[float | None]:
         return [settings.get("lr") for phase in self._phases for settings in phase.settings]
@@ -75,7 +81,7 @@ class CurveSchedule:
         rates = self._rates()
         have_rates = state.get("rates") == rates and not any(p.is_fused for p in self._phases)
         self._factor = state["factor"] if have_rates else math.nan
-        self._groups = len(rates)
+        self._groups = self._count_groups()
         if self._plateau and "level" in state:
             self._plateau.level = state["level"]
             self._plateau.patience.load_state_dict(state["patience"])

@@ -1,7 +1,9 @@
 """Wires a pending run into one that the loop can drive."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ from stoker.config.durations import Timeline
 from stoker.config.section import unknown
 from stoker.data.loaders import count_samples
 from stoker.data.sources import BatchSource, IndexedBatches
-from stoker.distributed.exchange import gathering_loss, shared_statistics
+from stoker.distributed.exchange import join_rows, shared_statistics
+from stoker.distributed.world import World
 from stoker.engine.averaging import MovingAverage
 from stoker.engine.cadence import Cadence
 from stoker.engine.evaluate import Validation
@@ -28,7 +31,7 @@ from stoker.engine.scalars import LossMeter
 from stoker.engine.schedules import build_schedule, wraps_optimizer
 from stoker.engine.selection import Best, Patience
 from stoker.engine.step import Backend, Step
-from stoker.engine.task import TaskBuffers
+from stoker.engine.task import Loss, Task, TaskBuffers
 from stoker.errors import ConfigError
 from stoker.experiment.build import Setup
 from stoker.experiment.run_store import RunStore
@@ -200,7 +203,7 @@ def build_step(
     is_split = config.micro_batch or setup.world.size > 1
     return Step(
         model,
-        with_early_pooling(gathering_loss(setup.task, setup.world), model),
+        with_early_pooling(_gathering_loss(setup.task, setup.world), model),
         phases,
         build_schedule(config.schedule, phases, timeline),
         setup.precision(),
@@ -248,3 +251,18 @@ def _checked(callback: Any) -> Any:
     if not (isinstance(callback, Callback) or any(implements(callback, hook) for hook in HOOKS)):
         raise ConfigError(f"callbacks: a {title} has none of the hooks {', '.join(HOOKS)}")
     return callback
+
+
+def _gathering_loss(task: Task, world: World) -> Callable[..., Loss]:
+    """The task's loss for training, in which `Task.gather` reaches the other processes."""
+    if world.size == 1 or not task.compares_samples:
+        return task.loss
+
+    def loss(*arguments: Any) -> Loss:
+        vars(task)["_join_rows"] = partial(join_rows, world)
+        try:
+            return task.loss(*arguments)
+        finally:
+            del vars(task)["_join_rows"]
+
+    return loss

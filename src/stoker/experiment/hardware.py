@@ -11,11 +11,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 
-import stoker
 from stoker.accel.kernels import processor
 from stoker.config.schema import TrainingConfig
 from stoker.distributed.launchers import has_own_gpus
@@ -103,12 +101,6 @@ def usable_cores() -> frozenset[int]:
     process = psutil.Process()
     is_bound = hasattr(process, "cpu_affinity")  # macOS binds no process to cores
     return frozenset(process.cpu_affinity() if is_bound else range(psutil.cpu_count() or 1))
-
-
-def versions() -> dict[str, str]:
-    libraries = {"stoker": stoker, "torch": torch, "numpy": np}
-    found = {name: str(module.__version__) for name, module in libraries.items()}
-    return found | {"python": platform.python_version()}
 
 
 def hardware(device: torch.device, world: World, threads: int) -> dict[str, Any]:

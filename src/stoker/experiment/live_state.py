@@ -11,7 +11,7 @@ from stoker.config.components import leaves
 from stoker.config.writing import is_live
 from stoker.data.own_state import reach_of, small_values
 from stoker.errors import ConfigError
-from stoker.experiment.plan import Job
+from stoker.identity.job import Job
 from stoker.identity.own_code import callback_specs, changing_callbacks, given_data, own_settings
 from stoker.state.attributes import WIDEST
 from stoker.state.reach import Reach

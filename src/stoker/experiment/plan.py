@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
-from stoker.config.components import PathArgument, Reference, is_reference, leaves
+from stoker.config.components import PathArgument, is_reference, leaves
 from stoker.config.compose import (
     ConfigSource,
     Overrides,
@@ -27,9 +26,9 @@ from stoker.config.writing import plain
 from stoker.errors import ConfigError
 from stoker.experiment.named_weights import with_named_weights
 from stoker.experiment.setting_names import SettingName
+from stoker.identity.job import Job, references
 from stoker.identity.sources import Sources
 from stoker.identity.user_code import UserCode
-from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.state.seeds import derive_seed
 from stoker.tasks.catalog import FAMILIES, family_of, pipeline_of, schema_of
@@ -75,25 +74,6 @@ _MOST_JOBS = 100_000
 _SMOKE_BATCHES = 3
 _LARGEST_ASSET = 64 * 2**20
 _MODEL_KEYS = ("task", "model", "loss", "metrics", "collate")
-
-
-@dataclass(frozen=True)
-class Job:
-    """One run to train, continue or reuse."""
-
-    config: ExperimentConfig
-    place: Place | None = None
-    """None where nothing is to be written."""
-    sources: Sources = field(default_factory=Sources)
-    parent: RunFolder | None = None
-    """The run that `resume` names. It is continued if nothing has changed, and forked otherwise."""
-    restart: bool = False
-    most_batches: int | None = None
-    """Of each evaluation, for a smoke test."""
-    planned: tuple[str, ...] = ()
-    """The names of all the runs of its experiment."""
-    experiment: object = field(default_factory=object)
-    """The same for the seeds and folds of one setting."""
 
 
 def resolve(source: ConfigSource, *overrides: Overrides) -> ExperimentConfig:
@@ -191,10 +171,6 @@ def find_sources(config: ExperimentConfig, first: list[Path] | None = None) -> S
     ]
     small = [file for file in assets if file.is_file() and file.stat().st_size <= _LARGEST_ASSET]
     return Sources.find(references(values), first or (), small)
-
-
-def references(values: dict[str, Any]) -> list[Reference]:
-    return [value for value in values.values() if isinstance(value, Reference)]
 
 
 def _seeds(config: ExperimentConfig) -> Sequence[int]:

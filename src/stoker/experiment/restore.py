@@ -8,8 +8,9 @@ from stoker.engine.freezing import Freezer
 from stoker.engine.run import Restoring
 from stoker.errors import ConfigError
 from stoker.experiment.assembly import Built
-from stoker.experiment.hardware import hardware, versions
+from stoker.experiment.hardware import hardware
 from stoker.experiment.resolve import resolved_values
+from stoker.identity.machine import versions
 from stoker.identity.matching import OwnCodeIdentity
 from stoker.state.tree import Constant
 

@@ -16,12 +16,12 @@ from stoker.experiment.assembly import Built, build
 from stoker.experiment.console import in_notebook, silent, verbosity
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.finish import describe_model, finish, report_end, reuse
-from stoker.experiment.plan import Job
 from stoker.experiment.restore import restore
 from stoker.experiment.result import Result
 from stoker.experiment.run_store import RunStore
 from stoker.experiment.stacking import alone, build_stack, form_stacks
 from stoker.experiment.stages import Context, Pending, find, identify, prepare, resolve
+from stoker.identity.job import Job
 from stoker.identity.own_code import has_own_code
 from stoker.identity.reads import Reads
 from stoker.identity.user_code import UserCode

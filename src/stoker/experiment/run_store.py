@@ -17,10 +17,10 @@ from stoker.config.writing import plain_config, to_yaml
 from stoker.errors import ConfigError, StokerError, StorageError, Terminated
 from stoker.experiment.console import logging_to
 from stoker.experiment.hardware import git_commit
-from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
 from stoker.experiment.saved_state import read_inputs
 from stoker.identity.identify import check_unedited, code_named_by, data_fingerprint
+from stoker.identity.job import Job
 from stoker.identity.matching import OwnCodeIdentity
 from stoker.identity.trust import trust
 from stoker.io.files import replacing, sync, write_json, write_table, write_text, writing

@@ -19,13 +19,13 @@ from stoker.errors import StokerError
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.live_state import LiveState
 from stoker.experiment.model_size import ModelTooLarge
-from stoker.experiment.plan import Job
 from stoker.experiment.result import Result
 from stoker.experiment.run import run
 from stoker.experiment.run_store import FolderRunStore, RunStore
-from stoker.inference.out_of_fold import write_out_of_fold
+from stoker.identity.job import Job
 from stoker.report.formats import Digits
 from stoker.report.statistics import Spread
+from stoker.runs.out_of_fold import write_out_of_fold
 
 log = logging.getLogger(__name__)
 

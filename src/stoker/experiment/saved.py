@@ -15,8 +15,9 @@ from stoker.config.document import Node, Origin, read_file
 from stoker.config.schema import ExperimentConfig
 from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError
-from stoker.experiment.plan import find_sources, references, resolve_document
+from stoker.experiment.plan import find_sources, resolve_document
 from stoker.identity.identify import code_named_by
+from stoker.identity.job import references
 from stoker.identity.sources import Sources
 from stoker.identity.trust import Permit, is_trusted
 from stoker.runs.folder import Record, RunFolder

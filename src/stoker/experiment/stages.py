@@ -20,16 +20,16 @@ from stoker.experiment.build import Setup, build_model
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.hardware import choose_device
 from stoker.experiment.mps import CPU, DeviceTrial, needs_trial
-from stoker.experiment.plan import Job
 from stoker.experiment.resolve import resolve_for_data, resolve_for_model
 from stoker.experiment.run_store import Past, RunStore
 from stoker.experiment.start_weights import start_from
-from stoker.experiment.weight_files import at_one_commit
 from stoker.identity.identify import identify as identify_config
 from stoker.identity.identify import with_built_data
+from stoker.identity.job import Job
 from stoker.identity.own_code import OwnCode, data_with_code, global_hooks, has_own_code
 from stoker.identity.reads import Reads
 from stoker.identity.start import Chance
+from stoker.identity.weight_files import at_one_commit
 from stoker.runs.identity import Identity
 from stoker.state.weights import Weights
 from stoker.tasks.family import Prepared

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.errors import ConfigError, StorageError
-from stoker.experiment.weight_files import weight_files
+from stoker.identity.weight_files import weight_files
 from stoker.io.text import check_if_archive
 from stoker.runs.folder import RunFolder
 from stoker.state.weights import Weights, is_reshaped, load_weights

@@ -11,9 +11,9 @@ from stoker.config.schema import ExperimentConfig
 from stoker.config.section import written
 from stoker.config.writing import is_live, plain
 from stoker.errors import ConfigError, DataError
-from stoker.experiment.plan import Job, references
-from stoker.experiment.weight_files import digest_weight_files
+from stoker.identity.job import Job, references
 from stoker.identity.sources import Sources
+from stoker.identity.weight_files import digest_weight_files
 from stoker.io.files import digest_file
 from stoker.io.spreadsheets import split_sheet
 from stoker.runs.identity import BUILT_DATA, DIGEST, Identity, digest_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from stoker.accel.kernels import processor
-from stoker.experiment.hardware import versions
+from stoker.identity.machine import versions
 from stoker.identity.reads import changed_reads
 from stoker.identity.start import BUILT, Start
 from stoker.runs.folder import Record, RunFolder

@@ -21,9 +21,9 @@ from stoker.distributed.world import World
 from stoker.engine.optim import Phase
 from stoker.engine.own_state import OwnState
 from stoker.engine.task import Task, modules_of
-from stoker.experiment.plan import Job
 from stoker.identity.fingerprint import fingerprint
 from stoker.identity.identify import Digests, deciding, describe_all
+from stoker.identity.job import Job
 from stoker.identity.matching import OwnCodeIdentity
 from stoker.identity.start import BUILT, Chance, Start, constants_in, values_in
 from stoker.ownership import is_users, nested

@@ -24,9 +24,9 @@ from stoker.errors import ConfigError, DataError
 from stoker.experiment.build import Setup, prepare_data
 from stoker.experiment.hardware import choose_device, running_on
 from stoker.experiment.mps import CPU, DeviceTrial, needs_trial
-from stoker.experiment.plan import Job
 from stoker.experiment.resolve import resolve_for_model
 from stoker.identity.identify import identify, is_data_part, with_built_data
+from stoker.identity.job import Job
 from stoker.identity.user_code import UserCode
 from stoker.runs.folder import RunFolder
 from stoker.runs.listing import Run

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stoker.errors import ConfigError, needs_extra
-from stoker.experiment.plan import Job
+from stoker.identity.job import Job
 from stoker.io.files import digest_file
 from stoker.runs.folder import Record
 from stoker.runs.identity import digest_of
