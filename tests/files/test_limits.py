@@ -24,7 +24,7 @@ from stoker.io.pictures import upright
 from stoker.io.tables import open_table
 from stoker.tasks.detection.sources import read_annotations
 from stoker.tasks.image.arrays import idx_images
-from stoker.tasks.retrieval.coot_files import read_meta
+from stoker.tasks.retrieval.features import read_meta
 from stoker.tasks.skeleton.ntu import read_skeleton
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))

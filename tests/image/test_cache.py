@@ -15,7 +15,7 @@ from stoker.data import cache
 from stoker.data.cache import Layout, cache_folder, cached_rows
 from stoker.errors import StorageError
 from stoker.tasks.image import images
-from stoker.tasks.retrieval.items import Items
+from stoker.tasks.retrieval.features import Items
 
 LAYOUT = Layout((6, 4))
 ROWS = np.arange(24, dtype=np.uint8).reshape(6, 4)

@@ -11,18 +11,17 @@ from torch import nn
 from torch.nn import functional as F
 
 from stoker.metrics import retrieval
-from stoker.tasks.retrieval.layers import Layer, Norm
-from stoker.tasks.retrieval.losses import (
+from stoker.tasks.retrieval.model import Norm, Packing, TransformerLayer, coot
+from stoker.tasks.retrieval.task import (
     Encoded,
     Level,
     Objective,
+    Scoring,
     cycle_errors,
+    gallery_metrics,
     info_nce,
     max_margin,
 )
-from stoker.tasks.retrieval.models import coot
-from stoker.tasks.retrieval.packing import Packing
-from stoker.tasks.retrieval.scores import Scoring, figures
 
 INFO_NCE, MAX_MARGIN = partial(info_nce, temperature=0.1), partial(max_margin, margin=0.2)
 
@@ -41,7 +40,7 @@ def level(count, labels=None, groups=None, noise=1.0):
 
 
 def scores_of(pairs, *, by_class=False):
-    metrics = figures(Scoring(("a", "b"), by_class, 16), Objective(INFO_NCE, 0.0))
+    metrics = gallery_metrics(Scoring(("a", "b"), by_class, 16), Objective(INFO_NCE, 0.0))
     for batch in zip(*(field.split(7) for field in pairs), strict=True):
         for metric in metrics.values():
             metric.update(Encoded(Level(*batch)), batch[2])
@@ -67,7 +66,7 @@ def test_a_layer_is_torchs_own_with_coots_norm():
     plain = (values - values.mean(1, keepdim=True)) / (values.std(1, keepdim=True) + 1e-6)
     torch.testing.assert_close(Norm(8)(values), plain)
 
-    layer, own = Layer(8, 2, 0.0), nn.MultiheadAttention(8, 2)
+    layer, own = TransformerLayer(8, 2, 0.0), nn.MultiheadAttention(8, 2)
     own.in_proj_weight.data = torch.cat([layer.query.weight, layer.memory.weight])
     own.in_proj_bias.data = torch.cat([layer.query.bias, layer.memory.bias])
     own.out_proj = layer.mix[0]

@@ -11,8 +11,8 @@ from support import cli
 
 from stoker.errors import ConfigError, DataError
 from stoker.experiment.plan import plan, resolve
-from stoker.tasks.retrieval.items import thinned
-from stoker.tasks.retrieval.prepare import prepare
+from stoker.tasks.retrieval.data import prepare
+from stoker.tasks.retrieval.features import thinned
 
 
 def parts_of(train, **data):

@@ -52,7 +52,7 @@ def test_nothing_depends_on_the_batch_mates(any_config, train):
 
 def test_features_on_the_disk_give_the_same_run(config, train, monkeypatch):
     held = train(config)
-    for module in ("items", "views"):
+    for module in ("features", "data"):
         monkeypatch.setattr(f"stoker.tasks.retrieval.{module}.MEMORY_BYTES", 0)
     mapped = train(config, {"name": "mapped"})
     assert_same_run(mapped.directory, held.directory)

@@ -11,10 +11,9 @@ from stoker.config.document import Origin, read_file
 from stoker.errors import DataError
 from stoker.io.arrays import LazyArray, is_array_file, open_arrays
 from stoker.io.folders import visible_files
-from stoker.tasks.retrieval.coot_files import splits_of
-from stoker.tasks.retrieval.features import are_alike
+from stoker.tasks.retrieval.features import are_alike, splits_of
 from stoker.tasks.retrieval.locators import sentence_splits_of
-from stoker.tasks.retrieval.sheets import ROLE_WORDS, is_table
+from stoker.tasks.retrieval.tables import is_table
 
 Found = dict[str, dict[str, Any]]
 """Locators, by the name of their array or file."""
@@ -23,6 +22,10 @@ _SPLIT_WORDS = {
     "train": {"train", "training", "trainset", "tr"},
     "valid": {"valid", "validation", "val", "va", "dev"},
     "test": {"test", "testing", "testset", "te"},
+}
+_ROLE_WORDS = {
+    "labels": {"label", "labels", "class", "classes", "y"},
+    "keys": {"key", "keys", "id", "ids"},
 }
 _FEW = 16  # more arrays than this, all alike, are the items of one view
 
@@ -37,7 +40,7 @@ def describe(path: Path, split: str, views: Collection[str] = ()) -> dict[str, A
     if any(_split_of(name) for name in found):
         found = {name: each for name, each in found.items() if _split_of(name) == split}
     section: dict[str, Any] = {}
-    for role, words in ROLE_WORDS.items():
+    for role, words in _ROLE_WORDS.items():
         named = [name for name in found if name not in views and words & set(_words(name))]
         if len(named) == 1:
             section[role] = found.pop(named[0])
@@ -151,7 +154,7 @@ def _split_of(name: str) -> str | None:
 
 
 def _role_of(name: str) -> str | None:
-    return next((role for role, own in ROLE_WORDS.items() if own & set(_words(name))), None)
+    return next((role for role, own in _ROLE_WORDS.items() if own & set(_words(name))), None)
 
 
 def _words(name: str) -> list[str]:

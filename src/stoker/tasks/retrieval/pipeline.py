@@ -11,19 +11,19 @@ from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError, DataError
 from stoker.io.spreadsheets import write_delimited
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
-from stoker.tasks.retrieval.graph import RetrievalGraph
-from stoker.tasks.retrieval.joining import Reader
-from stoker.tasks.retrieval.losses import Objective, info_nce, max_margin
-from stoker.tasks.retrieval.models import Tower, coot, two_tower
-from stoker.tasks.retrieval.pairs import Pairs
-from stoker.tasks.retrieval.prepare import prepare, require_rivals
-from stoker.tasks.retrieval.queries import Intake, Query
-from stoker.tasks.retrieval.recipe import by_size, sized_defaults
-from stoker.tasks.retrieval.scores import Scoring
-from stoker.tasks.retrieval.search import Search
-from stoker.tasks.retrieval.spec import RetrievalConfig, RetrievalData, recall_depth
-from stoker.tasks.retrieval.task import Retrieval
-from stoker.tasks.retrieval.views import Batches, View, dataset
+from stoker.tasks.retrieval.data import Batches, Preprocessor, dataset, prepare, require_negatives
+from stoker.tasks.retrieval.export import RetrievalGraph
+from stoker.tasks.retrieval.model import Tower, coot, two_tower
+from stoker.tasks.retrieval.pairs import PairReader, Pairs
+from stoker.tasks.retrieval.search import Query, QueryReader, Search
+from stoker.tasks.retrieval.spec import (
+    RetrievalConfig,
+    RetrievalData,
+    by_size,
+    recall_depth,
+    sized_defaults,
+)
+from stoker.tasks.retrieval.task import Objective, Retrieval, Scoring, info_nce, max_margin
 
 _CLASS_SHARE = 0.3  # of the loss, where there are labels but pairs are what is sought
 _SAVED_QUERIES, _SAVED_TOP = 1000, 5
@@ -34,7 +34,7 @@ class RetrievalPipeline(Pipeline):
     models: ClassVar[Mapping[str, Callable[..., Any]]] = {"two_tower": two_tower, "coot": coot}
     suits_bf16: ClassVar[bool] = True
 
-    views: dict[str, View]
+    views: dict[str, Preprocessor]
     count: int
     """Of the training pairs."""
     has_labels: bool
@@ -60,11 +60,11 @@ class RetrievalPipeline(Pipeline):
 
     @classmethod
     def column(cls, data: RetrievalData, name: str) -> Any:
-        return Reader(data.train, {}, data.add_stop_frame, keep=True).pairs().column(name)
+        return PairReader(data.train, {}, data.add_stop_frame, keep=True).pairs().column(name)
 
     @classmethod
     def restore(cls, inputs: Mapping[str, Any]) -> Self:
-        views = {name: View.from_json(view) for name, view in inputs["views"].items()}
+        views = {name: Preprocessor.from_json(view) for name, view in inputs["views"].items()}
         by_class = inputs["relevance"] == "class"
         return cls(views, inputs["count"], inputs["has_labels"], by_class, inputs["add_stop_frame"])
 
@@ -105,14 +105,14 @@ class RetrievalPipeline(Pipeline):
         return Query(source, gallery, top, cache(own))  # each member of an ensemble asks
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
-        intake = Intake(self.views, self.add_stop_frame)
+        intake = QueryReader(self.views, self.add_stop_frame)
         if not labelled:
             search = intake.search(source if isinstance(source, Query) else Query(source))
             return Samples(Batches(self.views, search.items), search)
         pairs = intake.pairs(source)
         if self.by_class and pairs.labels is None:
             raise DataError("this run's relevance is by class, so scoring needs `labels`")
-        require_rivals(pairs, "the data", by_class=self.by_class)
+        require_negatives(pairs, "the data", by_class=self.by_class)
         return self._samples(pairs)
 
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:

@@ -1,9 +1,10 @@
-"""The config of the retrieval task. No torch."""
+"""The config of the retrieval task, and its defaults. No torch."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
@@ -27,11 +28,40 @@ from stoker.config.values import (
 )
 from stoker.errors import DataError, StokerError
 from stoker.tasks.retrieval.locators import PairFiles, sentence_splits_of
-from stoker.tasks.retrieval.recipe import COOT, TWO_TOWER
 from stoker.tasks.spec import BatchingConfig, Fraction
+
+COOT_FRAMES: Final = 80
+LONGEST_SEQUENCE: Final = 512
+
+TWO_TOWER: Final[dict[str, Any]] = {
+    "model": "two_tower",
+    "loss": "infonce",
+    "optimizer": {"type": "adamw", "lr": 3e-3, "weight_decay": 0.1},
+    "schedule": {"type": "cosine", "warmup": "10%"},
+}
+COOT: Final[dict[str, Any]] = TWO_TOWER | {
+    "model": "coot",
+    "loss": {"type": "max_margin", "cluster": 1.0, "cycle": 0.01},
+    "optimizer": {"type": "adamw", "lr": 1e-3, "weight_decay": 0.01},
+}
+
+_FEW_PAIRS, _MANY_PAIRS = 3_000, 50_000
 
 Weight = Annotated[float, Field(ge=0)]
 DropoutOrAuto = Annotated[Fraction | Auto, expecting("a number from 0 to below 1, or auto")]
+
+
+def by_size(count: int, few: float, many: float) -> float:
+    """A few thousand pairs are soon learned by heart, and so need a firmer hand than many."""
+    share = math.log(count / _FEW_PAIRS) / math.log(_MANY_PAIRS / _FEW_PAIRS)
+    return round(few + (many - few) * min(max(share, 0), 1), 3)
+
+
+def sized_defaults(count: int, *, are_vectors: bool) -> dict[str, int]:
+    """The `epochs` and `batch_size` for this many training pairs."""
+    batch_size = min(max(2 ** round(math.log2(count / 12)), 32), 512 if are_vectors else 64)
+    epochs = min(max(round(2000 / math.sqrt(count)), 10), 100 if are_vectors else 30)
+    return {"epochs": epochs, "batch_size": batch_size}
 
 
 def _files(value: Any, info: ValidationInfo) -> PairFiles:

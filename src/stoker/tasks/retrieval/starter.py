@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from stoker.tasks.retrieval.discovery import describe, splits_at
-from stoker.tasks.retrieval.joining import Reader
 from stoker.tasks.retrieval.locators import Locator, PairFiles
+from stoker.tasks.retrieval.pairs import PairReader
 from stoker.tasks.starters import commented, path_from, scalar
 
 _EXAMPLE = [
@@ -60,7 +60,7 @@ def _findings(files: PairFiles) -> list[str]:
         return []
     if len(files.views) < 2:
         return ["  # Add the second view, with a row for each of the first's."]
-    reader = Reader(files, {}, 0, keep=True)
+    reader = PairReader(files, {}, 0, keep=True)
     pairs = reader.pairs()
     views = ", ".join(f"{k}: {each.kind} of {each.width:,}" for k, each in pairs.views.items())
     return [f"  # {line}" for line in (f"{len(pairs):,} pairs. {views}", *reader.notes)]

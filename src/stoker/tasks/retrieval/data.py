@@ -1,25 +1,31 @@
 """What is learned of each view from the training data, and how its items become batches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stoker.config.experiments import Split
 from stoker.data.batches import Batch, Deferred
 from stoker.data.resident import Tensors
+from stoker.data.splits import identical_notes, split_rows
 from stoker.errors import DataError
-from stoker.tasks.retrieval.items import MEMORY_BYTES, Floats, Ints, Items, Kind, thinned
-from stoker.tasks.retrieval.packing import Features, Packing, Sequences, Stories
-from stoker.tasks.retrieval.sheets import Columns
+from stoker.tasks.retrieval.features import MEMORY_BYTES, Floats, Ints, Items, Kind, thinned
+from stoker.tasks.retrieval.locators import PairFiles
+from stoker.tasks.retrieval.model import Features, Packing, Sequences, Stories
+from stoker.tasks.retrieval.pairs import PairReader, Pairs
+from stoker.tasks.retrieval.spec import COOT_FRAMES, LONGEST_SEQUENCE, RetrievalData
+from stoker.tasks.retrieval.tables import Columns
 
 _MEASURED_STEPS = 100_000
+_GROUPS_TO_KEEP_WHOLE = 20  # fewer are classes of a kind, of which a gallery needs all
 
 
 @dataclass(frozen=True)
-class View:
+class Preprocessor:
     kind: Kind
     width: int
     max_steps: int
@@ -54,7 +60,7 @@ class View:
             saved |= {"mean": self.mean.tolist(), "deviation": self.deviation.tolist()}
         return saved
 
-    def admit(self, name: str, items: Items, *, is_paired: bool) -> Items:
+    def conform(self, name: str, items: Items, *, is_paired: bool) -> Items:
         if items.width != self.width:
             raise DataError(
                 f"{items.title} has {items.width:,} features, where {name} had {self.width:,} in "
@@ -92,7 +98,7 @@ class View:
 class Batches:
     """A data set whose batches are built whole. Without a target, a view may be short or absent."""
 
-    views: Mapping[str, View]
+    views: Mapping[str, Preprocessor]
     items: Mapping[str, Items]
     target: Ints | None = None
 
@@ -111,7 +117,11 @@ class Batches:
 
 
 def dataset(
-    views: Mapping[str, View], items: Mapping[str, Items], target: Ints, *, is_trained_on: bool
+    views: Mapping[str, Preprocessor],
+    items: Mapping[str, Items],
+    target: Ints,
+    *,
+    is_trained_on: bool,
 ) -> Tensors | Batches:
     """Pairs of vectors are plain tensors, which can stay on the device and be stacked.
 
@@ -124,3 +134,96 @@ def dataset(
     if is_trained_on:  # the next epoch needs the same pages
         items = {name: each.without_store() for name, each in items.items()}
     return Batches(views, items, target)
+
+
+@dataclass(frozen=True)
+class Parts:
+    views: dict[str, Preprocessor]
+    splits: dict[str, Pairs]
+    notes: list[str]
+
+
+def prepare(data: RetrievalData, views: Mapping[str, Preprocessor] | None) -> Parts:
+    columns = {name: view.columns for name, view in (views or {}).items()}
+    read, notes = {}, []
+    for name, files in data.files().items():
+        reader = PairReader(files, columns, data.add_stop_frame, keep=True)
+        read[name] = reader.pairs()
+        notes += reader.notes
+    train = read["train"]
+    shared = split_rows(
+        len(train),
+        valid=_held(data.valid, train),
+        test=_held(data.test, train),
+        seed=data.split_seed,
+        classes=_strata(train),
+        column=train.column,
+    )
+    read |= {name: train.take(rows) for name, rows in shared.items()}
+    for name, pairs in read.items():
+        require_negatives(pairs, f"data.{name}", by_class=data.relevance == "class")
+    is_coot = data.train.meta is not None
+    standardise = not is_coot if data.standardise == "auto" else data.standardise
+    views = views or {
+        name: Preprocessor.fit(items, _max_steps(data, name), columns.get(name), standardise)
+        for name, items in read["train"].views.items()
+    }
+    names: list[str] = [name for name in ("train", "valid", "test") if name in read]
+    splits = {name: conformed(read[name], views) for name in names}
+    return Parts(dict(views), splits, notes + _remarks(splits, views))
+
+
+def require_negatives(pairs: Pairs, title: str, *, by_class: bool) -> None:
+    """Where every item is a hit, any model would score 1."""
+    remedy = "A pair needs others to be told from."
+    if len(pairs) < 2:
+        raise DataError(f"{title} has one pair. {remedy}")
+    if not np.ptp(pairs.groups):
+        raise DataError(f"the pairs of {title} all have one key, or one item. {remedy}")
+    if by_class and pairs.classes is not None and not pairs.classes.any():
+        raise DataError(f"the pairs of {title} are all of one class. {remedy}")
+
+
+def conformed(pairs: Pairs, views: Mapping[str, Preprocessor]) -> Pairs:
+    """Checked against the training data, and with its views in that order."""
+    items = {name: v.conform(name, pairs.views[name], is_paired=True) for name, v in views.items()}
+    return replace(pairs, views=items)
+
+
+def _strata(pairs: Pairs) -> Ints | None:
+    """Labels that nearly each pair has to itself would all be kept for training."""
+    classes = pairs.classes
+    return classes if classes is not None and 2 * (classes.max() + 1) <= len(pairs) else None
+
+
+def _held(split: Split | PairFiles | None, train: Pairs) -> Split | None:
+    """A plain share or fold takes whole groups, or an image would be on both sides."""
+    if not isinstance(split, Split):
+        return None
+    if split.path is not None:
+        raise DataError("write a split's own data as {views: {image: …, text: …}}")
+    has_groups = _GROUPS_TO_KEEP_WHOLE <= len(np.unique(train.groups)) < len(train)
+    if not has_groups or split.groups or split.latest or split.where:
+        return split
+    if split.folds is not None:
+        return split.model_copy(update={"folds": split.folds.model_copy(update={"by": "key"})})
+    return split.model_copy(update={"by": "key"})
+
+
+def _max_steps(data: RetrievalData, view: str) -> int:
+    if data.max_steps != "auto":
+        return data.max_steps
+    return COOT_FRAMES if data.train.meta and view == "video" else LONGEST_SEQUENCE
+
+
+def _remarks(splits: Mapping[str, Pairs], views: Mapping[str, Preprocessor]) -> list[str]:
+    remarks = []
+    for name, view in views.items():
+        hashes = {split: pairs.views[name].hashes for split, pairs in splits.items()}
+        remarks += identical_notes(hashes, f"{name} item")
+        spans = splits["train"].views[name].spans
+        if spans is not None and (long := (np.diff(spans) > view.max_steps).sum()):
+            remarks.append(
+                f"{long:,} {name} sequence(s) are thinned to data.max_steps, {view.max_steps}."
+            )
+    return remarks

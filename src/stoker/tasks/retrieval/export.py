@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from stoker.tasks.family import Samples
 from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors
-from stoker.tasks.retrieval.packing import Features, Packing, Sequences, Stories
-from stoker.tasks.retrieval.views import View
+from stoker.tasks.retrieval.data import Preprocessor
+from stoker.tasks.retrieval.model import Features, Packing, Sequences, Stories
 
 _THINNING = (
     "A sequence of n > max_steps steps keeps those at floor((2i + 1) n / (2 max_steps)), for i "
@@ -21,18 +21,18 @@ _THINNING = (
 
 @dataclass(frozen=True)
 class RetrievalGraph(Graph):
-    views: Mapping[str, View]
+    views: Mapping[str, Preprocessor]
     output = "raw"
 
     def examples(self, count: int, random: np.random.Generator) -> Any:
-        def steps(view: View, length: int) -> Any:
+        def steps(view: Preprocessor, length: int) -> Any:
             values: Any = random.standard_normal((length, view.width), np.float32)
             return values if view.mean is None else view.mean + values * view.deviation
 
-        def sequences(view: View, number: int) -> list[Any]:
+        def sequences(view: Preprocessor, number: int) -> list[Any]:
             return [steps(view, 2 + count + place) for place in range(number)]
 
-        def items(view: View) -> Any:
+        def items(view: Preprocessor) -> Any:
             if view.kind == "stories":
                 return [sequences(view, 1 + number) for number in range(count)]
             return steps(view, count) if view.kind == "vectors" else sequences(view, count)
@@ -103,7 +103,7 @@ class RetrievalGraph(Graph):
         }
 
 
-def _features(name: str, view: View, inputs: Tensors) -> Features:
+def _features(name: str, view: Preprocessor, inputs: Tensors) -> Features:
     if view.kind == "vectors":
         return view.scaled(inputs[name].clone())
     whole = _sequences(view, inputs[name], inputs[f"{name}_lengths"])
@@ -114,6 +114,6 @@ def _features(name: str, view: View, inputs: Tensors) -> Features:
     return Stories(whole, parts, Packing.over(lengths > 0))
 
 
-def _sequences(view: View, padded: Tensor, lengths: Tensor) -> Sequences:
+def _sequences(view: Preprocessor, padded: Tensor, lengths: Tensor) -> Sequences:
     mask = torch.arange(padded.shape[1]) < lengths[:, None]
     return Sequences(view.scaled(padded.flatten(0, 1).clone()), Packing.over(mask))
