@@ -9,8 +9,8 @@ import pytest
 from support import cli
 
 from stoker.errors import DataError
-from stoker.tasks.retrieval.pipeline import RetrievalPipeline
-from stoker.tasks.retrieval.spec import RetrievalData
+from stoker.experiment.plan import resolve
+from stoker.tasks.prepare import OpenData
 
 NAMES = ["pear", "fig", "apple", "quince", "date", "cherry"]
 ROWS = np.arange(6.0)[:, None] + [0.5, 0.25]  # both views of pair n are about n
@@ -20,7 +20,8 @@ KINDS = ["ice cream", "hot dog", "pie"] * 2
 def read(first, second, data=None, **keys):
     """Each pair's number in both views, its target, and the notes."""
     section = {"train": {"views": {"a": first, "b": second}} | keys, "valid": None} | (data or {})
-    prepared = RetrievalPipeline.prepare(RetrievalData.model_validate(section), None)
+    config = resolve({"task": "retrieval", "data": section})
+    prepared = OpenData(config).prepare(config.data)
     samples = prepared.splits["train"]
     numbers = [items.steps[:, 0].astype(int).tolist() for items in samples.origin.items.values()]
     return numbers, samples.data.fields[-1], " ".join(prepared.notes)

@@ -11,17 +11,24 @@ from support import cli
 
 from stoker.errors import ConfigError, DataError
 from stoker.experiment.plan import plan, resolve
-from stoker.tasks.retrieval.data import prepare
+from stoker.tasks.prepare import OpenData
 from stoker.tasks.retrieval.features import thinned
 
 
-def parts_of(train, **data):
-    config = resolve({"task": "retrieval", "data": {"train": train, "valid": None} | data})
-    return prepare(config.data, None)
+def config_of(train, **data):
+    return resolve({"task": "retrieval", "data": {"train": train, "valid": None} | data})
+
+
+def prepare(config):
+    return OpenData(config).prepare(config.data)
+
+
+def pairs_of(train, **data):
+    return OpenData(config_of(train, **data)).sources["train"]
 
 
 def read(image="pairs.npz:image", text="pairs.npz:text", **more):
-    return parts_of({"views": {"image": image, "text": text}} | more).splits["train"]
+    return pairs_of({"views": {"image": image, "text": text}} | more)
 
 
 def each_item(items):
@@ -101,10 +108,10 @@ def test_a_label_at_the_end_of_both_tables_is_no_feature(pairs, labels):
     for view in ("image", "text"):
         table = pd.concat([pd.DataFrame(pairs[view]), pd.DataFrame(pairs["labels"])], axis=1)
         table.to_csv(f"{view}.csv", index=False)
-    parts = parts_of({"views": {"image": "image.csv", "text": "text.csv"}, "labels": labels})
-    for view, items in parts.splits["train"].views.items():
+    found = pairs_of({"views": {"image": "image.csv", "text": "text.csv"}, "labels": labels})
+    for view, items in found.views.items():
         np.testing.assert_array_equal(items.steps, pairs[view])
-    assert "Column 5 of" in parts.notes[-1] and "no feature" in parts.notes[-1]
+    assert "Column 5 of" in found.notes[-1] and "no feature" in found.notes[-1]
 
 
 def test_labels_in_any_form(config, pairs):
@@ -147,21 +154,21 @@ def test_an_image_with_several_captions_stays_on_one_side_of_every_split(pairs, 
     }
     data = {"train": {"views": views, "keys": keys}, "valid": 0.2}
     for job in plan({"task": "retrieval", "data": data, "folds": 2}, (), Path()):
-        splits = prepare(job.config.data, None).splits.values()
-        assert sum(len(set(split.views["image"].hashes)) for split in splits) == 60
+        splits = prepare(job.config).splits.values()
+        assert sum(len(set(split.origin.items["image"].hashes)) for split in splits) == 60
 
 
 def test_splits_by_a_column_and_scaling_from_the_training_rows_alone(config, pairs):
     train = {"views": {name: f"pairs.npz:{name}" for name in ("image", "text")}}
     train["columns"] = {"year": np.arange(60)[::-1] * 5}
-    parts = parts_of(
-        train, test={"where": {"row": [0, 7]}}, valid={"share": 0.05, "latest": "year"}
-    )
-    assert parts.splits["test"].views["text"].keys.tolist() == [0, 7]
-    assert parts.splits["valid"].views["text"].keys.tolist() == [1, 2, 3]
+    held = {"test": {"where": {"row": [0, 7]}}, "valid": {"share": 0.05, "latest": "year"}}
+    prepared = prepare(config_of(train, **held))
+    assert prepared.splits["test"].origin.items["text"].keys.tolist() == [0, 7]
+    assert prepared.splits["valid"].origin.items["text"].keys.tolist() == [1, 2, 3]
     trained = np.delete(pairs["image"], [0, 1, 2, 3, 7], 0)
-    assert parts.views["image"].mean == pytest.approx(trained.mean(0), rel=1e-5)
-    assert parts.views["image"].deviation == pytest.approx(trained.std(0), rel=1e-5)
+    view = prepared.pipeline.state.views["image"]
+    assert view.mean == pytest.approx(trained.mean(0), rel=1e-5)
+    assert view.deviation == pytest.approx(trained.std(0), rel=1e-5)
 
 
 def test_mistakes_are_named(config, pairs):
@@ -229,7 +236,7 @@ def test_coots_clips_and_sentences_are_cut_as_published(plant):
         (2, [[5, 11], [0, 14], [39, 40], [4, 6]]),
         (0, [[5, 9], [0, 12], [39, 40], [4, 5]]),
     ):
-        video, text = parts_of("planted", add_stop_frame=added).splits["train"].views.values()
+        video, text = pairs_of("planted", add_stop_frame=added).views.values()
         assert video.parts[0].tolist() == clips
     assert text.parts[0].tolist() == [[0, 1], [1, 3], [3, 6], [6, 10]]
     np.testing.assert_array_equal(each_item(video)[0], frames[:, :10])
@@ -239,7 +246,7 @@ def test_coots_clips_and_sentences_are_cut_as_published(plant):
 def test_activitynets_files(plant):
     """A folder of NPZ files, and text features under the older keys."""
     plant()
-    before = parts_of("planted").splits["train"].views
+    before = pairs_of("planted").views
     Path("planted/features/inception").mkdir(parents=True)
     with h5py.File("planted/video.h5") as videos, h5py.File("planted/text.h5", "r+") as texts:
         for key, frames in videos.items():
@@ -248,7 +255,7 @@ def test_activitynets_files(plant):
         for key in list(texts):
             texts.move(key, f"v_{key[:11]}")
     Path("planted/video.h5").unlink()
-    for name, items in parts_of("planted").splits["train"].views.items():
+    for name, items in pairs_of("planted").views.items():
         assert items.hashes.tolist() == before[name].hashes.tolist()
 
 
@@ -265,4 +272,4 @@ def test_coots_files_must_agree(plant, name, change, message):
     plant()
     edit(name, change)
     with pytest.raises(DataError, match=message):
-        parts_of("planted")
+        pairs_of("planted")

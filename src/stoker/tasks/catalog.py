@@ -23,7 +23,7 @@ _BUILT_IN = {
     "skeleton": "stoker.tasks.skeleton.spec:SkeletonConfig",
     "detection": "stoker.tasks.detection.spec:DetectionConfig",
     # ---
-    "retrieval": "stoker.tasks.retrieval.spec:RetrievalConfig",
+    "retrieval": "stoker.tasks.retrieval.config:RetrievalConfig",
     # ---
     CUSTOM: "stoker.tasks.custom.spec:CustomConfig",
 }

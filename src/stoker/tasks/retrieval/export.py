@@ -26,8 +26,9 @@ class RetrievalGraph(Graph):
 
     def examples(self, count: int, random: np.random.Generator) -> Any:
         def steps(view: Preprocessor, length: int) -> Any:
-            values: Any = random.standard_normal((length, view.width), np.float32)
-            return values if view.mean is None else view.mean + values * view.deviation
+            values: Any = random.standard_normal((length, view.features), np.float32)
+            mean, deviation = view.scaling or (0, 1)
+            return mean + values * deviation
 
         def sequences(view: Preprocessor, number: int) -> list[Any]:
             return [steps(view, 2 + count + place) for place in range(number)]

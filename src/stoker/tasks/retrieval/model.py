@@ -16,8 +16,8 @@ from torch.nn import functional as F
 
 from stoker.config.values import Auto
 from stoker.errors import ConfigError
+from stoker.tasks.retrieval.config import by_size
 from stoker.tasks.retrieval.features import Ints, owners_and_places, spans_of
-from stoker.tasks.retrieval.spec import by_size
 
 _REDUNDANT = 64  # features, below which none can be spared to dropout
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Final, Self
+from typing import Any, ClassVar, Final, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.config.section import unknown
+from stoker.data.collection import Source
 from stoker.errors import DataError
 from stoker.io.tables import listed
 from stoker.tasks.retrieval.features import (
@@ -32,14 +33,19 @@ CLASSES: Final = slice(4, None)
 _REPEATED = 0.2  # the share of a view's rows that repeat others, from which that is no accident
 
 
-@dataclass(frozen=True)
-class Pairs:
+@dataclass(kw_only=True, eq=False)
+class Pairs(Source):
+    """Two views whose rows belong together. `labels` has a class each, or a row of 0 and 1."""
+
+    noun: ClassVar[str] = "pair"
+
     views: Mapping[str, Items]
     """With their keys."""
     groups: Ints
     """Pairs of one group match each other, as five captions of one image do."""
-    labels: NDArray[Any] | None = None
-    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    labels: Any = None
+    feature_columns: Mapping[str, Columns | None] = field(default_factory=dict)
+    """By view, where it came from a table."""
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -49,18 +55,22 @@ class Pairs:
         """Each pair's class number, if it has just one."""
         return None if self.labels is None or self.labels.ndim > 1 else numbered(self.labels)
 
+    def strata(self) -> Ints | None:
+        """Labels that nearly each pair has to itself would all be kept for training."""
+        classes = self.classes
+        return classes if classes is not None and 2 * (classes.max() + 1) <= len(self) else None
+
+    def column(self, name: str) -> NDArray[Any]:
+        if name not in self.columns:
+            raise DataError(
+                f"{unknown('column', name, self.columns)} Add it to data.train.columns."
+            )
+        return super().column(name)
+
     def take(self, index: Ints) -> Self:
         views = {name: items.take(index) for name, items in self.views.items()}
         labels = None if self.labels is None else self.labels[index]
-        return type(self)(views, self.groups[index], labels)
-
-    def column(self, name: str) -> NDArray[Any]:
-        columns = {"row": np.arange(len(self)), "key": self.groups}
-        columns |= {} if self.labels is None or self.labels.ndim > 1 else {"label": self.labels}
-        columns |= self.columns
-        if name not in columns:
-            raise DataError(f"{unknown('column', name, columns)} Add it to data.train.columns.")
-        return columns[name]
+        return replace(self, views=views, groups=self.groups[index], labels=labels, columns={})
 
     def targets(self) -> Ints:
         fresh = [are_new(self.groups, items) for items in self.views.values()]
@@ -147,7 +157,21 @@ class PairReader:
             self.notes.append(
                 f"The {count:,} pairs have {distinct:,} keys, and those with one key match."
             )
-        return Pairs(views, groups, labels, columns | ({} if keys is None else {"key": keys}))
+        own: dict[str, Any] = {"row": np.arange(count), "key": groups}
+        if labels is not None and labels.ndim == 1:
+            own["label"] = labels
+        own |= columns
+        if keys is not None:
+            own["key"] = keys
+        return Pairs(
+            title=" and ".join(items.title for items in views.values()),
+            views=views,
+            groups=groups,
+            labels=labels,
+            columns=own,
+            feature_columns=self.columns,
+            notes=self.notes,
+        )
 
     def _without_false_keys(self, views: dict[str, Items], keys: NDArray[Any]) -> dict[str, Items]:
         """A column such as `category` or `subject_id` names no item. Distinct keys still do."""

@@ -17,7 +17,7 @@ from stoker.config.values import locate
 from stoker.errors import ConfigError, DataError
 from stoker.metrics.retrieval import nearest
 from stoker.tasks.family import Samples
-from stoker.tasks.retrieval.data import Preprocessor, conformed
+from stoker.tasks.retrieval.data import Preprocessor
 from stoker.tasks.retrieval.discovery import describe
 from stoker.tasks.retrieval.features import Floats, Items
 from stoker.tasks.retrieval.locators import Locator, PairFiles, named_view
@@ -42,7 +42,7 @@ class Search:
         tables = []
         for view in self.asking:
             (other,) = self.items.keys() - {view}
-            asked, gallery = self.keys_of(view)[:most_queries], self.keys_of(other)
+            asked, gallery = self._keys_of(view)[:most_queries], self._keys_of(other)
             distinct = np.flatnonzero(are_new(gallery, self.items[other]))
             queries = torch.from_numpy(embeddings[view][:most_queries])
             items = torch.from_numpy(embeddings[other][distinct])
@@ -62,11 +62,11 @@ class Search:
 
     def keys(self) -> Any:
         """One array if the views share their keys, and else one for each."""
-        own = {f"{view}_keys": self.keys_of(view) for view in self.items}
+        own = {f"{view}_keys": self._keys_of(view) for view in self.items}
         first, *others = own.values()
         return first if all(np.array_equal(first, each) for each in others) else own
 
-    def keys_of(self, view: str) -> Any:
+    def _keys_of(self, view: str) -> Any:
         return self.items[view].keys
 
 
@@ -91,11 +91,7 @@ class QueryReader:
                 f"scoring needs both {' and '.join(self.views)}. Give a file with an array for "
                 "each, or a YAML file that names them as a config's split does."
             )
-        reader = self._reader(files)
-        pairs = reader.pairs()
-        for note in reader.notes:
-            log.info("%s", note)
-        return conformed(pairs, self.views)
+        return self._reader(files).pairs()
 
     def search(self, query: Query) -> Search:
         if query.top is not None and not (isinstance(query.top, int) and query.top > 0):

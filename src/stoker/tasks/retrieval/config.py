@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
-from stoker.config.components import NoOptions, leaves
+from stoker.config.components import NoOptions
 from stoker.config.experiments import Split
 from stoker.config.schema import ModelSpec
 from stoker.config.scoring import LossSpec, MetricSpec, metric_list
@@ -26,12 +26,9 @@ from stoker.config.values import (
     listed,
     locate,
 )
-from stoker.errors import DataError, StokerError
-from stoker.tasks.retrieval.locators import PairFiles, sentence_splits_of
+from stoker.errors import StokerError
+from stoker.tasks.retrieval.locators import PairFiles
 from stoker.tasks.spec import BatchingConfig, Fraction, Option
-
-COOT_FRAMES: Final = 80
-LONGEST_SEQUENCE: Final = 512
 
 TWO_TOWER: Final[dict[str, Any]] = {
     "model": "two_tower",
@@ -55,13 +52,6 @@ def by_size(count: int, few: float, many: float) -> float:
     """A few thousand pairs are soon learned by heart, and so need a firmer hand than many."""
     share = math.log(count / _FEW_PAIRS) / math.log(_MANY_PAIRS / _FEW_PAIRS)
     return round(few + (many - few) * min(max(share, 0), 1), 3)
-
-
-def sized_defaults(count: int, *, are_vectors: bool) -> dict[str, int]:
-    """The `epochs` and `batch_size` for this many training pairs."""
-    batch_size = min(max(2 ** round(math.log2(count / 12)), 32), 512 if are_vectors else 64)
-    epochs = min(max(round(2000 / math.sqrt(count)), 10), 100 if are_vectors else 30)
-    return {"epochs": epochs, "batch_size": batch_size}
 
 
 def _files(value: Any, info: ValidationInfo) -> PairFiles:
@@ -121,7 +111,7 @@ class RetrievalData(Section):
     @model_validator(mode="after")
     def _check_splits(self) -> Self:
         problems: list[Problem] = []
-        for name, files in self.files().items():
+        for name, files in self.sources().items():
             if files.views.keys() != self.train.views.keys():
                 names = " and ".join(self.train.views)
                 problems.append(((name, "views"), f"expected the views of train, {names}"))
@@ -133,7 +123,7 @@ class RetrievalData(Section):
             raise refusal(problems)
         return self
 
-    def files(self) -> dict[str, PairFiles]:
+    def sources(self) -> dict[str, PairFiles]:
         """Each split that has data of its own."""
         splits = {"train": self.train, "valid": self.valid, "test": self.test}
         return {name: split for name, split in splits.items() if isinstance(split, PairFiles)}
@@ -248,6 +238,7 @@ RetrievalMetrics = Annotated[
 
 
 class RetrievalConfig(BatchingConfig):
+    family: ClassVar[str] = "stoker.tasks.retrieval.family:RetrievalFamily"
     defaults: ClassVar[Mapping[str, Any]] = TWO_TOWER
     options: ClassVar[Mapping[str, Option]] = {
         "gallery": Option(
@@ -293,13 +284,8 @@ class RetrievalConfig(BatchingConfig):
                 return TWO_TOWER
         return COOT if isinstance(train, dict) and train.get("meta") else TWO_TOWER
 
-    def data_digests(self) -> dict[str, str]:
-        """Features can run to many gigabytes, so their digests are remembered."""
-        from stoker.tasks.retrieval.features import digest_of
+    @classmethod
+    def starter(cls, data: Path | None, folder: Path) -> str:
+        from stoker.tasks.retrieval.discovery import starter
 
-        files = {name: each.written() for name, each in self.data.files().items()}
-        paths = {key: path for key, path in leaves(files, "data") if isinstance(path, Path)}
-        if missing := [path for path in paths.values() if not path.exists()]:
-            raise DataError(f"cannot read {missing[0]}: it is not there")
-        digests = {path: digest_of(path, sentence_splits_of(path)) for path in {*paths.values()}}
-        return {key: digests[path] for key, path in paths.items()}
+        return starter(data, folder)
