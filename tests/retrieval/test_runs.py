@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 import stoker
 from stoker.errors import ConfigError, DataError
+from stoker.tasks.retrieval.pairs import PairReader
 
 
 def test_the_defaults_learn(config, train):
@@ -73,6 +74,13 @@ def test_seeds_and_folds_stack_and_predict_together(config, pairs):
     found = together.predict(views["text"], gallery=views["image"], top=1)
     assert found["prediction"].tolist() == scores.argmax(1).tolist()
     assert found["score"].to_numpy() == pytest.approx(scores.max(1), abs=1e-5)
+
+
+def test_folds_share_one_reading_of_the_files(config, monkeypatch):
+    readings, read = [], PairReader.pairs
+    monkeypatch.setattr(PairReader, "pairs", lambda self: readings.append(1) or read(self))
+    settings = {"folds": 3, "data.test": None, "stack": False, "epochs": 1}
+    assert len(stoker.train(config, settings, verbose=0)) == 3 and len(readings) == 1
 
 
 def test_a_run_predicts_and_extracts_from_its_folder_alone(config, pairs, train):
