@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from stoker.data.collection import Source
 from stoker.errors import DataError
 from stoker.io.folders import counting_order
-from stoker.io.keys import by_loose_key, key_of, lookalikes, loose_key
-from stoker.io.tables import listed
+from stoker.io.keys import by_loose_key, key_of, listed, lookalikes, loose_key
 
 
 @dataclass(frozen=True)

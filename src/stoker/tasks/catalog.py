@@ -7,8 +7,8 @@ from typing import Any
 
 from stoker.config.components import Reference, is_reference
 from stoker.config.document import Node
+from stoker.config.problems import unknown
 from stoker.config.schema import TaskSpec
-from stoker.config.section import unknown
 from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError
 from stoker.tasks.plugins import Installed, PluginConfig, installed, is_family, names_a_family
@@ -53,6 +53,11 @@ def schema_of(name: str) -> type[FamilyConfig] | None:
 
 def schemas() -> dict[str, type[FamilyConfig]]:
     return {name: schema for name in family_names() if (schema := schema_of(name))}
+
+
+def schemas_of_code() -> list[type[FamilyConfig]]:
+    """What `task: file.py:Name` may stand for: a Task, or a Family."""
+    return [*filter(None, [schema_of(CUSTOM)]), PluginConfig]
 
 
 def schema_for(document: Node) -> type[FamilyConfig]:

@@ -12,7 +12,7 @@ from stoker.config.scoring import LossSpec
 from stoker.data.classes import ClassMap, check_renaming, lookalike_notes
 from stoker.data.collection import Part, Source
 from stoker.errors import ConfigError, DataError
-from stoker.io.tables import listed
+from stoker.io.keys import listed
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Classification, Regression, Supervised
 

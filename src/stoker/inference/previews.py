@@ -5,9 +5,13 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from stoker.config.document import Origin, read_file
+from stoker.config.schema import validate
 from stoker.errors import DataError, StokerError
 from stoker.runs.identity import DIGEST
 from stoker.runs.listing import Run
+from stoker.tasks.catalog import schema_of
+from stoker.tasks.spec import FamilyConfig, source_key
 
 _SIDE = 160
 
@@ -23,14 +27,18 @@ def thumbnails(run: Run, split: str, rows: Sequence[int]) -> list[bytes]:
         return []
 
 
-def _pixels(run: Run, split: str, rows: Sequence[int]) -> list[Any]:
-    from stoker.config.document import Origin, read_file
-    from stoker.config.schema import validate
-    from stoker.tasks.catalog import schema_of
-    from stoker.tasks.spec import source_key
+def caption(run: Run, split: str) -> str:
+    return _schema(run).caption.format(split=split)
 
-    schema: Any = schema_of(str(run.setting.get("task.type")))
-    if schema is None or schema.previewed is None:
+
+def _schema(run: Run) -> type[FamilyConfig]:
+    """A task that names code is left alone: a report runs none."""
+    return schema_of(str(run.setting.get("task.type"))) or FamilyConfig
+
+
+def _pixels(run: Run, split: str, rows: Sequence[int]) -> list[Any]:
+    schema: Any = _schema(run)
+    if schema.previewed is None:
         return []
     if (section := read_file(run.folder.config, Origin("")).child("data")) is None:
         raise DataError(f"{run.folder.config} names no data")
