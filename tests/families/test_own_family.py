@@ -320,4 +320,5 @@ def test_labels_and_paths_may_be_columns_of_a_frame():
     table = pd.read_csv("pitch.csv").iloc[::-1]
     files = Files(title="the table", paths=table.file, labels=table.hertz)
     assert Part(files, np.array([0])).take(files.paths) == ["clips/low/29.wav"]
-    assert files.labels[0] == 229
+    many = [Files(title="a", paths=[], labels=np.arange(2000) == place) for place in (900, 901)]
+    assert many[0].digest() != many[1].digest()

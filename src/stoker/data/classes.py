@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.collection import Source
+from stoker.data.collection import Source, as_list
 from stoker.errors import DataError
 from stoker.io.folders import counting_order
 from stoker.io.keys import by_loose_key, key_of, listed, lookalikes, loose_key
@@ -33,7 +33,6 @@ class ClassMap:
 
     def numbers(self, samples: Source) -> NDArray[np.int64]:
         """`7` finds the class `07`, and `Cat` the class `cat`, unless they are classes too."""
-        assert samples.labels is not None
         places = {key_of(name): place for place, name in enumerate(self.classes)}
         places |= {str(name): place for place, name in enumerate(self.classes)}
         loose = by_loose_key({str(name): place for place, name in enumerate(self.classes)})
@@ -46,7 +45,7 @@ class ClassMap:
                 f"{samples.title} has classes that the training data lacks: {listed(strangers)}. "
                 f"The known ones are {listed(self.classes)}. data.labels can rename them."
             )
-        return np.array([found[label] for label in samples.labels], np.int64)
+        return np.array([found[label] for label in as_list(samples.labels)], np.int64)
 
 
 def lookalike_notes(classes: Iterable[Any]) -> list[str]:
@@ -68,7 +67,7 @@ def check_renaming(renaming: Mapping[str, str], collections: Iterable[Source]) -
 
 
 def _distinct(samples: Source) -> set[Any]:
-    found = set(samples.labels or ())
+    found = set(as_list(samples.labels) or ())
     if any(label is None or label != label for label in found):
         raise DataError(f"some {samples.noun}s of {samples.title} have no class. Leave them out.")
     return found

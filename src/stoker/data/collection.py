@@ -43,10 +43,6 @@ class Source(ABC):
     notes: list[str] = field(default_factory=list)
     """What the user should be told, however it is split."""
 
-    def __post_init__(self) -> None:
-        """An array or a Series prints cut short, and may not count from 0."""
-        self.labels, self.names = _plain(self.labels), _plain(self.names)
-
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -60,7 +56,7 @@ class Source(ABC):
         if (content := self.content) is None:
             return None
         columns = {name: self.column(name).tolist() for name in self.columns}
-        return digest_text(repr([content, self.labels, self.names, columns]))
+        return digest_text(repr([content, as_list(self.labels), as_list(self.names), columns]))
 
     def column(self, name: str) -> NDArray[Any]:
         """A value for each sample."""
@@ -212,7 +208,8 @@ class Part:
         return self.index if self.source.rows is None else self.source.rows[self.index]
 
 
-def _plain(values: Any) -> Any:
+def as_list(values: Any) -> Any:
+    """An array or a Series prints cut short, and may not count from 0."""
     if hasattr(values, "tolist"):
         values = values.tolist()
     if values and hasattr(values[0], "tolist"):

@@ -155,7 +155,7 @@ class Amounts(Target):
         except (TypeError, ValueError) as error:
             raise DataError(f"the labels of {source.title} must be numbers: {error}") from None
         if len(gaps := np.flatnonzero(~np.isfinite(values).all(1))):
-            first = f"sample {gaps[0]}" if source.names is None else source.names[gaps[0]]
+            first = f"sample {gaps[0]}" if source.names is None else list(source.names)[gaps[0]]
             raise DataError(
                 f"{len(gaps):,} of the labels of {source.title} are missing or infinite, such as "
                 f"that of {first}. Fill them in, or leave those {source.noun}s out."
