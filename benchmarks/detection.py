@@ -99,8 +99,7 @@ def under_lightning(job: Job) -> list[float]:
     import lightning
 
     from benchmarks.contenders.lightning import PRECISIONS
-    from stoker.tasks.detection.detector import IMAGENET, Detector
-    from stoker.tasks.detection.rtdetr import rtdetr
+    from stoker.tasks.detection.model import IMAGENET, Detector, rtdetr
 
     times = []
 

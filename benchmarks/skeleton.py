@@ -81,7 +81,7 @@ def prepared(job: Job):
 
 def largest_difference(job: Job) -> float:
     """Between the two ways from a file to logits, as a share of the largest logit."""
-    from stoker.tasks.skeleton.efficientgcn import EfficientGCN
+    from stoker.tasks.skeleton.model import EfficientGCN
 
     ready = prepared(job)
     ours, theirs = EfficientGCN(CLASSES, ready.pipeline.facts(None)["adjacency"]), Direct(CLASSES)

@@ -3,8 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from stoker.tasks.detection.dataset import Scenes
-from stoker.tasks.detection.scenes import Scene
+from stoker.tasks.detection.data import AnnotatedImage, DetectionDataset
 from stoker.tasks.detection.spec import Augment
 
 SIZE = (96, 128)
@@ -18,13 +17,15 @@ def scene():
     Image.fromarray(pixels).save("scene.png")
     boxes = np.array([[20.0, 40, 90, 160], [110, 180, 190, 280], [0, 0, 50, 50]])
     crowd = np.array([False, False, True])
-    return Scene("scene.png", "", 0, (300, 200), boxes, np.arange(3), crowd, ~crowd, np.ones(3))
+    return AnnotatedImage(
+        "scene.png", "", 0, (300, 200), boxes, np.arange(3), crowd, ~crowd, np.ones(3)
+    )
 
 
 def draws(scene, augment, count):
     for seed in range(count):
         torch.manual_seed(seed)
-        yield Scenes([scene], SIZE, Augment.model_validate(augment))[0]
+        yield DetectionDataset([scene], SIZE, Augment.model_validate(augment))[0]
 
 
 @pytest.mark.parametrize("preset", ["none", "light", "strong"])
@@ -54,7 +55,7 @@ def test_each_change_has_its_effect(scene, key):
 
 
 def test_held_out_images_are_squashed_and_keep_their_boxes(scene):
-    image, target = Scenes([scene], SIZE)[0]
+    image, target = DetectionDataset([scene], SIZE)[0]
     expected = np.array(Image.open("scene.png").resize(SIZE[::-1], Image.Resampling.BILINEAR))
     assert torch.equal(image, torch.from_numpy(expected).permute(2, 0, 1) / 255)
     assert target["boxes"].tolist() == scene.boxes.tolist()

@@ -6,9 +6,8 @@ from torch import nn
 from stoker.accel.kernels import all_products, keeps_precision
 from stoker.data.batches import Placement, stack_samples, tensors_of
 from stoker.experiment.plan import resolve
-from stoker.tasks.detection.backbones import transplant
+from stoker.tasks.detection.model import rtdetr, transplant
 from stoker.tasks.detection.pipeline import DetectionPipeline
-from stoker.tasks.detection.rtdetr import rtdetr
 from stoker.tasks.detection.task import Detection
 
 

@@ -10,7 +10,7 @@ from support import cli
 
 from stoker.errors import ConfigError, DataError
 from stoker.experiment.plan import resolve
-from stoker.tasks.detection.prepare import prepare
+from stoker.tasks.detection.pipeline import prepare
 
 
 def write_voc(pictures, folder="Annotations"):

@@ -13,11 +13,8 @@ from transformers.loss.loss_rt_detr import RTDetrForObjectDetectionLoss
 
 import stoker
 from stoker.errors import TrainingError
-from stoker.tasks.detection.denoising import Groups, Truth
-from stoker.tasks.detection.detector import IMAGENET, Detector
-from stoker.tasks.detection.pretrained import pretrained_detector
-from stoker.tasks.detection.rtdetr_step import RtDetr
-from stoker.tasks.detection.set_loss import set_loss
+from stoker.tasks.detection.losses import DenoisingGroups, GroundTruth, set_loss
+from stoker.tasks.detection.model import IMAGENET, Detector, RtDetr, pretrained_detector
 
 CLASSES, QUERIES = 3, 6
 TERMS = ("loss_vfl", "loss_bbox", "loss_giou")
@@ -124,7 +121,7 @@ def test_random_outputs_are_matched_as_transformers_matches_them(seed):
     theirs, *_ = RTDetrForObjectDetectionLoss(
         logits[-1], labels, "cpu", boxes[-1], config, *layers, logits[0], boxes[0]
     )
-    ours, _ = set_loss(logits, boxes, Truth.of(labels), Groups(), config)
+    ours, _ = set_loss(logits, boxes, GroundTruth.of(labels), DenoisingGroups(), config)
     torch.testing.assert_close(
         *((loss, *torch.autograd.grad(loss, (logits, boxes))) for loss in (ours, theirs))
     )

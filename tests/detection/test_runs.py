@@ -16,7 +16,7 @@ from support import ROOT, cli
 import stoker
 from stoker.errors import ConfigError
 from stoker.experiment.plan import resolve
-from stoker.tasks.detection.scores import FIGURES
+from stoker.tasks.detection.task import COCO_METRICS
 
 
 def test_a_run_predicts_from_its_folder_alone(train, shapes, write_coco):
@@ -67,7 +67,7 @@ def test_a_run_predicts_from_its_folder_alone(train, shapes, write_coco):
     evaluation = COCOeval_faster(truth := COCO(document), truth.loadRes(found), "bbox")
     evaluation.run()
     scores = model.evaluate(source)
-    ours = np.nan_to_num([scores[name] for name in FIGURES], nan=-1)
+    ours = np.nan_to_num([scores[name] for name in COCO_METRICS], nan=-1)
     assert ours == pytest.approx(evaluation.stats[:12], abs=1e-6) and scores["map"] > 0.1
 
 

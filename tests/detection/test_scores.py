@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.tasks.detection.scores import FIGURES, coco_figures
+from stoker.tasks.detection.task import COCO_METRICS, coco_metrics
 
 
 def image(index, truth, found, **flags):
@@ -19,7 +19,7 @@ def image(index, truth, found, **flags):
 
 def scores(*ranks):
     """As the engine does it: copied, updated on each rank, sent to the first and merged."""
-    built, gathered = coco_figures(["a", "b"]), []
+    built, gathered = coco_metrics(["a", "b"]), []
     for images in ranks:
         gathered.append(figures := copy.deepcopy(built))
         for output, target in images:
@@ -42,7 +42,7 @@ def test_figures_worked_out_by_hand():
     expected = {"map/a": a, "map/b": 0.5, "map50/b": 1, "map75": a / 2, "map": (a + 0.5) / 2}
     expected |= {"map_small": a, "map_large": 0.5, "mar1": 0.5, "mar10": 0.75, "mar_small": 1}
     assert {name: result[name] for name in expected} == pytest.approx(expected)
-    assert math.isnan(result["map_medium"]) and FIGURES.keys() <= result.keys()
+    assert math.isnan(result["map_medium"]) and COCO_METRICS.keys() <= result.keys()
 
 
 def test_crowds_and_difficult_boxes_are_neither_missed_nor_false():

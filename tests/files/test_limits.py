@@ -22,10 +22,10 @@ from stoker.experiment.start_weights import start_from
 from stoker.io.arrays import open_arrays, read_array
 from stoker.io.pictures import upright
 from stoker.io.tables import open_table
-from stoker.tasks.detection.sources import read_annotations
+from stoker.tasks.detection.formats import read_annotations
 from stoker.tasks.image.arrays import idx_images
 from stoker.tasks.retrieval.coot_files import read_meta
-from stoker.tasks.skeleton.ntu import read_skeleton
+from stoker.tasks.skeleton.formats import read_skeleton
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
 

@@ -10,7 +10,7 @@ from stoker.config.compose import compose
 from stoker.data.classes import ClassMap, lookalike_notes
 from stoker.errors import ConfigError, DataError
 from stoker.experiment.plan import plan
-from stoker.tasks.detection.sources import read_annotations
+from stoker.tasks.detection.formats import read_annotations
 from stoker.tasks.image.sources import open_images
 from stoker.tasks.image.spec import Columns
 

@@ -14,7 +14,7 @@ from stoker.experiment.build import build_model, prepare_data
 from stoker.experiment.mps import CPU, DeviceTrial
 from stoker.experiment.plan import resolve
 from stoker.tasks.channels_last import may_be_laid_out
-from stoker.tasks.skeleton.layers import Norm
+from stoker.tasks.skeleton.model import Norm
 
 pytestmark = pytest.mark.skipif(torch.backends.mps.is_available(), reason="stands in for MPS")
 

@@ -3,11 +3,9 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from stoker.tasks.skeleton.augment import Augmenter, cropped
-from stoker.tasks.skeleton.fitting import fitted
-from stoker.tasks.skeleton.spec import Augment
-from stoker.tasks.skeleton.topology import LAYOUTS
-from stoker.tasks.skeleton.view import View
+from stoker.tasks.skeleton.data import fitted
+from stoker.tasks.skeleton.spec import LAYOUTS, Augment
+from stoker.tasks.skeleton.transforms import Augmenter, Preprocessing, cropped
 
 ALL = ["joint", "velocity", "bone"]
 
@@ -21,7 +19,7 @@ def clips():
 
 
 def view(normalise="none", inputs=ALL):
-    return View(LAYOUTS["ntu25"], normalise, inputs)
+    return Preprocessing(LAYOUTS["ntu25"], normalise, inputs)
 
 
 def augmented(clips, part=slice(0, 4), seed=0, is_flat=False, **limits):

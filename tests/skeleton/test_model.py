@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.tasks.skeleton.efficientgcn import EfficientGCN
-from stoker.tasks.skeleton.layers import Norm
-from stoker.tasks.skeleton.topology import LAYOUTS, Topology
+from stoker.tasks.skeleton.model import EfficientGCN, Norm
+from stoker.tasks.skeleton.spec import LAYOUTS, Topology
 
 NTU = torch.tensor(LAYOUTS["ntu25"].adjacency())
 

@@ -6,7 +6,7 @@ import pytest
 from scipy.io import savemat
 
 from stoker import ConfigError, DataError
-from stoker.tasks.skeleton import clips as clip_files
+from stoker.tasks.skeleton import data as clip_files
 
 
 def rows(ready, split="train"):

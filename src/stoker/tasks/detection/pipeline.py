@@ -10,22 +10,86 @@ from typing import Any, ClassVar, Self
 from torch import nn
 
 from stoker.config.scoring import Output
-from stoker.errors import ConfigError
+from stoker.config.section import unknown
+from stoker.data.cache import file_digests
+from stoker.data.classes import lookalike_notes
+from stoker.data.splits import identical_notes, split_rows
+from stoker.errors import ConfigError, DataError
+from stoker.io.tables import listed
 from stoker.tasks.channels_last import use_channels_last
-from stoker.tasks.detection.annotations import Annotations
-from stoker.tasks.detection.dataset import Scenes
-from stoker.tasks.detection.detector import Detector
-from stoker.tasks.detection.graph import DetectionGraph
-from stoker.tasks.detection.prepare import prepare
-from stoker.tasks.detection.pretrained import pretrained_detector
-from stoker.tasks.detection.recipe import scaled, sized_defaults, usual_size
-from stoker.tasks.detection.results import Detections
-from stoker.tasks.detection.rtdetr import STRIDES, rtdetr
-from stoker.tasks.detection.scenes import Classes, scenes_in_memory, scenes_of
-from stoker.tasks.detection.sources import MissingImages, read_annotations, read_images
-from stoker.tasks.detection.spec import DetectionConfig, DetectionData
+from stoker.tasks.detection.data import (
+    AnnotatedImage,
+    Classes,
+    DetectionDataset,
+    annotated_images,
+    images_in_memory,
+)
+from stoker.tasks.detection.export import DetectionGraph
+from stoker.tasks.detection.formats import Annotations, MissingImages, read_annotations, read_images
+from stoker.tasks.detection.model import STRIDES, Detector, pretrained_detector, rtdetr
+from stoker.tasks.detection.predictions import Detections
+from stoker.tasks.detection.spec import (
+    DetectionConfig,
+    DetectionData,
+    scaled,
+    sized_defaults,
+    usual_size,
+)
 from stoker.tasks.detection.task import Detection
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+
+
+@dataclass(frozen=True)
+class Parts:
+    splits: dict[str, list[AnnotatedImage]]
+    classes: Classes
+    notes: list[str]
+
+
+def prepare(data: DetectionData, classes: Classes | None) -> Parts:
+    read = {n: read_annotations(path, data.format, data.root) for n, path in data.sources().items()}
+    train = read["train"]
+    _check_renaming(data.labels, read)
+    classes = classes or Classes.fit(train, data.labels)
+    shared = split_rows(
+        len(train.entries),
+        valid=data.valid,
+        test=data.test,
+        seed=data.split_seed,
+        classes=None,
+        column=train.column,
+    )
+    images, digests, notes = {}, {}, []
+    for name, annotations in read.items():
+        images[name], remarks = annotated_images(annotations, classes)
+        paths = [str(image.path) for image in images[name]]
+        digests[name] = file_digests(paths, annotations.source)
+        notes += remarks
+    splits, hashes = {}, {}
+    for name in ("train", "valid", "test"):
+        if name in shared:
+            splits[name] = [images["train"][row] for row in shared[name]]
+            hashes[name] = digests["train"][shared[name]]
+        elif name in read:
+            splits[name], hashes[name] = images[name], digests[name]
+    for name, part in splits.items():
+        if not any(len(image.boxes) for image in part):
+            raise DataError(f"None of the {len(part):,} images of data.{name} has a box.")
+    notes += identical_notes(hashes, "image") + lookalike_notes(classes.names)
+    counts = classes.counts(splits["train"])
+    if absent := [name for name, count in counts.items() if not count]:
+        notes.append(f"There is no box to train on for the classes {listed(absent, 10)}.")
+    return Parts(splits, classes, notes)
+
+
+def _check_renaming(renaming: Mapping[str, str], read: Mapping[str, Annotations]) -> None:
+    known = {name for annotations in read.values() for name in annotations.categories}
+    # YOLO's numbers are known only from the boxes, so a list may name one that has none.
+    is_numbered = read["train"].are_shares and all(name.isdecimal() for name in known)
+    for name in renaming:
+        if name not in known and not (is_numbered and name.isdecimal()):
+            raise ConfigError(f"data.labels: {unknown('class', name, sorted(known))}")
+
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +117,12 @@ class DetectionPipeline(Pipeline):
         parts = prepare(data, before.classes if before else None)
         train = parts.splits["train"]
         if data.size == "auto":
-            size = before.size if before else usual_size([scene.size for scene in train])
+            size = before.size if before else usual_size([image.size for image in train])
         else:
             size = (data.size,) * 2 if isinstance(data.size, int) else (data.size[0], data.size[1])
         splits = {
-            name: Samples(Scenes(scenes, size, data.augment if name == "train" else None))
-            for name, scenes in parts.splits.items()
+            name: Samples(DetectionDataset(images, size, data.augment if name == "train" else None))
+            for name, images in parts.splits.items()
         }
         roles = {"image": f"3×{size[0]}×{size[1]}"} | {
             f"class {name}": f"{count:,} boxes to train on"
@@ -121,31 +185,31 @@ class DetectionPipeline(Pipeline):
         def opened(root: Path | None) -> Annotations:
             return read_annotations(source, "auto", root) if labelled else read_images(source, root)
 
-        if not labelled and (held := scenes_in_memory(source)):
-            return Samples(Scenes(held, self.size, labelled=False))
+        if not labelled and (held := images_in_memory(source)):
+            return Samples(DetectionDataset(held, self.size, labelled=False))
         try:
             annotations = opened(None)
         except MissingImages:
             if self.root is None:
                 raise
             annotations = opened(Path(self.root))
-        scenes, notes = scenes_of(annotations, self.classes if labelled else None)
+        images, notes = annotated_images(annotations, self.classes if labelled else None)
         for note in notes:
             log.info("%s", note)
-        return Samples(Scenes(scenes, self.size, labelled=labelled))
+        return Samples(DetectionDataset(images, self.size, labelled=labelled))
 
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
         if output != "prediction":
             return infer(output)
-        return Detections.of(samples.data.scenes, infer(output), self.classes)
+        return Detections.of(samples.data.images, infer(output), self.classes)
 
     def attachments(self, samples: Samples, infer: Infer) -> dict[str, bytes]:
         found: Detections = self.predictions(samples, infer, "prediction")
-        pictures = {f"-{number}.jpg": jpeg for number, jpeg in enumerate(found.exhibits(), 1)}
+        pictures = {f"-{number}.jpg": jpeg for number, jpeg in enumerate(found.previews(), 1)}
         return {".json": json.dumps(found).encode()} | pictures
 
     def keys(self, samples: Samples) -> Any:
-        return [scene.name for scene in samples.data.scenes]
+        return [image.name for image in samples.data.images]
 
     def graph(self, config: DetectionConfig) -> DetectionGraph:
         return DetectionGraph(self.classes, self.size)

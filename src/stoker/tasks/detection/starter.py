@@ -4,9 +4,12 @@ from pathlib import Path
 
 from stoker.errors import DataError
 from stoker.io.tables import listed
-from stoker.tasks.detection.files import first_existing
-from stoker.tasks.detection.sources import format_of, read_annotations
-from stoker.tasks.detection.yolo import description
+from stoker.tasks.detection.formats import (
+    first_existing,
+    format_of,
+    read_annotations,
+    yolo_description,
+)
 from stoker.tasks.starters import commented, path_from
 
 _REMARKS = {
@@ -70,7 +73,7 @@ def _sources(data: Path) -> dict[str, Path]:
 
 
 def _described(file: Path) -> dict[str, Path]:
-    document, found = description(file), {}
+    document, found = yolo_description(file), {}
     for split, key in (("train", "train"), ("valid", "val"), ("test", "test")):
         if isinstance(written := document.get(key), str):
             home = file.parent / str(document.get("path") or "")

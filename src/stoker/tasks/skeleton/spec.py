@@ -1,7 +1,18 @@
-"""The config of the skeleton task. No torch."""
+"""The config of the skeleton task: graphs of joints, patterns of file names, the default recipe.
 
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+No torch and no NumPy.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from string import Formatter
+from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,14 +26,208 @@ from pydantic import (
 from stoker.config.schema import ModelSpec
 from stoker.config.section import Problem, Section, WrittenAs, unknown
 from stoker.config.values import Count, Name, Source, expecting, listed
-from stoker.tasks.skeleton.patterns import Pattern
-from stoker.tasks.skeleton.recipe import DEFAULTS, PRESETS
-from stoker.tasks.skeleton.topology import LAYOUTS, Topology
+from stoker.errors import DataError
 from stoker.tasks.spec import BatchingConfig, Fraction, LabelledData, Presettable
+
+Pair = tuple[int, int]
+
+_HOPS = 2
+_COUNTED_HOPS = 10
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Joints are numbered from 0."""
+
+    edges: tuple[Pair, ...]
+    centre: int
+    """The joint that positions are relative to, and from which the bones point away."""
+    spine: Pair | None = None
+    """From the lower joint to the upper."""
+    shoulders: Pair | None = None
+    """From the left joint to the right."""
+
+    @classmethod
+    def numbered(
+        cls,
+        edges: Sequence[Sequence[int]],
+        centre: int | None = None,
+        spine: Sequence[int] | None = None,
+        shoulders: Sequence[int] | None = None,
+    ) -> Self:
+        """From joints numbered as a user does: from 0 if an edge has a 0, and otherwise from 1."""
+        joints = {joint for edge in edges for joint in edge}
+        first = min(*joints, 1)
+        named = {*([] if centre is None else [centre]), *(spine or ()), *(shoulders or ())}
+        gap = next((n for n in range(first, max(joints)) if n not in joints), None)
+        if strays := (named - joints) | ({gap} if gap is not None else set()):
+            raise ValueError(f"no edge has the joint {min(strays)}")
+
+        def pair(ends: Sequence[int]) -> Pair:
+            return ends[0] - first, ends[1] - first
+
+        pairs = tuple(map(pair, edges))
+        middle = cls(pairs, 0)._middle() if centre is None else centre - first
+        return cls(pairs, middle, *(pair(each) if each else None for each in (spine, shoulders)))
+
+    @property
+    def joints(self) -> int:
+        return max(map(max, self.edges)) + 1
+
+    @cached_property
+    def hops(self) -> list[dict[int, int]]:
+        """For each joint, the length of the shortest path to each of those that it is joined to."""
+        neighbours: list[set[int]] = [set() for _ in range(self.joints)]
+        for a, b in self.edges:
+            neighbours[a].add(b)
+            neighbours[b].add(a)
+        return [_distances(start, neighbours) for start in range(self.joints)]
+
+    def adjacency(self) -> list[list[list[float]]]:
+        """(hops, from, to). As published, the divisor counts the joints within ten hops."""
+        near = [sum(hops <= _COUNTED_HOPS for hops in each.values()) for each in self.hops]
+        return [
+            [
+                [(each.get(to) == ring) / count for to, count in enumerate(near)]
+                for each in self.hops
+            ]
+            for ring in range(_HOPS + 1)
+        ]
+
+    def parents(self) -> list[int]:
+        """Each joint's neighbour towards the centre. A separate piece leads to its first joint."""
+        parents = []
+        for joined in self.hops:
+            from_root = self.hops[self.centre if self.centre in joined else min(joined)]
+            parents.append(min((from_root[n], n) for n, hops in joined.items() if hops <= 1)[1])
+        return parents
+
+    def _middle(self) -> int:
+        """The joint that is nearest to all the others, in the largest piece."""
+        return min((-len(each), sum(each.values()), n) for n, each in enumerate(self.hops))[2]
+
+
+def _distances(start: int, neighbours: Sequence[set[int]]) -> dict[int, int]:
+    hops, queue = {start: 0}, [start]
+    for joint in queue:
+        reached = neighbours[joint] - hops.keys()
+        hops |= dict.fromkeys(reached, hops[joint] + 1)
+        queue += reached
+    return hops
+
+
+def _chains(*chains: Sequence[int]) -> list[Pair]:
+    return [edge for chain in chains for edge in pairwise(chain)]
+
+
+LAYOUTS: Final[Mapping[str, Topology]] = {
+    "ntu25": Topology.numbered(
+        _chains(
+            (1, 2, 21, 3, 4),
+            (21, 5, 6, 7, 8, 23, 22),
+            (21, 9, 10, 11, 12, 25, 24),
+            (1, 13, 14, 15, 16),
+            (1, 17, 18, 19, 20),
+        ),
+        centre=2,
+        spine=(1, 2),
+        shoulders=(5, 9),
+    ),
+    "utd20": Topology.numbered(
+        _chains(
+            (4, 3, 2, 1),
+            (2, 5, 6, 7, 8),
+            (2, 9, 10, 11, 12),
+            (4, 13, 14, 15, 16),
+            (4, 17, 18, 19, 20),
+        ),
+        centre=3,
+        spine=(4, 2),  # the short bone from 4 to 3 leans backwards
+        shoulders=(5, 9),
+    ),
+}
+
+
+LABEL = "label"
+NTU_SUFFIX = ".skeleton"
+
+
+class Pattern:
+    """`{name}` stands for any text, `{name:d}` and `{name:3d}` for digits, and `*` for anything.
+
+    It is matched against the end of a path, so it may name the folders above a file too.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._shortest, self._longest = (_compiled(text, lazy) for lazy in ("?", ""))
+        if LABEL not in self._shortest.groupindex:
+            raise ValueError(
+                "expected {label} where the class stands, as in a{label}_s{subject}.mat"
+            )
+
+    @staticmethod
+    def names_arrays(text: str) -> bool:
+        return Path(text).suffix.lower() not in ("", ".*", NTU_SUFFIX)
+
+    def fields(self, path: str) -> dict[str, str] | None:
+        """Of two readings, as `a{label}_*` has for a1_s2_t3, the one with more numbers is meant."""
+        path = unicodedata.normalize("NFC", path)
+        matches = (each.search(path) for each in (self._shortest, self._longest))
+        if not (readings := [match.groupdict() for match in matches if match]):
+            return None
+        worse, better = sorted(readings, key=_count_numbers)
+        if worse != better and _count_numbers(worse) == _count_numbers(better):
+            raise DataError(
+                f"data.pattern reads {path} in two ways: {worse} and {better}. Spell more of the "
+                "name out, or write a field that holds only digits as {name:d}."
+            )
+        return better
+
+
+def _count_numbers(fields: dict[str, str]) -> int:
+    return sum(map(str.isdecimal, fields.values()))
+
+
+def _compiled(text: str, lazy: str) -> re.Pattern[str]:
+    parts, seen = [], set()
+    for literal, name, kind, _ in Formatter().parse(unicodedata.normalize("NFC", text)):
+        parts.append(f"[^/]*{lazy}".join(map(re.escape, literal.split("*"))))
+        if name is None:
+            continue
+        digits = re.fullmatch(r"0?([1-9]?)d", kind or "")
+        if not name.isidentifier() or (kind and not digits):
+            raise ValueError("expected each field as {name}, or as {name:d} if it holds digits")
+        count = f"{{{digits[1]}}}" if digits and digits[1] else "+"
+        value = "(?<![0-9])[0-9]+(?![0-9])" if digits and count == "+" else f"[0-9]{count}"
+        field = f"(?P<{name}>{value if digits else f'[^/]+{lazy}'})"
+        parts.append(f"(?P={name})" if name in seen else field)
+        seen.add(name)
+    return re.compile(f"(?:^|/){''.join(parts)}$", re.IGNORECASE)
+
+
+DEFAULTS: Final[dict[str, Any]] = {
+    "model": "efficientgcn",
+    "optimizer": {"type": "adamw", "lr": 5e-3, "weight_decay": 0.05},
+    "schedule": {"type": "cosine", "warmup": "10%"},
+    "loss": {"type": "cross_entropy", "label_smoothing": 0.1},
+}
+
+PRESETS: Final[dict[str, dict[str, float]]] = {
+    "none": {},
+    "light": {"rotate": 10.0, "scale": 0.1, "crop": 0.2},
+    "strong": {"rotate": 25.0, "scale": 0.2, "crop": 0.4},
+}
+
+
+def sized_defaults(count: int) -> dict[str, int]:
+    """The `epochs` and `batch_size` for this many training clips."""
+    epochs = min(max(round(1200 / math.sqrt(count)), 30), 60)
+    return {"epochs": epochs, "batch_size": 16 if count < 4000 else 64}
+
 
 Axis = Literal["frame", "body", "joint", "xyz", "xy"]
 Input = Literal["joint", "velocity", "bone"]
-Protocol = Literal["xsub", "xview", "xsub120", "xset120"]
+ProtocolName = Literal["xsub", "xview", "xsub120", "xset120"]
 
 Joint = Annotated[int, Field(ge=0)]
 Joints = Annotated[list[Joint], Field(min_length=2, max_length=2)]
@@ -102,7 +307,7 @@ class Augment(Presettable):
 class SkeletonData(LabelledData):
     train: Source
     """A folder with a file for each clip (.skeleton, MAT, NPY, NPZ, HDF5, text), or one for all."""
-    protocol: Protocol | None = None
+    protocol: ProtocolName | None = None
     """One of NTU RGB+D's published divisions, whose evaluation side becomes `test`."""
     pattern: Annotated[str, AfterValidator(_pattern)] | None = None
     """A file's name, with `{label}` and any `{column}` to split by; NTU's need none."""
@@ -189,6 +394,6 @@ class SkeletonConfig(BatchingConfig):
             yield ("folds",), "each fold is the test data, so remove `data.protocol`"
 
     def data_digests(self) -> dict[str, str]:
-        from stoker.tasks.skeleton.sources import open_split
+        from stoker.tasks.skeleton.data import open_split
 
         return self.data.digests(lambda name, source: open_split(source, name, self.data).digest())

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from stoker.tasks.family import Samples
 from stoker.tasks.graph import Arrays, ClassGraph, Tensors
-from stoker.tasks.skeleton.clips import Form
-from stoker.tasks.skeleton.view import View
+from stoker.tasks.skeleton.data import ClipFormat
+from stoker.tasks.skeleton.transforms import Preprocessing
 
 _FITS = {
     "resample": "Drop the frames that show nobody. Interpolate linearly at `frames` evenly spaced "
@@ -22,8 +22,8 @@ _FITS = {
 
 @dataclass(frozen=True)
 class SkeletonGraph(ClassGraph):
-    view: View
-    form: Form
+    preprocessing: Preprocessing
+    form: ClipFormat
     classes: Sequence[Any]
 
     def examples(self, count: int, random: np.random.Generator) -> Any:
@@ -40,7 +40,7 @@ class SkeletonGraph(ClassGraph):
         return {"clips": samples.origin.rows.take(samples.origin.index)}
 
     def batch(self, inputs: Tensors) -> Tensor:
-        return self.view(inputs["clips"])
+        return self.preprocessing(inputs["clips"])
 
     def contract(self) -> dict[str, Any]:
         clips = {

@@ -1,15 +1,29 @@
-"""Finds the clips in files or in memory, with their labels. No torch."""
+"""Finds clips and their labels, in files or in memory, and brings them to one shape. No torch."""
 
 import os
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128
 
+from stoker.data.cache import (
+    Earlier,
+    Layout,
+    Rows,
+    Unreadable,
+    UnreadableSamples,
+    cached_files,
+    cached_rows,
+    decoded_blocks,
+    file_digests,
+)
+from stoker.data.collection import Collection
 from stoker.errors import ConfigError, DataError
 from stoker.io.arrays import (
     LazyArray,
@@ -17,14 +31,179 @@ from stoker.io.arrays import (
     class_labels,
     is_array_file,
     open_arrays,
+    read_array,
     unbundled,
 )
+from stoker.io.files import digest_text
 from stoker.io.folders import left_out, printable, refuse_split_folders, visible_files
-from stoker.tasks.skeleton.arrays import USUAL_AXES, Axes
-from stoker.tasks.skeleton.clips import Clips
-from stoker.tasks.skeleton.ntu import NAMES, PROTOCOLS
-from stoker.tasks.skeleton.patterns import LABEL, NTU_SUFFIX, Pattern
-from stoker.tasks.skeleton.spec import SkeletonData
+from stoker.tasks.skeleton.formats import (
+    NAMES,
+    PROTOCOLS,
+    USUAL_AXES,
+    Axes,
+    arranged,
+    read_skeleton,
+)
+from stoker.tasks.skeleton.spec import LABEL, NTU_SUFFIX, Pattern, SkeletonData
+
+Clip = NDArray[np.float32]
+
+
+def fitted(clip: Clip, frames: int, bodies: int, fit: str) -> Clip:
+    """All zeros, if the clip shows nobody."""
+    clip = _liveliest(_without_gaps(clip), bodies)
+    filled = np.zeros((frames, bodies, *clip.shape[2:]), np.float32)
+    if not (shown := np.any(bodies_in(clip), axis=1)).any():
+        return filled
+    if fit == "pad":
+        # A clip whose first frames are all empty must not be cut down to nothing.
+        clip = clip[0 if shown[:frames].any() else shown.argmax() :][:frames]
+    elif fit == "loop":
+        clip = clip[shown][np.arange(frames) % shown.sum()]
+    else:
+        clip = _resampled(clip[shown], frames)
+    filled[: len(clip), : clip.shape[1]] = clip
+    return filled
+
+
+def bodies_in(clip: Clip) -> NDArray[np.bool_]:
+    """Whether each is present: (frame, body)."""
+    return np.asarray(clip.any((2, 3)))
+
+
+def _without_gaps(clip: Clip) -> Clip:
+    """A joint that the tracker lost, which is NaN, moves in a line to where it is next seen."""
+    lost = np.asarray(~np.isfinite(clip).all(3))
+    if not lost.any():
+        return clip
+    clip = np.where(lost[..., None], 0, clip)
+    present = bodies_in(clip)
+    known = present[..., None] & ~lost
+    middles = clip.sum(2) / np.maximum(known.sum(2), 1)[..., None]
+    for body, joint in np.argwhere((lost & present[..., None]).any(0)):
+        seen = np.flatnonzero(known[:, body, joint])
+        gaps = np.flatnonzero(lost[:, body, joint] & present[:, body])
+        if len(seen):
+            lines = [np.interp(gaps, seen, values) for values in clip[seen, body, joint].T]
+            clip[gaps, body, joint] = np.transpose(lines)
+        else:
+            clip[gaps, body, joint] = middles[gaps, body]
+    return clip
+
+
+def _liveliest(clip: Clip, count: int) -> Clip:
+    """The bodies with the largest sum of the deviations of x, y and z, largest first."""
+    if clip.shape[1] == 1:
+        return clip
+    tracks = [track[track.any((1, 2))] for track in clip.swapaxes(0, 1)]
+    spreads = [sum(axis.std() for axis in track.T) if len(track) else -1 for track in tracks]
+    return clip[:, np.argsort(np.negative(spreads), kind="stable")[:count]]
+
+
+def _resampled(clip: Clip, frames: int) -> Clip:
+    """Where a body enters or leaves, the nearer frame is taken: a blend would shrink it."""
+    times = np.linspace(0, len(clip) - 1, frames)
+    before = times.astype(int)
+    first, second = clip[before], clip[np.minimum(before + 1, len(clip) - 1)]
+    share = (times - before).astype(np.float32)[:, None]
+    share = np.where(bodies_in(first) & bodies_in(second), share, share.round())[..., None, None]
+    blended: Clip = first + share * (second - first)
+    return blended
+
+
+VERSION = 2
+"""Of what `decode` gives, so that the cache never serves an older kind."""
+
+_MOST_ALIKE = 3
+_SUSPICIOUS = 0.85  # where this share of the clips fails, the config is more likely at fault
+
+
+class ClipFormat(NamedTuple):
+    """All that decides a clip's row, besides the clip."""
+
+    variable: str | None
+    axes: Sequence[str]
+    frames: int
+    bodies: int
+    joints: int
+    fit: str
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.frames, self.bodies, self.joints, 3
+
+
+@dataclass(kw_only=True)
+class Clips(Collection):
+    noun = "clip"
+    without_columns = "To split by a column, name it in data.pattern, as in {label}_s{subject}.npy."
+
+    items: Sequence[str] | Sequence[NDArray[Any]]
+    """Paths, or arrays."""
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def suffixes(self) -> list[str]:
+        return sorted({name[name.rfind(".") :].lower() for name in self.names or ()})
+
+    @cached_property
+    def digests(self) -> NDArray[np.uint64] | None:
+        """Of each file."""
+        paths = [item for item in self.items if isinstance(item, str)]
+        return file_digests(paths, self.title) if paths else None
+
+    @cached_property
+    def content(self) -> str:
+        if self.digests is not None:
+            return xxh3_128(self.digests.data).hexdigest()
+        digest = xxh3_128()
+        for array in self.items:
+            assert not isinstance(array, str)
+            digest.update(f"{array.shape} {array.dtype}".encode() + array.tobytes())
+        return digest.hexdigest()
+
+    def layout(self, form: ClipFormat) -> Layout:
+        return Layout((len(self), *form.shape), "float32")
+
+    def cached(self, form: ClipFormat) -> Rows:
+        kind, layout = f"skeleton {VERSION} {self.suffixes} {form}", self.layout(form)
+        if self.digests is None:
+            return cached_rows(digest_text(kind + self.content), layout, self.blocks(form), "clips")
+        return cached_files(kind, self.digests, layout, partial(self.blocks, form), "clips")
+
+    def blocks(self, form: ClipFormat, earlier: Earlier | None = None) -> Iterator[NDArray[Any]]:
+        one = partial(decode, form=form)
+        try:
+            yield from decoded_blocks(self.items, one, self.layout(form), self.noun, earlier)
+        except UnreadableSamples as error:
+            if len(error.faults) < _SUSPICIOUS * len(self):
+                raise
+            lead = (
+                f"{len(error.faults):,} of the {len(self):,} clips of {self.title} cannot be read:"
+            )
+            lines = [lead, *error.faults[:_MOST_ALIKE]]
+            raise DataError("\n  ".join(lines)) from None
+
+
+def decode(item: str | NDArray[Any], form: ClipFormat) -> Clip:
+    if isinstance(item, str) and item.lower().endswith(NTU_SUFFIX):
+        clip = read_skeleton(item, form.joints)
+    else:
+        array = _array_in(item, form.variable) if isinstance(item, str) else item
+        clip = arranged(array, form.axes, form.joints)
+    return fitted(clip, form.frames, form.bodies, form.fit)
+
+
+def _array_in(path: str, variable: str | None) -> NDArray[Any]:
+    try:
+        return read_array(Path(path), variable)
+    except DataError as error:
+        reason = str(error).removeprefix(f"cannot read {path}: ").replace(path, "it")
+        advice = ". Set data.variable." if reason.startswith("it needs the name") else ""
+        raise Unreadable(reason + advice) from None
+
 
 Fields = Mapping[str, str]
 
@@ -34,7 +213,7 @@ _KINDS = ".skeleton, .mat, .npy, .npz, .h5, .txt or .csv"
 def open_split(source: Any, split: str, data: SkeletonData) -> Clips:
     """Those that a config names, less the actions that its protocol does not cover."""
     axes = Axes(data.axes or USUAL_AXES, data.topology().joints)
-    clips = Finder(axes, data.variable, split).labelled(source, data.pattern)
+    clips = ClipFinder(axes, data.variable, split).labelled(source, data.pattern)
     if data.pattern is not None and clips.names is None and split == "train":
         raise ConfigError(f"data.pattern reads the names of files, and {clips.title} has none")
     if data.protocol is None:
@@ -53,7 +232,7 @@ def open_split(source: Any, split: str, data: SkeletonData) -> Clips:
 
 
 @dataclass(frozen=True)
-class Finder:
+class ClipFinder:
     axes: Axes
     variable: str | None
     split: str

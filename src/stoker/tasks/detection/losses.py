@@ -1,11 +1,7 @@
-"""RT-DETR's loss, for all of its heads and all of a batch's images at once.
+"""RT-DETR's denoising queries and its loss, for all heads and all of a batch's images at once."""
 
-Each head's queries are matched one to one with the true boxes. A matched query learns its box, by
-L1 and generalised IoU, and learns the IoU that it reached as its class's score. All other scores
-learn zero, and those that are already low count for little (the varifocal loss).
-"""
-
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,14 +10,88 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stoker.data.cached import onto
-from stoker.tasks.detection.denoising import Groups, Truth
 
-Pairs = NDArray[np.int64]
+
+class GroundTruth(NamedTuple):
+    """The boxes of a batch, image after image."""
+
+    classes: Tensor
+    boxes: Tensor
+    """(box, 4): centres and sides."""
+    counts: NDArray[np.int64]
+    """For each image. They stay on the host, so that no shape has to be asked of the device."""
+
+    @classmethod
+    def of(cls, labels: Sequence[Mapping[str, Tensor]]) -> Self:
+        classes, boxes = ([label[key] for label in labels] for key in ("class_labels", "boxes"))
+        counts = np.array([len(own) for own in boxes], np.int64)
+        return cls(torch.cat(classes), torch.cat(boxes).float(), counts)
+
+    def places(self) -> tuple[NDArray[np.intp], ...]:
+        """Each box's image, and its number within that image."""
+        return (np.arange(self.counts.max()) < self.counts[:, None]).nonzero()
+
+
+class DenoisingGroups(NamedTuple):
+    """Each group holds `slots` near copies and then as many far ones. They lead the queries."""
+
+    number: int = 0
+    slots: int = 0
+
+    @classmethod
+    def fitting(cls, truth: GroundTruth, room: int) -> Self:
+        slots = int(truth.counts.max())
+        return cls(max(room // slots, 1), slots) if slots and room > 0 else cls()
+
+    @property
+    def queries(self) -> int:
+        return self.number * 2 * self.slots
+
+    def mask(self, others: int, device: torch.device) -> Tensor:
+        """Added to attention. A group knows the answers, so only its own members may see it."""
+        total = self.queries + others
+        group = torch.arange(total, device=device) // (2 * self.slots)
+        mask = torch.zeros(total, total, device=device)
+        mask[:, : self.queries].masked_fill_(group[:, None] != group[: self.queries], -torch.inf)
+        return mask
+
+
+def noisy_copies(truth: GroundTruth, groups: DenoisingGroups, config: Any) -> tuple[Tensor, Tensor]:
+    """Classes (batch, query), and the logits of boxes (batch, query, 4)."""
+    device, blank = truth.boxes.device, config.num_labels
+    # A slot that its image does not fill takes a last box, which has no class and no size.
+    table = np.full((len(truth.counts), groups.slots), len(truth.boxes))
+    table[truth.places()] = np.arange(len(truth.boxes))
+    index = onto(table, device)[:, None, None]
+    classes = F.pad(truth.classes, (0, 1), value=blank)[index]
+    centres, sides = F.pad(truth.boxes, (0, 0, 0, 1))[index][..., None, :].chunk(2, -1)
+
+    shape = len(table), groups.number, 2, groups.slots
+    is_swapped = torch.rand(shape, device=device) < config.label_noise_ratio / 2
+    others = torch.randint(blank, shape, device=device)
+    classes = torch.where(is_swapped & (classes != blank), others, classes)
+
+    # Each edge moves by up to half of the box's side in a near copy, and by more in a far one.
+    signs = torch.randint(2, (*shape, 2, 2), device=device) * 2 - 1
+    shifts = torch.rand((*shape, 2, 2), device=device)
+    shifts[:, :, 1].add_(1)
+    halves = sides / 2
+    corners = torch.cat([centres - halves, centres + halves], -2)
+    corners = corners.addcmul(signs * shifts, halves, value=config.box_noise_scale)
+    starts, stops = corners.clamp(0, 1).unbind(-2)
+    boxes = torch.cat([(starts + stops) / 2, stops - starts], -1)
+    return classes.flatten(1), boxes.logit(1e-5).flatten(1, 3)
+
+
+# Each head's queries are matched one to one with the true boxes. A matched query learns its box, by
+# L1 and generalised IoU, and learns the IoU that it reached as its class's score. All other scores
+# learn zero, and those that are already low count for little (the varifocal loss).
+Matches = NDArray[np.int64]
 """(4, pair): the head, the image, the query and the true box."""
 
 
 def set_loss(
-    logits: Tensor, boxes: Tensor, truth: Truth, groups: Groups, config: Any
+    logits: Tensor, boxes: Tensor, truth: GroundTruth, groups: DenoisingGroups, config: Any
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The sum of the heads' losses as a mean over the boxes, and the last head's terms.
 
@@ -59,7 +129,7 @@ def set_loss(
     return total, {f"loss_{name}": term.detach().sum() * mean for name, term in terms.items()}
 
 
-def _costs(logits: Tensor, boxes: Tensor, truth: Truth, config: Any) -> Tensor:
+def _costs(logits: Tensor, boxes: Tensor, truth: GroundTruth, config: Any) -> Tensor:
     """(head, box, query): what it would cost to give a true box to each query of its image."""
     images = onto(truth.places()[0], logits.device)
     if config.use_focal_loss:
@@ -78,7 +148,7 @@ def _costs(logits: Tensor, boxes: Tensor, truth: Truth, config: Any) -> Tensor:
     return costs.nan_to_num(worst, worst, worst)
 
 
-def _matched(costs: NDArray[np.float32], truth: Truth, first: int) -> Pairs:
+def _matched(costs: NDArray[np.float32], truth: GroundTruth, first: int) -> Matches:
     """The cheapest assignments, head after head. Boxes beyond the number of queries get none."""
     from scipy.optimize import linear_sum_assignment
 
@@ -88,17 +158,19 @@ def _matched(costs: NDArray[np.float32], truth: Truth, first: int) -> Pairs:
     solved = np.hstack([linear_sum_assignment(head[span]) for head in costs for span in spans])
     numbers, queries = solved.reshape(2, len(costs), -1)
     images = np.arange(len(spans)).repeat(truth.counts.clip(max=costs.shape[2]))
-    return _pairs(np.arange(len(costs))[:, None], images, first + queries, starts[images] + numbers)
+    return _matches(
+        np.arange(len(costs))[:, None], images, first + queries, starts[images] + numbers
+    )
 
 
-def _restored(truth: Truth, groups: Groups, heads: int) -> Pairs:
+def _restored(truth: GroundTruth, groups: DenoisingGroups, heads: int) -> Matches:
     """A near copy is to become the box that it was made from."""
     images, numbers = truth.places()
     queries = 2 * groups.slots * np.arange(groups.number)[:, None] + numbers
-    return _pairs(np.arange(1, heads)[:, None, None], images, queries, np.arange(len(images)))
+    return _matches(np.arange(1, heads)[:, None, None], images, queries, np.arange(len(images)))
 
 
-def _pairs(*columns: NDArray[np.integer]) -> Pairs:
+def _matches(*columns: NDArray[np.integer]) -> Matches:
     return np.stack(np.broadcast_arrays(*columns), dtype=np.int64).reshape(4, -1)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stoker.tasks.detection.scenes import Classes
+from stoker.tasks.detection.data import Classes
 from stoker.tasks.detection.task import Detection
 from stoker.tasks.family import Samples
 from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors
@@ -23,10 +23,13 @@ class DetectionGraph(Graph):
         return made_up_pictures(count, self.size, random)
 
     def inputs(self, data: Any, samples: Samples) -> Arrays:
-        scenes = samples.data
-        images = [(scenes[n][0] * 255).round().byte().permute(1, 2, 0) for n in range(len(scenes))]
-        sizes = np.array([scene.size for scene in scenes.scenes], np.int64)
-        return {"images": torch.stack(images).numpy(), "sizes": sizes}
+        dataset = samples.data
+        pixels = [(dataset[n][0] * 255).round().byte() for n in range(len(dataset))]
+        sizes = np.array([image.size for image in dataset.images], np.int64)
+        return {
+            "images": torch.stack(pixels).permute(0, 2, 3, 1).contiguous().numpy(),
+            "sizes": sizes,
+        }
 
     def forward(self, model: nn.Module, task: Detection, inputs: Tensors) -> Tensors:
         found = task.predict(model, (inputs["images"].permute(0, 3, 1, 2).float() / 255,))

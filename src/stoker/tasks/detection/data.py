@@ -1,0 +1,323 @@
+"""Annotated images: checked against their files, augmented, and made into samples."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from stoker.data.batches import Ragged
+from stoker.data.transforms import Draws, colour
+from stoker.errors import DataError, Unreadable
+from stoker.io.pictures import Picture, glance, orientation, upright
+from stoker.io.tables import listed
+from stoker.tasks.detection.formats import Annotations, Boxes, ImageRecord
+from stoker.tasks.detection.spec import Augment
+
+_MIRRORED = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
+"""For each sideways EXIF orientation, whether x and y run backwards once they are swapped."""
+
+
+@dataclass(frozen=True)
+class Classes:
+    ids: dict[str, Any]
+    """The data's id for each name. A class's number is its place here."""
+    renaming: Mapping[str, str]
+
+    @classmethod
+    def fit(cls, train: Annotations, renaming: Mapping[str, str]) -> Self:
+        ids: dict[str, Any] = {}
+        for name, category in train.categories.items():
+            ids.setdefault(renaming.get(name, name), category)
+        return cls(ids, renaming)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.ids)
+
+    def counts(self, images: "Sequence[AnnotatedImage]") -> dict[str, int]:
+        labels = np.concatenate([image.labels[~image.crowd] for image in images])
+        return dict(
+            zip(self.ids, np.bincount(labels, minlength=len(self.ids)).tolist(), strict=True)
+        )
+
+    def numbers(self, annotations: Annotations) -> dict[str, int]:
+        """Classes are bound by name, so another file may number them as it likes."""
+        places = {name: number for number, name in enumerate(self.ids)}
+        numbers: dict[str, int] = {}
+        for entry in annotations.entries:
+            for label in {mark.label for mark in entry.marks} - numbers.keys():
+                if (name := self.renaming.get(label, label)) not in places:
+                    raise DataError(
+                        f"{entry.path} has a box of the class {label!r}, which the training data "
+                        f"lacks. It has {listed(self.names, 10)}. `data.labels` can rename a class."
+                    )
+                numbers[label] = places[name]
+        return numbers
+
+
+@dataclass(frozen=True)
+class AnnotatedImage:
+    """An image, and its boxes in the pixels of the upright image."""
+
+    path: Picture
+    name: str
+    id: int | str
+    size: tuple[int, int]
+    """Height and width."""
+    boxes: Boxes
+    labels: NDArray[np.int64]
+    crowd: NDArray[np.bool_]
+    difficult: NDArray[np.bool_]
+    areas: NDArray[np.float64]
+
+    def picture(self, side: int) -> Any:
+        """As a Pillow image in RGB, sharp enough to be shown with a shorter side of this length."""
+        try:
+            picture = upright(self.path, side)
+        except Unreadable as reason:
+            raise DataError(f"cannot read {self.path}: {reason}") from None
+        return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def annotated_images(
+    annotations: Annotations, classes: Classes | None
+) -> tuple[list[AnnotatedImage], list[str]]:
+    """With notes for the user. Without `classes`, the boxes are not wanted."""
+    numbers = classes.numbers(annotations) if classes else None
+    images = [_annotated(entry, numbers, annotations.are_shares) for entry in annotations.entries]
+    if numbers is None:
+        return images, []
+    pairs = zip(annotations.entries, images, strict=True)
+    lost = {e.name: n for e, image in pairs if (n := len(e.marks) - len(image.boxes))}
+    note = f"Dropped {sum(lost.values()):,} box(es) with no area, in {listed(list(lost), 3)}."
+    return images, annotations.notes + ([note] if lost else [])
+
+
+def images_in_memory(source: Any) -> list[AnnotatedImage]:
+    """Of one or more Pillow images or arrays, which are named by their places. Else empty."""
+    is_one = isinstance(source, Image.Image) or getattr(source, "ndim", 4) < 4
+    pictures = [source] if is_one else source
+    if not isinstance(pictures, list | tuple) and not hasattr(pictures, "ndim"):
+        return []
+    if all(isinstance(each, str | Path) for each in pictures):
+        return []
+    none: tuple[Any, ...]
+    none = np.empty((0, 4)), np.empty(0, np.int64), *np.empty((2, 0), bool), np.empty(0)
+    images = [upright(_as_image(each), 0) for each in pictures]
+    return [
+        AnnotatedImage(image, str(n), n, image.size[::-1], *none) for n, image in enumerate(images)
+    ]
+
+
+def _as_image(picture: Any) -> Image.Image:
+    if isinstance(picture, Image.Image):
+        return picture
+    pixels = np.asarray(picture)
+    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
+        raise DataError(
+            "expected paths, Pillow images or uint8 arrays of (height, width, 3), not "
+            f"{pixels.dtype} of shape {pixels.shape}"
+        )
+    return Image.fromarray(pixels)
+
+
+def _annotated(
+    entry: ImageRecord, numbers: dict[str, int] | None, are_shares: bool
+) -> AnnotatedImage:
+    if (seen := glance(str(entry.path))) is None:
+        raise DataError(f"cannot read {entry.path}: it is empty, or not an image")
+    height, width = size = seen[:2]
+    marks, numbers = ([], {}) if numbers is None else (entry.marks, numbers)
+    boxes = np.array([mark.corners for mark in marks], np.float64).reshape(-1, 4)
+    if are_shares:
+        boxes *= (width, height, width, height)
+    elif marks and entry.stated_size not in (None, size):
+        boxes = _turned_upright(boxes, entry, size)
+    boxes = boxes.clip(0, (width, height, width, height))
+    sides = boxes[:, 2:] - boxes[:, :2]
+    kept = (sides > 0).all(1)
+    marks = [marks[n] for n in np.flatnonzero(kept)]
+    areas = [mark.area or area for mark, area in zip(marks, sides[kept].prod(1), strict=True)]
+    return AnnotatedImage(
+        str(entry.path),
+        entry.name,
+        entry.id,
+        size,
+        boxes[kept],
+        np.array([numbers[mark.label] for mark in marks], np.int64),
+        np.array([mark.crowd for mark in marks], bool),
+        np.array([mark.difficult for mark in marks], bool),
+        np.array(areas, np.float64),
+    )
+
+
+def _turned_upright(boxes: Boxes, entry: ImageRecord, size: tuple[int, int]) -> Boxes:
+    """Some labelling tools show a photo as it is stored. The size that they state tells so."""
+    assert entry.stated_size is not None
+    height, width = entry.stated_size
+    turn = orientation(str(entry.path))
+    if turn not in _MIRRORED or (width, height) != size:
+        raise DataError(
+            f"{entry.path} is {size[1]}×{size[0]} pixels, but its boxes are for an image of "
+            f"{width}×{height}. Was it resized or turned after it was labelled? If the boxes are "
+            "right, correct the size in the annotation."
+        )
+    corners = boxes.reshape(-1, 2, 2)[..., ::-1]  # x and y change places
+    corners = np.where(_MIRRORED[turn], (height, width) - corners[:, ::-1], corners)
+    return corners.reshape(-1, 4)
+
+
+# Zooming out and cropping only move a window over the image. So the window is chosen first, from
+# the boxes alone, and the pixels are resampled once, straight to the size at which they are needed.
+_LEAST_OVERLAPS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, None)  # SSD's; None is no crop
+_TRIALS = 40
+_MOST_STRETCH = 2.0
+
+
+class Window(NamedTuple):
+    """What is shown of an image."""
+
+    corners: NDArray[np.float64]
+    """Left, top, right and bottom, in the image's pixels. It may reach beyond them."""
+    flips: tuple[bool, bool] = (False, False)
+    """Horizontal and vertical."""
+
+    def place(self, boxes: Boxes, size: tuple[int, int]) -> tuple[Boxes, NDArray[np.bool_]]:
+        """The boxes in a picture of this height and width, and which of them it still shows."""
+        start, stop, sides = self.corners[:2], self.corners[2:], np.array(size[::-1])
+        corners = ((boxes.reshape(-1, 2, 2) - start) / (stop - start)).clip(0, 1)
+        corners = np.where(self.flips, 1 - corners[:, ::-1], corners) * sides
+        is_seen = (corners[:, 1] - corners[:, 0] >= 1).all(1)
+        return corners.reshape(-1, 4), is_seen & _hold_centres(self.corners[None], boxes)[0]
+
+
+def whole(size: tuple[int, int]) -> Window:
+    return Window(np.array([0.0, 0.0, size[1], size[0]]))
+
+
+def random_window(
+    size: tuple[int, int], boxes: Boxes, augment: Augment, random: np.random.Generator
+) -> Window:
+    window = whole(size).corners
+    if random.random() < augment.zoom_out:
+        sides = window[2:] * random.uniform(1, augment.max_zoom)
+        start = (window[2:] - sides) * random.random(2)
+        window = np.concatenate([start, start + sides])
+    if random.random() < augment.crop:
+        window = _crop(window, boxes, augment.min_crop, random)
+    return Window(window, (random.random() < augment.flip, random.random() < augment.vertical_flip))
+
+
+def _crop(
+    window: NDArray[np.float64], boxes: Boxes, least: float, random: np.random.Generator
+) -> NDArray[np.float64]:
+    """SSD's crop: it holds the centre of a box, and overlaps one such by a share that is drawn."""
+    while (overlap := _LEAST_OVERLAPS[random.integers(len(_LEAST_OVERLAPS))]) is not None:
+        whole_sides = window[2:] - window[:2]
+        shares = random.uniform(least, 1, (_TRIALS, 2))
+        starts = window[:2] + whole_sides * (1 - shares) * random.random((_TRIALS, 2))
+        crops = np.hstack([starts, starts + whole_sides * shares])
+        is_fit = shares.max(1) <= _MOST_STRETCH * shares.min(1)
+        if len(boxes):
+            is_fit &= (_hold_centres(crops, boxes) & (_overlaps(crops, boxes) >= overlap)).any(1)
+        if is_fit.any():
+            return np.asarray(crops[is_fit.argmax()])
+    return window
+
+
+def _hold_centres(windows: Boxes, boxes: Boxes) -> NDArray[np.bool_]:
+    """(window, box)."""
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    return np.asarray(((windows[:, None, :2] < centres) & (centres < windows[:, None, 2:])).all(2))
+
+
+def _overlaps(windows: Boxes, boxes: Boxes) -> NDArray[np.float64]:
+    """Intersection over union, (window, box)."""
+    one, other = windows[:, None], boxes[None]
+    sides = np.minimum(one[..., 2:], other[..., 2:]) - np.maximum(one[..., :2], other[..., :2])
+    shared = sides.clip(0).prod(2)
+    areas = [(each[..., 2:] - each[..., :2]).prod(2) for each in (one, other)]
+    return np.asarray(shared / (areas[0] + areas[1] - shared))
+
+
+_JITTER = {"brightness": 0.125, "contrast": 0.5, "saturation": 0.5, "hue": 0.05}  # SSD's
+
+
+@dataclass(frozen=True)
+class DetectionDataset:
+    """Each sample is pixels (3, height, width) from 0 to 1, and a target."""
+
+    is_self_contained: ClassVar[bool] = True
+    """A worker needs none of the user's code to read it."""
+
+    images: list[AnnotatedImage]
+    size: tuple[int, int]
+    augment: Augment | None = None
+    labelled: bool = True
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        image = self.images[index]
+        if self.augment is None:
+            pixels = render(image, whole(image.size), self.size)
+            return (pixels, target_of(image, index)) if self.labelled else (pixels,)
+        # The engine has seeded torch's generator from the run's seed, the epoch and the index.
+        random = np.random.default_rng(int(torch.randint(2**62, ())))
+        boxes, labels = image.boxes[~image.crowd], image.labels[~image.crowd]
+        window = random_window(image.size, boxes, self.augment, random)
+        draws = random.random((1, 4)) if random.random() < self.augment.colour else None
+        boxes, shown = window.place(boxes, self.size)
+        target = _arrays(boxes=boxes[shown], labels=labels[shown], size=self.size)
+        return render(image, window, self.size, draws), target
+
+
+def target_of(image: AnnotatedImage, index: int) -> Ragged:
+    """With the keys that torchvision and torchmetrics use."""
+    return _arrays(
+        boxes=image.boxes,
+        labels=image.labels,
+        size=image.size,
+        iscrowd=image.crowd.astype(np.int64),
+        difficult=image.difficult,
+        area=image.areas,
+        index=index,
+    )
+
+
+def _arrays(**values: Any) -> Ragged:
+    """Arrays stay on the host, where the task joins them before they go to the device."""
+    return Ragged({key: np.array(value) for key, value in values.items()})
+
+
+def render(
+    image: AnnotatedImage, window: Window, size: tuple[int, int], draws: Draws | None = None
+) -> Tensor:
+    """What lies outside the image is black. `draws` change the colours."""
+    extent, sides = np.array(image.size[::-1]), np.array(size[::-1])
+    start, scale = window.corners[:2], sides / (window.corners[2:] - window.corners[:2])
+    # The whole pixels of the canvas that the image covers, and the part of it that they show.
+    covered = ((np.stack([0 * extent, extent]) - start) * scale).round().clip(0, sides)
+    part = (covered / scale + start).clip(0, extent)
+    (left, top), (right, bottom) = covered.astype(int).tolist()
+    canvas = torch.zeros(3, *size)
+    if left < right and top < bottom:
+        # A whole image is decoded by the plain rule that an exported model's contract states.
+        is_whole = np.array_equal(window.corners, [0, 0, *extent])
+        picture = image.picture(max(size) if is_whole else math.ceil(min(extent) * max(scale)))
+        box = (part * picture.size / extent).ravel().tolist()
+        picture = picture.resize((right - left, bottom - top), Image.Resampling.BILINEAR, box)
+        pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255
+        if draws is not None:
+            pixels = colour(pixels[None], draws, **_JITTER)[0]
+        canvas[:, top:bottom, left:right] = pixels
+    axes = [axis for axis, flips in zip((2, 1), window.flips, strict=True) if flips]
+    return canvas.flip(axes) if axes else canvas
