@@ -40,7 +40,7 @@ from stoker.experiment.start_weights import start_from
 from stoker.experiment.weight_files import at_one_commit
 from stoker.identity.identify import identify, with_built_data
 from stoker.identity.matching import WEIGHTS, OwnCodeIdentity
-from stoker.identity.own_code import OwnCode, given_data, has_own_code
+from stoker.identity.own_code import OwnCode, given_data, global_hooks, has_own_code
 from stoker.identity.reads import Reads
 from stoker.identity.start import Chance, digest_weights
 from stoker.runs.folder import RunFolder
@@ -103,6 +103,12 @@ class Session:
             self.set_up()
             if self.own and job.place and self.world.leads:
                 self.identity = self.own.identify(self.identity, self._shelf.digests, self._chance)
+        # With code that only some have, they would train apart, and wait in different exchanges.
+        if len(set(self.world.gather((self.own is None, len(global_hooks()))))) > 1:
+            raise ConfigError(
+                "the processes differ in their own code, such as a global module hook, which "
+                "`devices` does not copy. Put the hook on the model, or launch with torchrun."
+            )
         self.past = self.world.from_leader(lambda: self.books.look(job, self.identity))
         self.seat = self.past.autos.get("stack")
 
