@@ -38,4 +38,5 @@ def test_a_runs_saved_architecture_names_no_class_and_no_kernel(train, monkeypat
     edit(
         run / "inputs.json", lambda inputs: inputs | {"architecture": inputs["architecture"] | own}
     )
+    edit(run / "run.json", lambda record: record | {"checksums": {}})  # as its crafter would
     assert stoker.load(run).evaluate() == expected
