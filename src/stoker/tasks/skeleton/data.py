@@ -16,7 +16,6 @@ from stoker.data.cache import (
     Earlier,
     Layout,
     Rows,
-    Unreadable,
     UnreadableSamples,
     cached_files,
     cached_rows,
@@ -24,7 +23,7 @@ from stoker.data.cache import (
     file_digests,
 )
 from stoker.data.collection import Collection
-from stoker.errors import ConfigError, DataError
+from stoker.errors import ConfigError, DataError, Unreadable
 from stoker.io.arrays import (
     LazyArray,
     as_array,
