@@ -36,7 +36,8 @@ from stoker.tasks.detection.spec import (
     usual_size,
 )
 from stoker.tasks.detection.task import Detection
-from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.family import Infer, Options, Prepared, Samples
+from stoker.tasks.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class DetectionPipeline(Pipeline):
 
     @classmethod
     def prepare(cls, data: DetectionData, inputs: Mapping[str, Any] | None) -> Prepared:
-        before = cls.restore(inputs) if inputs else None
+        before = cls.restored(inputs) if inputs else None
         parts = prepare(data, before.classes if before else None)
         train = parts.splits["train"]
         if data.size == "auto":
@@ -136,7 +137,7 @@ class DetectionPipeline(Pipeline):
         return read_annotations(data.train, data.format, data.root).column(name)
 
     @classmethod
-    def restore(cls, inputs: Mapping[str, Any]) -> Self:
+    def restored(cls, inputs: Mapping[str, Any]) -> Self:
         ids = dict(zip(inputs["classes"], inputs["category_ids"], strict=True))
         classes, (height, width) = Classes(ids, inputs["labels"]), inputs["size"]
         architecture = inputs.get("architecture")
@@ -202,6 +203,17 @@ class DetectionPipeline(Pipeline):
         if output != "prediction":
             return infer(output)
         return Detections.of(samples.data.images, infer(output), self.classes)
+
+    def answer(self, predictions: Any, options: Options) -> Any:
+        if not options:
+            return predictions
+        if not isinstance(predictions, Detections):
+            raise ConfigError("`min_score` and `draw` are for boxes, and not for raw outputs")
+        least = options.get("min_score")
+        if (folder := options.get("draw")) is not None:
+            predictions.draw(folder, *([] if least is None else [least]))
+            log.info("Drew the boxes in %s", folder)
+        return predictions.above(least or 0)
 
     def attachments(self, samples: Samples, infer: Infer) -> dict[str, bytes]:
         found: Detections = self.predictions(samples, infer, "prediction")

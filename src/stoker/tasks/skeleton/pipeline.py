@@ -119,7 +119,7 @@ class SkeletonPipeline(Classifier):
 
     @classmethod
     def prepare(cls, data: SkeletonData, inputs: Mapping[str, Any] | None) -> Prepared:
-        parts, form, class_map = prepare(data, cls.restore(inputs).class_map if inputs else None)
+        parts, form, class_map = prepare(data, cls.restored(inputs).class_map if inputs else None)
         train, preprocessing = (
             parts["train"],
             Preprocessing(data.topology(), data.normalise, data.inputs),
@@ -139,7 +139,7 @@ class SkeletonPipeline(Classifier):
         return open_split(data.train, "train", data).column(name)
 
     @classmethod
-    def restore(cls, inputs: Mapping[str, Any]) -> Self:
+    def restored(cls, inputs: Mapping[str, Any]) -> Self:
         class_map = ClassMap(inputs["classes"], inputs["labels"])
         preprocessing = Preprocessing(
             Topology.numbered(**inputs["layout"]), inputs["normalise"], inputs["inputs"]
