@@ -79,6 +79,8 @@ class Family(ABC, Generic[S]):
 
     One that has `to_json` and `from_json` is saved and restored by those.
     """
+    note_level: ClassVar[int] = logging.INFO
+    """At which the notes on new data are logged."""
     models: ClassVar[Mapping[str, Callable[..., Any]]] = NOTHING
     suits_bf16: ClassVar[bool] = False
     """Whether `precision: auto` may take it for the large ones among `models`, on a GPU."""
@@ -192,7 +194,7 @@ class Family(ABC, Generic[S]):
         part = Part(opened, index, None if values is None else self.target.encoded(values[index]))
         samples = self.datasets({"new": part})["new"]
         for note in (*opened.notes, *part.notes):
-            log.info("%s", note)
+            log.log(self.note_level, "%s", note)
         return samples
 
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
