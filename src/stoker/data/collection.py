@@ -19,6 +19,7 @@ from stoker.io.files import digest_text
 from stoker.io.folders import left_out, printable, refuse_split_folders, visible_files
 
 Index = NDArray[np.int64]
+Column = Sequence[Any] | NDArray[Any] | Callable[[], NDArray[Any]]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -38,7 +39,7 @@ class Source(ABC):
     """Each sample's path, as the user knows it."""
     rows: Index | None = None
     """Each sample's row in its table, where some were left out."""
-    columns: Mapping[str, Sequence[Any] | Callable[[], NDArray[Any]]] = field(default_factory=dict)
+    columns: Mapping[str, Column] = field(default_factory=dict)
     """What else is known about each sample, to split by: values, or a function that reads them."""
     notes: list[str] = field(default_factory=list)
     """What the user should be told, however it is split."""
@@ -201,7 +202,3 @@ class Part:
 
     def row_numbers(self) -> Index:
         return self.index if self.source.rows is None else self.source.rows[self.index]
-
-
-class Collection(Source):
-    """Only until skeleton clips are `Decodable`."""
