@@ -123,7 +123,7 @@ def estimators(count: int) -> Work:
     return lambda: [estimator.fit(x, x.sum(1)).predict(x) for _ in range(count)]
 
 
-_IMPORTED_LATE = ("tasks.image.family", "tasks.detection.pipeline", "sklearn")
+_IMPORTED_LATE = ("tasks.image.family", "tasks.detection.family", "sklearn")
 PROCESSES = (
     "-c 'import torch'",
     "-m stoker check c.yaml",

@@ -73,10 +73,10 @@ def write_clips(job: Job) -> None:
 
 
 def prepared(job: Job):
-    from stoker.tasks.skeleton.pipeline import SkeletonPipeline
-    from stoker.tasks.skeleton.spec import SkeletonData
+    from stoker.experiment.build import prepare_data
+    from stoker.experiment.plan import resolve
 
-    return SkeletonPipeline.prepare(SkeletonData.model_validate(job.data()), None)
+    return prepare_data(resolve({"task": "skeleton", "data": job.data()}, ()))
 
 
 def largest_difference(job: Job) -> float:

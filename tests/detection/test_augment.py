@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
+from stoker.tasks.detection.config import Augment
 from stoker.tasks.detection.data import AnnotatedImage, DetectionDataset
-from stoker.tasks.detection.spec import Augment
 
 SIZE = (96, 128)
 

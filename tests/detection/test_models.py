@@ -5,9 +5,9 @@ from torch import nn
 
 from stoker.accel.kernels import all_products, keeps_precision
 from stoker.data.batches import Placement, stack_samples, tensors_of
+from stoker.experiment.build import prepare_data
 from stoker.experiment.plan import resolve
 from stoker.tasks.detection.model import rtdetr, transplant
-from stoker.tasks.detection.pipeline import DetectionPipeline
 from stoker.tasks.detection.task import Detection
 
 
@@ -96,7 +96,7 @@ def test_the_faster_linear_kernel_agrees_on_tokens():
 
 
 def test_targets_stay_on_the_host_until_the_task_has_joined_them(tiny):
-    prepared = DetectionPipeline.prepare(resolve(tiny, ()).data, None)
+    prepared = prepare_data(resolve(tiny, ()))
     scenes = prepared.splits["valid"].data
     images, targets = Placement(torch.device("meta"))(stack_samples([scenes[0], scenes[1]]))
     assert images.is_meta and not tensors_of(targets)

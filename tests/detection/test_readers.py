@@ -9,8 +9,9 @@ from PIL import Image
 from support import cli
 
 from stoker.errors import ConfigError, DataError
+from stoker.experiment.build import prepare_data
 from stoker.experiment.plan import resolve
-from stoker.tasks.detection.pipeline import prepare
+from stoker.tasks.prepare import OpenData
 
 
 def write_voc(pictures, folder="Annotations"):
@@ -47,18 +48,18 @@ def config(train, **data):
 
 
 def read(train, **data):
-    return prepare(config(train, **data).data, None)
+    return prepare_data(config(train, **data))
 
 
 def boxes_of(parts, split="train"):
-    names = parts.classes.names
+    names = parts.pipeline.state.classes
     return [
         (
             scene.name,
             *scene.size[::-1],
             [(names[n], *box.round(6)) for n, box in zip(scene.labels, scene.boxes, strict=True)],
         )
-        for scene in parts.splits[split]
+        for scene in parts.splits[split].data.images
     ]
 
 
@@ -80,9 +81,12 @@ def test_classes_are_bound_by_name(shapes, write_coco):
     pictures = shapes()
     other = write_coco(pictures, "other.json", {"crate": "a", "unused": "b", "ball": "c"})
     parts = read(write_coco(pictures), test=str(other))
-    assert boxes_of(parts, "test") == pictures and parts.classes.ids == {"ball": 7, "crate": 90}
+    assert boxes_of(parts, "test") == pictures and parts.pipeline.state.categories == {
+        "ball": 7,
+        "crate": 90,
+    }
     assert "6 image(s) of test are also in train" in parts.notes[0]
-    assert read("boxes.json", labels={"crate": "ball"}).classes.ids == {"ball": 7}
+    assert read("boxes.json", labels={"crate": "ball"}).pipeline.state.categories == {"ball": 7}
     with pytest.raises(ConfigError, match="crate"):
         read("boxes.json", labels={"crat": "ball"})
     write_coco([(*pictures[0][:3], [("cone", 1, 1, 9, 9)])], other, {"cone": 7})
@@ -99,11 +103,14 @@ def test_flags_are_kept_and_boxes_without_area_counted(shapes, write_coco):
     coco = read(write_coco([(*first, boxes + flagged)]))
     voc = read(write_voc([(*first, boxes + flagged)]))
     for parts in (coco, voc):
-        assert parts.splits["train"][0].boxes.tolist() == [[0, 2, 10, 100], [1, 1, 9, 9]]
+        assert parts.splits["train"].data.images[0].boxes.tolist() == [
+            [0, 2, 10, 100],
+            [1, 1, 9, 9],
+        ]
         assert "Dropped 2 box(es) with no area, in 'p0.png'." in parts.notes
-    (scene,) = coco.splits["train"]
+    (scene,) = coco.splits["train"].data.images
     assert scene.crowd.tolist() == [False, True] and scene.areas.tolist() == [980, 30]
-    assert voc.splits["train"][0].difficult.tolist() == [False, True]
+    assert voc.splits["train"].data.images[0].difficult.tolist() == [False, True]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -112,7 +119,7 @@ def test_boxes_follow_the_exif_orientation(write_coco, orientation):
     stored[8:16, 16:40], exif[274] = 255, orientation
     Image.fromarray(stored).save("turned.jpg", exif=exif, quality=100)
     labelled = ("turned.jpg", 64, 40, [("ball", 16, 8, 40, 16)])
-    (scene,) = read(write_coco([labelled])).splits["train"]
+    (scene,) = read(write_coco([labelled])).splits["train"].data.images
     rows, columns = np.nonzero(np.asarray(scene.picture(64))[..., 0] > 127)
     seen = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
     if orientation > 4:  # only then does the stated size tell that the stored pixels are meant
@@ -169,15 +176,15 @@ def test_identity_follows_content_and_not_place(shapes, write_coco, format, monk
     write = {"coco": write_coco, "voc": write_voc, "yolo": write_yolo}[format]
     pictures = shapes(2)
     source = write(pictures)
-    digest = config(source).data_digests()
+    digest = OpenData(config(source)).digests()
     shutil.copytree(".", "../there")
-    assert config(Path("../there", source)).data_digests() == digest
+    assert OpenData(config(Path("../there", source))).digests() == digest
     write([(*pictures[0][:3], [("ball", 1, 1, 9, 9)]), pictures[1]])
-    assert config(source).data_digests() != digest
+    assert OpenData(config(source)).digests() != digest
     write(pictures)
-    assert config(source).data_digests() == digest
+    assert OpenData(config(source)).digests() == digest
     shapes(2, seed=1)
-    assert config(source).data_digests() != digest
+    assert OpenData(config(source)).digests() != digest
 
 
 def test_init_finds_the_splits(shapes, write_coco):
@@ -188,4 +195,4 @@ def test_init_finds_the_splits(shapes, write_coco):
     for source, sizes in (("set", [4, 4]), ("data.yaml", [5, 1])):
         assert cli("init", "detection", source, "-o", made := f"{sizes[0]}.yaml").exit_code == 0
         assert "2 classes: 'ball', 'crate'" in Path(made).read_text()
-        assert [*map(len, prepare(resolve(made, ()).data, None).splits.values())] == sizes
+        assert [len(each.data) for each in prepare_data(resolve(made, ())).splits.values()] == sizes

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from support import ROOT
 
-from stoker.tasks.skeleton.pipeline import SkeletonPipeline
-from stoker.tasks.skeleton.spec import SkeletonData
+from stoker.experiment.build import prepare_data
+from stoker.experiment.plan import resolve
 
 EDGES = [[1, 2], [2, 3], [3, 4], [3, 5]]
 
@@ -56,6 +56,6 @@ def config(section):
 
 @pytest.fixture
 def prepared():
-    return lambda **data: SkeletonPipeline.prepare(
-        SkeletonData.model_validate({"valid": None} | data), None
+    return lambda **data: prepare_data(
+        resolve({"task": "skeleton", "data": {"valid": None} | data}, ())
     )

@@ -33,8 +33,8 @@ def clips(clip):
 def stored(prepared, section):
     def rows_and_labels(train, split="train", **keys):
         found = prepared(train=train, layout=section["layout"], frames=8, **keys)
-        part = found.splits[split].origin
-        classes = np.array(found.pipeline.class_map.classes)
+        part = found.splits[split].data
+        classes = np.array(found.pipeline.target.classes)
         return part.rows.take(part.index)[:, :, 0], classes[part.labels].tolist()
 
     return rows_and_labels

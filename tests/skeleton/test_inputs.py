@@ -3,8 +3,8 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
+from stoker.tasks.skeleton.config import LAYOUTS, Augment
 from stoker.tasks.skeleton.data import fitted
-from stoker.tasks.skeleton.spec import LAYOUTS, Augment
 from stoker.tasks.skeleton.transforms import Augmenter, Preprocessing, cropped
 
 ALL = ["joint", "velocity", "bone"]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from stoker.tasks.skeleton.config import LAYOUTS, Topology
 from stoker.tasks.skeleton.model import EfficientGCN, Norm
-from stoker.tasks.skeleton.spec import LAYOUTS, Topology
 
 NTU = torch.tensor(LAYOUTS["ntu25"].adjacency())
 

@@ -20,8 +20,8 @@ _BUILT_IN = {
     # ---
     "image": "stoker.tasks.image.config:ImageConfig",
     # ---
-    "skeleton": "stoker.tasks.skeleton.spec:SkeletonConfig",
-    "detection": "stoker.tasks.detection.spec:DetectionConfig",
+    "skeleton": "stoker.tasks.skeleton.config:SkeletonConfig",
+    "detection": "stoker.tasks.detection.config:DetectionConfig",
     # ---
     "retrieval": "stoker.tasks.retrieval.spec:RetrievalConfig",
     # ---

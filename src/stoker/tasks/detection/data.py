@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -11,55 +12,20 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
+from xxhash import xxh3_128
 
 from stoker.data.batches import Ragged
+from stoker.data.cache import file_digests
+from stoker.data.collection import Source
 from stoker.data.transforms import Draws, colour
 from stoker.errors import DataError, Unreadable
 from stoker.io.pictures import Picture, glance, orientation, upright
 from stoker.io.tables import listed
+from stoker.tasks.detection.config import Augment
 from stoker.tasks.detection.formats import Annotations, Boxes, ImageRecord
-from stoker.tasks.detection.spec import Augment
 
 _MIRRORED = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 """For each sideways EXIF orientation, whether x and y run backwards once they are swapped."""
-
-
-@dataclass(frozen=True)
-class Classes:
-    ids: dict[str, Any]
-    """The data's id for each name. A class's number is its place here."""
-    renaming: Mapping[str, str]
-
-    @classmethod
-    def fit(cls, train: Annotations, renaming: Mapping[str, str]) -> Self:
-        ids: dict[str, Any] = {}
-        for name, category in train.categories.items():
-            ids.setdefault(renaming.get(name, name), category)
-        return cls(ids, renaming)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.ids)
-
-    def counts(self, images: "Sequence[AnnotatedImage]") -> dict[str, int]:
-        labels = np.concatenate([image.labels[~image.crowd] for image in images])
-        return dict(
-            zip(self.ids, np.bincount(labels, minlength=len(self.ids)).tolist(), strict=True)
-        )
-
-    def numbers(self, annotations: Annotations) -> dict[str, int]:
-        """Classes are bound by name, so another file may number them as it likes."""
-        places = {name: number for number, name in enumerate(self.ids)}
-        numbers: dict[str, int] = {}
-        for entry in annotations.entries:
-            for label in {mark.label for mark in entry.marks} - numbers.keys():
-                if (name := self.renaming.get(label, label)) not in places:
-                    raise DataError(
-                        f"{entry.path} has a box of the class {label!r}, which the training data "
-                        f"lacks. It has {listed(self.names, 10)}. `data.labels` can rename a class."
-                    )
-                numbers[label] = places[name]
-        return numbers
 
 
 @dataclass(frozen=True)
@@ -86,18 +52,86 @@ class AnnotatedImage:
         return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-def annotated_images(
-    annotations: Annotations, classes: Classes | None
-) -> tuple[list[AnnotatedImage], list[str]]:
-    """With notes for the user. Without `classes`, the boxes are not wanted."""
-    numbers = classes.numbers(annotations) if classes else None
-    images = [_annotated(entry, numbers, annotations.are_shares) for entry in annotations.entries]
-    if numbers is None:
-        return images, []
-    pairs = zip(annotations.entries, images, strict=True)
-    lost = {e.name: n for e, image in pairs if (n := len(e.marks) - len(image.boxes))}
-    note = f"Dropped {sum(lost.values()):,} box(es) with no area, in {listed(list(lost), 3)}."
-    return images, annotations.notes + ([note] if lost else [])
+@dataclass(kw_only=True, eq=False)
+class AnnotatedImages(Source):
+    """Those of one file or folder. Their files are looked at only when they are first needed."""
+
+    noun = "image"
+
+    annotations: Annotations
+    labelled: bool
+
+    @classmethod
+    def of(cls, found: Annotations, labelled: bool) -> Self:
+        if not labelled:
+            found = replace(found, entries=[replace(e, marks=[]) for e in found.entries], notes=[])
+        return cls(
+            title=str(found.source), notes=list(found.notes), annotations=found, labelled=labelled
+        )
+
+    def __len__(self) -> int:
+        return len(self.annotations.entries)
+
+    def digest(self) -> str:
+        """Of the images' content and all that is said of them, wherever the files lie."""
+        found = self.annotations
+        digest = xxh3_128(repr((found.categories, found.are_shares)).encode())
+        digest.update(self.hashes().tobytes())
+        for entry in found.entries:
+            said = (entry.name, entry.id, entry.marks, entry.stated_size, entry.fields)
+            digest.update(repr(said).encode())
+        return digest.hexdigest()
+
+    def hashes(self) -> NDArray[np.uint64]:
+        return self._digests
+
+    def column(self, name: str) -> NDArray[Any]:
+        rows = [
+            {"file_name": entry.name, "folder": entry.path.parent.name, **entry.fields}
+            for entry in self.annotations.entries
+        ]
+        if name not in (known := dict.fromkeys(key for row in rows for key in row)):
+            raise DataError(f"The images have no {name!r} to split by, only {', '.join(known)}.")
+        return np.array([row.get(name) for row in rows], dtype=object)
+
+    def numbered(
+        self, index: NDArray[np.int64], classes: Sequence[str], renaming: Mapping[str, str]
+    ) -> list[AnnotatedImage]:
+        """Classes are bound by name, so another file may number them as it likes."""
+        places = {name: number for number, name in enumerate(classes)}
+        for label, path in self._labels.items():
+            if renaming.get(label, label) not in places:
+                raise DataError(
+                    f"{path} has a box of the class {label!r}, which the training data "
+                    f"lacks. It has {listed(classes, 10)}. `data.labels` can rename a class."
+                )
+        numbers = np.array([places[renaming.get(each, each)] for each in self._labels], np.int64)
+        images = (self.images[place] for place in index.tolist())
+        return [replace(image, labels=numbers[image.labels]) for image in images]
+
+    @cached_property
+    def images(self) -> list[AnnotatedImage]:
+        """With the labels numbered in the order in which this data first has them."""
+        found, numbers = self.annotations, {label: n for n, label in enumerate(self._labels)}
+        images = [_annotated(entry, numbers, found.are_shares) for entry in found.entries]
+        pairs = zip(found.entries, images, strict=True)
+        if lost := {e.name: n for e, image in pairs if (n := len(e.marks) - len(image.boxes))}:
+            where = listed(list(lost), 3)
+            self.notes.append(f"Dropped {sum(lost.values()):,} box(es) with no area, in {where}.")
+        return images
+
+    @cached_property
+    def _labels(self) -> dict[str, Path]:
+        """Each with the first image that has it."""
+        first: dict[str, Path] = {}
+        for entry in self.annotations.entries:
+            for mark in entry.marks:
+                first.setdefault(mark.label, entry.path)
+        return first
+
+    @cached_property
+    def _digests(self) -> NDArray[np.uint64]:
+        return file_digests([str(entry.path) for entry in self.annotations.entries], self.title)
 
 
 def images_in_memory(source: Any) -> list[AnnotatedImage]:
@@ -128,22 +162,19 @@ def _as_image(picture: Any) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def _annotated(
-    entry: ImageRecord, numbers: dict[str, int] | None, are_shares: bool
-) -> AnnotatedImage:
+def _annotated(entry: ImageRecord, numbers: dict[str, int], are_shares: bool) -> AnnotatedImage:
     if (seen := glance(str(entry.path))) is None:
         raise DataError(f"cannot read {entry.path}: it is empty, or not an image")
     height, width = size = seen[:2]
-    marks, numbers = ([], {}) if numbers is None else (entry.marks, numbers)
-    boxes = np.array([mark.corners for mark in marks], np.float64).reshape(-1, 4)
+    boxes = np.array([mark.corners for mark in entry.marks], np.float64).reshape(-1, 4)
     if are_shares:
         boxes *= (width, height, width, height)
-    elif marks and entry.stated_size not in (None, size):
+    elif entry.marks and entry.stated_size not in (None, size):
         boxes = _turned_upright(boxes, entry, size)
     boxes = boxes.clip(0, (width, height, width, height))
     sides = boxes[:, 2:] - boxes[:, :2]
     kept = (sides > 0).all(1)
-    marks = [marks[n] for n in np.flatnonzero(kept)]
+    marks = [entry.marks[n] for n in np.flatnonzero(kept)]
     areas = [mark.area or area for mark, area in zip(marks, sides[kept].prod(1), strict=True)]
     return AnnotatedImage(
         str(entry.path),

@@ -1,5 +1,6 @@
 """A detector as it is exported: 8-bit pixels in, and boxes in the original's pixels out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from stoker.tasks.detection.data import Classes
 from stoker.tasks.detection.task import Detection
 from stoker.tasks.family import Samples
 from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors
@@ -16,7 +16,8 @@ from stoker.tasks.picture_contract import made_up_pictures, reading
 
 @dataclass(frozen=True)
 class DetectionGraph(Graph):
-    classes: Classes
+    categories: Mapping[str, Any]
+    """The data's id for the name of each class."""
     size: tuple[int, int]
 
     def examples(self, count: int, random: np.random.Generator) -> Any:
@@ -43,7 +44,7 @@ class DetectionGraph(Graph):
         That is done for the better half, since a tie at the very end may drop a box.
         """
         count, most = outputs["scores"].shape
-        places = {name: place for place, name in enumerate(self.classes.names)}
+        places = {name: place for place, name in enumerate(self.categories)}
         rows = [[*b["bbox"], b["score"], places[b["category"]]] for b in predict("prediction")]
         expected = np.reshape(rows, (count, most, 6))[:, : -(-most // 2)]
         found = np.dstack([outputs["boxes"], outputs["scores"], outputs["labels"]])
@@ -68,6 +69,6 @@ class DetectionGraph(Graph):
                 "sizes": {"meaning": "The height and width of each upright original."},
             },
             "outputs": {name: {"meaning": text} for name, text in meanings.items()},
-            "classes": self.classes.names,
-            "category_ids": list(self.classes.ids.values()),
+            "classes": list(self.categories),
+            "category_ids": list(self.categories.values()),
         }

@@ -11,10 +11,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128
 
 from stoker.config.document import Origin, read_file
-from stoker.data.cache import file_digests
 from stoker.errors import ConfigError, DataError
 from stoker.io.folders import counting_order, left_out, visible_files
 from stoker.io.keys import tidy
@@ -60,24 +58,6 @@ class Annotations:
     are_shares: bool = False
     """Whether corners are shares of the image's sides, rather than pixels."""
     notes: list[str] = field(default_factory=list)
-
-    def digest(self) -> str:
-        """Of the images' content and all that is said of them, wherever the files lie."""
-        digest = xxh3_128(repr((self.categories, self.are_shares)).encode())
-        digest.update(file_digests([str(e.path) for e in self.entries], self.source).tobytes())
-        for entry in self.entries:
-            said = (entry.name, entry.id, entry.marks, entry.stated_size, entry.fields)
-            digest.update(repr(said).encode())
-        return digest.hexdigest()
-
-    def column(self, name: str) -> NDArray[Any]:
-        rows = [
-            {"file_name": entry.name, "folder": entry.path.parent.name, **entry.fields}
-            for entry in self.entries
-        ]
-        if name not in (known := dict.fromkeys(key for row in rows for key in row)):
-            raise DataError(f"The images have no {name!r} to split by, only {', '.join(known)}.")
-        return np.array([row.get(name) for row in rows], dtype=object)
 
 
 def id_of(name: str) -> int | str:

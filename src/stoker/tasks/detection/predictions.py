@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from stoker.errors import ConfigError
 from stoker.io.files import replacing, writing
-from stoker.tasks.detection.data import AnnotatedImage, Classes
+from stoker.tasks.detection.data import AnnotatedImage
 from stoker.tasks.family import Records
 
 _GOLDEN_ANGLE = 137.5  # between the hues of neighbouring classes, however many there are
@@ -68,10 +68,16 @@ class Detections(Records):
 
     @classmethod
     def of(
-        cls, images: Sequence[AnnotatedImage], found: Mapping[str, Any], classes: Classes
+        cls,
+        images: Sequence[AnnotatedImage],
+        found: Mapping[str, Any],
+        categories: Mapping[str, Any],
     ) -> Self:
-        """`found` has a row for each image, with corners as shares of the sides."""
-        categories, boxes = list(classes.ids.items()), []
+        """`found` has a row for each image, with corners as shares of the sides.
+
+        `categories` has the data's id for the name of each class.
+        """
+        classes, boxes = list(categories), []
         for number, image in enumerate(images):
             corners = found["boxes"][number].astype(float) * np.tile(image.size[::-1], 2)
             corners[:, 2:] -= corners[:, :2]
@@ -81,12 +87,12 @@ class Detections(Records):
             boxes.append(
                 [
                     names
-                    | {"category_id": categories[label][1], "category": categories[label][0]}
+                    | {"category_id": categories[classes[label]], "category": classes[label]}
                     | {"bbox": box, "score": score}
                     for box, score, label in rows
                 ]
             )
-        return cls(images, boxes, classes.names)
+        return cls(images, boxes, classes)
 
     def above(self, score: float) -> Self:
         """The boxes that score at least this."""

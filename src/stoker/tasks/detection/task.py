@@ -14,7 +14,7 @@ from stoker.data.cached import onto
 from stoker.engine.task import Loss, Task
 from stoker.errors import needs_extra
 from stoker.metrics.base import Metric
-from stoker.tasks.detection.spec import scaled
+from stoker.tasks.detection.config import scaled
 
 Found = Mapping[str, Tensor]
 

@@ -5,12 +5,13 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128
+from xxhash import xxh3_64_intdigest, xxh3_128
 
 from stoker.data.cache import (
     Earlier,
@@ -21,9 +22,10 @@ from stoker.data.cache import (
     cached_rows,
     decoded_blocks,
     file_digests,
+    passing_rows,
 )
-from stoker.data.collection import Collection
-from stoker.errors import ConfigError, DataError, Unreadable
+from stoker.data.collection import Decodable
+from stoker.errors import DataError, Unreadable
 from stoker.io.arrays import (
     LazyArray,
     as_array,
@@ -38,12 +40,11 @@ from stoker.io.folders import left_out, printable, refuse_split_folders, visible
 from stoker.tasks.skeleton.formats import (
     NAMES,
     PROTOCOLS,
-    USUAL_AXES,
     Axes,
     arranged,
     read_skeleton,
 )
-from stoker.tasks.skeleton.spec import LABEL, NTU_SUFFIX, Pattern, SkeletonData
+from stoker.tasks.skeleton.patterns import LABEL, NTU_SUFFIX, Pattern
 
 Clip = NDArray[np.float32]
 
@@ -127,18 +128,17 @@ class ClipFormat(NamedTuple):
     joints: int
     fit: str
 
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        return self.frames, self.bodies, self.joints, 3
 
-
-@dataclass(kw_only=True)
-class Clips(Collection):
+@dataclass(kw_only=True, eq=False)
+class Clips(Decodable):
     noun = "clip"
     without_columns = "To split by a column, name it in data.pattern, as in {label}_s{subject}.npy."
 
     items: Sequence[str] | Sequence[NDArray[Any]]
     """Paths, or arrays."""
+    form: ClipFormat | None = None
+    """Given once all the splits are open, since their kinds of file decide it together."""
+    is_new: bool = False
 
     def __len__(self) -> int:
         return len(self.items)
@@ -163,19 +163,46 @@ class Clips(Collection):
             digest.update(f"{array.shape} {array.dtype}".encode() + array.tobytes())
         return digest.hexdigest()
 
-    def layout(self, form: ClipFormat) -> Layout:
-        return Layout((len(self), *form.shape), "float32")
+    @cached_property
+    def stored(self) -> Rows:
+        """A row for each clip. New data leaves nothing in the cache."""
+        assert self.form is not None
+        if self.is_new:
+            return passing_rows(self._layout(self.form), self._blocks(self.form))
+        return self.decoded(self.form)
+
+    def usable(self) -> NDArray[np.int64]:
+        """All but the clips that show nobody, which are noted."""
+        is_empty = self.hashes() == np.uint64(xxh3_64_intdigest(bytes(self.stored.array[0].nbytes)))
+        if is_empty.all():
+            raise DataError(f"there is no skeleton in {self.title}")
+        if self.names is None and is_empty.any():  # nothing would tell which rows had moved up
+            raise DataError(
+                f"clip {is_empty.argmax()} has no skeleton: it is empty, or all 0 or NaN"
+            )
+        empty = list(compress(self.names or (), is_empty))
+        notes = left_out(empty, f"in {self.title} with no skeleton")
+        self.notes += [note for note in notes if note not in self.notes]  # each fold asks again
+        return np.flatnonzero(~is_empty)
+
+    def hashes(self) -> NDArray[np.uint64]:
+        return self.stored.hashes
 
     def cached(self, form: ClipFormat) -> Rows:
-        kind, layout = f"skeleton {VERSION} {self.suffixes} {form}", self.layout(form)
+        kind, layout = f"skeleton {VERSION} {self.suffixes} {form}", self._layout(form)
         if self.digests is None:
-            return cached_rows(digest_text(kind + self.content), layout, self.blocks(form), "clips")
-        return cached_files(kind, self.digests, layout, partial(self.blocks, form), "clips")
+            return cached_rows(
+                digest_text(kind + self.content), layout, self._blocks(form), "clips"
+            )
+        return cached_files(kind, self.digests, layout, partial(self._blocks, form), "clips")
 
-    def blocks(self, form: ClipFormat, earlier: Earlier | None = None) -> Iterator[NDArray[Any]]:
+    def _layout(self, form: ClipFormat) -> Layout:
+        return Layout((len(self), form.frames, form.bodies, form.joints, 3), "float32")
+
+    def _blocks(self, form: ClipFormat, earlier: Earlier | None = None) -> Iterator[NDArray[Any]]:
         one = partial(decode, form=form)
         try:
-            yield from decoded_blocks(self.items, one, self.layout(form), self.noun, earlier)
+            yield from decoded_blocks(self.items, one, self._layout(form), self.noun, earlier)
         except UnreadableSamples as error:
             if len(error.faults) < _SUSPICIOUS * len(self):
                 raise
@@ -209,23 +236,17 @@ Fields = Mapping[str, str]
 _KINDS = ".skeleton, .mat, .npy, .npz, .h5, .txt or .csv"
 
 
-def open_split(source: Any, split: str, data: SkeletonData) -> Clips:
-    """Those that a config names, less the actions that its protocol does not cover."""
-    axes = Axes(data.axes or USUAL_AXES, data.topology().joints)
-    clips = ClipFinder(axes, data.variable, split).labelled(source, data.pattern)
-    if data.pattern is not None and clips.names is None and split == "train":
-        raise ConfigError(f"data.pattern reads the names of files, and {clips.title} has none")
-    if data.protocol is None:
-        return clips
-    most, column, _ = PROTOCOLS[data.protocol]
+def covered_by(protocol: str, clips: Clips) -> Clips:
+    """Less the actions that came after this one of NTU's protocols."""
+    most, column, _ = PROTOCOLS[protocol]
     labels: Any = clips.labels
     if column not in clips.columns or not isinstance(labels[0], int):
         raise DataError(
-            f"data.protocol: {data.protocol} needs NTU's names, as in S001C001P001R001A001, and "
+            f"data.protocol: {protocol} needs NTU's names, as in S001C001P001R001A001, and "
             f"{clips.title} has others. Split with `test: {{where: {{{column}: […]}}}}`."
         )
     later = np.array(labels) > most
-    which = f"of actions after the {most} that {data.protocol} covers"
+    which = f"of actions after the {most} that {protocol} covers"
     notes = left_out(np.array(clips.names or labels, object)[later].tolist(), which)
     return _some(clips, np.flatnonzero(~later).tolist(), notes) if notes else clips
 
@@ -257,7 +278,7 @@ class ClipFinder:
             raise DataError(f"expected a folder, files or arrays, not a {type(source).__name__}")
         if not (items := self._in_memory(source)):
             raise DataError("there are no clips")
-        return Clips(title="the arrays", items=items, labels=None)
+        return Clips(title="the arrays", items=items)
 
     def _in_memory(self, source: Any) -> list[Any]:
         if hasattr(source, "ndim") and (whole := as_array(source)).dtype != object:
@@ -294,7 +315,7 @@ class ClipFinder:
         for name, values in columns.items():
             if values.shape != (len(clips),):
                 raise DataError(f"there are {len(clips):,} clips, but {name} is {values.shape}")
-        return replace(clips, labels=labels, columns={k: v.copy for k, v in columns.items()})
+        return replace(clips, labels=labels, columns=columns)
 
 
 def named_clips(source: Any, pattern: str | None) -> Clips:
@@ -308,8 +329,8 @@ def named_clips(source: Any, pattern: str | None) -> Clips:
     strays = [name for name, each in zip(found.names, fields, strict=True) if not each]
     clips = _some(found, kept, left_out(strays, f"in {found.title} {which}"))
     columns = {name: _typed([fields[n][name] for n in kept]) for name in fields[kept[0]]}
-    reading = {name: partial(np.array, values, object) for name, values in columns.items()}
-    return replace(clips, labels=columns[LABEL], columns=reading)
+    arrays = {name: np.array(values, object) for name, values in columns.items()}
+    return replace(clips, labels=columns[LABEL], columns=arrays)
 
 
 def clip_files(source: Any, suffixes: Sequence[str]) -> Clips:
@@ -323,7 +344,7 @@ def clip_files(source: Any, suffixes: Sequence[str]) -> Clips:
         if not _is_clip(path):
             raise DataError(f"cannot tell what {path} is. A clip is a {_KINDS} file.")
     title = paths[0] if _is_path(source) else "the files"
-    return Clips(title=title, items=paths, names=list(map(printable, paths)), labels=None)
+    return Clips(title=title, items=paths, names=list(map(printable, paths)))
 
 
 def _in_folder(root: Path, suffixes: Sequence[str]) -> Clips:
@@ -335,7 +356,7 @@ def _in_folder(root: Path, suffixes: Sequence[str]) -> Clips:
         raise DataError(f"{root} holds no clips ({_KINDS}).{other}")
     notes = left_out(sorted({*found} - {*names}), f"in {root} of other kinds")
     paths, shown = [f"{root}{os.sep}{name}" for name in names], list(map(printable, names))
-    return Clips(title=str(root), items=paths, names=shown, labels=None, notes=notes)
+    return Clips(title=str(root), items=paths, names=shown, notes=notes)
 
 
 def _fields(source: Any, names: Sequence[str], pattern: str | None) -> tuple[list[Fields], str]:
@@ -357,7 +378,7 @@ def _some(clips: Clips, places: Sequence[int], notes: list[str]) -> Clips:
 
     if not places:
         raise DataError(f"no clip of {clips.title} is left. {' '.join(notes)}")
-    columns = {name: read()[places].copy for name, read in clips.columns.items()}
+    columns = {name: clips.column(name)[places] for name in clips.columns}
     parts = {key: of(getattr(clips, key)) for key in ("items", "names", "labels")}
     return replace(clips, **parts, columns=columns, notes=clips.notes + notes)
 

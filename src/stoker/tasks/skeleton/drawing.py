@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.tasks.skeleton.config import Topology
 from stoker.tasks.skeleton.data import bodies_in
-from stoker.tasks.skeleton.spec import Topology
 
 _POSES = 6
 _CELL, _HEIGHT, _TITLE, _MARGIN = 100, 190, 28, 8

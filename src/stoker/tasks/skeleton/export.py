@@ -37,7 +37,7 @@ class SkeletonGraph(ClassGraph):
         return clips
 
     def inputs(self, data: Any, samples: Samples) -> Arrays:
-        return {"clips": samples.origin.rows.take(samples.origin.index)}
+        return {"clips": samples.data.rows.take(samples.data.index)}
 
     def batch(self, inputs: Tensors) -> Tensor:
         return self.preprocessing(inputs["clips"])

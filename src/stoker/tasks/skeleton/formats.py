@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import DataError, Unreadable
 from stoker.io.text import most_unpacked, read_bytes
-from stoker.tasks.skeleton.spec import Pattern
+from stoker.tasks.skeleton.patterns import Pattern
 
 NAMES: Final = Pattern("S{setup:3d}C{camera:3d}P{subject:3d}R{repetition:3d}A{label:3d}*")
 

@@ -12,14 +12,14 @@ from torch.nn import functional as F
 
 from stoker.data.cached import Fetch, onto
 from stoker.data.transforms import Draws
-from stoker.tasks.skeleton.spec import Augment, Topology
+from stoker.tasks.skeleton.config import Augment, Topology
 
 CHANNELS = 6
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    topology: Topology
+    layout: Topology
     normalise: str
     inputs: Sequence[str]
 
@@ -56,16 +56,16 @@ class Preprocessing:
         return bones, (bones / lengths).clamp(-1, 1).acos()
 
     def _centre(self, values: Tensor) -> Tensor:
-        return values.narrow(3, self.topology.centre, 1)
+        return values.narrow(3, self.layout.centre, 1)
 
     @cached_property
     def _parents(self) -> NDArray[np.int64]:
-        return np.array(self.topology.parents())
+        return np.array(self.layout.parents())
 
     def _upright(self, pose: Tensor) -> Tensor:
         """The rotations that lay the spine along z, and then the shoulders along x."""
-        assert self.topology.spine is not None and self.topology.shoulders is not None
-        (lower, upper), (left, right) = self.topology.spine, self.topology.shoulders
+        assert self.layout.spine is not None and self.layout.shoulders is not None
+        (lower, upper), (left, right) = self.layout.spine, self.layout.shoulders
         axes = torch.eye(3, device=pose.device)
         first = _aligning(pose[:, upper] - pose[:, lower], axes[2])
         return _aligning(turned(pose[:, right] - pose[:, left], first), axes[0]) @ first

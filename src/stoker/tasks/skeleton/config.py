@@ -1,17 +1,11 @@
-"""The config of the skeleton task: graphs of joints, patterns of file names, the default recipe.
-
-No torch and no NumPy.
-"""
+"""The config of the skeleton task, with its graphs of joints and its default recipe. No torch."""
 
 import math
-import re
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from string import Formatter
 from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
 from pydantic import (
@@ -26,7 +20,7 @@ from pydantic import (
 from stoker.config.schema import ModelSpec
 from stoker.config.section import Problem, Section, WrittenAs, unknown
 from stoker.config.values import Count, Name, Source, expecting, listed
-from stoker.errors import DataError
+from stoker.tasks.skeleton.patterns import Pattern
 from stoker.tasks.spec import BatchingConfig, Fraction, LabelledData, Presettable
 
 Pair = tuple[int, int]
@@ -146,63 +140,6 @@ LAYOUTS: Final[Mapping[str, Topology]] = {
         shoulders=(5, 9),
     ),
 }
-
-
-LABEL = "label"
-NTU_SUFFIX = ".skeleton"
-
-
-class Pattern:
-    """`{name}` stands for any text, `{name:d}` and `{name:3d}` for digits, and `*` for anything.
-
-    It is matched against the end of a path, so it may name the folders above a file too.
-    """
-
-    def __init__(self, text: str) -> None:
-        self._shortest, self._longest = (_compiled(text, lazy) for lazy in ("?", ""))
-        if LABEL not in self._shortest.groupindex:
-            raise ValueError(
-                "expected {label} where the class stands, as in a{label}_s{subject}.mat"
-            )
-
-    @staticmethod
-    def names_arrays(text: str) -> bool:
-        return Path(text).suffix.lower() not in ("", ".*", NTU_SUFFIX)
-
-    def fields(self, path: str) -> dict[str, str] | None:
-        """Of two readings, as `a{label}_*` has for a1_s2_t3, the one with more numbers is meant."""
-        path = unicodedata.normalize("NFC", path)
-        matches = (each.search(path) for each in (self._shortest, self._longest))
-        if not (readings := [match.groupdict() for match in matches if match]):
-            return None
-        worse, better = sorted(readings, key=_count_numbers)
-        if worse != better and _count_numbers(worse) == _count_numbers(better):
-            raise DataError(
-                f"data.pattern reads {path} in two ways: {worse} and {better}. Spell more of the "
-                "name out, or write a field that holds only digits as {name:d}."
-            )
-        return better
-
-
-def _count_numbers(fields: dict[str, str]) -> int:
-    return sum(map(str.isdecimal, fields.values()))
-
-
-def _compiled(text: str, lazy: str) -> re.Pattern[str]:
-    parts, seen = [], set()
-    for literal, name, kind, _ in Formatter().parse(unicodedata.normalize("NFC", text)):
-        parts.append(f"[^/]*{lazy}".join(map(re.escape, literal.split("*"))))
-        if name is None:
-            continue
-        digits = re.fullmatch(r"0?([1-9]?)d", kind or "")
-        if not name.isidentifier() or (kind and not digits):
-            raise ValueError("expected each field as {name}, or as {name:d} if it holds digits")
-        count = f"{{{digits[1]}}}" if digits and digits[1] else "+"
-        value = "(?<![0-9])[0-9]+(?![0-9])" if digits and count == "+" else f"[0-9]{count}"
-        field = f"(?P<{name}>{value if digits else f'[^/]+{lazy}'})"
-        parts.append(f"(?P={name})" if name in seen else field)
-        seen.add(name)
-    return re.compile(f"(?:^|/){''.join(parts)}$", re.IGNORECASE)
 
 
 DEFAULTS: Final[dict[str, Any]] = {
@@ -379,6 +316,7 @@ class SkeletonModel(ModelSpec):
 
 
 class SkeletonConfig(BatchingConfig):
+    family: ClassVar[str] = "stoker.tasks.skeleton.family:SkeletonFamily"
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
     caption: ClassVar[str] = (
         "Some {split} clips, evenly spread, with time running to the right. The redder a joint, "
@@ -397,7 +335,8 @@ class SkeletonConfig(BatchingConfig):
         if given.get("folds") and isinstance(data, dict) and data.get("protocol"):
             yield ("folds",), "each fold is the test data, so remove `data.protocol`"
 
-    def data_digests(self) -> dict[str, str]:
-        from stoker.tasks.skeleton.data import open_split
+    @classmethod
+    def starter(cls, data: Path | None, folder: Path) -> str:
+        from stoker.tasks.skeleton.starter import starter
 
-        return self.data.digests(lambda name, source: open_split(source, name, self.data).digest())
+        return starter(data, folder)

@@ -28,7 +28,6 @@ from stoker.config.values import (
     listed,
     locate,
 )
-from stoker.errors import needs_extra
 from stoker.tasks.spec import BatchingConfig, Option, Presettable, SplitData
 
 _UPDATES = 2500
@@ -51,14 +50,6 @@ DEFAULTS: Final[dict[str, Any]] = {
 
 def names_a_checkpoint(model: Any) -> bool:
     return isinstance(model, str) and "/" in model and not is_reference(model)
-
-
-def suited_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A detector that is already trained takes a lower rate than one whose head is all new."""
-    model = given["model"].get("type") if isinstance(given.get("model"), dict) else None
-    if names_a_checkpoint(model) or model == "transformers" or given.get("weights"):
-        return DEFAULTS | {"optimizer": DEFAULTS["optimizer"] | {"lr": 5e-5}}
-    return DEFAULTS
 
 
 def sized_defaults(count: int, batch_size: int | str) -> dict[str, int]:
@@ -188,6 +179,7 @@ class DetectionModel(ModelSpec):
 
 
 class DetectionConfig(BatchingConfig):
+    family: ClassVar[str] = "stoker.tasks.detection.family:DetectionFamily"
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
     options: ClassVar[Mapping[str, Option]] = {
         "min_score": Option("leave out the boxes below this.", "float", least=0, most=1),
@@ -218,11 +210,14 @@ class DetectionConfig(BatchingConfig):
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return suited_defaults(given)
+        """A detector that is already trained takes a lower rate than one whose head is all new."""
+        model = given["model"].get("type") if isinstance(given.get("model"), dict) else None
+        if names_a_checkpoint(model) or model == "transformers" or given.get("weights"):
+            return DEFAULTS | {"optimizer": DEFAULTS["optimizer"] | {"lr": 5e-5}}
+        return DEFAULTS
 
-    def data_digests(self) -> dict[str, str]:
-        with needs_extra("detection", "the detection task"):
-            from stoker.tasks.detection.formats import read_annotations
+    @classmethod
+    def starter(cls, data: Path | None, folder: Path) -> str:
+        from stoker.tasks.detection.starter import starter
 
-        data = self.data
-        return data.digests(lambda _, path: read_annotations(path, data.format, data.root).digest())
+        return starter(data, folder)

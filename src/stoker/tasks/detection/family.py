@@ -1,0 +1,202 @@
+"""The detection family: from annotations to data sets, a detector and its boxes."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import nn
+
+from stoker.config.scoring import Output
+from stoker.config.section import unknown
+from stoker.data.classes import lookalike_notes
+from stoker.data.collection import Part, Source
+from stoker.errors import ConfigError, DataError
+from stoker.io.tables import listed
+from stoker.tasks.channels_last import use_channels_last
+from stoker.tasks.detection.config import (
+    DetectionConfig,
+    DetectionData,
+    scaled,
+    sized_defaults,
+    usual_size,
+)
+from stoker.tasks.detection.data import (
+    AnnotatedImage,
+    AnnotatedImages,
+    DetectionDataset,
+    images_in_memory,
+)
+from stoker.tasks.detection.export import DetectionGraph
+from stoker.tasks.detection.formats import Annotations, MissingImages, read_annotations, read_images
+from stoker.tasks.detection.model import STRIDES, Detector, pretrained_detector, rtdetr
+from stoker.tasks.detection.predictions import Detections
+from stoker.tasks.detection.task import Detection
+from stoker.tasks.family import Family, Infer, Options, Samples
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DetectionState:
+    classes: list[str]
+    category_ids: list[Any]
+    """The data's own id for each class."""
+    labels: dict[str, str]
+    """The renaming of classes."""
+    size: tuple[int, int]
+    count: int
+    """Of the training images."""
+    root: str | None
+    """`data.root` when the run began."""
+
+    @property
+    def categories(self) -> dict[str, Any]:
+        return dict(zip(self.classes, self.category_ids, strict=True))
+
+
+class DetectionFamily(Family[DetectionState]):
+    State = DetectionState
+    models: ClassVar[Mapping[str, Callable[..., Any]]] = {
+        "rtdetr": rtdetr,
+        "transformers": pretrained_detector,
+    }
+    suits_bf16 = True
+
+    @classmethod
+    def open(
+        cls, data: DetectionData, source: Any, split: str | None, labelled: bool
+    ) -> AnnotatedImages:
+        if split is not None:
+            return AnnotatedImages.of(read_annotations(source, data.format, data.root), labelled)
+
+        def read(root: Path | None) -> Annotations:
+            return read_annotations(source, "auto", root) if labelled else read_images(source, root)
+
+        # New data may have another format, and its images lie in their usual place if they can.
+        try:
+            return AnnotatedImages.of(read(None), labelled)
+        except MissingImages:
+            if data.root is None:
+                raise
+            return AnnotatedImages.of(read(data.root), labelled)
+
+    @classmethod
+    def open_all(cls, data: DetectionData) -> dict[str, Source]:
+        sources: dict[str, Any] = super().open_all(data)
+        known = {name for each in sources.values() for name in each.annotations.categories}
+        # YOLO's numbers are known only from the boxes, so a list may name one that has none.
+        is_numbered = sources["train"].annotations.are_shares and all(map(str.isdecimal, known))
+        for name in data.labels:
+            if name not in known and not (is_numbered and name.isdecimal()):
+                raise ConfigError(f"data.labels: {unknown('class', name, sorted(known))}")
+        return sources
+
+    @classmethod
+    def fit(cls, data: DetectionData, train: Part) -> DetectionState:
+        ids: dict[str, Any] = {}
+        for name, category in train.source.annotations.categories.items():
+            ids.setdefault(data.labels.get(name, name), category)
+        if data.size == "auto":
+            size = usual_size([image.size for image in train.take(train.source.images)])
+        else:
+            size = (data.size,) * 2 if isinstance(data.size, int) else (data.size[0], data.size[1])
+        root = None if data.root is None else str(data.root)
+        return DetectionState([*ids], [*ids.values()], dict(data.labels), size, len(train), root)
+
+    def dataset(self, part: Part) -> DetectionDataset:
+        images = part.source.numbered(part.index, self.state.classes, self.state.labels)
+        if part.split is not None and not any(len(image.boxes) for image in images):
+            raise DataError(f"None of the {len(part):,} images of data.{part.split} has a box.")
+        if part.split == "train":
+            self._summarise(part, images)
+        augment = self.data.augment if part.training else None
+        return DetectionDataset(images, self.state.size, augment, part.source.labelled)
+
+    def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
+        """With no origin, which would keep all the parsed annotations in memory."""
+        return {name: Samples(self.dataset(part)) for name, part in parts.items()}
+
+    def facts(self, config: DetectionConfig) -> dict[str, Any]:
+        return {
+            "classes": list(self.state.classes),
+            "num_classes": len(self.state.classes),
+            "image_size": self.state.size,
+            "has_weights": self.saved is not None or config.weights is not None,
+            "architecture": (self.saved or {}).get("architecture"),
+        }
+
+    def defaults(self, config: DetectionConfig) -> dict[str, Any]:
+        if config.model.type == "rtdetr":
+            self._check_queries(config.model.arguments["queries"], config.data.scales)
+        return {"monitor": "map", **sized_defaults(self.state.count, config.batch_size)}
+
+    def adapt(self, config: DetectionConfig, model: nn.Module) -> None:
+        is_known = config.model.type == "rtdetr"
+        use_channels_last(config, model, None if is_known else (3, *self.state.size))
+
+    def output_layers(self, model: Any) -> list[Any]:
+        return list(model.heads())
+
+    def task(self, config: DetectionConfig) -> Detection:
+        return Detection(self.state.classes, config.data.scales)
+
+    def describe(self, model: nn.Module) -> dict[str, Any]:
+        if not isinstance(model, Detector):
+            return {}
+        return {"architecture": json.loads(model.network.config.to_json_string(use_diff=False))}
+
+    def read(self, source: Any, *, labelled: bool) -> Samples:
+        if not labelled and (images := images_in_memory(source)):
+            return Samples(DetectionDataset(images, self.state.size, labelled=False))
+        return super().read(source, labelled=labelled)
+
+    def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
+        if output != "prediction":
+            return infer(output)
+        return Detections.of(samples.data.images, infer(output), self.state.categories)
+
+    def answer(self, predictions: Any, options: Options) -> Any:
+        if not options:
+            return predictions
+        if not isinstance(predictions, Detections):
+            raise ConfigError("`min_score` and `draw` are for boxes, and not for raw outputs")
+        least = options.get("min_score")
+        if (folder := options.get("draw")) is not None:
+            predictions.draw(folder, *([] if least is None else [least]))
+            log.info("Drew the boxes in %s", folder)
+        return predictions.above(least or 0)
+
+    def attachments(self, samples: Samples, infer: Infer) -> dict[str, bytes]:
+        found: Detections = self.predictions(samples, infer, "prediction")
+        pictures = {f"-{number}.jpg": jpeg for number, jpeg in enumerate(found.previews(), 1)}
+        return {".json": json.dumps(found).encode()} | pictures
+
+    def keys(self, samples: Samples) -> Any:
+        return [image.name for image in samples.data.images]
+
+    def export(self, config: DetectionConfig) -> DetectionGraph:
+        return DetectionGraph(self.state.categories, self.state.size)
+
+    def _summarise(self, train: Part, images: list[AnnotatedImage]) -> None:
+        classes, (height, width) = self.state.classes, self.state.size
+        labels = np.concatenate([image.labels[~image.crowd] for image in images])
+        counts = dict(zip(classes, np.bincount(labels, minlength=len(classes)), strict=True))
+        train.roles["image"] = f"3×{height}×{width}"
+        train.roles.update({f"class {k}": f"{n:,} boxes to train on" for k, n in counts.items()})
+        train.notes.extend(lookalike_notes(classes))
+        if absent := [name for name, count in counts.items() if not count]:
+            train.notes.append(f"There is no box to train on for the classes {listed(absent, 10)}.")
+
+    def _check_queries(self, queries: int, scales: list[int]) -> None:
+        """RT-DETR picks its queries from the cells of its feature maps."""
+        size = self.state.size
+        for height, width in (size, *(scaled(size, longer) for longer in scales)):
+            if (cells := sum(height * width // stride**2 for stride in STRIDES)) < queries:
+                raise ConfigError(
+                    f"An image of {width}×{height} has room for {cells} queries, not {queries}. "
+                    "Lower model.queries, or raise data.size and data.scales."
+                )
