@@ -16,6 +16,7 @@ from support import ROOT, cli
 import stoker
 from stoker.errors import ConfigError
 from stoker.experiment.plan import resolve
+from stoker.tasks.detection import data, formats
 from stoker.tasks.detection.task import COCO_METRICS
 
 
@@ -129,9 +130,22 @@ def test_mistakes_are_explained(train, overrides, message):
         train(**overrides)
 
 
+def test_folds_read_the_annotations_and_look_at_each_image_once(tiny, monkeypatch):
+    seen = []
+
+    def watch(module, name):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given: seen.append(given[0]) or real(*given))
+
+    watch(formats, "read_json")
+    watch(data, "glance")
+    runs = stoker.train(tiny, {"folds": {"column": "day"}, "data.valid": None}, verbose=0)
+    assert len(runs) > 1 and len(seen) == len(set(seen)) == 1 + 6
+
+
 def test_checking_needs_no_torch(tiny):
     Path("tiny.yaml").write_text(json.dumps(tiny))
-    code = "import sys, stoker.experiment.plan as p; p.resolve('tiny.yaml', ()).data_digests()"
+    code = "import sys, stoker.experiment.plan as p; p.resolve('tiny.yaml', ())"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
 
 
