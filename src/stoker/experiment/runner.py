@@ -24,7 +24,7 @@ from stoker.experiment.result import Result
 from stoker.experiment.run import run
 from stoker.experiment.run_store import FolderRunStore, RunStore
 from stoker.inference.out_of_fold import write_out_of_fold
-from stoker.report.numbers import Digits
+from stoker.report.formats import Digits
 from stoker.report.statistics import Spread
 
 log = logging.getLogger(__name__)

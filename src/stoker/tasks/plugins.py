@@ -16,8 +16,9 @@ from typing import Any, ClassVar, Literal
 from pydantic import ConfigDict, ValidationError, field_validator, model_validator
 
 from stoker.config.components import NOTHING, Reference, with_paths
+from stoker.config.problems import unknown
 from stoker.config.schema import ModelSpec, TaskSpec
-from stoker.config.section import problems_of, unknown
+from stoker.config.section import problems_of
 from stoker.errors import ConfigError
 from stoker.tasks.spec import FamilyConfig, SplitData
 
@@ -106,6 +107,9 @@ class PluginConfig(FamilyConfig):
     """A `stoker.Family`, by the name of its entry point or as `file.py:Name`."""
     data: PluginData
     model: PluginModel
+
+    def runs_code_for_data(self) -> bool:
+        return not isinstance(self.task.type, Installed)
 
     def family_class(self) -> Any:
         if not is_family(family := self.task.target()):

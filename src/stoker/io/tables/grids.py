@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
+from stoker.io.keys import listed
 from stoker.io.tables.numbers import marks_that_fit, read_amounts
-from stoker.io.tables.table import Table, block_bytes, listed, loosely
+from stoker.io.tables.table import Table, block_bytes, loosely
 
 Row = Sequence[str]
 

@@ -11,9 +11,10 @@ from typing import Any
 import pyarrow as pa
 
 from stoker.errors import DataError
+from stoker.io.keys import listed
 from stoker.io.tables.grids import MOST_ABOVE, Header, Row, TextTable
 from stoker.io.tables.numbers import as_written
-from stoker.io.tables.table import FIRST_ROWS, listed
+from stoker.io.tables.table import FIRST_ROWS
 from stoker.io.text import check_archive
 
 _MOST_UNPACKED_BYTES = 2 << 30

@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
+from stoker.io.keys import listed
 
 # Blocks are long enough to hide Python's cost per column, and small beside a large table.
 BLOCK_ROWS = 65_536
@@ -137,12 +138,6 @@ class Table(ABC):
                 f"{self.title}: column {name!r} holds {kind}, not one number, date or text a row. "
                 "Spread it over several columns, or list it under data.drop."
             ) from None
-
-
-def listed(values: Sequence[object], most: int = 20) -> str:
-    """Values as a message shows them, cut short where they are many."""
-    more = f" and {len(values) - most:,} more" if len(values) > most else ""
-    return ", ".join(map(repr, values[:most])) + more
 
 
 @contextmanager
