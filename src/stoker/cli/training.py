@@ -95,7 +95,7 @@ def _survey(config: Path, overrides: tuple[str, ...], root: Path) -> dict[str, A
 
 
 if TYPE_CHECKING:
-    from stoker.experiment.plan import Job
+    from stoker.identity.job import Job
 
 
 @click.command()
@@ -109,6 +109,7 @@ def schema(markdown: bool) -> None:
 
 
 def _schema_text(indent: int | None) -> str:
+    import_heavy("stoker.config.json_schema")
     from stoker.config.json_schema import json_schema
     from stoker.tasks.catalog import schemas, schemas_of_code
 

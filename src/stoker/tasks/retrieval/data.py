@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -11,54 +12,52 @@ from torch import Tensor
 from stoker.data.batches import Batch, Deferred
 from stoker.data.resident import Tensors
 from stoker.errors import DataError
-from stoker.tasks.retrieval.items import MEMORY_BYTES, Floats, Ints, Items, Kind, thinned
-from stoker.tasks.retrieval.packing import Features, Packing, Sequences, Stories
-from stoker.tasks.retrieval.sheets import Columns
+from stoker.tasks.retrieval.features import MEMORY_BYTES, Floats, Ints, Items, Kind, thinned
+from stoker.tasks.retrieval.model import Features, Packing, Sequences, Stories
+from stoker.tasks.retrieval.tables import Columns
 
 _MEASURED_STEPS = 100_000
 
 
 @dataclass(frozen=True)
-class View:
+class Preprocessor:
+    """How one view's items become a model's input, in training, prediction and export alike."""
+
     kind: Kind
-    width: int
+    features: int
     max_steps: int
     columns: Columns | None
-    mean: Floats | None = None
-    deviation: Floats | None = None
+    mean: list[float] | None = None
+    deviation: list[float] | None = None
 
     @classmethod
-    def fit(cls, items: Items, max_steps: int, columns: Columns | None, standardise: bool) -> Self:
+    def fit(
+        cls, items: Items, index: Ints, max_steps: int, columns: Columns | None, standardise: bool
+    ) -> Self:
+        """To the items at `index`."""
         if not standardise:
             return cls(items.kind, items.width, max_steps, columns)
-        rows = np.arange(len(items)) if items.spans is None else thinned(items.spans, max_steps)[0]
+        rows = index if items.spans is None else thinned(items.spans[index], max_steps)[0]
         rows = np.sort(np.random.RandomState(0).permutation(rows)[:_MEASURED_STEPS])
         mean: Any = sum(block.sum(0, np.float64) for block in items.blocks(rows)) / len(rows)
         squares = sum(np.square(block - mean).sum(0) for block in items.blocks(rows))
         deviation = np.sqrt(squares / len(rows))
         deviation[deviation <= 1e-6 * np.abs(mean)] = 1  # a constant
-        scaling = mean.astype(np.float32), deviation.astype(np.float32)
+        scaling = np.array([mean, deviation], np.float32).tolist()
         return cls(items.kind, items.width, max_steps, columns, *scaling)
 
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        columns = saved["columns"] and Columns(**saved["columns"])
-        scaling = [np.array(saved[k], np.float32) for k in ("mean", "deviation") if k in saved]
-        return cls(saved["kind"], saved["features"], saved["max_steps"], columns, *scaling)
+    @cached_property
+    def scaling(self) -> tuple[Floats, Floats] | None:
+        """The mean and the deviation."""
+        if self.mean is None:
+            return None
+        return np.array(self.mean, np.float32), np.array(self.deviation, np.float32)
 
-    def to_json(self) -> dict[str, Any]:
-        saved: dict[str, Any] = {"kind": self.kind, "features": self.width}
-        saved["max_steps"] = self.max_steps
-        saved["columns"] = self.columns and self.columns._asdict()
-        if self.mean is not None and self.deviation is not None:
-            saved |= {"mean": self.mean.tolist(), "deviation": self.deviation.tolist()}
-        return saved
-
-    def admit(self, name: str, items: Items, *, is_paired: bool) -> Items:
-        if items.width != self.width:
+    def conform(self, name: str, items: Items, *, is_paired: bool) -> Items:
+        if items.width != self.features:
             raise DataError(
-                f"{items.title} has {items.width:,} features, where {name} had {self.width:,} in "
-                "training"
+                f"{items.title} has {items.width:,} features, where {name} had "
+                f"{self.features:,} in training"
             )
         if is_paired and items.kind == "vectors" != self.kind:
             raise DataError(f"{items.title} holds vectors, where {name} had sequences in training")
@@ -66,9 +65,10 @@ class View:
 
     def scaled(self, steps: Tensor) -> Tensor:
         """In place."""
-        if self.mean is None:
+        if self.scaling is None:
             return steps
-        return steps.sub_(torch.from_numpy(self.mean)).div_(torch.from_numpy(self.deviation))
+        mean, deviation = map(torch.from_numpy, self.scaling)
+        return steps.sub_(mean).div_(deviation)
 
     def batch(self, items: Items, index: Ints, *, is_raw: bool = False) -> Features:
         def rows(numbers: Ints) -> Tensor:
@@ -92,7 +92,7 @@ class View:
 class Batches:
     """A data set whose batches are built whole. Without a target, a view may be short or absent."""
 
-    views: Mapping[str, View]
+    views: Mapping[str, Preprocessor]
     items: Mapping[str, Items]
     target: Ints | None = None
 
@@ -111,7 +111,11 @@ class Batches:
 
 
 def dataset(
-    views: Mapping[str, View], items: Mapping[str, Items], target: Ints, *, is_trained_on: bool
+    views: Mapping[str, Preprocessor],
+    items: Mapping[str, Items],
+    target: Ints,
+    *,
+    is_trained_on: bool,
 ) -> Tensors | Batches:
     """Pairs of vectors are plain tensors, which can stay on the device and be stacked.
 
