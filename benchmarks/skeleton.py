@@ -73,15 +73,15 @@ def write_clips(job: Job) -> None:
 
 
 def prepared(job: Job):
-    from stoker.tasks.skeleton.pipeline import SkeletonPipeline
-    from stoker.tasks.skeleton.spec import SkeletonData
+    from stoker.experiment.build import prepare_data
+    from stoker.experiment.plan import resolve
 
-    return SkeletonPipeline.prepare(SkeletonData.model_validate(job.data()), None)
+    return prepare_data(resolve({"task": "skeleton", "data": job.data()}, ()))
 
 
 def largest_difference(job: Job) -> float:
     """Between the two ways from a file to logits, as a share of the largest logit."""
-    from stoker.tasks.skeleton.efficientgcn import EfficientGCN
+    from stoker.tasks.skeleton.model import EfficientGCN
 
     ready = prepared(job)
     ours, theirs = EfficientGCN(CLASSES, ready.pipeline.facts(None)["adjacency"]), Direct(CLASSES)

@@ -16,7 +16,8 @@ from support import ROOT, cli
 import stoker
 from stoker.errors import ConfigError
 from stoker.experiment.plan import resolve
-from stoker.tasks.detection.scores import FIGURES
+from stoker.tasks.detection import data, formats
+from stoker.tasks.detection.task import COCO_METRICS
 
 
 def test_a_run_predicts_from_its_folder_alone(train, shapes, write_coco):
@@ -67,7 +68,7 @@ def test_a_run_predicts_from_its_folder_alone(train, shapes, write_coco):
     evaluation = COCOeval_faster(truth := COCO(document), truth.loadRes(found), "bbox")
     evaluation.run()
     scores = model.evaluate(source)
-    ours = np.nan_to_num([scores[name] for name in FIGURES], nan=-1)
+    ours = np.nan_to_num([scores[name] for name in COCO_METRICS], nan=-1)
     assert ours == pytest.approx(evaluation.stats[:12], abs=1e-6) and scores["map"] > 0.1
 
 
@@ -129,9 +130,22 @@ def test_mistakes_are_explained(train, overrides, message):
         train(**overrides)
 
 
+def test_folds_read_the_annotations_and_look_at_each_image_once(tiny, monkeypatch):
+    seen = []
+
+    def watch(module, name):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given: seen.append(given[0]) or real(*given))
+
+    watch(formats, "read_json")
+    watch(data, "glance")
+    runs = stoker.train(tiny, {"folds": {"column": "day"}, "data.valid": None}, verbose=0)
+    assert len(runs) > 1 and len(seen) == len(set(seen)) == 1 + 6
+
+
 def test_checking_needs_no_torch(tiny):
     Path("tiny.yaml").write_text(json.dumps(tiny))
-    code = "import sys, stoker.experiment.plan as p; p.resolve('tiny.yaml', ()).data_digests()"
+    code = "import sys, stoker.experiment.plan as p; p.resolve('tiny.yaml', ())"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
 
 

@@ -1,4 +1,4 @@
-"""What a file's name says about its clip. No torch."""
+"""What a file's name says about its clip. No NumPy, as the config imports it."""
 
 import re
 import unicodedata

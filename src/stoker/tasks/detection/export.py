@@ -1,5 +1,6 @@
 """A detector as it is exported: 8-bit pixels in, and boxes in the original's pixels out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from stoker.tasks.detection.scenes import Classes
 from stoker.tasks.detection.task import Detection
 from stoker.tasks.family import Samples
 from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors
@@ -16,17 +16,21 @@ from stoker.tasks.picture_contract import made_up_pictures, reading
 
 @dataclass(frozen=True)
 class DetectionGraph(Graph):
-    classes: Classes
+    categories: Mapping[str, Any]
+    """The data's id for the name of each class."""
     size: tuple[int, int]
 
     def examples(self, count: int, random: np.random.Generator) -> Any:
         return made_up_pictures(count, self.size, random)
 
     def inputs(self, data: Any, samples: Samples) -> Arrays:
-        scenes = samples.data
-        images = [(scenes[n][0] * 255).round().byte().permute(1, 2, 0) for n in range(len(scenes))]
-        sizes = np.array([scene.size for scene in scenes.scenes], np.int64)
-        return {"images": torch.stack(images).numpy(), "sizes": sizes}
+        dataset = samples.data
+        pixels = [(dataset[n][0] * 255).round().byte() for n in range(len(dataset))]
+        sizes = np.array([image.size for image in dataset.images], np.int64)
+        return {
+            "images": torch.stack(pixels).permute(0, 2, 3, 1).contiguous().numpy(),
+            "sizes": sizes,
+        }
 
     def forward(self, model: nn.Module, task: Detection, inputs: Tensors) -> Tensors:
         found = task.predict(model, (inputs["images"].permute(0, 3, 1, 2).float() / 255,))
@@ -40,7 +44,7 @@ class DetectionGraph(Graph):
         That is done for the better half, since a tie at the very end may drop a box.
         """
         count, most = outputs["scores"].shape
-        places = {name: place for place, name in enumerate(self.classes.names)}
+        places = {name: place for place, name in enumerate(self.categories)}
         rows = [[*b["bbox"], b["score"], places[b["category"]]] for b in predict("prediction")]
         expected = np.reshape(rows, (count, most, 6))[:, : -(-most // 2)]
         found = np.dstack([outputs["boxes"], outputs["scores"], outputs["labels"]])
@@ -65,6 +69,6 @@ class DetectionGraph(Graph):
                 "sizes": {"meaning": "The height and width of each upright original."},
             },
             "outputs": {name: {"meaning": text} for name, text in meanings.items()},
-            "classes": self.classes.names,
-            "category_ids": list(self.classes.ids.values()),
+            "classes": list(self.categories),
+            "category_ids": list(self.categories.values()),
         }
