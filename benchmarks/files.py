@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 import stoker
-from stoker.tasks.tabular.prepare import prepare
+from stoker.tasks.tabular.data import prepare
 from stoker.tasks.tabular.spec import TabularData
 
 _SAVED: dict[str, Callable[[bytes], bytes]] = {

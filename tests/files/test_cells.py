@@ -1,6 +1,5 @@
 """Numbers, dates and labels in their many spellings, in training and in prediction."""
 
-import json
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -15,12 +14,10 @@ from support import cli, houses, write_config
 import stoker
 from stoker.errors import DataError
 from stoker.io.tables import open_table
-from stoker.tasks.tabular.cells import read_cells
-from stoker.tasks.tabular.columns import Conventions
+from stoker.tasks.tabular.cells import Conventions, read_cells
+from stoker.tasks.tabular.columns import infer_role
+from stoker.tasks.tabular.data import Encoder, prepare
 from stoker.tasks.tabular.dates import read_seconds
-from stoker.tasks.tabular.encoder import Encoder
-from stoker.tasks.tabular.prepare import prepare
-from stoker.tasks.tabular.roles import infer_role
 from stoker.tasks.tabular.spec import TabularData
 
 NUMBERS = [str(n * 1.5) for n in range(40)]
@@ -36,7 +33,7 @@ def trained(xs, ys=None, name="x", **settings):
     """As it comes back from inputs.json."""
     ys = ys or [n + 0.5 for n in range(len(xs))]
     found = prepare(TabularData(train={name: xs, "y": ys}, target="y", valid=None, **settings))
-    return Encoder.from_json(json.loads(json.dumps(found.encoder.to_json()))), found.notes
+    return Encoder.model_validate_json(found.encoder.model_dump_json()), found.notes
 
 
 def inputs(encoder, xs):

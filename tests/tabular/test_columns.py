@@ -5,10 +5,9 @@ from hypothesis import strategies as st
 
 from stoker.errors import DataError
 from stoker.io.tables import open_table
-from stoker.tasks.tabular.cells import read_cells
-from stoker.tasks.tabular.columns import Conventions
-from stoker.tasks.tabular.roles import infer_role
-from stoker.tasks.tabular.survey import survey
+from stoker.tasks.tabular.cells import Conventions, read_cells
+from stoker.tasks.tabular.columns import infer_role
+from stoker.tasks.tabular.starter import survey
 from stoker.tasks.tabular.targets import find_target
 
 NUMBERS = [str(n * 1.5) for n in range(40)]

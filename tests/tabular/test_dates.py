@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from stoker.errors import DataError
 from stoker.io.tables import open_table
-from stoker.tasks.tabular.cells import read_cells
-from stoker.tasks.tabular.columns import Conventions
+from stoker.tasks.tabular.cells import Conventions, read_cells
+from stoker.tasks.tabular.columns import Quantity
 from stoker.tasks.tabular.dates import read_seconds
-from stoker.tasks.tabular.features import Quantity
 
 SPELLINGS = [
     "%Y-%m-%d %H:%M:%S",
@@ -66,4 +65,4 @@ def test_the_order_found_in_training_serves_prediction():
 
 def test_only_cycles_that_vary_and_were_seen_whole_are_kept():
     date = Quantity.fit(cells(pd.date_range("2024-01-01", periods=60)), "date")
-    assert list(date.scalers) == ["trend", "week sine", "week cosine"]
+    assert list(dict(date.scalers)) == ["trend", "week sine", "week cosine"]

@@ -7,8 +7,7 @@ import pytest
 from sklearn.preprocessing import StandardScaler
 
 from stoker.errors import DataError
-from stoker.tasks.tabular.encoder import Encoder
-from stoker.tasks.tabular.prepare import prepare
+from stoker.tasks.tabular.data import Encoder, prepare
 from stoker.tasks.tabular.spec import TabularData
 
 
@@ -49,10 +48,10 @@ def test_every_form_of_a_table_encodes_alike(frame, tmp_path):
     ]
     for source in (tmp_path / "t.csv", tmp_path / "t.parquet", pl.from_pandas(frame)):
         found = prepared(source, **settings)
-        assert found.encoder.to_json() == expected.encoder.to_json()
+        assert found.encoder.model_dump(mode="json") == expected.encoder.model_dump(mode="json")
         assert_same(found.splits["train"], expected.splits["train"])
-    saved = json.dumps(expected.encoder.to_json(), allow_nan=False, sort_keys=True)
-    loaded, whole = Encoder.from_json(json.loads(saved)), expected.encoder.encode(frame, True)
+    saved = json.dumps(expected.encoder.model_dump(mode="json"), allow_nan=False, sort_keys=True)
+    loaded, whole = Encoder.model_validate_json(saved), expected.encoder.encode(frame, True)
     for source in (frame.iloc[:, ::-1].assign(extra=1), frame.to_dict("records")):
         assert_same(loaded.encode(source, True), whole)
     assert np.isfinite(whole.numbers).all()
@@ -68,7 +67,7 @@ def test_block_size_changes_nothing(frame, monkeypatch):
 def test_held_out_rows_leave_no_trace_in_the_encoder(frame):
     before = prepared(frame)
     frame.loc[before.splits["valid"].rows, ["size", "region", "price"]] = [1e6, "Mars", 0.0]
-    assert prepared(frame).encoder.to_json() == before.encoder.to_json()
+    assert prepared(frame).encoder.model_dump(mode="json") == before.encoder.model_dump(mode="json")
 
 
 def test_targets_are_standardised_and_predictions_restored(frame, tmp_path):
@@ -168,7 +167,7 @@ def test_a_row_of_totals_is_refused(frame):
 
 
 def test_a_large_table_is_fitted_on_a_sample_but_checked_throughout(frame, monkeypatch):
-    monkeypatch.setattr("stoker.tasks.tabular.fitting._SAMPLE_ROWS", (50, 50))
+    monkeypatch.setattr("stoker.tasks.tabular.columns._SAMPLE_ROWS", (50, 50))
     assert len(prepared(frame, valid=None).splits["train"]) == len(frame)
     for row in (1, 2, 3):
         spoiled = frame.astype({"size": object})

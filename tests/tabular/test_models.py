@@ -5,9 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from stoker.tasks.tabular.models import ACTIVATIONS, MLP, PeriodicEnsemble
-from stoker.tasks.tabular.recipe import DEFAULTS, sized_defaults
-from stoker.tasks.tabular.spec import Activation
+from stoker.tasks.tabular.model import ACTIVATIONS, MLP, PeriodicEnsemble
+from stoker.tasks.tabular.spec import DEFAULTS, Activation, sized_defaults
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from stoker.tasks.tabular.scaling import Scaler
+from stoker.tasks.tabular.columns import Scaler
 
 rng = np.random.default_rng(0)
 COLUMNS = {
@@ -35,8 +35,8 @@ def test_order_survives_beyond_the_training_range(values):
 
 @each_column
 def test_fitting_is_repeatable_and_survives_json(values):
-    saved = json.dumps(Scaler.fit(values).to_json(), allow_nan=False)
-    assert Scaler.from_json(json.loads(saved)) == Scaler.fit(values)
+    saved = json.dumps(vars(Scaler.fit(values)), allow_nan=False)
+    assert Scaler(**json.loads(saved)) == Scaler.fit(values)
 
 
 def test_one_wild_value_does_not_flatten_the_rest():

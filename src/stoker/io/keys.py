@@ -70,7 +70,7 @@ def by_loose_key(values: Mapping[str, T]) -> dict[str, T]:
     return {loose_key(key): value for key, value in values.items() if key not in doubtful}
 
 
-def slips(counts: Mapping[str, int]) -> dict[str, str]:
+def typos(counts: Mapping[str, int]) -> dict[str, str]:
     """For each rare spelling of a common word, that word. "AA" and "aa" may differ on purpose."""
     found: dict[str, str] = {}
     for group in lookalikes(counts):

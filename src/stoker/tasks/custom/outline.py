@@ -1,7 +1,7 @@
 """What can be seen of the training data without going through a data set."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,8 +12,46 @@ from torch.utils.data import Subset
 
 from stoker.data.batches import has_target, inputs_and_target
 from stoker.data.loaders import as_tensors, dataset_of, has_own_sampler, is_stream
-from stoker.tasks.custom.conversion import Zipped
-from stoker.tasks.custom.specimen import specimen_of
+from stoker.tasks.custom.data import Zipped
+
+_MOST_COLUMNS = 256  # up to which each has a range of its own, as columns of indices need
+
+
+def specimen_of(inputs: Sequence[Any]) -> Any:
+    """Of a few samples' inputs. None if they are not all numbers, in tuples and dicts."""
+    try:
+        return _described(inputs)
+    except (KeyError, IndexError, TypeError, ValueError, RuntimeError):  # a sample may be anything
+        return None
+
+
+def _described(values: Sequence[Any]) -> Any:
+    first = values[0]
+    if isinstance(first, tuple):
+        return [_described(parts) for parts in zip(*values, strict=True)]
+    if isinstance(first, Mapping):
+        return {str(key): _described([value[key] for value in values]) for key in first}
+    if not isinstance(first, Tensor | np.ndarray | np.generic | list | int | float):
+        raise TypeError
+    arrays = [each.numpy(force=True) if isinstance(each, Tensor) else each for each in values]
+    arrays = [np.nan_to_num(each, posinf=0, neginf=0) for each in arrays]
+    if arrays[0].dtype.kind not in "biuf":
+        raise TypeError
+    shapes = [list(array.shape) for array in arrays]
+    has_columns = arrays[0].ndim == 1 and all(shape == shapes[0] for shape in shapes)
+    if has_columns and shapes[0][0] <= _MOST_COLUMNS:
+        seen = np.stack(arrays)
+    else:
+        seen = np.array([end for a in arrays if a.size for end in (a.min(), a.max())])
+    is_array = isinstance(first, np.ndarray | np.generic)
+    return {
+        "form": "tensor" if isinstance(first, Tensor) else "array" if is_array else "plain",
+        "dtype": arrays[0].dtype.name,
+        "shapes": shapes,
+        "low": seen.min(0).tolist(),
+        "high": seen.max(0).tolist(),
+    }
+
 
 _LOOKED_AT = 4  # samples
 _MOST_CLASSES = 1_000_000  # beyond this, integer targets are amounts

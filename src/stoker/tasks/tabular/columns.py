@@ -1,67 +1,445 @@
-"""A column of a table, and how the whole of it spells its numbers and dates."""
+"""Input columns: what each holds, and the scaled numbers or category codes that a model sees."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from stoker.io.tables import Table
-from stoker.io.tables.numbers import are_plain_decimals, shown_mark, telling_cells
+from stoker.data.splits import Rows
+from stoker.errors import DataError
+from stoker.io.keys import CODE, NUMBER, by_loose_key, lookalikes, loose_key, typos
+from stoker.io.tables import Table, TextTable, listed
+from stoker.io.tables.numbers import marks_that_fit
+from stoker.state.seeds import derive_seed
+from stoker.tasks.tabular.cells import (
+    GAP_WORDS,
+    Cells,
+    Column,
+    Conventions,
+    Floats,
+    Levels,
+    read_cells,
+)
+from stoker.tasks.tabular.dates import (
+    PERIODS,
+    counted_seconds,
+    date_parts,
+    find_day_first,
+    looks_like_date,
+    read_seconds,
+)
+from stoker.tasks.tabular.formulas import element_fractions, look_like_formulas
 from stoker.tasks.tabular.spec import TabularData
 
-T = TypeVar("T")
+Role = Literal["number", "category", "date", "formula", "id", "text", "empty"]
+
+_FEW = 20  # distinct values that make sense as categories, however they are spelled
+_UNITS = 3  # as in "300 g" and "2 kg"
+_EXAMINED = 500  # distinct values on which dates and formulas are recognised
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uuid|key)|id[\W_].*|index|idx|row[\W_]?(n[a-z]*)?|unnamed: 0)|.*[a-z]I[dD]"
+)
+_DATE_NAME = re.compile(
+    r"(?i:(.*[\W_])?(date|datum|fecha|datetime|timestamp|dob|birthday)([\W_].*)?|.*_(at|on)"
+    r"|.*(datum|birthdate))|.*[a-z](Date|At)"
+)
+# A number with signs around it that may or may not be readable: "< 0.5", "12*", '="12"'.
+_DRESSED = re.compile(r"[-+−–(<>≤≥~≈='\"\s$€£¥]*\d+([.,'’\s]\d{3})*([.,，．]\d+)?[-)*'\"\s$€£¥%‰]*")
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s?(?P<unit>[^\d\s.,][^\d]{0,11}[23]?)")
 
 
 @dataclass(frozen=True)
-class Conventions:
-    """What the config says of all tables' cells."""
+class Finding:
+    role: Role
+    remark: str = ""  # what the user should know, where the role is a judgement
 
-    missing: Sequence[str] = ()
-    decimal: str | None = None
-    day_first: bool | None = None
+
+def infer_role(cells: Cells) -> Finding:
+    """The column's role.
+
+    Numbers with a stray word, and numbers in a spelling that cannot be read safely, are still
+    `number`: reading them then stops at the cell, where `category` would train on nonsense.
+    """
+    if pa.types.is_temporal(cells.values.type):
+        return Finding("date" if cells.values.null_count < len(cells) else "empty")
+    named_like_id = _ID_NAME.fullmatch(cells.name) is not None
+    values, words = cells.parsed
+    numbers = values[~np.isnan(values)]
+    if not words.any():
+        if len(numbers) == 0:
+            return Finding("empty")
+        if _DATE_NAME.fullmatch(cells.name) and _are_dates(numbers):
+            return Finding("date", "is named like a date, and its numbers are read as dates")
+        is_whole = (numbers == np.rint(numbers)).all()
+        if is_whole and cells.name.lower().endswith("id") and _count_up(values):
+            return Finding("id")  # PASSENGERID, but not "paid"
+        if not (named_like_id and is_whole):
+            is_code = is_whole and _has_leading_zeros(cells)
+            return Finding(
+                "number", "has leading zeros, as codes do, and is read as numbers" * bool(is_code)
+            )
+        if len(cells.levels().keys) == len(cells):  # as text, since floats would merge long ids
+            return Finding("id")
+        return Finding("number", "is named like an identifier, but repeats, and is read as numbers")
+
+    levels = cells.levels(gap_words=True)
+    if named_like_id and len(levels.keys) == len(cells):
+        return Finding("id")
+    word_count, distinct_words = int(words.sum()), len(np.unique(levels.codes[words]))
+    distinct_numbers = len(levels.keys) - distinct_words
+    spelled = [
+        levels.spellings[code] for code in np.unique(levels.codes[words])[:_EXAMINED] if code >= 0
+    ]
+    if _most([looks_like_date(word) for word in spelled]) and _are_dates(numbers):
+        return Finding("date")
+    if 2 * sum(CODE.fullmatch(key) is not None for key in levels.keys) > distinct_numbers:
+        return _infer_text(cells, levels, mostly_numbers=False)
+    # "1", "2", "3+" is a scale with a word at its end, and not a typo.
+    scale = distinct_numbers <= _FEW // 2 and word_count >= max(3, 0.02 * len(cells))
+    typo = len(numbers) >= 9 * word_count or distinct_words <= min(5, distinct_numbers - 1)
+    measured = (
+        len(numbers) > word_count
+        and distinct_numbers > _FEW
+        and (numbers != np.rint(numbers)).any()
+    )
+    if (typo and not scale) or measured:
+        return Finding("number")
+    return _infer_text(cells, levels, mostly_numbers=len(numbers) > word_count)
+
+
+def first_roles(table: Table, names: list[str]) -> dict[str, Role]:
+    """Judged on the first block of rows."""
+    _, block = next(table.blocks(names))
+    return {
+        name: infer_role(Cells(Column(table, name, Conventions()), values, range(len(values)))).role
+        for name, values in zip(names, block, strict=True)
+    }
+
+
+def looks_headerless(table: Table) -> bool:
+    """Whether the names are data: some are numbers, and so are all above columns of numbers."""
+    numeric = [name for name in table.names if marks_that_fit(name)]
+    if not isinstance(table, TextTable) or not numeric:
+        return False
+    if len(numeric) > 2 and numeric == [str(place) for place in range(len(numeric))]:
+        return False  # as pandas heads the columns of an array
+    named = [n for n in table.names if n not in (*numeric, "?") and not n.startswith("Unnamed: ")]
+    return not (named and {"number", "id"} & {*first_roles(table, named).values()})
+
+
+def _infer_text(cells: Cells, levels: Levels, mostly_numbers: bool) -> Finding:
+    counts, distinct = levels.counts, len(levels.keys)
+    texts = levels.spellings[:: -(-distinct // _EXAMINED)]
+    if _most([looks_like_date(text) for text in texts]):
+        return Finding("date")
+    words = [text for text in texts if not re.fullmatch(NUMBER, text)]
+    if _most([_DRESSED.fullmatch(word) is not None for word in words]) and not _is_scale(
+        words, distinct
+    ):
+        return Finding("number")
+    units = [match["unit"] if (match := _WITH_UNIT.fullmatch(text)) else "" for text in texts]
+    is_spaced = any(re.search(r"\d[ .,]", text) for text in texts)  # unlike the seat 12A
+    measured = _most([bool(unit) for unit in units]) and len({*units} - {""}) <= (
+        _UNITS if is_spaced else 1
+    )
+    if measured and distinct > _FEW:
+        return Finding("number")
+    if look_like_formulas(texts):
+        return Finding("formula")
+    if counts.max() == 1 or (distinct > _FEW and distinct > counts.sum() / 2):
+        return Finding("text")
+    if mostly_numbers or measured:
+        return Finding("category", "mixes numbers and words, and is read as categories")
+    return Finding("category")
+
+
+def _is_scale(words: list[str], distinct: int) -> bool:
+    """As in "<5", "5", "6", ">6": a few classes, of which the outer ones are open. Or stars."""
+    return distinct <= _FEW // 2 and all(re.search(r"^[<>≤≥]|\*$", word) for word in words)
+
+
+def _are_dates(numbers: Floats) -> bool:
+    others = np.unique(numbers[np.isnan(counted_seconds(numbers))])[:_EXAMINED]
+    return all(looks_like_date(f"{number:.0f}") for number in others)  # 20240131
+
+
+def _count_up(values: Floats) -> bool:
+    steps = np.diff(values)
+    return len(steps) >= 10 and bool((steps > 0).all() and np.median(steps) <= 2)
+
+
+def _has_leading_zeros(cells: Cells) -> bool:
+    texts = cells.values[:_EXAMINED].to_pylist()
+    return any(isinstance(text, str) and re.fullmatch(r"0\d\d+", text) for text in texts)
+
+
+def _most(flags: list[bool]) -> bool:
+    return sum(flags) >= 0.8 * len(flags)
+
+
+LARGEST = 1e150
+"""Of a shifted value, so that its square is finite too."""
+_MOST_VALUES = 200_000  # a sample of this size measures a longer column well enough
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """Maps x to `(asinh((x - center) / width) - mean) / deviation`.
+
+    The asinh is linear over the bulk of a column and logarithmic in its tails. Outliers are tamed
+    but never clipped, so order and trends survive beyond the range seen in training.
+    """
+
+    center: float
+    width: float
+    mean: float
+    deviation: float
 
     @classmethod
-    def of(cls, spec: TabularData) -> Self:
-        return cls(list(spec.missing), spec.decimal, spec.day_first)
+    def fit(cls, values: Floats) -> Self:
+        """Measure a column from its training values, which must be finite."""
+        low, high = float(values.min()), float(values.max())
+        if low == high:
+            return cls(low, 1.0, 0.0, 1.0)
+        if len(values) > _MOST_VALUES:
+            # Random rather than strided, as rows may be periodic. The extremes keep it varied.
+            rows = np.random.default_rng(0).integers(len(values), size=_MOST_VALUES)
+            values = np.append(values[rows], [low, high])
+
+        lower, center, upper = np.quantile(values, [0.25, 0.5, 0.75])
+        # Where one value fills most of the column, the other values set the width.
+        width = upper - lower or np.median(np.abs(values[values != center] - center))
+        squashed = np.arcsinh((values - center) / width)
+        # Standardising would blow up a rare flag, so two values are put 1 apart instead.
+        is_flag = np.all((values == low) | (values == high))
+        deviation = np.ptp(squashed) if is_flag else squashed.std()
+        return cls(float(center), float(width), float(squashed.mean()), float(deviation))
+
+    def __call__(self, values: Floats) -> NDArray[np.float32]:
+        """Scale `values`. NaN stays NaN."""
+        with np.errstate(over="ignore"):  # as on -1.8e308, which some programs write for a gap
+            scaled: Floats = self.apply(values, lambda x: np.arcsinh(x.clip(-LARGEST, LARGEST)))
+        return scaled.astype(np.float32)
+
+    def apply(self, values: Any, asinh: Callable[[Any], Any]) -> Any:
+        """The formula itself, for training's arrays and export's tensors alike."""
+        return (asinh((values - self.center) / self.width) - self.mean) / self.deviation
 
 
-class Column:
-    """Its blocks are read one at a time, and must all be read alike."""
+MOST_LEVELS = 256  # each level is an input of the model, once the codes are expanded
 
-    def __init__(self, table: Table, name: str, conventions: Conventions) -> None:
-        self.table, self.name, self.conventions = table, name, conventions
-        self._verdicts: dict[object, Any] = {}
 
-    @cached_property
-    def proven_mark(self) -> str | None:
-        """The decimal mark, where the first rows show it."""
-        return self.table.decimal_mark or shown_mark(self.table.first_cells(self.name))
+@dataclass(frozen=True)
+class Quantity:
+    """A number, date or formula: its scaled parts, then a flag if training had gaps."""
 
-    @cached_property
-    def early_mark(self) -> str | None:
-        """The decimal mark, where the first rows show it or give no cause to doubt a point."""
-        return self.proven_mark or self._usual_mark(self.table.first_cells(self.name))
+    name: str
+    role: str
+    scalers: list[tuple[str, Scaler]]  # in order, for the parts that varied in training
+    flags_gaps: bool
+    day_first: bool | None
+    unit: str = ""  # the per cent or currency sign of a number
+
+    @classmethod
+    def fit(cls, cells: Cells, role: str) -> Self:
+        day_first = find_day_first(cells) if role == "date" else None
+        unit = cells.unit if role == "number" else ""
+        parts, gaps = read_parts(cells, role, day_first, unit)
+        known = {part: values[~gaps] for part, values in parts.items() if not gaps.all()}
+        if "trend" in known:  # a cycle seen only in part is a second trend, and extrapolates badly
+            span = np.ptp(known["trend"])
+            unseen = tuple(cycle for cycle, period in PERIODS.items() if span < 0.8 * period)
+            known = {part: values for part, values in known.items() if not part.startswith(unseen)}
+        scalers = [(part, Scaler.fit(v)) for part, v in known.items() if v.min() < v.max()]
+        return cls(cells.name, role, scalers, bool(gaps.any() and not gaps.all()), day_first, unit)
 
     @property
-    def decimal_mark(self) -> str | None:
-        """None if no cell settles it, nor the config. It may take a pass over the table."""
-        return self.early_mark or self.settled(self._mark_in) or self.conventions.decimal
+    def width(self) -> int:
+        return len(self.scalers) + self.flags_gaps
 
-    def settled(self, judge: Callable[[pa.Array], T | None]) -> T | None:
-        """The first verdict that the judge reaches on a block of the column's text."""
-        if judge not in self._verdicts:
-            blocks = (cells for _, (cells,) in self.table.blocks([self.name]))
-            verdicts = (each for each in map(judge, blocks) if each is not None)
-            self._verdicts[judge] = next(verdicts, None)
-        verdict: T | None = self._verdicts[judge]
-        return verdict
+    def encode(self, cells: Cells) -> NDArray[np.float32]:
+        """(rows, width), with 0 in place of a gap."""
+        parts, gaps = read_parts(cells, self.role, self.day_first, self.unit)
+        if amounts := dict(self.scalers).get("value"):
+            cells.check_size(abs(amounts.center) + amounts.width)
+        encoded = np.empty((self.width, len(cells)), dtype=np.float32)
+        for place, (part, scaler) in enumerate(self.scalers):
+            # An element that no formula here contains has the fraction 0.
+            encoded[place] = scaler(parts[part] if part in parts else np.zeros(len(cells)))
+        encoded[:, gaps] = 0
+        if not self.flags_gaps and gaps.any():
+            note = f"Column {self.name!r} of {cells.source} has gaps that training did not see."
+            cells.column.table.note(f"{note} They count as a typical value.")
+        if self.flags_gaps:
+            encoded[-1] = gaps
+        return encoded.T
 
-    def _mark_in(self, cells: pa.Array) -> str | None:
-        shown = shown_mark(telling_cells(cells))
-        return shown or self._usual_mark(cells.drop_null().unique().to_pylist())
 
-    def _usual_mark(self, cells: list[str]) -> str | None:
-        is_doubted = self.table.doubts_points or self.conventions.decimal == ","
-        return "." if not is_doubted and are_plain_decimals(cells) else None
+@dataclass(frozen=True)
+class Category:
+    """Codes from 1 for the levels, of which `None` is the gap; 0 for a rare or unseen value."""
+
+    name: str
+    levels: list[str | None]
+
+    @classmethod
+    def fit(cls, cells: Cells) -> Self:
+        levels = cells.levels()
+        tally = levels.tally
+        for typo, usual in typos(tally).items():  # `encode` finds these under the usual spelling
+            tally[usual], tally[typo] = tally[usual] + tally[typo], 0
+        has_gaps = bool((levels.codes < 0).any())
+        # R writes a gap as NA, and pandas reads these words as gaps. Each is one level either way.
+        words = {"NA", "null", "None"} & {*by_loose_key({key: key for key in tally}).values()}
+        if words and not has_gaps:
+            tally[min(words)], has_gaps = 0, True
+        counts = np.array([*tally.values()], np.int64)
+        commonest = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
+        # Values seen once share code 0, which teaches the model what to do with an unseen one.
+        kept = commonest[counts[commonest] >= min(2, counts.max(initial=1))]
+        return cls(cells.name, [levels.keys[level] for level in sorted(kept)] + [None] * has_gaps)
+
+    @property
+    def cardinality(self) -> int:
+        return len(self.levels) + 1
+
+    def encode(self, cells: Cells) -> NDArray[np.int16]:
+        levels = cells.levels()
+        return np.array([*map(self.code, levels.keys), self._gap_code], np.int16)[levels.codes]
+
+    def code(self, key: str | None) -> int:
+        if key is None:
+            return self._gap_code
+        return self._codes.get(key) or self._loose.get(loose_key(key), 0)
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        return {level: code for code, level in enumerate(self.levels, 1) if level is not None}
+
+    @cached_property
+    def _loose(self) -> dict[str, int]:
+        """Levels by their loose keys, and then the words for a gap."""
+        return dict.fromkeys(GAP_WORDS, self._gap_code) | by_loose_key(self._codes)
+
+    @cached_property
+    def _gap_code(self) -> int:
+        return self.levels.index(None) + 1 if None in self.levels else 0
+
+
+def read_parts(
+    cells: Cells, role: str, day_first: bool | None, unit: str
+) -> tuple[dict[str, Floats], NDArray[np.bool_]]:
+    """A quantity's unscaled parts by name, and its gaps."""
+    if role == "formula":
+        parts = element_fractions(cells)
+    elif role == "date":
+        parts = date_parts(read_seconds(cells, day_first))
+    else:
+        parts = {"value": cells.numbers(unit)}
+    return parts, np.isnan(next(iter(parts.values()), np.full(len(cells), np.nan)))
+
+
+# Columns are fitted on a sample of a large table, whose raw cells would outweigh its encoding.
+_SAMPLE_CELLS = 4_000_000
+_SAMPLE_ROWS = (20_000, 200_000)
+
+_MOST_GROUPS = 3
+
+_REASONS = {
+    "id": "an identifier",
+    "text": "free text or names",
+    "empty": "empty in the training rows",
+    "constant": "the same in the training rows",
+    "group": "the groups that the split keeps apart",
+}
+
+
+@dataclass
+class Inputs:
+    quantities: list[Quantity] = field(default_factory=list)
+    categories: list[Category] = field(default_factory=list)
+    roles: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def fit_inputs(spec: TabularData, table: Table, names: list[str], rows: Rows) -> Inputs:
+    """These columns, on these rows. Those that have nothing to teach are left out."""
+    types = dict(zip(table.require(list(spec.types)), spec.types.values(), strict=True))
+    groups = table.require([split.groups for split in spec.held_out().values() if split.groups])
+    inputs, left_out = Inputs(), defaultdict(list)
+    sample = _sample(rows, len(names), spec.split_seed)
+    columns = read_cells(table, names, Conventions.of(spec), sample) if names else []
+    while columns:
+        cells = columns.pop(0)  # so that each is freed once it is fitted
+        name = cells.name
+        role: str
+        if name in types:
+            role = types[name]
+        elif name in groups and spec.features is None:
+            role = "group"
+        else:
+            role = _inferred_role(cells, inputs.notes, is_wanted=spec.features is not None)
+        if role not in _REASONS and not _add(inputs, cells, role):
+            role = "constant"
+        inputs.roles[name] = f"left out: {_REASONS[role]}" if role in _REASONS else role
+        if role in _REASONS and not (role == "empty" and name.startswith("Unnamed: ")):
+            left_out[_REASONS[role]].append(name)
+    reasons = [f"Left out, as {why}: {listed(names)}." for why, names in left_out.items()]
+    if not inputs.quantities and not inputs.categories:
+        raise DataError(" ".join([f"{table.title} has no column to learn from.", *reasons]))
+    inputs.notes += reasons
+    return inputs
+
+
+def _inferred_role(cells: Cells, notes: list[str], *, is_wanted: bool) -> str:
+    finding = infer_role(cells)
+    if finding.remark:
+        notes.append(f"Column {cells.name!r} {finding.remark}. data.types changes that.")
+    if is_wanted and finding.role in ("id", "text"):
+        return "category" if cells.parsed[1].any() else "number"
+    return finding.role
+
+
+def _add(inputs: Inputs, cells: Cells, role: str) -> bool:
+    """Whether the column varies, and so is added."""
+    if role == "category":
+        category = Category.fit(cells)
+        inputs.notes += _on_spellings(cells, category)
+        if len(category.levels) >= MOST_LEVELS:
+            note = f"Column {cells.name!r} keeps its {MOST_LEVELS} commonest values apart."
+            inputs.notes.append(note)
+        if len(category.levels) <= 1 and category.encode(cells).all():
+            return False
+        inputs.categories.append(category)
+        return True
+    if not (quantity := Quantity.fit(cells, role)).width:
+        return False
+    inputs.quantities.append(quantity)
+    column = cells.column
+    if role == "number" and pa.types.is_string(cells.values.type) and column.early_mark == ",":
+        column.table.note(f"The numbers of {cells.source} are read with a decimal comma.")
+    return True
+
+
+def _on_spellings(cells: Cells, category: Category) -> list[str]:
+    """What became of values that differ only in case or typography."""
+    notes = []
+    for group in lookalikes(cells.levels().keys)[:_MOST_GROUPS]:
+        if any(codes := {*map(category.code, group)}):
+            fate = "one value" if len(codes) == 1 else "different values"
+            notes.append(f"In column {cells.name!r}, {listed(group)} are read as {fate}.")
+    return notes
+
+
+def _sample(rows: Rows, width: int, seed: int) -> Rows:
+    size = int(np.clip(_SAMPLE_CELLS // max(width, 1), *_SAMPLE_ROWS))
+    if len(rows) <= size:
+        return rows
+    random = np.random.default_rng(derive_seed(seed, "tabular/sample"))
+    return np.sort(random.choice(rows, size, replace=False))

@@ -1,17 +1,17 @@
 """Dates in their common spellings, and the trend and cycles that a model sees of them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from stoker.io.tables import TextTable
-from stoker.tasks.tabular.cells import Cells, Floats
-from stoker.tasks.tabular.columns import Column
+from stoker.tasks.tabular.cells import Cells, Column, Floats
 
 _DAY = 86_400.0
 PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
@@ -100,12 +100,17 @@ def read_seconds(cells: Cells, day_first: bool | None) -> Floats:
     return seconds
 
 
-def date_parts(seconds: Floats) -> dict[str, Floats]:
-    """The trend, and each cycle as a point on a circle, so that December lies beside January."""
+def date_parts(
+    seconds: Any, sin: Callable[[Any], Any] = np.sin, cos: Callable[[Any], Any] = np.cos
+) -> dict[str, Any]:
+    """The trend, and each cycle as a point on a circle, so that December lies beside January.
+
+    For training's arrays and export's tensors alike.
+    """
     parts = {"trend": seconds}
     for cycle, period in PERIODS.items():
         angle = seconds % period * (2 * np.pi / period)
-        parts[f"{cycle} sine"], parts[f"{cycle} cosine"] = np.sin(angle), np.cos(angle)
+        parts[f"{cycle} sine"], parts[f"{cycle} cosine"] = sin(angle), cos(angle)
     return parts
 
 

@@ -1,5 +1,6 @@
 """The tabular family, as the experiment sees it."""
 
+import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,14 +17,11 @@ from stoker.io.tables import open_table
 from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Supervised
-from stoker.tasks.tabular.cells import read_cells
-from stoker.tasks.tabular.columns import Conventions
-from stoker.tasks.tabular.encoder import Encoded, Encoder
-from stoker.tasks.tabular.graph import TableGraph
-from stoker.tasks.tabular.models import MLP, MODELS
-from stoker.tasks.tabular.prepare import prepare
-from stoker.tasks.tabular.recipe import label_smoothing, sized_defaults
-from stoker.tasks.tabular.spec import TabularConfig, TabularData
+from stoker.tasks.tabular.cells import Conventions, read_cells
+from stoker.tasks.tabular.data import Encoded, Encoder, prepare
+from stoker.tasks.tabular.export import TableGraph
+from stoker.tasks.tabular.model import MLP, MODELS
+from stoker.tasks.tabular.spec import TabularConfig, TabularData, label_smoothing, sized_defaults
 from stoker.tasks.tabular.task import Classification, Regression
 
 log = logging.getLogger(__name__)
@@ -34,16 +32,11 @@ class TabularPipeline(Pipeline):
     models: ClassVar[Mapping[str, Callable[..., Any]]] = MODELS
 
     encoder: Encoder
-    training_rows: int
-    class_counts: list[int]
 
     @classmethod
     def prepare(cls, data: TabularData, inputs: Mapping[str, Any] | None) -> Prepared:
-        tables = prepare(data, Encoder.from_json(inputs) if inputs else None)
-        train, classes = tables.splits["train"], tables.encoder.classes
-        assert train.target is not None
-        counts = np.bincount(train.target, minlength=len(classes)).tolist() if classes else []
-        pipeline = cls(tables.encoder, len(train), counts)
+        tables = prepare(data, cls.restore(inputs).encoder if inputs else None)
+        pipeline = cls(tables.encoder)
         splits = {name: pipeline._samples(rows) for name, rows in tables.splits.items()}
         return Prepared(pipeline, splits, tables.notes, tables.roles)
 
@@ -60,33 +53,35 @@ class TabularPipeline(Pipeline):
 
     @classmethod
     def restore(cls, inputs: Mapping[str, Any]) -> Self:
-        return cls(Encoder.from_json(inputs), inputs["training_rows"], inputs["class_counts"])
+        return cls(Encoder.model_validate_json(json.dumps(inputs), strict=True))
 
     def inputs(self) -> dict[str, Any]:
-        counts = {"training_rows": self.training_rows, "class_counts": self.class_counts}
-        return self.encoder.to_json() | counts
+        return self.encoder.model_dump(mode="json")
 
     def facts(self, config: TabularConfig) -> dict[str, Any]:
         encoder = self.encoder
         facts: dict[str, Any] = {
-            "in_features": self._width,
+            "in_features": self.encoder.width,
             "out_features": len(encoder.classes or encoder.targets),
             "num_numbers": encoder.number_count,
-            "num_samples": self.training_rows,
+            "num_samples": self.encoder.training_rows,
         }
         if encoder.classes:
-            facts |= {"num_classes": len(encoder.classes), "class_counts": self.class_counts}
+            facts |= {
+                "num_classes": len(encoder.classes),
+                "class_counts": self.encoder.class_counts,
+            }
             if config.loss and build_criterion(config.loss, facts).kind == "binary":
                 facts["out_features"] = 1
         return facts
 
     def defaults(self, config: TabularConfig) -> dict[str, Any]:
-        sizes: dict[str, Any] = sized_defaults(self.training_rows, self._width)
+        sizes: dict[str, Any] = sized_defaults(self.encoder.training_rows, self.encoder.width)
         if config.model.type == "ensemble" and config.micro_batch is None:
             sizes["eval_batch_size"] = 1024  # every member sees every row, unlike in training
         if not self.encoder.classes:
             return sizes
-        smoothing = label_smoothing(self.training_rows)
+        smoothing = label_smoothing(self.encoder.training_rows)
         return sizes | {"loss": {"type": "cross_entropy", "label_smoothing": smoothing}}
 
     def output_layers(self, model: Any) -> list[Any]:
@@ -100,13 +95,13 @@ class TabularPipeline(Pipeline):
         fitting = {0: ["regression"], 2: ["binary", "multiclass"]}.get(count, ["multiclass"])
         if (kind := build_criterion(spec, facts).kind) not in (None, *fitting):
             raise ConfigError(
-                f"loss: a {kind} loss does not suit a {encoder.kind} target. "
+                f"loss: a {kind} loss does not suit a {encoder.target.kind} target. "
                 "Choose another loss, or set data.kind."
             )
         criterion = build_criterion(spec, facts, (0, max(count - 1, 0)))
         if count:
             return Classification(criterion, encoder.classes)
-        return Regression(criterion, encoder.targets, encoder.target_mean, encoder.target_scale)
+        return Regression(criterion, encoder.targets, encoder.target.mean, encoder.target.scale)
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
         rows = self.encoder.encode(source, labelled)
@@ -137,10 +132,6 @@ class TabularPipeline(Pipeline):
     def graph(self, config: TabularConfig) -> TableGraph:
         return TableGraph(self.encoder)
 
-    @property
-    def _width(self) -> int:
-        return self.encoder.number_count + sum(self.encoder.cardinalities)
-
     def _values(self, infer: Infer) -> Any:
         return infer("probabilities" if self.encoder.classes else "raw")
 
@@ -149,12 +140,12 @@ class TabularPipeline(Pipeline):
         numbers, codes, *target = map(torch.from_numpy, arrays)
         if not (self.encoder.cardinalities or self.encoder.classes):
             return Samples(Tensors((numbers, *target)), rows)
-        growth = self._width / (numbers.shape[1] + codes.shape[1] / 4)
-        expand = _Widen(self.encoder.number_count, self.encoder.cardinalities)
+        growth = self.encoder.width / (numbers.shape[1] + codes.shape[1] / 4)
+        expand = OneHot(self.encoder.number_count, self.encoder.cardinalities)
         return Samples(Tensors((numbers, codes, *target), expand, growth), rows)
 
 
-class _Widen:
+class OneHot:
     """Categories and classes are held as small codes, and widened only for the rows in use."""
 
     def __init__(self, numbers: int, cardinalities: list[int]) -> None:
@@ -167,6 +158,6 @@ class _Widen:
         if not len(self._starts):
             return numbers, *target
         self._starts = self._starts.to(codes.device)
-        matrix = numbers.new_zeros(len(numbers), self._width)  # (rows, in_features)
+        matrix = numbers.new_zeros(numbers.shape[0], self._width)  # (rows, in_features)
         matrix[:, : numbers.shape[1]] = numbers
         return matrix.scatter_(1, codes + self._starts, 1.0), *target

@@ -12,11 +12,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
-from stoker.io.keys import CODE, NUMBER, by_loose_key, key_of, lookalikes, loose_key, slips
+from stoker.io.keys import CODE, NUMBER, by_loose_key, key_of, lookalikes, loose_key, typos
 from stoker.io.tables import listed
 from stoker.io.tables.grids import LAST_ROWS, is_sum
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
-from stoker.tasks.tabular.roles import infer_role
+from stoker.tasks.tabular.columns import infer_role
 
 Kind = Literal["regression", "binary", "multiclass"]
 Label = str | bool | int | float
@@ -159,8 +159,8 @@ def _labels(
     counts = Counter[str]()
     for text, count in zip(written, levels.counts.tolist(), strict=True):
         counts[key_of(text)] += count
-    meant = slips(counts)
-    notes += [f"The label {slip!r} is read as {usual!r}." for slip, usual in meant.items()]
+    meant = typos(counts)
+    notes += [f"The label {typo!r} is read as {usual!r}." for typo, usual in meant.items()]
     kept = [key for key in counts if key not in meant and key.lower() not in GAP_WORDS]
     if (groups := lookalikes(kept)) and not keeps_apart:
         rare, *_, usual = sorted(groups[0], key=counts.__getitem__)

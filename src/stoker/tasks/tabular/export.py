@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,19 +14,13 @@ from stoker.io.keys import GAPS
 from stoker.tasks.family import Samples
 from stoker.tasks.graph import Arrays, ClassGraph, Pairs, Predict, Tensors, mean_of
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells
-from stoker.tasks.tabular.dates import PERIODS, read_seconds
-from stoker.tasks.tabular.encoder import Encoder
-from stoker.tasks.tabular.features import Category, Quantity
-from stoker.tasks.tabular.formulas import ELEMENTS, element_fractions
-from stoker.tasks.tabular.scaling import LARGEST, Scaler
+from stoker.tasks.tabular.columns import LARGEST, Category, Quantity, Scaler, read_parts
+from stoker.tasks.tabular.data import Encoder
+from stoker.tasks.tabular.dates import date_parts
+from stoker.tasks.tabular.formulas import ELEMENTS
 
 _ELEMENTS = sorted(ELEMENTS)
-_WAVES = {
-    f"{cycle} {wave}": (2 * math.pi / period, phase)
-    for cycle, period in PERIODS.items()
-    for wave, phase in (("sine", 0.0), ("cosine", math.pi / 2))
-}
-_PARTS = {"number": ["value"], "date": ["trend", *_WAVES], "formula": _ELEMENTS}
+_PARTS = {"number": ["value"], "date": [*date_parts(0.0)], "formula": _ELEMENTS}
 _UNSCALED = Scaler(0.0, 1.0, 0.0, 1.0)
 _MEANINGS = {
     "number": "Unscaled, with true as 1, false as 0 and 12% as 0.12. NaN for a gap.",
@@ -139,21 +133,14 @@ class TableGraph(ClassGraph):
         places = {name: place for place, name in enumerate(held)}
         wanted: list[tuple[int, Scaler, bool]] = []
         for q in self.encoder.quantities:
-            wanted += [(places[q.name, part], scaler, False) for part, scaler in q.scalers.items()]
+            wanted += [(places[q.name, part], scaler, False) for part, scaler in q.scalers]
             wanted += [(places[q.name, _PARTS[q.role][0]], _UNSCALED, True)] * q.flags_gaps
         index, scalers, is_flag = zip(*wanted, strict=True)
         values = torch.cat(blocks, 1).index_select(1, torch.tensor(index))
-        center, width, mean, deviation = (
-            _doubles([getattr(scaler, name) for scaler in scalers])
-            for name in ("center", "width", "mean", "deviation")
-        )
-        shifted = ((values - center) / width).clamp(-_doubles([LARGEST]), _doubles([LARGEST]))
-        # The asinh, which onnxruntime does not have for doubles.
-        squashed = shifted.sign() * (shifted.abs() + (shifted * shifted + 1).sqrt()).log()
+        stacked: Any = map(_doubles, zip(*map(astuple, scalers), strict=True))
+        scaled = Scaler(*stacked).apply(values, _asinh)
         gaps, flags = values.isnan(), torch.tensor(is_flag)
-        return torch.where(
-            gaps | flags, (gaps & flags).float(), ((squashed - mean) / deviation).float()
-        )
+        return torch.where(gaps | flags, (gaps & flags).float(), scaled.float())
 
     def _one_hot(self, codes: Tensor) -> Tensor:
         """From the codes that all runs share, through this run's own, to its columns."""
@@ -175,30 +162,35 @@ def _doubles(values: Sequence[float]) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
+def _asinh(values: Tensor) -> Tensor:
+    """Which onnxruntime does not have for doubles, nor the cosine."""
+    values = values.clamp(-_doubles([LARGEST]), _doubles([LARGEST]))
+    return values.sign() * (values.abs() + (values * values + 1).sqrt()).log()
+
+
 def _parts(role: str, values: Tensor) -> Tensor:
     """(batch, columns × parts)"""
     if role == "date":
-        speeds, phases = map(_doubles, zip(*_WAVES.values(), strict=True))
-        values = torch.cat([values[..., None], (values[..., None] * speeds + phases).sin()], 2)
+        parts = date_parts(values, torch.sin, lambda angle: (angle + _doubles([math.pi / 2])).sin())
+        values = torch.stack([*parts.values()], 2)
     return values.flatten(1)
 
 
 def _unscaled(quantity: Quantity, cells: Cells) -> Any:
-    if quantity.role == "date":
-        return read_seconds(cells, quantity.day_first)
-    if quantity.role == "number":
-        return cells.numbers(quantity.unit)
-    shares = element_fractions(cells)
-    absent = 0 * next(iter(shares.values()), np.full(len(cells), np.nan))  # NaN for a gap
-    return np.stack([shares.get(element, absent) for element in _ELEMENTS], 1)
+    """What the exported model takes of a column. It derives a date's cycles by itself."""
+    parts, gaps = read_parts(cells, quantity.role, quantity.day_first, quantity.unit)
+    if quantity.role != "formula":
+        return parts[_PARTS[quantity.role][0]]
+    absent = np.where(gaps, np.nan, 0)
+    return np.stack([parts.get(element, absent) for element in _ELEMENTS], 1)
 
 
 def _made_up(quantity: Quantity, count: int, random: np.random.Generator) -> Any:
     """Spread as the training values were."""
     if quantity.role == "formula":
-        known = list(quantity.scalers) or ["H"]
+        known = list(dict(quantity.scalers)) or ["H"]
         return ["{}2{}3".format(*random.choice(known, 2)) for _ in range(count)]
-    scaler = quantity.scalers.get(_PARTS[quantity.role][0], _UNSCALED)
+    scaler = dict(quantity.scalers).get(_PARTS[quantity.role][0], _UNSCALED)
     values = scaler.center + scaler.width * random.normal(size=count)
     if quantity.unit == "%":  # whole, so that no decimal mark is in question
         return [f"{100 * value:.0f}%" for value in values]

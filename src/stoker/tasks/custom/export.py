@@ -17,9 +17,8 @@ from stoker.data.order import Shard
 from stoker.data.sources import LoaderFactory
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
-from stoker.tasks.custom.conversion import TARGET, Vocabulary, convert
+from stoker.tasks.custom.data import TARGET, Vocabulary, convert
 from stoker.tasks.custom.spec import CustomConfig
-from stoker.tasks.custom.specimen import made_up
 from stoker.tasks.family import Samples
 from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors, class_pairs, mean_of
 from stoker.tasks.supervised import Supervised
@@ -54,7 +53,7 @@ class CustomGraph(Graph):
                 "nothing shows what this model takes, as when it was trained on a stream or on "
                 "text. Give a few inputs as the example: --example FILE, or example=…"
             )
-        return [made_up(self.specimen, turn, random) for turn in range(count)]
+        return [_made_up(self.specimen, turn, random) for turn in range(count)]
 
     def trials(self, example: Any, counts: Sequence[int], random: np.random.Generator) -> list[Any]:
         """Each is one batch. They differ, so that padding to the longest sample differs too."""
@@ -186,3 +185,21 @@ def _named(result: Any, name: str) -> Tensors:
                 "With --raw, or raw=True, the model is exported without the task's `predict`."
             )
     return outputs
+
+
+def _made_up(specimen: Any, turn: int, random: np.random.Generator) -> Any:
+    """A sample with the shapes of one that was seen, and values within the range of them all."""
+    if isinstance(specimen, list):
+        return tuple(_made_up(part, turn, random) for part in specimen)
+    if not isinstance(specimen.get("dtype"), str):
+        return {key: _made_up(part, turn, random) for key, part in specimen.items()}
+    dtype, shapes = np.dtype(specimen["dtype"]), specimen["shapes"]
+    ends, shape = (specimen["low"], specimen["high"]), shapes[turn % len(shapes)]
+    if dtype.kind == "f":
+        values = random.uniform(*ends, shape)
+    else:
+        low, high = np.array(ends, np.int64)
+        values = random.integers(low, high, shape, endpoint=True)
+    array = np.asarray(values, dtype)
+    forms = {"tensor": torch.from_numpy(array), "array": array, "plain": array.tolist()}
+    return forms[specimen["form"]]
