@@ -23,8 +23,9 @@ from stoker.tasks.custom.data import TARGET, Vocabulary, convert, is_frame
 from stoker.tasks.custom.export import CustomGraph
 from stoker.tasks.custom.outline import Outline, label_range, labels_of
 from stoker.tasks.custom.spec import CustomConfig, CustomData, DataSpec, Given
-from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.family import Infer, Prepared, Samples
 from stoker.tasks.losses import build_criterion
+from stoker.tasks.pipeline import Pipeline
 from stoker.tasks.supervised import Supervised
 
 
@@ -156,7 +157,7 @@ class CustomPipeline(Pipeline):
 
     @classmethod
     def prepare(cls, data: CustomData, inputs: Mapping[str, Any] | None) -> Prepared:
-        saved = cls.restore(inputs) if inputs else None
+        saved = cls.restored(inputs) if inputs else None
         vocabulary = saved.vocabulary if saved else Vocabulary()
         raw = _obtain(data.train)
         whole = _usable("train", convert(raw, vocabulary, labelled=True, fit=saved is None))
@@ -181,7 +182,7 @@ class CustomPipeline(Pipeline):
         return column_of(_obtain(data.train), name)
 
     @classmethod
-    def restore(cls, inputs: Mapping[str, Any]) -> Self:
+    def restored(cls, inputs: Mapping[str, Any]) -> Self:
         return cls(Vocabulary(**inputs["vocabulary"]), Outline(**inputs["outline"]))
 
     def inputs(self) -> dict[str, Any]:

@@ -14,8 +14,9 @@ from stoker.config.scoring import LossSpec, Output
 from stoker.data.resident import Tensors
 from stoker.errors import ConfigError
 from stoker.io.tables import open_table
-from stoker.tasks.family import Infer, Pipeline, Prepared, Samples
+from stoker.tasks.family import Infer, Prepared, Samples
 from stoker.tasks.losses import build_criterion
+from stoker.tasks.pipeline import Pipeline
 from stoker.tasks.supervised import Supervised
 from stoker.tasks.tabular.cells import Conventions, read_cells
 from stoker.tasks.tabular.data import Encoded, Encoder, prepare
@@ -35,7 +36,7 @@ class TabularPipeline(Pipeline):
 
     @classmethod
     def prepare(cls, data: TabularData, inputs: Mapping[str, Any] | None) -> Prepared:
-        tables = prepare(data, cls.restore(inputs).encoder if inputs else None)
+        tables = prepare(data, cls.restored(inputs).encoder if inputs else None)
         pipeline = cls(tables.encoder)
         splits = {name: pipeline._samples(rows) for name, rows in tables.splits.items()}
         return Prepared(pipeline, splits, tables.notes, tables.roles)
@@ -52,7 +53,7 @@ class TabularPipeline(Pipeline):
         return np.array(cells.levels().keys, dtype=object)
 
     @classmethod
-    def restore(cls, inputs: Mapping[str, Any]) -> Self:
+    def restored(cls, inputs: Mapping[str, Any]) -> Self:
         return cls(Encoder.model_validate_json(json.dumps(inputs), strict=True))
 
     def inputs(self) -> dict[str, Any]:

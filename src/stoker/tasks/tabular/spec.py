@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 from pydantic import BeforeValidator, Field
 
 from stoker.config.experiments import Split
-from stoker.config.schema import ExperimentConfig, ModelSpec
+from stoker.config.schema import ModelSpec
 from stoker.config.section import Problem, Section
 from stoker.config.values import Count, Name, Names, Several, Source, expecting, listed
-from stoker.tasks.spec import Fraction, SplitData
+from stoker.tasks.spec import FamilyConfig, Fraction, SplitData
 
 DEFAULTS: Final[dict[str, Any]] = {
     "optimizer": {"type": "adamw", "lr": 5e-3, "weight_decay": 0.5, "betas": [0.9, 0.95]},
@@ -114,7 +114,7 @@ class TabularModel(ModelSpec):
     }
 
 
-class TabularConfig(ExperimentConfig):
+class TabularConfig(FamilyConfig):
     defaults: ClassVar[Mapping[str, Any]] = {"model": "ensemble", **DEFAULTS}
 
     data: TabularData
