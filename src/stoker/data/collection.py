@@ -72,6 +72,10 @@ class Source(ABC):
         """The samples to split and to predict. It may be costly, as finding a run never asks."""
         return np.arange(len(self))
 
+    def whole(self) -> Index:
+        """As `usable`, where nothing is held out. Empty for what need not or cannot be counted."""
+        return self.usable()
+
     def strata(self) -> NDArray[Any] | None:
         """For a family without a `Target`: each sample's class, which splits keep in balance."""
         return None

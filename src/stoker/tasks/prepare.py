@@ -1,8 +1,8 @@
 """From a config's `data` to the data sets of a run, the same way for every family."""
 
 import random
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -74,9 +74,9 @@ class OpenData:
 
         target = before.target if before else kind.Target and kind.Target.of(data, sources)
         labels: dict[str, Any] = {name: labels_of(each, target) for name, each in sources.items()}
-        strata = target.strata(labels["train"]) if target else sources["train"].strata()
+        strata = partial(target.strata, labels["train"]) if target else sources["train"].strata
         places = {name: ("train", rows) for name, rows in self._split(data, strata).items()}
-        places |= {name: (name, sources[name].usable()) for name in sources if name != "train"}
+        places |= {name: (name, sources[name].whole()) for name in sources if name != "train"}
         if target and not before:
             target = target.fitted(labels["train"][places["train"][1]])
 
@@ -96,17 +96,17 @@ class OpenData:
         splits = {name: splits[name] for name in parts}
         return Prepared(family, splits, list(dict.fromkeys(notes)), roles, family.built(sources))
 
-    def _split(self, data: Any, strata: NDArray[Any] | None) -> dict[str, Index]:
+    def _split(self, data: Any, strata: Callable[[], Any]) -> dict[str, Index]:
         train = self.sources["train"]
-        usable, rules = train.usable(), self._family.held_out(data, train)
-        if not rules:
-            return {"train": usable}
+        if not (rules := self._family.held_out(data, train)):
+            return {"train": train.whole()}
+        usable, classes = train.usable(), strata()
         found = split_rows(
             len(usable),
             valid=rules.get("valid"),
             test=rules.get("test"),
             seed=data.split_seed,
-            classes=None if strata is None else strata[usable],
+            classes=None if classes is None else classes[usable],
             column=lambda name: train.column(name)[usable],
         )
         return {name: usable[rows] for name, rows in found.items()}
