@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 import stoker
-from stoker.tasks.tabular.data import prepare
-from stoker.tasks.tabular.spec import TabularData
+from stoker.experiment.build import prepare_data
+from stoker.experiment.plan import resolve
 
 _SAVED: dict[str, Callable[[bytes], bytes]] = {
     "plain.csv": lambda text: text,
@@ -44,7 +44,7 @@ def main(rows: int) -> None:
         for name, count in cases:
             path = Path(folder, name)
             path.write_bytes(_SAVED[name](header + b"\n" + body * (count // len(table))))
-            preparing = _seconds(prepare, TabularData.model_validate(data | {"train": str(path)}))
+            preparing = _seconds(prepare_data, resolve(config, {"data": {"train": str(path)}}))
             predicting = _seconds(trained.predict, path)
             times = f"prepare {preparing:.2f} s, predict {predicting:.2f} s"
             click.echo(f"{name:<20}{count:>10,} rows: {times}")

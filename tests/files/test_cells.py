@@ -1,5 +1,6 @@
 """Numbers, dates and labels in their many spellings, in training and in prediction."""
 
+import json
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from encoded_tables import encoded_tables
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import cli, houses, write_config
@@ -14,11 +16,11 @@ from support import cli, houses, write_config
 import stoker
 from stoker.errors import DataError
 from stoker.io.tables import open_table
+from stoker.tasks.family import from_json, to_json
 from stoker.tasks.tabular.cells import Conventions, read_cells
 from stoker.tasks.tabular.columns import infer_role
-from stoker.tasks.tabular.data import Encoder, prepare
+from stoker.tasks.tabular.data import Encoder
 from stoker.tasks.tabular.dates import read_seconds
-from stoker.tasks.tabular.spec import TabularData
 
 NUMBERS = [str(n * 1.5) for n in range(40)]
 JANUARY_31 = 1_706_659_200
@@ -32,8 +34,8 @@ def column(source, name="x", **conventions):
 def trained(xs, ys=None, name="x", **settings):
     """As it comes back from inputs.json."""
     ys = ys or [n + 0.5 for n in range(len(xs))]
-    found = prepare(TabularData(train={name: xs, "y": ys}, target="y", valid=None, **settings))
-    return Encoder.model_validate_json(found.encoder.model_dump_json()), found.notes
+    found = encoded_tables(train={name: xs, "y": ys}, target="y", valid=None, **settings)
+    return from_json(Encoder, json.loads(json.dumps(to_json(found.encoder)))), found.notes
 
 
 def inputs(encoder, xs):
@@ -276,7 +278,7 @@ def test_two_common_spellings_of_a_label_need_a_decision():
 @pytest.mark.parametrize("spelled", [["1.0", "0.0"], ["1,0", "0,0"], [" 1", "0"]])
 def test_labels_that_are_numbers_match_by_value(saved, spelled):
     path = saved("x;y\n" + "".join(f"{n};{spelled[n % 2]}\n" for n in range(40)))
-    encoder = prepare(TabularData(train=path, target="y")).encoder
+    encoder = encoded_tables(train=path, target="y").encoder
     assert repr(encoder.classes) == "[0, 1]"
     assert encoder.encode({"x": [1, 2], "y": ["1", "0"]}, True).target.tolist() == [1, 0]
 

@@ -4,11 +4,12 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from encoded_tables import encoded_tables
 from sklearn.preprocessing import StandardScaler
 
 from stoker.errors import DataError
-from stoker.tasks.tabular.data import Encoder, prepare
-from stoker.tasks.tabular.spec import TabularData
+from stoker.tasks.family import from_json, to_json
+from stoker.tasks.tabular.data import Encoder
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def frame():
 
 
 def prepared(train, target="price", **settings):
-    return prepare(TabularData(train=train, target=target, **settings))
+    return encoded_tables(train=train, target=target, **settings)
 
 
 def assert_same(ours, theirs):
@@ -48,10 +49,10 @@ def test_every_form_of_a_table_encodes_alike(frame, tmp_path):
     ]
     for source in (tmp_path / "t.csv", tmp_path / "t.parquet", pl.from_pandas(frame)):
         found = prepared(source, **settings)
-        assert found.encoder.model_dump(mode="json") == expected.encoder.model_dump(mode="json")
+        assert to_json(found.encoder) == to_json(expected.encoder)
         assert_same(found.splits["train"], expected.splits["train"])
-    saved = json.dumps(expected.encoder.model_dump(mode="json"), allow_nan=False, sort_keys=True)
-    loaded, whole = Encoder.model_validate_json(saved), expected.encoder.encode(frame, True)
+    saved = json.dumps(to_json(expected.encoder), allow_nan=False, sort_keys=True)
+    loaded, whole = from_json(Encoder, json.loads(saved)), expected.encoder.encode(frame, True)
     for source in (frame.iloc[:, ::-1].assign(extra=1), frame.to_dict("records")):
         assert_same(loaded.encode(source, True), whole)
     assert np.isfinite(whole.numbers).all()
@@ -67,7 +68,7 @@ def test_block_size_changes_nothing(frame, monkeypatch):
 def test_held_out_rows_leave_no_trace_in_the_encoder(frame):
     before = prepared(frame)
     frame.loc[before.splits["valid"].rows, ["size", "region", "price"]] = [1e6, "Mars", 0.0]
-    assert prepared(frame).encoder.model_dump(mode="json") == before.encoder.model_dump(mode="json")
+    assert to_json(prepared(frame).encoder) == to_json(before.encoder)
 
 
 def test_targets_are_standardised_and_predictions_restored(frame, tmp_path):
@@ -167,7 +168,7 @@ def test_a_row_of_totals_is_refused(frame):
 
 
 def test_a_large_table_is_fitted_on_a_sample_but_checked_throughout(frame, monkeypatch):
-    monkeypatch.setattr("stoker.tasks.tabular.columns._SAMPLE_ROWS", (50, 50))
+    monkeypatch.setattr("stoker.tasks.tabular.data._SAMPLE_ROWS", (50, 50))
     assert len(prepared(frame, valid=None).splits["train"]) == len(frame)
     for row in (1, 2, 3):
         spoiled = frame.astype({"size": object})

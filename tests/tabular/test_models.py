@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from stoker.tasks.tabular.config import DEFAULTS, Activation, sized_defaults
 from stoker.tasks.tabular.model import ACTIVATIONS, MLP, PeriodicEnsemble
-from stoker.tasks.tabular.spec import DEFAULTS, Activation, sized_defaults
 
 
 @pytest.fixture(autouse=True)

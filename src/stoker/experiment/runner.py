@@ -47,7 +47,7 @@ from stoker.state.snapshot import (
     refill,
 )
 from stoker.state.tree import Stateful
-from stoker.tasks.custom.spec import Given
+from stoker.tasks.custom.config import Given
 
 _MOST_BYTES = 64 << 20  # of a tensor that is copied in order to be put back
 

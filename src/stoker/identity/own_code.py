@@ -29,7 +29,7 @@ from stoker.runs.identity import DIGEST, Identity
 from stoker.state.attributes import OPTIMIZER_STATE, WIDEST, Attributes
 from stoker.state.reach import Reach
 from stoker.state.tree import Stateful
-from stoker.tasks.custom.spec import Given
+from stoker.tasks.custom.config import Given
 from stoker.tasks.family import Prepared
 from stoker.tasks.supervised import Supervised
 

@@ -28,8 +28,8 @@ from stoker.state.randomness import borrowed_generators, seed_host
 from stoker.state.seeds import derive_seed
 from stoker.tasks.losses import Criterion, Kind, TorchLoss, build_criterion
 from stoker.tasks.supervised import Supervised
+from stoker.tasks.tabular.config import TabularModel, label_smoothing
 from stoker.tasks.tabular.model import MODELS
-from stoker.tasks.tabular.spec import TabularModel, label_smoothing
 from stoker.trainer import Trainer, TrainingKeywords, Typed
 
 KEYWORDS = tuple(key for key in TrainingKeywords.__annotations__ if key != "seed")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 CUSTOM = "custom"
 # Each is what an entry point of `stoker.families` would name.
 _BUILT_IN = {
-    "tabular": "stoker.tasks.tabular.spec:TabularConfig",
+    "tabular": "stoker.tasks.tabular.config:TabularConfig",
     # ---
     "image": "stoker.tasks.image.config:ImageConfig",
     # ---
@@ -25,7 +25,7 @@ _BUILT_IN = {
     # ---
     "retrieval": "stoker.tasks.retrieval.spec:RetrievalConfig",
     # ---
-    CUSTOM: "stoker.tasks.custom.spec:CustomConfig",
+    CUSTOM: "stoker.tasks.custom.config:CustomConfig",
 }
 FAMILIES = tuple(_BUILT_IN)
 

@@ -1,44 +1,27 @@
-"""Arrays, tensors and data frames as tensors, with columns and labels bound by name."""
+"""The user's data as a source. Arrays and frames become tensors, bound by name."""
 
+import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from types import GeneratorType
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
+from stoker.config.section import unknown
+from stoker.data.batches import has_target, inputs_and_target, map_leaves
+from stoker.data.collection import Index, Source
+from stoker.data.loaders import as_tensors, count_samples, dataset_of, is_stream
 from stoker.data.resident import Tensors
 from stoker.errors import DataError
 from stoker.io.arrays import explained, open_arrays
 from stoker.state.weights import read_tensors
-from stoker.tasks.custom.spec import MOST_FIELDS
-
-
-def read_arrays(path: Path, *, labelled: bool) -> Any:
-    """`target` or `y` is the target. One other array is a positional input; more are keywords."""
-    inputs = _read(path)
-    target = inputs.pop("target" if "target" in inputs else "y", None)
-    if not inputs:
-        raise DataError(f"{path} holds no array of inputs")
-    if target is None or not labelled:
-        return inputs if len(inputs) > 1 else inputs.popitem()[1]
-    return inputs | {"target": target} if len(inputs) > 1 else (inputs.popitem()[1], target)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if path.suffix == ".safetensors":
-        with explained(path):
-            return read_tensors(path)[0]
-    if path.suffix.lower() not in (".npy", ".npz", ".mat", ".h5", ".hdf5"):
-        raise DataError(
-            f"cannot read {path}: expected .npz, .npy, .mat, .h5 or .safetensors. For a table, use "
-            "`task: tabular`, and for anything else a Dataset."
-        )
-    return {name or "inputs": array.whole() for name, array in open_arrays(path).items()}
-
+from stoker.tasks.custom.config import MOST_FIELDS, DataSpec, Given
 
 TARGET = "target"
 
@@ -67,10 +50,131 @@ class Zipped:
         return _sample(self.fields, index)
 
 
+@dataclass(kw_only=True, eq=False)
+class OwnData(Source):
+    raw: Any
+    """As it was given or built."""
+    data: Any
+    """Converted."""
+    vocabulary: Vocabulary
+
+    @classmethod
+    def of(cls, split: str, source: Any, vocabulary: Vocabulary) -> Self:
+        """The training data fills the vocabulary."""
+        raw = _obtain(source)
+        data = convert(raw, vocabulary, labelled=True, fit=split == "train")
+        if split == "valid" and isinstance(data, GeneratorType):
+            raise DataError(
+                "valid is read at each evaluation, and a generator can be read only once. "
+                "Pass an object with __iter__."
+            )
+        if not is_stream(data) and count_samples(data) == 0:
+            raise DataError(f"the {split} data is empty")
+        return cls(title=f"the {split} data", raw=raw, data=data, vocabulary=vocabulary)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def whole(self) -> Index:
+        """An empty index stands for the data as it is, which may be endless."""
+        return np.empty(0, np.int64)
+
+    def column(self, name: str) -> Any:
+        """A field of a dict, a column of a data frame, or an attribute of a data set."""
+        raw = self.raw
+        names: list[str] = []
+        for part in raw if isinstance(raw, tuple) else (raw,):
+            keys = part.columns if _is_frame(part) else part if isinstance(part, Mapping) else ()
+            if name in keys:
+                return np.asarray(part[name])
+            names += map(str, keys)
+        values = getattr(raw, name, None)
+        if isinstance(values, Sized) and len(values) == len(raw):
+            return np.asarray(values)
+        raise DataError(f"cannot split by an {unknown('column', name, names)}")
+
+    def strata(self) -> Any:
+        """A data set shows its classes as `targets`, as torchvision's do."""
+        data = self.data
+        labels = labels_of(data)
+        listed = getattr(data, "targets", None) if labels is None else labels.cpu()
+        if not isinstance(listed, list | np.ndarray | torch.Tensor) or len(listed) != len(data):
+            return None
+        if (
+            np.size(listed[0]) != 1
+            if isinstance(listed, list)
+            else listed.shape[1:] not in ((), (1,))
+        ):
+            return None
+        classes = np.asarray(listed).reshape(-1)
+        # Integer amounts, such as prices, have about as many values as rows, and are not classes.
+        is_class = classes.dtype.kind in "biuU" and 2 * len(np.unique(classes)) < len(classes)
+        return classes if is_class else None
+
+    def view(self, index: Index) -> Any:
+        """These samples, without a copy."""
+        places: Any = index if as_tensors(self.data) else index.tolist()
+        return Subset(self.data, places) if len(index) else self.data
+
+    def subset(self, index: Index) -> Any:
+        """These samples, as `Tensors` where the data is tensors."""
+        if not len(index) or not (tensors := as_tensors(self.data)):
+            return self.view(index)
+        rows = torch.from_numpy(index)
+        return replace(tensors, fields=map_leaves(lambda field: field[rows], tensors.fields))
+
+
+@dataclass(frozen=True)
+class _Replayed:
+    """A stream from a generator function, which is called again for each pass."""
+
+    start: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.start()
+
+
+def _obtain(source: Any) -> Any:
+    if not isinstance(source, DataSpec):
+        return source.data if isinstance(source, Given) else source
+    data = source.build()
+    return _Replayed(source.build) if isinstance(data, GeneratorType) else data
+
+
+def labels_of(data: Any) -> Tensor | None:
+    """All the targets, where they are at hand and are integers."""
+    targets = _targets_of(data)
+    return targets if targets is not None and is_whole(targets) else None
+
+
+def label_range(splits: list[Any]) -> tuple[int, int] | None:
+    """The whole numbers between which the targets lie, where all of them are at hand."""
+    ends = []
+    for split in splits:
+        if (targets := _targets_of(split)) is None or targets.is_complex():
+            return None
+        ends += [targets.min().item(), targets.max().item()]
+    return (math.floor(min(ends)), math.ceil(max(ends))) if all(map(math.isfinite, ends)) else None
+
+
+def _targets_of(data: Any) -> Tensor | None:
+    held = as_tensors(data) or dataset_of(data)
+    if isinstance(held, Subset) and (targets := _targets_of(held.dataset)) is not None:
+        return targets[torch.as_tensor(held.indices, dtype=torch.int64)]
+    if not (as_tensors(data) or isinstance(held, Zipped)) or not has_target(held.fields):
+        return None
+    target = inputs_and_target(held.fields)[1]
+    return target if isinstance(target, Tensor) and target.numel() else None
+
+
+def is_whole(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
 def convert(data: Any, vocabulary: Vocabulary, *, labelled: bool, fit: bool = False) -> Any:
     """`Tensors` for data that is held in memory. Data sets, loaders and streams pass through."""
     if isinstance(data, str | Path):
-        data = read_arrays(Path(data), labelled=labelled)
+        data = _read_arrays(Path(data), labelled=labelled)
     if labelled:
         data = _as_fields(data)
     converter = _Converter(vocabulary, fit)
@@ -89,13 +193,13 @@ def convert(data: Any, vocabulary: Vocabulary, *, labelled: bool, fit: bool = Fa
     raise DataError(f"expected arrays, a Dataset or a stream, not a {type(data).__name__}")
 
 
-def is_frame(value: Any) -> bool:
+def _is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
 
 
 def _as_fields(data: Any) -> Any:
     """A frame with a `target` column, and `[X, y]`, stand for `(X, y)`."""
-    if is_frame(data) and TARGET in data.columns:
+    if _is_frame(data) and TARGET in data.columns:
         return data[[name for name in data.columns if name != TARGET]], data[TARGET]
     if type(data) is list and 1 < len(data) <= MOST_FIELDS:
         lengths = {tuple(getattr(item, "shape", ()))[:1] for item in data}
@@ -144,7 +248,7 @@ class _Converter:
             raise DataError(f"{_title(name)} is sparse. Make it dense, or pass a Dataset.")
         if isinstance(value, Tensor) and value.ndim:
             return value.detach()
-        if is_frame(value):
+        if _is_frame(value):
             return self._array(self._frame(value, name), name)
         if isinstance(value, list | tuple) and not _is_regular(value):
             return list(value)  # for `collate` to deal with
@@ -237,3 +341,26 @@ def _is_nested_numbers(data: Any) -> bool:
 
 def _title(name: str) -> str:
     return "the target" if name == TARGET else f"the input {name}"
+
+
+def _read_arrays(path: Path, *, labelled: bool) -> Any:
+    """`target` or `y` is the target. One other array is a positional input; more are keywords."""
+    inputs = _read(path)
+    target = inputs.pop("target" if "target" in inputs else "y", None)
+    if not inputs:
+        raise DataError(f"{path} holds no array of inputs")
+    if target is None or not labelled:
+        return inputs if len(inputs) > 1 else inputs.popitem()[1]
+    return inputs | {"target": target} if len(inputs) > 1 else (inputs.popitem()[1], target)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.suffix == ".safetensors":
+        with explained(path):
+            return read_tensors(path)[0]
+    if path.suffix.lower() not in (".npy", ".npz", ".mat", ".h5", ".hdf5"):
+        raise DataError(
+            f"cannot read {path}: expected .npz, .npy, .mat, .h5 or .safetensors. For a table, use "
+            "`task: tabular`, and for anything else a Dataset."
+        )
+    return {name or "inputs": array.whole() for name, array in open_arrays(path).items()}

@@ -17,8 +17,8 @@ from stoker.data.order import Shard
 from stoker.data.sources import LoaderFactory
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
+from stoker.tasks.custom.config import CustomConfig
 from stoker.tasks.custom.data import TARGET, Vocabulary, convert
-from stoker.tasks.custom.spec import CustomConfig
 from stoker.tasks.family import Samples
 from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors, class_pairs, mean_of
 from stoker.tasks.supervised import Supervised

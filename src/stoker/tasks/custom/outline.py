@@ -1,6 +1,5 @@
 """What can be seen of the training data without going through a data set."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -11,8 +10,8 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from stoker.data.batches import has_target, inputs_and_target
-from stoker.data.loaders import as_tensors, dataset_of, has_own_sampler, is_stream
-from stoker.tasks.custom.data import Zipped
+from stoker.data.loaders import dataset_of, has_own_sampler, is_stream
+from stoker.tasks.custom.data import is_whole, label_range, labels_of
 
 _MOST_COLUMNS = 256  # up to which each has a range of its own, as columns of indices need
 
@@ -85,39 +84,13 @@ class Outline:
             return cls(facts, specimen=specimen)
         target = target if isinstance(target, Tensor) else torch.tensor(np.asarray(target))
         facts["out_features"] = target.shape[-1] if target.ndim else 1
-        if _is_whole(target) and target.numel() == 1:
+        if is_whole(target) and target.numel() == 1:
             facts |= _class_facts(train, whole)
-        return cls(facts, list(target.shape), _is_whole(target), specimen)
+        return cls(facts, list(target.shape), is_whole(target), specimen)
 
     @property
     def has_one_target(self) -> bool:
         return self.target_shape in ([], [1])
-
-
-def labels_of(data: Any) -> Tensor | None:
-    """All the targets, where they are at hand and are integers."""
-    targets = _targets_of(data)
-    return targets if targets is not None and _is_whole(targets) else None
-
-
-def label_range(splits: list[Any]) -> tuple[int, int] | None:
-    """The whole numbers between which the targets lie, where all of them are at hand."""
-    ends = []
-    for split in splits:
-        if (targets := _targets_of(split)) is None or targets.is_complex():
-            return None
-        ends += [targets.min().item(), targets.max().item()]
-    return (math.floor(min(ends)), math.ceil(max(ends))) if all(map(math.isfinite, ends)) else None
-
-
-def _targets_of(data: Any) -> Tensor | None:
-    held = as_tensors(data) or dataset_of(data)
-    if isinstance(held, Subset) and (targets := _targets_of(held.dataset)) is not None:
-        return targets[torch.as_tensor(held.indices, dtype=torch.int64)]
-    if not (as_tensors(data) or isinstance(held, Zipped)) or not has_target(held.fields):
-        return None
-    target = inputs_and_target(held.fields)[1]
-    return target if isinstance(target, Tensor) and target.numel() else None
 
 
 def _parts(sample: Any) -> tuple[Any, Any]:
@@ -128,10 +101,6 @@ def _parts(sample: Any) -> tuple[Any, Any]:
     if isinstance(inputs, Mapping):
         return inputs, target
     return (inputs[0] if len(inputs) == 1 else tuple(inputs)), target
-
-
-def _is_whole(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _input_facts(inputs: Any) -> dict[str, int]:

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stoker.data.splits import Rows
 from stoker.errors import DataError
 from stoker.io.keys import GAPS, NUMBER, TRUTHS, key_of
 from stoker.io.tables import Table
@@ -25,7 +24,6 @@ from stoker.io.tables.numbers import (
     telling_cells,
 )
 from stoker.io.tables.table import FIRST_ROWS
-from stoker.tasks.tabular.spec import TabularData
 
 T = TypeVar("T")
 
@@ -37,10 +35,6 @@ class Conventions:
     missing: Sequence[str] = ()
     decimal: str | None = None
     day_first: bool | None = None
-
-    @classmethod
-    def of(cls, spec: TabularData) -> Self:
-        return cls(list(spec.missing), spec.decimal, spec.day_first)
 
 
 class Column:
@@ -321,7 +315,10 @@ class Cells:
 
 
 def read_cells(
-    table: Table, names: Sequence[str], conventions: Conventions, rows: Rows | None = None
+    table: Table,
+    names: Sequence[str],
+    conventions: Conventions,
+    rows: NDArray[np.int64] | None = None,
 ) -> list[Cells]:
     """Whole columns, or these sorted `rows` of them."""
     return [

@@ -1,269 +1,144 @@
-"""From raw rows to a model's inputs, with all preprocessing fitted on training rows."""
+"""From a table's rows to a model's inputs: the source, and what is fitted on training rows."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Self
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import BaseModel, model_validator
 
-from stoker.data.splits import Rows, identical_notes, split_rows
+from stoker.data.collection import Index, Part, Source
 from stoker.errors import DataError
+from stoker.io.keys import lookalikes
 from stoker.io.tables import Table, TextTable, listed, open_table
+from stoker.state.seeds import derive_seed
 from stoker.tasks.tabular.cells import Cells, Column, Conventions, read_cells
-from stoker.tasks.tabular.columns import Category, Quantity, fit_inputs, looks_headerless
+from stoker.tasks.tabular.columns import (
+    MOST_LEVELS,
+    Category,
+    Quantity,
+    infer_role,
+    looks_headerless,
+)
+from stoker.tasks.tabular.config import TabularData
 from stoker.tasks.tabular.dates import read_seconds
-from stoker.tasks.tabular.spec import TabularData
-from stoker.tasks.tabular.targets import Label, Target, find_target, fit_scale
+from stoker.tasks.tabular.targets import Label, TargetColumns, find_target, fit_scale
+
+# Columns are fitted on a sample of a large table, whose raw cells would outweigh its encoding.
+_SAMPLE_CELLS = 4_000_000
+_SAMPLE_ROWS = (20_000, 200_000)
+
+_MOST_GROUPS = 3
+
+_REASONS = {
+    "id": "an identifier",
+    "text": "free text or names",
+    "empty": "empty in the training rows",
+    "constant": "the same in the training rows",
+    "group": "the groups that the split keeps apart",
+}
+_LEFT_OUT = {
+    "train": "Left out, for want of a target: {0:,} of the {1:,} rows.",
+    None: "Left out, for want of a target: {0:,} rows.",
+}
+_LEFT_OUT_OF = "Left out of {2}, for want of a target: {0:,} of its rows."
 
 
-@dataclass(frozen=True)
-class Encoded:
-    """Rows of a table, ready for a model."""
+@dataclass(kw_only=True, eq=False)
+class LabelledTable(Source):
+    """The rows of a table that have a target. A large one is read again rather than held."""
 
-    numbers: NDArray[np.float32]  # (rows, number_count), scaled and finite
-    codes: NDArray[np.signedinteger[Any]]  # (rows, categories), int8 or int16
-    target: NDArray[Any] | None  # (rows, targets) standardised float32, or (rows,) class numbers
-    truth: NDArray[Any] | None  # as `target`, but in the original units; not kept for training rows
-    rows: Rows  # (rows,) positions in the source
-    ids: pa.ChunkedArray | None  # (rows,) as the source has them
-    unlabelled: int = 0  # rows of the source that `Encoder.encode` left out for want of a target
-    index: pd.Index | None = None  # a pandas source's, so that predictions line up with its rows
-    notes: Sequence[str] = ()  # on how `Encoder.encode` read the source
+    noun: ClassVar[str] = "row"
+
+    table: Table
+    conventions: Conventions
+    target: TargetColumns  # not yet scaled, in a training table
+    places: Index  # (rows,) in the table
+    truth: NDArray[Any]  # (rows, targets) in the original units, or (rows,) class numbers
+    times: Collection[str | None] = ()  # the columns by which the latest rows are held out
+    _read: dict[str, NDArray[Any]] = field(default_factory=dict)
+    _is_held: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        conventions: Conventions,
+        target: TargetColumns,
+        cells: list[Cells],
+        split: str | None,
+    ) -> Self:
+        """`cells` are those of the target columns."""
+        truth = target.read(cells)
+        places = target.labelled_rows(truth, table.title)
+        if skipped := len(truth) - len(places):
+            table.note(_LEFT_OUT.get(split, _LEFT_OUT_OF).format(skipped, len(truth), split))
+        places = places.astype(np.int32 if len(truth) < 2**31 else np.int64)  # kept for the run
+        return cls(
+            title=table.title,
+            notes=table.notes,
+            table=table,
+            conventions=conventions,
+            target=target,
+            places=places,
+            truth=truth[places],
+        )
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.places)
+
+    def column(self, name: str) -> NDArray[Any]:
+        if name not in self._read:
+            (cells,) = read_cells(self.table, [name], self.conventions, self.places)
+            self._read[name] = _moments(cells) if name in self.times else _keys(cells)
+        return self._read[name]
+
+    def strata(self) -> NDArray[Any] | None:
+        return self.truth if self.target.classes else None
+
+    def hold(self) -> None:
+        if not self._is_held:
+            self.table.hold()
+        self._is_held = True
 
 
-class Encoder(BaseModel, frozen=True):
-    """All that training learned about the columns, and all that prediction needs."""
-
-    quantities: list[Quantity]
-    categories: list[Category]
-    target: Target
-    id: str | None
-    missing: list[str]
-    decimal: str | None = None
-    day_first: bool | None = None
-    header: list[str] | None  # the columns of text files, where these have no header row
-    training_rows: int
-    class_counts: list[int]
-
-    @property
-    def conventions(self) -> Conventions:
-        return Conventions(self.missing, self.decimal, self.day_first)
-
-    @property
-    def targets(self) -> list[str]:
-        return self.target.names
-
-    @property
-    def classes(self) -> list[Label]:
-        return self.target.classes
-
-    @property
-    def number_count(self) -> int:
-        return sum(quantity.width for quantity in self.quantities)
-
-    @property
-    def cardinalities(self) -> list[int]:
-        """The number of codes of each category column, 0 included."""
-        return [category.cardinality for category in self.categories]
-
-    @property
-    def width(self) -> int:
-        """The model's `in_features`."""
-        return self.number_count + sum(self.cardinalities)
-
-    def encode(self, source: Any, labelled: bool) -> Encoded:
-        """Every row of a file or frame, in order; if `labelled`, those that have a target."""
-        table = self._open(source, labelled)
-        table.require([*self._inputs, *(self.targets if labelled else ())])
-        if not labelled:
-            index = source.index if isinstance(source, pd.DataFrame) else None
-            return replace(self._encode_all(table), index=index, notes=table.notes)
-        truth = self.target.read(read_cells(table, self.targets, self.conventions))
-        rows = self.target.labelled_rows(truth, table.title)
-        encoded = self.encode_rows(table, {"all": rows}, truth)["all"]
-        return replace(encoded, unlabelled=len(truth) - len(rows), notes=table.notes)
-
-    def cells(self, source: Any, names: Sequence[str]) -> dict[str, Cells]:
-        """Whole columns of a file or frame of inputs, as they are written."""
-        table = self._open(source, labelled=False)
-        return dict(zip(names, read_cells(table, names, self.conventions), strict=True))
-
-    def encode_rows(
-        self, table: Table, selections: Mapping[str, Rows], truth: NDArray[Any] | None
-    ) -> dict[str, Encoded]:
-        """Several sorted selections of rows, in one pass and straight into their final arrays."""
-        numbers, codes = {}, {}
-        for name, rows in selections.items():
-            numbers[name], codes[name] = self._empty(len(rows))
-        ids: dict[str, list[pa.Array]] = {name: [] for name in selections}
-        columns, id_column = self._columns(table)
-        for start, block in table.blocks([*self._inputs, *id_column]):
-            for name, rows in selections.items():
-                part = slice(*np.searchsorted(rows, [start, start + len(block[0])]))
-                if part.start == part.stop:
-                    continue
-                picks = pa.array(rows[part] - start)
-                picked = [values.take(picks) for values in block]
-                self._fill(columns, picked, rows[part], numbers[name][part], codes[name][part])
-                ids[name] += picked[len(columns) :]
-        pa.default_memory_pool().release_unused()
-        encoded = {}
-        for name, rows in selections.items():
-            known = None if truth is None else truth[rows]
-            target = None if known is None else self.target.standardise(known)
-            row_ids = pa.chunked_array(ids[name]) if id_column else None
-            encoded[name] = Encoded(numbers[name], codes[name], target, known, rows, row_ids)
-        return encoded
-
-    def frame(
-        self, encoded: Encoded, values: NDArray[Any], with_target: bool = False
-    ) -> pd.DataFrame:
-        """Predictions in the original units and labels.
-
-        `values` holds standardised outputs (rows, targets) or probabilities (rows, classes).
-        """
-        values = np.asarray(values).reshape(len(encoded), len(self.classes or self.targets))
-        truth = encoded.truth if with_target else None
-        predicted: dict[str, Any]
-        if self.target.kind == "regression":
-            amounts = values.astype(np.float64) * self.target.scale + self.target.mean
-            suffixes = [f"_{name}" for name in self.targets] if len(self.targets) > 1 else [""]
-            predicted = {f"prediction{s}": v for s, v in zip(suffixes, amounts.T, strict=True)}
-            given = {} if truth is None else dict(zip(self.targets, truth.T, strict=True))
-        else:
-            labels = pd.Series(self.classes).to_numpy()
-            predicted = {"prediction": labels[values.argmax(axis=1)]}
-            predicted |= {
-                f"probability_{c}": p for c, p in zip(self.classes, values.T, strict=True)
-            }
-            given = {} if truth is None else {self.targets[0]: labels[truth]}
-        if encoded.ids is not None:
-            given = {str(self.id): encoded.ids.to_pandas(integer_object_nulls=True), **given}
-        given = {f"input_{name}" if name in predicted else name: v for name, v in given.items()}
-        table = pd.DataFrame(given | predicted)
-        return table if encoded.index is None else table.set_axis(encoded.index)
-
-    @model_validator(mode="after")
-    def _check_scales(self) -> Self:
-        scaled = len(self.targets) if self.target.kind == "regression" else 0
-        if not (len(self.target.mean) == len(self.target.scale) == scaled):
-            raise ValueError("each target needs a mean and a scale")
-        return self
-
-    @property
-    def _inputs(self) -> list[str]:
-        return [quantity.name for quantity in self.quantities] + [c.name for c in self.categories]
-
-    def _open(self, source: Any, labelled: bool) -> Table:
-        table = open_table(source, header=self.header is None)
-        if self.header is None or not isinstance(table, TextTable):
-            return table
-        inputs = [name for name in self.header if name not in self.targets]
-        lacks_target = not labelled and len(table.names) == len(inputs)
-        return open_table(source, inputs if lacks_target else self.header)
-
-    def _encode_all(self, table: Table) -> Encoded:
-        """In one pass, without knowing the number of rows."""
-        parts, ids = [], []
-        columns, id_column = self._columns(table)
-        for start, block in table.blocks([*self._inputs, *id_column]):
-            parts.append(self._empty(len(block[0])))
-            self._fill(columns, block, range(start, start + len(block[0])), *parts[-1])
-            ids += block[len(columns) :]
-        numbers, codes = map(np.concatenate, zip(*parts, strict=True))
-        row_ids = pa.chunked_array(ids) if id_column else None
-        return Encoded(numbers, codes, None, None, np.arange(len(numbers)), row_ids)
-
-    def _columns(self, table: Table) -> tuple[list[Column], list[str]]:
-        """Those of the inputs, and the name of the id if the table has it."""
-        id_column = [self.id] if self.id is not None and table.find(self.id) else []
-        return [Column(table, name, self.conventions) for name in self._inputs], id_column
-
-    def _empty(self, rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        code_type = np.int8 if max(self.cardinalities, default=0) <= 128 else np.int16
-        numbers = np.empty((rows, self.number_count), np.float32)
-        return numbers, np.empty((rows, len(self.categories)), code_type)
-
-    def _fill(
-        self,
-        columns: list[Column],
-        block: list[pa.Array],
-        rows: range | Rows,
-        numbers: NDArray[Any],
-        codes: NDArray[Any],
-    ) -> None:
-        cells = (Cells(*pair, rows) for pair in zip(columns, block, strict=False))
-        place = 0
-        for quantity in self.quantities:
-            numbers[:, place : place + quantity.width] = quantity.encode(next(cells))
-            place += quantity.width
-        for place, category in enumerate(self.categories):
-            codes[:, place] = category.encode(next(cells))
-
-
-@dataclass(frozen=True)
-class PreparedTables:
-    encoder: Encoder
-    splits: dict[str, Encoded]  # "train", then "valid" and "test" where there are any
-    notes: list[str]  # what the user should be told
-    roles: dict[str, str]  # for each column of the training table, in its order
-
-
-def prepare(spec: TabularData, encoder: Encoder | None = None) -> PreparedTables:
-    """Read, split and encode the tables. A large one is read three times rather than held.
-
-    A run that goes on passes the `encoder` that it began with.
-    """
+def open_training(spec: TabularData) -> LabelledTable:
     table = open_table(spec.train, spec.header)
     _check_header(spec, table)
-    roles = _declared_roles(spec, table)
-    target, truth, notes = _read_target(spec, table)
-    selections = _split(spec, table, target, truth, notes)
-    if target.kind == "regression":
-        target = fit_scale(target, truth[selections["train"]])
-    undeclared = [name for name in table.names if name not in roles]
-    inputs = fit_inputs(spec, table, undeclared, selections["train"])
-    roles, notes = roles | inputs.roles, notes + inputs.notes
+    _declared_roles(spec, table)  # a mistake in the config is told before any cell is read
+    conventions = Conventions(list(spec.missing), spec.decimal, spec.day_first)
+    cells = read_cells(table, spec.target, conventions)
+    target, notes = find_target(cells, spec.kind, spec.labels, isinstance(table, TextTable))
+    table.notes += notes
+    source = LabelledTable.of(table, conventions, target, cells, "train")
+    source.times = {split.latest for split in spec.held_out().values()}
+    del cells
     pa.default_memory_pool().release_unused()
+    return source
 
-    header = None if spec.header is True else table.names
-    is_new = encoder is None
-    encoder = encoder or Encoder(
-        quantities=inputs.quantities,
-        categories=inputs.categories,
-        target=target,
-        id=spec.id,
-        **vars(Conventions.of(spec)),
-        header=header,
-        training_rows=len(selections["train"]),
-        class_counts=np.bincount(truth[selections["train"]], minlength=len(target.classes)).tolist()
-        if target.classes
-        else [],
-    )
-    splits = encoder.encode_rows(table, selections, truth)
-    del truth
-    # A run writes out only held-out rows. A loaded one may be asked for the training rows' ids.
-    train = splits.pop("train")
-    splits["train"] = train = replace(train, truth=None, ids=None if is_new else train.ids)
-    pa.default_memory_pool().release_unused()
-    for name, split in spec.held_out().items():
-        if split.path is not None:
-            splits[name] = encoder.encode(split.path, labelled=True)
-            notes += splits[name].notes
-            if skipped := splits[name].unlabelled:
-                notes.append(f"Left out of {name}, for want of a target: {skipped:,} of its rows.")
-    splits = {name: splits[name] for name in ("train", "valid", "test") if name in splits}
-    notes += identical_notes({name: _row_hashes(rows) for name, rows in splits.items()}, "row")
-    roles = {name: roles[name] for name in table.names}
-    return PreparedTables(encoder, splits, [*table.notes, *notes], roles)
+
+def open_held_out(
+    spec: TabularData, source: Any, split: str, train: LabelledTable
+) -> LabelledTable:
+    table = _open_like(source, _header(spec, train.table))
+    cells = read_cells(table, train.target.names, train.conventions)
+    return LabelledTable.of(table, train.conventions, train.target, cells, split)
+
+
+def _header(spec: TabularData, table: Table) -> list[str] | None:
+    return None if spec.header is True else table.names
+
+
+def _open_like(source: Any, header: list[str] | None, optional: Sequence[str] = ()) -> Table:
+    """With the training table's `header`, less the `optional` columns if the file is that short."""
+    table = open_table(source, header=header is None)
+    if header is None or not isinstance(table, TextTable):
+        return table
+    needed = [name for name in header if name not in optional]
+    return open_table(source, needed if len(table.names) == len(needed) else header)
 
 
 def _check_header(spec: TabularData, table: Table) -> None:
@@ -293,55 +168,185 @@ def _declared_roles(spec: TabularData, table: Table) -> dict[str, str]:
     return roles
 
 
-def _read_target(spec: TabularData, table: Table) -> tuple[Target, NDArray[Any], list[str]]:
-    columns = read_cells(table, spec.target, Conventions.of(spec))
-    target, notes = find_target(columns, spec.kind, spec.labels, isinstance(table, TextTable))
-    truth = target.read(columns)
-    del columns
-    pa.default_memory_pool().release_unused()
-    return target, truth, notes
+def _keys(cells: Cells) -> NDArray[Any]:
+    levels = cells.levels()
+    return np.array([*levels.keys, None], dtype=object)[levels.codes]
 
 
-def _split(
-    spec: TabularData, table: Table, target: Target, truth: NDArray[Any], notes: list[str]
-) -> dict[str, Rows]:
-    """Each split's positions in the table, among the rows that have a target."""
-    usable = target.labelled_rows(truth, table.title)
-    if skipped := len(truth) - len(usable):
-        notes.append(f"Left out, for want of a target: {skipped:,} of the {len(truth):,} rows.")
-    times = {split.latest for split in spec.held_out().values()}
-
-    @cache
-    def column(name: str) -> NDArray[Any]:
-        (cells,) = read_cells(table, [name], Conventions.of(spec), usable)
-        if name not in times:
-            levels = cells.levels()
-            return np.array([*levels.keys, None], dtype=object)[levels.codes]
-        values, words = cells.parsed
-        return (
-            read_seconds(cells, None)
-            if words.sum() > np.isfinite(values).sum()
-            else cells.numbers()
-        )
-
-    classes = truth[usable] if target.classes else None
-    parts = split_rows(
-        len(usable),
-        valid=spec.valid,
-        test=spec.test,
-        seed=spec.split_seed,
-        classes=classes,
-        column=column,
-    )
-    if classes is not None:
-        trained = np.bincount(classes[parts["train"]], minlength=len(target.classes))
-        if unseen := [label for label, n in zip(target.classes, trained, strict=True) if n == 0]:
-            notes.append(f"The split leaves no training row of the class {listed(unseen)}.")
-    usable = usable.astype(np.int32 if len(truth) < 2**31 else np.int64)  # kept for the whole run
-    return {name: usable[rows] for name, rows in parts.items()}
+def _moments(cells: Cells) -> NDArray[Any]:
+    values, words = cells.parsed
+    return read_seconds(cells, None) if words.sum() > np.isfinite(values).sum() else cells.numbers()
 
 
-def _row_hashes(encoded: Encoded) -> NDArray[np.uint64]:
+@dataclass(frozen=True)
+class Encoded:
+    """Rows of a table, ready for a model."""
+
+    numbers: NDArray[np.float32]  # (rows, number_count), scaled and finite
+    codes: NDArray[np.signedinteger[Any]]  # (rows, categories), int8 or int16
+    target: NDArray[Any] | None  # (rows, targets) standardised float32, or (rows,) class numbers
+    truth: NDArray[Any] | None  # as `target`, but in the original units; not kept for training rows
+    rows: Index  # (rows,) positions in the source
+    ids: pa.ChunkedArray | None  # (rows,) as the source has them
+    index: pd.Index | None = None  # a pandas source's, so that predictions line up with its rows
+    notes: Sequence[str] = ()  # on how `Encoder.encode` read the source
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """All that training learned about the columns, and all that prediction needs."""
+
+    quantities: list[Quantity]
+    categories: list[Category]
+    target: TargetColumns
+    id: str | None
+    missing: list[str]
+    decimal: str | None = None
+    day_first: bool | None = None
+    header: list[str] | None  # the columns of text files, where these have no header row
+    training_rows: int
+    class_counts: list[int]
+
+    def __post_init__(self) -> None:
+        scaled = len(self.targets) if self.target.kind == "regression" else 0
+        if not (len(self.target.mean) == len(self.target.scale) == scaled):
+            raise ValueError("each target needs a mean and a scale")
+
+    @property
+    def conventions(self) -> Conventions:
+        return Conventions(self.missing, self.decimal, self.day_first)
+
+    @property
+    def targets(self) -> list[str]:
+        return self.target.names
+
+    @property
+    def classes(self) -> list[Label]:
+        return self.target.classes
+
+    @property
+    def number_count(self) -> int:
+        return sum(quantity.width for quantity in self.quantities)
+
+    @property
+    def cardinalities(self) -> list[int]:
+        """The number of codes of each category column, 0 included."""
+        return [category.cardinality for category in self.categories]
+
+    @property
+    def width(self) -> int:
+        """The model's `in_features`."""
+        return self.number_count + sum(self.cardinalities)
+
+    def encode(self, source: Any, labelled: bool) -> Encoded:
+        """Every row of a file or frame, in order; if `labelled`, those that have a target."""
+        table = _open_like(source, self.header, () if labelled else self.targets)
+        table.require([*self._inputs, *(self.targets if labelled else ())])
+        if not labelled:
+            index = source.index if isinstance(source, pd.DataFrame) else None
+            return replace(self._encode_all(table), index=index, notes=table.notes)
+        cells = read_cells(table, self.targets, self.conventions)
+        opened = LabelledTable.of(table, self.conventions, self.target, cells, None)
+        del cells
+        return replace(self.encode_rows(opened, {"new": opened.usable()})["new"], notes=table.notes)
+
+    def cells(self, source: Any, names: Sequence[str]) -> dict[str, Cells]:
+        """Whole columns of a file or frame of inputs, as they are written."""
+        table = _open_like(source, self.header, self.targets)
+        return dict(zip(names, read_cells(table, names, self.conventions), strict=True))
+
+    def encode_rows(
+        self, source: LabelledTable, indices: Mapping[str, Index]
+    ) -> dict[str, Encoded]:
+        """Several sorted selections of rows, in one pass and straight into their final arrays."""
+        table, numbers, codes = source.table, {}, {}
+        selections = {name: source.places[index] for name, index in indices.items()}
+        for name, rows in selections.items():
+            numbers[name], codes[name] = self._empty(len(rows))
+        ids: dict[str, list[pa.Array]] = {name: [] for name in selections}
+        columns, id_column = self._columns(table)
+        for start, block in table.blocks([*self._inputs, *id_column]):
+            for name, rows in selections.items():
+                part = slice(*np.searchsorted(rows, [start, start + len(block[0])]))
+                if part.start == part.stop:
+                    continue
+                picks = pa.array(rows[part] - start)
+                picked = [values.take(picks) for values in block]
+                self._fill(columns, picked, rows[part], numbers[name][part], codes[name][part])
+                ids[name] += picked[len(columns) :]
+        pa.default_memory_pool().release_unused()
+        encoded = {}
+        for name, rows in selections.items():
+            known = source.truth[indices[name]]
+            target = self.target.standardise(known)
+            row_ids = pa.chunked_array(ids[name]) if id_column else None
+            encoded[name] = Encoded(numbers[name], codes[name], target, known, rows, row_ids)
+        return encoded
+
+    def frame(
+        self, encoded: Encoded, values: NDArray[Any], with_target: bool = False
+    ) -> pd.DataFrame:
+        """Predictions in the original units and labels, after the rows' ids.
+
+        `values` holds standardised outputs (rows, targets) or probabilities (rows, classes).
+        """
+        values = np.asarray(values).reshape(len(encoded), len(self.classes or self.targets))
+        predicted, given = self.target.predicted(values), {}
+        if encoded.ids is not None:
+            given[str(self.id)] = encoded.ids.to_pandas(integer_object_nulls=True)
+        if with_target and encoded.truth is not None:
+            given |= self.target.true(encoded.truth)
+        given = {f"input_{name}" if name in predicted else name: v for name, v in given.items()}
+        table = pd.DataFrame(given | predicted)
+        return table if encoded.index is None else table.set_axis(encoded.index)
+
+    @property
+    def _inputs(self) -> list[str]:
+        return [quantity.name for quantity in self.quantities] + [c.name for c in self.categories]
+
+    def _encode_all(self, table: Table) -> Encoded:
+        """In one pass, without knowing the number of rows."""
+        parts, ids = [], []
+        columns, id_column = self._columns(table)
+        for start, block in table.blocks([*self._inputs, *id_column]):
+            parts.append(self._empty(len(block[0])))
+            self._fill(columns, block, range(start, start + len(block[0])), *parts[-1])
+            ids += block[len(columns) :]
+        numbers, codes = map(np.concatenate, zip(*parts, strict=True))
+        row_ids = pa.chunked_array(ids) if id_column else None
+        return Encoded(numbers, codes, None, None, np.arange(len(numbers)), row_ids)
+
+    def _columns(self, table: Table) -> tuple[list[Column], list[str]]:
+        """Those of the inputs, and the name of the id if the table has it."""
+        id_column = [self.id] if self.id is not None and table.find(self.id) else []
+        return [Column(table, name, self.conventions) for name in self._inputs], id_column
+
+    def _empty(self, rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        code_type = np.int8 if max(self.cardinalities, default=0) <= 128 else np.int16
+        numbers = np.empty((rows, self.number_count), np.float32)
+        return numbers, np.empty((rows, len(self.categories)), code_type)
+
+    def _fill(
+        self,
+        columns: list[Column],
+        block: list[pa.Array],
+        rows: range | Index,
+        numbers: NDArray[Any],
+        codes: NDArray[Any],
+    ) -> None:
+        cells = (Cells(*pair, rows) for pair in zip(columns, block, strict=False))
+        place = 0
+        for quantity in self.quantities:
+            numbers[:, place : place + quantity.width] = quantity.encode(next(cells))
+            place += quantity.width
+        for place, category in enumerate(self.categories):
+            codes[:, place] = category.encode(next(cells))
+
+
+def row_hashes(encoded: Encoded) -> NDArray[np.uint64]:
     assert encoded.target is not None
     hashes = np.zeros(len(encoded), dtype=np.uint64)
     arrays = (encoded.numbers, encoded.codes, encoded.target.reshape(len(encoded), -1))
@@ -354,3 +359,105 @@ def _row_hashes(encoded: Encoded) -> NDArray[np.uint64]:
                 mixed *= np.uint64(0x9E3779B97F4A7C15)
                 mixed ^= mixed >> np.uint64(32)
     return hashes
+
+
+def fit_encoder(spec: TabularData, train: Part) -> Encoder:
+    source: LabelledTable = train.source
+    target, truth = source.target, source.truth[train.index]
+    if target.kind == "regression":
+        target, counts = fit_scale(target, truth), []
+    else:
+        counts = np.bincount(truth, minlength=len(target.classes)).tolist()
+    if unseen := [label for label, n in zip(target.classes, counts, strict=True) if n == 0]:
+        train.notes.append(f"The split leaves no training row of the class {listed(unseen)}.")
+    inputs = _fit_inputs(spec, train)
+    pa.default_memory_pool().release_unused()
+    return Encoder(
+        quantities=[each for each in inputs if isinstance(each, Quantity)],
+        categories=[each for each in inputs if isinstance(each, Category)],
+        target=target,
+        id=spec.id,
+        **vars(source.conventions),
+        header=_header(spec, source.table),
+        training_rows=len(train),
+        class_counts=counts,
+    )
+
+
+def _fit_inputs(spec: TabularData, train: Part) -> list[Quantity | Category]:
+    """Columns that have nothing to teach are left out. `train` is told each column's role."""
+    source: LabelledTable = train.source
+    table, roles = source.table, _declared_roles(spec, source.table)
+    names = [name for name in table.names if name not in roles]
+    types = dict(zip(table.require(list(spec.types)), spec.types.values(), strict=True))
+    groups = table.require([split.groups for split in spec.held_out().values() if split.groups])
+    inputs, left_out = [], defaultdict(list)
+    sample = _sample(source.places[train.index], len(names), spec.split_seed)
+    columns = read_cells(table, names, source.conventions, sample) if names else []
+    while columns:
+        cells = columns.pop(0)  # so that each is freed once it is fitted
+        name = cells.name
+        role: str
+        if name in types:
+            role = types[name]
+        elif name in groups and spec.features is None:
+            role = "group"
+        else:
+            role = _inferred_role(cells, train.notes, is_wanted=spec.features is not None)
+        if role not in _REASONS:
+            if fitted := _fit_column(cells, role, train.notes):
+                inputs.append(fitted)
+            else:
+                role = "constant"
+        roles[name] = f"left out: {_REASONS[role]}" if role in _REASONS else role
+        if role in _REASONS and not (role == "empty" and name.startswith("Unnamed: ")):
+            left_out[_REASONS[role]].append(name)
+    reasons = [f"Left out, as {why}: {listed(names)}." for why, names in left_out.items()]
+    if not inputs:
+        raise DataError(" ".join([f"{table.title} has no column to learn from.", *reasons]))
+    train.notes.extend(reasons)
+    train.roles.update({name: roles[name] for name in table.names})
+    return inputs
+
+
+def _inferred_role(cells: Cells, notes: list[str], *, is_wanted: bool) -> str:
+    finding = infer_role(cells)
+    if finding.remark:
+        notes.append(f"Column {cells.name!r} {finding.remark}. data.types changes that.")
+    if is_wanted and finding.role in ("id", "text"):
+        return "category" if cells.parsed[1].any() else "number"
+    return finding.role
+
+
+def _fit_column(cells: Cells, role: str, notes: list[str]) -> Quantity | Category | None:
+    """None if the column does not vary."""
+    if role == "category":
+        category = Category.fit(cells)
+        notes += _on_spellings(cells, category)
+        if len(category.levels) >= MOST_LEVELS:
+            notes.append(f"Column {cells.name!r} keeps its {MOST_LEVELS} commonest values apart.")
+        return None if len(category.levels) <= 1 and category.encode(cells).all() else category
+    if not (quantity := Quantity.fit(cells, role)).width:
+        return None
+    column = cells.column
+    if role == "number" and pa.types.is_string(cells.values.type) and column.early_mark == ",":
+        column.table.note(f"The numbers of {cells.source} are read with a decimal comma.")
+    return quantity
+
+
+def _on_spellings(cells: Cells, category: Category) -> list[str]:
+    """What became of values that differ only in case or typography."""
+    notes = []
+    for group in lookalikes(cells.levels().keys)[:_MOST_GROUPS]:
+        if any(codes := {*map(category.code, group)}):
+            fate = "one value" if len(codes) == 1 else "different values"
+            notes.append(f"In column {cells.name!r}, {listed(group)} are read as {fate}.")
+    return notes
+
+
+def _sample(rows: Index, width: int, seed: int) -> Index:
+    size = int(np.clip(_SAMPLE_CELLS // max(width, 1), *_SAMPLE_ROWS))
+    if len(rows) <= size:
+        return rows
+    random = np.random.default_rng(derive_seed(seed, "tabular/sample"))
+    return np.sort(random.choice(rows, size, replace=False))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -17,6 +18,7 @@ from stoker.io.tables import listed
 from stoker.io.tables.grids import LAST_ROWS, is_sum
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
 from stoker.tasks.tabular.columns import infer_role
+from stoker.tasks.targets import amount_columns, class_columns
 
 Kind = Literal["regression", "binary", "multiclass"]
 Label = str | bool | int | float
@@ -26,8 +28,8 @@ _MANY_CLASSES = 100
 
 
 @dataclass(frozen=True)
-class Target:
-    """The target columns. `classes` is empty for regression, `mean` and `scale` for classes."""
+class TargetColumns:
+    """`classes` is empty for regression, `mean` and `scale` for classes."""
 
     names: list[str]
     kind: Kind
@@ -70,6 +72,18 @@ class Target:
         centred /= self.scale
         return centred.astype(np.float32)
 
+    def predicted(self, values: NDArray[Any]) -> dict[str, Any]:
+        """A table's columns, from standardised outputs or from probabilities."""
+        if self.classes:
+            return class_columns(self.classes, values)
+        amounts = values.astype(np.float64) * self.scale + self.mean
+        return amount_columns("prediction", amounts, self.names)
+
+    def true(self, truth: NDArray[Any]) -> dict[str, Any]:
+        """A table's columns, from `read`'s result."""
+        columns = [pd.Series(self.classes).to_numpy()[truth]] if self.classes else truth.T
+        return dict(zip(self.names, columns, strict=True))
+
     def _unknown(self, text: str) -> str:
         by_text = {str(label).casefold(): str(label) for label in self.classes}
         nearest = difflib.get_close_matches(text.casefold(), by_text, n=1)
@@ -82,7 +96,7 @@ class Target:
 
 def find_target(
     columns: Sequence[Cells], kind: str, labels: Mapping[str, str], from_text: bool
-) -> tuple[Target, list[str]]:
+) -> tuple[TargetColumns, list[str]]:
     """The kind and classes of these target columns, and notes on any judgement made.
 
     `from_text` says that the source has no types, so that "1" stands for the integer.
@@ -101,7 +115,7 @@ def find_target(
         units = {each.name: each.unit for each in columns if each.unit}
         if percentages := [name for name, unit in units.items() if unit == "%"]:
             notes.append(f"Predictions of {listed(percentages)} are fractions: 0.12 for 12%.")
-        return Target(names, "regression", units=units), notes
+        return TargetColumns(names, "regression", units=units), notes
 
     renaming = {key_of(old): new for old, new in labels.items()}
     untyped = from_text or bool(labels) or not pa.types.is_string(cells.values.type)
@@ -121,10 +135,10 @@ def find_target(
             "data.missing marks gaps."
         )
     binary = len(classes) == 2 and kind != "multiclass"
-    return Target(names, "binary" if binary else "multiclass", classes, renaming), notes
+    return TargetColumns(names, "binary" if binary else "multiclass", classes, renaming), notes
 
 
-def fit_scale(target: Target, truth: Floats) -> Target:
+def fit_scale(target: TargetColumns, truth: Floats) -> TargetColumns:
     """The regression target, standardised on these training values."""
     means, scales = [], []
     for name, values in zip(target.names, truth.T, strict=True):

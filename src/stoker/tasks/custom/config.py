@@ -12,6 +12,7 @@ from stoker.config.experiments import Split
 from stoker.config.section import Problem, Section, WrittenAs
 from stoker.config.values import existing, is_placeholder
 from stoker.tasks.spec import FamilyConfig
+from stoker.tasks.starters import commented, path_from
 
 MOST_FIELDS = 8
 """A longer list holds samples."""
@@ -71,6 +72,7 @@ class CustomData(Section):
 
 
 class CustomConfig(FamilyConfig):
+    family: ClassVar[str] = "stoker.tasks.custom.family:CustomFamily"
     defaults: ClassVar[Mapping[str, Any]] = {"optimizer": {"type": "adamw"}}
     builds_data: ClassVar[bool] = True
 
@@ -85,3 +87,19 @@ class CustomConfig(FamilyConfig):
             return
         if given.get("loss") is not None:
             yield ("loss",), "your own task computes the loss, so this would have no effect"
+
+    @classmethod
+    def starter(cls, data: Path | None, folder: Path) -> str:
+        train = path_from(folder, data) if data else "dataset.py:Samples"
+        lines = [
+            commented("task: custom", "or your own stoker.Task, as task.py:MyTask"),
+            "data:",
+            commented(f"  train: {train}", "a Dataset, a function that returns data, or an .npz"),
+            commented("  valid: 0.1", "a share, or data of its own"),
+            commented("model: {type: model.py:Net}", "further keys are its arguments"),
+            commented("loss: mse", "or cross_entropy, bce, loss.py:name"),
+            "optimizer: {type: adamw, lr: 1e-3}",
+            "epochs: 10",
+            "batch_size: 32",
+        ]
+        return "\n".join(lines) + "\n"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Final, Literal
 
 from pydantic import BeforeValidator, Field
@@ -115,6 +116,7 @@ class TabularModel(ModelSpec):
 
 
 class TabularConfig(FamilyConfig):
+    family: ClassVar[str] = "stoker.tasks.tabular.family:TabularFamily"
     defaults: ClassVar[Mapping[str, Any]] = {"model": "ensemble", **DEFAULTS}
 
     data: TabularData
@@ -130,3 +132,9 @@ class TabularConfig(FamilyConfig):
         for key in ("batch_size", "micro_batch"):
             if isinstance(model, dict) and model.get("batch_norm") is True and given.get(key) == 1:
                 yield (key,), "`model.batch_norm` needs at least 2 rows in a forward pass"
+
+    @classmethod
+    def starter(cls, data: Path | None, folder: Path) -> str:
+        from stoker.tasks.tabular.starter import starter  # pyarrow
+
+        return starter(data, folder)

@@ -1,0 +1,219 @@
+"""The family for the user's own data, model and Task."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+
+from stoker.config.experiments import Split
+from stoker.config.scoring import LossSpec, Output
+from stoker.data.batches import inputs_and_target
+from stoker.data.collection import Part, Source
+from stoker.data.loaders import as_tensors, dataset_of, is_stream, picks_samples
+from stoker.engine.task import Task
+from stoker.errors import ConfigError
+from stoker.tasks.custom.config import CustomConfig, CustomData
+from stoker.tasks.custom.data import TARGET, OwnData, Vocabulary, convert, label_range
+from stoker.tasks.custom.export import CustomGraph
+from stoker.tasks.custom.outline import Outline
+from stoker.tasks.family import Family, Infer, Samples
+from stoker.tasks.losses import build_criterion
+from stoker.tasks.supervised import Supervised
+
+_MOST_TARGETS = 64
+_MOST_CELLS = 20_000_000
+
+
+@dataclass(frozen=True)
+class CustomState:
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    outline: Outline = field(default_factory=Outline)
+
+
+class CustomFamily(Family[CustomState]):
+    Data = CustomData
+    State = CustomState
+
+    _label_range: tuple[int, int] | None = None
+    """Over the data in hand, and so not saved."""
+    _recorded: Supervised | None = None
+    """The run's task, if its predictions can be set beside the samples' own targets."""
+
+    @classmethod
+    def open(cls, data: CustomData, source: Any, split: str | None, labelled: bool) -> OwnData:
+        """The training data, which gives all other data its vocabulary."""
+        return OwnData.of("train", source, Vocabulary())
+
+    @classmethod
+    def open_all(cls, data: CustomData) -> dict[str, Source]:
+        train = cls.open(data, data.train, "train", labelled=True)
+        return {"train": train} | {
+            name: OwnData.of(name, source, train.vocabulary)
+            for name, source in (("valid", data.valid), ("test", data.test))
+            if not isinstance(source, Split | None)
+        }
+
+    @classmethod
+    def held_out(cls, data: CustomData, train: OwnData) -> dict[str, Split]:
+        rules = super().held_out(data, train)
+        if rules and (is_stream(train.data) or isinstance(train.data, DataLoader)):
+            raise ConfigError("a stream or a loader cannot be split. Give valid and test as data.")
+        return rules
+
+    @classmethod
+    def fit(cls, data: CustomData, train: Part) -> CustomState:
+        source: OwnData = train.source
+        return CustomState(source.vocabulary, Outline.of(source.view(train.index), source.data))
+
+    def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
+        """A split's origin is its rows in the training data, if it was taken from there."""
+        sources = dict.fromkeys(part.source for part in parts.values())
+        self._label_range = label_range([source.data for source in sources])
+        return {
+            name: Samples(part.source.subset(part.index), part.index if len(part) else None)
+            for name, part in parts.items()
+        }
+
+    def built(self, sources: Mapping[str, OwnData]) -> dict[str, Any]:
+        vocabulary = {"columns and classes": [asdict(self.state.vocabulary)]}
+        return {name: source.data for name, source in sources.items()} | vocabulary
+
+    def facts(self, config: CustomConfig) -> dict[str, Any]:
+        facts = dict(self.state.outline.facts)
+        if "num_classes" in facts:
+            kind = config.loss and build_criterion(config.loss, facts).kind
+            if kind in ("multiclass", None):
+                facts["out_features"] = facts["num_classes"]
+        return facts
+
+    def task(self, config: CustomConfig) -> Task:
+        if config.task.is_built_in:
+            task = self._supervised(config)
+            self._recorded = None if config.collate else task
+        else:
+            task = config.task.build(facts=self.facts(config))
+        if not isinstance(task, Task):
+            raise ConfigError(f"task: expected a stoker.Task, not a {type(task).__name__}")
+        _check_phases(task, config)
+        return task
+
+    def read(self, source: Any, *, labelled: bool) -> Samples:
+        return Samples(convert(source, self.state.vocabulary, labelled=labelled))
+
+    def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
+        values, classes = infer(output), self.state.vocabulary.classes
+        if classes and output == "prediction" and getattr(values, "dtype", None) == np.int64:
+            return np.asarray(classes)[values]
+        return values
+
+    def record(self, samples: Samples, infer: Infer) -> Any:
+        if self._recorded is None:
+            return None
+        return _prediction_table(self._recorded, self.state.outline, samples, infer)
+
+    def keys(self, samples: Samples) -> Any:
+        return samples.origin
+
+    def export(self, config: CustomConfig) -> CustomGraph:
+        return CustomGraph(config, self.state.vocabulary, self.state.outline.specimen)
+
+    def _supervised(self, config: CustomConfig) -> Supervised:
+        outline, vocabulary = self.state.outline, self.state.vocabulary
+        shape, classes = outline.target_shape, vocabulary.classes
+        is_label = outline.whole_numbers and outline.has_one_target
+        usual = _no_loss if shape is None else "cross_entropy" if is_label else "mse"
+        spec = config.loss or LossSpec.model_validate(usual)
+        criterion = build_criterion(spec, self.facts(config), self._label_range)
+        kind = criterion.kind
+        if kind == "binary" and shape is not None and not outline.has_one_target:
+            kind = "multilabel"
+        if classes and (kind == "regression" or (kind == "binary" and len(classes) > 2)):
+            raise ConfigError(f"loss: the target is {len(classes)} labels, so use cross_entropy")
+        targets = vocabulary.columns.get(TARGET, [])
+        return Supervised(
+            criterion,
+            kind,
+            may_be_classes=is_label,
+            classes=classes,
+            targets=targets if len(targets) > 1 else None,
+            flat=shape == [],
+        )
+
+
+def _check_phases(task: Task, config: CustomConfig) -> None:
+    arguments = ["model", "batch", *(["phase"] if config.optimizers else [])]
+    try:
+        inspect.signature(task.loss).bind(*arguments)
+    except TypeError:
+        raise ConfigError(
+            "task: a Task's loss takes (model, batch, phase) with `optimizers`, and (model, batch) "
+            f"without. That of {type(task).__name__} takes {inspect.signature(task.loss)}."
+        ) from None
+
+
+def _no_loss(output: Any, target: Any) -> NoReturn:
+    """Predicting needs none, so its lack is an error only once it is called for."""
+    raise ConfigError("set `loss`, or `task`: this data does not show what its target is")
+
+
+def _prediction_table(task: Supervised, outline: Outline, samples: Samples, infer: Infer) -> Any:
+    """For a class or a few amounts a sample. Other targets do not make a table."""
+    import pandas as pd
+
+    shape = outline.target_shape
+    if shape is None or len(shape) > 1 or sum(shape) > _MOST_TARGETS or task.kind == "multilabel":
+        return None
+    if (targets := _targets(samples.data)) is None:
+        return None
+    width = int(targets.max()) + 1 if task.kind != "regression" and outline.whole_numbers else 1
+    if targets.numel() * width > _MOST_CELLS or not isinstance(raw := infer("raw"), np.ndarray):
+        return None
+    output = task.criterion.logits(torch.from_numpy(raw))
+    columns = (_classes if task.gives_classes(output) else _amounts)(task, output, targets)
+    rows = np.arange(len(targets)) if samples.origin is None else samples.origin
+    return pd.DataFrame({"row": rows} | columns) if columns else None
+
+
+def _targets(data: Any) -> Tensor | None:
+    """(sample, target), where the samples are scored in their own order and as they stand."""
+    collates = isinstance(data, DataLoader) and data.collate_fn is not default_collate
+    if is_stream(data) or picks_samples(data) or collates:
+        return None
+    if tensors := as_tensors(data):
+        targets: Tensor = inputs_and_target(tensors.fields)[1]
+        return targets.cpu().reshape(len(targets), -1)
+    dataset = dataset_of(data)
+    each = [inputs_and_target(dataset[row])[1] for row in range(len(dataset))]
+    values = [np.ravel(target.tolist() if hasattr(target, "tolist") else target) for target in each]
+    return torch.from_numpy(np.stack(values)) if len(set(map(len, values))) == 1 else None
+
+
+def _classes(task: Supervised, output: Tensor, targets: Tensor) -> dict[str, Any]:
+    from stoker.tasks.targets import class_columns  # pyarrow
+
+    if output.ndim > 2 or targets.shape[1] > 1 or len(output) != len(targets):
+        return {}
+    labels = (targets[:, 0] > 0.5 if task.kind == "binary" else targets[:, 0]).long()
+    probabilities = task.interpret(output, "probabilities").numpy()
+    names = task.classes or range(probabilities.shape[1])
+    if len(names) != probabilities.shape[1] or labels.min() < 0:
+        return {}
+    return {"target": task.original_labels(labels.numpy())} | class_columns(names, probabilities)
+
+
+def _amounts(task: Supervised, output: Tensor, targets: Tensor) -> dict[str, Any]:
+    from stoker.tasks.targets import amount_columns  # pyarrow
+
+    if output.numel() != targets.numel():
+        return {}
+    names = task.targets or range(targets.shape[1])
+    columns: dict[str, Any] = {}
+    for title, values in (("target", targets), ("prediction", output.reshape(targets.shape))):
+        floats = values.to(torch.promote_types(values.dtype, torch.float32))
+        columns |= amount_columns(title, floats.numpy(), names)
+    return columns

@@ -1,0 +1,198 @@
+"""The tabular family: a table's rows as tensors, its task and its predictions."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from stoker.config.scoring import LossSpec, Output
+from stoker.data.batches import Batch
+from stoker.data.collection import Part, Source
+from stoker.data.resident import Tensors
+from stoker.engine.task import Loss
+from stoker.errors import ConfigError
+from stoker.tasks.family import Family, Infer, Samples
+from stoker.tasks.losses import Criterion, build_criterion
+from stoker.tasks.supervised import Regression, Supervised, shaped
+from stoker.tasks.tabular.config import TabularConfig, TabularData, label_smoothing, sized_defaults
+from stoker.tasks.tabular.data import (
+    Encoded,
+    Encoder,
+    LabelledTable,
+    fit_encoder,
+    open_held_out,
+    open_training,
+    row_hashes,
+)
+from stoker.tasks.tabular.export import TableGraph
+from stoker.tasks.tabular.model import MLP, MODELS
+
+
+class _Classification(Supervised):
+    def __init__(self, criterion: Criterion, classes: Sequence[Any]) -> None:
+        super().__init__(criterion, criterion.kind or "multiclass", classes=classes, flat=True)
+        self._width = 1 if self.kind == "binary" else len(classes)
+
+    def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
+        inputs, labels = batch  # (batch, in_features), (batch,)
+        return self.criterion.forward(shaped(model(inputs), inputs.shape[0], self._width), labels)
+
+    def metrics(self) -> Sequence[str]:
+        return ("accuracy", "f1", "auc")
+
+
+log = logging.getLogger(__name__)
+
+
+class TabularFamily(Family[Encoder]):
+    Data = TabularData
+    State = Encoder
+    models = MODELS
+
+    @classmethod
+    def open(
+        cls, data: TabularData, source: Any, split: str | None, labelled: bool
+    ) -> LabelledTable:
+        """The training table. Any other is read as that one shows."""
+        return open_training(data)
+
+    @classmethod
+    def open_all(cls, data: TabularData) -> dict[str, Source]:
+        train = cls.open(data, data.train, "train", labelled=True)
+        return {
+            name: train if name == "train" else open_held_out(data, source, name, train)
+            for name, source in data.sources().items()
+        }
+
+    @classmethod
+    def digests(cls, data: TabularData, opened: Any) -> dict[str, str]:
+        """A table is its file or frame, so a finished run is found without reading a cell."""
+        return {}
+
+    @classmethod
+    def fit(cls, data: TabularData, train: Part) -> Encoder:
+        return fit_encoder(data, train)
+
+    def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
+        """One pass over each table serves all its splits."""
+        encoded: dict[str, Encoded] = {}
+        for source in dict.fromkeys(part.source for part in parts.values()):
+            own = {name: part.index for name, part in parts.items() if part.source is source}
+            encoded |= self.state.encode_rows(source, own)
+        # A run writes out only held-out rows. A loaded one may be asked for the training rows' ids.
+        train = encoded["train"]
+        ids = None if parts["train"].training else train.ids
+        encoded["train"] = train = replace(train, truth=None, ids=ids)
+        pa.default_memory_pool().release_unused()
+        return {name: self._samples(rows) for name, rows in encoded.items()}
+
+    def hashes(self, part: Part, samples: Samples) -> dict[str, NDArray[np.uint64]]:
+        return {"row": row_hashes(samples.origin)}
+
+    def facts(self, config: TabularConfig) -> dict[str, Any]:
+        encoder = self.state
+        facts: dict[str, Any] = {
+            "in_features": encoder.width,
+            "out_features": len(encoder.classes or encoder.targets),
+            "num_numbers": encoder.number_count,
+            "num_samples": encoder.training_rows,
+        }
+        if encoder.classes:
+            facts |= {
+                "num_classes": len(encoder.classes),
+                "class_counts": encoder.class_counts,
+            }
+            if config.loss and build_criterion(config.loss, facts).kind == "binary":
+                facts["out_features"] = 1
+        return facts
+
+    def defaults(self, config: TabularConfig) -> dict[str, Any]:
+        sizes: dict[str, Any] = sized_defaults(self.state.training_rows, self.state.width)
+        if config.model.type == "ensemble" and config.micro_batch is None:
+            sizes["eval_batch_size"] = 1024  # every member sees every row, unlike in training
+        if not self.state.classes:
+            return sizes
+        smoothing = label_smoothing(self.state.training_rows)
+        return sizes | {"loss": {"type": "cross_entropy", "label_smoothing": smoothing}}
+
+    def output_layers(self, model: Any) -> list[Any]:
+        """The ensemble sees to its own. `auto` takes no bf16, which would round the columns."""
+        return [model[-1]] if isinstance(model, MLP) else []
+
+    def task(self, config: TabularConfig) -> Supervised:
+        encoder, count = self.state, len(self.state.classes)
+        spec = config.loss or LossSpec.model_validate("cross_entropy" if count else "mse")
+        facts = self.facts(config)
+        fitting = {0: ["regression"], 2: ["binary", "multiclass"]}.get(count, ["multiclass"])
+        if (kind := build_criterion(spec, facts).kind) not in (None, *fitting):
+            raise ConfigError(
+                f"loss: a {kind} loss does not suit a {encoder.target.kind} target. "
+                "Choose another loss, or set data.kind."
+            )
+        criterion = build_criterion(spec, facts, (0, max(count - 1, 0)))
+        if count:
+            return _Classification(criterion, encoder.classes)
+        return Regression(criterion, encoder.targets, encoder.target.mean, encoder.target.scale)
+
+    def read(self, source: Any, *, labelled: bool) -> Samples:
+        rows = self.state.encode(source, labelled)
+        for note in rows.notes:
+            log.info("%s", note)
+        for category, count in zip(self.state.categories, (rows.codes == 0).sum(0), strict=True):
+            if count:
+                share = f"{count:,} of the {len(rows):,} values of {category.name!r}"
+                log.info("Rare or never seen in training: %s.", share)
+        return self._samples(rows)
+
+    def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
+        if output != "prediction":
+            return infer(output)
+        return self.state.frame(samples.origin, self._values(infer))
+
+    def record(self, samples: Samples, infer: Infer) -> Any:
+        table = self.state.frame(samples.origin, self._values(infer), with_target=True)
+        table.insert(0, "input_row" if "row" in table else "row", samples.origin.rows)
+        return table
+
+    def keys(self, samples: Samples) -> Any:
+        ids = samples.origin.ids
+        return samples.origin.rows if ids is None else ids.to_numpy()
+
+    def export(self, config: TabularConfig) -> TableGraph:
+        return TableGraph(self.state)
+
+    def _values(self, infer: Infer) -> Any:
+        return infer("probabilities" if self.state.classes else "raw")
+
+    def _samples(self, rows: Encoded) -> Samples:
+        arrays = [rows.numbers, rows.codes, *([] if rows.target is None else [rows.target])]
+        numbers, codes, *target = map(torch.from_numpy, arrays)
+        if not (self.state.cardinalities or self.state.classes):
+            return Samples(Tensors((numbers, *target)), rows)
+        growth = self.state.width / (numbers.shape[1] + codes.shape[1] / 4)
+        expand = _OneHot(self.state.number_count, self.state.cardinalities)
+        return Samples(Tensors((numbers, codes, *target), expand, growth), rows)
+
+
+class _OneHot:
+    """Categories and classes are held as small codes, and widened only for the rows in use."""
+
+    def __init__(self, numbers: int, cardinalities: list[int]) -> None:
+        *starts, self._width = np.cumsum([numbers, *cardinalities]).tolist()
+        self._starts = torch.tensor(starts, dtype=torch.int64)
+
+    def __call__(self, rows: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        numbers, codes, *target = rows
+        target = [each if each.is_floating_point() else each.long() for each in target]
+        if not len(self._starts):
+            return numbers, *target
+        self._starts = self._starts.to(codes.device)
+        matrix = numbers.new_zeros(numbers.shape[0], self._width)  # (rows, in_features)
+        matrix[:, : numbers.shape[1]] = numbers
+        return matrix.scatter_(1, codes + self._starts, 1.0), *target
