@@ -28,8 +28,8 @@ from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import CUSTOM
-from stoker.tasks.custom.pipeline import CustomPipeline
-from stoker.tasks.custom.spec import Given
+from stoker.tasks.custom.config import Given
+from stoker.tasks.custom.family import CustomFamily, CustomState
 from stoker.tasks.family import Family
 
 Auto = Literal["auto"]
@@ -188,7 +188,7 @@ class Trainer:
 
     def trained(self) -> TrainedModel:
         """The model with its columns and classes, but without the data, and so light to pickle."""
-        return self._trained(self._pipeline or CustomPipeline())
+        return self._trained(self._pipeline or CustomFamily(None, CustomState()))
 
     def _give(self, train: Any, valid: Any, test: Any) -> None:
         held_out = {name: _as_split(data) for name, data in (("valid", valid), ("test", test))}
