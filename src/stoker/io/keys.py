@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -79,3 +79,9 @@ def typos(counts: Mapping[str, int]) -> dict[str, str]:
             rare = max(_RARE * counts[usual], min(1, counts[usual] - 1))
             found |= {key: usual for key in group if counts[key] <= rare}
     return found
+
+
+def listed(values: Sequence[object], most: int = 20) -> str:
+    """Values as a message shows them, cut short where they are many."""
+    more = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(repr, values[:most])) + more

@@ -1,20 +1,17 @@
 """From a config's `data` to the data sets of a run, the same way for every family."""
 
-import random
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from stoker.config.schema import ExperimentConfig
+from stoker.config.components import leaves
+from stoker.config.writing import is_live
 from stoker.data.collection import Index, Part, Source
 from stoker.data.splits import identical_notes, split_rows
-from stoker.state.randomness import borrowed_generators, seed_host
+from stoker.state.randomness import seed_host
 from stoker.state.seeds import derive_seed
-from stoker.tasks.catalog import family_class
 from stoker.tasks.family import Family, Prepared, Samples, as_restored, labels_of
 
 _SPLITS = ("train", "valid", "test")
@@ -27,18 +24,15 @@ def without_fold(data: Any) -> Any:
 class OpenData:
     """A config's data, opened when it is first needed and then shared by all its folds."""
 
-    def __init__(self, config: ExperimentConfig) -> None:
-        self._family = family_class(config)
-        self._data = without_fold(config.data)
+    def __init__(self, config: Any) -> None:
+        self._family: type[Family[Any]] = config.family_class()
+        self.data = config.family_data(without_fold(config.data))
         self._config = config
 
     @cached_property
     def sources(self) -> dict[str, Source]:
-        with borrowed_generators():
-            seed_host(derive_seed(self._data.split_seed, "data"))  # for code that makes its data
-            sources = self._family.open_all(self._data)
-            self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        return sources
+        seed_host(derive_seed(self.data.split_seed, "data"))  # for code that makes its data
+        return self._family.open_all(self.data)
 
     def digests(self) -> dict[str, str]:
         """By key of the config. Data that code builds is identified once it is prepared."""
@@ -46,28 +40,29 @@ class OpenData:
             return self._config.data_digests()
         if self._config.builds_data:
             return {}
-        return self._family.digests(self._data, lambda: self.sources)
+        return self._family.digests(self.data, lambda: self.sources)
 
     def column(self, name: str) -> NDArray[Any]:
         if self._family.is_old:
-            return self._family.column(self._data, name)
+            return self._family.column(self.data, name)
         return self.sources["train"].column(name)
 
     @cached_property
     def _preloaded(self) -> Any:
-        return self._family.preload(self._data)
+        return self._family.preload(self.data)
 
     def prepare(
         self, data: Any, inputs: Mapping[str, Any] | None = None, *, training: bool = True
     ) -> Prepared:
         """Splits as `data` says, and fits. Given a run's `inputs`, it fits nothing anew."""
         if self._family.is_old:
-            seed_host(derive_seed(self._data.split_seed, "data"))
+            seed_host(derive_seed(self.data.split_seed, "data"))
             if without_fold(data) is not data:
                 data = self._preloaded.model_copy(update={"test": data.test})
             return self._family.prepare(data, inputs)
-        kind, sources = self._family, self.sources
-        self._rewind_generators()
+        kind, data, sources = self._family, self._config.family_data(data), self.sources
+        if not self._config.builds_data:  # so that a fold draws the same whichever came before
+            seed_host(derive_seed(data.split_seed, "fit"))
         if without_fold(data) is not data:
             sources["train"].hold()
         before = None if inputs is None else kind.restore(data, inputs)
@@ -76,7 +71,7 @@ class OpenData:
         labels: dict[str, Any] = {name: labels_of(each, target) for name, each in sources.items()}
         strata = partial(target.strata, labels["train"]) if target else sources["train"].strata
         places = {name: ("train", rows) for name, rows in self._split(data, strata).items()}
-        places |= {name: (name, sources[name].whole()) for name in sources if name != "train"}
+        places |= {name: (name, sources[name].usable()) for name in sources if name != "train"}
         if target and not before:
             target = target.fitted(labels["train"][places["train"][1]])
 
@@ -98,9 +93,10 @@ class OpenData:
 
     def _split(self, data: Any, strata: Callable[[], Any]) -> dict[str, Index]:
         train = self.sources["train"]
-        if not (rules := self._family.held_out(data, train)):
-            return {"train": train.whole()}
-        usable, classes = train.usable(), strata()
+        usable, rules = train.usable(), self._family.held_out(data, train)
+        if not rules:
+            return {"train": usable}
+        classes = strata()
         found = split_rows(
             len(usable),
             valid=rules.get("valid"),
@@ -111,12 +107,39 @@ class OpenData:
         )
         return {name: usable[rows] for name, rows in found.items()}
 
-    def _rewind_generators(self) -> None:
-        """To where opening left them, so that a fold draws the same whichever came before."""
-        python, numpy, cpu = self._generators
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
+
+class LastOpened:
+    """Keeps one config's data open, and no more, as that may hold all of a table."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, OpenData] = {}
+
+    def of(self, config: Any) -> OpenData:
+        if config.builds_data:  # the code runs for each fold, as it may set up what a model needs
+            return OpenData(config)
+        if (key := data_key(config, without_fold(config.data))) not in self._open:
+            self._open = {key: OpenData(config)}
+        return self._open[key]
+
+    def clear(self) -> None:
+        self._open = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the data for itself."""
+        return LastOpened, ()
+
+
+def data_key(config: Any, data: Any) -> str:
+    """Live data counts by which object it is, and the jobs keep those alive."""
+    family = config.task.type if getattr(config.task, "is_family", False) else type(data)
+    values = [("family", family), *leaves(data.written())]
+    return repr([(key, id(value) if is_live(value) else value) for key, value in values])
+
+
+def restored(config: Any, inputs: Mapping[str, Any]) -> Family[Any]:
+    """A run's family from its `inputs.json`, without the data."""
+    family: type[Family[Any]] = config.family_class()
+    return family.restore(config.family_data(config.data, saved=True), inputs)
 
 
 def _leaks(

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import DataError
+from stoker.io.keys import listed
 from stoker.io.spreadsheets import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
 from stoker.io.tables.delimited import DelimitedTable
 from stoker.io.tables.grids import Header, TextTable
 from stoker.io.tables.sheets import SheetTable
-from stoker.io.tables.table import Table, listed
+from stoker.io.tables.table import Table
 from stoker.io.tables.typed import LiveTable, ParquetTable
 
 __all__ = ["Header", "Table", "TextTable", "listed", "open_table"]

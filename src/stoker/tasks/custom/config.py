@@ -75,6 +75,7 @@ class CustomConfig(FamilyConfig):
     family: ClassVar[str] = "stoker.tasks.custom.family:CustomFamily"
     defaults: ClassVar[Mapping[str, Any]] = {"optimizer": {"type": "adamw"}}
     builds_data: ClassVar[bool] = True
+    has_own_datasets: ClassVar[bool] = True
 
     data: CustomData
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from stoker.config.section import unknown
 from stoker.data.batches import has_target, inputs_and_target, map_leaves
@@ -72,12 +72,13 @@ class OwnData(Source):
             raise DataError(f"the {split} data is empty")
         return cls(title=f"the {split} data", raw=raw, data=data, vocabulary=vocabulary)
 
-    def __len__(self) -> int:
-        return len(self.data)
+    @property
+    def can_be_split(self) -> bool:
+        return not (is_stream(self.data) or isinstance(self.data, DataLoader))
 
-    def whole(self) -> Index:
-        """An empty index stands for the data as it is, which may be endless."""
-        return np.empty(0, np.int64)
+    def __len__(self) -> int:
+        """The samples of a stream or a loader are not counted."""
+        return len(self.data) if self.can_be_split else 0
 
     def column(self, name: str) -> Any:
         """A field of a dict, a column of a data frame, or an attribute of a data set."""
@@ -112,13 +113,15 @@ class OwnData(Source):
         return classes if is_class else None
 
     def view(self, index: Index) -> Any:
-        """These samples, without a copy."""
+        """These samples, without a copy. All of them are the data itself."""
+        if len(index) == len(self):
+            return self.data
         places: Any = index if as_tensors(self.data) else index.tolist()
-        return Subset(self.data, places) if len(index) else self.data
+        return Subset(self.data, places)
 
     def subset(self, index: Index) -> Any:
         """These samples, as `Tensors` where the data is tensors."""
-        if not len(index) or not (tensors := as_tensors(self.data)):
+        if len(index) == len(self) or not (tensors := as_tensors(self.data)):
             return self.view(index)
         rows = torch.from_numpy(index)
         return replace(tensors, fields=map_leaves(lambda field: field[rows], tensors.fields))

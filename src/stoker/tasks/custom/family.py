@@ -61,7 +61,7 @@ class CustomFamily(Family[CustomState]):
     @classmethod
     def held_out(cls, data: CustomData, train: OwnData) -> dict[str, Split]:
         rules = super().held_out(data, train)
-        if rules and (is_stream(train.data) or isinstance(train.data, DataLoader)):
+        if rules and not train.can_be_split:
             raise ConfigError("a stream or a loader cannot be split. Give valid and test as data.")
         return rules
 
@@ -75,7 +75,9 @@ class CustomFamily(Family[CustomState]):
         sources = dict.fromkeys(part.source for part in parts.values())
         self._label_range = label_range([source.data for source in sources])
         return {
-            name: Samples(part.source.subset(part.index), part.index if len(part) else None)
+            name: Samples(
+                part.source.subset(part.index), part.index if len(part) < len(part.source) else None
+            )
             for name, part in parts.items()
         }
 
