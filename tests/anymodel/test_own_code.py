@@ -402,3 +402,26 @@ def test_a_hook_of_another_library_is_an_error():
 
     with pytest.raises(stoker.ConfigError, match="on_train_epoch_end"):
         fit(mlp(), regression(), callbacks=[Ported()])
+
+
+class Drifting(torch.utils.data.Dataset):
+    """Each read changes the next."""
+
+    def __init__(self):
+        (self.inputs, self.target), self.reads = regression(24), 0
+
+    def __len__(self):
+        return len(self.target)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.inputs[index] + self.reads / 100, self.target[index]
+
+
+def test_a_fold_is_not_changed_by_what_earlier_folds_did_to_the_data_set():
+    config = {"task": "custom", "model": mlp, "loss": "mse", "epochs": 1}
+    data = {"train": {"type": Drifting}}
+    *_, last = stoker.train(config | {"data": data, "folds": 3}, verbose=0)
+    data["test"] = {"folds": 3, "fold": 2}
+    (alone,) = stoker.train(config | {"data": data}, runs="alone", verbose=0)
+    assert last.metrics == alone.metrics

@@ -129,7 +129,7 @@ def test_mistakes_are_told_before_any_work(monkeypatch):
     ]:
         result = cli("export", run, *words)
         assert result.exit_code == 2 and message in result.stderr
-    for name in [name for name in sys.modules if name.startswith("stoker.inference.export")]:
+    for name in ("stoker.inference.export", "stoker.inference.onnx_check"):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     result = cli("export", run, "-o", "model.onnx")

@@ -60,3 +60,10 @@ def test_a_constant_column_becomes_zero():
 def test_a_gap_stays_a_gap():
     scaled = Scaler.fit(COLUMNS["normal"])(np.array([1.0, np.nan]))
     assert np.isnan(scaled).tolist() == [False, True]
+
+
+def test_a_value_that_overflows_when_shifted_is_one_more_outlier():
+    values = np.append(COLUMNS["tiny"], -1.797e308)
+    scaled = Scaler.fit(values)(values)
+    assert scaled.argmin() == len(values) - 1
+    assert (scaled.mean(), scaled.std()) == pytest.approx((0, 1), abs=1e-4)

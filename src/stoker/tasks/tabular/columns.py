@@ -209,7 +209,9 @@ class Scaler:
         lower, center, upper = np.quantile(values, [0.25, 0.5, 0.75])
         # Where one value fills most of the column, the other values set the width.
         width = upper - lower or np.median(np.abs(values[values != center] - center))
-        squashed = np.arcsinh((values - center) / width)
+        with np.errstate(over="ignore"):  # as on -1.8e308, which some programs write for a gap
+            shifted = (values - center) / width
+        squashed = np.arcsinh(np.where(np.isinf(shifted), np.sign(shifted) * LARGEST, shifted))
         # Standardising would blow up a rare flag, so two values are put 1 apart instead.
         is_flag = np.all((values == low) | (values == high))
         deviation = np.ptp(squashed) if is_flag else squashed.std()
@@ -217,7 +219,7 @@ class Scaler:
 
     def __call__(self, values: Floats) -> NDArray[np.float32]:
         """Scale `values`. NaN stays NaN."""
-        with np.errstate(over="ignore"):  # as on -1.8e308, which some programs write for a gap
+        with np.errstate(over="ignore"):
             scaled: Floats = self.apply(values, lambda x: np.arcsinh(x.clip(-LARGEST, LARGEST)))
         return scaled.astype(np.float32)
 
