@@ -97,7 +97,7 @@ class OwnData(Source):
     def strata(self) -> Any:
         """A data set shows its classes as `targets`, as torchvision's do."""
         data = self.data
-        labels = labels_of(data)
+        labels = integer_targets(data)
         listed = getattr(data, "targets", None) if labels is None else labels.cpu()
         if not isinstance(listed, list | np.ndarray | torch.Tensor) or len(listed) != len(data):
             return None
@@ -144,7 +144,7 @@ def _obtain(source: Any) -> Any:
     return _Replayed(source.build) if isinstance(data, GeneratorType) else data
 
 
-def labels_of(data: Any) -> Tensor | None:
+def integer_targets(data: Any) -> Tensor | None:
     """All the targets, where they are at hand and are integers."""
     targets = _targets_of(data)
     return targets if targets is not None and is_whole(targets) else None

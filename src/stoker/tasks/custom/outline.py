@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 
 from stoker.data.batches import has_target, inputs_and_target
 from stoker.data.loaders import dataset_of, has_own_sampler, is_stream
-from stoker.tasks.custom.data import is_whole, label_range, labels_of
+from stoker.tasks.custom.data import integer_targets, is_whole, label_range
 
 _MOST_COLUMNS = 256  # up to which each has a range of its own, as columns of indices need
 
@@ -114,7 +114,7 @@ def _input_facts(inputs: Any) -> dict[str, int]:
 
 
 def _class_facts(train: Any, whole: Any) -> dict[str, Any]:
-    labels, ends = labels_of(train), label_range([whole])
+    labels, ends = integer_targets(train), label_range([whole])
     if labels is not None and ends is not None:
         if ends[1] >= _MOST_CLASSES or ends[1] < 0:
             return {}

@@ -13,14 +13,7 @@ from numpy.typing import NDArray
 from stoker.io.keys import CODE, NUMBER, by_loose_key, loose_key, typos
 from stoker.io.tables import Table, TextTable
 from stoker.io.tables.numbers import marks_that_fit
-from stoker.tasks.tabular.cells import (
-    GAP_WORDS,
-    Cells,
-    Column,
-    Conventions,
-    Floats,
-    Levels,
-)
+from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Column, Conventions, Floats, Levels
 from stoker.tasks.tabular.dates import (
     PERIODS,
     counted_seconds,

@@ -33,20 +33,6 @@ from stoker.tasks.tabular.data import (
 from stoker.tasks.tabular.export import TableGraph
 from stoker.tasks.tabular.model import MLP, MODELS
 
-
-class _Classification(Supervised):
-    def __init__(self, criterion: Criterion, classes: Sequence[Any]) -> None:
-        super().__init__(criterion, criterion.kind or "multiclass", classes=classes, flat=True)
-        self._width = 1 if self.kind == "binary" else len(classes)
-
-    def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
-        inputs, labels = batch  # (batch, in_features), (batch,)
-        return self.criterion.forward(shaped(model(inputs), inputs.shape[0], self._width), labels)
-
-    def metrics(self) -> Sequence[str]:
-        return ("accuracy", "f1", "auc")
-
-
 log = logging.getLogger(__name__)
 
 
@@ -88,7 +74,7 @@ class TabularFamily(Family[Encoder]):
         # A run writes out only held-out rows. A loaded one may be asked for the training rows' ids.
         train = encoded["train"]
         ids = None if parts["train"].training else train.ids
-        encoded["train"] = train = replace(train, truth=None, ids=ids)
+        encoded["train"] = replace(train, truth=None, ids=ids)
         pa.default_memory_pool().release_unused()
         return {name: self._samples(rows) for name, rows in encoded.items()}
 
@@ -104,10 +90,7 @@ class TabularFamily(Family[Encoder]):
             "num_samples": encoder.training_rows,
         }
         if encoder.classes:
-            facts |= {
-                "num_classes": len(encoder.classes),
-                "class_counts": encoder.class_counts,
-            }
+            facts |= {"num_classes": len(encoder.classes), "class_counts": encoder.class_counts}
             if config.loss and build_criterion(config.loss, facts).kind == "binary":
                 facts["out_features"] = 1
         return facts
@@ -180,6 +163,19 @@ class TabularFamily(Family[Encoder]):
         return Samples(Tensors((numbers, codes, *target), expand, growth), rows)
 
 
+class _Classification(Supervised):
+    def __init__(self, criterion: Criterion, classes: Sequence[Any]) -> None:
+        super().__init__(criterion, criterion.kind or "multiclass", classes=classes, flat=True)
+        self._width = 1 if self.kind == "binary" else len(classes)
+
+    def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
+        inputs, labels = batch  # (batch, in_features), (batch,)
+        return self.criterion.forward(shaped(model(inputs), inputs.shape[0], self._width), labels)
+
+    def metrics(self) -> Sequence[str]:
+        return ("accuracy", "f1", "auc")
+
+
 class _OneHot:
     """Categories and classes are held as small codes, and widened only for the rows in use."""
 
@@ -193,6 +189,6 @@ class _OneHot:
         if not len(self._starts):
             return numbers, *target
         self._starts = self._starts.to(codes.device)
-        matrix = numbers.new_zeros(numbers.shape[0], self._width)  # (rows, in_features)
+        matrix = numbers.new_zeros(len(numbers), self._width)  # (rows, in_features)
         matrix[:, : numbers.shape[1]] = numbers
         return matrix.scatter_(1, codes + self._starts, 1.0), *target
