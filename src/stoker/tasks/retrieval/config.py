@@ -1,13 +1,14 @@
-"""The config of the retrieval task. No torch."""
+"""The config of the retrieval task, and its defaults. No torch."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
-from stoker.config.components import NoOptions, leaves
+from stoker.config.components import NoOptions
 from stoker.config.experiments import Split
 from stoker.config.schema import ModelSpec
 from stoker.config.scoring import LossSpec, MetricSpec, metric_list
@@ -25,13 +26,32 @@ from stoker.config.values import (
     listed,
     locate,
 )
-from stoker.errors import DataError, StokerError
-from stoker.tasks.retrieval.locators import PairFiles, sentence_splits_of
-from stoker.tasks.retrieval.recipe import COOT, TWO_TOWER
+from stoker.errors import StokerError
+from stoker.tasks.retrieval.locators import PairFiles
 from stoker.tasks.spec import BatchingConfig, Fraction, Option
+
+TWO_TOWER: Final[dict[str, Any]] = {
+    "model": "two_tower",
+    "loss": "infonce",
+    "optimizer": {"type": "adamw", "lr": 3e-3, "weight_decay": 0.1},
+    "schedule": {"type": "cosine", "warmup": "10%"},
+}
+COOT: Final[dict[str, Any]] = TWO_TOWER | {
+    "model": "coot",
+    "loss": {"type": "max_margin", "cluster": 1.0, "cycle": 0.01},
+    "optimizer": {"type": "adamw", "lr": 1e-3, "weight_decay": 0.01},
+}
+
+_FEW_PAIRS, _MANY_PAIRS = 3_000, 50_000
 
 Weight = Annotated[float, Field(ge=0)]
 DropoutOrAuto = Annotated[Fraction | Auto, expecting("a number from 0 to below 1, or auto")]
+
+
+def by_size(count: int, few: float, many: float) -> float:
+    """A few thousand pairs are soon learned by heart, and so need a firmer hand than many."""
+    share = math.log(count / _FEW_PAIRS) / math.log(_MANY_PAIRS / _FEW_PAIRS)
+    return round(few + (many - few) * min(max(share, 0), 1), 3)
 
 
 def _files(value: Any, info: ValidationInfo) -> PairFiles:
@@ -91,7 +111,7 @@ class RetrievalData(Section):
     @model_validator(mode="after")
     def _check_splits(self) -> Self:
         problems: list[Problem] = []
-        for name, files in self.files().items():
+        for name, files in self.sources().items():
             if files.views.keys() != self.train.views.keys():
                 names = " and ".join(self.train.views)
                 problems.append(((name, "views"), f"expected the views of train, {names}"))
@@ -103,7 +123,7 @@ class RetrievalData(Section):
             raise refusal(problems)
         return self
 
-    def files(self) -> dict[str, PairFiles]:
+    def sources(self) -> dict[str, PairFiles]:
         """Each split that has data of its own."""
         splits = {"train": self.train, "valid": self.valid, "test": self.test}
         return {name: split for name, split in splits.items() if isinstance(split, PairFiles)}
@@ -218,6 +238,7 @@ RetrievalMetrics = Annotated[
 
 
 class RetrievalConfig(BatchingConfig):
+    family: ClassVar[str] = "stoker.tasks.retrieval.family:RetrievalFamily"
     defaults: ClassVar[Mapping[str, Any]] = TWO_TOWER
     options: ClassVar[Mapping[str, Option]] = {
         "gallery": Option(
@@ -263,13 +284,8 @@ class RetrievalConfig(BatchingConfig):
                 return TWO_TOWER
         return COOT if isinstance(train, dict) and train.get("meta") else TWO_TOWER
 
-    def data_digests(self) -> dict[str, str]:
-        """Features can run to many gigabytes, so their digests are remembered."""
-        from stoker.tasks.retrieval.features import digest_of
+    @classmethod
+    def starter(cls, data: Path | None, folder: Path) -> str:
+        from stoker.tasks.retrieval.discovery import starter
 
-        files = {name: each.written() for name, each in self.data.files().items()}
-        paths = {key: path for key, path in leaves(files, "data") if isinstance(path, Path)}
-        if missing := [path for path in paths.values() if not path.exists()]:
-            raise DataError(f"cannot read {missing[0]}: it is not there")
-        digests = {path: digest_of(path, sentence_splits_of(path)) for path in {*paths.values()}}
-        return {key: digests[path] for key, path in paths.items()}
+        return starter(data, folder)
