@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from stoker.tasks.tabular.scaling import Scaler
+from stoker.tasks.tabular.columns import Scaler
 
 rng = np.random.default_rng(0)
 COLUMNS = {
@@ -35,8 +35,8 @@ def test_order_survives_beyond_the_training_range(values):
 
 @each_column
 def test_fitting_is_repeatable_and_survives_json(values):
-    saved = json.dumps(Scaler.fit(values).to_json(), allow_nan=False)
-    assert Scaler.from_json(json.loads(saved)) == Scaler.fit(values)
+    saved = json.dumps(vars(Scaler.fit(values)), allow_nan=False)
+    assert Scaler(**json.loads(saved)) == Scaler.fit(values)
 
 
 def test_one_wild_value_does_not_flatten_the_rest():
@@ -60,3 +60,10 @@ def test_a_constant_column_becomes_zero():
 def test_a_gap_stays_a_gap():
     scaled = Scaler.fit(COLUMNS["normal"])(np.array([1.0, np.nan]))
     assert np.isnan(scaled).tolist() == [False, True]
+
+
+def test_a_value_that_overflows_when_shifted_is_one_more_outlier():
+    values = np.append(COLUMNS["tiny"], -1.797e308)
+    scaled = Scaler.fit(values)(values)
+    assert scaled.argmin() == len(values) - 1
+    assert (scaled.mean(), scaled.std()) == pytest.approx((0, 1), abs=1e-4)

@@ -21,7 +21,7 @@ CUSTOM = "custom"
 """The family of a user's own Task, which goes with the user's own data."""
 # Each is what an entry point would name. Looking those up would slow the start of every command.
 _BUILT_IN = {
-    "tabular": "stoker.tasks.tabular.spec:TabularConfig",
+    "tabular": "stoker.tasks.tabular.config:TabularConfig",
     # ---
     "image": "stoker.tasks.image.config:ImageConfig",
     # ---
@@ -30,7 +30,7 @@ _BUILT_IN = {
     # ---
     "retrieval": "stoker.tasks.retrieval.config:RetrievalConfig",
     # ---
-    CUSTOM: "stoker.tasks.custom.spec:CustomConfig",
+    CUSTOM: "stoker.tasks.custom.config:CustomConfig",
 }
 
 log = logging.getLogger(__name__)

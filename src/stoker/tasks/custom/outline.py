@@ -1,7 +1,6 @@
 """What can be seen of the training data without going through a data set."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,9 +10,47 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from stoker.data.batches import has_target, inputs_and_target
-from stoker.data.loaders import as_tensors, dataset_of, has_own_sampler, is_stream
-from stoker.tasks.custom.conversion import Zipped
-from stoker.tasks.custom.specimen import specimen_of
+from stoker.data.loaders import dataset_of, has_own_sampler, is_stream
+from stoker.tasks.custom.data import integer_targets, is_whole, label_range
+
+_MOST_COLUMNS = 256  # up to which each has a range of its own, as columns of indices need
+
+
+def specimen_of(inputs: Sequence[Any]) -> Any:
+    """Of a few samples' inputs. None if they are not all numbers, in tuples and dicts."""
+    try:
+        return _described(inputs)
+    except (KeyError, IndexError, TypeError, ValueError, RuntimeError):  # a sample may be anything
+        return None
+
+
+def _described(values: Sequence[Any]) -> Any:
+    first = values[0]
+    if isinstance(first, tuple):
+        return [_described(parts) for parts in zip(*values, strict=True)]
+    if isinstance(first, Mapping):
+        return {str(key): _described([value[key] for value in values]) for key in first}
+    if not isinstance(first, Tensor | np.ndarray | np.generic | list | int | float):
+        raise TypeError
+    arrays = [each.numpy(force=True) if isinstance(each, Tensor) else each for each in values]
+    arrays = [np.nan_to_num(each, posinf=0, neginf=0) for each in arrays]
+    if arrays[0].dtype.kind not in "biuf":
+        raise TypeError
+    shapes = [list(array.shape) for array in arrays]
+    has_columns = arrays[0].ndim == 1 and all(shape == shapes[0] for shape in shapes)
+    if has_columns and shapes[0][0] <= _MOST_COLUMNS:
+        seen = np.stack(arrays)
+    else:
+        seen = np.array([end for a in arrays if a.size for end in (a.min(), a.max())])
+    is_array = isinstance(first, np.ndarray | np.generic)
+    return {
+        "form": "tensor" if isinstance(first, Tensor) else "array" if is_array else "plain",
+        "dtype": arrays[0].dtype.name,
+        "shapes": shapes,
+        "low": seen.min(0).tolist(),
+        "high": seen.max(0).tolist(),
+    }
+
 
 _LOOKED_AT = 4  # samples
 _MOST_CLASSES = 1_000_000  # beyond this, integer targets are amounts
@@ -47,39 +84,13 @@ class Outline:
             return cls(facts, specimen=specimen)
         target = target if isinstance(target, Tensor) else torch.tensor(np.asarray(target))
         facts["out_features"] = target.shape[-1] if target.ndim else 1
-        if _is_whole(target) and target.numel() == 1:
+        if is_whole(target) and target.numel() == 1:
             facts |= _class_facts(train, whole)
-        return cls(facts, list(target.shape), _is_whole(target), specimen)
+        return cls(facts, list(target.shape), is_whole(target), specimen)
 
     @property
     def has_one_target(self) -> bool:
         return self.target_shape in ([], [1])
-
-
-def labels_of(data: Any) -> Tensor | None:
-    """All the targets, where they are at hand and are integers."""
-    targets = _targets_of(data)
-    return targets if targets is not None and _is_whole(targets) else None
-
-
-def label_range(splits: list[Any]) -> tuple[int, int] | None:
-    """The whole numbers between which the targets lie, where all of them are at hand."""
-    ends = []
-    for split in splits:
-        if (targets := _targets_of(split)) is None or targets.is_complex():
-            return None
-        ends += [targets.min().item(), targets.max().item()]
-    return (math.floor(min(ends)), math.ceil(max(ends))) if all(map(math.isfinite, ends)) else None
-
-
-def _targets_of(data: Any) -> Tensor | None:
-    held = as_tensors(data) or dataset_of(data)
-    if isinstance(held, Subset) and (targets := _targets_of(held.dataset)) is not None:
-        return targets[torch.as_tensor(held.indices, dtype=torch.int64)]
-    if not (as_tensors(data) or isinstance(held, Zipped)) or not has_target(held.fields):
-        return None
-    target = inputs_and_target(held.fields)[1]
-    return target if isinstance(target, Tensor) and target.numel() else None
 
 
 def _parts(sample: Any) -> tuple[Any, Any]:
@@ -90,10 +101,6 @@ def _parts(sample: Any) -> tuple[Any, Any]:
     if isinstance(inputs, Mapping):
         return inputs, target
     return (inputs[0] if len(inputs) == 1 else tuple(inputs)), target
-
-
-def _is_whole(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _input_facts(inputs: Any) -> dict[str, int]:
@@ -107,7 +114,7 @@ def _input_facts(inputs: Any) -> dict[str, int]:
 
 
 def _class_facts(train: Any, whole: Any) -> dict[str, Any]:
-    labels, ends = labels_of(train), label_range([whole])
+    labels, ends = integer_targets(train), label_range([whole])
     if labels is not None and ends is not None:
         if ends[1] >= _MOST_CLASSES or ends[1] < 0:
             return {}

@@ -8,15 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
-from stoker.io.keys import CODE, NUMBER, by_loose_key, key_of, lookalikes, loose_key, slips
+from stoker.io.keys import CODE, NUMBER, by_loose_key, key_of, lookalikes, loose_key, typos
 from stoker.io.tables import listed
 from stoker.io.tables.grids import LAST_ROWS, is_sum
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
-from stoker.tasks.tabular.roles import infer_role
+from stoker.tasks.tabular.columns import infer_role
+from stoker.tasks.targets import amount_columns, class_columns
 
 Kind = Literal["regression", "binary", "multiclass"]
 Label = str | bool | int | float
@@ -26,8 +28,8 @@ _MANY_CLASSES = 100
 
 
 @dataclass(frozen=True)
-class Target:
-    """The target columns. `classes` is empty for regression, `mean` and `scale` for classes."""
+class TargetColumns:
+    """`classes` is empty for regression, `mean` and `scale` for classes."""
 
     names: list[str]
     kind: Kind
@@ -70,6 +72,18 @@ class Target:
         centred /= self.scale
         return centred.astype(np.float32)
 
+    def predicted(self, values: NDArray[Any]) -> dict[str, Any]:
+        """A table's columns, from standardised outputs or from probabilities."""
+        if self.classes:
+            return class_columns(self.classes, values)
+        amounts = values.astype(np.float64) * self.scale + self.mean
+        return amount_columns("prediction", amounts, self.names)
+
+    def true(self, truth: NDArray[Any]) -> dict[str, Any]:
+        """A table's columns, from `read`'s result."""
+        columns = [pd.Series(self.classes).to_numpy()[truth]] if self.classes else truth.T
+        return dict(zip(self.names, columns, strict=True))
+
     def _unknown(self, text: str) -> str:
         by_text = {str(label).casefold(): str(label) for label in self.classes}
         nearest = difflib.get_close_matches(text.casefold(), by_text, n=1)
@@ -82,7 +96,7 @@ class Target:
 
 def find_target(
     columns: Sequence[Cells], kind: str, labels: Mapping[str, str], from_text: bool
-) -> tuple[Target, list[str]]:
+) -> tuple[TargetColumns, list[str]]:
     """The kind and classes of these target columns, and notes on any judgement made.
 
     `from_text` says that the source has no types, so that "1" stands for the integer.
@@ -101,7 +115,7 @@ def find_target(
         units = {each.name: each.unit for each in columns if each.unit}
         if percentages := [name for name, unit in units.items() if unit == "%"]:
             notes.append(f"Predictions of {listed(percentages)} are fractions: 0.12 for 12%.")
-        return Target(names, "regression", units=units), notes
+        return TargetColumns(names, "regression", units=units), notes
 
     renaming = {key_of(old): new for old, new in labels.items()}
     untyped = from_text or bool(labels) or not pa.types.is_string(cells.values.type)
@@ -121,10 +135,10 @@ def find_target(
             "data.missing marks gaps."
         )
     binary = len(classes) == 2 and kind != "multiclass"
-    return Target(names, "binary" if binary else "multiclass", classes, renaming), notes
+    return TargetColumns(names, "binary" if binary else "multiclass", classes, renaming), notes
 
 
-def fit_scale(target: Target, truth: Floats) -> Target:
+def fit_scale(target: TargetColumns, truth: Floats) -> TargetColumns:
     """The regression target, standardised on these training values."""
     means, scales = [], []
     for name, values in zip(target.names, truth.T, strict=True):
@@ -159,8 +173,8 @@ def _labels(
     counts = Counter[str]()
     for text, count in zip(written, levels.counts.tolist(), strict=True):
         counts[key_of(text)] += count
-    meant = slips(counts)
-    notes += [f"The label {slip!r} is read as {usual!r}." for slip, usual in meant.items()]
+    meant = typos(counts)
+    notes += [f"The label {typo!r} is read as {usual!r}." for typo, usual in meant.items()]
     kept = [key for key in counts if key not in meant and key.lower() not in GAP_WORDS]
     if (groups := lookalikes(kept)) and not keeps_apart:
         rare, *_, usual = sorted(groups[0], key=counts.__getitem__)
