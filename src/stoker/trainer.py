@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack, cast
 
 from torch import nn
 
@@ -11,6 +11,7 @@ from stoker.config.components import leaves
 from stoker.config.schema import ExperimentConfig
 from stoker.config.scoring import Output
 from stoker.config.section import unknown
+from stoker.config.values import Given
 from stoker.config.writing import plain
 from stoker.distributed.launch import processes
 from stoker.errors import ConfigError, DataError
@@ -29,9 +30,8 @@ from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import CUSTOM
-from stoker.tasks.custom.config import Given
-from stoker.tasks.custom.family import CustomFamily, CustomState
 from stoker.tasks.family import Family
+from stoker.tasks.spec import FamilyConfig
 
 Auto = Literal["auto"]
 Section = Mapping[str, Any]
@@ -189,7 +189,8 @@ class Trainer:
 
     def trained(self) -> TrainedModel:
         """The model with its columns and classes, but without the data, and so light to pickle."""
-        return self._trained(self._pipeline or CustomFamily(None, CustomState()))
+        unfitted = cast(FamilyConfig, self._config).family_class()
+        return self._trained(self._pipeline or unfitted(None, unfitted.State()))
 
     def _give(self, train: Any, valid: Any, test: Any) -> None:
         held_out = {name: _as_split(data) for name, data in (("valid", valid), ("test", test))}

@@ -295,10 +295,6 @@ class ExperimentConfig(TrainingConfig):
         """Whether the data cannot be read without running the user's code."""
         return self.builds_data
 
-    def data_digests(self) -> dict[str, str]:
-        """The content behind `data` keys, where the family knows better which files count."""
-        return {}
-
     def written(self, *, deciding_only: bool = False) -> Any:
         keys = super().written(deciding_only=deciding_only)
         return {key: keys[key] for key in ("task", "data", "model")} | keys

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -21,6 +22,13 @@ from stoker.config.section import Wording, WrittenAs
 from stoker.io.spreadsheets import split_sheet
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """Data handed over from Python, in a wrapper that keeps it from being read as settings."""
+
+    data: Any
 
 
 def expecting(description: str) -> WrapValidator:

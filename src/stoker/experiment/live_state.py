@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from stoker.config.components import leaves
+from stoker.config.values import Given
 from stoker.config.writing import is_live
 from stoker.data.own_state import reach_of, small_values
 from stoker.errors import ConfigError
@@ -25,7 +26,6 @@ from stoker.state.snapshot import (
     refill,
 )
 from stoker.state.tree import Stateful
-from stoker.tasks.custom.config import Given
 
 _MOST_BYTES = 64 << 20  # of a tensor that is copied in order to be put back
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from stoker.distributed.world import World
 from stoker.errors import ConfigError
 from stoker.experiment.hardware import usable_cores
 from stoker.tasks.family import Family
+from stoker.tasks.spec import FamilyConfig
 
 C = TypeVar("C", bound=TrainingConfig)
 
@@ -129,7 +130,7 @@ def _suits_bf16(config: ExperimentConfig, model: nn.Module, device: torch.device
     return (
         device.type == "cuda"
         and config.model.is_built_in
-        and config.family_class().suits_bf16
+        and cast(FamilyConfig, config).family_class().suits_bf16
         and count_weights(model) >= SMALL_MODEL
         and all(p.dtype == torch.float32 for p in model.parameters())
         and torch.cuda.is_bf16_supported(including_emulation=False)

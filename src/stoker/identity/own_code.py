@@ -12,6 +12,7 @@ from torch import nn
 from stoker.config.components import Component, Reference, leaves
 from stoker.config.schema import ExperimentConfig
 from stoker.config.section import written
+from stoker.config.values import Given
 from stoker.config.writing import is_live
 from stoker.data.datasets import Sharing
 from stoker.data.loaders import as_tensors, dataset_of, is_stream
@@ -31,7 +32,6 @@ from stoker.runs.identity import DIGEST, Identity
 from stoker.state.attributes import OPTIMIZER_STATE, WIDEST, Attributes
 from stoker.state.reach import Reach
 from stoker.state.tree import Stateful
-from stoker.tasks.custom.config import Given
 from stoker.tasks.family import Prepared
 from stoker.tasks.supervised import Supervised
 

@@ -22,14 +22,10 @@ CUSTOM = "custom"
 # Each is what an entry point would name. Looking those up would slow the start of every command.
 _BUILT_IN = {
     "tabular": "stoker.tasks.tabular.config:TabularConfig",
-    # ---
     "image": "stoker.tasks.image.config:ImageConfig",
-    # ---
     "skeleton": "stoker.tasks.skeleton.config:SkeletonConfig",
     "detection": "stoker.tasks.detection.config:DetectionConfig",
-    # ---
     "retrieval": "stoker.tasks.retrieval.config:RetrievalConfig",
-    # ---
     CUSTOM: "stoker.tasks.custom.config:CustomConfig",
 }
 
@@ -104,8 +100,6 @@ def starter(name: str, data: Path | None, folder: Path) -> str:
     with schema.needs(name):
         if text := schema.starter(data, folder):
             return text
-        if name in _BUILT_IN:  # not yet on its config
-            return str(import_module(f"stoker.tasks.{name}.starter").starter(data, folder))
     lines = [
         f"task: {name}",
         "data:",

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +20,9 @@ from stoker.data.collection import Part, Source
 from stoker.data.loaders import count_samples
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
+from stoker.tasks import targets
 from stoker.tasks.graph import Graph
 from stoker.tasks.spec import SplitData, source_key
-
-if TYPE_CHECKING:
-    from stoker.tasks import targets
 
 S = TypeVar("S")
 
@@ -73,7 +71,7 @@ class Family(ABC, Generic[S]):
 
     Data: ClassVar[type[Section]] = SplitData
     """The keys under `data`."""
-    Target: "ClassVar[type[targets.Target] | None]" = None
+    Target: ClassVar[type[targets.Target] | None] = None
     """`Classes` or `Amounts`. Without one, a family has its own `task` and `predictions`."""
     State: ClassVar[type[Any] | None] = None
     """What `fit` returns: a dataclass of numbers, texts, lists, dicts and further dataclasses.
@@ -85,7 +83,6 @@ class Family(ABC, Generic[S]):
     models: ClassVar[Mapping[str, Callable[..., Any]]] = NOTHING
     suits_bf16: ClassVar[bool] = False
     """Whether `precision: auto` may take it for the large ones among `models`, on a GPU."""
-    is_old: ClassVar[bool] = False
 
     def __init__(
         self, data: Any, state: S, target: Any = None, saved: Mapping[str, Any] | None = None
@@ -260,7 +257,7 @@ class Family(ABC, Generic[S]):
         return cls(data, from_json(cls.State, inputs), from_json(cls.Target, inputs), inputs)
 
 
-def labels_of(source: Source, target: "targets.Target | None") -> NDArray[Any] | None:
+def labels_of(source: Source, target: targets.Target | None) -> NDArray[Any] | None:
     """As numbers, where the family leaves that to a `Target`."""
     if target is None:
         return None

@@ -135,7 +135,7 @@ def is_family(value: Any) -> bool:
 
 def names_a_family(module: str, name: str, roots: Sequence[Path] = ()) -> bool:
     """Whether `Family` is among the bases, as far as the source shows without being run."""
-    paths, pending, seen = [*map(str, roots), *sys.path], [f"{module}.{name}"], set()
+    paths, pending, seen = [*map(str, roots), *sys.path], [f"{module}.{name}"], set[str]()
     while pending and len(seen) < 200:
         if (dotted := pending.pop()) in seen:
             continue

@@ -36,30 +36,17 @@ class OpenData:
 
     def digests(self) -> dict[str, str]:
         """By key of the config. Data that code builds is identified once it is prepared."""
-        if self._family.is_old:
-            return self._config.data_digests()
         if self._config.builds_data:
             return {}
         return self._family.digests(self.data, lambda: self.sources)
 
     def column(self, name: str) -> NDArray[Any]:
-        if self._family.is_old:
-            return self._family.column(self.data, name)
         return self.sources["train"].column(name)
-
-    @cached_property
-    def _preloaded(self) -> Any:
-        return self._family.preload(self.data)
 
     def prepare(
         self, data: Any, inputs: Mapping[str, Any] | None = None, *, training: bool = True
     ) -> Prepared:
         """Splits as `data` says, and fits. Given a run's `inputs`, it fits nothing anew."""
-        if self._family.is_old:
-            seed_host(derive_seed(self.data.split_seed, "data"))
-            if without_fold(data) is not data:
-                data = self._preloaded.model_copy(update={"test": data.test})
-            return self._family.prepare(data, inputs)
         kind, data, sources = self._family, self._config.family_data(data), self.sources
         if not self._config.builds_data:  # so that a fold draws the same whichever came before
             seed_host(derive_seed(data.split_seed, "fit"))
@@ -67,7 +54,9 @@ class OpenData:
             sources["train"].hold()
         before = None if inputs is None else kind.restore(data, inputs)
 
-        target = before.target if before else kind.Target and kind.Target.of(data, sources)
+        target = before.target if before else None
+        if kind.Target and not before:
+            target = kind.Target.of(data, sources)
         labels: dict[str, Any] = {name: labels_of(each, target) for name, each in sources.items()}
         strata = partial(target.strata, labels["train"]) if target else sources["train"].strata
         places = {name: ("train", rows) for name, rows in self._split(data, strata).items()}

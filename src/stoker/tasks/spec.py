@@ -1,6 +1,6 @@
 """What the configs of several families have in common. No torch."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
@@ -53,10 +53,6 @@ class SplitData(Section):
         held = {"valid": self.valid, "test": self.test}
         own = {name: split.path for name, split in held.items() if split and split.path is not None}
         return {"train": self.train} | own
-
-    def digests(self, digest: Callable[[str, Any], str]) -> dict[str, str]:
-        """Only for the families that are not yet on `Family`."""
-        return {source_key(name): digest(name, source) for name, source in self.sources().items()}
 
 
 def source_key(split: str) -> str:
@@ -117,9 +113,7 @@ class FamilyConfig(ExperimentConfig):
         return needs_extra(cls.extra, f"the {name} task") if cls.extra else nullcontext()
 
     def family_class(self) -> Any:
-        name = type(self).__name__.removesuffix("Config")
-        old = f"stoker.tasks.{name.lower()}.pipeline:{name}Pipeline"
-        module, _, member = getattr(self, "family", old).partition(":")
+        module, _, member = self.family.partition(":")
         with self.needs(str(self.task.type)):
             return getattr(import_module(module), member)
 

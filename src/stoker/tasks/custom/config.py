@@ -1,7 +1,6 @@
 """The config for the user's own data, model and Task. No torch."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -10,19 +9,12 @@ from pydantic import PlainValidator, ValidationInfo
 from stoker.config.components import Component, is_reference
 from stoker.config.experiments import Split
 from stoker.config.section import Problem, Section, WrittenAs
-from stoker.config.values import existing, is_placeholder
+from stoker.config.values import Given, existing, is_placeholder
 from stoker.tasks.spec import FamilyConfig
 from stoker.tasks.starters import commented, path_from
 
 MOST_FIELDS = 8
 """A longer list holds samples."""
-
-
-@dataclass(frozen=True, eq=False)
-class Given:
-    """Data handed over from Python, in a wrapper that keeps it from being read as settings."""
-
-    data: Any
 
 
 class DataSpec(Component):

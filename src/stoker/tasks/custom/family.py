@@ -24,6 +24,7 @@ from stoker.tasks.custom.outline import Outline
 from stoker.tasks.family import Family, Infer, Samples
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Supervised
+from stoker.tasks.targets import amount_columns, class_columns
 
 _MOST_TARGETS = 64
 _MOST_CELLS = 20_000_000
@@ -196,8 +197,6 @@ def _targets(data: Any) -> Tensor | None:
 
 
 def _classes(task: Supervised, output: Tensor, targets: Tensor) -> dict[str, Any]:
-    from stoker.tasks.targets import class_columns  # pyarrow
-
     if output.ndim > 2 or targets.shape[1] > 1 or len(output) != len(targets):
         return {}
     labels = (targets[:, 0] > 0.5 if task.kind == "binary" else targets[:, 0]).long()
@@ -209,8 +208,6 @@ def _classes(task: Supervised, output: Tensor, targets: Tensor) -> dict[str, Any
 
 
 def _amounts(task: Supervised, output: Tensor, targets: Tensor) -> dict[str, Any]:
-    from stoker.tasks.targets import amount_columns  # pyarrow
-
     if output.numel() != targets.numel():
         return {}
     names = task.targets or range(targets.shape[1])
