@@ -84,7 +84,7 @@ def largest_difference(job: Job) -> float:
     from stoker.tasks.skeleton.model import EfficientGCN
 
     ready = prepared(job)
-    ours, theirs = EfficientGCN(CLASSES, ready.pipeline.facts(None)["adjacency"]), Direct(CLASSES)
+    ours, theirs = EfficientGCN(CLASSES, ready.family.facts(None)["adjacency"]), Direct(CLASSES)
     theirs.take_weights(ours)
     logits = []
     for model, data in ((ours, ready.splits["train"].data), (theirs, PerSample(job))):

@@ -11,5 +11,5 @@ def encoded_tables(**data):
     prepared = OpenData(config).prepare(config.data)
     splits = {name: samples.origin for name, samples in prepared.splits.items()}
     return SimpleNamespace(
-        encoder=prepared.pipeline.state, splits=splits, notes=prepared.notes, roles=prepared.roles
+        encoder=prepared.family.state, splits=splits, notes=prepared.notes, roles=prepared.roles
     )

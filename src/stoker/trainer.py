@@ -30,8 +30,8 @@ from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import CUSTOM
+from stoker.tasks.config import FamilyConfig
 from stoker.tasks.family import Family
-from stoker.tasks.spec import FamilyConfig
 
 Auto = Literal["auto"]
 Section = Mapping[str, Any]
@@ -117,7 +117,7 @@ class Trainer:
         self._data: dict[str, Any] = {"train": Given(None)}
         self._config = self._resolve()
         self._store: RunStore | None = None
-        self._pipeline: Family[Any] | None = None
+        self._family: Family[Any] | None = None
 
     def __repr__(self) -> str:
         state = "not fitted" if self._store is None else f"at step {self._store.record['steps']:,}"
@@ -168,12 +168,12 @@ class Trainer:
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """The loss and the metrics, over every sample once."""
-        if self._pipeline is None:
+        if self._family is None:
             section = self._config.data.model_copy(update={"train": Given(data)})
             with borrowed_generators():
-                pipeline = prepare_data(self._config.model_copy(update={"data": section})).pipeline
-            return self._trained(pipeline).evaluate(data)
-        return self._trained(self._pipeline).evaluate(data)
+                family = prepare_data(self._config.model_copy(update={"data": section})).family
+            return self._trained(family).evaluate(data)
+        return self._trained(self._family).evaluate(data)
 
     def predict(self, data: Any, output: Output = "prediction") -> Any:
         """NumPy arrays, in the input's order. Everything in `data` is input."""
@@ -190,7 +190,7 @@ class Trainer:
     def trained(self) -> TrainedModel:
         """The model with its columns and classes, but without the data, and so light to pickle."""
         unfitted = cast(FamilyConfig, self._config).family_class()
-        return self._trained(self._pipeline or unfitted(None, unfitted.State()))
+        return self._trained(self._family or unfitted(None, unfitted.State()))
 
     def _give(self, train: Any, valid: Any, test: Any) -> None:
         held_out = {name: _as_split(data) for name, data in (("valid", valid), ("test", test))}
@@ -213,11 +213,11 @@ class Trainer:
             raise
         except BaseException:
             self._store = store  # the model can be used as it stands, and resumed
-            self._pipeline = cache.prepared.pipeline if cache.prepared else self._pipeline
+            self._family = cache.prepared.family if cache.prepared else self._family
             raise
         # What a finished run had fitted is in its folder.
         is_current = job.config.builds_data or not result.reused
-        self._pipeline = cache.prepared.pipeline if cache.prepared and is_current else None
+        self._family = cache.prepared.family if cache.prepared and is_current else None
         self._store = store
         return result
 
@@ -246,10 +246,10 @@ class Trainer:
         self._store.is_fork = bool(changes) or other_stoppers
         return self._store
 
-    def _trained(self, pipeline: Family[Any]) -> TrainedModel:
+    def _trained(self, family: Family[Any]) -> TrainedModel:
         data = type(self._config.data).model_construct(train=Given(None))
         config = self._config.model_copy(update={"data": data})
-        return TrainedModel(self.model, config, pipeline, UserCode(find_sources(config)))
+        return TrainedModel(self.model, config, family, UserCode(find_sources(config)))
 
 
 def _deciding(config: ExperimentConfig) -> dict[str, Any]:

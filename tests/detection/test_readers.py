@@ -52,7 +52,7 @@ def read(train, **data):
 
 
 def boxes_of(parts, split="train"):
-    names = parts.pipeline.state.classes
+    names = parts.family.state.classes
     return [
         (
             scene.name,
@@ -81,12 +81,12 @@ def test_classes_are_bound_by_name(shapes, write_coco):
     pictures = shapes()
     other = write_coco(pictures, "other.json", {"crate": "a", "unused": "b", "ball": "c"})
     parts = read(write_coco(pictures), test=str(other))
-    assert boxes_of(parts, "test") == pictures and parts.pipeline.state.categories == {
+    assert boxes_of(parts, "test") == pictures and parts.family.state.categories == {
         "ball": 7,
         "crate": 90,
     }
     assert "6 image(s) of test are also in train" in parts.notes[0]
-    assert read("boxes.json", labels={"crate": "ball"}).pipeline.state.categories == {"ball": 7}
+    assert read("boxes.json", labels={"crate": "ball"}).family.state.categories == {"ball": 7}
     with pytest.raises(ConfigError, match="crate"):
         read("boxes.json", labels={"crat": "ball"})
     write_coco([(*pictures[0][:3], [("cone", 1, 1, 9, 9)])], other, {"cone": 7})

@@ -85,7 +85,7 @@ def test_folds_with_their_own_scales_and_levels_are_averaged_in_one_file(train, 
     loss = {"loss": "bce"} if target == "band" else {}
     folder = train(target, drop, folds=2, model={"type": "mlp", "hidden": [8]}, **loss).parent
     ensemble = stoker.load(folder)
-    first, second = (member.pipeline.state.categories for member in ensemble.members)
+    first, second = (member.family.state.categories for member in ensemble.members)
     assert first != second
     contract = ensemble.export("model.onnx", example="new.csv")
     assert len(contract["runs"]) == 2 and contract["check"]["samples"] == 40

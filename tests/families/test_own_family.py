@@ -218,10 +218,10 @@ def test_checking_an_installed_family_imports_no_torch(tmp_path, monkeypatch):
 def test_a_file_that_a_key_names_counts():
     Path("hum.py").write_text("""
 from sounds import SoundData, Sounds
-from stoker.family.config import Source
+from stoker.family.config import PathOrData
 
 class HumData(SoundData):
-    noise: Source
+    noise: PathOrData
 
 class Hum(Sounds):
     Data = HumData

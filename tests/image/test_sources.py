@@ -14,7 +14,7 @@ from stoker.errors import ConfigError, DataError
 
 def stored(prepared, split="train"):
     data = prepared.splits[split].data
-    return data.rows.array[data.index], np.array(prepared.pipeline.target.classes)[data.labels]
+    return data.rows.array[data.index], np.array(prepared.family.target.classes)[data.labels]
 
 
 def write_idx(name, array, opener=open):
@@ -43,7 +43,7 @@ def test_a_folder_gives_its_images_and_nothing_else(write_folder, prepare):
         (root / stray).write_text("no image")
     prepared = prepare(valid=None)
     pixels, labels = stored(prepared)
-    assert prepared.pipeline.inputs()["classes"] == ["blue", "green", "red"]
+    assert prepared.family.inputs()["classes"] == ["blue", "green", "red"]
     assert len(labels) == 30
     assert (np.array(["red", "green", "blue"])[pixels.mean((1, 2)).argmax(1)] == labels).all()
     assert "2 file(s)" in prepared.notes[0] and "cover.png" in prepared.notes[1]
@@ -108,8 +108,8 @@ def test_a_table_is_split_by_its_columns(write_folder, prepare):
     prepared = prepare(
         "list.csv", test={"share": 0.1, "latest": "day"}, valid={"where": {"patient": 2}}
     )
-    assert prepared.pipeline.keys(prepared.splits["test"]).tolist() == table["file"][27:].tolist()
-    assert prepared.pipeline.keys(prepared.splits["valid"]).tolist() == table["file"][6:9].tolist()
+    assert prepared.family.keys(prepared.splits["test"]).tolist() == table["file"][27:].tolist()
+    assert prepared.family.keys(prepared.splits["valid"]).tolist() == table["file"][6:9].tolist()
     assert "want of a label: 1" in prepared.notes[0]
 
 
@@ -118,7 +118,7 @@ def test_a_guessed_column_and_a_misspelt_class_are_pointed_out(write_folder, pre
     table.loc[0, "kind"] = "Red."
     guess, misspelt = prepare(table).notes
     assert "column 'kind'" in guess and "'Red.', 'red'" in misspelt
-    assert prepare(table, labels={"Red.": "red"}).pipeline.target.class_counts == [8, 8, 8]
+    assert prepare(table, labels={"Red.": "red"}).family.target.class_counts == [8, 8, 8]
 
 
 def test_a_table_that_cannot_be_understood_says_what_to_set(write_folder, prepare):

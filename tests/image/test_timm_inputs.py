@@ -49,7 +49,7 @@ def test_training_predicting_and_export_agree_with_timm(
     stored = prepare(like=f"timm/{NAME}", valid=None).splits["train"].data
     assert any(torch.allclose(stored[n][0], transform(image), atol=1e-5) for n in range(30))
 
-    form = model.pipeline.export(model.config).contract()["inputs"]["images"]
+    form = model.family.export(model.config).contract()["inputs"]["images"]
     fit = {"center": "crop", "squash": "stretch", "border": "pad"}[crop_mode]
     assert (form["fit"], form["resample"], form["height"]) == (fit, interpolation, 20)
     assert form.get("fill") == ([124, 116, 104] if fit == "pad" else None)
@@ -58,7 +58,7 @@ def test_training_predicting_and_export_agree_with_timm(
 def test_a_fit_that_is_asked_for_holds(card, prepare, write_folder):
     card(crop_mode="squash")
     write_folder()
-    assert prepare(like=f"timm/{NAME}", fit="crop").pipeline.state.stored.fit == "crop"
+    assert prepare(like=f"timm/{NAME}", fit="crop").family.state.stored.fit == "crop"
 
 
 def test_an_older_run_predicts_as_it_was_trained(card, write_folder, train):

@@ -13,7 +13,7 @@ import stoker
 from stoker.experiment.build import build_model, prepare_data
 from stoker.experiment.mps import CPU, DeviceTrial
 from stoker.experiment.plan import resolve
-from stoker.tasks.channels_last import may_be_laid_out
+from stoker.tasks.layers import may_be_laid_out
 from stoker.tasks.skeleton.model import Norm
 
 pytestmark = pytest.mark.skipif(torch.backends.mps.is_available(), reason="stands in for MPS")
@@ -33,8 +33,8 @@ def trial_of(model, data=None, **settings):
     given = {"task": "custom", "data": {"train": data or regression()}, "model": model}
     config = resolve(given | {"batch_size": 16, "loss": "mse"} | settings)
     prepared = prepare_data(config)
-    model = build_model(config, prepared.pipeline)
-    return DeviceTrial(config, prepared.pipeline, model, prepared.splits["train"], CPU)
+    model = build_model(config, prepared.family)
+    return DeviceTrial(config, prepared.family, model, prepared.splits["train"], CPU)
 
 
 class Faulty(nn.Module):

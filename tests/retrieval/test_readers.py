@@ -166,7 +166,7 @@ def test_splits_by_a_column_and_scaling_from_the_training_rows_alone(config, pai
     assert prepared.splits["test"].origin.items["text"].keys.tolist() == [0, 7]
     assert prepared.splits["valid"].origin.items["text"].keys.tolist() == [1, 2, 3]
     trained = np.delete(pairs["image"], [0, 1, 2, 3, 7], 0)
-    view = prepared.pipeline.state.views["image"]
+    view = prepared.family.state.views["image"]
     assert view.mean == pytest.approx(trained.mean(0), rel=1e-5)
     assert view.deviation == pytest.approx(trained.std(0), rel=1e-5)
 

@@ -34,7 +34,7 @@ def stored(prepared, section):
     def rows_and_labels(train, split="train", **keys):
         found = prepared(train=train, layout=section["layout"], frames=8, **keys)
         part = found.splits[split].data
-        classes = np.array(found.pipeline.target.classes)
+        classes = np.array(found.family.target.classes)
         return part.rows.take(part.index)[:, :, 0], classes[part.labels].tolist()
 
     return rows_and_labels

@@ -146,7 +146,7 @@ def test_labels_and_columns_come_from_names_and_folders(clip, section, prepared)
         np.save(path, clip(number))
     data = {"train": "moves", "layout": section["layout"]}
     ready = prepared(**data)
-    assert ready.pipeline.target.classes == ["sit_down", "wave"]
+    assert ready.family.target.classes == ["sit_down", "wave"]
     assert "1 file(s)" in ready.notes[0] and "stray_1.npy" in ready.notes[0]
     ready = prepared(**data, pattern="{label}/{who}_{take}.npy", test={"where": {"take": 1}})
     assert names(ready, "test") == ["sit_down/ann_1.npy", "sit_down/bob_01.npy"]
@@ -160,7 +160,7 @@ def test_a_name_that_reads_two_ways_is_not_guessed_at(clip, section, prepared):
     with pytest.raises(DataError, match="in two ways"):
         prepared(**data, pattern="{label}_{subject}.npy")
     ready = prepared(**data, pattern="{label}_s{subject}.npy")
-    assert ready.pipeline.target.classes == ["sit_still", "wave"]
+    assert ready.family.target.classes == ["sit_still", "wave"]
 
 
 def test_splits_keep_subjects_whole_and_copies_are_reported(section, prepared):

@@ -32,7 +32,7 @@ from stoker.engine.step import Backend
 from stoker.state.randomness import device_seeder, seeder
 from stoker.state.reach import Reach
 from stoker.state.tree import Stateful
-from stoker.tasks.channels_last import may_be_laid_out
+from stoker.tasks.layers import may_be_laid_out
 
 SMALL_MODEL = 5_000_000  # parameters
 _HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase)

@@ -16,7 +16,7 @@ from stoker.terminal import printable
 if TYPE_CHECKING:
     from stoker.inference.ensemble import Ensemble
     from stoker.inference.trained import TrainedModel
-    from stoker.tasks.spec import Option
+    from stoker.tasks.config import Option
 
 
 class _Input(click.Path):

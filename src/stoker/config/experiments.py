@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from stoker.config.components import leaves
 from stoker.config.section import Problem, Section, WrittenAs, written
-from stoker.config.values import Count, Name, Share, Source, listed
+from stoker.config.values import Count, Name, PathOrData, Share, listed
 from stoker.config.writing import is_live
 
 MOST_RUNS = 10_000
@@ -136,9 +136,9 @@ SweepSection = Annotated[Sweep, BeforeValidator(_sweep), WrittenAs(dict[str, Any
 
 
 class Split(Section):
-    bare_type = Source | Share
+    bare_type = PathOrData | Share
 
-    path: Source | None = None
+    path: PathOrData | None = None
     """Data of its own, apart from `train`."""
     share: Share | None = None
     """A share of the rows, stratified for classes."""

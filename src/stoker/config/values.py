@@ -135,5 +135,5 @@ Renaming = Annotated[
     dict[str, Name], BeforeValidator(_by_number), WrittenAs(dict[str, Name] | list[Name])
 ]
 """New names for labels, or a list of names for the labels 0, 1, 2…"""
-Source = Annotated[Any, PlainValidator(_source), WrittenAs(Path)]
+PathOrData = Annotated[Any, PlainValidator(_source), WrittenAs(Path)]
 """An absolute `Path` or, from Python, the data itself."""

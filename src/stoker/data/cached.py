@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stoker.data.batches import Batch, Placement
 from stoker.data.cache import Rows
-from stoker.data.collection import Part
+from stoker.data.opened import Part
 from stoker.data.order import Shard, Update
 from stoker.data.resident import fits
 from stoker.state.seeds import derive_seed

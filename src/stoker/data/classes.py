@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.collection import Source, as_list
+from stoker.data.opened import Source, as_list
 from stoker.errors import DataError
 from stoker.io.folders import counting_order
 from stoker.io.keys import by_loose_key, key_of, listed, lookalikes, loose_key

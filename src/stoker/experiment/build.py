@@ -27,8 +27,8 @@ from stoker.state.devices import move_attributes
 from stoker.state.randomness import seed_host, seeder
 from stoker.state.seeds import derive_seed
 from stoker.tasks.family import Family, Infer, Prepared, Samples
+from stoker.tasks.layers import keep_in_full_precision
 from stoker.tasks.losses import Criterion, TorchLoss
-from stoker.tasks.output_layers import keep_in_full_precision
 from stoker.tasks.prepare import OpenData
 from stoker.tasks.scoring import build_metrics
 
@@ -38,17 +38,17 @@ def prepare_data(config: ExperimentConfig, inputs: Mapping[str, Any] | None = No
 
 
 def build_model(
-    config: ExperimentConfig, pipeline: Family[Any], trains_on: torch.device | None = None
+    config: ExperimentConfig, family: Family[Any], trains_on: torch.device | None = None
 ) -> nn.Module:
     # Folds that shared a start would share its luck, which their spread could not show.
     fold = getattr(config.data.test, "fold", None)
     seed_host(derive_seed(config.seed, "weights", *([] if fold is None else [fold])))
-    facts = pipeline.facts(config)
+    facts = family.facts(config)
     with within_memory(config, trains_on):
-        model = config.model.build(pipeline.models, facts)
+        model = config.model.build(family.models, facts)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model: expected a torch.nn.Module, not a {type(model).__name__}")
-    pipeline.adapt(config, model)
+    family.adapt(config, model)
     if trains_on is not None:
         check_trainable(config, model, trains_on)
     return model
@@ -60,7 +60,7 @@ class Setup:
 
     config: ExperimentConfig
     """What it left to `auto` is in `resolved`."""
-    pipeline: Family[Any]
+    family: Family[Any]
     model: nn.Module
     task: Task
     metrics: Mapping[str, Metric]
@@ -73,22 +73,22 @@ class Setup:
     def of(
         cls,
         config: ExperimentConfig,
-        pipeline: Family[Any],
+        family: Family[Any],
         model: nn.Module,
         device: torch.device,
         world: World,
         most_batches: int | None = None,
     ) -> "Setup":
         seed_host(derive_seed(config.seed, "task"))
-        task = pipeline.task(config)
+        task = family.task(config)
         model.to(device)
         is_mixed = config.precision != "fp32"
         if is_mixed and config.model.is_built_in:
-            keep_in_full_precision(pipeline.output_layers(model))
+            keep_in_full_precision(family.output_layers(model))
         floats = _float_dtype(model)
         _move(task, device, torch.promote_types(floats, torch.float32) if is_mixed else floats)
-        metrics = build_metrics(config, task, pipeline.facts(config))
-        return cls(config, pipeline, model, task, metrics, device, world, most_batches)
+        metrics = build_metrics(config, task, family.facts(config))
+        return cls(config, family, model, task, metrics, device, world, most_batches)
 
     @cached_property
     def resolved(self) -> Resolved:

@@ -67,4 +67,4 @@ def size_of(prepared: Prepared) -> int:
 
 def _is_reusable(prepared: Prepared, inputs: Mapping[str, Any] | None) -> bool:
     used_up = any(is_stream(split.data) for split in prepared.splits.values())
-    return not used_up and (inputs is None or inputs == prepared.pipeline.inputs())
+    return not used_up and (inputs is None or inputs == prepared.family.inputs())

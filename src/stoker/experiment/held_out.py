@@ -11,15 +11,15 @@ from stoker.tasks.family import Prepared
 
 def held_out_files(setup: Setup, prepared: Prepared) -> dict[str, Any]:
     tables: dict[str, Any] = {}
-    alone, pipeline = replace(setup, world=World()), setup.pipeline
+    alone, family = replace(setup, world=World()), setup.family
     for name, samples in prepared.splits.items():
         if name == "train" or setup.most_batches:
             continue
         infer = alone.infer(samples, labelled=True)
-        files = pipeline.attachments(samples, infer)
-        files |= pipeline.drawings(samples, partial(alone.collect, labelled=True))
+        files = family.attachments(samples, infer)
+        files |= family.drawings(samples, partial(alone.collect, labelled=True))
         tables |= {name + end: file for end, file in files.items()}
-        if (table := pipeline.record(samples, infer)) is not None:
+        if (table := family.record(samples, infer)) is not None:
             tables[name] = table
-            tables |= {f"{name}-{kind}": part for kind, part in pipeline.summaries(table).items()}
+            tables |= {f"{name}-{kind}": part for kind, part in family.summaries(table).items()}
     return tables

@@ -43,7 +43,7 @@ class DeviceTrial:
     """Works on copies and on one batch. Each method says why the CPU must serve, if it must."""
 
     config: ExperimentConfig
-    pipeline: Family[Any]
+    family: Family[Any]
     model: nn.Module
     samples: Samples
     device: torch.device
@@ -81,7 +81,7 @@ class DeviceTrial:
         plain = {"workers": 0, "precision": "fp32"}
         config = config.model_copy(update=live | plain)
         with borrowed_generators(), _DrawingOnHost():
-            setup = Setup.of(config, self.pipeline, model, device, World())
+            setup = Setup.of(config, self.family, model, device, World())
             seed_host(0)
             # The copies still share the data set, and whatever globals their code changes.
             with reading_undone(self.samples.data, setup.model, setup.task):

@@ -20,8 +20,8 @@ from stoker.data.workers import can_start_unasked
 from stoker.distributed.world import World
 from stoker.errors import ConfigError
 from stoker.experiment.hardware import usable_cores
+from stoker.tasks.config import FamilyConfig
 from stoker.tasks.family import Family
-from stoker.tasks.spec import FamilyConfig
 
 C = TypeVar("C", bound=TrainingConfig)
 
@@ -32,7 +32,7 @@ _ONE_THREAD_WORK = 10_000_000  # parameters × samples, below which threads cost
 def resolve_for_data(
     config: ExperimentConfig,
     train: Any,
-    pipeline: Family[Any],
+    family: Family[Any],
     began: Mapping[str, Any],
     world: World,
 ) -> ExperimentConfig:
@@ -41,7 +41,7 @@ def resolve_for_data(
     if began.get("threads", 0) > torch.get_num_threads() or began.get("devices") != world.size:
         anew.add("threads")  # fewer cores than there were, or shared out otherwise
     kept = {key: value for key, value in began.items() if key not in anew}
-    return settle(config, _batching(config, train) | pipeline.defaults(config) | kept)
+    return settle(config, _batching(config, train) | family.defaults(config) | kept)
 
 
 def resolve_for_model(

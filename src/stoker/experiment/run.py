@@ -88,8 +88,8 @@ def _open(group: Sequence[Pending], cleanup: ExitStack) -> None:
             each.context.store.inexact(reason)
 
     for each in group:
-        pipeline = each.draft.prepared.pipeline
-        inputs = pipeline.inputs() | pipeline.describe(each.draft.setup.model)
+        family = each.draft.prepared.family
+        inputs = family.inputs() | family.describe(each.draft.setup.model)
         cleanup.enter_context(each.context.store.opened(each.context.job, inputs))
     setup = group[0].draft.setup
     cleanup.enter_context(hardware.running_on(setup.device, setup.resolved.threads))

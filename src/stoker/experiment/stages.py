@@ -171,23 +171,23 @@ def _set_up(context: Context, past: Past, prepared: Prepared | None, before: Dra
             prepared = context.cache.fetch(given, past.inputs)
     _check_splits(given, prepared)
     before = before if before and before.prepared is prepared else None
-    pipeline, train = prepared.pipeline, prepared.splits["train"]
+    family, train = prepared.family, prepared.splits["train"]
 
     device, notes = choose_device(given.device, world, given.model.type), tuple[str, ...]()
     if before:
         device, notes = before.setup.device, before.notes
     if past.autos.get("device") == "cpu" and given.device == "auto":
         device = CPU
-    config = resolve_for_data(given, train.data, pipeline, past.autos, world)
+    config = resolve_for_data(given, train.data, family, past.autos, world)
     model = before.setup.model if before else new_model(context, config, prepared, device)
     if not before and needs_trial(config, device):
-        why = DeviceTrial(config, pipeline, model, train, device).of_training()
+        why = DeviceTrial(config, family, model, train, device).of_training()
         device, notes = (CPU, (why,)) if why else (device, ())
     config = resolve_for_model(config, model, train.data, device, world)
     if before and (config, device) == (before.setup.config, before.setup.device):
         return before
 
-    setup = Setup.of(config, pipeline, model, device, world, job.most_batches)
+    setup = Setup.of(config, family, model, device, world, job.most_batches)
     if not has_own_code(given):
         return Draft(prepared, setup, None, notes)
     own = OwnCode.of(job, model, setup.task, prepared)
@@ -198,7 +198,7 @@ def _set_up(context: Context, past: Past, prepared: Prepared | None, before: Dra
 def new_model(
     context: Context, config: ExperimentConfig, prepared: Prepared, device: torch.device
 ) -> nn.Module:
-    model, freeze = build_model(config, prepared.pipeline, device), config.freeze
+    model, freeze = build_model(config, prepared.family, device), config.freeze
     parameters = Weights(model).parameters()
     frozen: Collection[str] = ()
     if freeze and not freeze.until:

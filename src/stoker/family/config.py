@@ -4,8 +4,17 @@ from stoker.config.components import NOTHING, AnyOptions, Component
 from stoker.config.problems import unknown
 from stoker.config.schema import ModelSpec
 from stoker.config.section import INCIDENTAL, Section, WrittenAs, refusal
-from stoker.config.values import Chance, Count, Name, Positive, Several, Source, expecting, listed
-from stoker.tasks.spec import (
+from stoker.config.values import (
+    Chance,
+    Count,
+    Name,
+    PathOrData,
+    Positive,
+    Several,
+    expecting,
+    listed,
+)
+from stoker.tasks.config import (
     PRESET_NAMES,
     BatchingConfig,
     FamilyConfig,
@@ -14,9 +23,11 @@ from stoker.tasks.spec import (
     Option,
     PresetName,
     SplitData,
+    commented,
+    path_from,
     preset_name,
+    scalar,
 )
-from stoker.tasks.starters import commented, path_from, scalar
 
 __all__ = [
     "INCIDENTAL",
@@ -33,11 +44,11 @@ __all__ = [
     "ModelSpec",
     "Name",
     "Option",
+    "PathOrData",
     "Positive",
     "PresetName",
     "Section",
     "Several",
-    "Source",
     "SplitData",
     "WrittenAs",
     "commented",

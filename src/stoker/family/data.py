@@ -11,7 +11,7 @@ from stoker.data.cache import (
     passing_rows,
 )
 from stoker.data.classes import ClassMap
-from stoker.data.collection import Decodable, Files, Part, Source
+from stoker.data.opened import Decodable, Files, Part, Source
 
 __all__ = [
     "ClassMap",

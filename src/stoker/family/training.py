@@ -4,8 +4,8 @@ from stoker.data import transforms
 from stoker.data.cached import CachedDataset, Fetch, onto
 from stoker.data.resident import Tensors
 from stoker.data.transforms import DRAWS, Draws, boxes, each
-from stoker.tasks.channels_last import use_channels_last
 from stoker.tasks.family import Family, Samples
+from stoker.tasks.layers import use_channels_last
 from stoker.tasks.targets import Amounts, Classes, amount_columns, class_columns
 
 __all__ = [

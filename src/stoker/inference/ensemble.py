@@ -48,7 +48,7 @@ class Ensemble:
     def _mean(self, data: Any, output: Output) -> Any:
         first = self.members[0]
         with first.code.active(), borrowed_generators():
-            task = first.pipeline.task(first.config)
+            task = first.family.task(first.config)
         if task.predicts_embeddings and output != "probabilities":
             return self._search(data, output)
         if output == "raw":
@@ -93,7 +93,7 @@ class Ensemble:
             with self._noting(member), member.ready(query, labelled=False) as (setup, samples):
                 found.append(setup.infer(samples)("raw"))
         joined = {k: np.hstack([each[k] for each in found]) / len(found) ** 0.5 for k in found[0]}
-        return member.pipeline.predictions(samples, lambda _: joined, output)
+        return member.family.predictions(samples, lambda _: joined, output)
 
     def _classify(self, copies: Iterator[Any], output: Output, task: Supervised) -> Any:
         total: Any = 0.0
@@ -107,7 +107,7 @@ class Ensemble:
         mean = (total / len(self.members)).astype(probabilities.dtype)
         chosen = (mean > 0.5).astype(np.int64) if task.kind == "multilabel" else mean.argmax(axis=1)
         answers = {"probabilities": mean, "prediction": chosen}
-        return member.pipeline.predictions(samples, answers.__getitem__, output)
+        return member.family.predictions(samples, answers.__getitem__, output)
 
     def _needs_one(self, reason: str) -> NoReturn:
         folder = self.members[0].folder

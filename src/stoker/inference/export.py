@@ -21,7 +21,7 @@ from stoker.inference.tracing import trace
 from stoker.io.files import check_folder_of, scratch_folder, sync, write_json, writing
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import family_name
-from stoker.tasks.graph import Graph
+from stoker.tasks.export import ExportSpec
 
 with needs_extra("export", "exporting"):
     import onnx_ir
@@ -51,22 +51,22 @@ def export(
     """Returns the contract. `join` makes of the members the thing whose `predict` is the truth."""
     _check_path(path := Path(path).expanduser())
     members = [_in_full_precision(member) for member in members]
-    graphs = [member.pipeline.export(member.config) for member in members]
-    graphs = list(graphs[0].aligned([graph.raw() if raw else graph for graph in graphs]))
+    specs = [member.family.export(member.config) for member in members]
+    specs = list(specs[0].aligned([spec.raw() if raw else spec for spec in specs]))
     log.info("Exporting, which takes from seconds to a minute.")
     # Notes on the data, such as on unseen categories, would be about made-up rows.
     with speaking(0), _devices_kept(members), borrowed_generators():
-        trials = list(_trials(members[0], join(members), graphs[0], example))
-        if any(graph.contract() != graphs[0].contract() for graph in graphs):
+        trials = list(_trials(members[0], join(members), specs[0], example))
+        if any(spec.contract() != specs[0].contract() for spec in specs):
             raise ConfigError("these runs differ in their inputs or classes. Name one of them.")
-        program = _traced(members, graphs, trials[0])
-        contract = _contract(members, graphs[0], program.model)
+        program = _traced(members, specs, trials[0])
+        contract = _contract(members, specs[0], program.model)
         ClearMetadataAndDocStringPass()(program.model)  # torch notes this machine's paths there
         program.model.metadata_props["stoker"] = json.dumps(contract)
         # A folder, because weights past 1.5 GB go in a second file, which the first one names.
         with writing(path), scratch_folder(path.with_name(f".partial-{path.name}")) as scratch:
             program.save(scratch / path.name, external_data=False)
-            found = check(scratch / path.name, graphs[0], trials, torch.get_num_threads())
+            found = check(scratch / path.name, specs[0], trials, torch.get_num_threads())
             contract["check"] = {"data": "made-up" if example is None else "given"} | found
             write_json(contract_path(scratch / path.name), contract)
             for file in sorted(scratch.iterdir(), reverse=True):  # the model itself last
@@ -101,15 +101,17 @@ def _devices_kept(members: "Sequence[TrainedModel]") -> Iterator[None]:
         yield
 
 
-def _trials(first: "TrainedModel", predictor: Any, graph: Graph, example: Any) -> Iterator[Trial]:
+def _trials(
+    first: "TrainedModel", predictor: Any, spec: ExportSpec, example: Any
+) -> Iterator[Trial]:
     with first.code.active():
-        sources = graph.trials(example, _COUNTS, np.random.default_rng(0))
+        sources = spec.trials(example, _COUNTS, np.random.default_rng(0))
     for data in sources:
         predict = functools.cache(functools.partial(predictor.predict, data))
         with _doubting(is_made_up=example is None):
             with first.ready(data, labelled=False) as (_, samples):
-                inputs = graph.inputs(data, samples)
-            predict(graph.output)  # now, so that a fault of the data is not taken for the export's
+                inputs = spec.inputs(data, samples)
+            predict(spec.output)  # now, so that a fault of the data is not taken for the export's
         yield Trial(inputs, predict)
 
 
@@ -126,18 +128,18 @@ def _doubting(*, is_made_up: bool) -> Iterator[None]:
         ) from error
 
 
-def _traced(members: "Sequence[TrainedModel]", graphs: Sequence[Graph], trial: Trial) -> Any:
+def _traced(members: "Sequence[TrainedModel]", specs: Sequence[ExportSpec], trial: Trial) -> Any:
     parts = []
-    for member, graph in zip(members, graphs, strict=True):
+    for member, spec in zip(members, specs, strict=True):
         with member.code.active():
-            setup = Setup.of(member.config, member.pipeline, member.model, _CPU, World())
-        parts.append((graph, setup.model, setup.task))
+            setup = Setup.of(member.config, member.family, member.model, _CPU, World())
+        parts.append((spec, setup.model, setup.task))
     with members[0].code.active():
         return trace(parts, trial.inputs)
 
 
-def _contract(members: "Sequence[TrainedModel]", graph: Graph, model: Any) -> dict[str, Any]:
-    own = graph.contract()
+def _contract(members: "Sequence[TrainedModel]", spec: ExportSpec, model: Any) -> dict[str, Any]:
+    own = spec.contract()
     sides = {
         side: {
             value.name: _form(value) | own.get(side, {}).get(value.name, {})

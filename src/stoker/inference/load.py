@@ -102,8 +102,8 @@ def _load(
         )
     code = UserCode(sources)
     with code.active(), borrowed_generators():
-        pipeline = restored(config, read_inputs(folder, config))
-        module = build_model(config, pipeline)
+        family = restored(config, read_inputs(folder, config))
+        module = build_model(config, family)
     if module is config.model.type and not is_alone:
         module = copy.deepcopy(module)  # a live module can hold only one member's weights
     weights, changes = _state(folder, checkpoint)
@@ -112,7 +112,7 @@ def _load(
             restore_model(module, changes, choose_device(config.device, World(), module))
     Weights(module).load_state_dict(weights)
     is_chosen = str(checkpoint) in ("best", str(folder.read()["best_step"]))
-    return TrainedModel(module.eval(), config, pipeline, code, folder, is_chosen)
+    return TrainedModel(module.eval(), config, family, code, folder, is_chosen)
 
 
 def _for_this_machine(

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 
 from stoker.errors import StokerError
-from stoker.tasks.graph import Arrays, Graph, Predict
+from stoker.tasks.export import ExportSpec, NamedArrays, Predict
 
 LARGEST_BATCH = 16
 _BATCH_SIZES = (LARGEST_BATCH, 1)
@@ -19,14 +19,14 @@ _OF_SPREAD, _OF_SIZE = 1e-3, 1e-5  # the error allowed, as shares of the values'
 
 @dataclass(frozen=True)
 class Trial:
-    inputs: Arrays
+    inputs: NamedArrays
     predict: Predict
 
     def __len__(self) -> int:
         return max(map(len, self.inputs.values()))
 
 
-def check(path: Path, graph: Graph, trials: Sequence[Trial], threads: int) -> dict[str, Any]:
+def check(path: Path, spec: ExportSpec, trials: Sequence[Trial], threads: int) -> dict[str, Any]:
     """What was compared and how near it came, as JSON. It raises if that is not near enough."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
@@ -49,7 +49,7 @@ def check(path: Path, graph: Graph, trials: Sequence[Trial], threads: int) -> di
                         raise ValueError("its outputs do not have a row for each sample")
             joined = (np.concatenate(parts)[: len(trial)] for parts in zip(*results, strict=True))
             outputs = dict(zip(names, joined, strict=True))
-            for name, pair in graph.pairs(outputs, trial.predict).items():
+            for name, pair in spec.pairs(outputs, trial.predict).items():
                 compared.setdefault(name, []).append(pair)
     return {
         "onnxruntime": onnxruntime.__version__,

@@ -11,7 +11,7 @@ from stoker.errors import DataError, StokerError
 from stoker.runs.identity import DIGEST
 from stoker.runs.listing import Run
 from stoker.tasks.catalog import schema_of
-from stoker.tasks.spec import FamilyConfig, source_key
+from stoker.tasks.config import FamilyConfig, source_key
 
 _SIDE = 160
 

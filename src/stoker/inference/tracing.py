@@ -1,4 +1,4 @@
-"""From the graphs of one or more runs to an ONNX program."""
+"""From the specs of one or more runs to an ONNX program."""
 
 import inspect
 import io
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import stoker
 from stoker.engine.task import Task, modules_of
 from stoker.errors import ConfigError, StokerError
-from stoker.tasks.graph import Arrays, Graph, Tensors
+from stoker.tasks.export import ExportSpec, NamedArrays, NamedTensors
 
 OPSET = 18  # the oldest that torch writes without converting, and so the most widely read
 _TRACED_ROWS = 3  # torch takes an axis of 1 for a constant
@@ -27,15 +27,17 @@ _TALKERS = ("torch", "onnxscript", "onnx_ir")
 class Whole(nn.Module):
     """All that is exported: each run's way in, model and way out, and then their average."""
 
-    def __init__(self, members: Sequence[tuple[Graph, nn.Module, Task]], names: list[str]) -> None:
+    def __init__(
+        self, members: Sequence[tuple[ExportSpec, nn.Module, Task]], names: list[str]
+    ) -> None:
         super().__init__()
         self.models = nn.ModuleList(model for _, model, _ in members)
         self.tasks = nn.ModuleList(modules_of(task) for _, _, task in members)
         self._members, self._names = members, names
 
-    def outputs(self, inputs: Sequence[Tensor]) -> Tensors:
+    def outputs(self, inputs: Sequence[Tensor]) -> NamedTensors:
         named = dict(zip(self._names, inputs, strict=True))
-        answers = [graph.forward(model, task, named) for graph, model, task in self._members]
+        answers = [spec.forward(model, task, named) for spec, model, task in self._members]
         return answers[0] if len(answers) == 1 else self._members[0][0].average(answers)
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -43,7 +45,7 @@ class Whole(nn.Module):
         return tuple(each.reshape(-1, *each.shape[1:]) for each in self.outputs(inputs).values())
 
 
-def trace(members: Sequence[tuple[Graph, nn.Module, Task]], inputs: Arrays) -> Any:
+def trace(members: Sequence[tuple[ExportSpec, nn.Module, Task]], inputs: NamedArrays) -> Any:
     """A `torch.onnx.ONNXProgram`."""
     whole, axes = Whole(members, list(inputs)), members[0][0].axes()
     rows = [torch.tensor(a)[torch.arange(_TRACED_ROWS) % len(a)] for a in inputs.values()]
@@ -63,7 +65,7 @@ def trace(members: Sequence[tuple[Graph, nn.Module, Task]], inputs: Arrays) -> A
             )
 
 
-def _check_outputs(outputs: Tensors, inputs: Arrays) -> None:
+def _check_outputs(outputs: NamedTensors, inputs: NamedArrays) -> None:
     for name, output in outputs.items():
         if name in inputs:
             raise ConfigError(f"`{name}` names an input and an output, which ONNX does not allow.")

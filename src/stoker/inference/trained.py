@@ -111,7 +111,7 @@ class TrainedModel:
 
     model: nn.Module
     config: ExperimentConfig
-    pipeline: Family[Any]
+    family: Family[Any]
     code: UserCode
     folder: RunFolder | None = None
     has_chosen_weights: bool = True
@@ -157,7 +157,7 @@ class TrainedModel:
         with self.ready(data, labelled=data is None, split=split) as (setup, samples):
             function = extractor(self.model, setup.task, layer)
             values = setup.collect(samples, function, labelled=data is None)
-            return values, self.pipeline.keys(samples)
+            return values, self.family.keys(samples)
 
     def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
         """Writes an ONNX model, checked against `predict`, and its contract, which it returns.
@@ -174,15 +174,15 @@ class TrainedModel:
         if data is None:
             raise ConfigError("predict needs data")
         with self.code.active():
-            return self.pipeline.query(data, output, options, lambda: self._split(None))
+            return self.family.query(data, output, options, lambda: self._split(None))
 
     def predicted(self, query: Any, output: Output) -> Any:
         with self.ready(query, labelled=False) as (setup, samples):
-            return self.pipeline.predictions(samples, setup.infer(samples), output)
+            return self.family.predictions(samples, setup.infer(samples), output)
 
     def answer(self, predictions: Any, options: Options) -> Any:
         with self.code.active():
-            return self.pipeline.answer(predictions, options)
+            return self.family.answer(predictions, options)
 
     @contextmanager
     def ready(
@@ -195,24 +195,24 @@ class TrainedModel:
         device = choose_device(self.config.device, world, self.model)
         with self.code.active(), borrowed_generators(device):
             samples = (
-                self._split(split) if data is None else self.pipeline.read(data, labelled=labelled)
+                self._split(split) if data is None else self.family.read(data, labelled=labelled)
             )
             is_there = any(weight.device == device for weight in self.model.parameters())
             if needs_trial(self.config, device) and not is_there:
-                trial = DeviceTrial(self.config, self.pipeline, self.model, samples, device)
+                trial = DeviceTrial(self.config, self.family, self.model, samples, device)
                 if why := trial.of_inference(labelled=labelled):
                     log.info("%s", why)
                     device = CPU
             config = resolve_for_model(self.config, self.model, samples.data, device, world)
             with running_on(device, int(config.threads)), _kernels(config, device, samples):
-                yield Setup.of(config, self.pipeline, self.model, device, world), samples
+                yield Setup.of(config, self.family, self.model, device, world), samples
 
     def _split(self, name: str | None) -> Samples:
         """Built again from the config, and only from data that has not changed."""
         if self.folder is None:
             raise ConfigError("give the data to work on")
         opened = OpenData(self.config)
-        prepared = opened.prepare(self.config.data, self.pipeline.inputs(), training=False)
+        prepared = opened.prepare(self.config.data, self.family.inputs(), training=False)
         only_data = self.config.model_copy(update={"weights": None})
         identity = identify(Job(only_data), identify_data(only_data, opened))
         if self.config.builds_data:

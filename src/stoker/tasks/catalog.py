@@ -13,9 +13,8 @@ from stoker.config.problems import unknown
 from stoker.config.schema import TaskSpec
 from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError
+from stoker.tasks.config import FamilyConfig, Option, commented, path_from
 from stoker.tasks.plugins import Installed, PluginConfig, installed, is_family, names_a_family
-from stoker.tasks.spec import FamilyConfig, Option
-from stoker.tasks.starters import commented, path_from
 
 CUSTOM = "custom"
 """The family of a user's own Task, which goes with the user's own data."""

@@ -16,13 +16,13 @@ from stoker.config.components import NOTHING
 from stoker.config.experiments import Split
 from stoker.config.scoring import Output
 from stoker.config.section import Section
-from stoker.data.collection import Part, Source
 from stoker.data.loaders import count_samples
+from stoker.data.opened import Part, Source
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
 from stoker.tasks import targets
-from stoker.tasks.graph import Graph
-from stoker.tasks.spec import SplitData, source_key
+from stoker.tasks.config import SplitData, source_key
+from stoker.tasks.export import ExportSpec
 
 S = TypeVar("S")
 
@@ -48,7 +48,7 @@ Collect = Callable[[Samples, Callable[[Any, Any], Any]], Any]
 
 @dataclass(frozen=True)
 class Prepared:
-    pipeline: "Family[Any]"
+    family: "Family[Any]"
     splits: dict[str, Samples]
     """`train`, then `valid` and `test` where there are any."""
     notes: list[str] = field(default_factory=list)
@@ -218,7 +218,7 @@ class Family(ABC, Generic[S]):
         part: Part = samples.origin
         return part.row_numbers() if part.source.names is None else part.names()
 
-    def export(self, config: Any) -> Graph:
+    def export(self, config: Any) -> ExportSpec:
         """How a model is exported, with its preprocessing."""
         raise ConfigError(f"{type(self).__name__} cannot be exported, as it has no `export`")
 

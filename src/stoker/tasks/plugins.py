@@ -20,7 +20,7 @@ from stoker.config.problems import unknown
 from stoker.config.schema import ModelSpec, TaskSpec
 from stoker.config.section import Section, problems_of
 from stoker.errors import ConfigError
-from stoker.tasks.spec import FamilyConfig, SplitData
+from stoker.tasks.config import FamilyConfig, SplitData
 
 _GROUP = "stoker.families"
 _FIRST = "auto"

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from stoker.config.components import leaves
 from stoker.config.writing import is_live
-from stoker.data.collection import Index, Part, Source
+from stoker.data.opened import Index, Part, Source
 from stoker.data.splits import identical_notes, split_rows
 from stoker.state.randomness import seed_host
 from stoker.state.seeds import derive_seed

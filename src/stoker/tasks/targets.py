@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.config.scoring import LossSpec
 from stoker.data.classes import ClassMap, check_renaming, lookalike_notes
-from stoker.data.collection import Part, Source
+from stoker.data.opened import Part, Source
 from stoker.errors import ConfigError, DataError
 from stoker.io.keys import listed
 from stoker.tasks.losses import build_criterion

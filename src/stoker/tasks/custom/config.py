@@ -10,8 +10,7 @@ from stoker.config.components import Component, is_reference
 from stoker.config.experiments import Split
 from stoker.config.section import Problem, Section, WrittenAs
 from stoker.config.values import Given, existing, is_placeholder
-from stoker.tasks.spec import FamilyConfig
-from stoker.tasks.starters import commented, path_from
+from stoker.tasks.config import FamilyConfig, commented, path_from
 
 MOST_FIELDS = 8
 """A longer list holds samples."""

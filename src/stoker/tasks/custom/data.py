@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, Subset
 from stoker.config.section import unknown
 from stoker.config.values import Given
 from stoker.data.batches import has_target, inputs_and_target, map_leaves
-from stoker.data.collection import Index, Source
 from stoker.data.loaders import as_tensors, count_samples, dataset_of, is_stream
+from stoker.data.opened import Index, Source
 from stoker.data.resident import Tensors
 from stoker.errors import DataError
 from stoker.io.arrays import explained, open_arrays

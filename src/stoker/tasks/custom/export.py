@@ -19,8 +19,16 @@ from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
 from stoker.tasks.custom.config import CustomConfig
 from stoker.tasks.custom.data import TARGET, Vocabulary, convert
+from stoker.tasks.export import (
+    Comparisons,
+    ExportSpec,
+    NamedArrays,
+    NamedTensors,
+    Predict,
+    class_pairs,
+    mean_of,
+)
 from stoker.tasks.family import Samples
-from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors, class_pairs, mean_of
 from stoker.tasks.supervised import Supervised
 
 
@@ -33,7 +41,7 @@ class _Seen:
 
 
 @dataclass(frozen=True)
-class CustomGraph(Graph):
+class CustomExport(ExportSpec):
     config: CustomConfig
     vocabulary: Vocabulary
     specimen: Any
@@ -41,8 +49,8 @@ class CustomGraph(Graph):
     seen: _Seen = field(default_factory=_Seen)
 
     @classmethod
-    def aligned(cls, graphs: Sequence[Self]) -> Sequence[Self]:
-        return [replace(graph, seen=graphs[0].seen) for graph in graphs]
+    def aligned(cls, specs: Sequence[Self]) -> Sequence[Self]:
+        return [replace(spec, seen=specs[0].seen) for spec in specs]
 
     def raw(self) -> Self:
         return replace(self, output="raw")
@@ -70,7 +78,7 @@ class CustomGraph(Graph):
             return picks
         return [DataLoader(samples, len(samples), collate_fn=data.collate_fn) for samples in picks]
 
-    def inputs(self, data: Any, samples: Samples) -> Arrays:
+    def inputs(self, data: Any, samples: Samples) -> NamedArrays:
         pool = dataset_of(samples.data)
         for place in range(len(pool)):  # alone, a sample shows which of its sides are its own
             self._fed(samples.data, [pool[place]])
@@ -86,7 +94,7 @@ class CustomGraph(Graph):
             for name, shapes in self.seen.shapes.items()
         }
 
-    def forward(self, model: nn.Module, task: Task, inputs: Tensors) -> Tensors:
+    def forward(self, model: nn.Module, task: Task, inputs: NamedTensors) -> NamedTensors:
         floats = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         fed = iter(inputs.values())
         batch = map_leaves(lambda x: next(fed) if isinstance(x, Tensor) else x, self.seen.batch)
@@ -101,7 +109,7 @@ class CustomGraph(Graph):
             outputs["probabilities"] = task.interpret(logits, "probabilities")
         return outputs
 
-    def average(self, members: Sequence[Tensors]) -> Tensors:
+    def average(self, members: Sequence[NamedTensors]) -> NamedTensors:
         mean = mean_of(members)
         if self._has_chances(members[0]):
             chances = mean["probabilities"]
@@ -112,7 +120,7 @@ class CustomGraph(Graph):
             return super().average(members)
         return mean
 
-    def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
+    def pairs(self, outputs: NamedArrays, predict: Predict) -> Comparisons:
         if not self._has_chances(outputs):
             expected = dict(_leaves(predict(self.output), self.output))
             return {name: (found, expected.get(name)) for name, found in outputs.items()}
@@ -142,7 +150,7 @@ class CustomGraph(Graph):
     def _placement(self, floats: torch.dtype) -> Placement:
         return Placement(torch.device("cpu"), floats, self.config.input_dtype, labelled=False)
 
-    def _fed(self, data: Any, samples: Any) -> Arrays:
+    def _fed(self, data: Any, samples: Any) -> NamedArrays:
         collate = self.config.collate.bind() if self.config.collate else None
         collate = data.collate_fn if isinstance(data, DataLoader) else collate
         feed = LoaderFactory(
@@ -176,7 +184,7 @@ def _leaves(value: Any, name: str, *, is_top: bool = True) -> Iterator[tuple[str
         yield name, value
 
 
-def _named(result: Any, name: str) -> Tensors:
+def _named(result: Any, name: str) -> NamedTensors:
     outputs = dict(_leaves(result, name))
     for key, value in outputs.items():
         if not isinstance(value, Tensor):

@@ -13,13 +13,13 @@ from torch.utils.data import DataLoader, default_collate
 from stoker.config.experiments import Split
 from stoker.config.scoring import LossSpec, Output
 from stoker.data.batches import inputs_and_target
-from stoker.data.collection import Part, Source
 from stoker.data.loaders import as_tensors, dataset_of, is_stream, picks_samples
+from stoker.data.opened import Part, Source
 from stoker.engine.task import Task
 from stoker.errors import ConfigError
 from stoker.tasks.custom.config import CustomConfig, CustomData
 from stoker.tasks.custom.data import TARGET, OwnData, Vocabulary, convert, label_range
-from stoker.tasks.custom.export import CustomGraph
+from stoker.tasks.custom.export import CustomExport
 from stoker.tasks.custom.outline import Outline
 from stoker.tasks.family import Family, Infer, Samples
 from stoker.tasks.losses import build_criterion
@@ -122,8 +122,8 @@ class CustomFamily(Family[CustomState]):
     def keys(self, samples: Samples) -> Any:
         return samples.origin
 
-    def export(self, config: CustomConfig) -> CustomGraph:
-        return CustomGraph(config, self.state.vocabulary, self.state.outline.specimen)
+    def export(self, config: CustomConfig) -> CustomExport:
+        return CustomExport(config, self.state.vocabulary, self.state.outline.specimen)
 
     def _supervised(self, config: CustomConfig) -> Supervised:
         outline, vocabulary = self.state.outline, self.state.vocabulary

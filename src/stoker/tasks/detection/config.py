@@ -21,14 +21,14 @@ from stoker.config.section import INCIDENTAL, Problem, Section
 from stoker.config.values import (
     Chance,
     Count,
+    PathOrData,
     Renaming,
-    Source,
     existing,
     expecting,
     listed,
     locate,
 )
-from stoker.tasks.spec import BatchingConfig, Option, Presettable, SplitData
+from stoker.tasks.config import BatchingConfig, Option, Presettable, SplitData
 
 _UPDATES = 2500
 
@@ -98,11 +98,11 @@ class Augment(Presettable):
 
 
 class DetectionData(SplitData):
-    train: Source
+    train: PathOrData
     """A COCO file, a folder of VOC or YOLO data, or a text file that lists its images."""
     format: Annotated[Format | Literal["auto"], expecting("coco, voc, yolo or auto")] = "auto"
     """By default told from the path."""
-    root: Annotated[Source | None, INCIDENTAL] = None
+    root: Annotated[PathOrData | None, INCIDENTAL] = None
     """Where the images are, if not in the format's usual place."""
     labels: Renaming = Field({})
     """A renaming of classes, or a list of names for YOLO's classes 0, 1, 2…"""

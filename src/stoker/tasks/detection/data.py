@@ -16,7 +16,7 @@ from xxhash import xxh3_128
 
 from stoker.data.batches import Ragged
 from stoker.data.cache import file_digests
-from stoker.data.collection import Source
+from stoker.data.opened import Source
 from stoker.data.transforms import Draws, colour
 from stoker.errors import DataError, Unreadable
 from stoker.io.pictures import Picture, glance, orientation, upright

@@ -9,13 +9,20 @@ import torch
 from torch import nn
 
 from stoker.tasks.detection.task import Detection
+from stoker.tasks.export import (
+    Comparisons,
+    ExportSpec,
+    NamedArrays,
+    NamedTensors,
+    Predict,
+    made_up_pictures,
+    reading,
+)
 from stoker.tasks.family import Samples
-from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors
-from stoker.tasks.picture_contract import made_up_pictures, reading
 
 
 @dataclass(frozen=True)
-class DetectionGraph(Graph):
+class DetectionExport(ExportSpec):
     categories: Mapping[str, Any]
     """The data's id for the name of each class."""
     size: tuple[int, int]
@@ -23,7 +30,7 @@ class DetectionGraph(Graph):
     def examples(self, count: int, random: np.random.Generator) -> Any:
         return made_up_pictures(count, self.size, random)
 
-    def inputs(self, data: Any, samples: Samples) -> Arrays:
+    def inputs(self, data: Any, samples: Samples) -> NamedArrays:
         dataset = samples.data
         pixels = [(dataset[n][0] * 255).round().byte() for n in range(len(dataset))]
         sizes = np.array([image.size for image in dataset.images], np.int64)
@@ -32,13 +39,13 @@ class DetectionGraph(Graph):
             "sizes": sizes,
         }
 
-    def forward(self, model: nn.Module, task: Detection, inputs: Tensors) -> Tensors:
+    def forward(self, model: nn.Module, task: Detection, inputs: NamedTensors) -> NamedTensors:
         found = task.predict(model, (inputs["images"].permute(0, 3, 1, 2).float() / 255,))
         extent = inputs["sizes"].flip(1).float()[:, None]  # (batch, 1, 2): width and height
         starts, stops = found["boxes"][..., :2] * extent, found["boxes"][..., 2:] * extent
         return {**found, "boxes": torch.cat([starts, stops - starts], 2)}
 
-    def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
+    def pairs(self, outputs: NamedArrays, predict: Predict) -> Comparisons:
         """Boxes that all but tie may change places, so each is set beside the likest exported one.
 
         That is done for the better half, since a tie at the very end may drop a box.

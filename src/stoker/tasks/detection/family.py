@@ -13,10 +13,9 @@ from torch import nn
 from stoker.config.scoring import Output
 from stoker.config.section import unknown
 from stoker.data.classes import lookalike_notes
-from stoker.data.collection import Part, Source
+from stoker.data.opened import Part, Source
 from stoker.errors import ConfigError, DataError
 from stoker.io.tables import listed
-from stoker.tasks.channels_last import use_channels_last
 from stoker.tasks.detection.config import (
     DetectionConfig,
     DetectionData,
@@ -30,12 +29,13 @@ from stoker.tasks.detection.data import (
     DetectionDataset,
     images_in_memory,
 )
-from stoker.tasks.detection.export import DetectionGraph
+from stoker.tasks.detection.export import DetectionExport
 from stoker.tasks.detection.formats import Annotations, MissingImages, read_annotations, read_images
 from stoker.tasks.detection.model import STRIDES, Detector, pretrained_detector, rtdetr
 from stoker.tasks.detection.predictions import Detections
 from stoker.tasks.detection.task import Detection
 from stoker.tasks.family import Family, Infer, Options, Samples
+from stoker.tasks.layers import use_channels_last
 
 log = logging.getLogger(__name__)
 
@@ -178,8 +178,8 @@ class DetectionFamily(Family[DetectionState]):
     def keys(self, samples: Samples) -> Any:
         return [image.name for image in samples.data.images]
 
-    def export(self, config: DetectionConfig) -> DetectionGraph:
-        return DetectionGraph(self.state.categories, self.state.size)
+    def export(self, config: DetectionConfig) -> DetectionExport:
+        return DetectionExport(self.state.categories, self.state.size)
 
     def _summarise(self, train: Part, images: list[AnnotatedImage]) -> None:
         classes, (height, width) = self.state.classes, self.state.size

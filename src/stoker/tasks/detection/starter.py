@@ -4,13 +4,13 @@ from pathlib import Path
 
 from stoker.errors import DataError
 from stoker.io.tables import listed
+from stoker.tasks.config import commented, path_from
 from stoker.tasks.detection.formats import (
     first_existing,
     format_of,
     read_annotations,
     yolo_description,
 )
-from stoker.tasks.starters import commented, path_from
 
 _REMARKS = {
     "train": "a COCO file, a folder of VOC or YOLO data, or a list of images",

@@ -28,11 +28,11 @@ from stoker.family.config import (
     LabelledData,
     ModelSpec,
     Name,
+    PathOrData,
     Positive,
     PresetName,
     Section,
     Several,
-    Source,
     WrittenAs,
     expecting,
     listed,
@@ -144,13 +144,13 @@ def _not_a_switch(value: Any) -> Any:
 
 
 class ImageData(LabelledData):
-    train: Source
+    train: PathOrData
     """Class folders, a table of paths and labels, an IDX file of images, or an NPZ file."""
     path: Name | None = None
     """A table's column of file names; by default the only one."""
     target: Name | None = None
     """A table's column of labels; by default the only other one, or one called `label`."""
-    root: Annotated[Source | None, INCIDENTAL] = None
+    root: Annotated[PathOrData | None, INCIDENTAL] = None
     """The folder from which a table's paths start; by default the table's own."""
     size: Annotated[
         Count | Annotated[list[Count], Field(min_length=2, max_length=2)] | Literal["auto"],

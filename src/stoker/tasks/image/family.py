@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from stoker.errors import ConfigError
 from stoker.family.data import Part, Source, passing_rows
-from stoker.family.export import Arrays, ClassGraph, Tensors, made_up_pictures, reading
+from stoker.family.export import ClassExport, NamedArrays, NamedTensors, made_up_pictures, reading
 from stoker.family.training import CachedDataset, Classes, Family, Samples, use_channels_last
 from stoker.tasks.image.config import AugmentSpec, ImageConfig, ImageData
 from stoker.tasks.image.images import Images
@@ -93,8 +93,8 @@ class ImageFamily(Family[ImageState]):
     def open_new(self, source: Any, labelled: bool) -> Images:
         return open_images(self._as_batch(source), self.state.table, labelled=labelled)
 
-    def export(self, config: ImageConfig) -> "ImageGraph":
-        return ImageGraph(self.state, self.target.classes)
+    def export(self, config: ImageConfig) -> "ImageExport":
+        return ImageExport(self.state, self.target.classes)
 
     def inputs(self) -> dict[str, Any]:
         """With the keys in the order that the file has always had."""
@@ -117,17 +117,17 @@ class ImageFamily(Family[ImageState]):
 
 
 @dataclass(frozen=True)
-class ImageGraph(ClassGraph):
+class ImageExport(ClassExport):
     view: View
     classes: Sequence[Any]
 
     def examples(self, count: int, random: np.random.Generator) -> Any:
         return made_up_pictures(count, self.view.stored[:2], random)
 
-    def inputs(self, data: Any, samples: Samples) -> Arrays:
+    def inputs(self, data: Any, samples: Samples) -> NamedArrays:
         return {"images": samples.data.rows.take(samples.data.index)}
 
-    def batch(self, inputs: Tensors) -> Tensor:
+    def batch(self, inputs: NamedTensors) -> Tensor:
         return self.view(inputs["images"])
 
     def contract(self) -> dict[str, Any]:

@@ -18,8 +18,8 @@ from stoker.config.values import (
     Chance,
     Count,
     CountOrAuto,
+    PathOrData,
     Positive,
-    Source,
     Switch,
     existing,
     expecting,
@@ -27,8 +27,8 @@ from stoker.config.values import (
     locate,
 )
 from stoker.errors import StokerError
+from stoker.tasks.config import BatchingConfig, Fraction, Option
 from stoker.tasks.retrieval.locators import PairFiles
-from stoker.tasks.spec import BatchingConfig, Fraction, Option
 
 TWO_TOWER: Final[dict[str, Any]] = {
     "model": "two_tower",
@@ -91,7 +91,7 @@ HeldOut = Annotated[
 
 
 class RetrievalData(Section):
-    train: Annotated[PairFiles, PlainValidator(_files), WrittenAs(Source | PairFiles)]
+    train: Annotated[PairFiles, PlainValidator(_files), WrittenAs(PathOrData | PairFiles)]
     """The two views' features, or a file or folder that holds them."""
     valid: HeldOut | None = Field(default_factory=lambda: Split(share=0.1))
     """Picks the weights; by default a tenth of `train`."""

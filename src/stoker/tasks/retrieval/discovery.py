@@ -11,11 +11,11 @@ from stoker.config.document import Origin, read_file
 from stoker.errors import DataError
 from stoker.io.arrays import LazyArray, is_array_file, open_arrays
 from stoker.io.folders import visible_files
+from stoker.tasks.config import commented, path_from, scalar
 from stoker.tasks.retrieval.features import are_alike, splits_of
 from stoker.tasks.retrieval.locators import Locator, PairFiles, sentence_splits_of
 from stoker.tasks.retrieval.pairs import PairReader
 from stoker.tasks.retrieval.tables import is_table
-from stoker.tasks.starters import commented, path_from, scalar
 
 Found = dict[str, dict[str, Any]]
 """Locators, by the name of their array or file."""

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stoker.tasks.export import Comparisons, ExportSpec, NamedArrays, NamedTensors, Predict
 from stoker.tasks.family import Samples
-from stoker.tasks.graph import Arrays, Graph, Pairs, Predict, Tensors
 from stoker.tasks.retrieval.data import Preprocessor
 from stoker.tasks.retrieval.model import Features, Packing, Sequences, Stories
 
@@ -20,7 +20,7 @@ _THINNING = (
 
 
 @dataclass(frozen=True)
-class RetrievalGraph(Graph):
+class RetrievalExport(ExportSpec):
     views: Mapping[str, Preprocessor]
     output = "raw"
 
@@ -40,8 +40,8 @@ class RetrievalGraph(Graph):
 
         return {name: items(view) for name, view in self.views.items()}
 
-    def inputs(self, data: Any, samples: Samples) -> Arrays:
-        given: Tensors = {}
+    def inputs(self, data: Any, samples: Samples) -> NamedArrays:
+        given: NamedTensors = {}
         for name, view in self.views.items():
             items = samples.origin.items[name]
             features = view.batch(items, np.arange(len(items)), is_raw=True)
@@ -69,16 +69,16 @@ class RetrievalGraph(Graph):
                 axes[f"{name}_part_lengths"] = parts
         return axes
 
-    def forward(self, model: nn.Module, task: Any, inputs: Tensors) -> Tensors:
+    def forward(self, model: nn.Module, task: Any, inputs: NamedTensors) -> NamedTensors:
         batch = tuple(_features(name, view, inputs) for name, view in self.views.items())
         return {f"{name}_embedding": each for name, each in task.raw(model, batch).items()}
 
-    def average(self, members: Sequence[Tensors]) -> Tensors:
+    def average(self, members: Sequence[NamedTensors]) -> NamedTensors:
         """Laid end to end, as an `Ensemble` lays them."""
         scale = len(members) ** -0.5
         return {k: torch.cat([each[k] for each in members], 1) * scale for k in members[0]}
 
-    def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
+    def pairs(self, outputs: NamedArrays, predict: Predict) -> Comparisons:
         return {
             f"{name}_embedding": (outputs[f"{name}_embedding"][: len(own)], own)
             for name, own in predict("raw").items()
@@ -104,7 +104,7 @@ class RetrievalGraph(Graph):
         }
 
 
-def _features(name: str, view: Preprocessor, inputs: Tensors) -> Features:
+def _features(name: str, view: Preprocessor, inputs: NamedTensors) -> Features:
     if view.kind == "vectors":
         return view.scaled(inputs[name].clone())
     whole = _sequences(view, inputs[name], inputs[f"{name}_lengths"])

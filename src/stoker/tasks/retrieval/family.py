@@ -14,13 +14,13 @@ from stoker.config.components import NOTHING, leaves
 from stoker.config.experiments import Split
 from stoker.config.scoring import Output
 from stoker.config.values import is_placeholder
-from stoker.data.collection import Part, Source
+from stoker.data.opened import Part, Source
 from stoker.errors import ConfigError, DataError
 from stoker.io.spreadsheets import write_delimited
 from stoker.tasks.family import Family, Infer, Options, Samples
 from stoker.tasks.retrieval.config import RetrievalConfig, RetrievalData, by_size, recall_depth
 from stoker.tasks.retrieval.data import Batches, Preprocessor, dataset
-from stoker.tasks.retrieval.export import RetrievalGraph
+from stoker.tasks.retrieval.export import RetrievalExport
 from stoker.tasks.retrieval.features import digest_of
 from stoker.tasks.retrieval.locators import PairFiles, sentence_splits_of
 from stoker.tasks.retrieval.model import Tower, coot, two_tower
@@ -170,8 +170,8 @@ class RetrievalFamily(Family[RetrievalState]):
     def keys(self, samples: Samples) -> Any:
         return samples.origin.keys()
 
-    def export(self, config: RetrievalConfig) -> RetrievalGraph:
-        return RetrievalGraph(self.state.views)
+    def export(self, config: RetrievalConfig) -> RetrievalExport:
+        return RetrievalExport(self.state.views)
 
     def attachments(self, samples: Samples, infer: Infer) -> dict[str, bytes]:
         search = Search(samples.origin.items, samples.origin.asking, _SAVED_TOP)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from stoker.config.section import Problem, Section, WrittenAs
-from stoker.config.values import Name, Source, folder_of, is_placeholder, locate
+from stoker.config.values import Name, PathOrData, folder_of, is_placeholder, locate
 
 COOT_VIEWS = ("video", "text")
 
@@ -20,9 +20,9 @@ def _or_list(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 class Locator(Section):
     """Written `file`, `file:array` or `file:columns`. From Python it may be the data itself."""
 
-    bare_type = Source
+    bare_type = PathOrData
 
-    path: Annotated[Source, WrapValidator(_or_list), WrittenAs(Source)]
+    path: Annotated[PathOrData, WrapValidator(_or_list), WrittenAs(PathOrData)]
     """An array file, a table, or a folder with a file for each item."""
     select: Name | None = None
     """An array or group; or columns, as names, patterns, positions and slices with commas."""
@@ -73,7 +73,7 @@ class PairFiles(Section):
     """A name for each pair, or by view for each item. Rows with the same key belong together."""
     columns: dict[str, Locator] = Field({})
     """Further values for each pair, by name, for `by`, `where`, `latest` and `folds`."""
-    meta: Source | None = None
+    meta: PathOrData | None = None
     """COOT's meta_<name>.json. The views are then called `video` and `text`."""
     split: Name | None = None
     """Which of the splits in `meta`."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.config.section import unknown
-from stoker.data.collection import Source
+from stoker.data.opened import Source
 from stoker.errors import DataError
 from stoker.io.tables import listed
 from stoker.tasks.retrieval.features import (

@@ -19,9 +19,9 @@ from pydantic import (
 
 from stoker.config.schema import ModelSpec
 from stoker.config.section import Problem, Section, WrittenAs, unknown
-from stoker.config.values import Count, Name, Source, expecting, listed
+from stoker.config.values import Count, Name, PathOrData, expecting, listed
+from stoker.tasks.config import BatchingConfig, Fraction, LabelledData, Presettable
 from stoker.tasks.skeleton.patterns import Pattern
-from stoker.tasks.spec import BatchingConfig, Fraction, LabelledData, Presettable
 
 Pair = tuple[int, int]
 
@@ -242,7 +242,7 @@ class Augment(Presettable):
 
 
 class SkeletonData(LabelledData):
-    train: Source
+    train: PathOrData
     """A folder with a file for each clip (.skeleton, MAT, NPY, NPZ, HDF5, text), or one for all."""
     protocol: ProtocolName | None = None
     """One of NTU RGB+D's published divisions, whose evaluation side becomes `test`."""

@@ -24,7 +24,7 @@ from stoker.data.cache import (
     file_digests,
     passing_rows,
 )
-from stoker.data.collection import Decodable
+from stoker.data.opened import Decodable
 from stoker.errors import DataError, Unreadable
 from stoker.io.arrays import (
     LazyArray,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from stoker.tasks.export import ClassExport, NamedArrays, NamedTensors
 from stoker.tasks.family import Samples
-from stoker.tasks.graph import Arrays, ClassGraph, Tensors
 from stoker.tasks.skeleton.data import ClipFormat
 from stoker.tasks.skeleton.transforms import Preprocessing
 
@@ -21,7 +21,7 @@ _FITS = {
 
 
 @dataclass(frozen=True)
-class SkeletonGraph(ClassGraph):
+class SkeletonExport(ClassExport):
     preprocessing: Preprocessing
     form: ClipFormat
     classes: Sequence[Any]
@@ -36,10 +36,10 @@ class SkeletonGraph(ClassGraph):
             clips.append(pose + steps.cumsum(self.form.axes.index("frame")))
         return clips
 
-    def inputs(self, data: Any, samples: Samples) -> Arrays:
+    def inputs(self, data: Any, samples: Samples) -> NamedArrays:
         return {"clips": samples.data.rows.take(samples.data.index)}
 
-    def batch(self, inputs: Tensors) -> Tensor:
+    def batch(self, inputs: NamedTensors) -> Tensor:
         return self.preprocessing(inputs["clips"])
 
     def contract(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stoker.config.experiments import Split
 from stoker.data.batches import Batch, call
 from stoker.data.cached import CachedDataset
-from stoker.data.collection import Part, Source
+from stoker.data.opened import Part, Source
 from stoker.errors import ConfigError, DataError
 from stoker.tasks.family import Collect, Family, Samples
 from stoker.tasks.skeleton.config import (
@@ -25,7 +25,7 @@ from stoker.tasks.skeleton.config import (
 )
 from stoker.tasks.skeleton.data import ClipFinder, ClipFormat, Clips, covered_by
 from stoker.tasks.skeleton.drawing import drawn
-from stoker.tasks.skeleton.export import SkeletonGraph
+from stoker.tasks.skeleton.export import SkeletonExport
 from stoker.tasks.skeleton.formats import ALL_AXES, PROTOCOLS, USUAL_AXES, Axes
 from stoker.tasks.skeleton.model import EfficientGCN
 from stoker.tasks.skeleton.patterns import NTU_SUFFIX
@@ -139,8 +139,8 @@ class SkeletonFamily(Family[SkeletonState]):
             clips = finder.unlabelled(source, self.state.suffixes)
         return replace(clips, form=form, is_new=True)
 
-    def export(self, config: SkeletonConfig) -> SkeletonGraph:
-        return SkeletonGraph(self.preprocessing, self.state.clip, self.target.classes)
+    def export(self, config: SkeletonConfig) -> SkeletonExport:
+        return SkeletonExport(self.preprocessing, self.state.clip, self.target.classes)
 
     def drawings(self, samples: Samples, collect: Collect) -> dict[str, bytes]:
         part: Part = samples.origin

@@ -11,10 +11,10 @@ from stoker.errors import DataError
 from stoker.io.arrays import open_arrays
 from stoker.io.folders import split_folders
 from stoker.io.tables import listed
+from stoker.tasks.config import commented, path_from, scalar
 from stoker.tasks.skeleton.data import Clips, clip_files, named_clips
 from stoker.tasks.skeleton.formats import PROTOCOLS, suitable_axes
 from stoker.tasks.skeleton.patterns import LABEL, NTU_SUFFIX
-from stoker.tasks.starters import commented, path_from, scalar
 
 _COLUMNS = {"a": LABEL, "action": LABEL, "class": LABEL, "s": "subject", "t": "trial", "e": "trial"}
 _GLANCES = 20

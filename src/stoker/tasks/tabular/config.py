@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field
 from stoker.config.experiments import Split
 from stoker.config.schema import ModelSpec
 from stoker.config.section import Problem, Section
-from stoker.config.values import Count, Name, Names, Several, Source, expecting, listed
-from stoker.tasks.spec import FamilyConfig, Fraction, SplitData
+from stoker.config.values import Count, Name, Names, PathOrData, Several, expecting, listed
+from stoker.tasks.config import FamilyConfig, Fraction, SplitData
 
 DEFAULTS: Final[dict[str, Any]] = {
     "optimizer": {"type": "adamw", "lr": 5e-3, "weight_decay": 0.5, "betas": [0.9, 0.95]},
@@ -45,7 +45,7 @@ Activation = Literal["relu", "gelu", "silu", "tanh", "elu", "selu", "mish", "lea
 
 
 class TabularData(SplitData):
-    train: Source
+    train: PathOrData
     """A table's file or, from Python, a pandas or polars frame."""
     target: Annotated[Names, Field(min_length=1)]
     """The column to predict, or several number columns."""

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.data.collection import Index, Part, Source
+from stoker.data.opened import Index, Part, Source
 from stoker.errors import DataError
 from stoker.io.keys import lookalikes
 from stoker.io.tables import Table, TextTable, listed, open_table

@@ -11,8 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from stoker.io.keys import GAPS
+from stoker.tasks.export import (
+    ClassExport,
+    Comparisons,
+    NamedArrays,
+    NamedTensors,
+    Predict,
+    mean_of,
+)
 from stoker.tasks.family import Samples
-from stoker.tasks.graph import Arrays, ClassGraph, Pairs, Predict, Tensors, mean_of
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells
 from stoker.tasks.tabular.columns import LARGEST, Category, Quantity, Scaler, read_parts
 from stoker.tasks.tabular.data import Encoder
@@ -30,14 +37,14 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True)
-class TableGraph(ClassGraph):
+class TableExport(ClassExport):
     encoder: Encoder
     peers: Sequence[Encoder] = ()
     """Of all the runs that share the inputs. Folds differ in the columns and levels they saw."""
 
     @classmethod
-    def aligned(cls, graphs: Sequence[Self]) -> Sequence[Self]:
-        return [replace(graph, peers=[each.encoder for each in graphs]) for graph in graphs]
+    def aligned(cls, specs: Sequence[Self]) -> Sequence[Self]:
+        return [replace(spec, peers=[each.encoder for each in specs]) for spec in specs]
 
     def examples(self, count: int, random: np.random.Generator) -> Any:
         columns = {q.name: _made_up(q, count, random) for q in self._quantities()}
@@ -45,7 +52,7 @@ class TableGraph(ClassGraph):
             columns[category.name] = random.choice(np.array([*category.levels, "unseen"]), count)
         return pd.DataFrame(columns).mask(random.random((count, len(columns))) < 0.1)
 
-    def inputs(self, data: Any, samples: Samples) -> Arrays:
+    def inputs(self, data: Any, samples: Samples) -> NamedArrays:
         names = [q.name for q in self._quantities()] + [c.name for c in self._categories()]
         cells = self.encoder.cells(data, list(dict.fromkeys(names)))
         inputs = {
@@ -57,21 +64,21 @@ class TableGraph(ClassGraph):
             inputs["categories"] = np.stack(codes, 1).astype(np.int64)
         return inputs
 
-    def batch(self, inputs: Tensors) -> Tensor:
+    def batch(self, inputs: NamedTensors) -> Tensor:
         blocks = [self._scaled(inputs)] if self.encoder.number_count else []
         if self.encoder.categories:
             blocks.append(self._one_hot(inputs["categories"]))
         return torch.cat(blocks, 1)
 
-    def forward(self, model: nn.Module, task: Any, inputs: Tensors) -> Tensors:
+    def forward(self, model: nn.Module, task: Any, inputs: NamedTensors) -> NamedTensors:
         if self.encoder.classes:
             return super().forward(model, task, inputs)
         return {"prediction": task.predict(model, self.batch(inputs))}
 
-    def average(self, members: Sequence[Tensors]) -> Tensors:
+    def average(self, members: Sequence[NamedTensors]) -> NamedTensors:
         return super().average(members) if self.encoder.classes else mean_of(members)
 
-    def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
+    def pairs(self, outputs: NamedArrays, predict: Predict) -> Comparisons:
         if self.encoder.classes:
             return super().pairs(outputs, predict)
         # Target by target, as each has a scale of its own.
@@ -126,7 +133,7 @@ class TableGraph(ClassGraph):
                 levels.setdefault(category.name, {}).update(dict.fromkeys(category.levels))
         return [Category(name, [*filter(None, seen), None]) for name, seen in levels.items()]
 
-    def _scaled(self, inputs: Tensors) -> Tensor:
+    def _scaled(self, inputs: NamedTensors) -> Tensor:
         """As `Quantity.encode` gives, for all of them at once. In doubles, as dates need."""
         blocks = [_parts(role, inputs[f"{role}s"]) for role in _PARTS if f"{role}s" in inputs]
         held = [(q.name, p) for r in _PARTS for q in self._quantities(r) for p in _PARTS[r]]

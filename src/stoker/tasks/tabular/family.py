@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from stoker.config.scoring import LossSpec, Output
 from stoker.data.batches import Batch
-from stoker.data.collection import Part, Source
+from stoker.data.opened import Part, Source
 from stoker.data.resident import Tensors
 from stoker.engine.task import Loss
 from stoker.errors import ConfigError
@@ -30,7 +30,7 @@ from stoker.tasks.tabular.data import (
     open_training,
     row_hashes,
 )
-from stoker.tasks.tabular.export import TableGraph
+from stoker.tasks.tabular.export import TableExport
 from stoker.tasks.tabular.model import MLP, MODELS
 
 log = logging.getLogger(__name__)
@@ -147,8 +147,8 @@ class TabularFamily(Family[Encoder]):
         ids = samples.origin.ids
         return samples.origin.rows if ids is None else ids.to_numpy()
 
-    def export(self, config: TabularConfig) -> TableGraph:
-        return TableGraph(self.state)
+    def export(self, config: TabularConfig) -> TableExport:
+        return TableExport(self.state)
 
     def _values(self, infer: Infer) -> Any:
         return infer("probabilities" if self.state.classes else "raw")

@@ -1,11 +1,13 @@
-"""Puts a model's convolutions in channels_last, which is faster on CPUs and on tensor cores."""
+"""Changes to a built model's layers: the memory layout, and the precision of the last ones."""
 
 import copy
+from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stoker.config.schema import ExperimentConfig
+from stoker.engine.precision import in_full_precision
 
 _ANY_LAYOUT = ("adam", "adamw", "sgd")  # others may take a gradient as a flat view
 
@@ -42,3 +44,23 @@ def _allows_it(model: nn.Module, shape: tuple[int, ...]) -> bool:
     except Exception:  # a fault that is not the layout's will come again, with its traceback
         return False
     return True
+
+
+class PreciseLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return in_full_precision(super().forward, input)
+
+
+class PreciseConv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return in_full_precision(super().forward, input)
+
+
+def keep_in_full_precision(heads: Iterable[nn.Module]) -> None:
+    """Changes the layers' class, since a hook would keep the step from being captured."""
+    for layer in (layer for head in heads for layer in head.modules()):
+        # timm's own Linear differs from torch's only under TorchScript.
+        if isinstance(layer, nn.Linear) and type(layer).__name__ == "Linear":
+            layer.__class__ = PreciseLinear
+        elif type(layer) is nn.Conv2d:
+            layer.__class__ = PreciseConv2d

@@ -16,27 +16,27 @@ from stoker.errors import ConfigError
 if TYPE_CHECKING:
     from stoker.tasks.family import Samples
 
-Arrays = dict[str, NDArray[Any]]
-Tensors = dict[str, Tensor]
+NamedArrays = dict[str, NDArray[Any]]
+NamedTensors = dict[str, Tensor]
 Predict = Callable[[Output], Any]
 """What the public `predict` returns for the samples in hand."""
-Pairs = dict[str, tuple[Any, Any]]
+Comparisons = dict[str, tuple[Any, Any]]
 """For each output, the exported model's values, and those of `predict` that they must be near."""
 
 
-class Graph(ABC):
+class ExportSpec(ABC):
     """The first axis of every input and output counts the samples, and may have any length."""
 
     output: Output = "prediction"
-    """Which of `predict`'s outputs the graph stands for."""
+    """Which of `predict`'s outputs the spec stands for."""
 
     @classmethod
-    def aligned(cls, graphs: Sequence[Self]) -> Sequence[Self]:
-        """The graphs of an experiment's seeds and folds, changed to take the same inputs."""
-        return graphs
+    def aligned(cls, specs: Sequence[Self]) -> Sequence[Self]:
+        """The specs of an experiment's seeds and folds, changed to take the same inputs."""
+        return specs
 
     def raw(self) -> Self:
-        """The graph of the model alone, without what its task makes of the output."""
+        """For the model alone, without what its task makes of the output."""
         raise ConfigError("--raw is for your own model and task. Leave it out.")
 
     @abstractmethod
@@ -48,7 +48,7 @@ class Graph(ABC):
         return [self.examples(count, random) for count in counts] if example is None else [example]
 
     @abstractmethod
-    def inputs(self, data: Any, samples: "Samples") -> Arrays:
+    def inputs(self, data: Any, samples: "Samples") -> NamedArrays:
         """What is fed for all of this raw data, before any normalisation. `samples` is as read."""
 
     def axes(self) -> Mapping[str, Mapping[int, str]]:
@@ -56,15 +56,15 @@ class Graph(ABC):
         return {}
 
     @abstractmethod
-    def forward(self, model: nn.Module, task: Any, inputs: Tensors) -> Tensors:
+    def forward(self, model: nn.Module, task: Any, inputs: NamedTensors) -> NamedTensors:
         """Is traced, so it may not branch on values, nor turn the batch's size into an `int`."""
 
-    def average(self, members: Sequence[Tensors]) -> Tensors:
+    def average(self, members: Sequence[NamedTensors]) -> NamedTensors:
         """The outputs of several runs as those of one, as an `Ensemble` would give them."""
         raise ConfigError("these outputs cannot be averaged over runs. Name one run.")
 
     @abstractmethod
-    def pairs(self, outputs: Arrays, predict: Predict) -> Pairs: ...
+    def pairs(self, outputs: NamedArrays, predict: Predict) -> Comparisons: ...
 
     @abstractmethod
     def contract(self) -> dict[str, Any]:
@@ -74,37 +74,83 @@ class Graph(ABC):
         """
 
 
-class ClassGraph(Graph):
+class ClassExport(ExportSpec):
     """Gives `prediction`, a place in the contract's `classes`, and `probabilities`."""
 
     @abstractmethod
-    def batch(self, inputs: Tensors) -> Batch:
+    def batch(self, inputs: NamedTensors) -> Batch:
         """What the task is given, normalised."""
 
-    def forward(self, model: nn.Module, task: Any, inputs: Tensors) -> Tensors:
+    def forward(self, model: nn.Module, task: Any, inputs: NamedTensors) -> NamedTensors:
         return likeliest(task.probabilities(model, self.batch(inputs)))
 
-    def average(self, members: Sequence[Tensors]) -> Tensors:
+    def average(self, members: Sequence[NamedTensors]) -> NamedTensors:
         return likeliest(mean_of(members)["probabilities"])
 
-    def pairs(self, outputs: Arrays, predict: Predict) -> Pairs:
+    def pairs(self, outputs: NamedArrays, predict: Predict) -> Comparisons:
         return class_pairs(outputs, predict("probabilities"))
 
 
-def likeliest(probabilities: Tensor) -> Tensors:
+def likeliest(probabilities: Tensor) -> NamedTensors:
     return {"prediction": probabilities.argmax(1), "probabilities": probabilities}
 
 
-def mean_of(members: Sequence[Tensors]) -> Tensors:
+def mean_of(members: Sequence[NamedTensors]) -> NamedTensors:
     """Of each output that is an amount."""
     amounts = [name for name, value in members[0].items() if value.is_floating_point()]
     return {name: torch.stack([each[name] for each in members]).mean(0) for name in amounts}
 
 
-def class_pairs(outputs: Arrays, probabilities: NDArray[Any]) -> Pairs:
+def class_pairs(outputs: NamedArrays, probabilities: NDArray[Any]) -> Comparisons:
     """Either of two classes that all but tie is a right answer, so their chances are compared."""
     chosen = np.take_along_axis(probabilities, outputs["prediction"][:, None], 1)[:, 0]
     return {
         "prediction": (chosen, probabilities.max(1)),
         "probabilities": (outputs["probabilities"], probabilities),
     }
+
+
+_FITS = {
+    "crop": "Scale it until it covers height × width, and keep the centre (Pillow's ImageOps.fit).",
+    "pad": (
+        "Scale it until it fits in height × width, round its sides, and centre it on the colour "
+        "`fill`, with any odd pixel to the right and below."
+    ),
+    "stretch": "Resize it to height × width.",
+}
+
+
+def reading(
+    size: tuple[int, int], mode: str, resample: str, fit: str, fill: Sequence[int] = (0, 0, 0)
+) -> dict[str, Any]:
+    """How a file becomes an input, for the contract."""
+    return {
+        "meaning": "8-bit pixels: batch, height, width, channel. They are normalised inside.",
+        "height": size[0],
+        "width": size[1],
+        "mode": mode,
+        "fit": fit,
+        "resample": resample,
+        **({"fill": list(fill)} if fit == "pad" else {}),
+        "steps": [
+            "Decode the file. A large JPEG is decoded at a half, a quarter or an eighth of its "
+            "size, if both sides stay twice the greater of height and width (Image.draft).",
+            "Turn it as its EXIF orientation says.",
+            "Scale 16-bit values to 8 bits, and put transparent parts on white.",
+            "Convert it to the Pillow `mode`.",
+            f"{_FITS[fit]} Use the antialiased filter that `resample` names.",
+        ],
+    }
+
+
+def made_up_pictures(count: int, size: tuple[int, int], random: np.random.Generator) -> list[Any]:
+    """Patches of colour with some grain. To a network, one field of noise is much like another."""
+    from PIL import Image  # an extra
+
+    pictures = []
+    for _ in range(count):
+        height, width = (round(side * random.uniform(1, 1.5)) for side in size)
+        patches = Image.fromarray(random.integers(224, size=(5, 5, 3), dtype=np.uint8))
+        grain = random.integers(32, size=(height, width, 3), dtype=np.uint8)
+        pictures.append(Image.fromarray(np.asarray(patches.resize((width, height))) + grain))
+    return pictures

@@ -1,5 +1,8 @@
-"""What the configs of several families have in common. No torch."""
+"""What the configs of the families have in common, and pieces of their starters. No torch."""
 
+import json
+import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ from pydantic import Field, field_validator
 from stoker.config.experiments import Split
 from stoker.config.schema import ExperimentConfig
 from stoker.config.section import INCIDENTAL, Problem, Section, unknown
-from stoker.config.values import Renaming, Source
+from stoker.config.values import PathOrData, Renaming
 from stoker.errors import needs_extra
 
 PRESET_NAMES: Final = ("none", "light", "strong")
@@ -40,7 +43,7 @@ class Presettable(Section):
 
 
 class SplitData(Section):
-    train: Source
+    train: PathOrData
     valid: Split | None = Field(default_factory=lambda: Split(share=0.1))
     """Picks the weights. With null, the last are kept."""
     test: Split | None = None
@@ -134,3 +137,22 @@ class BatchingConfig(FamilyConfig):
         for key, reason in {"collate": "this task makes its own batches", **cls.not_taken}.items():
             if given.get(key) is not None:
                 yield (key,), f"{reason}. Remove this key."
+
+
+_NOT_TEXT = ("true", "false", "null")
+
+
+def scalar(text: str) -> str:
+    """YAML for exactly this text."""
+    is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text) and text.lower() not in _NOT_TEXT
+    return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def path_from(folder: Path, path: Path) -> str:
+    """Relative where the data lies in or just above the config's folder, so both can move."""
+    relative = Path(os.path.relpath(path, folder))
+    return scalar((path.absolute() if relative.parts.count("..") > 1 else relative).as_posix())
+
+
+def commented(line: str, comment: str) -> str:
+    return f"{line:<36} # {comment}"
