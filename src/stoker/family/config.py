@@ -1,18 +1,31 @@
 """For a family's keys and its starter. No torch, and no NumPy."""
 
-from stoker.config.components import NOTHING, AnyOptions, Component
+from stoker.config.components import NOTHING, AnyOptions, Component, NoOptions, is_reference, leaves
+from stoker.config.document import Origin, from_python, read_file
+from stoker.config.experiments import Split
 from stoker.config.problems import unknown
-from stoker.config.schema import ModelSpec
-from stoker.config.section import INCIDENTAL, Section, WrittenAs, refusal
+from stoker.config.schema import ModelSpec, validate
+from stoker.config.scoring import LossSpec, MetricSpec, Output, metric_list
+from stoker.config.section import INCIDENTAL, Problem, Section, WrittenAs, refusal
 from stoker.config.values import (
+    Auto,
     Chance,
     Count,
+    CountOrAuto,
+    Given,
     Name,
+    Names,
     PathOrData,
     Positive,
+    Renaming,
     Several,
+    Switch,
+    existing,
     expecting,
+    folder_of,
+    is_placeholder,
     listed,
+    locate,
 )
 from stoker.tasks.config import (
     PRESET_NAMES,
@@ -22,6 +35,7 @@ from stoker.tasks.config import (
     LabelledData,
     Option,
     PresetName,
+    Presettable,
     SplitData,
     commented,
     path_from,
@@ -34,29 +48,53 @@ __all__ = [
     "NOTHING",
     "PRESET_NAMES",
     "AnyOptions",
+    "Auto",
     "BatchingConfig",
     "Chance",
     "Component",
     "Count",
+    "CountOrAuto",
     "FamilyConfig",
     "Fraction",
+    "Given",
     "LabelledData",
+    "LossSpec",
+    "MetricSpec",
     "ModelSpec",
     "Name",
+    "Names",
+    "NoOptions",
     "Option",
+    "Origin",
+    "Output",
     "PathOrData",
     "Positive",
     "PresetName",
+    "Presettable",
+    "Problem",
+    "Renaming",
     "Section",
     "Several",
+    "Split",
     "SplitData",
+    "Switch",
     "WrittenAs",
     "commented",
+    "existing",
     "expecting",
+    "folder_of",
+    "from_python",
+    "is_placeholder",
+    "is_reference",
+    "leaves",
     "listed",
+    "locate",
+    "metric_list",
     "path_from",
     "preset_name",
+    "read_file",
     "refusal",
     "scalar",
     "unknown",
+    "validate",
 ]

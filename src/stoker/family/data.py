@@ -4,27 +4,33 @@ from stoker.data.cache import (
     Earlier,
     Layout,
     Rows,
+    UnreadableSamples,
     cached_files,
     cached_rows,
     decoded_blocks,
     file_digests,
     passing_rows,
 )
-from stoker.data.classes import ClassMap
-from stoker.data.opened import Decodable, Files, Part, Source
+from stoker.data.classes import ClassMap, lookalike_notes
+from stoker.data.opened import Decodable, Files, Index, Part, Source
+from stoker.state.seeds import derive_seed
 
 __all__ = [
     "ClassMap",
     "Decodable",
     "Earlier",
     "Files",
+    "Index",
     "Layout",
     "Part",
     "Rows",
     "Source",
+    "UnreadableSamples",
     "cached_files",
     "cached_rows",
     "decoded_blocks",
+    "derive_seed",
     "file_digests",
+    "lookalike_notes",
     "passing_rows",
 ]

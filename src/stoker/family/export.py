@@ -1,5 +1,27 @@
 """For exporting a family's models."""
 
-from stoker.tasks.export import ClassExport, NamedArrays, NamedTensors, made_up_pictures, reading
+from stoker.tasks.export import (
+    ClassExport,
+    Comparisons,
+    ExportSpec,
+    NamedArrays,
+    NamedTensors,
+    Predict,
+    class_pairs,
+    made_up_pictures,
+    mean_of,
+    reading,
+)
 
-__all__ = ["ClassExport", "NamedArrays", "NamedTensors", "made_up_pictures", "reading"]
+__all__ = [
+    "ClassExport",
+    "Comparisons",
+    "ExportSpec",
+    "NamedArrays",
+    "NamedTensors",
+    "Predict",
+    "class_pairs",
+    "made_up_pictures",
+    "mean_of",
+    "reading",
+]

@@ -1,28 +1,83 @@
 """For a family's data sets, models, task and predictions."""
 
 from stoker.data import transforms
+from stoker.data.batches import (
+    Batch,
+    Deferred,
+    Placement,
+    Ragged,
+    call,
+    has_target,
+    inputs_and_target,
+    map_leaves,
+)
 from stoker.data.cached import CachedDataset, Fetch, onto
+from stoker.data.loaders import (
+    as_tensors,
+    count_samples,
+    dataset_of,
+    has_own_sampler,
+    is_stream,
+    picks_samples,
+)
+from stoker.data.order import Shard
 from stoker.data.resident import Tensors
-from stoker.data.transforms import DRAWS, Draws, boxes, each
-from stoker.tasks.family import Family, Samples
+from stoker.data.sources import LoaderFactory
+from stoker.data.transforms import Draws
+from stoker.engine.precision import in_full_precision
+from stoker.engine.task import Loss, Task
+from stoker.metrics.base import Direction, Metric, Rows
+from stoker.state.weights import read_tensors
+from stoker.tasks.family import Collect, Family, Infer, Options, Records, Samples
 from stoker.tasks.layers import use_channels_last
+from stoker.tasks.losses import Criterion, build_criterion
+from stoker.tasks.supervised import Regression, Supervised, shaped
 from stoker.tasks.targets import Amounts, Classes, amount_columns, class_columns
 
 __all__ = [
-    "DRAWS",
     "Amounts",
+    "Batch",
     "CachedDataset",
     "Classes",
+    "Collect",
+    "Criterion",
+    "Deferred",
+    "Direction",
     "Draws",
     "Family",
     "Fetch",
+    "Infer",
+    "LoaderFactory",
+    "Loss",
+    "Metric",
+    "Options",
+    "Placement",
+    "Ragged",
+    "Records",
+    "Regression",
+    "Rows",
     "Samples",
+    "Shard",
+    "Supervised",
+    "Task",
     "Tensors",
     "amount_columns",
-    "boxes",
+    "as_tensors",
+    "build_criterion",
+    "call",
     "class_columns",
-    "each",
+    "count_samples",
+    "dataset_of",
+    "has_own_sampler",
+    "has_target",
+    "in_full_precision",
+    "inputs_and_target",
+    "is_stream",
+    "map_leaves",
     "onto",
+    "picks_samples",
+    "read_tensors",
+    "shaped",
     "transforms",
     "use_channels_last",
 ]

@@ -73,7 +73,8 @@ class OpenData:
         family = kind(data, state, target)
         splits = family.datasets(parts)
 
-        notes = [note for each in (*sources.values(), *parts.values()) for note in each.notes]
+        notes = [note for source in sources.values() for note in source.notes]
+        notes += [note for part in parts.values() for note in part.notes]
         notes += _leaks(family, parts, splits)
         notes += target.notes(sources["train"].noun) if target else []
         roles = parts["train"].roles | (target.roles() if target else {})

@@ -6,11 +6,20 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, ValidationInfo
 
-from stoker.config.components import Component, is_reference
-from stoker.config.experiments import Split
-from stoker.config.section import Problem, Section, WrittenAs
-from stoker.config.values import Given, existing, is_placeholder
-from stoker.tasks.config import FamilyConfig, commented, path_from
+from stoker.family.config import (
+    Component,
+    FamilyConfig,
+    Given,
+    Problem,
+    Section,
+    Split,
+    WrittenAs,
+    commented,
+    existing,
+    is_placeholder,
+    is_reference,
+    path_from,
+)
 
 MOST_FIELDS = 8
 """A longer list holds samples."""

@@ -13,15 +13,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
-from stoker.config.section import unknown
-from stoker.config.values import Given
-from stoker.data.batches import has_target, inputs_and_target, map_leaves
-from stoker.data.loaders import as_tensors, count_samples, dataset_of, is_stream
-from stoker.data.opened import Index, Source
-from stoker.data.resident import Tensors
 from stoker.errors import DataError
+from stoker.family.config import Given, unknown
+from stoker.family.data import Index, Source
+from stoker.family.training import (
+    Tensors,
+    as_tensors,
+    count_samples,
+    dataset_of,
+    has_target,
+    inputs_and_target,
+    is_stream,
+    map_leaves,
+    read_tensors,
+)
 from stoker.io.arrays import explained, open_arrays
-from stoker.state.weights import read_tensors
 from stoker.tasks.custom.config import MOST_FIELDS, DataSpec
 
 TARGET = "target"

@@ -10,16 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from stoker.config.scoring import Output
-from stoker.data.batches import Batch, Placement, map_leaves
-from stoker.data.loaders import dataset_of, is_stream
-from stoker.data.order import Shard
-from stoker.data.sources import LoaderFactory
-from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
-from stoker.tasks.custom.config import CustomConfig
-from stoker.tasks.custom.data import TARGET, Vocabulary, convert
-from stoker.tasks.export import (
+from stoker.family.config import Output
+from stoker.family.export import (
     Comparisons,
     ExportSpec,
     NamedArrays,
@@ -28,8 +21,20 @@ from stoker.tasks.export import (
     class_pairs,
     mean_of,
 )
-from stoker.tasks.family import Samples
-from stoker.tasks.supervised import Supervised
+from stoker.family.training import (
+    Batch,
+    LoaderFactory,
+    Placement,
+    Samples,
+    Shard,
+    Supervised,
+    Task,
+    dataset_of,
+    is_stream,
+    map_leaves,
+)
+from stoker.tasks.custom.config import CustomConfig
+from stoker.tasks.custom.data import TARGET, Vocabulary, convert
 
 
 @dataclass

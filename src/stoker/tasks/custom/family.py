@@ -10,21 +10,28 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from stoker.config.experiments import Split
-from stoker.config.scoring import LossSpec, Output
-from stoker.data.batches import inputs_and_target
-from stoker.data.loaders import as_tensors, dataset_of, is_stream, picks_samples
-from stoker.data.opened import Part, Source
-from stoker.engine.task import Task
 from stoker.errors import ConfigError
+from stoker.family.config import LossSpec, Output, Split
+from stoker.family.data import Part, Source
+from stoker.family.training import (
+    Family,
+    Infer,
+    Samples,
+    Supervised,
+    Task,
+    amount_columns,
+    as_tensors,
+    build_criterion,
+    class_columns,
+    dataset_of,
+    inputs_and_target,
+    is_stream,
+    picks_samples,
+)
 from stoker.tasks.custom.config import CustomConfig, CustomData
 from stoker.tasks.custom.data import TARGET, OwnData, Vocabulary, convert, label_range
 from stoker.tasks.custom.export import CustomExport
 from stoker.tasks.custom.outline import Outline
-from stoker.tasks.family import Family, Infer, Samples
-from stoker.tasks.losses import build_criterion
-from stoker.tasks.supervised import Supervised
-from stoker.tasks.targets import amount_columns, class_columns
 
 _MOST_TARGETS = 64
 _MOST_CELLS = 20_000_000

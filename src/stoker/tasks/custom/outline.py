@@ -9,8 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from stoker.data.batches import has_target, inputs_and_target
-from stoker.data.loaders import dataset_of, has_own_sampler, is_stream
+from stoker.family.training import (
+    dataset_of,
+    has_own_sampler,
+    has_target,
+    inputs_and_target,
+    is_stream,
+)
 from stoker.tasks.custom.data import integer_targets, is_whole, label_range
 
 _MOST_COLUMNS = 256  # up to which each has a range of its own, as columns of indices need

@@ -15,20 +15,25 @@ from pydantic import (
     model_validator,
 )
 
-from stoker.config.components import is_reference
-from stoker.config.schema import ModelSpec
-from stoker.config.section import INCIDENTAL, Problem, Section
-from stoker.config.values import (
+from stoker.family.config import (
+    INCIDENTAL,
+    BatchingConfig,
     Chance,
     Count,
+    ModelSpec,
+    Option,
     PathOrData,
+    Presettable,
+    Problem,
     Renaming,
+    Section,
+    SplitData,
     existing,
     expecting,
+    is_reference,
     listed,
     locate,
 )
-from stoker.tasks.config import BatchingConfig, Option, Presettable, SplitData
 
 _UPDATES = 2500
 

@@ -14,11 +14,9 @@ from PIL import Image
 from torch import Tensor
 from xxhash import xxh3_128
 
-from stoker.data.batches import Ragged
-from stoker.data.cache import file_digests
-from stoker.data.opened import Source
-from stoker.data.transforms import Draws, colour
 from stoker.errors import DataError, Unreadable
+from stoker.family.data import Source, file_digests
+from stoker.family.training import Draws, Ragged, transforms
 from stoker.io.pictures import Picture, glance, orientation, upright
 from stoker.io.tables import listed
 from stoker.tasks.detection.config import Augment
@@ -348,7 +346,7 @@ def render(
         picture = picture.resize((right - left, bottom - top), Image.Resampling.BILINEAR, box)
         pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255
         if draws is not None:
-            pixels = colour(pixels[None], draws, **_JITTER)[0]
+            pixels = transforms.colour(pixels[None], draws, **_JITTER)[0]
         canvas[:, top:bottom, left:right] = pixels
     axes = [axis for axis, flips in zip((2, 1), window.flips, strict=True) if flips]
     return canvas.flip(axes) if axes else canvas

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stoker.tasks.detection.task import Detection
-from stoker.tasks.export import (
+from stoker.family.export import (
     Comparisons,
     ExportSpec,
     NamedArrays,
@@ -18,7 +17,8 @@ from stoker.tasks.export import (
     made_up_pictures,
     reading,
 )
-from stoker.tasks.family import Samples
+from stoker.family.training import Samples
+from stoker.tasks.detection.task import Detection
 
 
 @dataclass(frozen=True)

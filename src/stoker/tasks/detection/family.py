@@ -10,11 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import nn
 
-from stoker.config.scoring import Output
-from stoker.config.section import unknown
-from stoker.data.classes import lookalike_notes
-from stoker.data.opened import Part, Source
 from stoker.errors import ConfigError, DataError
+from stoker.family.config import Output, unknown
+from stoker.family.data import Part, Source, lookalike_notes
+from stoker.family.training import Family, Infer, Options, Samples, use_channels_last
 from stoker.io.tables import listed
 from stoker.tasks.detection.config import (
     DetectionConfig,
@@ -34,8 +33,6 @@ from stoker.tasks.detection.formats import Annotations, MissingImages, read_anno
 from stoker.tasks.detection.model import STRIDES, Detector, pretrained_detector, rtdetr
 from stoker.tasks.detection.predictions import Detections
 from stoker.tasks.detection.task import Detection
-from stoker.tasks.family import Family, Infer, Options, Samples
-from stoker.tasks.layers import use_channels_last
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from xml.etree import ElementTree
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.config.document import Origin, read_file
 from stoker.errors import ConfigError, DataError
+from stoker.family.config import Origin, read_file
 from stoker.io.folders import counting_order, left_out, visible_files
 from stoker.io.keys import tidy
 from stoker.io.pictures import SUFFIXES

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.data.cached import onto
+from stoker.family.training import onto
 
 
 class GroundTruth(NamedTuple):

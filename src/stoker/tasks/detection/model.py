@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.config.section import unknown
 from stoker.errors import ConfigError, needs_extra
+from stoker.family.config import unknown
 from stoker.tasks.detection.losses import DenoisingGroups, GroundTruth, noisy_copies, set_loss
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

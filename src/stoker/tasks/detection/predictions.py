@@ -10,9 +10,9 @@ import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
 from stoker.errors import ConfigError
+from stoker.family.training import Records
 from stoker.io.files import replacing, writing
 from stoker.tasks.detection.data import AnnotatedImage
-from stoker.tasks.family import Records
 
 _GOLDEN_ANGLE = 137.5  # between the hues of neighbouring classes, however many there are
 

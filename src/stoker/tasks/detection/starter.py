@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from stoker.errors import DataError
+from stoker.family.config import commented, path_from
 from stoker.io.tables import listed
-from stoker.tasks.config import commented, path_from
 from stoker.tasks.detection.formats import (
     first_existing,
     format_of,

@@ -9,11 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.data.batches import Batch
-from stoker.data.cached import onto
-from stoker.engine.task import Loss, Task
 from stoker.errors import needs_extra
-from stoker.metrics.base import Metric
+from stoker.family.training import Batch, Loss, Metric, Task, onto
 from stoker.tasks.detection.config import scaled
 
 Found = Mapping[str, Tensor]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stoker.family.data import Rows
-from stoker.family.training import DRAWS, Draws, Fetch, boxes, each, onto, transforms
+from stoker.family.training import Draws, Fetch, onto, transforms
 from stoker.tasks.image.config import MIXES, AugmentSpec, ImageData
 from stoker.tasks.image.images import Frame
 from stoker.tasks.image.models import Inputs, timm_inputs
@@ -111,14 +111,14 @@ class Augmenter:
         mixes = [step for step in self.steps if step.type in MIXES]
         # A sample is mixed with the next of its update, so a part needs only one more.
         positions = np.arange(part.start, part.stop + bool(mixes)) % count
-        draws = random.random_sample((len(changes), count, DRAWS))[:, positions]
+        draws = random.random_sample((len(changes), count, transforms.DRAWS))[:, positions]
         pixels, labels = fetch(positions)
         images = self._changed(planes(pixels), changes, draws)
         if mixes:
             blend, cut, middles = (values[part] for values in _mixing(mixes, count, random))
             images, theirs = _mixed(images, blend, cut, middles)
             hot = F.one_hot(labels, self.num_classes).float()
-            labels = hot[:-1].lerp(hot[1:], each(theirs, images)[..., 0, 0])
+            labels = hot[:-1].lerp(hot[1:], transforms.each(theirs, images)[..., 0, 0])
         return self.view.normalised(images), labels
 
     def _changed(self, images: Tensor, steps: Sequence[AugmentSpec], draws: Draws) -> Tensor:
@@ -155,7 +155,7 @@ def _mixed(images: Tensor, blend: Draws, cut: Draws, middles: Draws) -> tuple[Te
     reach = np.sqrt(cut)[:, None] / 2
     starts, stops = ((np.clip(middles + way * reach, 0, 1) * size).round() for way in (-1, 1))
     if blend.any():
-        mixed = mixed.lerp(others, each(blend, images))
+        mixed = mixed.lerp(others, transforms.each(blend, images))
     if cut.any():
-        mixed = torch.where(boxes(starts, stops, images), others, mixed)
+        mixed = torch.where(transforms.boxes(starts, stops, images), others, mixed)
     return mixed, blend + (stops - starts).prod(1) / size.prod()

@@ -8,26 +8,34 @@ from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
-from stoker.config.components import NoOptions
-from stoker.config.experiments import Split
-from stoker.config.schema import ModelSpec
-from stoker.config.scoring import LossSpec, MetricSpec, metric_list
-from stoker.config.section import Problem, Section, WrittenAs, refusal, unknown
-from stoker.config.values import (
+from stoker.errors import StokerError
+from stoker.family.config import (
     Auto,
+    BatchingConfig,
     Chance,
     Count,
     CountOrAuto,
+    Fraction,
+    LossSpec,
+    MetricSpec,
+    ModelSpec,
+    NoOptions,
+    Option,
     PathOrData,
     Positive,
+    Problem,
+    Section,
+    Split,
     Switch,
+    WrittenAs,
     existing,
     expecting,
     listed,
     locate,
+    metric_list,
+    refusal,
+    unknown,
 )
-from stoker.errors import StokerError
-from stoker.tasks.config import BatchingConfig, Fraction, Option
 from stoker.tasks.retrieval.locators import PairFiles
 
 TWO_TOWER: Final[dict[str, Any]] = {

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.data.batches import Batch, Deferred
-from stoker.data.resident import Tensors
 from stoker.errors import DataError
+from stoker.family.training import Batch, Deferred, Tensors
 from stoker.tasks.retrieval.features import MEMORY_BYTES, Floats, Ints, Items, Kind, thinned
 from stoker.tasks.retrieval.model import Features, Packing, Sequences, Stories
 from stoker.tasks.retrieval.tables import Columns

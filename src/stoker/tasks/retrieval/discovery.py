@@ -7,11 +7,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from stoker.config.document import Origin, read_file
 from stoker.errors import DataError
+from stoker.family.config import Origin, commented, path_from, read_file, scalar
 from stoker.io.arrays import LazyArray, is_array_file, open_arrays
 from stoker.io.folders import visible_files
-from stoker.tasks.config import commented, path_from, scalar
 from stoker.tasks.retrieval.features import are_alike, splits_of
 from stoker.tasks.retrieval.locators import Locator, PairFiles, sentence_splits_of
 from stoker.tasks.retrieval.pairs import PairReader

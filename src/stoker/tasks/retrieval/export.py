@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stoker.tasks.export import Comparisons, ExportSpec, NamedArrays, NamedTensors, Predict
-from stoker.tasks.family import Samples
+from stoker.family.export import Comparisons, ExportSpec, NamedArrays, NamedTensors, Predict
+from stoker.family.training import Samples
 from stoker.tasks.retrieval.data import Preprocessor
 from stoker.tasks.retrieval.model import Features, Packing, Sequences, Stories
 

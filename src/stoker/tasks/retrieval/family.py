@@ -10,14 +10,11 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from stoker.config.components import NOTHING, leaves
-from stoker.config.experiments import Split
-from stoker.config.scoring import Output
-from stoker.config.values import is_placeholder
-from stoker.data.opened import Part, Source
 from stoker.errors import ConfigError, DataError
+from stoker.family.config import NOTHING, Output, Split, is_placeholder, leaves
+from stoker.family.data import Part, Source
+from stoker.family.training import Family, Infer, Options, Samples
 from stoker.io.spreadsheets import write_delimited
-from stoker.tasks.family import Family, Infer, Options, Samples
 from stoker.tasks.retrieval.config import RetrievalConfig, RetrievalData, by_size, recall_depth
 from stoker.tasks.retrieval.data import Batches, Preprocessor, dataset
 from stoker.tasks.retrieval.export import RetrievalExport

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from stoker.config.values import is_placeholder
-from stoker.data.cache import Layout, Rows, cached_rows, file_digests, passing_rows
 from stoker.errors import DataError
+from stoker.family.config import is_placeholder
+from stoker.family.data import Layout, Rows, cached_rows, file_digests, passing_rows
 from stoker.io.arrays import (
     Array,
     LazyArray,

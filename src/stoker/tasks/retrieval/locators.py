@@ -7,8 +7,16 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
-from stoker.config.section import Problem, Section, WrittenAs
-from stoker.config.values import Name, PathOrData, folder_of, is_placeholder, locate
+from stoker.family.config import (
+    Name,
+    PathOrData,
+    Problem,
+    Section,
+    WrittenAs,
+    folder_of,
+    is_placeholder,
+    locate,
+)
 
 COOT_VIEWS = ("video", "text")
 

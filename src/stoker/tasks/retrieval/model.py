@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stoker.config.values import Auto
 from stoker.errors import ConfigError
+from stoker.family.config import Auto
 from stoker.tasks.retrieval.config import by_size
 from stoker.tasks.retrieval.features import Ints, owners_and_places, spans_of
 

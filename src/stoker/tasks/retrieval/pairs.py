@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Final, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.config.section import unknown
-from stoker.data.opened import Source
 from stoker.errors import DataError
+from stoker.family.config import unknown
+from stoker.family.data import Source
 from stoker.io.tables import listed
 from stoker.tasks.retrieval.features import (
     Ints,

@@ -10,18 +10,15 @@ import numpy as np
 import pandas as pd
 import torch
 
-from stoker.config.document import Origin, from_python
-from stoker.config.schema import validate
-from stoker.config.section import unknown
-from stoker.config.values import locate
 from stoker.errors import ConfigError, DataError
-from stoker.metrics.retrieval import nearest
-from stoker.tasks.family import Samples
+from stoker.family.config import Origin, from_python, locate, unknown, validate
+from stoker.family.training import Samples
 from stoker.tasks.retrieval.data import Preprocessor
 from stoker.tasks.retrieval.discovery import describe
 from stoker.tasks.retrieval.features import Floats, Items
 from stoker.tasks.retrieval.locators import Locator, PairFiles, named_view
 from stoker.tasks.retrieval.pairs import PairReader, Pairs, are_new, with_keys
+from stoker.tasks.retrieval.ranks import nearest
 
 TOP: Final = 10
 _UNNAMED = "unnamed"

@@ -12,13 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stoker.data.batches import Batch, map_leaves
-from stoker.engine.task import Loss, Task
 from stoker.errors import ConfigError
-from stoker.metrics.base import Direction, Metric, Rows
-from stoker.metrics.retrieval import Scores, average_precisions, first_ranks, judge_all
+from stoker.family.training import Batch, Direction, Loss, Metric, Rows, Task, map_leaves
 from stoker.tasks.retrieval.model import Features, HierarchyOutput, Packing
 from stoker.tasks.retrieval.pairs import CLASSES, GROUP, IS_NEW, POSITION
+from stoker.tasks.retrieval.ranks import Scores, average_precisions, first_ranks, judge_all
 
 Contrast = Callable[[Tensor, Tensor, Tensor], Tensor]
 """The mean loss of two views' embeddings of length 1, given the (n, n) mask of what matches."""

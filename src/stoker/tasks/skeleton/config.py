@@ -17,10 +17,22 @@ from pydantic import (
     model_validator,
 )
 
-from stoker.config.schema import ModelSpec
-from stoker.config.section import Problem, Section, WrittenAs, unknown
-from stoker.config.values import Count, Name, PathOrData, expecting, listed
-from stoker.tasks.config import BatchingConfig, Fraction, LabelledData, Presettable
+from stoker.family.config import (
+    BatchingConfig,
+    Count,
+    Fraction,
+    LabelledData,
+    ModelSpec,
+    Name,
+    PathOrData,
+    Presettable,
+    Problem,
+    Section,
+    WrittenAs,
+    expecting,
+    listed,
+    unknown,
+)
 from stoker.tasks.skeleton.patterns import Pattern
 
 Pair = tuple[int, int]

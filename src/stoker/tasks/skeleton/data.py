@@ -13,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128
 
-from stoker.data.cache import (
+from stoker.errors import DataError, Unreadable
+from stoker.family.data import (
+    Decodable,
     Earlier,
     Layout,
     Rows,
@@ -24,8 +26,6 @@ from stoker.data.cache import (
     file_digests,
     passing_rows,
 )
-from stoker.data.opened import Decodable
-from stoker.errors import DataError, Unreadable
 from stoker.io.arrays import (
     LazyArray,
     as_array,

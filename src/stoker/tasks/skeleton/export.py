@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from stoker.tasks.export import ClassExport, NamedArrays, NamedTensors
-from stoker.tasks.family import Samples
+from stoker.family.export import ClassExport, NamedArrays, NamedTensors
+from stoker.family.training import Samples
 from stoker.tasks.skeleton.data import ClipFormat
 from stoker.tasks.skeleton.transforms import Preprocessing
 

@@ -10,12 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stoker.config.experiments import Split
-from stoker.data.batches import Batch, call
-from stoker.data.cached import CachedDataset
-from stoker.data.opened import Part, Source
 from stoker.errors import ConfigError, DataError
-from stoker.tasks.family import Collect, Family, Samples
+from stoker.family.config import Split
+from stoker.family.data import Part, Source
+from stoker.family.training import Batch, CachedDataset, Classes, Collect, Family, Samples, call
 from stoker.tasks.skeleton.config import (
     NEEDS_LAYOUT,
     SkeletonConfig,
@@ -30,7 +28,6 @@ from stoker.tasks.skeleton.formats import ALL_AXES, PROTOCOLS, USUAL_AXES, Axes
 from stoker.tasks.skeleton.model import EfficientGCN
 from stoker.tasks.skeleton.patterns import NTU_SUFFIX
 from stoker.tasks.skeleton.transforms import CHANNELS, Augmenter, Preprocessing
-from stoker.tasks.targets import Classes
 
 _DRAWINGS = 6
 

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from stoker.data.classes import ClassMap
 from stoker.errors import DataError
+from stoker.family.config import commented, path_from, scalar
+from stoker.family.data import ClassMap
 from stoker.io.arrays import open_arrays
 from stoker.io.folders import split_folders
 from stoker.io.tables import listed
-from stoker.tasks.config import commented, path_from, scalar
 from stoker.tasks.skeleton.data import Clips, clip_files, named_clips
 from stoker.tasks.skeleton.formats import PROTOCOLS, suitable_axes
 from stoker.tasks.skeleton.patterns import LABEL, NTU_SUFFIX

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from stoker.data.cached import Fetch, onto
-from stoker.data.transforms import Draws
+from stoker.family.training import Draws, Fetch, onto
 from stoker.tasks.skeleton.config import Augment, Topology
 
 CHANNELS = 6

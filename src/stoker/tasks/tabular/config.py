@@ -7,11 +7,22 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 
 from pydantic import BeforeValidator, Field
 
-from stoker.config.experiments import Split
-from stoker.config.schema import ModelSpec
-from stoker.config.section import Problem, Section
-from stoker.config.values import Count, Name, Names, PathOrData, Several, expecting, listed
-from stoker.tasks.config import FamilyConfig, Fraction, SplitData
+from stoker.family.config import (
+    Count,
+    FamilyConfig,
+    Fraction,
+    ModelSpec,
+    Name,
+    Names,
+    PathOrData,
+    Problem,
+    Section,
+    Several,
+    Split,
+    SplitData,
+    expecting,
+    listed,
+)
 
 DEFAULTS: Final[dict[str, Any]] = {
     "optimizer": {"type": "adamw", "lr": 5e-3, "weight_decay": 0.5, "betas": [0.9, 0.95]},

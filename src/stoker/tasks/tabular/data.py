@@ -10,11 +10,10 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.data.opened import Index, Part, Source
 from stoker.errors import DataError
+from stoker.family.data import Index, Part, Source, derive_seed
 from stoker.io.keys import lookalikes
 from stoker.io.tables import Table, TextTable, listed, open_table
-from stoker.state.seeds import derive_seed
 from stoker.tasks.tabular.cells import Cells, Column, Conventions, read_cells
 from stoker.tasks.tabular.columns import (
     MOST_LEVELS,

@@ -10,8 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from stoker.io.keys import GAPS
-from stoker.tasks.export import (
+from stoker.family.export import (
     ClassExport,
     Comparisons,
     NamedArrays,
@@ -19,7 +18,8 @@ from stoker.tasks.export import (
     Predict,
     mean_of,
 )
-from stoker.tasks.family import Samples
+from stoker.family.training import Samples
+from stoker.io.keys import GAPS
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells
 from stoker.tasks.tabular.columns import LARGEST, Category, Quantity, Scaler, read_parts
 from stoker.tasks.tabular.data import Encoder

@@ -11,15 +11,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stoker.config.scoring import LossSpec, Output
-from stoker.data.batches import Batch
-from stoker.data.opened import Part, Source
-from stoker.data.resident import Tensors
-from stoker.engine.task import Loss
 from stoker.errors import ConfigError
-from stoker.tasks.family import Family, Infer, Samples
-from stoker.tasks.losses import Criterion, build_criterion
-from stoker.tasks.supervised import Regression, Supervised, shaped
+from stoker.family.config import LossSpec, Output
+from stoker.family.data import Part, Source
+from stoker.family.training import (
+    Batch,
+    Criterion,
+    Family,
+    Infer,
+    Loss,
+    Regression,
+    Samples,
+    Supervised,
+    Tensors,
+    build_criterion,
+    shaped,
+)
 from stoker.tasks.tabular.config import TabularConfig, TabularData, label_smoothing, sized_defaults
 from stoker.tasks.tabular.data import (
     Encoded,

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.errors import DataError
+from stoker.family.config import commented, path_from, scalar
 from stoker.io.tables import Header, Table, TextTable, open_table
 from stoker.io.tables.numbers import marks_that_fit
-from stoker.tasks.config import commented, path_from, scalar
 from stoker.tasks.tabular.columns import Role, first_roles, looks_headerless
 
 # The surest first.

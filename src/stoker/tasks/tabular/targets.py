@@ -13,12 +13,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
+from stoker.family.training import amount_columns, class_columns
 from stoker.io.keys import CODE, NUMBER, by_loose_key, key_of, lookalikes, loose_key, typos
 from stoker.io.tables import listed
 from stoker.io.tables.grids import LAST_ROWS, is_sum
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
 from stoker.tasks.tabular.columns import infer_role
-from stoker.tasks.targets import amount_columns, class_columns
 
 Kind = Literal["regression", "binary", "multiclass"]
 Label = str | bool | int | float
