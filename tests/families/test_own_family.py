@@ -322,3 +322,46 @@ def test_labels_and_paths_may_be_columns_of_a_frame():
     assert Part(files, np.array([0])).take(files.paths) == ["clips/low/29.wav"]
     many = [Files(title="a", paths=[], labels=np.arange(2000) == place) for place in (900, 901)]
     assert many[0].digest() != many[1].digest()
+
+
+def test_a_package_with_a_config_of_its_own(tmp_path, monkeypatch):
+    install(tmp_path, monkeypatch)
+    site = Path("installed-1.0")
+    (site / "sounds-1.0.dist-info/entry_points.txt").write_text(
+        "[stoker.families]\nsounds = sound_config:SoundConfig\n"
+    )
+    (site / "sound_config.py").write_text("""
+from stoker.family.config import *
+
+class SoundData(SplitData):
+    seconds: Positive = 0.5
+    window: Count = 256
+
+class SoundModel(ModelSpec):
+    built_in = {"cnn": AnyOptions}
+
+class SoundConfig(FamilyConfig):
+    family = "sure:Sure"
+    defaults = {"model": "cnn", "optimizer": {"type": "adamw"}}
+    options = {"only": Option("keep the clips of this class.")}
+    data: SoundData
+    model: SoundModel
+""")
+    (site / "sure.py").write_text("""
+from sounds import Sounds
+
+class Sure(Sounds):
+    def answer(self, table, options):
+        return table[table.prediction == options["only"]] if options else table
+""")
+    assert (
+        "Did you mean 'window'" in cli("check", "sounds.yaml", "task=sounds", "data.widow=1").stderr
+    )
+    (result,) = train({"task": "sounds", "folds": None})
+    assert stoker.load(result.directory).predict("new", only="low").path.tolist() == [
+        "0.wav",
+        "2.wav",
+    ]
+    assert cli("predict", result.directory, "new", "--only", "high").stdout.count(".wav") == 2
+    for module in ("sounds", "sound_config", "sure"):
+        del sys.modules[module]

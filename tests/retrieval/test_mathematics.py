@@ -10,7 +10,6 @@ from sklearn.metrics import average_precision_score
 from torch import nn
 from torch.nn import functional as F
 
-from stoker.tasks.retrieval import ranks
 from stoker.tasks.retrieval.model import Norm, Packing, TransformerLayer, coot
 from stoker.tasks.retrieval.task import (
     Encoded,
@@ -123,8 +122,8 @@ def test_the_cycle_term():
 @pytest.mark.parametrize("by_class", [False, True])
 @pytest.mark.parametrize("several_labels", [False, True])
 def test_scores_over_the_whole_gallery(monkeypatch, by_class, several_labels):
-    monkeypatch.setattr(ranks, "_BLOCK", 3000)
-    monkeypatch.setattr(ranks, "_PIECE", 700)
+    monkeypatch.setattr("stoker.tasks.retrieval.ranks._BLOCK", 3000)
+    monkeypatch.setattr("stoker.tasks.retrieval.ranks._PIECE", 700)
     labels = (torch.rand(120, 9) < 0.15).long() if several_labels else torch.randint(9, (120,))
     hot = (labels if several_labels else F.one_hot(labels)).numpy()
     pairs, kin = level(120, labels), (hot @ hot.T + np.eye(120)) > 0

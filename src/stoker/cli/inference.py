@@ -51,8 +51,6 @@ def _run_options(function: Callable[..., None]) -> Callable[..., None]:
 class _WithFamilyOptions(click.Command):
     """The families are imported for their options only once a word or the help calls for one."""
 
-    _is_complete = False
-
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         known = {name for each in self.params for name in each.opts}
         if any(word.startswith("--") and word.partition("=")[0] not in known for word in args):
@@ -71,11 +69,10 @@ class _WithFamilyOptions(click.Command):
     def _add_options(self) -> None:
         from stoker.tasks.catalog import all_options
 
-        if not self._is_complete:
-            self._is_complete, place = True, [p.name for p in self.params].index("checkpoint")
-            self.params[place:place] = [
-                _option(name, *each) for name, each in all_options().items()
-            ]
+        names = [each.name for each in self.params]
+        new = [_option(name, *each) for name, each in all_options().items() if name not in names]
+        place = names.index("checkpoint")
+        self.params[place:place] = new
 
 
 def _option(name: str, family: str, option: "Option") -> click.Option:
