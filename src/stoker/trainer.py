@@ -29,9 +29,9 @@ from stoker.inference.trained import TrainedModel
 from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.state.randomness import borrowed_generators
-from stoker.tasks.catalog import CUSTOM
 from stoker.tasks.config import FamilyConfig
 from stoker.tasks.family import Family
+from stoker.tasks.registry import CUSTOM
 
 Auto = Literal["auto"]
 Section = Mapping[str, Any]

@@ -19,7 +19,7 @@ from support import cli, record, weights_bytes
 
 import stoker
 from stoker.family.data import Files, Part
-from stoker.tasks.plugins import names_a_family
+from stoker.tasks.discovery import names_a_family
 
 ALONE = {"folds": None, "epochs": 2}
 NOTING = """

@@ -3,7 +3,7 @@
 import functools
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from stoker.terminal import printable
 if TYPE_CHECKING:
     from stoker.inference.ensemble import Ensemble
     from stoker.inference.trained import TrainedModel
-    from stoker.tasks.config import Option
+    from stoker.tasks.registry import Option
 
 
 class _Input(click.Path):
@@ -49,28 +49,25 @@ def _run_options(function: Callable[..., None]) -> Callable[..., None]:
 
 
 class _WithFamilyOptions(click.Command):
-    """The families are imported for their options only once a word or the help calls for one."""
+    """Installed families are slow to find, so theirs are added only for an unknown word."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        known = {name for each in self.params for name in each.opts}
+        known = {name for each in self.get_params(ctx) for name in each.opts}
         if any(word.startswith("--") and word.partition("=")[0] not in known for word in args):
-            self._add_options()
+            from stoker.tasks.catalog import all_options
+
+            self._add(all_options())
         return super().parse_args(ctx, args)
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        if ctx.parent is None or ctx.resilient_parsing:  # asked, and not run
-            self._add_options()
+        from stoker.tasks.registry import built_in_options
+
+        self._add(built_in_options())
         return super().get_params(ctx)
 
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        self._add_options()
-        super().format_options(ctx, formatter)
-
-    def _add_options(self) -> None:
-        from stoker.tasks.catalog import all_options
-
+    def _add(self, options: "Mapping[str, tuple[str, Option]]") -> None:
         names = [each.name for each in self.params]
-        new = [_option(name, *each) for name, each in all_options().items() if name not in names]
+        new = [_option(name, *each) for name, each in options.items() if name not in names]
         place = names.index("checkpoint")
         self.params[place:place] = new
 

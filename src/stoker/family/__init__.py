@@ -2,3 +2,7 @@
 
 The built-in families keep to these, to `stoker.io` and to `stoker.errors`.
 """
+
+from stoker.tasks.registry import Option
+
+__all__ = ["Option"]

@@ -33,7 +33,6 @@ from stoker.tasks.config import (
     FamilyConfig,
     Fraction,
     LabelledData,
-    Option,
     PresetName,
     Presettable,
     SplitData,
@@ -42,6 +41,7 @@ from stoker.tasks.config import (
     preset_name,
     scalar,
 )
+from stoker.tasks.registry import Option
 
 __all__ = [
     "INCIDENTAL",

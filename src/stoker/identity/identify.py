@@ -17,7 +17,7 @@ from stoker.identity.weight_files import digest_weight_files
 from stoker.io.files import digest_file
 from stoker.io.spreadsheets import split_sheet
 from stoker.runs.identity import BUILT_DATA, DIGEST, Identity, digest_of
-from stoker.tasks.plugins import Installed
+from stoker.tasks.discovery import Installed
 
 if TYPE_CHECKING:
     from stoker.tasks.prepare import OpenData

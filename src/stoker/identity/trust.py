@@ -12,7 +12,7 @@ from platformdirs import user_state_path
 from stoker.config.components import Reference
 from stoker.errors import ConfigError
 from stoker.runs.folder import Record, RunFolder
-from stoker.tasks.plugins import Installed
+from stoker.tasks.discovery import Installed
 
 log = logging.getLogger(__name__)
 

@@ -13,38 +13,27 @@ from stoker.config.problems import unknown
 from stoker.config.schema import TaskSpec
 from stoker.config.values import is_placeholder
 from stoker.errors import ConfigError
-from stoker.tasks.config import FamilyConfig, Option, commented, path_from
-from stoker.tasks.plugins import Installed, PluginConfig, installed, is_family, names_a_family
-
-CUSTOM = "custom"
-"""The family of a user's own Task, which goes with the user's own data."""
-# Each is what an entry point would name. Looking those up would slow the start of every command.
-_BUILT_IN = {
-    "tabular": "stoker.tasks.tabular.config:TabularConfig",
-    "image": "stoker.tasks.image.config:ImageConfig",
-    "skeleton": "stoker.tasks.skeleton.config:SkeletonConfig",
-    "detection": "stoker.tasks.detection.config:DetectionConfig",
-    "retrieval": "stoker.tasks.retrieval.config:RetrievalConfig",
-    CUSTOM: "stoker.tasks.custom.config:CustomConfig",
-}
+from stoker.tasks.config import FamilyConfig, commented, path_from
+from stoker.tasks.discovery import Installed, installed, is_family, names_a_family
+from stoker.tasks.registry import BUILT_IN, CUSTOM, Option
 
 log = logging.getLogger(__name__)
 
 
 def family_names() -> list[str]:
-    return list(dict.fromkeys([*_BUILT_IN, *installed()]))
+    return list(dict.fromkeys([*BUILT_IN, *installed()]))
 
 
 def schema_of(name: str) -> type[FamilyConfig] | None:
     """Of the family with this name, if there is one. An installed `Family` is not imported."""
     schema: Any
-    if name in _BUILT_IN:
-        module, _, member = _BUILT_IN[name].partition(":")
+    if name in BUILT_IN:
+        module, _, member = BUILT_IN[name].partition(":")
         schema = getattr(import_module(module), member)
     elif (entry := installed().get(name)) is None:
         return None
     elif names_a_family(entry.module, entry.name) or is_family(schema := _loaded(entry)):
-        return PluginConfig
+        return _plugin_config()
     if not (isinstance(schema, type) and issubclass(schema, FamilyConfig)):
         raise ConfigError(f"the entry point {name} names neither a stoker.Family nor its config")
     return schema
@@ -63,7 +52,7 @@ def schemas() -> dict[str, type[FamilyConfig]]:
 
 def schemas_of_code() -> list[type[FamilyConfig]]:
     """What `task: file.py:Name` may stand for: a Task, or a Family."""
-    return [*filter(None, [schema_of(CUSTOM)]), PluginConfig]
+    return [*filter(None, [schema_of(CUSTOM)]), _plugin_config()]
 
 
 def schema_for(document: Node) -> type[FamilyConfig]:
@@ -76,7 +65,7 @@ def schema_for(document: Node) -> type[FamilyConfig]:
     name = task.value
     if not isinstance(name, str) or is_reference(name) or is_placeholder(name):
         if section.child("is_family") or is_family(name) or _is_family_file(task):
-            return PluginConfig
+            return _plugin_config()
         name = CUSTOM
     if (schema := schema_of(name.lower())) is None:
         known = family_names()
@@ -125,6 +114,12 @@ def given_options(config: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         verb = "are" if len(names) > 1 else "is"
         raise ConfigError(f"{' and '.join(names)} {verb} for the {owner} task")
     return given
+
+
+def _plugin_config() -> type[FamilyConfig]:
+    from stoker.tasks.plugins import PluginConfig  # which would slow every other config's check
+
+    return PluginConfig
 
 
 def _is_family_file(task: Node) -> bool:

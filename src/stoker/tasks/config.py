@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Final, Literal
@@ -17,6 +16,7 @@ from stoker.config.schema import ExperimentConfig
 from stoker.config.section import INCIDENTAL, Problem, Section, unknown
 from stoker.config.values import PathOrData, Renaming
 from stoker.errors import needs_extra
+from stoker.tasks.registry import Option
 
 PRESET_NAMES: Final = ("none", "light", "strong")
 
@@ -77,18 +77,6 @@ class LabelledData(SplitData):
         """Reading a config has made a list of `(samples, labels)`."""
         is_pair = isinstance(value, list) and len(value) == 2
         return tuple(value) if is_pair and not isinstance(value[0], str | int | float) else value
-
-
-@dataclass(frozen=True)
-class Option:
-    """A family's own keyword of `predict`, which is also an option of the command."""
-
-    help: str
-    type: Literal["text", "int", "float", "input", "folder"] = "text"
-    """An `input` is data, as that to predict is. A `folder` is written to."""
-    metavar: str | None = None
-    least: float | None = None
-    most: float | None = None
 
 
 class FamilyConfig(ExperimentConfig):

@@ -34,6 +34,7 @@ from stoker.family.config import (
     listed,
     locate,
 )
+from stoker.tasks.detection import OPTIONS
 
 _UPDATES = 2500
 
@@ -187,12 +188,7 @@ class DetectionConfig(BatchingConfig):
     family: ClassVar[str] = "stoker.tasks.detection.family:DetectionFamily"
     defaults: ClassVar[Mapping[str, Any]] = DEFAULTS
     extra: ClassVar[str] = "detection"
-    options: ClassVar[Mapping[str, Option]] = {
-        "min_score": Option("leave out the boxes below this.", "float", least=0, most=1),
-        "draw": Option(
-            "also write the images, with the boxes above --min-score, or else 0.5.", "folder"
-        ),
-    }
+    options: ClassVar[Mapping[str, Option]] = OPTIONS
     caption: ClassVar[str] = (
         "Some {split} images, evenly spread. True boxes are thin and white, and those found are "
         "in colour, with their scores."

@@ -36,6 +36,7 @@ from stoker.family.config import (
     refusal,
     unknown,
 )
+from stoker.tasks.retrieval import OPTIONS
 from stoker.tasks.retrieval.locators import PairFiles
 
 TWO_TOWER: Final[dict[str, Any]] = {
@@ -248,12 +249,7 @@ RetrievalMetrics = Annotated[
 class RetrievalConfig(BatchingConfig):
     family: ClassVar[str] = "stoker.tasks.retrieval.family:RetrievalFamily"
     defaults: ClassVar[Mapping[str, Any]] = TWO_TOWER
-    options: ClassVar[Mapping[str, Option]] = {
-        "gallery": Option(
-            "the items to search. [default: the other view, or the run's held-out items]", "input"
-        ),
-        "top": Option("items a query. [default: 10]", "int", "N", least=1),
-    }
+    options: ClassVar[Mapping[str, Option]] = OPTIONS
     not_taken: ClassVar[Mapping[str, str]] = {
         "micro_batch": "each pair's negatives are the rest of its batch, so pieces would give "
         "another loss. A lower batch_size or more `devices` save memory too",
