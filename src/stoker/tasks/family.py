@@ -74,10 +74,7 @@ class Family(ABC, Generic[S]):
     Target: ClassVar[type[targets.Target] | None] = None
     """`Classes` or `Amounts`. Without one, a family has its own `task` and `predictions`."""
     State: ClassVar[type[Any] | None] = None
-    """What `fit` returns: a dataclass of numbers, texts, lists, dicts and further dataclasses.
-
-    One that has `to_json` and `from_json` is saved and restored by those.
-    """
+    """What `fit` returns: a dataclass of numbers, texts, lists, dicts and further dataclasses."""
     note_level: ClassVar[int] = logging.INFO
     """At which the notes on new data are logged."""
     models: ClassVar[Mapping[str, Callable[..., Any]]] = NOTHING
@@ -269,8 +266,6 @@ def labels_of(source: Source, target: targets.Target | None) -> NDArray[Any] | N
 
 def to_json(value: Any) -> Any:
     """Dataclasses and named tuples become mappings, in the order of their fields."""
-    if hasattr(value, "to_json"):
-        return value.to_json()
     if is_dataclass(value):
         value = {each.name: getattr(value, each.name) for each in fields(value)}
     elif hasattr(value, "_asdict"):
@@ -285,23 +280,19 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(kind: Any, saved: Mapping[str, Any]) -> Any:
-    """Keys that `kind` lacks are another's."""
+    """Keys that `kind` lacks are another's. A value of the wrong type is a ValueError."""
     if kind is None:
         return None
-    if hasattr(kind, "from_json"):
-        return kind.from_json(saved)
-    return _adapter(kind).validate_python(saved)
+    return _adapter(kind).validate_json(json.dumps(saved, allow_nan=False), strict=True)
 
 
 def as_restored(family: type[Family[Any]], state: Any) -> Any:
     """Training takes the state as a loaded run will have it, so the two cannot differ."""
-    if hasattr(family.State, "from_json"):
-        return state
     name, kind = family.__name__, type(state).__name__
     if not isinstance(state, family.State or type(None)):
         raise ConfigError(f"{name}.fit returned a {kind}. It must return the class {name}.State.")
     try:
-        return from_json(family.State, json.loads(json.dumps(to_json(state), allow_nan=False)))
+        return from_json(family.State, to_json(state))
     except (TypeError, ValueError, PydanticUserError) as error:
         raise ConfigError(
             f"{name}.State must be a dataclass of finite numbers, texts, lists and dicts, so that "
