@@ -58,6 +58,15 @@ class OwnState:
         if path := next(filter(None, lost), None):
             self.inexact(f"what {path} had become cannot be saved, so it was resumed without it")
 
+    def doubt(self) -> str | None:
+        """Why the finished run cannot stand for another."""
+        if late := self.attributes.late_imports():
+            return (
+                f"what {late[0]} held cannot be known, as it was first imported in mid-run. "
+                "Import it at the top of the file"
+            )
+        return None
+
     def can_be_put_back(self) -> bool:
         """Whether the last checkpoint holds all that has changed by now, the steps after it too."""
         if not self._saved:

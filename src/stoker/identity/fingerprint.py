@@ -31,6 +31,7 @@ from stoker.identity.sources import Scan
 from stoker.io.files import digest_file, digest_text
 from stoker.ownership import is_standard, is_users, names_in
 from stoker.state.attributes import OPTIMIZER_STATE
+from stoker.state.imports import imports_of
 from stoker.state.randomness import seed_host
 from stoker.state.reach import (
     GENERATORS,
@@ -331,7 +332,11 @@ class _Walk:
             [function.__qualname__, code, function.__defaults__, function.__kwdefaults__, used]
         )
         self._if_any(_own(function))
-        self._attributes(used, names_in(code, "LOAD_ATTR", "LOAD_METHOD"), set())
+        attributes = names_in(code, "LOAD_ATTR", "LOAD_METHOD")
+        self._attributes(used, attributes, set())
+        for each in imports_of(function):
+            modules = list(each.modules.values())
+            self._attributes(modules, [*each.parts, *attributes], set())
         for name in names_in(code, "IMPORT_NAME"):
             self._files(name, *(f"{name}.{part}" for part in names_in(code, "IMPORT_FROM")))
 

@@ -2,6 +2,7 @@
 
 import collections
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
@@ -33,6 +34,7 @@ OPTIMIZER_STATE = ("state", "param_groups", "defaults")
 WIDEST = 10_000
 """The items of a longer container are taken for data, which nothing changes."""
 
+_IMPORT = "import"
 _KINDS = ("names", "contents", "values", "generators")
 _CONTAINERS = {
     kind.__name__: kind for kind in (list, set, dict, collections.OrderedDict, collections.Counter)
@@ -103,6 +105,8 @@ class Attributes:
         for key in known["unsaved"]:
             kind, _, path = key.partition(" ")
             self._note(found, kind, path, None)
+        # Such a module was not watched, and matches nothing that a later process has.
+        found["unsaved"] |= {f"{_IMPORT} {name}": "" for name in self.late_imports()}
         for kind in _KINDS:
             known[kind] |= {
                 key: [saved[0]] if kind == "names" else None for key, saved in found[kind].items()
@@ -141,9 +145,13 @@ class Attributes:
         """After `restore`, a thing that was not saved, and is not as it was at the checkpoint."""
         now = self.changes()["unsaved"] if self._expected else {}
         for key, then in self._expected.items():
-            if now.get(key) != then:
+            if now.get(key) != then or key.startswith(_IMPORT):
                 return self.title(*key.split(" ", 1))
         return self._reach.first_iterator()
+
+    def late_imports(self) -> list[str]:
+        """The user's modules that were first imported since the run began."""
+        return [name for name in self._reach.unimported if name in sys.modules]
 
     def histories(self) -> Collection[str]:
         """The containers that have only been added to."""

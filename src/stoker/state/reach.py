@@ -11,7 +11,6 @@ import io
 import logging
 import random
 import socket
-import sys
 import threading
 import types
 import weakref
@@ -23,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.ownership import is_standard, is_users, names_in
+from stoker.state.imports import imports_of, is_users_package
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "MISSING"})()
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -122,6 +122,8 @@ class Reach:
         """What may hold state out of sight, such as an iterator or a connection."""
         self.functions: list[types.FunctionType] = []
         """The user's own."""
+        self.unimported: list[str] = []
+        """The user's modules that those functions may yet import, and whose values are unknown."""
         self.instances: list[Any] = []
         self._widest, self._lazy = widest, lazy
         self._seen: dict[Any, Any] = {id(each): each for each in (*SEEDED, *skip)}
@@ -287,7 +289,9 @@ class Reach:
             return
         for name in names_in(code, "LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
             self._variable(name, function.__globals__)
-        self._follow((name, sys.modules.get(name)) for name in names_in(code, "IMPORT_NAME"))
+        for each in imports_of(function):
+            self._follow(each.modules.items())
+            self.unimported += filter(is_users_package, each.missing)
 
     def _variable(self, name: str, scope: dict[str, Any]) -> None:
         if (id(scope), name) not in self._seen:
