@@ -94,3 +94,48 @@ def test_a_module_that_cannot_be_imported_ahead_fails_safe(conf):
     forget()
     assert not fit(Counting()).reused
     assert "hidden.conf" in record("run")["doubt"]
+
+
+WRAPPERS = [
+    lambda layer: layer,
+    nn.utils.weight_norm,
+    nn.utils.spectral_norm,
+    nn.utils.parametrizations.weight_norm,
+    nn.utils.parametrizations.spectral_norm,
+]
+
+
+def wrapped(wrap, *, bias=True):
+    torch.seed()
+    return nn.Sequential(wrap(nn.Linear(4, 8, bias)), nn.Tanh(), wrap(nn.Linear(8, 4, bias)))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_loaded_weights_are_no_new_draw(wrap, bias):
+    def loaded():
+        model = wrapped(wrap, bias=bias)
+        model.load_state_dict(wrapped(wrap, bias=bias).state_dict())
+        return model
+
+    stopped(loaded(), data=(X, X))
+    assert fit(loaded(), (X, X)).directory.name == "run@2"
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_wrapped_layers_without_a_seed_go_on(wrap):
+    stopped(wrapped(wrap), data=(X, X))
+    assert fit(wrapped(wrap), (X, X)).directory.name == "run"
+
+
+def test_an_initialiser_is_no_load():
+    def build():
+        torch.seed()
+        model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 1))
+        nn.init.kaiming_normal_(model[0].weight)
+        return model
+
+    stopped(build())
+    assert fit(build()).directory.name == "run"

@@ -5,10 +5,12 @@ each time, and must still find its unfinished run, which a script that loads oth
 """
 
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -29,6 +31,9 @@ _SAMPLE = 1 << 16
 _DEVIATIONS = 8  # wide, as a model has many tensors and not all are normal
 _TYPED_SEEDS = 1 << 32  # torch's own choice has 53 bits or more
 _MOST_CONSTANT_BYTES = 16 << 20
+_TORCHS_NAMES = re.compile(r"(\w+_proj_)?(weight|bias)(_orig|_(ih|hh|hr)\w*)?")
+
+Origin = Literal["drawn", "loaded", "unknown"]
 
 
 class Chance(NamedTuple):
@@ -63,7 +68,7 @@ class Start:
     weights: frozenset[str]
     """The paths in the model's state_dict."""
     fixed: frozenset[str]
-    """Those that are plainly no random draw."""
+    """Those that cannot be shown to be a random draw."""
     was_loaded: bool
     live_model: nn.Module | None
     doubt: str | None
@@ -82,15 +87,13 @@ class Start:
         values, own = values_in(reach), set(map(id, model.state_dict(keep_vars=True).values()))
         weights = frozenset(path for path, value in values.items() if id(value) in own)
         summaries = {path: _summary(value) for path, value in values.items()}
-        drawable, reloaded = (
-            weights | constants_in(reach, model).keys(),
-            set(map(id, _reloaded(model))),
-        )
+        drawable = weights | constants_in(reach, model).keys()
+        origins = {id(tensor): origin for tensor, origin in _origins(model)}
         fixed = frozenset(
             path
             for path, value in values.items()
             if path not in drawable
-            or id(value) in reloaded
+            or origins.get(id(value), "drawn") != "drawn"
             or not _may_be_drawn(value, summaries[path])
         )
         generators = digest_text(repr(list(map(generator_state, reach.generators.values()))))
@@ -102,7 +105,7 @@ class Start:
             chance,
             weights,
             fixed,
-            bool(reloaded),
+            "loaded" in origins.values(),
             live_model,
             doubt,
         )
@@ -193,25 +196,56 @@ def _may_be_drawn(value: Any, summary: Summary) -> bool:
         return isinstance(value, nn.Parameter) and summary.writes > 0
     if not summary.spread:
         return False
-    first = value.reshape(-1)[:_FEWEST].tolist()
-    is_typed = all(
-        math.isclose(abs(each), float(f"{abs(each):.3g}"), rel_tol=1e-7) for each in first
-    )
-    return summary.size >= _FEWEST or not is_typed
+    return summary.size >= _FEWEST or not _is_typed(value)
 
 
-def _reloaded(model: nn.Module) -> Iterable[Tensor]:
-    """An initialiser leaves a layer's bias alone, or sets it to a constant. A load writes both."""
-    for layer in model.modules():
-        weight, bias = (layer._parameters.get(name) for name in ("weight", "bias"))
-        if is_dense(weight) and is_dense(bias) and weight is not None and bias is not None:
-            is_rewritten = min(weight._version, bias._version) > 1
-            if (
-                is_rewritten
-                and bias.detach().abs().max() > 1e-4
-                and bias.detach().unique().numel() > 1
-            ):
-                yield from (weight, bias)
+def _origins(model: nn.Module) -> Iterator[tuple[Tensor, Origin]]:
+    """A layer that does not show where its parameters come from is judged by the nearest that do."""
+    layers: dict[tuple[str, ...], dict[str, Tensor]] = defaultdict(dict)
+    for path, tensor in model.named_parameters():
+        # What a parametrization holds belongs to the layer that it is on.
+        own, _, inner = f".{path}".partition(".parametrizations.")
+        *place, name = own.split(".") + ([inner] if inner else [])
+        if is_dense(tensor) and tensor.numel():
+            layers[tuple(place)][name] = tensor
+    around: dict[tuple[str, ...], set[Origin]] = defaultdict(set)
+    shown = {place: _origin(tensors) for place, tensors in layers.items()}
+    for place, origin in shown.items():
+        for depth in range(len(place) if origin != "unknown" else 0):
+            around[place[: depth + 1]].add(origin)
+    for place, origin in shown.items():
+        nearby = (around[place[:depth]] for depth in range(len(place), 0, -1))
+        if origin == "unknown" and (found := next(filter(None, nearby), None)):
+            origin = "loaded" if "loaded" in found else "drawn"
+        yield from ((tensor, origin) for tensor in layers[place].values())
+
+
+def _origin(layer: Mapping[str, Tensor]) -> Origin:
+    """An initialiser leaves a bias or a scale alone, or makes it constant. A load writes all."""
+    writes = {name: 0 if each.is_inference() else each._version for name, each in layer.items()}
+    rewritten = [name for name in layer if writes[name] > 1 and layer[name].ndim == 1]
+    learned = [name for name in rewritten if len(layer[name]) > 1 and not _is_constant(layer[name])]
+    if any("bias" in name for name in learned):
+        return "loaded"
+    # torch's constructors write their own once. Another, written once, may have been loaded.
+    if any(writes[name] <= bool(_TORCHS_NAMES.fullmatch(name)) for name in layer):
+        return "drawn"
+    if any(_is_constant(each) for each in layer.values()):
+        return "drawn"
+    return "loaded" if learned else "unknown"
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    flat = tensor.detach().reshape(-1)
+    some = flat[:: len(flat) // _SAMPLE + 1].abs().cpu()
+    if some.max() <= 1e-4:
+        return True
+    return bool((some == some[0]).all()) and (len(some) > 1 or _is_typed(some))
+
+
+def _is_typed(values: Any) -> bool:
+    first = map(abs, values.reshape(-1)[:_FEWEST].tolist())
+    return all(math.isclose(each, float(f"{each:.3g}"), rel_tol=1e-7) for each in first)
 
 
 def _is_another_draw(now: Summary, then: Summary) -> bool:
