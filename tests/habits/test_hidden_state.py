@@ -1,11 +1,13 @@
 """What decides a result out of sight is noticed, and is saved or else refused."""
 
+import collections
+import copy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from stopping import Crash, Stopper, crash, fitting, interrupt, stops_anywhere
+from stopping import Stopper, fitting, interrupt, stops_anywhere
 from support import mlp, record, regression
 from torch import nn
 
@@ -139,3 +141,153 @@ def test_an_initialiser_is_no_load():
 
     stopped(build())
     assert fit(build()).directory.name == "run"
+
+
+class At(stoker.Callback):
+    def __init__(self, change):
+        self.change = change
+
+    def on_step(self, event):
+        if event.step == 2:
+            self.change(event.model)
+
+
+class Swish(nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
+
+
+def output(model):
+    with torch.no_grad():
+        return model(X)[:, 0].numpy()
+
+
+def loaded_output(model, **how):
+    return stoker.load("run", model=model, **how).predict(X)
+
+
+def swap(layer):
+    return lambda model: model.__setitem__(1, layer())
+
+
+def swap_in_one_made_before():
+    layer = nn.LeakyReLU(0.3)
+    return lambda model: model.__setitem__(1, layer)
+
+
+@pytest.mark.parametrize("change", [lambda: swap(nn.ReLU), swap_in_one_made_before])
+def test_a_swapped_layer_comes_back(change):
+    fit(first := mlp(), callbacks=[At(change())])
+    assert fit(second := mlp(), callbacks=[At(change())]).reused
+    assert output(second) == pytest.approx(output(first))
+    assert loaded_output(mlp()) == pytest.approx(output(first))
+
+
+def test_a_swapped_layer_stops_anywhere():
+    stops_anywhere(fitting(mlp, DATA, steps=4, callbacks=[At(swap(nn.ReLU))]))
+
+
+def double(model):
+    model[0].register_forward_hook(lambda layer, inputs, output: 2 * output)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"), [(swap(Swish), "model.1"), (double, "model.0._forward_hooks")]
+)
+def test_a_model_that_cannot_be_saved_is_not_reused_or_mistaken(change, name):
+    fit(first := mlp(), callbacks=[At(change)])
+    with pytest.raises(stoker.StokerError, match=name):
+        loaded_output(mlp())
+    change(same := mlp())
+    assert loaded_output(same) == pytest.approx(output(first))
+    assert not fit(mlp(), callbacks=[At(change)]).reused
+
+
+def test_a_hook_that_only_watches_is_a_warning(caplog, capsys):
+    def watch(layer, inputs, output):
+        assert output.isfinite().all()
+
+    fit(first := mlp(), callbacks=[At(lambda model: model[0].register_forward_hook(watch))])
+    assert loaded_output(mlp()) == pytest.approx(output(first))
+    assert "model.0._forward_hooks" in caplog.text + capsys.readouterr().err
+
+
+class Noting(Gained):
+    activation = staticmethod(torch.tanh)
+
+    def forward(self, x):
+        self.belief = torch.distributions.Normal(self.layers(self.activation(x)), 1)
+        return self.belief.mean
+
+
+def test_an_unsaved_attribute_matters_only_if_it_is_read(conf):
+    fit(first := Noting())
+    assert loaded_output(Noting()) == pytest.approx(output(first))
+    change = At(lambda model: setattr(model, "activation", torch.relu))
+    result = fit(Noting(), callbacks=[change])
+    with pytest.raises(stoker.StokerError, match=r"model\.activation"):
+        stoker.load(result.directory, model=Noting()).predict(X)
+
+
+Item = collections.namedtuple("Item", "x y")
+
+
+class Meter:
+    total = 0.0
+
+
+class Remembering(stoker.Task):
+    def __init__(self):
+        self.bank = collections.deque(maxlen=2)
+        self.meters = collections.defaultdict(Meter)
+        self.teacher = None
+
+    def loss(self, model, batch):
+        self.bank.append(Item(*batch))
+        if self.step_count() == 2:
+            self.teacher = copy.deepcopy(model).requires_grad_(False)
+        x, y = self.bank[0].x, self.bank[0].y
+        target = y if self.teacher is None else y + self.teacher(x)[:, 0]
+        error = (model(x)[:, 0] - target).square().sum()
+        self.meters["error"].total += error.item()
+        return stoker.Loss(error / (1 + self.meters["error"].total), len(x))
+
+    def step_count(self):
+        self.meters["steps"].total += 1
+        return self.meters["steps"].total
+
+
+class Averaging(stoker.Callback):
+    def on_start(self, event):
+        self.average = torch.optim.swa_utils.AveragedModel(event.model)
+
+    def on_step(self, event):
+        self.average.update_parameters(event.model)
+
+    def on_end(self, event):
+        event.model.load_state_dict(self.average.module.state_dict())
+
+
+def test_objects_made_in_mid_run_stop_anywhere():
+    def live(model):
+        return {"task": Remembering(), "callbacks": [Averaging()]}
+
+    (result,) = stops_anywhere(fitting(mlp, DATA, live=live, steps=4))
+    assert result.exact
+
+
+class Sharing(stoker.Callback):
+    def on_step(self, event):
+        if event.step == 1:
+            self.one = self.other = Meter()
+        self.one.total += 1
+        event.model[0].bias.data += self.other.total
+
+
+def test_an_object_under_two_names_is_not_restored_as_two():
+    class Guarded(Sharing):
+        one = other = Meter()
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(mlp(), callbacks=[Guarded(), Stopper(3, interrupt)])
+    assert not fit(mlp(), callbacks=[Guarded()]).exact

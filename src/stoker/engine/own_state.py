@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from stoker.distributed.world import World
-from stoker.state.attributes import Attributes, Changes, paths_in
+from stoker.state.attributes import Attributes, Changes, bears_on_predictions, paths_in
 from stoker.state.snapshot import overwrite
 
 _MODES = (" training", " requires_grad")
@@ -65,6 +65,8 @@ class OwnState:
                 f"what {late[0]} held cannot be known, as it was first imported in mid-run. "
                 "Import it at the top of the file"
             )
+        for key in filter(bears_on_predictions, self.of_the_model()["unsaved"]):
+            return f"what {self.attributes.title(*key.split(' ', 1))} had become cannot be saved"
         return None
 
     def can_be_put_back(self) -> bool:
@@ -77,14 +79,12 @@ class OwnState:
 
     def of_the_model(self, *, with_constants: bool = False) -> Changes:
         """What a model that is built anew needs, beside its weights, to be this one."""
-        changes = self.attributes.changes()
-        changes["values"] = {**(self.constants if with_constants else {}), **changes["values"]}
+        changes = self.attributes.changes_within(self.of_model)
+        if with_constants:
+            own = {path: value for path, value in self.constants.items() if path in self.of_model}
+            changes["values"] = own | changes["values"]
         return {
-            kind: {
-                key: saved
-                for key, saved in entries.items()
-                if self.attributes.owner(kind, key) in self.of_model and not key.endswith(_MODES)
-            }
+            kind: {key: saved for key, saved in entries.items() if not key.endswith(_MODES)}
             for kind, entries in changes.items()
         }
 
@@ -95,7 +95,7 @@ class OwnState:
 
     def follow_leader(self) -> None:
         """Callbacks run in the first process. What they have changed there, they change in all."""
-        changes = self.world.from_leader(self.attributes.changes)
+        changes = self.world.from_leader(lambda: self.attributes.changes(makes_objects=False))
         if not self.world.leads:
             self.attributes.restore(changes | {"unsaved": {}})
         self.world.follow_leader([*self.model.parameters(), *self.model.buffers()])

@@ -90,6 +90,11 @@ def fingerprint(
     return Fingerprint(walk.hash.hexdigest(), walk.doubt)
 
 
+def digest_beside(model: nn.Module, value: Any) -> str:
+    """Of what a run cannot save, apart from the model's weights, which it can."""
+    return fingerprint(value, [model], movable=True).digest
+
+
 def vouches(value: Any) -> bool:
     """A chemist's `fingerprint(molecule)` is another thing."""
     method = getattr(type(value), "fingerprint", None)

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from stoker.experiment.build import build_model
 from stoker.experiment.hardware import choose_device
 from stoker.experiment.saved import config_to_predict
 from stoker.experiment.saved_state import read_inputs, saved_attributes
+from stoker.identity.fingerprint import digest_beside
 from stoker.identity.user_code import UserCode
 from stoker.inference.ensemble import Ensemble
 from stoker.inference.trained import TrainedModel
@@ -109,7 +111,8 @@ def _load(
     weights, changes = _state(folder, checkpoint)
     if changes:
         with code.active():
-            restore_model(module, changes, choose_device(config.device, World(), module))
+            device = choose_device(config.device, World(), module)
+            restore_model(module, changes, device, partial(digest_beside, module))
     Weights(module).load_state_dict(weights)
     is_chosen = str(checkpoint) in ("best", str(folder.read()["best_step"]))
     return TrainedModel(module.eval(), config, pipeline, code, folder, is_chosen)

@@ -1,9 +1,11 @@
 """Saves what training changes outside any state_dict: counters, plain tensors, lists, globals."""
 
 import collections
+import logging
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,14 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_128
 
+from stoker.state.objects import (
+    TORCHS_CLASSES,
+    Lost,
+    is_plain_class,
+    is_record,
+    lost_error,
+    returns_nothing,
+)
 from stoker.state.reach import MISSING, SCALARS, Names, Reach, is_dense, memory_of
 from stoker.state.snapshot import (
     Snapshot,
@@ -42,11 +52,37 @@ _CONTAINERS = {
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, frozenset, torch.Size)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 _HOOKS = re.compile(r"\._\w+_hooks\w*(#\d+)?$")
+_OTHER_HOOKS = re.compile(r"[. ]_\w*(backward|grad|state_dict)\w*_hooks?(#\d+)?$")
+_WATCHING = "watching "
+"""Begins the digest of hooks that return nothing."""
 _MOST_BYTES = 256 << 20  # under one name. More is a cache, not what a run has learned
+
+log = logging.getLogger(__name__)
 
 
 class _Unsavable(Exception):
     pass
+
+
+@dataclass
+class _Scope:
+    """Of one pass over the changes."""
+
+    paths: Mapping[int, str]
+    """The objects that may be referred to."""
+    learning: Collection[int] = ()
+    makes_objects: bool = True
+    has_made_objects: bool = False
+    depth: int = 0
+    """Of new objects within each other."""
+    met: dict[Any, bool] = field(default_factory=dict)
+
+    def meet(self, value: Any) -> None:
+        """A part that a new object shares with anything would come back as two."""
+        key, is_part = memory_of(value), self.depth > 0
+        if key in self.met and (is_part or self.met[key]):
+            raise _Unsavable
+        self.met[key] = is_part
 
 
 class Attributes:
@@ -82,11 +118,49 @@ class Attributes:
         self._expected: dict[str, str] = {}
         optimizers = (each for each in reach.instances if isinstance(each, torch.optim.Optimizer))
         self._optimizers = {id(vars(each)) for each in optimizers}
-        self._bytes = 0
+        self._bytes, self._scope = 0, _Scope({})
 
-    def changes(self) -> Changes:
-        start, known = self._start, self._known
+    def changes(self, *, makes_objects: bool = True) -> Changes:
+        """For going on with the run."""
+        if makes_objects:
+            found = self._changes(_Scope(self._paths, self._learning()))
+            # What is not saved may hold the old object, and would be cut off from a new one.
+            if not (found["unsaved"] and self._scope.has_made_objects):
+                return self._remembered(found)
+        return self._remembered(self._changes(_Scope(self._paths, makes_objects=False)))
+
+    def changes_within(self, paths: Collection[str]) -> Changes:
+        """For predicting, where only the objects at `paths` will be at hand."""
+        found = self._changes(_Scope({k: v for k, v in self._paths.items() if v in paths}), paths)
+        return {kind: self._within(paths, kind, entries) for kind, entries in found.items()}
+
+    def _within(self, paths: Collection[str], kind: str, entries: Mapping[str, Any]) -> Any:
+        return {key: each for key, each in entries.items() if self.owner(kind, key) in paths}
+
+    def _learning(self) -> set[int]:
+        """An optimiser would not know such a parameter again, if it were made anew."""
+        model = self._reach.objects.get("model")
+        held = [*model.parameters()] if isinstance(model, nn.Module) else []
+        for each in self._reach.instances:
+            if isinstance(each, torch.optim.Optimizer):
+                held += (parameter for group in each.param_groups for parameter in group["params"])
+        return set(map(id, held))
+
+    def _remembered(self, found: Changes) -> Changes:
+        for kind in _KINDS:
+            self._known[kind] |= {
+                key: [saved[0]] if kind == "names" else None for key, saved in found[kind].items()
+            }
+        return found
+
+    def _changes(self, scope: _Scope, owners: Collection[str] | None = None) -> Changes:
+        start, known, self._scope = self._start, self._known, scope
         found: Changes = {kind: {} for kind in (*_KINDS, "unsaved")}
+
+        def note(kind: str, key: str, encode: Callable[[Any], Any] | None) -> None:
+            if owners is None or self.owner(kind, key) in owners:
+                self._note(found, kind, key, encode)
+
         rebound = {
             f"{self._labels[id(names)]} {name}": before if type(before) in _PLAIN else None
             for names, name, before in start.rebound()
@@ -94,23 +168,19 @@ class Attributes:
             if not (id(names.owner) in self._optimizers and name in OPTIMIZER_STATE)
         }
         for key, before in (rebound | {k: v[0] for k, v in known["names"].items()}).items():
-            self._note(found, "names", key, partial(self._rebinding, before))
+            note("names", key, partial(self._rebinding, before))
         for path in dict.fromkeys([*start.refilled(), *known["contents"]]):
-            self._note(found, "contents", path, lambda held: self._items(contents(held)))
+            note("contents", path, lambda held: self._items(contents(held)))
         for path, value in self._values.items():
             if path in known["values"] or digest(value) != self._digests[path]:
-                self._note(found, "values", path, self._numbers)
+                note("values", path, self._numbers)
         for path in dict.fromkeys([*start.advanced(), *known["generators"]]):
             found["generators"][path] = generator_state(self._reach.generators[path])
         for key in known["unsaved"]:
             kind, _, path = key.partition(" ")
-            self._note(found, kind, path, None)
+            note(kind, path, None)
         # Such a module was not watched, and matches nothing that a later process has.
         found["unsaved"] |= {f"{_IMPORT} {name}": "" for name in self.late_imports()}
-        for kind in _KINDS:
-            known[kind] |= {
-                key: [saved[0]] if kind == "names" else None for key, saved in found[kind].items()
-            }
         return found
 
     def restore(
@@ -148,6 +218,28 @@ class Attributes:
             if now.get(key) != then or key.startswith(_IMPORT):
                 return self.title(*key.split(" ", 1))
         return self._reach.first_iterator()
+
+    def refuse_lost(self) -> None:
+        """After `restore`, for predicting: the objects must not pass for what they are not."""
+        now = self._changes(_Scope(self._paths))["unsaved"] if self._known["unsaved"] else {}
+        for key in filter(bears_on_predictions, self._known["unsaved"]):
+            then, (kind, _, path) = self._expected.get(key), key.partition(" ")
+            try:
+                value = self._find(kind, path)
+            except KeyError:  # a checkpoint has the task's and the callbacks' too
+                continue
+            if then is not None and then == now.get(key, self._describe(value)):
+                continue
+            title, (label, _, name) = self.title(kind, path), path.rpartition(" ")
+            if then and then.startswith(_WATCHING):
+                log.warning("Predicting without the hooks that training left in %s.", title)
+            elif kind == "names" and id(self._holders[label].owner) in self._attribute_dicts():
+                self._holders[label].set(name, Lost(title))  # the model may only ever write it
+            else:
+                raise lost_error(title)
+
+    def _attribute_dicts(self) -> set[int]:
+        return {id(getattr(each, "__dict__", None)) for each in self._reach.instances}
 
     def late_imports(self) -> list[str]:
         """The user's modules that were first imported since the run began."""
@@ -193,7 +285,9 @@ class Attributes:
                 raise _Unsavable
             found[kind][key] = encode(value)
         except (_Unsavable, RecursionError):
-            found["unsaved"][f"{kind} {key}"] = self._describe(value)
+            is_watching = isinstance(value, list) and _HOOKS.search(key) and returns_nothing(value)
+            mark = _WATCHING if is_watching else ""
+            found["unsaved"][f"{kind} {key}"] = mark + self._describe(value)
 
     def _restore(self, kind: str, key: str, saved: Any, is_used: bool, is_fork: bool) -> None:
         now = self._find(kind, key)
@@ -238,8 +332,11 @@ class Attributes:
             return ["missing"]
         if kind in _SEQUENCES.values():
             return [kind.__name__, self._items(value)]
-        if id(value) in self._paths:
-            return ["object", self._paths[id(value)]]
+        if id(value) in self._scope.paths:
+            return ["object", self._scope.paths[id(value)]]
+        if is_record(kind):
+            return ["record", self._name_of(kind), self._items(value)]
+        self._scope.meet(value)
         if kind is np.ndarray:
             return self._numbers(value)
         # A view of a weight would come back as a copy, which the updates pass by.
@@ -256,7 +353,43 @@ class Attributes:
             return ["deque", self._items(value), value.maxlen]
         if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
             return ["defaultdict", self._items(contents(value)), value.default_factory.__name__]
+        if kind is nn.Parameter and is_dense(value) and memory_of(value) not in self._memory:
+            is_idle = id(value) not in self._scope.learning and not value._backward_hooks
+            if is_idle and self._scope.makes_objects and not vars(value):
+                self._scope.has_made_objects = True
+                numbers = self._numbers(value.detach())
+                return ["parameter", numbers, value.is_cpu, value.requires_grad]
+        return self._object(value)
+
+    def _object(self, value: Any) -> list[Any]:
+        scope, kind = self._scope, type(value)
+        if not (scope.makes_objects and is_plain_class(kind)):
+            raise _Unsavable
+        # The numbers of hooks are this process's.
+        if any(_HOOKS.search(f".{name}") and held for name, held in vars(value).items()):
+            raise _Unsavable
+        name, scope.has_made_objects = self._name_of(kind), True
+        scope.met[id(value)] = True
+        scope.depth += 1
+        try:
+            return ["instance", name, self._items(contents(vars(value)))]
+        finally:
+            scope.depth -= 1
+
+    def _name_of(self, kind: type) -> str:
+        if TORCHS_CLASSES.get(name := f"torch {kind.__name__}") is kind:
+            return name
+        is_at_hand = id(kind) in self._scope.paths
+        if is_at_hand and self._reach.objects.get(name := f"class {kind.__qualname__}") is kind:
+            return name
         raise _Unsavable
+
+    def _class(self, name: str, fits: Callable[[type], bool]) -> Any:
+        """Never one that is looked up or imported because a file says so."""
+        kind = TORCHS_CLASSES.get(name) or self._reach.objects[name]
+        if not (isinstance(kind, type) and fits(kind)):
+            raise _Unsavable
+        return kind
 
     def _decode(self, saved: Any, is_used: bool) -> Any:
         match saved:
@@ -271,6 +404,15 @@ class Attributes:
             case ["tensor", tensor, on_host, learns]:
                 device = "cpu" if on_host else self._device
                 return tensor.to(device, copy=True).requires_grad_(learns)
+            case ["parameter", tensor, on_host, learns]:
+                return nn.Parameter(self._decode(["tensor", tensor, on_host, False], False), learns)
+            case ["record", name, items]:
+                items = [self._decode(item, is_used) for item in items]
+                return tuple.__new__(self._class(name, is_record), items)
+            case ["instance", name, items]:
+                instance = object.__new__(self._class(name, is_plain_class))
+                refill(vars(instance), [self._decode(item, is_used) for item in items])
+                return instance
             case [tag, items, *option]:
                 items = [self._decode(item, is_used) for item in items]
                 if tag in _SEQUENCES:
@@ -288,11 +430,26 @@ class Attributes:
 _PLAIN = SCALARS - {complex, type(None)}
 
 
-def restore_model(model: nn.Module, changes: Changes, device: torch.device) -> None:
-    """Onto a model that is as it was before training. Its weights come afterwards."""
+def restore_model(
+    model: nn.Module,
+    changes: Changes,
+    device: torch.device,
+    describe: Callable[[Any], str] | None = None,
+) -> None:
+    """Onto a model that is as it was before training. Its weights come afterwards.
+
+    With the `describe` that training had, what was not saved must be there already.
+    """
     reach = Reach({"model": model}, widest=WIDEST)
     values = {k: v for k, v in (reach.tensors | reach.arrays).items() if k in changes["values"]}
-    Attributes(reach, values, device).restore(changes)
+    attributes = Attributes(reach, values, device, describe or (lambda _: ""))
+    attributes.restore(changes)
+    if describe:
+        attributes.refuse_lost()
+
+
+def bears_on_predictions(key: str) -> bool:
+    return not _OTHER_HOOKS.search(key)
 
 
 def digest(value: Any) -> str:
