@@ -52,7 +52,7 @@ def finish(built: Built, *, is_alone: bool) -> None:
         if any(run.world.greatest(_digest(run) != before)):
             setup.model.to(setup.device).eval()
             _keep(built, is_validated=False)
-    built.traces.before_finish()
+    built.traces.before_finish(run.own)
     store.update(status="finished")
     if not run.reporter.may_change("on_end"):
         end(metrics=store.record["metrics"].get("valid", {}))

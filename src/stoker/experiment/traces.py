@@ -33,11 +33,13 @@ class Traces:
         if any(store.record.get(key) != value for key, value in entries.items()):
             store.update(**entries)
 
-    def before_finish(self) -> None:
+    def before_finish(self, state: OwnState | None) -> None:
         context, own = self.pending.context, self.pending.draft.own
         if own and isinstance(self.pending.identity, OwnCodeIdentity):
             with context.reads.paused():
                 context.reads.add_named(own.reach(with_builder=True)[0])
+                doubt = state and state.doubt()
+            context.store.record["doubt"] = context.store.record.get("doubt") or doubt
             context.store.record |= self.reads()
 
     def leave(self, state: OwnState) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -22,7 +23,7 @@ from stoker.engine.optim import Phase
 from stoker.engine.own_state import OwnState
 from stoker.engine.task import Task, modules_of
 from stoker.experiment.plan import Job
-from stoker.identity.fingerprint import fingerprint
+from stoker.identity.fingerprint import digest_beside, fingerprint
 from stoker.identity.identify import Digests, deciding, describe_all
 from stoker.identity.matching import OwnCodeIdentity
 from stoker.identity.start import BUILT, Chance, Start, constants_in, values_in
@@ -284,7 +285,7 @@ class OwnCode:
                 reach,
                 values,
                 device,
-                lambda value: fingerprint(value, [model], movable=True).digest,
+                partial(digest_beside, model),
             ),
             Attributes(data, small_values(data), device, saves_containers=False),
             of_model,

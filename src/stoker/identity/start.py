@@ -200,7 +200,7 @@ def _may_be_drawn(value: Any, summary: Summary) -> bool:
 
 
 def _origins(model: nn.Module) -> Iterator[tuple[Tensor, Origin]]:
-    """A layer that does not show where its parameters come from is judged by the nearest that do."""
+    """A layer that does not show its own origin is judged by the nearest that do."""
     layers: dict[tuple[str, ...], dict[str, Tensor]] = defaultdict(dict)
     for path, tensor in model.named_parameters():
         # What a parametrization holds belongs to the layer that it is on.
