@@ -205,9 +205,9 @@ def _origins(model: nn.Module) -> Iterator[tuple[Tensor, Origin]]:
     for path, tensor in model.named_parameters():
         # What a parametrization holds belongs to the layer that it is on.
         own, _, inner = f".{path}".partition(".parametrizations.")
-        *place, name = own.split(".") + ([inner] if inner else [])
+        *steps, name = own.split(".") + ([inner] if inner else [])
         if is_dense(tensor) and tensor.numel():
-            layers[tuple(place)][name] = tensor
+            layers[tuple(steps)][name] = tensor
     around: dict[tuple[str, ...], set[Origin]] = defaultdict(set)
     shown = {place: _origin(tensors) for place, tensors in layers.items()}
     for place, origin in shown.items():

@@ -27,7 +27,7 @@ def is_plain_class(kind: type) -> bool:
     return (
         bool(kind.__dictoffset__)
         and not (slots_of(kind) or hasattr(kind, "__del__"))
-        and kind.__new__ is object.__new__
+        and not any("__new__" in vars(base) for base in kind.__mro__[:-1])
         and all(base in _BASES or is_users(base) for base in kind.__mro__)
     )
 
