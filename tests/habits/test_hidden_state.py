@@ -291,3 +291,35 @@ def test_an_object_under_two_names_is_not_restored_as_two():
     with pytest.raises(KeyboardInterrupt):
         fit(mlp(), callbacks=[Guarded(), Stopper(3, interrupt)])
     assert not fit(mlp(), callbacks=[Guarded()]).exact
+
+
+class BCEWithLogitsLoss(nn.Module):
+    """torch's name, and another meaning."""
+
+    def forward(self, output, target):
+        return (output - target).abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "meaning"),
+    [
+        (lambda output, target: (output - target).abs().mean(), lambda values: values),
+        (BCEWithLogitsLoss(), lambda values: values),
+        (nn.HuberLoss(delta=0.1), lambda values: values),
+        (nn.BCEWithLogitsLoss(), lambda values: 1 * (values > 0)),
+    ],
+)
+def test_predicting_needs_no_live_loss_but_scoring_does(loss, meaning):
+    data = X, (DATA[1] > 0).float()
+    fit(model := mlp(), data, loss=loss)
+    assert loaded_output(mlp()) == pytest.approx(meaning(output(model)))
+    with pytest.raises(stoker.StokerError, match=r'overrides=\{"loss": '):
+        stoker.load("run", model=mlp()).evaluate(data)
+    scores = stoker.load("run", model=mlp(), overrides={"loss": loss}).evaluate(data)
+    assert scores["loss"] == pytest.approx(loss(model(X)[:, 0], data[1]).item(), rel=1e-5)
+
+
+def test_a_live_task_is_asked_for_by_its_key():
+    fit(mlp(), task=Remembering())
+    with pytest.raises(stoker.StokerError, match=r'overrides=\{"task": '):
+        loaded_output(mlp())

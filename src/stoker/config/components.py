@@ -181,9 +181,12 @@ class Component(Section):
     def target(self, built_in: Mapping[str, Any] = NOTHING) -> Any:
         """What `type` names."""
         if is_placeholder(self.type):
+            key = self.noun.removesuffix(" function")
+            key = f'"{key}"' if key in ("loss", "task", "collate") else "its_key"
+            given = "model=..." if self.noun == "model" else f"overrides={{{key}: ...}}"
             raise ConfigError(
                 f"this run's {self.noun} was the live object {self.type}, which a folder cannot "
-                f"hold. Pass it again from Python, as in stoker.load(directory, model=...)."
+                f"hold. Pass it again from Python, as in stoker.load(directory, {given})."
             )
         if isinstance(self.type, Reference):
             return self.type.load()

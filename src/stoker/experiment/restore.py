@@ -9,6 +9,7 @@ from stoker.engine.run import Restoring
 from stoker.errors import ConfigError
 from stoker.experiment.assembly import Built
 from stoker.experiment.hardware import hardware, versions
+from stoker.experiment.live_loss import note_live_loss
 from stoker.experiment.resolve import resolved_values
 from stoker.identity.matching import OwnCodeIdentity
 from stoker.state.tree import Constant
@@ -86,6 +87,7 @@ def _particulars(built: Built) -> dict[str, Any]:
         },
         "directions": {name: metric.direction for name, metric in setup.metrics.items()},
         "planned": list(job.planned),
+        **note_live_loss(job.config, setup.task),
     }
 
 

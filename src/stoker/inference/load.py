@@ -16,6 +16,7 @@ from stoker.errors import ConfigError
 from stoker.experiment import resolve
 from stoker.experiment.build import build_model
 from stoker.experiment.hardware import choose_device
+from stoker.experiment.live_loss import with_stand_in
 from stoker.experiment.saved import config_to_predict
 from stoker.experiment.saved_state import read_inputs, saved_attributes
 from stoker.identity.fingerprint import digest_beside
@@ -49,8 +50,8 @@ def load(
     which means the newest finished version below the root `runs`.
 
     `checkpoint` is "best", "last" or a step. `model` is the module, or the function that builds
-    it, for a run that was given a live one. `overrides` supplies other live objects, or settings
-    such as `device`.
+    it, for a run that was given a live one. `overrides` supplies settings such as `device`, and
+    other live objects: a `task`, or a `loss`, which only `evaluate` needs.
     """
     folders = _folders(run, runs_root(runs))
     members = [
@@ -98,6 +99,7 @@ def _load(
 ) -> TrainedModel:
     config, sources = config_to_predict(folder, overrides, trust_code=trust_code)
     config = _for_this_machine(config, folder.read()["auto"], overrides)
+    config = with_stand_in(config, folder.read())
     if model is not None:
         config = config.model_copy(
             update={"model": config.model.model_copy(update={"type": model})}

@@ -37,6 +37,7 @@ _MODULE_FOR: Mapping[Any, type[nn.Module]] = {
     F.cross_entropy: nn.CrossEntropyLoss,
     F.nll_loss: nn.NLLLoss,
 }
+TORCH_LOSSES = {module.__name__: module for module in _MODULE_FOR.values()}
 _FUNCTION_FOR = {module: function for function, module in _MODULE_FOR.items()}
 # What each module's `forward` hands on to its function, besides the reduction.
 _SETTINGS: Mapping[type[nn.Module], tuple[str, ...]] = {
