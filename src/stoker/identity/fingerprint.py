@@ -31,6 +31,7 @@ from stoker.identity.sources import Scan
 from stoker.io.files import digest_file, digest_text
 from stoker.ownership import is_standard, is_users, names_in
 from stoker.state.attributes import OPTIMIZER_STATE
+from stoker.state.imports import imports_of
 from stoker.state.randomness import seed_host
 from stoker.state.reach import (
     GENERATORS,
@@ -87,6 +88,11 @@ def fingerprint(
     except RecursionError:
         return Fingerprint("", "it is nested too deeply to be looked into")
     return Fingerprint(walk.hash.hexdigest(), walk.doubt)
+
+
+def digest_beside(model: nn.Module, value: Any) -> str:
+    """Of what a run cannot save, apart from the model's weights, which it can."""
+    return fingerprint(value, [model], movable=True).digest
 
 
 def vouches(value: Any) -> bool:
@@ -331,7 +337,11 @@ class _Walk:
             [function.__qualname__, code, function.__defaults__, function.__kwdefaults__, used]
         )
         self._if_any(_own(function))
-        self._attributes(used, names_in(code, "LOAD_ATTR", "LOAD_METHOD"), set())
+        attributes = names_in(code, "LOAD_ATTR", "LOAD_METHOD")
+        self._attributes(used, attributes, set())
+        for each in imports_of(function):
+            modules = list(each.modules.values())
+            self._attributes(modules, [*each.parts, *attributes], set())
         for name in names_in(code, "IMPORT_NAME"):
             self._files(name, *(f"{name}.{part}" for part in names_in(code, "IMPORT_FROM")))
 

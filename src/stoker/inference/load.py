@@ -4,6 +4,7 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ from stoker.errors import ConfigError
 from stoker.experiment import resolve
 from stoker.experiment.build import build_model
 from stoker.experiment.hardware import choose_device
+from stoker.experiment.live_loss import with_stand_in
 from stoker.experiment.saved import config_to_predict
 from stoker.experiment.saved_state import read_inputs, saved_attributes
+from stoker.identity.fingerprint import digest_beside
 from stoker.identity.user_code import UserCode
 from stoker.inference.ensemble import Ensemble
 from stoker.inference.trained import TrainedModel
@@ -47,8 +50,8 @@ def load(
     which means the newest finished version below the root `runs`.
 
     `checkpoint` is "best", "last" or a step. `model` is the module, or the function that builds
-    it, for a run that was given a live one. `overrides` supplies other live objects, or settings
-    such as `device`.
+    it, for a run that was given a live one. `overrides` supplies settings such as `device`, and
+    other live objects: a `task`, or a `loss`, which only `evaluate` needs.
     """
     folders = _folders(run, runs_root(runs))
     members = [
@@ -96,6 +99,7 @@ def _load(
 ) -> TrainedModel:
     config, sources = config_to_predict(folder, overrides, trust_code=trust_code)
     config = _for_this_machine(config, folder.read()["auto"], overrides)
+    config = with_stand_in(config, folder.read())
     if model is not None:
         config = config.model_copy(
             update={"model": config.model.model_copy(update={"type": model})}
@@ -109,7 +113,8 @@ def _load(
     weights, changes = _state(folder, checkpoint)
     if changes:
         with code.active():
-            restore_model(module, changes, choose_device(config.device, World(), module))
+            device = choose_device(config.device, World(), module)
+            restore_model(module, changes, device, partial(digest_beside, module))
     Weights(module).load_state_dict(weights)
     is_chosen = str(checkpoint) in ("best", str(folder.read()["best_step"]))
     return TrainedModel(module.eval(), config, family, code, folder, is_chosen)
