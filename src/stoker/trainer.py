@@ -8,9 +8,9 @@ from typing import Any, Literal, TypedDict, Unpack, cast
 from torch import nn
 
 from stoker.config.components import leaves
+from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
 from stoker.config.scoring import Output
-from stoker.config.section import unknown
 from stoker.config.values import Given
 from stoker.config.writing import plain
 from stoker.distributed.launch import processes

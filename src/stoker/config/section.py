@@ -15,9 +15,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
-from stoker.config.problems import brief as brief
-from stoker.config.problems import suggestion as suggestion
-from stoker.config.problems import unknown as unknown
+from stoker.config.problems import brief, unknown
 
 Location = tuple[str | int, ...]
 Problem = tuple[Location, str]

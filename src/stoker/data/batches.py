@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
-from stoker.config.section import unknown
+from stoker.config.problems import unknown
 from stoker.errors import ConfigError, DataError
 
 Batch = Any

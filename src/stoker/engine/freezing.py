@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from stoker.config.durations import Timeline
+from stoker.config.problems import suggestion
 from stoker.config.schema import Freeze
-from stoker.config.section import suggestion
 from stoker.errors import ConfigError
 from stoker.state.weights import Weights
 

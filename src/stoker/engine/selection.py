@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.config.section import unknown
+from stoker.config.problems import unknown
 from stoker.errors import ConfigError
 from stoker.state.tree import snapshot
 

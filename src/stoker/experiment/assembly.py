@@ -14,7 +14,7 @@ from stoker.accel.kernels import Kernels, with_early_pooling
 from stoker.callbacks.recorders import Profiler, TensorBoard
 from stoker.callbacks.resources import Gauges
 from stoker.config.durations import Timeline
-from stoker.config.section import unknown
+from stoker.config.problems import unknown
 from stoker.data.loaders import count_samples
 from stoker.data.sources import BatchSource, IndexedBatches
 from stoker.distributed.exchange import join_rows, shared_statistics

@@ -13,9 +13,9 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from stoker.accel.kernels import all_products
 from stoker.accel.policy import suits_one_dnn
+from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
 from stoker.config.scoring import Output
-from stoker.config.section import unknown
 from stoker.data.batches import Batch, call, length_of, map_leaves
 from stoker.data.loaders import count_samples, is_stream
 from stoker.distributed.world import World

@@ -17,9 +17,9 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from torch import Tensor, nn
 
 from stoker.config.document import Origin, from_python
+from stoker.config.problems import unknown
 from stoker.config.schema import TrainingConfig, validate
 from stoker.config.scoring import Output
-from stoker.config.section import unknown
 from stoker.data.batches import Batch, call
 from stoker.data.resident import Tensors
 from stoker.engine.task import Loss

@@ -12,8 +12,9 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 from pydantic import Field, field_validator
 
 from stoker.config.experiments import Split
+from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
-from stoker.config.section import INCIDENTAL, Problem, Section, unknown
+from stoker.config.section import INCIDENTAL, Problem, Section
 from stoker.config.values import PathOrData, Renaming
 from stoker.errors import needs_extra
 from stoker.tasks.registry import Option

@@ -7,9 +7,9 @@ from typing import Any
 
 from stoker.config.components import is_function
 from stoker.config.document import Origin, from_python
+from stoker.config.problems import unknown
 from stoker.config.schema import TrainingConfig, validate
 from stoker.config.scoring import MetricSpec, Monitor, Output, metric_kind
-from stoker.config.section import unknown
 from stoker.engine.selection import Goal
 from stoker.engine.task import Task
 from stoker.errors import ConfigError
