@@ -10,7 +10,7 @@ import pytest
 import torch
 from by_hand import assert_close, assert_equal, by_hand, fit, mse
 from safetensors.torch import load_file, save_file
-from stopping import Crash, Stopper, crash, fitting, interrupt, stops_anywhere
+from stopping import Crash, Stopper, crash, fitting, interrupt, stops_anywhere, training
 from support import mlp, record, regression, weights_bytes
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, Subset
@@ -379,6 +379,34 @@ def test_a_data_set_with_state_stops_anywhere(kind):
         return fitting(mlp, kind(), epochs=2)(root, callbacks, **more)
 
     assert stops_anywhere(job)[0].exact
+
+
+def test_validation_data_with_state_stops_anywhere():
+    data = {"train": Samples, "valid": Counting}
+    config = {"task": "custom", "model": mlp, "loss": "mse", "data": data, "epochs": 3}
+    assert stops_anywhere(training(config | {"batch_size": 48}))[0].exact
+
+
+def test_a_phase_may_use_the_graph_that_another_has_left():
+    class Sharing(stoker.Task):
+        def loss(self, model, batch, phase):
+            if phase == "head":
+                self.hidden = model[:2](batch[0])
+            hidden = self.hidden.detach() if phase == "head" else self.hidden
+            return stoker.Loss((model[2](hidden) - batch[1]).square().sum(), len(hidden))
+
+    def trained(**more):
+        optimizers = {
+            "head": {"type": "sgd", "params": "2.*"},
+            "body": {"type": "sgd", "params": "0.*"},
+        }
+        trainer = stoker.Trainer(
+            model := mlp(), task=Sharing(), optimizers=optimizers, epochs=4, **more
+        )
+        trainer.fit(DATA)
+        return model
+
+    assert_equal(trained(), trained(compile=False))
 
 
 def test_workers_see_what_a_callback_or_the_task_does_to_the_data():

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from stoker.ownership import is_users_code, nested
 from stoker.state.randomness import HOST_GENERATORS, borrowed_generators
@@ -158,6 +159,12 @@ class _Trial:
         self._named: set[str] = set()
         self._reflects = False
         self._objection: str | None = None
+        # A dispatch mode around the whole run is part of the device: replays pass through it.
+        self._kernels = {
+            id(type(mode).__torch_dispatch__.__code__)
+            for mode in _get_current_dispatch_mode_stack()
+        }
+        self._in_kernel: FrameType | None = None
         self._keep()
 
     def run(self, passes: Callable[[], object]) -> None:
@@ -210,7 +217,12 @@ class _Trial:
         self._values.append(self._undo.enter_context(unchanged_values(new)))
 
     def _see(self, frame: FrameType, event: str, called: Any) -> None:
-        if event == "call":
+        if self._in_kernel:
+            if event == "return" and frame is self._in_kernel:
+                self._in_kernel = None
+        elif event == "call" and id(frame.f_code) in self._kernels:
+            self._in_kernel = frame
+        elif event == "call":
             code, caller = frame.f_code, frame.f_back
             if id(code) not in self._is_users:
                 self._meet(code, frame.f_globals)

@@ -112,7 +112,7 @@ def _assemble(
     hooks = {hook for hook in HOOKS for each in changers.values() if implements(each, hook)}
     changing = world.from_leader(lambda: hooks)
     state = (
-        own.state(changers, step.phases, source, train, setup.device, world, pending.inexact)
+        own.state(changers, step.phases, source, splits, setup.device, world, pending.inexact)
         if own
         else None
     )

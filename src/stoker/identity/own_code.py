@@ -33,7 +33,7 @@ from stoker.runs.identity import DIGEST, Identity
 from stoker.state.attributes import OPTIMIZER_STATE, WIDEST, Attributes
 from stoker.state.reach import Reach
 from stoker.state.tree import Stateful
-from stoker.tasks.family import Prepared
+from stoker.tasks.family import Prepared, Samples
 from stoker.tasks.supervised import Supervised
 
 _WAYS_IN = frozenset({"model", "stop"})
@@ -264,7 +264,7 @@ class OwnCode:
         callbacks: Mapping[str, Any],
         phases: Sequence[Phase],
         source: BatchSource,
-        train: Any,
+        splits: Mapping[str, Samples],
         device: torch.device,
         world: World,
         inexact: Callable[[str], None],
@@ -276,12 +276,9 @@ class OwnCode:
             *map(id, modules_of(task).buffers()),
         }
         values = {k: v for k, v in (reach.tensors | reach.arrays).items() if id(v) not in saved}
-        is_read = self.job.config.has_own_datasets and not (is_stream(train) or as_tensors(train))
-        data = (
-            reach_of(dataset_of(train), getattr(train, "batch_sampler", None))
-            if is_read
-            else Reach({})
-        )
+        given = [each.data for each in splits.values() if self.job.config.has_own_datasets]
+        read = [each for each in given if not (is_stream(each) or as_tensors(each))]
+        data = reach_of([(dataset_of(each), getattr(each, "batch_sampler", None)) for each in read])
         answering = (task, *callbacks.values())
         return OwnState(
             model,
