@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from stopping import Crash, Stopper, crash, fitting, interrupt, stops_anywhere, training
 from support import mlp, record, regression, weights_bytes
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 import stoker
@@ -450,3 +451,21 @@ def test_a_stream_is_told_of_each_pass():
     fit(model := mlp(), Stream(), steps=6, loss="mse")
     fit(expected := mlp(), ByEpoch())
     assert_equal(model, expected)
+
+
+def test_a_model_that_is_pruned_further_is_reused_and_loads():
+    def masked():
+        prune.identity((model := mlp())[0], "weight")
+        return model
+
+    def thin(model):
+        prune.l1_unstructured(model[0], "weight", amount=0.5)
+
+    def trained():
+        settings = {"loss": "mse", "epochs": 2, "callbacks": [At(2, thin)], "directory": "run"}
+        return stoker.Trainer(model := masked(), **settings).fit(DATA), model(DATA[0])
+
+    (_, expected), (again, found) = trained(), trained()
+    assert again.reused and again.exact and torch.equal(found, expected)
+    loaded = stoker.load("run", model=masked()).predict(DATA[0])
+    torch.testing.assert_close(torch.as_tensor(loaded).flatten(), expected.detach().flatten())

@@ -285,18 +285,19 @@ class Run:
     def _load(
         self, state: Mapping[str, Any], names: Collection[str], how: Restoring, **more: bool
     ) -> None:
+        device, on_host = self.update.precision.device, {}
+        for name in _USERS_PARTS if device.type != "cpu" else ():
+            if name in names and name in state:
+                # A checkpoint from a CPU does not say, and then the new part's own tensors do.
+                told = state.get("on_host", {}).get(name)
+                on_host[name] = told or paths_on_host(self.parts[name].state_dict())
         if self.own and "attributes" in state:  # first, as they may give a buffer its shape
             self.own.restore(
                 state["attributes"], how.redrawn, is_used=how.is_used, is_fork=how.is_fork, **more
             )
-        device = self.update.precision.device
         for name in filter(state.__contains__, names):
-            part, saved = self.parts[name], state[name]
-            if name in _USERS_PARTS and device.type != "cpu":
-                # A checkpoint from a CPU does not say, and then the new part's own tensors do.
-                on_host = state.get("on_host", {}).get(name) or paths_on_host(part.state_dict())
-                saved = put_back(saved, on_host, device)
-            part.load_state_dict(saved)
+            saved = put_back(state[name], on_host[name], device) if name in on_host else state[name]
+            self.parts[name].load_state_dict(saved)
 
     def _write(self) -> Path | None:
         self.finite.check_all(self.step)

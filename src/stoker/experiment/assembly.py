@@ -98,9 +98,8 @@ def _assemble(
     cleanup.enter_context(setup.lend_loss())
     _start_alike(setup, source)
     freezer.start(0)
-    kernels, is_pure = policy.choose_arithmetic(
-        setup, source, timeline.total_steps, pending.past.autos.get("pure"), cleanup
-    )
+    known = pending.past.autos.get("pure", True if pending.stack else None)  # by its dry run
+    kernels, is_pure = policy.choose_arithmetic(setup, source, timeline.total_steps, known, cleanup)
     step = build_step(setup, timeline, freezer, kernels, cleanup)
     validation = _validation(setup, splits.get("valid"), step, timeline, cleanup)
     specs = callback_specs(config) if world.leads else {}

@@ -17,6 +17,7 @@ from xxhash import xxh3_128
 from stoker.state.objects import (
     TORCHS_CLASSES,
     Lost,
+    act_alike,
     is_plain_class,
     is_record,
     lost_error,
@@ -281,6 +282,8 @@ class Attributes:
                 return
             if kind == "contents" and isinstance(value, dict) and _HOOKS.search(key):
                 value, encode = list(value.values()), None  # their numbers are this process's
+                if act_alike(value, self._start.containers[key][1][1::2]):
+                    return
             if encode is None:
                 raise _Unsavable
             found[kind][key] = encode(value)

@@ -2,12 +2,13 @@
 
 import abc
 import dis
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from types import FunctionType
 from typing import Any, Generic, NoReturn
 
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
 from torch.optim.swa_utils import AveragedModel
 
 from stoker.errors import StorageError
@@ -35,6 +36,16 @@ def is_plain_class(kind: type) -> bool:
 def is_record(kind: type) -> bool:
     """A named tuple."""
     return issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
+
+
+def act_alike(hooks: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Whichever way torch has pruned a tensor, its hook applies the mask, which is a buffer."""
+
+    def effect(hook: Any) -> object:
+        is_pruning = type(hook).__call__ is BasePruningMethod.__call__ and not is_users(type(hook))
+        return hook._tensor_name if is_pruning else id(hook)
+
+    return list(map(effect, hooks)) == list(map(effect, others))
 
 
 def returns_nothing(hooks: Iterable[Any]) -> bool:
