@@ -232,7 +232,9 @@ def test_kill_and_resume_is_exact_with_workers_ema_and_accumulation():
 def test_pieces_cover_any_update_once(least, micro_batch):
     for ranks in range(1, 6):
         for count in range(1, 40):
-            shares = [Shard(rank, ranks, micro_batch, least).pieces(count) for rank in range(ranks)]
+            shares = [
+                Shard(rank, ranks, micro_batch, least).micro_batches(count) for rank in range(ranks)
+            ]
             pieces = [range(count)[part] for share in shares for part in share]
             assert [sample for piece in pieces for sample in piece] == list(range(count))
             assert max(map(len, pieces)) <= (micro_batch or count)

@@ -82,15 +82,15 @@ class CachedReader:
         # The mapped pages are themselves the host's copy, so to be resident is to keep them.
         self._keeps_pages = data.rows.array.nbytes <= limit
 
-    def read(self, updates: Iterable[Update], share: Shard) -> Generator[list[Batch], None, None]:
+    def read(self, updates: Iterable[Update], shard: Shard) -> Generator[list[Batch], None, None]:
         for update in updates:
-            parts = share.pieces(len(update.indices))
-            yield [self._placement(self._piece(update, part)) for part in parts]
+            parts = shard.micro_batches(len(update.indices))
+            yield [self._placement(self._micro_batch(update, part)) for part in parts]
 
     def close(self) -> None:
         self._uploaded = None
 
-    def _piece(self, update: Update, part: slice) -> Batch:
+    def _micro_batch(self, update: Update, part: slice) -> Batch:
         samples, augment = update.indices, self._data.augment
         if augment is None or self._seed is None:
             rows, *labels = self._fetch(samples[part])

@@ -67,13 +67,13 @@ class Fetcher:
     def __getitem__(self, ticket: Ticket) -> list[Batch]:
         update, parts = ticket
         self.begin(update.epoch)
-        pieces = []
+        batches = []
         for part in parts:
             samples = self._read(update, part)
             if self._collate is not stack_samples:
                 seed_host(derive_seed(self._seed, "collate", update.step, part.start))
-            pieces.append(self._collate(samples))
-        return pieces
+            batches.append(self._collate(samples))
+        return batches
 
     def begin(self, epoch: int) -> None:
         if self._is_training and epoch != self.epoch:
@@ -138,8 +138,8 @@ class DatasetReader:
                 generator=torch.Generator().manual_seed(seed % 2**63),
             )
 
-    def read(self, updates: Iterable[Update], share: Shard) -> Generator[list[Batch], None, None]:
-        tickets: Iterator[Ticket] = ((u, share.pieces(len(u.indices))) for u in updates)
+    def read(self, updates: Iterable[Update], shard: Shard) -> Generator[list[Batch], None, None]:
+        tickets: Iterator[Ticket] = ((u, shard.micro_batches(len(u.indices))) for u in updates)
         if self._loader is not None:
             self._tickets.pending, tickets = tee(tickets)
         fetched: Iterator[list[Batch]] | None = None
@@ -149,12 +149,12 @@ class DatasetReader:
                 self.close()
                 self._loader, self._tickets.pending = None, ()
             if self._loader is None:
-                pieces = self._fetch_here(ticket)
+                batches = self._fetch_here(ticket)
             else:
                 fetched = iter(self._loader) if fetched is None else fetched
-                pieces = next(fetched)
+                batches = next(fetched)
                 self._fetcher.begin(ticket[0].epoch)  # as the user's own object would be told
-            yield [self._placement(piece) for piece in pieces]
+            yield [self._placement(batch) for batch in batches]
 
     def _against_workers(self, update: Update) -> str | None:
         if self._is_unchanged is not None:
@@ -169,11 +169,11 @@ class DatasetReader:
     def own_state(self, update: Update) -> str | None:
         return own_state(self._dataset, self._collate, _listed(update.indices[:1])[0])
 
-    def peek(self, update: Update, share: Shard) -> list[Batch]:
+    def peek(self, update: Update, shard: Shard) -> list[Batch]:
         with reading_undone(self._dataset, self._collate):
-            pieces = self._fetch_here((update, share.pieces(len(update.indices))))
+            batches = self._fetch_here((update, shard.micro_batches(len(update.indices))))
         self._fetcher.epoch = None
-        return [self._placement(piece) for piece in pieces]
+        return [self._placement(batch) for batch in batches]
 
     def close(self) -> None:
         if self._loader is not None:

@@ -114,7 +114,7 @@ class SamplerOrder:
 
 @dataclass(frozen=True)
 class Shard:
-    """One process's part of each update, in pieces of at most `micro_batch` samples."""
+    """One process's part of each update, in micro-batches."""
 
     rank: int = 0
     ranks: int = 1
@@ -123,7 +123,7 @@ class Shard:
     """A process gets this many samples or none."""
     every_rank: bool = False
 
-    def pieces(self, count: int) -> list[slice]:
+    def micro_batches(self, count: int) -> list[slice]:
         """Pieces are as even as can be. There are none if the samples do not go round."""
         if self.ranks == 1 and self.micro_batch is None:
             return [slice(0, count)]

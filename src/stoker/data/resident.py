@@ -59,33 +59,35 @@ class ResidentReader:
             np.clip(block_bytes // batch_bytes, 1, 1 if may_change else _BLOCK_STEPS)
         )
 
-    def read(self, updates: Iterable[Update], share: Shard) -> Generator[list[Batch], None, None]:
+    def read(self, updates: Iterable[Update], shard: Shard) -> Generator[list[Batch], None, None]:
         updates = iter(updates)
         while block := list(islice(updates, self._block_steps)):
-            parts = [[u.indices[part] for part in share.pieces(len(u.indices))] for u in block]
-            pieces = self._gather([indices for update in parts for indices in update])
+            parts = [
+                [u.indices[part] for part in shard.micro_batches(len(u.indices))] for u in block
+            ]
+            batches = self._gather([indices for update in parts for indices in update])
             for update in parts:
-                yield list(islice(pieces, len(update)))
+                yield list(islice(batches, len(update)))
 
     def close(self) -> None:
         pass
 
-    def _gather(self, pieces: list[Any]) -> Iterator[Batch]:
+    def _gather(self, batches: list[Any]) -> Iterator[Batch]:
         """Copies, so a model that changes its input in place leaves the data alone."""
-        if not pieces:
+        if not batches:
             return iter(())
-        index = torch.from_numpy(np.concatenate(pieces))
+        index = torch.from_numpy(np.concatenate(batches))
         if not tensors_of(self._fields)[0].is_cpu:
             index = self._placement.move(index)
         block = map_leaves(lambda field: field.index_select(0, index), self._fields)
         if self._expand:
             block = self._expand(map_leaves(self._placement.move, block))
-        return _split(self._placement(block), [len(piece) for piece in pieces])
+        return _split(self._placement(block), [len(batch) for batch in batches])
 
 
 def _split(block: Batch, sizes: list[int]) -> Iterator[Batch]:
     if isinstance(block, Tensor):
-        # With no shared version counter, a change to one piece cannot upset another's graph.
+        # With no shared version counter, a change to one batch cannot upset another's graph.
         return iter(block.unsafe_split_with_sizes(sizes))
     if isinstance(block, dict):
         return (dict(zip(block, row, strict=True)) for row in _split(tuple(block.values()), sizes))

@@ -40,7 +40,7 @@ class BatchSource(Protocol):
         """Why a resumed run may see other batches."""
 
     def batches(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
-        """For each of these steps, this process's pieces of the update."""
+        """For each of these steps, this process's micro-batches of the update."""
 
     def close(self) -> None: ...
 
@@ -56,7 +56,7 @@ class Pass(Protocol):
 
 class Reader(Protocol):
     def read(
-        self, updates: Iterable[Update], share: Shard
+        self, updates: Iterable[Update], shard: Shard
     ) -> Generator[list[Batch], None, None]: ...
 
     def close(self) -> None: ...
@@ -66,7 +66,7 @@ class Reader(Protocol):
 class IndexedBatches:
     reader: Reader
     order: Order
-    share: Shard
+    shard: Shard
     inexact: str | None = None
 
     @property
@@ -74,14 +74,14 @@ class IndexedBatches:
         return self.order.steps_per_epoch
 
     def batches(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
-        return self.reader.read(self.order.updates(start, stop), self.share)
+        return self.reader.read(self.order.updates(start, stop), self.shard)
 
     def peek(self, step: int) -> list[Batch]:
-        """That step's pieces, in a way that leaves the data as it is."""
+        """That step's micro-batches, in a way that leaves the data as it is."""
         updates = self.order.updates(step, step + 1)
         if isinstance(self.reader, DatasetReader):
-            return self.reader.peek(next(updates), self.share)
-        with closing(self.reader.read(updates, self.share)) as batches:
+            return self.reader.peek(next(updates), self.shard)
+        with closing(self.reader.read(updates, self.shard)) as batches:
             return next(batches)
 
     def own_state(self) -> str | None:
@@ -95,9 +95,9 @@ class IndexedBatches:
 
     def once(self) -> Iterator[tuple[int, Batch]]:
         # Whole batches are dealt out, so each is the same with any number of processes.
-        rank, ranks, count = self.share.rank, self.share.ranks, self.steps_per_epoch
+        rank, ranks, count = self.shard.rank, self.shard.ranks, self.steps_per_epoch
         mine = islice(self.order.updates(0, count), rank, None, ranks)
-        batches = (pieces[0] for pieces in self.reader.read(mine, Shard()))
+        batches = (parts[0] for parts in self.reader.read(mine, Shard()))
         return zip(range(rank, count, ranks), batches, strict=True)
 
     def close(self) -> None:
@@ -109,7 +109,7 @@ class LoaderFactory:
     """What all of a run's sources have in common."""
 
     placement: Placement
-    share: Shard
+    shard: Shard
     seed: int
     workers: int = 0
     collate: Collate | None = None
@@ -128,18 +128,18 @@ class LoaderFactory:
     ) -> BatchSource:
         """A forward pass needs `least` samples. With `every_rank`, no process may sit one out."""
         least = 1 if batch_size and batch_size < least else least
-        share = replace(self.share, least=least, every_rank=every_rank)
-        if batch_size and batch_size < least * share.ranks:
-            share = replace(share, least=1)  # asked for, so the model must be one that allows it
+        shard = replace(self.shard, least=least, every_rank=every_rank)
+        if batch_size and batch_size < least * shard.ranks:
+            shard = replace(shard, least=1)  # asked for, so the model must be one that allows it
         if is_stream(data):
             directly = only_batches_a_stream(data) and not data.num_workers
-            return self._stream(data, batch_size, share, self.seed, directly=directly)
+            return self._stream(data, batch_size, shard, self.seed, directly=directly)
         order: Order
         if has_own_sampler(data):
             order = SamplerOrder(data.batch_sampler, len(data), self.seed)
         else:
             assert batch_size is not None
-            smallest = max(least, share.ranks) if every_rank else least
+            smallest = max(least, shard.ranks) if every_rank else least
             count = count_samples(data)
             order = EpochOrder(count, batch_size, self.seed, shuffle, drop_last, smallest)
         if order.steps_per_epoch == 0:
@@ -154,7 +154,7 @@ class LoaderFactory:
             if is_users
             else None
         )
-        return IndexedBatches(reader, order, share, inexact)
+        return IndexedBatches(reader, order, shard, inexact)
 
     def evaluation(self, data: Any, batch_size: int, *, stream_of_samples: bool = False) -> Pass:
         """A loader keeps its batch size, but not its `shuffle` and `drop_last`."""
@@ -164,17 +164,17 @@ class LoaderFactory:
         if is_stream(data):
             size = batch_size if stream_of_samples or isinstance(data, IterableDataset) else None
             directly = only_batches_a_stream(data) and data.drop_last
-            return self._stream(data, size, self.share, seed, directly=directly)
+            return self._stream(data, size, self.shard, seed, directly=directly)
         order: Order = EpochOrder(count_samples(data), batch_size)
         if picks_samples(data):
             batches = data.batch_sampler
             if type(batches) is BatchSampler:
                 batches = BatchSampler(batches.sampler, batches.batch_size, drop_last=False)
             order = SamplerOrder(batches, len(batches), seed)
-        return IndexedBatches(self._reader(data, batch_size, seed), order, self.share)
+        return IndexedBatches(self._reader(data, batch_size, seed), order, self.shard)
 
     def _stream(
-        self, data: Any, size: int | None, share: Shard, seed: int, *, directly: bool
+        self, data: Any, size: int | None, shard: Shard, seed: int, *, directly: bool
     ) -> StreamBatches:
         """`directly` reads a loader's stream in place of the loader."""
         collate = self.collate
@@ -185,7 +185,7 @@ class LoaderFactory:
         if collate and size is None:
             raise ConfigError("`collate` has no effect on a stream that yields whole batches")
         collate = collate or stack_samples
-        return StreamBatches(data, size, collate, self.placement, share, seed, self.gather)
+        return StreamBatches(data, size, collate, self.placement, shard, seed, self.gather)
 
     def _reader(self, data: Any, batch_size: int, seed: int, *, training: bool = False) -> Reader:
         collate = self._collate_for(data)

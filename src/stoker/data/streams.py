@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class StreamBatches:
     """Updates from a stream of samples or, without a `batch_size`, of ready-made batches.
 
-    Every process reads the whole stream and keeps its share. Nothing is read ahead, so a stream's
+    Every process reads the whole stream and keeps its shard. Nothing is read ahead, so a stream's
     own `state_dict` always stands at the step that is saved.
     """
 
@@ -39,7 +39,7 @@ class StreamBatches:
         batch_size: int | None,
         collate: Collate,
         placement: Placement,
-        share: Shard,
+        shard: Shard,
         seed: int,
         gather: Gather | None = None,
     ) -> None:
@@ -47,7 +47,7 @@ class StreamBatches:
         self._batch_size = batch_size
         self._collate = collate
         self._placement = placement
-        self._share = share
+        self._shard = shard
         self._seed = seed
         self._gather = gather
         self._items: Iterator[Any] | None = None
@@ -81,7 +81,7 @@ class StreamBatches:
             taken = self._take(items)
             if len(taken) < (self._batch_size or 1):
                 raise DataError(f"the stream ran dry after {step} of {stop} steps. Lower `steps`.")
-            yield self._pieces(taken, self._share, step)
+            yield self._micro_batches(taken, self._shard, step)
 
     def once(self) -> Iterator[tuple[int, Batch]]:
         """One pass for evaluation: this process's batches, with their numbers."""
@@ -91,8 +91,8 @@ class StreamBatches:
             seed_host(derive_seed(self._seed, "stream", number))
             if not (taken := self._take(self._items)):
                 return
-            if number % self._share.ranks == self._share.rank:
-                yield number, self._pieces(taken, Shard(), number)[0]
+            if number % self._shard.ranks == self._shard.rank:
+                yield number, self._micro_batches(taken, Shard(), number)[0]
 
     def close(self) -> None:
         stop_workers(self._items)
@@ -100,9 +100,9 @@ class StreamBatches:
     def _take(self, items: Iterator[Any]) -> list[Any]:
         taken = list(islice(items, self._batch_size or 1))
         gather, self._gather = self._gather, None  # the first batch tells
-        if gather and self._share.ranks > 1 and len(set(gather(_digest(taken)))) > 1:
+        if gather and self._shard.ranks > 1 and len(set(gather(_digest(taken)))) > 1:
             log.warning(
-                "The stream differs between the processes, and each keeps only its share of what "
+                "The stream differs between the processes, and each keeps only its shard of what "
                 "it reads. If the stream shards itself by rank, samples are lost: remove that."
             )
         return taken
@@ -118,18 +118,18 @@ class StreamBatches:
                 yield item
             self.passes += 1
 
-    def _pieces(self, taken: list[Any], share: Shard, step: int) -> list[Batch]:
+    def _micro_batches(self, taken: list[Any], shard: Shard, step: int) -> list[Batch]:
         if self._batch_size:
-            pieces = []
-            for part in share.pieces(len(taken)):
+            batches = []
+            for part in shard.micro_batches(len(taken)):
                 seed_host(derive_seed(self._seed, "collate", step, part.start))
-                pieces.append(self._collate(taken[part]))
+                batches.append(self._collate(taken[part]))
         else:
-            pieces = [map_leaves(_as_tensor, taken[0])]
-            if share.ranks > 1 or share.micro_batch:
-                length = length_of(pieces[0])
-                pieces = [cut(pieces[0], part, length) for part in share.pieces(length)]
-        return [self._placement(piece) for piece in pieces]
+            batches = [map_leaves(_as_tensor, taken[0])]
+            if shard.ranks > 1 or shard.micro_batch:
+                length = length_of(batches[0])
+                batches = [cut(batches[0], part, length) for part in shard.micro_batches(length)]
+        return [self._placement(batch) for batch in batches]
 
 
 def _digest(items: list[Any]) -> int:

@@ -87,8 +87,8 @@ def stop_workers(iterator: Any) -> None:
             worker.join()
 
 
-def for_the_pipe(pieces: list[Batch]) -> Batch:
-    return map_leaves(lambda leaf: _Inline(leaf) if _is_small(leaf) else leaf, pieces)
+def for_the_pipe(batches: list[Batch]) -> Batch:
+    return map_leaves(lambda leaf: _Inline(leaf) if _is_small(leaf) else leaf, batches)
 
 
 def _is_small(leaf: Any) -> bool:

@@ -64,10 +64,10 @@ class FusedOptimizer:
         self._device = device = next(p for g in self.param_groups for p in g["params"]).device
         self._moments = [self._start(group) for group in self.param_groups]
         dtype = torch.float32 if device.type == "cuda" else torch.float64  # as the kernels read it
-        self._dials = [(DeviceScalar(device, dtype), group) for group in self.param_groups]
+        self._rates = [(DeviceScalar(device, dtype), group) for group in self.param_groups]
 
     def load_rates(self) -> list[Tensor]:
-        return [dial.at(group["lr"]) for dial, group in self._dials]
+        return [rate.at(group["lr"]) for rate, group in self._rates]
 
     def regroup(self, number: int, parameters: list[Tensor]) -> None:
         """Those that were in the group keep their moments."""

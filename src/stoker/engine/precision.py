@@ -36,10 +36,10 @@ class Precision:
         self.scales = name == "fp16"
         self.scale = _FIRST_SCALE if self.scales else 1.0
         self._calm = 0
-        self._dial = DeviceScalar(device, torch.float32)
+        self._on_device = DeviceScalar(device, torch.float32)
 
     def load_scale(self) -> Tensor:
-        return self._dial.at(self.scale)
+        return self._on_device.at(self.scale)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._dtype is None else self._autocast()

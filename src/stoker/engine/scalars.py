@@ -18,7 +18,7 @@ class DeviceScalar:
         self._value = math.nan
 
     def at(self, value: float) -> Tensor:
-        """Runs no kernel if the dial is there already."""
+        """Runs no kernel if it has that value already."""
         if value != self._value:
             self._value = value
             self._tensor.fill_(value)
