@@ -268,6 +268,15 @@ class Program:
     def may_be_inexact(self):
         return any(name in UNSAVABLE or name == "an own generator" for name in self.habits)
 
+    @property
+    def gains_a_forward_hook(self):
+        """A folder cannot hold it, so a reused model would predict otherwise."""
+        return not {"a hook from on_start", "a later forward hook"}.isdisjoint(self.habits)
+
+    @property
+    def may_gain_code(self):
+        return self.gains_a_forward_hook or not UNSAVABLE.keys().isdisjoint(self.habits)
+
     def source(self, turned=None):
         """With one knob `turned`, if any."""
         lines = dict(self.lines)

@@ -121,7 +121,10 @@ def check(seed):
 
     default = fit(program, validates, "run")
     assert are_close(saved(default), expected)
-    assert fit(program, validates, "run").reused
+    again = fit(program, validates, "run")
+    assert again.reused or program.may_gain_code
+    assert not (again.reused and program.gains_a_forward_hook)
+    assert weights_bytes(again.directory) == weights_bytes(default.directory)
 
     every = {"every": f"{chance.randint(1, 7)} steps"}
     with pytest.raises(Crash):

@@ -281,9 +281,10 @@ class Attributes:
             if encode is None and key in found[kind]:
                 return
             if kind == "contents" and isinstance(value, dict) and _HOOKS.search(key):
-                value, encode = list(value.values()), None  # their numbers are this process's
-                if act_alike(value, self._start.containers[key][1][1::2]):
+                value = list(value.values())  # their numbers are this process's
+                if encode and act_alike(value, self._start.containers[key][1][1::2]):
                     return
+                encode = None
             if encode is None:
                 raise _Unsavable
             found[kind][key] = encode(value)
