@@ -74,13 +74,15 @@ def is_light(model: nn.Module) -> bool:
 
 
 def choose_arithmetic(
-    subject: Subject, source: BatchSource, steps: int, pure: bool | None, cleanup: ExitStack
+    subject: Subject, source: BatchSource, steps: int, known: bool | None, cleanup: ExitStack
 ) -> tuple[Kernels, bool | None]:
-    """Also says whether the step is `pure`, if that mattered. A run keeps to its first answer."""
+    """Also says whether the step is pure, if that mattered. A run keeps to what was `known`."""
+    pure: bool | None = None
 
     def is_pure() -> bool:
         nonlocal pure
-        pure = _seems_pure(subject, source) if pure is None else pure
+        if pure is None:
+            pure = _seems_pure(subject, source) if known is None else known
         return pure
 
     config, model = subject.config, subject.model
