@@ -219,7 +219,7 @@ class Replay(Backend):
         """Where it `is_watched`, a callback may keep a step's gradients, or drop them.
         `is_undisturbed` tells of a step that no code but Stoker's has run since the last."""
         super().__init__(kernels)
-        self.compilations = compilations
+        self._compilations = compilations
         self.parts = {f"compiled/{label}": each for label, each in compilations.items()}
         self._is_watched, self._is_undisturbed = is_watched, is_undisturbed
         self._update = update = None if step.needs_host else Update(step.apply, step.tensors)
@@ -270,7 +270,7 @@ class Replay(Backend):
         return loss
 
     def before_thaw(self) -> None:
-        for compilation in self.compilations.values():
+        for compilation in self._compilations.values():
             compilation.renew()
 
     def close(self) -> None:

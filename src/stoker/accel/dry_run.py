@@ -19,7 +19,7 @@ from stoker.accel.purity import Impure, Pure, require_pure
 from stoker.accel.stack import StackedModel
 from stoker.config.resolved import Resolved
 from stoker.config.schema import ExperimentConfig
-from stoker.data.batches import Batch, length_of, map_leaves
+from stoker.data.batches import Batch, cloned, length_of, map_leaves
 from stoker.distributed.world import World
 from stoker.engine.freezing import modes_kept
 from stoker.engine.gradients import mean_gradients
@@ -58,7 +58,7 @@ def prove_pure(subject: Subject, batch: Batch, *, training: bool = True) -> Pure
     def passes() -> None:
         for phase in subject.config.optimizers or [""]:
             with precision.autocast(), torch.set_grad_enabled(training):
-                loss = task.loss(model, map_leaves(_copy, batch), *filter(None, [phase]))
+                loss = task.loss(model, map_leaves(cloned, batch), *filter(None, [phase]))
             if training:
                 mean_gradients(loss, [each for each in model.parameters() if each.requires_grad])
 
@@ -66,10 +66,6 @@ def prove_pure(subject: Subject, batch: Batch, *, training: bool = True) -> Pure
         if not training:
             model.eval()
         return require_pure(model, task, subject.device, passes, tells_writes=True)
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
 def require_stackable(

@@ -252,3 +252,7 @@ class Placement:
         if self.device.type == "cuda":
             leaf = self.move(leaf)
         return leaf.to(self.device, dtype)
+
+
+def cloned(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stoker.data.batches import map_leaves
+from stoker.data.batches import cloned, map_leaves
 from stoker.state.randomness import borrowed_generators, seed_host
 from stoker.state.reach import Reach
 from stoker.state.snapshot import Snapshot, has_same_bits, is_writable, unchanged_values
@@ -70,7 +70,7 @@ def own_state(dataset: Any, collate: Any, index: Any) -> str | None:
         seed_host(seed)
         leaves: list[Any] = []
         map_leaves(leaves.append, collate([dataset[index]]))
-        return [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return list(map(cloned, leaves))
 
     before = Snapshot(reach)
     with borrowed_generators(), reading_undone(dataset, collate) as counter:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from stoker.accel.kernels import all_products
@@ -16,7 +16,7 @@ from stoker.accel.policy import suits_one_dnn
 from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
 from stoker.config.scoring import Output
-from stoker.data.batches import Batch, call, length_of, map_leaves
+from stoker.data.batches import Batch, call, cloned, length_of, map_leaves
 from stoker.data.loaders import count_samples, is_stream
 from stoker.distributed.world import World
 from stoker.engine.task import Task
@@ -62,7 +62,7 @@ def extractor(model: nn.Module, task: Task, layer: str | None) -> Callable[[nn.M
         seen: list[Any] = []
 
         def keep(value: Any) -> None:
-            seen[:] = [map_leaves(_copy, value)]  # a copy, as the next layer may work in place
+            seen[:] = [map_leaves(cloned, value)]  # a copy, as the next layer may work in place
 
         def before(_: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
             if given := [*inputs, *keywords.values()]:
@@ -91,10 +91,6 @@ def extractor(model: nn.Module, task: Task, layer: str | None) -> Callable[[nn.M
 
 def _has_weights(module: nn.Module) -> bool:
     return bool(list(module.parameters(recurse=False))) or is_parametrized(module)
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
 if TYPE_CHECKING:
