@@ -79,6 +79,10 @@ class Source(ABC):
         """Equal for equal samples, by which those are found that are in two splits."""
         return None
 
+    def groups(self) -> NDArray[Any] | None:
+        """A value for each sample, or None for one in no group. No split parts a group."""
+        return None
+
     def hold(self) -> None:  # noqa: B027 (optional)
         """Several folds are about to read it, so it may keep what it would read again."""
 

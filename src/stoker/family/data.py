@@ -13,6 +13,7 @@ from stoker.data.cache import (
 )
 from stoker.data.classes import ClassMap, lookalike_notes
 from stoker.data.opened import Decodable, Files, Index, Part, Source
+from stoker.data.positive import positive_class
 from stoker.state.seeds import derive_seed
 
 __all__ = [
@@ -33,4 +34,5 @@ __all__ = [
     "file_digests",
     "lookalike_notes",
     "passing_rows",
+    "positive_class",
 ]

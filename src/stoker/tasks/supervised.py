@@ -26,6 +26,7 @@ class Supervised(Task):
         classes: Sequence[Any] | None = None,
         targets: Sequence[str] | None = None,
         flat: bool = False,
+        positive: int = 1,
     ) -> None:
         self.criterion = criterion
         self.kind = kind
@@ -33,6 +34,8 @@ class Supervised(Task):
         self._may_be_classes = may_be_classes
         self.classes = classes
         """The original labels, by class number."""
+        self.positive = positive
+        """Of two classes, the number of the one that binary metrics are about."""
         self.targets = targets
         self._flat = flat
         """Whether the target has one axis, so that predictions should too."""
