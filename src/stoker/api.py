@@ -1,6 +1,5 @@
 """`stoker.train` and `stoker.resume`: what the commands of those names do."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from stoker.config.compose import ConfigSource, Overrides, compose
 from stoker.errors import ConfigError
 from stoker.experiment.console import speaking
 from stoker.experiment.named_weights import check_weights_stay
-from stoker.experiment.plan import plan, smoke_tests
+from stoker.experiment.plan import plan
 from stoker.experiment.result import Result
 from stoker.experiment.saved import config_to_resume
 from stoker.identity.job import Job
@@ -35,8 +34,10 @@ def train(
     """
     results: list[Result] = []
     with speaking(verbose):
-        jobs = plan_training([config], overrides, runs_root(runs))
-        work_through(jobs, results, restart=restart, smoke=smoke)
+        jobs = plan_training([config], overrides, runs_root(runs), restart=restart)
+        from stoker.experiment.runner import run_jobs  # torch, once the config is known to be good
+
+        run_jobs(jobs, results, smoke=smoke)
     errors = [result.error for result in results if result.error]
     if errors and len(errors) == len(results):
         raise errors[0]
@@ -57,11 +58,16 @@ def resume(
     """
     results: list[Result] = []
     with speaking(verbose):
-        work_through([plan_resume(run, overrides, runs_root(runs), trust_code=trust_code)], results)
+        job = plan_resume(run, overrides, runs_root(runs), trust_code=trust_code)
+        from stoker.experiment.runner import run_jobs
+
+        run_jobs([job], results)
     return results[0]
 
 
-def plan_training(configs: Sequence[ConfigSource], overrides: Overrides, root: Path) -> list[Job]:
+def plan_training(
+    configs: Sequence[ConfigSource], overrides: Overrides, root: Path, *, restart: bool = False
+) -> list[Job]:
     jobs = [job for config in configs for job in plan(config, overrides, root)]
     starts = [job.config.weights for job in jobs if isinstance(job.config.weights, Path)]
     trained = {job.place.base for job in jobs if job.place}
@@ -69,7 +75,7 @@ def plan_training(configs: Sequence[ConfigSource], overrides: Overrides, root: P
         check_weights_stay(compose(config, overrides), root, trained)
     for start in dict.fromkeys(starts):
         tell_version(start, start)
-    return jobs
+    return [replace(job, restart=restart) for job in jobs]
 
 
 def plan_resume(run: str | Path, overrides: Overrides, root: Path, *, trust_code: bool) -> Job:
@@ -84,24 +90,3 @@ def plan_resume(run: str | Path, overrides: Overrides, root: Path, *, trust_code
         group = place.base.parent.parent / config.group if config.group else place.base.parent
         place = replace(place, base=group / (config.name or place.base.name))
     return Job(config, place, sources, parent=folder, planned=tuple(record.get("planned", ())))
-
-
-def work_through(
-    jobs: Sequence[Job], results: list[Result], *, restart: bool = False, smoke: bool = False
-) -> None:
-    from stoker.experiment.runner import run_jobs  # torch, once the configs are known to be good
-
-    if not smoke:
-        run_jobs([replace(job, restart=restart) for job in jobs], results)
-        # A config that is changed back meets its old run again, which its name no longer means.
-        reused = (each.directory for each in results if each.reused and each.directory)
-        for home in (
-            () if any(job.parent for job in jobs) else dict.fromkeys(d.parent for d in reused)
-        ):
-            tell_version(home, home)
-        return
-    with tempfile.TemporaryDirectory(prefix="stoker-") as root:
-        try:
-            run_jobs(smoke_tests(jobs, Path(root)), results)
-        finally:
-            results[:] = [replace(result, directory=None) for result in results]

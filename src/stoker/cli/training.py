@@ -6,8 +6,8 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,10 @@ from stoker.cli.shared import (
     trust_option,
 )
 from stoker.errors import ConfigError
+
+if TYPE_CHECKING:
+    from stoker.experiment.result import Result
+    from stoker.identity.job import Job
 
 _SCHEMA_FILE = ".stoker.schema.json"
 
@@ -94,10 +98,6 @@ def _survey(config: Path, overrides: tuple[str, ...], root: Path) -> dict[str, A
     return {"splits": sizes, "roles": prepared.roles, "notes": prepared.notes}
 
 
-if TYPE_CHECKING:
-    from stoker.identity.job import Job
-
-
 @click.command()
 @click.option("--markdown", is_flag=True, help="Print the config reference instead.")
 def schema(markdown: bool) -> None:
@@ -141,8 +141,13 @@ def train(
     files, overrides = files_and_overrides(words)
     if not files:
         raise click.UsageError("name a config file")
-    jobs = plan_training(files, overrides, runs_root(shared.runs))
-    _work(shared, shard(jobs, *part), words, restart=restart, smoke=smoke)
+    jobs = shard(plan_training(files, overrides, runs_root(shared.runs), restart=restart), *part)
+    import_heavy("stoker.experiment.runner")  # torch, once the configs are known to be good
+    from stoker.experiment.runner import run_jobs
+
+    with _reporting(shared) as results:
+        run_jobs(jobs, results, smoke=smoke)
+    _suggest(shared, [["train", *words]] if smoke else _commands_after(shared, jobs, results))
 
 
 @command
@@ -154,66 +159,69 @@ def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: boo
     from stoker.api import plan_resume
     from stoker.runs.selection import runs_root
 
-    _work(shared, [plan_resume(run, overrides, runs_root(shared.runs), trust_code=trust_code)])
-
-
-def _work(shared: Shared, jobs: "Sequence[Job]", words: Sequence[str] = (), **how: bool) -> None:
-    """The document lists the runs that failed or were stopped, too."""
+    job = plan_resume(run, overrides, runs_root(shared.runs), trust_code=trust_code)
     import_heavy("stoker.experiment.runner")
-    from stoker.api import work_through
+    from stoker.experiment.runner import run_jobs
+
+    with _reporting(shared) as results:
+        run_jobs([job], results)
+    _suggest(shared, _commands_after(shared, [job], results))
+
+
+@contextmanager
+def _reporting(shared: Shared) -> "Iterator[list[Result]]":
+    """The document lists the runs that failed or were stopped, too."""
     from stoker.distributed.launch import leads
-    from stoker.experiment.result import Result
-    from stoker.runs.selection import runs_root
 
     results: list[Result] = []
     try:
         with redirect_stdout(sys.stderr if shared.as_json else sys.stdout):  # the user's own prints
-            work_through(jobs, results, **how)
+            yield results
     finally:
         if leads():
             shared.emit({"runs": [result.to_json() for result in results]})
     if errors := [result.error for result in results if result.error]:
         show_error(f"{len(errors)} of {len(results)} runs failed. The first: {errors[0]}")
         sys.exit(min(getattr(error, "exit_status", 1) for error in errors))
-    folders = [result.directory for result in results if result.directory]
-    if how.get("smoke") and leads():
-        _suggest(shared.runs, ["train", *words])
-    elif folders and leads():
-        has_members = all(job.place and job.place.member for job in jobs)
-        homes = [folder.parent for folder in folders] if has_members else folders
-        _suggest(shared.runs, *_commands_after(list(dict.fromkeys(homes)), runs_root(shared.runs)))
 
 
-def _suggest(given_root: Path | None, *commands: Sequence[str]) -> None:
+def _suggest(shared: Shared, commands: Iterable[Sequence[str]]) -> None:
     """The command to type next."""
     from subprocess import list2cmdline
 
+    from stoker.distributed.launch import leads
     from stoker.runs.selection import runs_root
 
-    is_usual = runs_root(given_root).absolute() == runs_root().absolute()
-    root = [] if is_usual else ["--runs", str(runs_root(given_root))]
+    is_usual = runs_root(shared.runs).absolute() == runs_root().absolute()
+    root = [] if is_usual else ["--runs", str(runs_root(shared.runs))]
     join = list2cmdline if os.name == "nt" else shlex.join
-    for lead, words in zip(("Next:", "  or:"), commands, strict=False):
+    for lead, words in zip(("Next:", "  or:"), commands if leads() else (), strict=False):
         log.info("%s %s", lead, join(["stoker", *words, *root]))
 
 
-def _commands_after(experiments: Sequence[Path], root: Path) -> list[list[str]]:
+def _commands_after(
+    shared: Shared, jobs: "Sequence[Job]", results: "Sequence[Result]"
+) -> Iterator[list[str]]:
     """To predict, after one setting. To compare, wherever there is something to compare with."""
     from stoker.runs.listing import find_runs
     from stoker.runs.names import name_of
+    from stoker.runs.selection import runs_root
     from stoker.runs.versions import split_version
 
-    commands = [["predict", name_of(experiments[0], root), "INPUT"]] * (len(experiments) == 1)
+    root, folders = runs_root(shared.runs), [each.directory for each in results if each.directory]
+    has_members = all(job.place and job.place.member for job in jobs)
+    experiments = list(dict.fromkeys(each.parent if has_members else each for each in folders))
+    if len(experiments) == 1:
+        yield ["predict", name_of(experiments[0], root), "INPUT"]
     groups = list(dict.fromkeys(folder.parent for folder in experiments))
     if not all(group.parent == root for group in groups):
-        return commands
+        return
     finished = [run for group in groups for run in find_runs(group, group.name) if run.is_finished]
     settings = {split_version(run.version)[0] for run in finished}
     if len(settings) > 1:
         bases = [name for name in settings if name.endswith("/base")]
         baseline = ["--baseline", "base"] if len(groups) == len(bases) == 1 else []
-        commands.append(["compare", *map(_pattern, groups), *baseline])
-    return commands
+        yield ["compare", *map(_pattern, groups), *baseline]
 
 
 def _pattern(group: Path) -> str:

@@ -5,7 +5,8 @@ It drives one run, or the members of a stack side by side.
 
 import logging
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 from typing import Protocol
@@ -49,7 +50,11 @@ class Loop:
         with StopSignals() as signals:
             self._start()
             while due := self._due():
-                (self._step if due[0].step else self._first_step)(due)
+                if due[0].step:
+                    self._step(due)
+                else:
+                    with self._counting_flops(due):
+                        self._step(due)
 
                 for run in due:
                     try:
@@ -110,9 +115,10 @@ class Loop:
             run.update(micro_batches, run.step)
             run.step += 1
 
-    def _first_step(self, due: Sequence[Run]) -> None:
+    @contextmanager
+    def _counting_flops(self, due: Sequence[Run]) -> Iterator[None]:
         with FlopCounter() as counter:
-            self._step(due)
+            yield
         for run in due:
             self.on_first_step(
                 run, counter.total * self.world.size // (self.stack.size if self.stack else 1)

@@ -2,12 +2,14 @@
 
 import logging
 import math
+import tempfile
 import traceback
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import Self
 
 import torch
 
@@ -19,35 +21,58 @@ from stoker.errors import StokerError
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.live_state import LiveState
 from stoker.experiment.model_size import ModelTooLarge
+from stoker.experiment.plan import smoke_tests
 from stoker.experiment.result import Result
 from stoker.experiment.run import run
-from stoker.experiment.run_store import FolderRunStore, RunStore
+from stoker.experiment.run_store import FolderRunStore
 from stoker.identity.job import Job
 from stoker.report.formats import Digits
 from stoker.report.statistics import Spread
+from stoker.runs.names import tell_version
 from stoker.runs.out_of_fold import write_out_of_fold
 
 log = logging.getLogger(__name__)
 
 
-def run_jobs(jobs: Sequence[Job], results: list[Result]) -> None:
+def run_jobs(jobs: Sequence[Job], results: list[Result], *, smoke: bool = False) -> None:
     """Adds to `results` as it goes, so that the caller has them after a signal too."""
-    if devices := _spare_gpus(jobs):
-        share_out(jobs, devices, _run_here, results)
-    else:
-        _run_here(jobs, results)
-
-
-def _run_here(jobs: Sequence[Job], results: list[Result]) -> None:
-    cache = DataCache(next((job.opened for job in jobs if job.opened), None))
-    live = LiveState(jobs)
-    with closing(live):
+    with ExitStack() as cleanup:
+        if smoke:
+            jobs = cleanup.enter_context(_smoke_testing(jobs, results))
+        if devices := _spare_gpus(jobs):
+            share_out(jobs, devices, run_jobs, results)
+            return
+        cache = DataCache(next((job.opened for job in jobs if job.opened), None))
+        live = cleanup.enter_context(closing(LiveState(jobs)))
         for _, members in groupby(jobs, lambda job: job.experiment):
-            experiment = _Experiment(list(members), cache, live, is_alone=len(jobs) == 1)
-            try:
-                experiment.run()
-            finally:
-                results += experiment.results
+            with _Experiment(list(members), results, is_alone=len(jobs) == 1) as experiment:
+                for group in experiment.turns():
+                    live.reset()
+                    with experiment.attempt(group) as stores, _processes(group) as world:
+                        experiment.note(group, run(group, stores, world, cache))
+    if not any(job.parent for job in jobs):
+        _tell_of_reuse(results)
+
+
+@contextmanager
+def _smoke_testing(jobs: Sequence[Job], results: list[Result]) -> Iterator[Sequence[Job]]:
+    with tempfile.TemporaryDirectory(prefix="stoker-") as root:
+        try:
+            yield smoke_tests(jobs, Path(root))
+        finally:
+            results[:] = [replace(result, directory=None) for result in results]
+
+
+def _processes(group: Sequence[Job]) -> AbstractContextManager[World]:
+    """A stack trains in this process alone."""
+    return processes(group[0]) if len(group) == 1 else nullcontext(World())
+
+
+def _tell_of_reuse(results: Sequence[Result]) -> None:
+    """A config that is changed back meets its old run again, which its name no longer means."""
+    homes = (each.directory.parent for each in results if each.reused and each.directory)
+    for home in dict.fromkeys(homes):
+        tell_version(home, home)
 
 
 def _spare_gpus(jobs: Sequence[Job]) -> list[str]:
@@ -62,73 +87,78 @@ def _spare_gpus(jobs: Sequence[Job]) -> list[str]:
 
 
 class _Experiment:
-    """The seeds and folds of one setting."""
+    """The seeds and folds of one setting. On leaving, their results are added to `results`."""
 
-    def __init__(
-        self, jobs: list[Job], cache: DataCache, live: LiveState, *, is_alone: bool
-    ) -> None:
+    def __init__(self, jobs: list[Job], results: list[Result], *, is_alone: bool) -> None:
         self._jobs = jobs
-        self._cache = cache
-        self._live = live
+        self._results = results
         self._is_alone = is_alone
+        self._may_stack = jobs[0].config.stack is not False and not is_launched(jobs[0].config)
         self._ended: dict[int, Result] = {}  # by the job's id
         self._explained: set[str] = set()
 
-    @property
-    def results(self) -> list[Result]:
-        return [self._ended[id(job)] for job in self._jobs if id(job) in self._ended]
+    def __enter__(self) -> Self:
+        return self
 
-    def run(self) -> None:
-        config = self._jobs[0].config
-        if len(self._jobs) > 1 and config.stack is not False and not is_launched(config):
-            self._run_stacks()
-        for job in self._jobs:
-            if id(job) not in self._ended:
-                self._run_alone(job)
-        folders = [result.directory for result in self.results if result.status == "finished"]
-        if len(self._jobs[0].planned) > 1 and folders and folders[-1]:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        ended = [self._ended[id(job)] for job in self._jobs if id(job) in self._ended]
+        self._results += ended
+        finished = [result for result in ended if result.status == "finished"]
+        if kind is None and len(self._jobs[0].planned) > 1 and finished and finished[-1].directory:
+            folder = finished[-1].directory.parent
             if len(self._jobs) > 1:
-                self._summarise(folders[-1].parent)
+                _summarise(finished, len(self._jobs), folder)
             if leads():
-                write_out_of_fold(folders[-1].parent)
+                write_out_of_fold(folder)
 
-    def _run_stacks(self) -> None:
-        """Where one stack fails, the runs that are left are looked at again."""
-        while len(jobs := [job for job in self._jobs if id(job) not in self._ended]) > 1:
-            stores = [FolderRunStore() for _ in jobs]
-            failure: Exception | None = None
-            self._live.reset()
-            try:
-                run(jobs, stores, World(), self._cache)
-                return
-            except Exception as error:
-                failure = error
-            finally:
-                for job, store in zip(jobs, stores, strict=True):
-                    if store.outcome():
-                        self._note(job, store, failure)
-            if any(store.record["status"] == "failed" for store in stores):
-                self._explain(failure)
-            elif jobs[0].config.stack is True:
-                raise failure
-            else:  # the run at fault meets this again alone, and fails alone
-                log.info("The runs train in turn, not as a stack: one cannot start (%s).", failure)
-                return
+    def turns(self) -> Iterator[list[Job]]:
+        """All the runs together, so that stacks can form. Then each that is left, alone."""
+        while self._may_stack and len(left := self._left()) > 1:
+            self._may_stack = False
+            yield left
+        while left := self._left():
+            yield left[:1]
 
-    def _run_alone(self, job: Job) -> None:
-        store = FolderRunStore()
-        self._live.reset()
+    def note(self, group: Sequence[Job], outcomes: Sequence[Result | None]) -> None:
+        self._ended |= {id(job): each for job, each in zip(group, outcomes, strict=True) if each}
+
+    @contextmanager
+    def attempt(self, group: Sequence[Job]) -> Iterator[list[FolderRunStore]]:
+        """Gives each run a store. A failure is noted, and raised only if no other can go on."""
+        stores = [FolderRunStore() for _ in group]
         try:
-            with processes(job) as world:
-                (self._ended[id(job)],) = filter(None, run([job], [store], world, self._cache))
-        except BaseException as error:
-            self._note(job, store, error if isinstance(error, Exception) else None)
-            # Under torchrun the other processes may be waiting inside the run that failed.
-            if self._is_alone or not isinstance(error, Exception) or is_launched(job.config):
-                raise
+            yield stores
+        except Exception as error:
+            self.note(group, [_blaming(error, store.outcome()) for store in stores])
+            if len(group) == 1:
+                self._run_failed(group[0], error)
+            else:
+                self._stack_failed(stores, error)
+        except BaseException:  # a signal
+            self.note(group, [store.outcome() for store in stores])
+            raise
+
+    def _left(self) -> list[Job]:
+        return [job for job in self._jobs if id(job) not in self._ended]
+
+    def _run_failed(self, job: Job, error: Exception) -> None:
+        without_folder = Result(None, "failed", 0, {}, None, True, error=error)
+        result = self._ended.setdefault(id(job), without_folder)
+        # Under torchrun the other processes may be waiting inside the run that failed.
+        if self._is_alone or is_launched(job.config):
+            raise error
+        self._explain(error)
+        if isinstance(error, TooManyFolds | ModelTooLarge):  # the others would fail alike
+            self._ended |= {id(each): result for each in self._left()}
+
+    def _stack_failed(self, stores: Sequence[FolderRunStore], error: Exception) -> None:
+        if any(store.record["status"] == "failed" for store in stores):
             self._explain(error)
-            if isinstance(error, TooManyFolds | ModelTooLarge):  # the others would fail alike
-                self._ended = {id(each): self._ended[id(job)] for each in self._jobs} | self._ended
+            self._may_stack = True  # the runs that are left are looked at again
+        elif self._jobs[0].config.stack is True:
+            raise error
+        else:  # the run at fault meets this again alone, and fails alone
+            log.info("The runs train in turn, not as a stack: one cannot start (%s).", error)
 
     def _explain(self, error: Exception) -> None:
         """Once, where every seed and fold meets the same mistake."""
@@ -138,27 +168,23 @@ class _Experiment:
             self._explained.add(text)
             log.warning("A run failed, and the others go on: %s", text)
 
-    def _note(self, job: Job, store: RunStore, error: Exception | None) -> None:
-        if result := store.outcome():
-            is_hit = result.status != "finished" and not result.error
-            self._ended[id(job)] = replace(result, error=error) if is_hit else result
-        elif error:  # before it had a folder
-            self._ended[id(job)] = Result(None, "failed", 0, {}, None, True, error=error)
 
-    def _summarise(self, folder: Path) -> None:
-        finished = [result for result in self.results if result.status == "finished"]
-        log.info("%d of %d runs are finished, in %s", len(finished), len(self._jobs), folder)
-        for split, first in finished[0].metrics.items():
-            columns = {
-                name: [each.metrics[split].get(name) for each in finished]
-                for name in first
-                if "/" not in name
-            }
-            log.info(
-                "  %-5s  %s",
-                split,
-                "  ".join(f"{name} {_spread(values)}" for name, values in columns.items()),
-            )
+def _blaming(error: Exception, result: Result | None) -> Result | None:
+    if result and result.status != "finished" and not result.error:
+        return replace(result, error=error)
+    return result
+
+
+def _summarise(finished: Sequence[Result], planned: int, folder: Path) -> None:
+    log.info("%d of %d runs are finished, in %s", len(finished), planned, folder)
+    for split, first in finished[0].metrics.items():
+        columns = {
+            name: [each.metrics[split].get(name) for each in finished]
+            for name in first
+            if "/" not in name
+        }
+        spreads = "  ".join(f"{name} {_spread(values)}" for name, values in columns.items())
+        log.info("  %-5s  %s", split, spreads)
 
 
 def _spread(values: Sequence[float | None]) -> str:
