@@ -12,6 +12,7 @@ from stoker.data.cache import (
     passing_rows,
 )
 from stoker.data.classes import ClassMap, lookalike_notes
+from stoker.data.kinds import TwoReadings, kind_of, kind_of_numbers
 from stoker.data.opened import Decodable, Files, Index, Part, Source
 from stoker.data.positive import positive_class
 from stoker.state.seeds import derive_seed
@@ -26,12 +27,15 @@ __all__ = [
     "Part",
     "Rows",
     "Source",
+    "TwoReadings",
     "UnreadableSamples",
     "cached_files",
     "cached_rows",
     "decoded_blocks",
     "derive_seed",
     "file_digests",
+    "kind_of",
+    "kind_of_numbers",
     "lookalike_notes",
     "passing_rows",
     "positive_class",

@@ -32,7 +32,7 @@ from stoker.tasks.family import Collect, Family, Infer, Options, Records, Sample
 from stoker.tasks.layers import use_channels_last
 from stoker.tasks.losses import Criterion, build_criterion
 from stoker.tasks.supervised import Regression, Supervised, shaped
-from stoker.tasks.targets import Amounts, Classes, amount_columns, class_columns
+from stoker.tasks.targets import Amounts, Classes, Tags, amount_columns, class_columns
 
 __all__ = [
     "Amounts",
@@ -59,6 +59,7 @@ __all__ = [
     "Samples",
     "Shard",
     "Supervised",
+    "Tags",
     "Task",
     "Tensors",
     "amount_columns",

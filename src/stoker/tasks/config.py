@@ -15,7 +15,7 @@ from stoker.config.experiments import Split
 from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
 from stoker.config.section import INCIDENTAL, Problem, Section
-from stoker.config.values import PathOrData, Renaming
+from stoker.config.values import Name, PathOrData, Renaming
 from stoker.errors import needs_extra
 from stoker.tasks.registry import Option
 
@@ -23,6 +23,7 @@ PRESET_NAMES: Final = ("none", "light", "strong")
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 PresetName = Literal["none", "light", "strong", False] | None
+TargetKind = Literal["auto", "multiclass", "binary", "multilabel", "regression"]
 
 
 def preset_name(shorthand: Any) -> Any:
@@ -51,6 +52,9 @@ class SplitData(Section):
     """Scored once, with the chosen weights."""
     split_seed: int = 0
     """Decides the splits, so that runs with different seeds can be paired."""
+    positive: Name | None = None
+    """Of two classes, the one that F1 and the like are about; by default 1, true or yes, or else
+    the rarer."""
 
     def sources(self) -> dict[str, Any]:
         """Each split that has data of its own."""

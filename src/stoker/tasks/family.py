@@ -71,8 +71,9 @@ class Family(ABC, Generic[S]):
 
     Data: ClassVar[type[Section]] = SplitData
     """The keys under `data`."""
-    Target: ClassVar[type[targets.Target] | None] = None
-    """`Classes` or `Amounts`. Without one, a family has its own `task` and `predictions`."""
+    Target: ClassVar[targets.Targets] = None
+    """`Classes`, `Tags` or `Amounts`, or a tuple of those that the labels and `data.kind` choose
+    from. Without one, a family has its own `task` and `predictions`."""
     State: ClassVar[type[Any] | None] = None
     """What `fit` returns: a dataclass of numbers, texts, lists, dicts and further dataclasses."""
     note_level: ClassVar[int] = logging.INFO
@@ -162,7 +163,7 @@ class Family(ABC, Generic[S]):
     def task(self, config: Any) -> Task:
         if self.target is None:
             name = type(self).__name__
-            raise ConfigError(f"{name} needs a `Target`, Classes or Amounts, or its own `task`")
+            raise ConfigError(f"{name} needs a `Target`, such as Classes, or its own `task`")
         task: Task = self.target.task(config.loss, self.facts(config))
         return task
 
@@ -244,6 +245,8 @@ class Family(ABC, Generic[S]):
     def inputs(self) -> dict[str, Any]:
         """The JSON from which `restore` works, without the data."""
         target, state = to_json(self.target) or {}, to_json(self.state) or {}
+        if isinstance(self.Target, tuple):
+            target["target_kind"] = self.target.kind
         if clash := target.keys() & state.keys():
             name = type(self).__name__
             raise ConfigError(f"{name}.State: {min(clash)!r} is taken by its Target. Rename it.")
@@ -251,7 +254,8 @@ class Family(ABC, Generic[S]):
 
     @classmethod
     def restore(cls, data: Any, inputs: Mapping[str, Any]) -> Self:
-        return cls(data, from_json(cls.State, inputs), from_json(cls.Target, inputs), inputs)
+        target = from_json(targets.target_named(cls.Target, inputs.get("target_kind")), inputs)
+        return cls(data, from_json(cls.State, inputs), target, inputs)
 
 
 def labels_of(source: Source, target: targets.Target | None) -> NDArray[Any] | None:

@@ -13,6 +13,7 @@ from stoker.data.splits import identical_notes, split_rows
 from stoker.state.randomness import seed_host
 from stoker.state.seeds import derive_seed
 from stoker.tasks.family import Family, Prepared, Samples, as_restored, labels_of
+from stoker.tasks.targets import target_for
 
 _SPLITS = ("train", "valid", "test")
 
@@ -54,9 +55,7 @@ class OpenData:
             sources["train"].hold()
         before = None if inputs is None else kind.restore(data, inputs)
 
-        target = before.target if before else None
-        if kind.Target and not before:
-            target = kind.Target.of(data, sources)
+        target = before.target if before else target_for(kind.Target, data, sources)
         labels: dict[str, Any] = {name: labels_of(each, target) for name, each in sources.items()}
         strata = partial(target.strata, labels["train"]) if target else sources["train"].strata
         places = {name: ("train", rows) for name, rows in self._split(data, strata).items()}

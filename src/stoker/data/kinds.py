@@ -1,0 +1,168 @@
+"""What labels are: a class for each sample, several tags, or amounts. No torch."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.data.opened import Source, as_list
+from stoker.errors import DataError
+from stoker.io.keys import CODE, NUMBER, listed
+
+Kind = Literal["multiclass", "multilabel", "regression"]
+
+_LIST_MARKS = (";", "|")  # which hardly occur within a name
+_SEPARATORS = (*_LIST_MARKS, ",", "+", "/", " ")
+_FEW_CLASSES = 20
+_NUMBER = re.compile(rf"(?![+-]?0[0-9])(?!{CODE.pattern}$){NUMBER}")  # 0117 and 1E5 are codes
+
+
+def kind_of(samples: Source, given: str = "auto") -> Kind:
+    """The `given` kind or else the evident one. Two readings are a `TwoReadings`."""
+    if given != "auto":
+        return given if given in ("multilabel", "regression") else "multiclass"  # type: ignore[return-value]
+    labels = as_list(samples.labels) or [None]
+    if is_row(labels[0]):
+        return _kind_of_rows(samples)
+    counts = Counter(labels)
+    numbers = {label: number for label in counts if (number := _number(label)) is not None}
+    if len(numbers) == len(counts):
+        return kind_of_numbers(
+            f"the labels of {samples.title}", [numbers[label] for label in labels]
+        )
+    if len(numbers) > max(len(counts) / 2, _FEW_CLASSES):
+        others = [label for label in counts if label not in numbers]
+        raise TwoReadings(
+            f"the labels of {samples.title} are numbers, except {listed(others, 3)}. If they are "
+            "amounts, correct those. If they are classes, set data.kind to multiclass.",
+            "multiclass",
+        )
+    mark, is_sure = joining(counts)
+    if mark is not None and not is_sure:
+        joined = next(str(label) for label in counts if mark in str(label))
+        raise TwoReadings(
+            f"the label {joined!r} of {samples.title} may be one class, or the tags "
+            f"{listed(tags_in(joined, mark))}. Set data.kind to multiclass or to multilabel.",
+            "multilabel",
+        )
+    return "multiclass" if mark is None else "multilabel"
+
+
+class TwoReadings(DataError):
+    """`guess` is the likelier kind, for `stoker init` to write down."""
+
+    def __init__(self, message: str, guess: Kind = "multiclass") -> None:
+        super().__init__(message)
+        self.guess = guess
+
+
+def is_row(label: Any) -> bool:
+    return isinstance(label, Mapping | list | tuple)
+
+
+def are_lists_of_tags(labels: Sequence[Any]) -> bool:
+    """As against rows of numbers, which all have one length."""
+    return not isinstance(labels[0], Mapping) and (
+        not all(map(is_row, labels))
+        or len(set(map(len, labels))) > 1
+        or any(isinstance(cell, str) for row in labels for cell in row)
+    )
+
+
+def number_rows(
+    samples: Source, names: Sequence[str] = ()
+) -> tuple[list[str], NDArray[np.float64]]:
+    """The names, if the labels are mappings, and their values: (samples, numbers)."""
+    labels = as_list(samples.labels)
+    try:
+        if isinstance(labels[0], Mapping):
+            names = names or list(labels[0])
+            labels = [[row[name] for name in names] for row in labels]
+        return list(names), np.asarray(labels, np.float64).reshape(len(labels), -1)
+    except KeyError as error:
+        raise DataError(f"the labels of {samples.title} lack {error}") from None
+    except (TypeError, ValueError) as error:
+        raise DataError(f"the labels of {samples.title} must be numbers: {error}") from None
+
+
+def tags_in(label: Any, separator: str | None) -> list[str]:
+    """Of one label, or of a list of them."""
+    if isinstance(label, list | tuple):
+        return [tag for each in label for tag in tags_in(each, separator)]
+    parts = str(label).split(separator) if separator else [str(label)]
+    return [tag for part in parts if (tag := part.strip())]
+
+
+def separator_of(labels: Iterable[Any]) -> str | None:
+    """Of labels that are known to be tags. A space is the last resort, where none are lists."""
+    labels = list(labels)
+    texts = {text for label in labels for text in tags_in(label, None)}
+    mark, is_sure = joining(texts)
+    if is_sure or any(len(tags_in(label, None)) > 1 for label in labels):
+        return mark if is_sure else None
+    return mark or next((mark for mark in _SEPARATORS if any(mark in text for text in texts)), None)
+
+
+def joining(labels: Collection[Any]) -> tuple[str | None, bool]:
+    """What seems to join tags in these distinct labels, and whether that is beyond doubt.
+
+    Tags turn up alone and in other company. The words of "golden retriever" do neither.
+    """
+    doubtful = None
+    for mark in _SEPARATORS:
+        rows = [tags_in(label, mark) for label in labels]
+        if not (joined := [row for row in rows if len(row) > 1]):
+            continue
+        alone = {row[0] for row in rows if len(row) == 1}
+        uses = Counter(tag for row in rows for tag in set(row))
+        composed = sum(alone.issuperset(row) for row in joined) / len(joined)
+        recurs = max(uses.values()) > 1
+        if composed > 0.5 or (recurs and mark in _LIST_MARKS):
+            return mark, True
+        are_mixed = len(uses) < len(rows) or all(uses[tag] > 1 for row in joined for tag in row)
+        if composed >= 0.25 or are_mixed or (recurs and mark == ","):
+            doubtful = doubtful or mark
+    return doubtful, False
+
+
+def _number(label: Any) -> float | None:
+    is_number = _NUMBER.fullmatch(label) if isinstance(label, str) else label is not None
+    return float(label) if is_number else None
+
+
+def kind_of_numbers(title: str, numbers: Any) -> Kind:
+    values, counts = np.unique(numbers, return_counts=True)
+    if len(values) <= 2:
+        return "multiclass"
+    if (values != values.round()).any():
+        return "regression"
+    # Class numbers run from 0 or 1. Many of them are used about equally, where counts tail off.
+    are_even = 3 * np.median(counts) >= counts.max() and 3 * counts.min() >= np.median(counts)
+    is_run = values[0] in (0, 1) and np.ptp(values) + 1 == len(values)
+    if is_run and counts.max() > 1 and (len(values) <= _FEW_CLASSES or are_even):
+        return "multiclass"
+    raise TwoReadings(
+        f"{title} are {len(values):,} whole numbers from {values[0]:.0f} to "
+        f"{values[-1]:.0f}, which may be classes or amounts. Set data.kind to multiclass or to "
+        "regression.",
+        "multiclass" if len(values) <= _FEW_CLASSES and counts.mean() >= 3 else "regression",
+    )
+
+
+def _kind_of_rows(samples: Source) -> Kind:
+    if are_lists_of_tags(as_list(samples.labels)):
+        return "multilabel"
+    values = number_rows(samples)[1]
+    found = set(np.unique(values[~np.isnan(values)]).tolist())
+    if found <= {0, 1}:
+        return "multilabel"
+    if found <= {-1, 0, 1}:
+        raise TwoReadings(
+            f"the labels of {samples.title} are {listed(sorted(map(int, found)))}, which may mark "
+            "tags or be amounts. Set data.kind to multilabel or to regression.",
+            "regression" if 0 in found else "multilabel",
+        )
+    return "regression"
