@@ -5,12 +5,13 @@ import logging
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.shared import Shared, command, import_heavy, show, trust_option
+from stoker.cli.shared import Shared, collector_paused, command, show, trust_option
 from stoker.terminal import printable
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ log = logging.getLogger(__name__)
 def _weights_options(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def started(*arguments: Any, **options: Any) -> None:
-        import_heavy("stoker.inference.load")
+        with collector_paused():
+            import_module("stoker.inference.load")
         function(*arguments, **options)
 
     return click.option(

@@ -5,9 +5,9 @@ import gc
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -96,14 +96,16 @@ def trust_option(function: Callable[..., None]) -> Callable[..., None]:
     return click.option("--trust-code", is_flag=True, help=help_text)(function)
 
 
-def import_heavy(module: str) -> None:
-    """torch and pydantic make many lasting objects, which the collector would walk over and over,
-    and once more at exit. That is a quarter of the time of a small prediction."""
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For imports and short work. torch and pydantic make many lasting objects, which the collector
+    would walk over and over, and once more at exit: a quarter of the time of a small prediction."""
     if "torch" in sys.modules:  # called from a program, whose collector is its own affair
+        yield
         return
     gc.disable()
     try:
-        import_module(module)
-        gc.freeze()
+        yield
     finally:
+        gc.freeze()
         gc.enable()

@@ -1,6 +1,5 @@
 """The commands that write, describe and run configs: init, check, schema, train and resume."""
 
-import json
 import logging
 import os
 import re
@@ -16,9 +15,9 @@ import click
 from stoker.cli.shared import (
     DataPath,
     Shared,
+    collector_paused,
     command,
     files_and_overrides,
-    import_heavy,
     show,
     show_error,
     trust_option,
@@ -38,6 +37,7 @@ log = logging.getLogger(__name__)
 @click.argument("task")
 @click.argument("data", required=False, type=DataPath())
 @click.option("-o", "--output", type=Path, metavar="FILE", help="[default: named after the data]")
+@collector_paused()
 def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> None:
     """Write a short starter config, with what was found in DATA."""
     from stoker.io.files import write_text, writing
@@ -62,14 +62,16 @@ def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> N
 @click.option("--data", "with_data", is_flag=True, help="Read the data too: roles and split sizes.")
 def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: bool) -> None:
     """Validate a config and print it resolved. None of your code is run."""
-    from stoker.config.compose import compose
-    from stoker.config.writing import plain_config, to_yaml
-    from stoker.experiment.named_weights import with_named_weights
-    from stoker.experiment.plan import resolve_document, settings
-    from stoker.runs.selection import runs_root
+    with collector_paused():
+        from stoker.config.compose import compose
+        from stoker.config.writing import plain_config, to_yaml
+        from stoker.experiment.named_weights import with_named_weights
+        from stoker.experiment.plan import resolve_document, settings
+        from stoker.runs.selection import runs_root
 
-    root = runs_root(shared.runs)
-    values = plain_config(resolve_document(with_named_weights(compose(config, overrides), root)))
+        root = runs_root(shared.runs)
+        document = with_named_weights(compose(config, overrides), root)
+        values = plain_config(resolve_document(document))
     settings(config, overrides, root)  # each value of a sweep is validated too
     found = _survey(config, overrides, root) if with_data else None
     if shared.as_json:
@@ -89,9 +91,9 @@ def _survey(config: Path, overrides: tuple[str, ...], root: Path) -> dict[str, A
         raise ConfigError(
             "this data comes from your code, which check never runs. Use train --smoke."
         )
-    import_heavy("stoker.experiment.build")
-    from stoker.data.loaders import count_samples
-    from stoker.experiment.build import prepare_data
+    with collector_paused():
+        from stoker.data.loaders import count_samples
+        from stoker.experiment.build import prepare_data
 
     prepared = prepare_data(plan(config, overrides, root)[0].config)
     sizes = {name: count_samples(samples.data) for name, samples in prepared.splits.items()}
@@ -100,6 +102,7 @@ def _survey(config: Path, overrides: tuple[str, ...], root: Path) -> dict[str, A
 
 @click.command()
 @click.option("--markdown", is_flag=True, help="Print the config reference instead.")
+@collector_paused()
 def schema(markdown: bool) -> None:
     """Print the JSON Schema of configs, for editors."""
     from stoker.config.reference import reference
@@ -109,11 +112,12 @@ def schema(markdown: bool) -> None:
 
 
 def _schema_text(indent: int | None) -> str:
-    import_heavy("stoker.config.json_schema")
+    from pydantic_core import to_json  # many times as fast as Python's own, where it indents
+
     from stoker.config.json_schema import json_schema
     from stoker.tasks.catalog import schemas, schemas_of_code
 
-    return json.dumps(json_schema(schemas(), schemas_of_code()), indent=indent) + "\n"
+    return to_json(json_schema(schemas(), schemas_of_code()), indent=indent).decode() + "\n"
 
 
 def _shard(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[int, int]:
@@ -134,16 +138,17 @@ def train(
     shared: Shared, words: tuple[str, ...], restart: bool, smoke: bool, part: tuple[int, int]
 ) -> None:
     """Train each config. The same command again continues, or reuses, its runs."""
-    from stoker.api import plan_training
-    from stoker.experiment.plan import shard
-    from stoker.runs.selection import runs_root
+    with collector_paused():
+        from stoker.api import plan_training
+        from stoker.experiment.plan import shard
+        from stoker.runs.selection import runs_root
 
     files, overrides = files_and_overrides(words)
     if not files:
         raise click.UsageError("name a config file")
     jobs = shard(plan_training(files, overrides, runs_root(shared.runs), restart=restart), *part)
-    import_heavy("stoker.experiment.runner")  # torch, once the configs are known to be good
-    from stoker.experiment.runner import run_jobs
+    with collector_paused():  # torch, once the configs are known to be good
+        from stoker.experiment.runner import run_jobs
 
     with _reporting(shared) as results:
         run_jobs(jobs, results, smoke=smoke)
@@ -160,8 +165,8 @@ def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: boo
     from stoker.runs.selection import runs_root
 
     job = plan_resume(run, overrides, runs_root(shared.runs), trust_code=trust_code)
-    import_heavy("stoker.experiment.runner")
-    from stoker.experiment.runner import run_jobs
+    with collector_paused():
+        from stoker.experiment.runner import run_jobs
 
     with _reporting(shared) as results:
         run_jobs([job], results)

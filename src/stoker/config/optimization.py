@@ -1,6 +1,7 @@
 """The `optimizer`, `optimizers` and `schedule` sections."""
 
 import ast
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.util import find_spec
@@ -146,8 +147,10 @@ def torch_optimizers() -> Mapping[str, tuple[str, Path]]:
 def optimizer_defaults(name: str) -> Mapping[str, Any]:
     """The arguments of a torch optimiser, with their defaults (None where not a literal)."""
     title, file = torch_optimizers()[name]
-    definition = _find(ast.parse(file.read_bytes()), ast.ClassDef, title)
-    signature = _find(definition, ast.FunctionDef, "__init__").args
+    # The constructor alone: parsing each whole file would slow `schema` and `init` by a twentieth.
+    pattern = rf"(?ms)^class {title}\b.*?^    (def __init__\(.*?)^(?:    def|    @|\S)"
+    constructor: Any = ast.parse(re.findall(pattern, file.read_text("utf-8"))[0]).body[0]
+    signature = constructor.args
     optional = signature.args[len(signature.args) - len(signature.defaults) :]
     pairs = zip(
         [*optional, *signature.kwonlyargs],
@@ -155,12 +158,6 @@ def optimizer_defaults(name: str) -> Mapping[str, Any]:
         strict=True,
     )
     return {argument.arg: _literal(default) for argument, default in pairs}
-
-
-def _find(parent: Any, kind: type[ast.stmt], name: str) -> Any:
-    return next(
-        node for node in parent.body if isinstance(node, kind) and vars(node)["name"] == name
-    )
 
 
 def _literal(node: Any) -> Any:
