@@ -24,7 +24,7 @@ from pydantic import (
 )
 
 from stoker.config.problems import brief, unknown
-from stoker.config.section import Problem, Section, problems_of, refusal
+from stoker.config.section import Problem, Section, problems_of, refusal, unknown_keys
 from stoker.config.values import existing, folder_of, is_placeholder, is_saved, locate
 from stoker.errors import ConfigError
 
@@ -124,6 +124,8 @@ class Component(Section):
     """The same for names such as `timm/NAME`, whose capitals stand for any text."""
     takes_code: ClassVar[bool] = True
     """Whether `type` may name the user's own code."""
+    usual_type: ClassVar[str | None] = None
+    """Of a section that names none, where the task has none. `auto` waits for the data."""
 
     type: Any
     """A built-in name, `file.py:Name` or `package.module:Name`."""
@@ -135,6 +137,39 @@ class Component(Section):
             hint = "Your own is written file.py:Name."
             raise refusal([(("type",), f"{unknown(cls.noun, name, cls.built_in)} {hint}")])
         return dict(cls.built_in[name].model_validate(given))
+
+    @classmethod
+    def _takers(cls, arguments: Mapping[str, Any]) -> list[str]:
+        """The built-ins that take them all."""
+        return [k for k, each in cls.built_in.items() if arguments.keys() <= {*each.model_fields}]
+
+    @classmethod
+    def _check_open(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """They must suit some built-in. None is filled in, as the task's default has its own."""
+        if not (names := cls._takers(given)):
+            known = [key for each in cls.built_in.values() for key in each.model_fields]
+            apart = f"no {cls.noun} takes all of {', '.join(given)}"
+            raise refusal(unknown_keys(given, dict.fromkeys(known)) or [((), apart)])
+        checked = cls.check_built_in(names[0], given)
+        return {key: checked[key] for key in given}
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its type is still left to the task."""
+        return self.usual_type == "auto" and self.is_built_in and self.type == "auto"
+
+    def over(self, default: Any) -> Any:
+        """An open section's arguments in the task's default, or else in a type that takes them."""
+        if not self.arguments:
+            return default
+        takers = self._takers(self.arguments)
+        usual = {"type": default} if isinstance(default, str) else default or {"type": takers[0]}
+        if usual["type"] not in takers:
+            raise ConfigError(
+                f"{self.noun}: for this data it is {usual['type']}, which does not take "
+                f"{', '.join(self.arguments)}. For one that does, add `type: {takers[0]}`."
+            )
+        return {**usual, **self.arguments}
 
     @field_validator("type")
     @classmethod
@@ -153,14 +188,17 @@ class Component(Section):
         if isinstance(given, cls):
             return given
         given = given if isinstance(given, dict) else cls.expand(given)
+        given = {"type": cls.usual_type} | given if cls.usual_type else given
         own = {key: value for key, value in given.items() if key in cls.model_fields}
         arguments = {key: value for key, value in given.items() if key not in own}
         problems: list[Problem] = []
         try:
-            if _is_name(own.get("type")):
-                arguments = cls.check_built_in(own["type"].lower(), arguments)
-            else:
+            if not _is_name(own.get("type")):
                 arguments = with_paths(arguments)
+            elif own["type"].lower() == cls.usual_type == "auto":
+                arguments = cls._check_open(arguments)
+            else:
+                arguments = cls.check_built_in(own["type"].lower(), arguments)
         except ValidationError as error:
             problems += problems_of(error)
         try:

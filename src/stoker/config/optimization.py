@@ -113,6 +113,8 @@ class ScheduleSpec(Component):
         "onecycle": OneCycleSchedule,
         "plateau": PlateauSchedule,
     }
+    usual_type: ClassVar[str | None] = "constant"
+
     warmup: Span | None = None
     """A linear rise to the full rate. For `onecycle` it is the rising part, by default 30%."""
 

@@ -85,6 +85,15 @@ class Section(BaseModel):
         is_default = type(value) is type(field.default) and value == field.default
         return not is_default and INCIDENTAL not in field.metadata
 
+    @classmethod
+    def _over_default(cls, name: str, value: Any) -> Any:
+        """For an override such as `model.hidden.0=64`, where the list was left at its default."""
+        items = getattr(cls.model_fields.get(name), "default", None)
+        if type(items) is not list or type(value) is not dict or not value:
+            return value
+        by_place = {str(place): item for place, item in enumerate(items)}
+        return list((by_place | value).values()) if value.keys() <= by_place.keys() else value
+
     @model_validator(mode="wrap")
     @classmethod
     def _gather_problems(
@@ -97,6 +106,7 @@ class Section(BaseModel):
         if not isinstance(given, dict):
             keys = ", ".join(list(cls.model_fields)[:6])
             raise ValueError(f"expected a mapping with keys such as {keys}, not {brief(given)}")
+        given = {key: cls._over_default(key, value) for key, value in given.items()}
         problems = list(cls.conflicts(given))
         if cls.model_config.get("extra") != "allow":
             problems += unknown_keys(given, cls.model_fields)
