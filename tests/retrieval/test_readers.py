@@ -141,7 +141,7 @@ def test_views_and_labels_are_joined_by_key(pairs):
     assert found.targets()[:, 2:4].sum(0).tolist() == [55, 110]
 
     given = read(pairs["image"], text, keys={"image": names, "text": names[captions]})
-    assert given.groups.tolist() == found.groups.tolist()
+    assert given.matches.tolist() == found.matches.tolist()
     with pytest.raises(DataError, match=r"cannot pair .* only one has 'other'"):
         read(pairs["image"], text[:60], keys={"image": names, "text": [*names[1:], "other"]})
 

@@ -87,7 +87,7 @@ class RetrievalFamily(Family[RetrievalState]):
         if any(isinstance(s, Split) and s.path is not None for s in (data.valid, data.test)):
             raise DataError("write a split's own data as {views: {image: …, text: …}}")
         rules = super().held_out(data, train)
-        if _GROUPS_TO_KEEP_WHOLE <= len(np.unique(train.groups)) < len(train):
+        if _GROUPS_TO_KEEP_WHOLE <= len(np.unique(train.matches)) < len(train):
             return {name: _by_key(rule) for name, rule in rules.items()}
         return rules
 
@@ -237,7 +237,7 @@ def _require_negatives(pairs: Pairs, split: str | None, by_class: bool) -> None:
     remedy = "A pair needs others to be told from."
     if len(pairs) < 2:
         raise DataError(f"{title} has one pair. {remedy}")
-    if not np.ptp(pairs.groups):
+    if not np.ptp(pairs.matches):
         raise DataError(f"the pairs of {title} all have one key, or one item. {remedy}")
     if by_class and pairs.classes is not None and not pairs.classes.any():
         raise DataError(f"the pairs of {title} are all of one class. {remedy}")

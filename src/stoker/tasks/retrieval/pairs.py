@@ -41,14 +41,14 @@ class Pairs(Source):
 
     views: Mapping[str, Items]
     """With their keys."""
-    groups: Ints
-    """Pairs of one group match each other, as five captions of one image do."""
+    matches: Ints
+    """Pairs with one number match each other, as five captions of one image do."""
     labels: Any = None
     feature_columns: Mapping[str, Columns | None] = field(default_factory=dict)
     """By view, where it came from a table."""
 
     def __len__(self) -> int:
-        return len(self.groups)
+        return len(self.matches)
 
     @property
     def classes(self) -> Ints | None:
@@ -70,14 +70,14 @@ class Pairs(Source):
     def take(self, index: Ints) -> Self:
         views = {name: items.take(index) for name, items in self.views.items()}
         labels = None if self.labels is None else self.labels[index]
-        return replace(self, views=views, groups=self.groups[index], labels=labels, columns={})
+        return replace(self, views=views, matches=self.matches[index], labels=labels, columns={})
 
     def targets(self) -> Ints:
-        fresh = [are_new(self.groups, items) for items in self.views.values()]
+        fresh = [are_new(self.matches, items) for items in self.views.values()]
         classes = self.labels if self.classes is None else self.classes
         columns = [
             np.arange(len(self)),
-            self.groups,
+            self.matches,
             *fresh,
             *([] if classes is None else [classes]),
         ]
@@ -166,7 +166,7 @@ class PairReader:
         return Pairs(
             title=" and ".join(items.title for items in views.values()),
             views=views,
-            groups=groups,
+            matches=groups,
             labels=labels,
             columns=own,
             feature_columns=self.columns,
