@@ -25,13 +25,20 @@ CODE = re.compile(r"[0-9]+[eE][0-9]+")
 
 _WHOLE = re.compile(r"([+-]?[0-9]{1,100})(?:\.0*)?")
 _NUMBER = re.compile(NUMBER)
+_DIGITS = re.compile(r"(?P<sign>[+-]?)(?P<whole>[0-9]+)(?:\.(?P<decimals>[0-9]*))?")
+_LETTERED = re.compile(r"[A-Za-z]+[0-9][0-9.]*")
 _TYPOGRAPHY = str.maketrans("‘’“”–—‐‑", "''\"\"----", "\0\u00ad\u200b\ufeff")
 _RARE = 0.1
 
 
-def key_of(value: object) -> str:
-    """The text under which a value is compared: `2`, `2.0` and `" 02"` all give `"2"`."""
+def key_of(value: object, as_code: bool = False) -> str:
+    """The text under which a value is compared: `2`, `2.0` and `" 02"` all give `"2"`.
+
+    In a column whose values `are_codes`, a number stays as it is written.
+    """
     text = str(value).strip()
+    if as_code and _NUMBER.fullmatch(text):
+        return text
     if whole := _WHOLE.fullmatch(text):  # not through a float, which would merge long ids
         return str(int(whole[1]))
     if (
@@ -43,6 +50,27 @@ def key_of(value: object) -> str:
     if (truth := TRUTHS.get(text, TRUTHS.get(text.lower()))) is not None:
         return str(truth).lower()
     return unicodedata.normalize("NFC", text)
+
+
+def are_codes(values: Iterable[object]) -> bool:
+    """Whether the zeros in a column mean something, as in 0117 beside 117, or 345.10 and 345.1.
+
+    They do not where all are padded to one width, nor where programs wrote 1 and 1.0.
+    """
+    texts = {str(value).strip() for value in values}
+    numbers = [match for text in texts if (match := _DIGITS.fullmatch(text))]
+    widths = {len(number["whole"]) for number in numbers}
+    padded = {len(number["whole"]) for number in numbers if number["whole"].startswith("0")}
+    if padded and max(padded) > min(widths):
+        return True
+    endings = defaultdict(set)
+    for number in numbers:
+        decimals = number["decimals"] or ""
+        endings[number["sign"], number["whole"], decimals.rstrip("0")].add(decimals)
+    doubled = {value: found for value, found in endings.items() if len(found) > 1}
+    if doubled and any(_LETTERED.fullmatch(text) for text in texts):  # so it is not of numbers
+        return any(len(found - {""}) > 1 for found in doubled.values())
+    return bool(doubled) and all(decimals for *_, decimals in doubled)
 
 
 def tidy(name: str) -> str:
