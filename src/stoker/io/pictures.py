@@ -1,11 +1,16 @@
 """From a file or a Pillow image to an upright 8-bit image. No torch."""
 
 import io
-from typing import IO
+import re
+import sys
+from collections.abc import Sequence
+from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.errors import Unreadable, needs_extra
+from stoker.io.levels import Levels, fit_levels, grey_levels, spread
 from stoker.io.text import check_growth
 
 with needs_extra("vision", "reading images"):
@@ -19,9 +24,14 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")  # by content, whatever
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
 
-def upright(picture: Picture, side: int) -> Image.Image:
-    """With 8 bits and no transparency. It may be reduced, but not so that `side` pixels blur."""
+def upright(picture: Picture, side: int, levels: Levels | None = None) -> Image.Image:
+    """With 8 bits and no transparency. It may be reduced, but not so that `side` pixels blur.
+
+    Deeper values go through `levels`. Without those, they are scaled from their type's range.
+    """
     try:
+        if levels and (values := deep_values(picture)) is not None:
+            return eight_bit(as_image(grey_levels(values, levels)))
         if isinstance(picture, Image.Image):
             return eight_bit(ImageOps.exif_transpose(picture))
         with open(picture, "rb") as file:  # noqa: PTH123
@@ -35,6 +45,62 @@ def upright(picture: Picture, side: int) -> Image.Image:
     except Exception as error:  # Pillow's decoders raise errors of many unrelated classes
         reason = getattr(error, "strerror", None) or str(error).replace(str(picture), "it")
         raise Unreadable(reason) from None
+
+
+def levels_of(pictures: Sequence[Picture]) -> Levels | None:
+    """Fitted to a spread of these training images. None if they need none."""
+
+    def values(picture: Picture) -> NDArray[Any] | None:
+        try:
+            return deep_values(picture)
+        except Exception:  # named when it is decoded
+            return None
+
+    found = (values(pictures[place]) for place in spread(len(pictures)))
+    return fit_levels((each for each in found if each is not None), _white)
+
+
+def deep_values(picture: Picture) -> NDArray[Any] | None:
+    """Upright (height, width, channels), of an image with more than 8 bits. Else None."""
+    if isinstance(picture, Image.Image):
+        return _values(picture)[..., None] if picture.mode.startswith(("I", "F")) else None
+    with open(picture, "rb") as file:  # noqa: PTH123
+        image = _opened(picture, file)
+        if image.mode.startswith(("I", "F")):
+            return deep_values(image)
+        if not (tiles := _low_bytes(image)):
+            return None
+        high = _values(image)
+        rest: Any = _opened(picture, file)
+        rest.tile = tiles
+        values: NDArray[Any] = high.astype(np.uint16) << 8 | _values(rest)
+    return values[..., :3] if high[..., 3:].min(initial=255) == 255 else values
+
+
+def _white(values: NDArray[Any]) -> int:
+    return 1 if values.dtype.kind == "f" else 65535
+
+
+def _values(image: Image.Image) -> NDArray[Any]:
+    return np.asarray(ImageOps.exif_transpose(image))
+
+
+def _low_bytes(image: Any) -> list[Any]:
+    """Pillow keeps the high bytes of 16-bit colour, or the low ones if told the other order."""
+    other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+    tiles = []
+    for tile in image.tile:
+        layout, *more = tile.args if isinstance(tile.args, tuple) and tile.args else (tile.args,)
+        if not (deep := re.fullmatch(r"(RGB[AX]?;16)([BLN])", str(layout))):
+            return []
+        layout = deep[1] + other[deep[2]]
+        tiles.append(tile._replace(args=(layout, *more) if more else layout))
+    return tiles
+
+
+def as_image(pixels: NDArray[np.uint8]) -> Image.Image:
+    """Of (height, width, 1 to 4 channels)."""
+    return Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
 
 
 def orientation(path: str) -> int:
@@ -76,7 +142,7 @@ def eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip deep images to white, and show what alpha hides."""
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        top = 1 if image.mode == "F" else 65535
+        top = _white(values)
         if not 0 <= values.min() <= values.max() <= top:
             raise ValueError(f"its values are not all between 0 and {top}")
         return Image.fromarray((values * (255 / top)).round().astype(np.uint8))

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Final, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from stoker.config.experiments import Split
 from stoker.config.problems import unknown
@@ -42,6 +42,15 @@ class Presettable(Section):
         if (name := preset_name(shorthand)) not in PRESET_NAMES:
             raise ValueError(unknown("preset", str(name), PRESET_NAMES))
         return dict(cls.presets[name])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _over_preset(cls, given: Any) -> Any:
+        """A key adds to a preset, as `data.augment.rotate=5` does to `augment: strong`."""
+        if not (isinstance(given, dict) and "preset" in given):
+            return given
+        changes = dict(given)
+        return cls.expand(changes.pop("preset")) | changes
 
 
 class SplitData(Section):

@@ -1,0 +1,76 @@
+"""Pixels of more than 8 bits keep their contrast."""
+
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from stoker.io.levels import fit_levels, grey_levels
+from stoker.io.pictures import deep_values, levels_of, upright
+
+RAMP = np.linspace(0, 1, 256).reshape(16, 16, 1)
+
+
+def write_colour_png(name, pixels):
+    """Which Pillow cannot write with 16 bits."""
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    header = struct.pack(">IIBBBBB", *pixels.shape[1::-1], 16, 2, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"]
+    packed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(packed))
+
+
+def write_colour_tiff(name, pixels, order, deflate):
+    body = pixels.astype(f"{order}u2").tobytes()
+    body = zlib.compress(body) if deflate else body
+    height, width, _ = pixels.shape
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 110}
+    tags |= {277: 3, 279: len(body)}
+    entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, n) for tag, n in tags.items())
+    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, len(tags))
+    Path(name).write_bytes(start + entries + bytes(4) + body)
+
+
+@pytest.mark.parametrize("form", ["png", ("<", False), (">", False), ("<", True), (">", True)])
+def test_colour_files_give_all_their_sixteen_bits(form):
+    pixels = np.random.default_rng(0).integers(0, 65536, (5, 7, 3), np.uint16)
+    write_colour_png("a", pixels) if form == "png" else write_colour_tiff("a", pixels, *form)
+    assert (deep_values("a") == pixels).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "span"),
+    [("u2", 29000, 255), ("u2", 0, 4095), ("i4", -1000, 3000), ("f4", 293, 2), ("f4", 0.5, 1e-3)],
+)
+@pytest.mark.parametrize("fault", ["none", "hot", "rays", "no data"])
+def test_a_narrow_band_is_spread_over_the_greys(dtype, low, span, fault):
+    random, names = np.random.default_rng(0), [f"{n}.tif" for n in range(8)]
+    for name in names:
+        pixels = (low + span * RAMP[..., 0]).astype(dtype)
+        if fault in ("hot", "rays"):
+            pixels[0, 0] = 65535 if fault == "hot" else random.integers(40000, 65535)
+        if fault == "no data":
+            pixels[:4] = {"u2": 0, "i4": -99999, "f4": np.nan}[dtype]
+        Image.fromarray(pixels).save(name)
+    greys = np.asarray(upright(names[0], 16, levels_of(names)))[4:].ravel()
+    assert np.corrcoef(greys, RAMP[4:].ravel())[0, 1] > 0.999
+    assert np.ptp(greys) > (70 if fault == "rays" else 160)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_levels_keep_the_order_of_values_across_images(seed):
+    random = np.random.default_rng(seed)
+    images = random.standard_t(random.uniform(0.5, 5), (6, 8, 8, 1)) * 10 ** random.uniform(-6, 6)
+    greys = grey_levels(images, fit_levels(images, lambda _: 1))
+    assert (np.diff(greys.ravel()[images.argsort(None)].astype(int)) >= 0).all()
+    assert np.ptp(np.quantile(greys, [0.02, 0.98])) > 60
+
+
+def test_small_spots_keep_their_brightness():
+    images = np.random.default_rng(0).normal(300, 5, (4, 128, 128, 1))
+    images[:, 5, 5, 0] = 600, 2000, 9000, 60000
+    greys = grey_levels(images, fit_levels(images, lambda _: 65535))
+    assert (np.diff(greys[:, 5, 5, 0].astype(int)) > 0).all() and greys[0].std() > 10
