@@ -30,6 +30,7 @@ SEEDED = (random.random.__self__, np.random.mtrand._rand, torch.default_generato
 """The process's generators. Stoker seeds them for each step, so they are nobody's state."""
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
+_IMMUTABLE = 1 << 8  # of a class written in C, such as Tensor's base with its 700 members
 _CONTAINERS = (dict, list, set, collections.deque, bytearray)
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _TENSOR_FLAGS = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
@@ -266,7 +267,7 @@ class Reach:
         self.objects[members.path] = kind
         if is_users(kind):
             self._hold(members)
-        else:
+        elif not kind.__flags__ & _IMMUTABLE:
             self.names.append(members)
             self._follow((members.path_of(name), each) for name, each in patches(kind).items())
 
@@ -304,8 +305,9 @@ _MARKERS = ("builtins", "_abc", "typing", "dataclasses", "enum", "_collections",
 
 
 def is_bookkeeping(name: str, member: Any) -> bool:
-    is_dunder = name.startswith("__") and name.endswith("__")
-    return name == "_abc_impl" or (is_dunder and type(member) is not types.FunctionType)
+    if type(member) is types.FunctionType:
+        return False
+    return name == "_abc_impl" or (name.startswith("__") and name.endswith("__"))
 
 
 def patches(kind: type) -> dict[str, Any]:

@@ -39,6 +39,8 @@ class Snapshot:
         """Each name that stands for another thing now, with what it stood for."""
         for names, before in self.names:
             now = names.read()
+            if list(now) == list(before) and all(map(is_, now.values(), before.values())):
+                continue
             for name in before | now:
                 if not is_same(before.get(name, MISSING), now.get(name, MISSING)):
                     yield names, name, before.get(name, MISSING)
@@ -92,7 +94,10 @@ class Snapshot:
                 )
                 variables += [functools.partial(read, names.owner, name) for name in names.only]
         for container, _ in self.containers.values():
-            views += [container, container.values()] if isinstance(container, dict) else [container]
+            has_values = container and isinstance(container, dict)
+            views += [container, container.values()] if has_values else [container]
+        # Most are a module's empty tables of hooks, for which one look is enough.
+        empty, views = [view for view in views if not view], list(filter(None, views))
         readers = [
             *readers,
             *(functools.partial(generator_state, g) for g, _ in self.generators.values()),
@@ -101,7 +106,7 @@ class Snapshot:
         readers.append(lambda: list(map(type, self.reach.instances)))
 
         def held() -> list[Any]:
-            return [*map(call, variables), *chain.from_iterable(filter(None, views))]
+            return [*map(call, variables), *chain.from_iterable(views)]
 
         sizes, objects, values = list(map(len, views)), held(), list(map(call, readers))
 
@@ -109,7 +114,8 @@ class Snapshot:
             nonlocal sizes, objects
             if list(map(call, readers)) != values:
                 return False
-            if list(map(len, views)) == sizes and all(map(is_, held(), objects)):
+            has_same_sizes = not any(empty) and list(map(len, views)) == sizes
+            if has_same_sizes and all(map(is_, held(), objects)):
                 return True
             if self.first_change():
                 return False
