@@ -121,8 +121,10 @@ def evaluate(
     """Score one of a run's splits, or new labelled DATA."""
     from stoker.runs.folder import as_json
 
-    metrics = _using(shared, run, options, lambda model: model.evaluate(data, split=split))
-    shared.emit({"metrics": as_json(metrics)})
+    metrics, counts = _using(
+        shared, run, options, lambda model: model.evaluate_with_counts(data, split=split)
+    )
+    shared.emit({"metrics": as_json(metrics)} | counts)
     rows = [] if shared.as_json else [(printable(name), metrics[name]) for name in metrics]
     width = max((len(name) for name, _ in rows), default=0)
     for name, value in rows:

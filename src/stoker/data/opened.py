@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -76,8 +76,16 @@ class Source(ABC):
         return None
 
     def hashes(self) -> NDArray[np.uint64] | None:
-        """Equal for equal samples, by which those are found that are in two splits."""
+        """Equal for equal samples, which a drawn split keeps together."""
         return None
+
+    def signatures(self, kinds: Collection[str] | None = None) -> dict[str, NDArray[np.uint64]]:
+        """Hashes by which a later run knows these samples again, by what they are hashes of.
+
+        Given the `kinds` that an earlier run has saved, it returns those that it can work out.
+        """
+        hashes = self.hashes() if kinds is None or "content" in kinds else None
+        return {} if hashes is None else {"content": hashes}
 
     def groups(self) -> NDArray[Any] | None:
         """A value for each sample, or None for one in no group. No split parts a group."""

@@ -1,6 +1,7 @@
 """Which rows train, validate and test. Every task splits its samples here."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
@@ -21,7 +22,6 @@ class TooManyFolds(DataError):
 
 def plain_folds(rows: int, count: int, seed: int) -> Numbers:
     """Each row's fold, as scikit-learn's `KFold(count, shuffle=True, random_state=seed)` has it."""
-    _require(rows, count, "rows")
     sizes = rows // count + (np.arange(count) < rows % count)
     folds = np.empty(rows, np.int64)
     folds[np.random.RandomState(seed).permutation(rows)] = np.repeat(np.arange(count), sizes)
@@ -30,7 +30,6 @@ def plain_folds(rows: int, count: int, seed: int) -> Numbers:
 
 def stratified_folds(classes: NDArray[Any], count: int, seed: int) -> Numbers:
     """Dealt like cards, class after class, so folds differ by one row at most in every class."""
-    _require(len(classes), count, "rows")
     order = np.random.RandomState(seed).permutation(len(classes))
     folds = np.empty(len(classes), np.int64)
     folds[order[np.argsort(classes[order], kind="stable")]] = np.arange(len(classes)) % count
@@ -56,11 +55,23 @@ def _require(available: int, count: int, what: str) -> None:
         )
 
 
-Rows = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 Column = Callable[[str], NDArray[Any]]
 
-# With fewer groups than this left, giving one up for validation costs too much training data.
-_GROUPS_TO_SPARE_ONE = 5
+# With fewer groups or moments than this left, giving one up to validation costs too much.
+_TO_SPARE_ONE = 5
+
+
+@dataclass(frozen=True)
+class Ties:
+    """What is known of the rows beside their classes. Each has a value for each row."""
+
+    groups: NDArray[Any] | None = None
+    """As the data declares them, with None for no group. No split parts one."""
+    hashes: NDArray[np.uint64] | None = None
+    """No split that is drawn at random parts rows with the same."""
+    trained: Flags | None = None
+    """The rows that the starting weights have learned from, which are never held out."""
 
 
 def split_rows(
@@ -71,88 +82,222 @@ def split_rows(
     seed: int,
     classes: NDArray[Any] | None,
     column: Column,
-) -> dict[str, Rows]:
+    ties: Ties | None = Ties(),
+) -> dict[str, Numbers]:
     """Sorted row indices for `train`, and for each held-out split that is not a file of its own.
 
-    The test rows are taken first, so they never depend on `valid`. Shares are of all `count` rows.
-    Where the test rows are whole groups, a plain `valid` share takes whole groups too, if at least
-    five are left: weights chosen on rows of known groups would be chosen for the wrong job.
+    The test rows are taken first, so they do not depend on `valid`. Shares are of all `count` rows.
+    A plain `valid` share is taken as the test rows are, in whole groups or from the latest rows:
+    weights and intervals chosen on any others would be chosen for the wrong job.
 
     `classes` holds each row's class, to stratify by. `column(name)` gives a value for each row:
     anything for `by` and `where`, and numbers, `datetime64` or sortable text for `latest`.
+    `ties=None` finds the split of a run from 0.1.0 again, which took `valid` from any time.
     """
     if count == 0:
         raise DataError("There are no rows to train on.")
-    free = np.ones(count, dtype=bool)
-    held: dict[str, Rows] = {}
-    for name, split in (("test", test), ("valid", valid)):
-        if split is None or split.path is not None:
-            continue
+    splitter = _Splitter(count, seed, classes, column, ties or Ties())
+    rules = {k: v for k, v in (("test", test), ("valid", valid)) if v and v.path is None}
+    shares = sum(rule.share or 0 for rule in rules.values())
+    free, held = np.ones(count, dtype=bool), {}
+    for name, rule in rules.items():
         rows = np.flatnonzero(free)
-        random = np.random.default_rng(derive_seed(seed, f"split/{name}"))
-        size = max(1, round(count * (split.share or 0)))
-        if split.folds is not None:
-            chosen = _folds(split.folds, count, seed, classes, column)[rows] == split.fold
-        elif split.where is not None:
-            chosen = _matching(name, split.where, column)[rows]
-        elif split.latest is not None:
-            chosen = _latest(name, split.latest, column(split.latest)[rows], size)
-        elif split.by is not None:
-            chosen = _whole_groups(_groups(name, split.by, column)[rows], size, random)
-        elif (groups := _groups_like_test(test, column, rows)) is not None:
-            chosen = _whole_groups(groups, size, random)
-        else:
-            chosen = _stratified(
-                len(rows), None if classes is None else classes[rows], size, random
-            )
-        _require_both_sides(name, split, chosen)
-        held[name] = rows[chosen]
-        free[held[name]] = False
+        if test and name == "valid":
+            rule = splitter.like(test, rule, rows, in_time=ties is not None)
+        portion, shares = (rule.share or 0) / (shares or 1), shares - (rule.share or 0)
+        chosen = splitter.choose(name, rule, rows, portion)
+        _require_both_sides(name, rule, chosen)
+        free[rows[chosen]] = False
+        held[name] = splitter.untrained(name, rows[chosen])
     return {"train": np.flatnonzero(free), **dict(reversed(held.items()))}
+
+
+class _Splitter:
+    def __init__(
+        self, count: int, seed: int, classes: NDArray[Any] | None, column: Column, ties: Ties
+    ) -> None:
+        self._count, self._seed, self._classes, self._column = count, seed, classes, column
+        self._names = ties.groups
+        self._groups = None if ties.groups is None else _repeating(ties.groups)
+        self._units = _joined(self._groups, None if ties.hashes is None else _twins(ties.hashes))
+        self._trained = _whole(self._groups, ties.trained)
+
+    def like(self, test: Split, valid: Split, rows: Numbers, *, in_time: bool) -> Split:
+        if not valid.share or valid.by or valid.latest:
+            return valid
+        by, latest = test.by or (test.folds and test.folds.by), in_time and test.latest
+        if by and len(np.unique(_groups("test", by, self._column)[rows])) >= _TO_SPARE_ONE:
+            return valid.model_copy(update={"by": by})
+        if latest and len(np.unique(self._column(latest)[rows])) >= _TO_SPARE_ONE:
+            return valid.model_copy(update={"latest": latest})
+        return valid
+
+    def choose(self, name: str, rule: Split, rows: Numbers, portion: float) -> Flags:
+        """Among these rows. Where few are untrained, it takes at most that `portion` of them."""
+        size = max(1, round(self._count * (rule.share or 0)))
+        if rule.latest is not None:
+            return self._latest(name, rule.latest, rows, size)
+        if rule.where is not None:
+            return self._stated(name, _matching(name, rule.where, self._column)[rows], rows)
+        if rule.folds and rule.folds.column is not None:
+            folds = _groups(name, rule.folds.column, self._column)
+            return self._stated(name, folds[rows] == rule.fold, rows)
+
+        if rule.groups:
+            units = _joined(_groups(name, rule.groups, self._column), self._groups)
+        else:  # folds with a seed of their own are those that other programs draw from it
+            units = self._groups if rule.folds and rule.folds.seed is not None else self._units
+        # A run on its source's own data keeps its source's split, which holds out nothing trained.
+        places = self._drawn(name, rule, units, rows, size)
+        trained = _whole(units, self._trained)
+        if trained is not None and trained[rows[places >= 0]].any():
+            new = require_untrained(name, rows, trained[rows])
+            size = min(size, max(1, round(portion * len(new))))
+            takes_all = not rule.folds and size >= len(new)
+            places = np.full(len(rows), -1)
+            places[~trained[rows]] = 0 if takes_all else self._drawn(name, rule, units, new, size)
+        return np.asarray(places == (rule.fold or 0))
+
+    def untrained(self, name: str, rows: Numbers) -> Numbers:
+        return rows if self._trained is None else require_untrained(name, rows, self._trained[rows])
+
+    def _drawn(
+        self, name: str, rule: Split, units: Numbers | None, rows: Numbers, size: int
+    ) -> Numbers:
+        """Each row's fold; or for a share, 0 where it is held out and else -1."""
+        random = np.random.default_rng(derive_seed(self._seed, f"split/{name}"))
+        classes = None if self._classes is None else self._classes[rows]
+        members: Numbers | slice = slice(None)
+        count, what = len(rows), "rows"
+        if units is not None and not rule.groups:  # the first row of each stands for it
+            _, firsts, members = np.unique(units[rows], return_index=True, return_inverse=True)
+            count, what = len(firsts), "groups"
+            classes = None if classes is None else classes[firsts]
+            size = max(1, round(size * count / len(rows)))
+        if not rule.folds:
+            if units is not None and rule.groups:
+                return _whole_groups(units[rows], size, random) - np.int64(1)
+            return _stratified(count, classes, size, random)[members] - np.int64(1)
+        folds = count_folds(rule.folds, self._column)
+        seed = self._seed % 2**32 if rule.folds.seed is None else rule.folds.seed
+        if units is not None and rule.groups:
+            return group_folds(units[rows], folds, seed)
+        _require(count, folds, what)
+        if classes is None:
+            return plain_folds(count, folds, seed)[members]
+        return stratified_folds(classes, folds, seed)[members]
+
+    def _latest(self, name: str, latest: str, rows: Numbers, size: int) -> Flags:
+        """A group is as late as its last row, so nothing that trains is later than the cut."""
+        _require_values(name, latest, times := self._column(latest)[rows])
+        own = ends = np.unique(times, return_inverse=True)[1]
+        if self._groups is not None:
+            last = np.zeros(self._count, np.int64)
+            np.maximum.at(last, self._groups[rows], own)
+            ends = last[self._groups[rows]]
+        moments, members = np.unique(ends, return_counts=True)
+        from_here_on = np.cumsum(members[::-1])[::-1]
+        # Of the cuts between two moments, the one that comes nearest to the size.
+        cut = moments[1 + np.abs(from_here_on[1:] - size).argmin() if len(moments) > 1 else 0]
+        if 2 * (own >= cut).sum() < (ends >= cut).sum():
+            self._stated(name, own >= cut, rows)
+        return np.asarray(ends >= cut)
+
+    def _stated(self, name: str, chosen: Flags, rows: Numbers) -> Flags:
+        if self._groups is not None and self._names is not None:
+            groups = self._groups[rows]
+            if len(parted := rows[chosen & np.isin(groups, groups[~chosen])]):
+                raise DataError(
+                    f"data.{name} holds out some samples of {str(self._names[parted[0]])!r}, and "
+                    "leaves others to train on. If those are one thing measured several times, "
+                    "hold out all or none of them. If they may be parted, as in a forecast for "
+                    "known shops, name that column under data.drop, and not as data.id."
+                )
+        return chosen
+
+
+def require_untrained(name: str, rows: Numbers, trained: Flags) -> Numbers:
+    if len(rows) and trained.all():
+        raise DataError(
+            f"The run that `weights` names has trained on all the {len(rows):,} samples that "
+            f"data.{name} could take, so a score on them would mean nothing. Give it data that is "
+            f"new to that run, or set data.{name} to null."
+        )
+    return rows[~trained]
+
+
+def _repeating(values: NDArray[Any]) -> Numbers | None:
+    """A number for each group and for each row in none; or None if no group has two rows."""
+    known = ~_gaps(values)
+    codes = np.arange(len(values))
+    _, firsts, members = np.unique(_codes(values[known]), return_index=True, return_inverse=True)
+    codes[known] = codes[known][firsts][members]
+    return codes if len(firsts) < known.sum() else None
+
+
+def _twins(hashes: NDArray[np.uint64]) -> Numbers | None:
+    """Like `_repeating`. What very many rows hold, such as a blank image, is not one sample."""
+    ordered = np.sort(hashes)
+    repeated, copies = np.unique(ordered[1:][ordered[1:] == ordered[:-1]], return_counts=True)
+    repeated = repeated[copies < min(max(10, len(hashes) / 50), len(hashes) / 4)]
+    if not len(repeated):
+        return None
+    codes, rows = np.arange(len(hashes)), np.flatnonzero(is_among(hashes, repeated))
+    _, firsts, members = np.unique(hashes[rows], return_index=True, return_inverse=True)
+    codes[rows] = rows[firsts][members]
+    return codes
+
+
+def _joined(first: Numbers | None, second: Numbers | None) -> Numbers | None:
+    """The smallest groups that keep those of both whole."""
+    if first is None or second is None:
+        return second if first is None else first
+    labels, before = first, first[:0]
+    while not np.array_equal(labels, before):
+        before = labels
+        for groups in (second, first):
+            least = np.full(groups.max() + 1, labels.max())
+            np.minimum.at(least, groups, labels)
+            labels = least[groups]
+    return labels
+
+
+def _whole(groups: Numbers | None, flags: Flags | None) -> Flags | None:
+    """Set for all of a group, where they are for any of it."""
+    if groups is None or flags is None:
+        return flags
+    return np.isin(groups, groups[flags])
 
 
 def count_folds(folds: Folds, column: Column) -> int:
     return folds.stated_count or int(_groups("test", str(folds.column), column).max()) + 1
 
 
+def is_among(hashes: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> Flags:
+    if not len(ordered):
+        return np.zeros(len(hashes), dtype=bool)
+    return np.asarray(ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes)
+
+
 def count_identical(hashes: Mapping[str, NDArray[np.uint64]]) -> dict[tuple[str, str], int]:
     """For each `(later, earlier)` pair of splits with any, the later's samples in the earlier."""
-    ordered = {name: np.sort(values) for name, values in hashes.items() if len(values)}
-    counts = {}
-    for earlier, later in combinations(ordered, 2):
-        places = np.searchsorted(ordered[earlier], ordered[later])
-        if found := int((ordered[earlier].take(places, mode="clip") == ordered[later]).sum()):
-            counts[later, earlier] = found
-    return counts
+    ordered = {name: np.sort(values) for name, values in hashes.items()}
+    pairs = combinations(ordered, 2)
+    counts = {(b, a): int(is_among(ordered[b], ordered[a]).sum()) for a, b in pairs}
+    return {pair: count for pair, count in counts.items() if count}
 
 
 def identical_notes(hashes: Mapping[str, NDArray[np.uint64]], noun: str) -> list[str]:
     return [
-        f"{count:,} {noun}(s) of {later} are also in {earlier}, which flatters the scores."
+        f"{count:,} {noun}(s) of {later} are also in {earlier}. If they are the same samples, "
+        "that flatters the scores."
         for (later, earlier), count in count_identical(hashes).items()
     ]
 
 
-def _folds(
-    folds: Folds, rows: int, split_seed: int, classes: NDArray[Any] | None, column: Column
-) -> Rows:
-    """Each row's fold."""
-    if folds.column is not None:
-        return _groups("test", folds.column, column)
-    count = count_folds(folds, column)
-    seed = split_seed % 2**32 if folds.seed is None else folds.seed
-    if folds.by is not None:
-        return group_folds(_groups("test", folds.by, column), count, seed)
-    return (
-        plain_folds(rows, count, seed)
-        if classes is None
-        else stratified_folds(classes, count, seed)
-    )
-
-
 def _stratified(
     count: int, classes: NDArray[Any] | None, size: int, random: np.random.Generator
-) -> NDArray[np.bool_]:
+) -> Flags:
     order = random.permutation(count)
     chosen = np.zeros(count, dtype=bool)
     if classes is None:
@@ -166,10 +311,10 @@ def _stratified(
     return chosen
 
 
-def _quotas(members: Rows, size: int, random: np.random.Generator) -> Rows:
+def _quotas(members: Numbers, size: int, random: np.random.Generator) -> Numbers:
     """Deal `size` places among classes by largest remainder, leaving each a row to train on."""
     exact = members * (size / members.sum())
-    quotas: Rows = np.minimum(exact.astype(np.int64), members - 1)
+    quotas: Numbers = np.minimum(exact.astype(np.int64), members - 1)
     tie_break = random.random(len(members))
     while (short := size - quotas.sum()) > 0 and (spare := quotas < members - 1).any():
         neediest = np.lexsort((tie_break, quotas - exact))
@@ -177,7 +322,7 @@ def _quotas(members: Rows, size: int, random: np.random.Generator) -> Rows:
     return quotas
 
 
-def _whole_groups(groups: Rows, size: int, random: np.random.Generator) -> NDArray[np.bool_]:
+def _whole_groups(groups: Numbers, size: int, random: np.random.Generator) -> Flags:
     members = np.bincount(groups)
     order = random.permutation(np.flatnonzero(members))
     taken = np.zeros(len(members), dtype=bool)
@@ -193,32 +338,13 @@ def _whole_groups(groups: Rows, size: int, random: np.random.Generator) -> NDArr
     return taken[groups]
 
 
-def _groups_like_test(test: Split | None, column: Column, rows: Rows) -> Rows | None:
-    by = test and (test.by or (test.folds and test.folds.by))
-    if not by:
-        return None
-    groups = _groups("test", by, column)[rows]
-    return groups if np.count_nonzero(np.bincount(groups)) >= _GROUPS_TO_SPARE_ONE else None
-
-
-def _groups(name: str, by: str, column: Column) -> Rows:
+def _groups(name: str, by: str, column: Column) -> Numbers:
     values = column(by)
     _require_values(name, by, values)
     return _factorise(values)[1]
 
 
-def _latest(name: str, latest: str, times: NDArray[Any], size: int) -> NDArray[np.bool_]:
-    _require_values(name, latest, times)
-    moments, members = np.unique(times, return_counts=True)
-    from_here_on = np.cumsum(members[::-1])[::-1]
-    # Of the cuts between two moments, the one that comes nearest to the size.
-    cut = 1 + np.abs(from_here_on[1:] - size).argmin() if len(moments) > 1 else 0
-    return np.asarray(times >= moments[cut])
-
-
-def _matching(
-    name: str, where: Mapping[str, Sequence[object]], column: Column
-) -> NDArray[np.bool_]:
+def _matching(name: str, where: Mapping[str, Sequence[object]], column: Column) -> Flags:
     matches = []
     for label, wanted in where.items():
         keys, codes = _factorise(column(label))
@@ -231,15 +357,18 @@ def _matching(
     return np.asarray(np.logical_and.reduce(matches))
 
 
-def _factorise(values: NDArray[Any]) -> tuple[list[str], Rows]:
+def _codes(values: NDArray[Any]) -> NDArray[Any]:
+    """Equal for equal values, and quick to sort."""
+    if values.dtype != object:
+        return values
+    seen: dict[object, int] = {}  # hashing Python objects is far quicker than sorting them
+    return np.fromiter((seen.setdefault(v, len(seen)) for v in values), np.int64, len(values))
+
+
+def _factorise(values: NDArray[Any]) -> tuple[list[str], Numbers]:
     """The sorted distinct keys and each row's place among them, whatever the values' type."""
-    if values.dtype == object:  # hashing Python objects is far quicker than sorting them
-        seen: dict[object, int] = {}
-        codes = np.fromiter((seen.setdefault(v, len(seen)) for v in values), np.int64, len(values))
-        spelled = [key_of(value) for value in seen]
-    else:
-        distinct, codes = np.unique(values, return_inverse=True)
-        spelled = [key_of(value) for value in distinct]
+    _, firsts, codes = np.unique(_codes(values), return_index=True, return_inverse=True)
+    spelled = [key_of(value) for value in values[firsts]]
     places = {key: place for place, key in enumerate(sorted(set(spelled), key=_numbers_first))}
     return list(places), np.array([places[key] for key in spelled], dtype=np.int64)[codes]
 
@@ -249,18 +378,20 @@ def _numbers_first(key: str) -> tuple[float, str]:
     return int(key) if key.isdecimal() else np.inf, key
 
 
+def _gaps(values: NDArray[Any]) -> Flags:
+    gaps: Flags = values != values  # NaN and NaT
+    return gaps | np.equal(values, np.array(None)) if values.dtype == object else gaps
+
+
 def _require_values(name: str, label: str, values: NDArray[Any]) -> None:
-    gaps = values != values  # NaN and NaT
-    if values.dtype == object:
-        gaps |= np.equal(values, np.array(None))
-    if gaps.any():
+    if (gaps := _gaps(values)).any():
         raise DataError(
             f"data.{name} splits on column {label!r}, which has a gap in {gaps.sum():,} of its "
             "rows. Fill them in, or split on another column."
         )
 
 
-def _require_both_sides(name: str, split: Split, chosen: NDArray[np.bool_]) -> None:
+def _require_both_sides(name: str, split: Split, chosen: Flags) -> None:
     if chosen.any() and not chosen.all():
         return
     if split.where is not None:

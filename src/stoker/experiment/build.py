@@ -22,6 +22,7 @@ from stoker.engine.precision import Precision
 from stoker.engine.task import Task
 from stoker.errors import ConfigError
 from stoker.experiment.model_size import check_trainable, within_memory
+from stoker.experiment.start_weights import read_start
 from stoker.metrics.base import Metric
 from stoker.state.devices import move_attributes
 from stoker.state.randomness import seed_host, seeder
@@ -33,8 +34,8 @@ from stoker.tasks.prepare import OpenData
 from stoker.tasks.scoring import build_metrics
 
 
-def prepare_data(config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:
-    return OpenData(config).prepare(config.data, inputs)
+def prepare_data(config: ExperimentConfig) -> Prepared:
+    return OpenData(config).prepare(config.data, start=read_start(config.weights))
 
 
 def build_model(

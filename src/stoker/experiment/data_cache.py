@@ -1,15 +1,16 @@
 """Data that has been read already, for the runs of one command to share."""
 
-from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
 from stoker.config.schema import ExperimentConfig
 from stoker.data.loaders import is_stream
+from stoker.distributed.world import World
+from stoker.experiment.start_weights import read_start
 from stoker.identity.identify import Digests, identify_data
 from stoker.runs.identity import Identity
-from stoker.tasks.family import Prepared
-from stoker.tasks.prepare import LastOpened, data_key, without_fold
+from stoker.tasks.family import Preparation, Prepared
+from stoker.tasks.prepare import LastOpened, Start, data_key, without_fold
 
 _ROOM = 1 << 30  # bytes, for splits other than those in use
 
@@ -23,6 +24,7 @@ class DataCache:
         self._held: dict[str, Prepared] = {}
         self._opened = opened or LastOpened()
         self._identities: dict[str, Identity] = {}
+        self._starts: dict[object, Start | None] = {}
         self.digests: Digests = {}
         """Of the live objects, as the first run met them."""
         self._claimed: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -42,18 +44,24 @@ class DataCache:
             self._identities[key] = identify_data(config, self._opened.of(config))
         return self._identities[key]
 
-    def fetch(self, config: ExperimentConfig, inputs: Mapping[str, Any] | None = None) -> Prepared:
-        key, self.prepared = data_key(config, config.data), None
+    def start(self, config: ExperimentConfig, world: World) -> Start | None:
+        """From the first process, as the others may have been given only the file of weights."""
+        if config.weights is not None and config.weights not in self._starts:
+            self._starts = {config.weights: world.from_leader(lambda: read_start(config.weights))}
+        return self._starts.get(config.weights)
+
+    def fetch(
+        self, config: ExperimentConfig, start: Start | None, own: Preparation | None = None
+    ) -> Prepared:
+        key, self.prepared = repr((data_key(config, config.data), start and start.title)), None
         held = self._held.pop(key, None)
-        if held is None or not _is_reusable(held, inputs):
+        if held is None or not _is_reusable(held, own):
             del held
             if sum(map(size_of, self._held.values())) > _ROOM:
                 self._held.clear()
-                own = data_key(config, without_fold(config.data))
-                self._identities = {
-                    key: each for key, each in self._identities.items() if key == own
-                }
-            held = self._opened.of(config).prepare(config.data, inputs)
+                used = data_key(config, without_fold(config.data))
+                self._identities = {k: v for k, v in self._identities.items() if k == used}
+            held = self._opened.of(config).prepare(config.data, own, start)
             if without_fold(config.data) is config.data:  # only other folds would need it again
                 self._opened.clear()
         self.prepared = self._held[key] = held
@@ -65,6 +73,6 @@ def size_of(prepared: Prepared) -> int:
     return sum(getattr(split.data, "nbytes", _ROOM + 1) for split in prepared.splits.values())
 
 
-def _is_reusable(prepared: Prepared, inputs: Mapping[str, Any] | None) -> bool:
+def _is_reusable(prepared: Prepared, own: Preparation | None) -> bool:
     used_up = any(is_stream(split.data) for split in prepared.splits.values())
-    return not used_up and (inputs is None or inputs == prepared.family.inputs())
+    return not used_up and (own is None or own.is_like(prepared.preparation))

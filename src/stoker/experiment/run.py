@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from time import monotonic
 
 from stoker.callbacks.progress import build_display
@@ -88,9 +89,10 @@ def _open(group: Sequence[Pending], cleanup: ExitStack) -> None:
             each.context.store.inexact(reason)
 
     for each in group:
-        family = each.draft.prepared.family
-        inputs = family.inputs() | family.describe(each.draft.setup.model)
-        cleanup.enter_context(each.context.store.opened(each.context.job, inputs))
+        family, preparation = each.draft.prepared.family, each.draft.prepared.preparation
+        inputs = preparation.inputs | family.describe(each.draft.setup.model)
+        preparation = replace(preparation, inputs=inputs)
+        cleanup.enter_context(each.context.store.opened(each.context.job, preparation))
     setup = group[0].draft.setup
     cleanup.enter_context(hardware.running_on(setup.device, setup.resolved.threads))
     if setup.device.type == "cpu":

@@ -18,18 +18,19 @@ from stoker.errors import ConfigError, StokerError, StorageError, Terminated
 from stoker.experiment.console import logging_to
 from stoker.experiment.hardware import git_commit
 from stoker.experiment.result import Result
-from stoker.experiment.saved_state import read_inputs
+from stoker.experiment.saved_state import read_inputs, read_preparation, write_preparation
 from stoker.identity.identify import check_unedited, code_named_by, data_fingerprint
 from stoker.identity.job import Job
 from stoker.identity.matching import OwnCodeIdentity
 from stoker.identity.trust import trust
-from stoker.io.files import replacing, sync, write_json, write_table, write_text, writing
+from stoker.io.files import replacing, sync, write_table, write_text, writing
 from stoker.runs.folder import Record, RunFolder
 from stoker.runs.identity import DIGEST, MEMBER_KEYS, PARENT, Identity, digest_of
 from stoker.runs.metric_log import MemoryLog, MetricLog
 from stoker.runs.place import Choice, own
 from stoker.state.store import CheckpointStore, MemoryStore, Store
 from stoker.state.weights import save_weights
+from stoker.tasks.family import Preparation
 
 _FIXED = {
     "batch_size": "the step would no longer say which samples have been seen",
@@ -107,7 +108,7 @@ class Past:
     """What earlier work decided, and this run goes on with."""
 
     finished: Result | None = None
-    inputs: dict[str, Any] | None = None
+    preparation: Preparation | None = None
     autos: dict[str, Any] = field(default_factory=dict)
     is_used: bool = False
     """Whether the live objects are as that work left them."""
@@ -137,7 +138,7 @@ class RunStore:
         return Past(autos=self.record["auto"], is_used=True)
 
     @contextmanager
-    def opened(self, job: Job, inputs: Mapping[str, Any]) -> Iterator[None]:
+    def opened(self, job: Job, preparation: Preparation) -> Iterator[None]:
         yield
 
     def starting_state(self) -> Any | None:
@@ -187,11 +188,11 @@ class FolderRunStore(RunStore):
         if record and choice.is_finished:
             return Past(finished=Result.of(folder, record, reused=True))
         past, source = Past(autos=record["auto"] if record else {}), folder
-        if record and folder.inputs.exists() and folder.is_intact(folder.inputs, record):
-            past = Past(None, read_inputs(folder, job.config), record["auto"])
+        if record and _has_preparation(folder, record):
+            past = Past(None, _preparation(folder, job), record["auto"])
         elif self._fork and self._fork.parent.inputs.exists():
             source, autos = self._fork.parent, (record or self._fork.entries())["auto"]
-            past = Past(None, read_inputs(source, job.config), autos)
+            past = Past(None, _preparation(source, job), autos)
         if not (isinstance(identity, OwnCodeIdentity) and source.saved_step() and past.autos):
             return past
         found = identity.match(source, source.read(), keeps_weights=job.parent is not None)
@@ -200,10 +201,10 @@ class FolderRunStore(RunStore):
         return replace(past, is_used=found.is_used, redrawn=found.redrawn)
 
     @contextmanager
-    def opened(self, job: Job, inputs: Mapping[str, Any]) -> Iterator[None]:
+    def opened(self, job: Job, preparation: Preparation) -> Iterator[None]:
         assert job.place is not None
         check_unedited(job.sources, self._identity)
-        first = self._first_record(job)
+        first = self._first_record(job) | {"held_out": preparation.held_out()}
         with ExitStack() as held:
             if self._in_place:
                 held.enter_context(own(self._in_place))
@@ -227,7 +228,7 @@ class FolderRunStore(RunStore):
                 held.enter_context(logging_to(folder.log))
             if choice.record is None and (news := self._fork or choice.why_new):
                 log.info("%s", news)
-            self._write_setup(job, inputs)
+            self._write_setup(job, preparation)
             self.log = held.enter_context(closing(MetricLog(folder.metrics)))
             keep = job.config.checkpoint.keep
             self.checkpoints = CheckpointStore(folder.checkpoints, None if keep == "all" else keep)
@@ -299,10 +300,10 @@ class FolderRunStore(RunStore):
         }
         return _blank_record() | own | (self._fork.entries() if self._fork else {})
 
-    def _write_setup(self, job: Job, inputs: Mapping[str, Any]) -> None:
+    def _write_setup(self, job: Job, preparation: Preparation) -> None:
         job.sources.copy_to(self.folder.code)
         write_text(self.folder.config, to_yaml(plain_config(job.config)))
-        write_json(self.folder.inputs, inputs)
+        write_preparation(self.folder, preparation)
         self.record["checksums"] = self.folder.checksums(finished=False)
         if code_named_by(job.config):
             trust(self.folder, self.record)
@@ -320,6 +321,15 @@ class FolderRunStore(RunStore):
                     status = "interrupted" if stopped else "failed"
                     self.update(status=status, steps=steps, error=None if stopped else cause)
             raise
+
+
+def _has_preparation(folder: RunFolder, record: Record) -> bool:
+    files = (folder.inputs, folder.samples)
+    return folder.inputs.exists() and all(folder.is_intact(file, record) for file in files)
+
+
+def _preparation(folder: RunFolder, job: Job) -> Preparation:
+    return read_preparation(folder, read_inputs(folder, job.config))
 
 
 def _blank_record() -> Record:

@@ -18,6 +18,7 @@ from stoker.engine.freezing import select
 from stoker.errors import ConfigError
 from stoker.experiment.build import Setup, build_model
 from stoker.experiment.data_cache import DataCache
+from stoker.experiment.first_release import first_release_preparation, with_check
 from stoker.experiment.hardware import choose_device
 from stoker.experiment.mps import CPU, DeviceTrial, needs_trial
 from stoker.experiment.resolve import resolve_for_data, resolve_for_model
@@ -32,7 +33,7 @@ from stoker.identity.start import Chance
 from stoker.identity.weight_files import at_one_commit
 from stoker.runs.identity import Identity
 from stoker.state.weights import Weights
-from stoker.tasks.family import Prepared
+from stoker.tasks.family import Preparation, Prepared
 
 _FEW_WEIGHTS = 1_000_000
 
@@ -114,8 +115,15 @@ def prepare(context: Context) -> Prepared | None:
     """Data that the user's code builds. Files can be identified unread, so they wait."""
     if not (config := context.job.config).builds_data:
         return None
-    with context.reads.paused(), reading_undone(data_with_code(config)):
-        return context.cache.fetch(config)
+    own = context.world.from_leader(lambda: first_release_preparation(context.job))
+    with reading_undone(data_with_code(config)):
+        return _fetch(context, own)
+
+
+def _fetch(context: Context, own: Preparation | None) -> Prepared:
+    config, cache = context.job.config, context.cache
+    with context.reads.paused():
+        return cache.fetch(config, cache.start(config, context.world), own)
 
 
 def identify(context: Context, prepared: Prepared | None) -> tuple[Identity, Draft | None]:
@@ -153,7 +161,9 @@ def find(
     is_next: bool,
 ) -> Found:
     """What earlier work there is. Runs that wait for their turn let go of a large model."""
-    past = context.world.from_leader(lambda: context.store.look(context.job, identity))
+    checked = with_check(identity, context.job)
+    with context.reads.paused():
+        past = context.world.from_leader(lambda: context.store.look(context.job, checked))
     is_kept = draft and (is_next or count_weights(draft.setup.model) <= _FEW_WEIGHTS)
     return Found(context, identity, past, prepared, draft if is_kept else None)
 
@@ -167,8 +177,7 @@ def _set_up(context: Context, past: Past, prepared: Prepared | None, before: Dra
     """Keeps as much of the draft from `before` as earlier work leaves standing."""
     job, world, given = context.job, context.world, context.job.config
     if prepared is None:
-        with context.reads.paused():
-            prepared = context.cache.fetch(given, past.inputs)
+        prepared = _fetch(context, past.preparation)
     _check_splits(given, prepared)
     before = before if before and before.prepared is prepared else None
     family, train = prepared.family, prepared.splits["train"]
@@ -210,7 +219,8 @@ def new_model(
                 "another has learned. Build that part anew, or copy.deepcopy it."
             )
     if config.weights is not None:
-        start_from(context.weights if isinstance(context.weights, str) else config.weights, model)
+        source = context.weights if isinstance(context.weights, str) else config.weights
+        start_from(source, model, prepared)
     return model
 
 

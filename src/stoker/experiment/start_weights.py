@@ -5,6 +5,7 @@ import pickle
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +13,44 @@ import torch
 from torch import Tensor, nn
 
 from stoker.errors import ConfigError, StorageError
+from stoker.experiment.saved_state import trained_preparation, training_part
 from stoker.identity.weight_files import weight_files
 from stoker.io.text import check_if_archive
 from stoker.runs.folder import RunFolder
 from stoker.state.weights import Weights, is_reshaped, load_weights
+from stoker.tasks.binding import is_in_head
+from stoker.tasks.family import Prepared
+from stoker.tasks.prepare import Start
 
-_NAMED_HEAD = re.compile(r"(fc|(\w+_)?(heads?|classifier))\d*\.")
-_CLASS_LAYER = re.compile(r"(class_embed|score_head|class_labels_classifier)\.")  # of detectors
 _PREFIX_DEPTH = 3
 
 log = logging.getLogger(__name__)
 
 
-def start_from(source: Path | str, model: nn.Module) -> None:
+def read_start(source: Path | str | None) -> Start | None:
+    """None for weights that are not a run's."""
+    if not isinstance(source, Path) or not source.exists():
+        return None
+    file = weight_files(source)[0]
+    if file != (folder := RunFolder(file.parent)).weights or not folder.inputs.exists():
+        return None
+    return Start(str(folder.path), trained_preparation(folder), partial(training_part, folder))
+
+
+def start_from(source: Path | str, model: nn.Module, prepared: Prepared | None = None) -> None:
     """The head may differ, as it does for new classes. Anything else that does is an error."""
     weights = Weights(model)
     own = weights.state_dict()
     given = _aligned({k: v for file in weight_files(source) for k, v in _read(file).items()}, own)
+    if prepared and prepared.source:
+        given = prepared.family.carry(prepared.source, given, model)
     fitting = {k: v for k, v in given.items() if k in own and not is_reshaped(own[k], v)}
     # Files from the hub hold tied weights once.
     tied = {_storage_of(own[key]): value for key, value in fitting.items()}
     fitting = {k: tied[_storage_of(v)] for k, v in own.items() if _storage_of(v) in tied} | fitting
     left = [key for key in own if key not in fitting and not key.endswith("num_batches_tracked")]
-    last = list(weights.parameters())[-1]
-    if misfits := [key for key in left if not (fitting and _is_in_head(key, last))]:
+    parameters = weights.parameters()
+    if misfits := [key for key in left if not (fitting and is_in_head(key, parameters))]:
         shown = [
             f"{key} is {tuple(own[key].shape)} here and {tuple(given[key].shape)} there"
             if key in given
@@ -101,11 +116,3 @@ def _cuts(key: str) -> list[tuple[str, str]]:
 def _storage_of(value: Any) -> Any:
     is_dense = isinstance(value, Tensor) and not (nn.parameter.is_lazy(value) or value.is_sparse)
     return (value.data_ptr(), value.shape, value.stride()) if is_dense else id(value)
-
-
-def _is_in_head(key: str, last_parameter: str) -> bool:
-    """The last layer, and any part that is named as a head."""
-    layer, dot, _ = last_parameter.rpartition(".")
-    return key.startswith(layer + dot or last_parameter) or bool(
-        _NAMED_HEAD.match(key) or _CLASS_LAYER.search(key)
-    )

@@ -12,6 +12,7 @@ from stoker.data.cache import (
     passing_rows,
 )
 from stoker.data.classes import ClassMap, lookalike_notes
+from stoker.data.hashing import Hashes, cell_hashes, singles_out, value_bits
 from stoker.data.kinds import TwoReadings, kind_of, kind_of_numbers
 from stoker.data.opened import Decodable, Files, Index, Part, Source
 from stoker.data.positive import positive_class
@@ -22,6 +23,7 @@ __all__ = [
     "Decodable",
     "Earlier",
     "Files",
+    "Hashes",
     "Index",
     "Layout",
     "Part",
@@ -31,6 +33,7 @@ __all__ = [
     "UnreadableSamples",
     "cached_files",
     "cached_rows",
+    "cell_hashes",
     "decoded_blocks",
     "derive_seed",
     "file_digests",
@@ -39,4 +42,6 @@ __all__ = [
     "lookalike_notes",
     "passing_rows",
     "positive_class",
+    "singles_out",
+    "value_bits",
 ]

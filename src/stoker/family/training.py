@@ -28,6 +28,14 @@ from stoker.engine.precision import in_full_precision
 from stoker.engine.task import Loss, Task
 from stoker.metrics.base import Direction, Metric, Rows
 from stoker.state.weights import read_tensors
+from stoker.tasks.binding import (
+    bind_inputs,
+    bind_outputs,
+    kept,
+    places_among,
+    rebound,
+    with_outputs,
+)
 from stoker.tasks.family import Collect, Family, Infer, Options, Records, Samples
 from stoker.tasks.layers import use_channels_last
 from stoker.tasks.losses import Criterion, build_criterion
@@ -64,6 +72,8 @@ __all__ = [
     "Tensors",
     "amount_columns",
     "as_tensors",
+    "bind_inputs",
+    "bind_outputs",
     "build_criterion",
     "call",
     "class_columns",
@@ -74,11 +84,15 @@ __all__ = [
     "in_full_precision",
     "inputs_and_target",
     "is_stream",
+    "kept",
     "map_leaves",
     "onto",
     "picks_samples",
+    "places_among",
     "read_tensors",
+    "rebound",
     "shaped",
     "transforms",
     "use_channels_last",
+    "with_outputs",
 ]

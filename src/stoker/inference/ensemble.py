@@ -74,6 +74,7 @@ class Ensemble:
     def extract(self, *_: Any, **__: Any) -> NoReturn:
         self._needs_one("their embeddings have no common axes")
 
+    evaluate_with_counts = evaluate
     extract_with_keys = extract
 
     def _noting(self, member: TrainedModel) -> AbstractContextManager[None]:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -18,23 +19,22 @@ from stoker.config.schema import ExperimentConfig
 from stoker.config.scoring import Output
 from stoker.data.batches import Batch, call, cloned, length_of, map_leaves
 from stoker.data.loaders import count_samples, is_stream
+from stoker.data.opened import Part
 from stoker.distributed.world import World
 from stoker.engine.task import Task
-from stoker.errors import ConfigError, DataError
+from stoker.errors import ConfigError
 from stoker.experiment.build import Setup
 from stoker.experiment.hardware import choose_device, running_on
 from stoker.experiment.mps import CPU, DeviceTrial, needs_trial
 from stoker.experiment.resolve import resolve_for_model
-from stoker.identity.identify import identify, identify_data, is_data_part, with_built_data
-from stoker.identity.job import Job
+from stoker.experiment.saved_state import prepare_again, trained_preparation
 from stoker.identity.user_code import UserCode
 from stoker.runs.folder import RunFolder
 from stoker.runs.listing import Run
 from stoker.state.randomness import borrowed_generators
 from stoker.state.weights import Weights
 from stoker.tasks.catalog import given_options
-from stoker.tasks.family import Family, Options, Samples
-from stoker.tasks.prepare import OpenData
+from stoker.tasks.family import Family, Options, Preparation, Samples
 from stoker.terminal import printable
 
 
@@ -137,8 +137,38 @@ class TrainedModel:
 
     def evaluate(self, data: Any = None, *, split: str | None = None) -> dict[str, float]:
         """Scores labelled data, or one of the run's splits: by default test, or else valid."""
+        return self.evaluate_with_counts(data, split=split)[0]
+
+    def evaluate_with_counts(
+        self, data: Any = None, *, split: str | None = None
+    ) -> tuple[dict[str, float], dict[str, int | None]]:
+        """As `evaluate`, with how many `samples` there are and how many it has `trained_on`.
+
+        They are None where that cannot be told.
+        """
         with self.ready(data, labelled=True, split=split) as (setup, samples):
-            return setup.score(samples)
+            part = samples.part
+            counts = {"samples": len(part), "trained_on": self._trained_on(part)} if part else {}
+            return setup.score(samples), {"samples": None, "trained_on": None} | counts
+
+    def _trained_on(self, part: Part) -> int | None:
+        if part.split == "train":
+            count = len(part)
+        elif self.folder and (found := self._preparation.has_trained_on(part.source)) is not None:
+            count = int(found[part.index].sum())
+        else:
+            return None
+        what = f"{count:,} of these {len(part):,} {part.source.noun}s were trained on"
+        if count and part.split != "train":
+            log.warning("%s, or are the same as one that was.", what)
+        else:
+            log.info("%s.", what)
+        return count
+
+    @cached_property
+    def _preparation(self) -> Preparation:
+        assert self.folder is not None
+        return trained_preparation(self.folder)
 
     def extract(
         self, data: Any = None, layer: str | None = None, *, split: str | None = None
@@ -204,21 +234,9 @@ class TrainedModel:
                 yield Setup.of(config, self.family, self.model, device, world), samples
 
     def _split(self, name: str | None) -> Samples:
-        """Built again from the config, and only from data that has not changed."""
         if self.folder is None:
             raise ConfigError("give the data to work on")
-        opened = OpenData(self.config)
-        prepared = opened.prepare(self.config.data, self.family.inputs(), training=False)
-        only_data = self.config.model_copy(update={"weights": None})
-        identity = identify(Job(only_data), identify_data(only_data, opened))
-        if self.config.builds_data:
-            identity = with_built_data(identity, prepared)
-        changes = identity.differences(self.folder.read())
-        if changed := [text for key, text in changes.items() if is_data_part(key)]:
-            raise DataError(
-                f"since this run was trained, {changed[0]}, so its splits cannot be found again. "
-                "Name the data to use."
-            )
+        prepared = prepare_again(self.folder, self.config, self.family.inputs())
         name = name or next(each for each in ("test", "valid", "train") if each in prepared.splits)
         if name not in prepared.splits:
             raise ConfigError(unknown("split", name, prepared.splits))

@@ -107,6 +107,7 @@ _RECORD = _Entries(
         "samples": {str: (int, None)},
         "directions": {str: (str, None)},
         "planned": [str],
+        "held_out": {str: str},
         "monitor": (_Entries({}, {}, {"metric": str, "mode": str}), None),
         "checksums": {str: str},
     },
@@ -180,6 +181,15 @@ class RunFolder:
         return self.path / "inputs.json"
 
     @property
+    def samples(self) -> Path:
+        return self.path / "samples.safetensors"
+
+    @property
+    def setup(self) -> list[Path]:
+        """What is written before the first step."""
+        return [self.config, self.inputs, self.samples]
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
@@ -211,7 +221,7 @@ class RunFolder:
 
     def contents(self) -> list[Path]:
         """What is here under any name that a run writes to. The record comes last."""
-        files = (self.config, self.weights, self.inputs, self.metrics, self.log, self.summary)
+        files = (*self.setup, self.weights, self.metrics, self.log, self.summary)
         folders = (self.code, self.checkpoints, self.path / "predictions")
         return [path for path in (*files, *folders, self.path / "run.json") if path.exists()]
 
@@ -249,19 +259,14 @@ class RunFolder:
 
     def checksums(self, *, finished: bool) -> dict[str, str]:
         """For the record. Until the run is finished, only its setup stays as it is."""
-        files = [*self._results(), self.metrics] if finished else [self.config, self.inputs]
+        files = [*self._results(), self.metrics] if finished else self.setup
         files += sorted(self.code.rglob("*.py"))
         with writing(self.path):
             return {self._name(file): _checksum(file) for file in files if file.is_file()}
 
     def damaged(self, record: Record) -> list[Path]:
         """Of what a checkpoint can give back, all that is not as the run wrote it."""
-        needed = (
-            self.config,
-            self.inputs,
-            self.weights,
-            self.attributes,
-        )  # predictions may be deleted
+        needed = (*self.setup, self.weights, self.attributes)  # predictions may be deleted
         files = (file for file in self._results() if file in needed or file.exists())
         return [file for file in files if not self.is_intact(file, record)]
 
@@ -315,7 +320,7 @@ class RunFolder:
 
     def _results(self) -> list[Path]:
         predictions = sorted(self.path.glob("predictions/[!.]*"))
-        return [self.config, self.inputs, self.weights, self.attributes, *predictions]
+        return [*self.setup, self.weights, self.attributes, *predictions]
 
     def _name(self, file: Path) -> str:
         return file.relative_to(self.path).as_posix()

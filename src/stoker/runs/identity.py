@@ -1,6 +1,6 @@
 """What makes two runs the same run."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -29,6 +29,8 @@ class Identity:
     """The checksum of the checkpoint that a fork starts from."""
     may_stack: bool = True
     """A stack rounds otherwise and draws other masks, so it stands only for a run that may."""
+    outdated: Callable[[RunFolder, Record], dict[str, str]] | None = None
+    """For a run with equal parts: what an earlier Stoker made of them that this one would not."""
 
     def with_parts(self, parts: Mapping[str, str], doubt: str | None = None) -> Self:
         return replace(self, parts={**self.parts, **parts}, doubt=self.doubt or doubt)

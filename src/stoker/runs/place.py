@@ -65,7 +65,7 @@ class Place:
                 identity.compare(folder, record)
                 if record
                 else identity.compare_with_sibling(witness[1])
-            ):
+            ) or (identity.outdated and identity.outdated(*witness)):
                 others += [] if _is_stillborn(*witness) else [(*witness, changes)]
             elif record is None:
                 return Choice(folder)
@@ -199,5 +199,5 @@ def _is_stillborn(folder: RunFolder, record: Record | None) -> bool:
 def _clear(folder: RunFolder) -> None:
     """What a stillborn run learned from its data must not pass for its successor's."""
     shutil.rmtree(folder.code, ignore_errors=True)
-    for file in (folder.inputs, folder.config, folder.summary):
+    for file in (*folder.setup, folder.summary):
         file.unlink(missing_ok=True)

@@ -3,14 +3,15 @@
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sized
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import PydanticUserError, TypeAdapter
+from xxhash import xxh3_64_hexdigest
 
 from stoker.config.components import NOTHING
 from stoker.config.experiments import Split
@@ -18,13 +19,17 @@ from stoker.config.scoring import Output
 from stoker.config.section import Section
 from stoker.data.loaders import count_samples
 from stoker.data.opened import Part, Source
+from stoker.data.splits import is_among
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
 from stoker.tasks import targets
+from stoker.tasks.binding import bind_outputs
 from stoker.tasks.config import SplitData, source_key
 from stoker.tasks.export import ExportSpec
 
 S = TypeVar("S")
+
+SPLITS = ("train", "valid", "test")
 
 Infer = Callable[[Output], Any]
 """Runs the model over some samples, and returns this kind of output for them all."""
@@ -40,15 +45,52 @@ class Samples:
     """`Tensors`, a Dataset, a DataLoader or a stream."""
     origin: Any = None
     """What says which prediction belongs to which sample: by default, their `Part`."""
+    part: Part | None = None
+    """For scoring a trained model, which is told how many of them it has trained on."""
 
 
 Collect = Callable[[Samples, Callable[[Any, Any], Any]], Any]
 """Runs a function of (model, inputs) over these samples, and joins what it returns."""
 
 
+@dataclass(frozen=True, eq=False)
+class Preparation:
+    """What a run's folder keeps of its data."""
+
+    inputs: dict[str, Any]
+    """From which `Family.restore` works."""
+    splits: Mapping[str, NDArray[np.int8]] | None = None
+    """For each source, each sample's place in `SPLITS`, or -1. Runs from 0.1.0 have none."""
+    trained: Mapping[str, NDArray[np.uint64]] = field(default_factory=dict)
+    """The sorted signatures of all that its weights have learned from, in earlier runs too."""
+
+    def has_trained_on(self, source: Source) -> NDArray[np.bool_] | None:
+        """For each sample; or None where that cannot be told."""
+        found = source.signatures(self.trained) if self.trained else {}
+        each = [is_among(hashes, self.trained[kind]) for kind, hashes in found.items()]
+        return np.logical_or.reduce(each) if each else None
+
+    def is_like(self, other: Self) -> bool:
+        return self.inputs == other.inputs and self.has_splits_of(other)
+
+    def has_splits_of(self, other: Self) -> bool:
+        own, others = self.splits or {}, other.splits or {}
+        return own.keys() == others.keys() and all(np.array_equal(own[k], others[k]) for k in own)
+
+    def held_out(self) -> dict[str, str]:
+        """A digest of which samples each has."""
+        digests = {}
+        for places in (self.splits or {}).values():
+            for name in SPLITS[1:]:
+                if len(rows := np.flatnonzero(places == SPLITS.index(name))):
+                    digests[name] = xxh3_64_hexdigest(rows.astype("<i8").data)
+        return digests
+
+
 @dataclass(frozen=True)
 class Prepared:
     family: "Family[Any]"
+    preparation: Preparation
     splits: dict[str, Samples]
     """`train`, then `valid` and `test` where there are any."""
     notes: list[str] = field(default_factory=list)
@@ -56,6 +98,8 @@ class Prepared:
     roles: dict[str, str] = field(default_factory=dict)
     built: dict[str, Any] = field(default_factory=dict)
     """Data that came from code and not from files, before any split, for the run's identity."""
+    source: "Family[Any] | None" = None
+    """That of the run which `weights` names."""
 
 
 class Records(list[dict[str, Any]], ABC):
@@ -126,6 +170,11 @@ class Family(ABC, Generic[S]):
         """The `State`: all that is learned before the model is. A run that goes on skips this."""
         return None
 
+    @classmethod
+    def refit(cls, data: Any, train: Part, source: Self) -> Any:
+        """In place of `fit`, where `weights` names a run. Those weights need its scaling."""
+        return source.state
+
     def dataset(self, part: Part) -> Any:
         """A Dataset or `Tensors` of the inputs, followed by `part.targets` unless that is None."""
         raise ConfigError(f"{type(self).__name__} needs a method `dataset(self, part)`")
@@ -174,6 +223,14 @@ class Family(ABC, Generic[S]):
     def adapt(self, config: Any, model: Any) -> None:
         """Fits a model that has just been built to how the data is best fed to it."""
 
+    def outputs(self) -> Sequence[Any] | None:
+        """The name of each of the model's outputs."""
+        return self.target.names() if self.target else None
+
+    def carry(self, source: Self, weights: dict[str, Any], model: Any) -> dict[str, Any]:
+        """The weights of the run that `weights` names, with their rows where this run has them."""
+        return bind_outputs(weights, model, self.outputs(), source.outputs())
+
     def output_layers(self, model: Any) -> list[Any]:
         """Of one of `models`: the modules that stay in fp32 under mixed precision."""
         return []
@@ -199,7 +256,7 @@ class Family(ABC, Generic[S]):
         samples = self.datasets({"new": part})["new"]
         for note in (*opened.notes, *part.notes):
             log.log(self.note_level, "%s", note)
-        return samples
+        return replace(samples, part=part)
 
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
         """What `predict` returns, in the original labels and units."""

@@ -1,21 +1,66 @@
 """From a config's `data` to the data sets of a run, the same way for every family."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from stoker.config.components import leaves
 from stoker.config.writing import is_live
 from stoker.data.opened import Index, Part, Source
-from stoker.data.splits import identical_notes, split_rows
+from stoker.data.splits import Ties, identical_notes, require_untrained, split_rows
+from stoker.errors import DataError
 from stoker.state.randomness import seed_host
 from stoker.state.seeds import derive_seed
-from stoker.tasks.family import Family, Prepared, Samples, as_restored, labels_of
+from stoker.tasks.family import (
+    SPLITS,
+    Family,
+    Preparation,
+    Prepared,
+    Samples,
+    as_restored,
+    labels_of,
+)
 from stoker.tasks.targets import target_for
 
-_SPLITS = ("train", "valid", "test")
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """The run that `weights` names."""
+
+    title: str
+    preparation: Preparation
+    training_part: Callable[[], Part | None]
+    """Opens its data again, if that is still as it was."""
+
+    def family(self, kind: type[Family[Any]], data: Any) -> Family[Any] | None:
+        """None if that run was of another family, whose weights can only be taken as they are."""
+        try:
+            return kind.restore(data, self.preparation.inputs)
+        except (ValueError, LookupError, DataError):
+            return None
+
+    def among(
+        self, source: Source, *, is_split: bool
+    ) -> tuple[NDArray[np.bool_] | None, list[str]]:
+        """The samples that it has trained on, with notes."""
+        trained, nouns = self.preparation.has_trained_on(source), f"{source.noun}s"
+        if trained is None and (part := self.training_part()):  # as when columns are missing here
+            theirs = part.source.signatures(source.signatures())
+            found = {kind: np.sort(hashes[part.index]) for kind, hashes in theirs.items()}
+            trained = replace(self.preparation, trained=found).has_trained_on(source)
+        if trained is None:
+            doubt = f"It cannot be told whether {self.title} has trained on {nouns} of"
+            return None, [f"{doubt} {source.title}. If it has, that flatters the scores."]
+        fate = "none of those is held out" if is_split else "those are left out"
+        note = (
+            f"{self.title} has trained on {trained.sum():,} of the {len(source):,} {nouns} of "
+            f"{source.title}, so {fate}."
+        )
+        return trained, [note] if trained.any() else []
 
 
 def without_fold(data: Any) -> Any:
@@ -45,56 +90,115 @@ class OpenData:
         return self.sources["train"].column(name)
 
     def prepare(
-        self, data: Any, inputs: Mapping[str, Any] | None = None, *, training: bool = True
+        self,
+        data: Any,
+        own: Preparation | None = None,
+        start: Start | None = None,
+        *,
+        training: bool = True,
     ) -> Prepared:
-        """Splits as `data` says, and fits. Given a run's `inputs`, it fits nothing anew."""
+        """Splits as `data` says, and fits. Given a run's `own` preparation, it repeats that."""
         kind, data, sources = self._family, self._config.family_data(data), self.sources
         if not self._config.builds_data:  # so that a fold draws the same whichever came before
             seed_host(derive_seed(data.split_seed, "fit"))
         if without_fold(data) is not data:
             sources["train"].hold()
-        before = None if inputs is None else kind.restore(data, inputs)
+        before = own and kind.restore(data, own.inputs)
+        source = start.family(kind, data) if start else None
 
         target = before.target if before else target_for(kind.Target, data, sources)
         labels: dict[str, Any] = {name: labels_of(each, target) for name, each in sources.items()}
         strata = partial(target.strata, labels["train"]) if target else sources["train"].strata
-        places = {name: ("train", rows) for name, rows in self._split(data, strata).items()}
-        places |= {name: (name, sources[name].usable()) for name in sources if name != "train"}
+        splits, split_notes = self._split(data, strata, own, start)
+        places = {
+            name: (home, rows)
+            for number, name in enumerate(SPLITS)
+            for home, found in splits.items()
+            if len(rows := np.flatnonzero(found == number)) or name == home
+        }
         if target and not before:
             target = target.fitted(labels["train"][places["train"][1]])
+            target = target.scaled_like(source.target) if source else target
 
         parts = {}
-        for name in filter(places.__contains__, _SPLITS):
-            home, rows = places[name]
+        for name, (home, rows) in places.items():
             targets = target.encoded(labels[home][rows]) if target else None
             parts[name] = Part(sources[home], rows, targets, name, training and name == "train")
-        state = before.state if before else as_restored(kind, kind.fit(data, parts["train"]))
+        train = parts["train"]
+        if before:
+            state = before.state
+        else:
+            fitted = kind.refit(data, train, source) if source else kind.fit(data, train)
+            state = as_restored(kind, fitted)
         family = kind(data, state, target)
-        splits = family.datasets(parts)
+        samples = family.datasets(parts)
 
-        notes = [note for source in sources.values() for note in source.notes]
+        notes = [note for each in sources.values() for note in each.notes] + split_notes
         notes += [note for part in parts.values() for note in part.notes]
-        notes += _leaks(family, parts, splits)
-        notes += target.notes(sources["train"].noun) if target else []
-        roles = parts["train"].roles | (target.roles() if target else {})
-        splits = {name: splits[name] for name in parts}
-        return Prepared(family, splits, list(dict.fromkeys(notes)), roles, family.built(sources))
-
-    def _split(self, data: Any, strata: Callable[[], Any]) -> dict[str, Index]:
-        train = self.sources["train"]
-        usable, rules = train.usable(), self._family.held_out(data, train)
-        if not rules:
-            return {"train": usable}
-        classes = strata()
-        found = split_rows(
-            len(usable),
-            valid=rules.get("valid"),
-            test=rules.get("test"),
-            seed=data.split_seed,
-            classes=None if classes is None else classes[usable],
-            column=lambda name: train.column(name)[usable],
+        notes += _leaks(family, parts, samples)
+        notes += target.notes(train.source.noun) if target else []
+        roles = train.roles | (target.roles() if target else {})
+        trained = own.trained if own and own.trained else signatures_of(train, start)
+        return Prepared(
+            family,
+            Preparation(family.inputs(), splits, trained),
+            # A run lets go of its sources, which may hold all of a table.
+            {k: replace(samples[k], part=None if training else part) for k, part in parts.items()},
+            list(dict.fromkeys(notes)),
+            roles,
+            family.built(sources),
+            source,
         )
-        return {name: usable[rows] for name, rows in found.items()}
+
+    def _split(
+        self, data: Any, strata: Callable[[], Any], own: Preparation | None, start: Start | None
+    ) -> tuple[Mapping[str, NDArray[np.int8]], list[str]]:
+        """As `Preparation.splits`, with notes."""
+        sources, train = self.sources, self.sources["train"]
+        sizes = {name: len(each) for name, each in sources.items()}
+        if own and own.splits and sizes == {name: len(each) for name, each in own.splits.items()}:
+            return own.splits, []
+        rules = self._family.held_out(data, train)
+        splits, notes = {name: np.full(size, -1, np.int8) for name, size in sizes.items()}, []
+        for name, each in sources.items():
+            rows, seen = each.usable(), None
+            if start and not own and (rules or name != "train"):
+                seen, said = start.among(each, is_split=name == "train")
+                notes += said
+            seen, found = None if seen is None else seen[rows], {name: rows}
+            if name != "train" and seen is not None:
+                found = {name: require_untrained(name, rows, seen)}
+            elif name == "train" and rules:
+                groups, hashes, classes = (
+                    None if values is None else values[rows]
+                    for values in (train.groups(), train.hashes(), strata())
+                )
+                drawn = split_rows(
+                    len(rows),
+                    valid=rules.get("valid"),
+                    test=rules.get("test"),
+                    seed=data.split_seed,
+                    classes=classes,
+                    column=partial(_column, train, rows),
+                    ties=None if own else Ties(groups, hashes, seen),
+                )
+                found = {split: rows[places] for split, places in drawn.items()}
+            for split, places in found.items():
+                splits[name][places] = SPLITS.index(split)
+        return splits, notes
+
+
+def _column(source: Source, rows: Index, name: str) -> NDArray[Any]:
+    return source.column(name)[rows]
+
+
+def signatures_of(train: Part, start: Start | None = None) -> dict[str, NDArray[np.uint64]]:
+    """As `Preparation.trained`."""
+    trained = dict(start.preparation.trained) if start else {}
+    for kind, hashes in train.source.signatures().items():
+        trained[kind] = np.append(hashes[train.index], trained.get(kind, hashes[:0]))
+        trained[kind].sort()
+    return trained
 
 
 class LastOpened:

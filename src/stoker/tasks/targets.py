@@ -15,6 +15,7 @@ from stoker.data.opened import Part, Source, as_list
 from stoker.data.positive import positive_class
 from stoker.errors import ConfigError, DataError
 from stoker.io.keys import listed
+from stoker.tasks.binding import kept, places_among
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Classification, Regression, Supervised
 
@@ -39,6 +40,14 @@ class Target(ABC):
     @abstractmethod
     def fitted(self, values: NDArray[Any]) -> Self:
         """To those of the training samples."""
+
+    def scaled_like(self, source: Any) -> Self:
+        """With the scale that another run's target had, for outputs of the same name."""
+        return self
+
+    @abstractmethod
+    def names(self) -> Sequence[Any]:
+        """Of the model's outputs."""
 
     def encoded(self, values: NDArray[Any]) -> NDArray[Any]:
         """As the loss takes them."""
@@ -120,6 +129,9 @@ class Classes(Target):
 
     def fitted(self, values: NDArray[Any]) -> Self:
         return replace(self, class_counts=np.bincount(values, minlength=len(self.classes)).tolist())
+
+    def names(self) -> Sequence[Any]:
+        return self.classes
 
     def strata(self, values: NDArray[Any]) -> NDArray[Any]:
         return values
@@ -241,6 +253,9 @@ class Tags(Target):
     def encoded(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.astype(np.float32)
 
+    def names(self) -> Sequence[Any]:
+        return self.classes
+
     def strata(self, values: NDArray[Any]) -> NDArray[Any]:
         """Each sample's rarest tag, as that is the one which a split is likeliest to miss."""
         order = np.argsort(values.sum(0), kind="stable")
@@ -320,10 +335,18 @@ class Amounts(Target):
 
     def fitted(self, values: NDArray[Any]) -> Self:
         if (empty := np.isnan(values).all(0)).any():
-            raise DataError(f"no training sample has a value for {self._names()[empty.argmax()]!r}")
+            raise DataError(f"no training sample has a value for {self.names()[empty.argmax()]!r}")
         varies = np.nanmax(values, 0) > np.nanmin(values, 0)
         mean, scale = np.nanmean(values, 0), np.where(varies, np.nanstd(values, 0), 1.0)
         return type(self)(mean.tolist(), scale.tolist(), len(values), self.target_names)
+
+    def scaled_like(self, source: Any) -> Self:
+        if not isinstance(source, Amounts):
+            return self
+        places = places_among(self.names(), source.names())
+        mean = kept(source.target_mean, self.target_mean, places)
+        scale = kept(source.target_scale, self.target_scale, places)
+        return replace(self, target_mean=mean, target_scale=scale)
 
     def encoded(self, values: NDArray[Any]) -> NDArray[Any]:
         standard: NDArray[Any] = (values - self.target_mean) / self.target_scale
@@ -336,15 +359,15 @@ class Amounts(Target):
         criterion = build_criterion(loss or LossSpec.model_validate("mse"), facts)
         if criterion.kind not in (None, "regression"):
             raise ConfigError(f"loss: a {criterion.kind} loss does not suit amounts. Use mse.")
-        return Regression(criterion, self._names(), self.target_mean, self.target_scale)
+        return Regression(criterion, self.names(), self.target_mean, self.target_scale)
 
     def predicted(self, infer: Any) -> Columns:
-        return amount_columns("prediction", infer("prediction"), self._names())
+        return amount_columns("prediction", infer("prediction"), self.names())
 
     def true(self, part: Part) -> Columns:
-        return amount_columns("target", self.read(part.source)[part.index], self._names())
+        return amount_columns("target", self.read(part.source)[part.index], self.names())
 
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         return self.target_names or [str(place) for place in range(len(self.target_mean))]
 
 

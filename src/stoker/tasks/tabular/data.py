@@ -1,8 +1,10 @@
 """From a table's rows to a model's inputs: the source, and what is fitted on training rows."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
-from stoker.family.data import Index, Part, Source, derive_seed
+from stoker.family.data import Hashes, Index, Part, Source, derive_seed
 from stoker.io.keys import lookalikes
 from stoker.io.tables import Table, TextTable, listed, open_table
 from stoker.tasks.tabular.cells import Cells, Column, Conventions, read_cells
@@ -19,11 +21,13 @@ from stoker.tasks.tabular.columns import (
     MOST_LEVELS,
     Category,
     Quantity,
+    first_roles,
     infer_role,
     looks_headerless,
 )
 from stoker.tasks.tabular.config import TabularData
 from stoker.tasks.tabular.dates import read_seconds
+from stoker.tasks.tabular.signatures import RowHasher
 from stoker.tasks.tabular.targets import Label, TargetColumns, find_target, fit_scale
 
 # Columns are fitted on a sample of a large table, whose raw cells would outweigh its encoding.
@@ -58,6 +62,8 @@ class LabelledTable(Source):
     places: Index  # (rows,) in the table
     truth: NDArray[Any]  # (rows, targets) in the original units, or (rows,) class numbers
     times: Collection[str | None] = ()  # the columns by which the latest rows are held out
+    spec: TabularData | None = None  # of the training table
+    train: "LabelledTable | None" = None  # of a held-out one
     _read: dict[str, NDArray[Any]] = field(default_factory=dict)
     _is_held: bool = False
 
@@ -98,6 +104,62 @@ class LabelledTable(Source):
     def strata(self) -> NDArray[Any] | None:
         return self.truth if self.target.classes else None
 
+    def groups(self) -> NDArray[Any] | None:
+        """The ids. Most are unique, which is quick to see."""
+        return self.column(*self._id) if self._id_repeats else None
+
+    def hashes(self) -> Hashes | None:
+        _, hashes, is_telling = self._signature
+        return hashes if is_telling else None
+
+    def signatures(self, kinds: Collection[str] | None = None) -> dict[str, Hashes]:
+        if kinds is not None:
+            return self._hasher.signatures(kinds)
+        if self.train:
+            return self._hasher.signatures(self.train.signatures())
+        kind, hashes, _ = self._signature
+        return {kind: hashes} | self._hasher.signatures([json.dumps(self._id)] * self._id_repeats)
+
+    @cached_property
+    def comparable(self) -> dict[str, Hashes]:
+        """What should not be in two splits, by what to call it."""
+        train = self.train or self
+        nouns = {train._signature[0]: "row"} if train.hashes() is not None else {}
+        nouns[json.dumps(train._id)] = "id"
+        return {nouns[kind]: each for kind, each in self.signatures().items() if kind in nouns}
+
+    @cached_property
+    def declared_roles(self) -> dict[str, str]:
+        assert self.spec is not None
+        return _declared_roles(self.spec, self.table)
+
+    @property
+    def _hasher(self) -> RowHasher:
+        return RowHasher(self.table, self.conventions, self.places)
+
+    @property
+    def _id(self) -> dict[str, str]:
+        return {name: "category" for name, role in self.declared_roles.items() if role == "id"}
+
+    @cached_property
+    def _id_repeats(self) -> bool:
+        if not self._id:
+            return False
+        (cells,) = read_cells(self.table, [*self._id], self.conventions, self.places)
+        ids = cells.text(gap_words=False).drop_null()
+        return len(ids.unique()) < len(ids)
+
+    @cached_property
+    def _signature(self) -> tuple[str, Hashes, bool]:
+        assert self.spec is not None
+        names = [name for name in self.table.names if name not in self.declared_roles]
+        roles: dict[str, str] = {**first_roles(self.table, names)} if names else {}
+        types = zip(self.table.require([*self.spec.types]), self.spec.types.values(), strict=True)
+        roles |= {name: role for name, role in types if name in roles}
+        inputs = {name: role for name, role in roles.items() if role not in _REASONS}
+        targets = dict.fromkeys(self.target.names, "category" if self.target.classes else "number")
+        return self._hasher.choose(inputs, targets, self._id)
+
     def hold(self) -> None:
         if not self._is_held:
             self.table.hold()
@@ -113,6 +175,7 @@ def open_training(spec: TabularData) -> LabelledTable:
     target, notes = find_target(cells, spec.kind, spec.labels, isinstance(table, TextTable))
     table.notes += notes
     source = LabelledTable.of(table, conventions, target, cells, "train")
+    source.spec = spec
     source.times = {split.latest for split in spec.held_out().values()}
     del cells
     pa.default_memory_pool().release_unused()
@@ -124,7 +187,9 @@ def open_held_out(
 ) -> LabelledTable:
     table = _open_like(source, _header(spec, train.table))
     cells = read_cells(table, train.target.names, train.conventions)
-    return LabelledTable.of(table, train.conventions, train.target, cells, split)
+    held_out = LabelledTable.of(table, train.conventions, train.target, cells, split)
+    held_out.train = train
+    return held_out
 
 
 def _header(spec: TabularData, table: Table) -> list[str] | None:
@@ -189,6 +254,7 @@ class Encoded:
     ids: pa.ChunkedArray | None  # (rows,) as the source has them
     index: pd.Index | None = None  # a pandas source's, so that predictions line up with its rows
     notes: Sequence[str] = ()  # on how `Encoder.encode` read the source
+    part: Part | None = None  # where it read a labelled one
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -208,6 +274,7 @@ class Encoder:
     header: list[str] | None  # the columns of text files, where these have no header row
     training_rows: int
     class_counts: list[int]
+    first_number_count: int = 0  # of the run that its weights began in, if that is another
 
     def __post_init__(self) -> None:
         scaled = len(self.targets) if self.target.kind == "regression" else 0
@@ -225,6 +292,10 @@ class Encoder:
     @property
     def classes(self) -> list[Label]:
         return self.target.classes
+
+    @property
+    def columns(self) -> list[Quantity | Category]:
+        return [*self.quantities, *self.categories]
 
     @property
     def number_count(self) -> int:
@@ -250,7 +321,9 @@ class Encoder:
         cells = read_cells(table, self.targets, self.conventions)
         opened = LabelledTable.of(table, self.conventions, self.target, cells, None)
         del cells
-        return replace(self.encode_rows(opened, {"new": opened.usable()})["new"], notes=table.notes)
+        part = Part(opened, opened.usable())
+        encoded = self.encode_rows(opened, {"new": part.index})["new"]
+        return replace(encoded, notes=table.notes, part=part)
 
     def cells(self, source: Any, names: Sequence[str]) -> dict[str, Cells]:
         """Whole columns of a file or frame of inputs, as they are written."""
@@ -304,7 +377,7 @@ class Encoder:
 
     @property
     def _inputs(self) -> list[str]:
-        return [quantity.name for quantity in self.quantities] + [c.name for c in self.categories]
+        return [column.name for column in self.columns]
 
     def _encode_all(self, table: Table) -> Encoded:
         """In one pass, without knowing the number of rows."""
@@ -345,22 +418,8 @@ class Encoder:
             codes[:, place] = category.encode(next(cells))
 
 
-def row_hashes(encoded: Encoded) -> NDArray[np.uint64]:
-    assert encoded.target is not None
-    hashes = np.zeros(len(encoded), dtype=np.uint64)
-    arrays = (encoded.numbers, encoded.codes, encoded.target.reshape(len(encoded), -1))
-    for start in range(0, len(encoded), 16_384):  # a block's columns stay in the cache
-        part = slice(start, start + 16_384)
-        mixed = hashes[part]
-        for array in arrays:
-            for bits in array[part].view(f"u{array.itemsize}").T:
-                mixed ^= bits
-                mixed *= np.uint64(0x9E3779B97F4A7C15)
-                mixed ^= mixed >> np.uint64(32)
-    return hashes
-
-
-def fit_encoder(spec: TabularData, train: Part) -> Encoder:
+def fit_encoder(spec: TabularData, train: Part, known: Collection[str] = ()) -> Encoder:
+    """`known` columns are inputs of the starting weights, and so of use even if constant."""
     source: LabelledTable = train.source
     target, truth = source.target, source.truth[train.index]
     if target.kind == "regression":
@@ -369,7 +428,7 @@ def fit_encoder(spec: TabularData, train: Part) -> Encoder:
         counts = np.bincount(truth, minlength=len(target.classes)).tolist()
     if unseen := [label for label, n in zip(target.classes, counts, strict=True) if n == 0]:
         train.notes.append(f"The split leaves no training row of the class {listed(unseen)}.")
-    inputs = _fit_inputs(spec, train)
+    inputs = _fit_inputs(spec, train, known)
     pa.default_memory_pool().release_unused()
     return Encoder(
         quantities=[each for each in inputs if isinstance(each, Quantity)],
@@ -383,10 +442,12 @@ def fit_encoder(spec: TabularData, train: Part) -> Encoder:
     )
 
 
-def _fit_inputs(spec: TabularData, train: Part) -> list[Quantity | Category]:
+def _fit_inputs(
+    spec: TabularData, train: Part, known: Collection[str]
+) -> list[Quantity | Category]:
     """Columns that have nothing to teach are left out. `train` is told each column's role."""
     source: LabelledTable = train.source
-    table, roles = source.table, _declared_roles(spec, source.table)
+    table, roles = source.table, dict(source.declared_roles)
     names = [name for name in table.names if name not in roles]
     types = dict(zip(table.require(list(spec.types)), spec.types.values(), strict=True))
     groups = table.require([split.groups for split in spec.held_out().values() if split.groups])
@@ -406,13 +467,13 @@ def _fit_inputs(spec: TabularData, train: Part) -> list[Quantity | Category]:
         if role not in _REASONS:
             if fitted := _fit_column(cells, role, train.notes):
                 inputs.append(fitted)
-            else:
+            elif name not in known:
                 role = "constant"
         roles[name] = f"left out: {_REASONS[role]}" if role in _REASONS else role
         if role in _REASONS and not (role == "empty" and name.startswith("Unnamed: ")):
             left_out[_REASONS[role]].append(name)
     reasons = [f"Left out, as {why}: {listed(names)}." for why, names in left_out.items()]
-    if not inputs:
+    if not (inputs or known):
         raise DataError(" ".join([f"{table.title} has no column to learn from.", *reasons]))
     train.notes.extend(reasons)
     train.roles.update({name: roles[name] for name in table.names})

@@ -35,10 +35,10 @@ from stoker.tasks.tabular.data import (
     fit_encoder,
     open_held_out,
     open_training,
-    row_hashes,
 )
 from stoker.tasks.tabular.export import TableExport
-from stoker.tasks.tabular.model import MLP, MODELS
+from stoker.tasks.tabular.model import MLP, MODELS, usual_embedding_width
+from stoker.tasks.tabular.transfer import carry, refit_encoder
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,10 @@ class TabularFamily(Family[Encoder]):
     def fit(cls, data: TabularData, train: Part) -> Encoder:
         return fit_encoder(data, train)
 
+    @classmethod
+    def refit(cls, data: TabularData, train: Part, source: Family[Encoder]) -> Encoder:
+        return refit_encoder(data, train, source.state)
+
     def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
         """One pass over each table serves all its splits."""
         encoded: dict[str, Encoded] = {}
@@ -86,7 +90,7 @@ class TabularFamily(Family[Encoder]):
         return {name: self._samples(rows) for name, rows in encoded.items()}
 
     def hashes(self, part: Part, samples: Samples) -> dict[str, NDArray[np.uint64]]:
-        return {"row": row_hashes(samples.origin)}
+        return {noun: hashes[part.index] for noun, hashes in part.source.comparable.items()}
 
     def facts(self, config: TabularConfig) -> dict[str, Any]:
         encoder = self.state
@@ -96,6 +100,8 @@ class TabularFamily(Family[Encoder]):
             "num_numbers": encoder.number_count,
             "num_samples": encoder.training_rows,
         }
+        if encoder.first_number_count:
+            facts["embedding_width"] = usual_embedding_width(encoder.first_number_count)
         if encoder.classes:
             facts |= {"num_classes": len(encoder.classes), "class_counts": encoder.class_counts}
             if config.loss and build_criterion(config.loss, facts).kind == "binary":
@@ -110,6 +116,12 @@ class TabularFamily(Family[Encoder]):
             return sizes
         smoothing = label_smoothing(self.state.training_rows)
         return sizes | {"loss": {"type": "cross_entropy", "label_smoothing": smoothing}}
+
+    def outputs(self) -> Sequence[Any]:
+        return self.state.classes or self.state.targets
+
+    def carry(self, source: Family[Encoder], weights: dict[str, Any], model: Any) -> dict[str, Any]:
+        return carry(self.state, source.state, weights, model)
 
     def output_layers(self, model: Any) -> list[Any]:
         """The ensemble sees to its own. `auto` takes no bf16, which would round the columns."""
@@ -138,7 +150,7 @@ class TabularFamily(Family[Encoder]):
             if count:
                 share = f"{count:,} of the {len(rows):,} values of {category.name!r}"
                 log.info("Rare or never seen in training: %s.", share)
-        return self._samples(rows)
+        return replace(self._samples(rows), part=rows.part)
 
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
         if output != "prediction":

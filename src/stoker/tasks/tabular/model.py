@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from stoker.family.training import in_full_precision
+from stoker.family.training import in_full_precision, rebound, with_outputs
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -71,15 +71,16 @@ class PeriodicEnsemble(nn.Module):
         members: int = 4,
         dropout: float = 0.0,
         activation: str = "relu",
+        embedding_width: int | None = None,
     ) -> None:
         super().__init__()
         self.members = members
         self.num_numbers = num_numbers
-        # Large steps find better minima, given rows enough to keep the gradient steady.
-        pace = min(max(math.sqrt(num_samples / 1000), 1.0), 4.0)
+        self.pace = pace = _pace(num_samples)
+        width = embedding_width or usual_embedding_width(num_numbers)
 
         self.relevance = _Relevance(in_features)
-        self.embed = _PeriodicEmbedding(members, num_numbers, num_samples, pace)
+        self.embed = _PeriodicEmbedding(members, num_numbers, width, num_samples, pace)
         widths = [in_features + num_numbers * self.embed.width, *hidden]
         layers: list[nn.Module] = []
         for fan_in, fan_out in pairwise(widths):
@@ -92,13 +93,50 @@ class PeriodicEnsemble(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return self._run_members(x).mean(0)
-        # Seats are drawn at random, so that unshuffled or tiny batches still reach every member.
-        # Spare seats take a repeated row, whose output is dropped.
+        # Slots are drawn at random, so that unshuffled or tiny batches still reach every member.
+        # Spare slots take a repeated row, whose output is dropped.
         rows = x.shape[0]
-        seats = self.members * math.ceil(rows / self.members)
-        row_of_seat = torch.rand(seats, device=x.device).argsort()
-        dealt = x[row_of_seat % rows].unflatten(0, (self.members, -1))
-        return self._run_members(dealt).flatten(0, 1)[row_of_seat.argsort()[:rows]]
+        slots = self.members * math.ceil(rows / self.members)
+        row_of_slot = torch.rand(slots, device=x.device).argsort()
+        dealt = x[row_of_slot % rows].unflatten(0, (self.members, -1))
+        return self._run_members(dealt).flatten(0, 1)[row_of_slot.argsort()[:rows]]
+
+    def carried(
+        self, weights: Mapping[str, Tensor], inputs: list[int], outputs: list[int], samples: int
+    ) -> dict[str, Tensor]:
+        """The weights of an ensemble that had this many training `samples`, as this one holds them.
+
+        `inputs` and `outputs` say where each of this one's was in that one, or -1. Weights are
+        stored at scales that follow from a table's size, so all of them are converted.
+        """
+        own, given = self.state_dict(), dict(weights)
+        if given.keys() != own.keys():
+            return given
+        slower = _pace(samples) / self.pace
+        for name, layer in self.named_modules():
+            if isinstance(layer, _Linears):
+                fan_in, own_fan_in = given[f"{name}.weight"].shape[1], layer.weight.shape[1]
+                for key in (f"{name}.weight", f"{name}.bias"):
+                    given[key] = given[key] * (slower * math.sqrt(own_fan_in / fan_in))
+        given["embed.gain"] = given["embed.gain"] * slower
+
+        numbers, width = inputs[: self.num_numbers], self.embed.width
+        for key in (key for key in own if key.startswith("embed.")):
+            given[key] = rebound(given[key], own[key], numbers, axis=own[key].ndim - 2)
+        offset = given["relevance.offset"]
+        given["relevance.offset"], louder = self.relevance.carried(offset, inputs)
+        start = len(offset)  # of the embeddings, among the first layer's inputs
+        embedded = [start + n * width + d if n >= 0 else -1 for n in numbers for d in range(width)]
+        first = next(key for key in own if key.startswith(("body.", "head.")))
+        if max(rows := inputs + embedded) < given[first].shape[1]:
+            silent = given[first].new_zeros(len(given[first]), len(rows), given[first].shape[2])
+            given[first] = rebound(given[first] / louder, silent, rows, axis=1)
+
+        for key in ("head.weight", "head.bias"):
+            head = given.pop(key)
+            if 0 <= max(outputs) < head.shape[2]:
+                given[key] = with_outputs(head, outputs, axis=2)
+        return given
 
     def extract_features(self, x: Tensor) -> Tensor:
         """The members' last hidden layers, side by side: (rows, members × width)."""
@@ -117,6 +155,16 @@ class PeriodicEnsemble(nn.Module):
         return hidden
 
 
+def usual_embedding_width(num_numbers: int) -> int:
+    """Narrower for wide tables, to stay quick."""
+    return min(max(512 // max(num_numbers, 1), 2), 8)
+
+
+def _pace(num_samples: int) -> float:
+    """Large steps find better minima, given rows enough to keep the gradient steady."""
+    return min(max(math.sqrt(num_samples / 1000), 1.0), 4.0)
+
+
 class _Relevance(nn.Module):
     """A learned factor for each column, with a mean square of 1.
 
@@ -131,7 +179,17 @@ class _Relevance(nn.Module):
 
     def forward(self) -> Tensor:
         factor = 1 + self.pace * self.offset
-        return factor * (factor.square().mean() + 1e-6).rsqrt()
+        return factor * _normaliser(factor)
+
+    def carried(self, offset: Tensor, places: list[int]) -> tuple[Tensor, Tensor]:
+        """Another's offsets at these places, and by how much that raises each column's factor."""
+        before = 1 + self.pace * math.sqrt(len(offset) / len(places)) * offset
+        factor = rebound(before, (1 / _normaliser(before)).expand(len(places)), places, axis=0)
+        return (factor - 1) / self.pace, _normaliser(factor) / _normaliser(before)
+
+
+def _normaliser(factor: Tensor) -> Tensor:
+    return (factor.square().mean() + 1e-6).rsqrt()
 
 
 class _PeriodicEmbedding(nn.Module):
@@ -144,9 +202,10 @@ class _PeriodicEmbedding(nn.Module):
     phase: Tensor
     amplitude: Tensor
 
-    def __init__(self, members: int, columns: int, num_samples: int, pace: float) -> None:
+    def __init__(
+        self, members: int, columns: int, width: int, num_samples: int, pace: float
+    ) -> None:
         super().__init__()
-        width = min(max(512 // max(columns, 1), 2), 8)  # narrower for wide tables, to stay quick
         waves = 6 * width
         self.width = width
         self.gain_pace = 5 * pace

@@ -1,0 +1,99 @@
+"""Starting from another run: its columns keep their scaling, and its weights follow their names."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from stoker.family.data import Part
+from stoker.family.training import bind_inputs, bind_outputs, kept, places_among
+from stoker.io.keys import listed
+from stoker.tasks.tabular.columns import Category, Quantity
+from stoker.tasks.tabular.config import TabularData
+from stoker.tasks.tabular.data import Encoder, fit_encoder
+from stoker.tasks.tabular.model import PeriodicEnsemble
+
+
+def refit_encoder(spec: TabularData, train: Part, source: Encoder) -> Encoder:
+    """The source's inputs that this table has, with all their elements and categories, and then
+    whatever is new."""
+    table = train.source.table
+    unwanted = train.source.declared_roles.keys()
+    types = dict(zip(table.require(list(spec.types)), spec.types.values(), strict=True))
+    old: dict[str, Quantity | Category] = {}
+    for column in source.columns:
+        name = table.find(column.name)
+        if name and name not in unwanted and types.get(name, _role(column)) == _role(column):
+            old[name] = column
+    roles = {name: _role(column) for name, column in old.items()}
+    fitted = fit_encoder(spec.model_copy(update={"types": types | roles}), train, known=old)
+    new = {column.name: column for column in fitted.columns}
+    inputs = [_extended(column, new.pop(name, None)) for name, column in old.items()]
+    inputs += new.values()
+    if lost := [each.name for each in source.columns if table.find(each.name) not in old]:
+        train.notes.append(f"The starting weights must do without their inputs {listed(lost)}.")
+    if new:
+        train.notes.append(f"The inputs {listed([*new])} are new to the starting weights.")
+
+    target = fitted.target
+    if target.kind == source.target.kind == "regression":
+        places = places_among(target.names, source.targets)
+        mean = kept(source.target.mean, target.mean, places)
+        target = replace(target, mean=mean, scale=kept(source.target.scale, target.scale, places))
+    return replace(
+        fitted,
+        quantities=[each for each in inputs if isinstance(each, Quantity)],
+        categories=[each for each in inputs if isinstance(each, Category)],
+        target=target,
+        first_number_count=source.first_number_count or source.number_count,
+    )
+
+
+def carry(
+    own: Encoder, source: Encoder, weights: dict[str, Any], model: nn.Module
+) -> dict[str, Any]:
+    before = {name: place for place, name in enumerate(_input_names(source))}
+    # The source took a category that is new for a rare one, so that is how it begins.
+    inputs = [before.get(name, before.get((*name[:2], _RARE), -1)) for name in _input_names(own)]
+    names, old_names = own.classes or own.targets, source.classes or source.targets
+    if isinstance(model, PeriodicEnsemble):
+        outputs = places_among(names, old_names)
+        if model.head.bias.shape[2] < len(names):  # one logit for two classes
+            outputs = [0 if outputs == [0, 1] and len(old_names) == 2 else -1]
+        return model.carried(weights, inputs, outputs, source.training_rows)
+    return bind_outputs(bind_inputs(weights, model, inputs, source.width), model, names, old_names)
+
+
+_RARE = 0
+
+
+def _role(column: Quantity | Category) -> str:
+    return "category" if isinstance(column, Category) else column.role
+
+
+def _extended(old: Quantity | Category, new: Any) -> Quantity | Category:
+    """`new` is None where the column does not vary in this table."""
+    if isinstance(old, Category):
+        known = [level for level in (new.levels if new else ()) if not old.code(level)]
+        return replace(old, levels=[*old.levels, *known])
+    if new is None:
+        return old
+    parts = [*old.scalers, *(each for each in new.scalers if each[0] not in dict(old.scalers))]
+    return replace(
+        old,
+        scalers=parts,
+        flags_gaps=old.flags_gaps or new.flags_gaps,
+        day_first=old.day_first if new.day_first is None else new.day_first,
+    )
+
+
+def _input_names(encoder: Encoder) -> list[tuple[str, str, Hashable]]:
+    """For each of the model's inputs: its column, that column's role, and which part of it."""
+    names: list[tuple[str, str, Hashable]] = []
+    for each in encoder.quantities:
+        parts = [part for part, _ in each.scalers] + [None] * each.flags_gaps
+        names += [(each.name, each.role, part) for part in parts]
+    for category in encoder.categories:
+        names += [(category.name, "category", level) for level in (_RARE, *category.levels)]
+    return names
