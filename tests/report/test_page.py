@@ -187,3 +187,14 @@ def test_runs_that_have_not_finished_still_show_their_curves(write_run):
     write_run("g/fast", status="failed", setting={"ema": "0.9"})
     headings = [text(heading) for heading in page("--baseline", "base").iter("h3")]
     assert headings == ["Results", "Learning curves", "Config differences", "Unfinished runs"]
+
+
+def test_tags_are_averaged_over_seeds_and_scored_one_by_one(write_run):
+    names = "row,target_a,target_b,prediction_a,prediction_b,probability_a,probability_b\n"
+    seeds = ["0,1,1,1,1,0.9,0.6\n1,1,0,1,0,0.6,0.1\n", "0,1,1,1,1,0.9,0.8\n1,1,0,0,0,0.1,0.1\n"]
+    for seed, rows in enumerate(seeds):
+        (folder := write_run("g/base", seed=seed) / "predictions").mkdir()
+        (folder / "test.csv").write_text(names + rows)
+    assert cli("report").exit_code == 0
+    text = re.sub(r"(<[^>]*>)+", " ", Path("report.html").read_text())
+    assert "a 2 1.000 0.500 0.667 b 1 1.000 1.000 1.000" in text

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from stoker.report.comparison import BETTER, WORSE, Setting, judge
+from stoker.report.comparison import BETTER, WORSE, judge
+from stoker.report.settings import Setting
 from stoker.report.statistics import Spread, critical_t, paired_interval, two_sided_p
 from stoker.runs.folder import RunFolder
 from stoker.runs.listing import Run

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.shared import Shared, command, show
+from stoker.cli.shared import Shared, collector_paused, command, show
 from stoker.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ def _comparisons(
 @_selection
 @click.option("--status", "statuses", multiple=True, metavar="STATUS", help="Such as failed.")
 @_FORMAT
+@collector_paused()
 def list_runs(
     shared: Shared, patterns: Sequence[str], file: Path | None, statuses: Sequence[str], form: str
 ) -> None:
@@ -86,11 +87,11 @@ def list_runs(
     runs = select(runs_under(root), _patterns(patterns, file), root)
     runs = [run for run in runs if run.status in (statuses or STATUSES)]
     if shared.as_json:
-        shared.emit({"runs": as_json([results.run_record(run) for run in runs])})
+        shared.emit({"runs": as_json(results.run_records(runs))})
     elif not runs:
         log.info("There are no %sruns in %s.", f"{' or '.join(statuses)} ".lstrip(), root)
     elif form == "csv":
-        show(formats.as_csv([results.flat_run_record(run) for run in runs]))
+        show(formats.as_csv(results.flat_run_records(runs)))
     else:
         show(formats.WRITERS[form](results.runs_table(runs)))
 
@@ -101,9 +102,11 @@ list_runs.name = "list"
 @command
 @_question
 @_FORMAT
+@collector_paused()
 def compare(shared: Shared, form: str, **asked: Any) -> None:
     """Show a row for each setting, and which differences are real."""
     from stoker.report import formats, results
+    from stoker.report.settings import untold_keys
     from stoker.runs.folder import as_json
 
     comparisons = _comparisons(shared, **asked)
@@ -117,7 +120,7 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
         tables = [results.results_table(each) for each in comparisons]
         room = shutil.get_terminal_size().columns
         if form == "text" and sys.stdout.isatty() and any(each.width > room for each in tables):
-            tables = [results.results_table(c, with_keys=not c.names_tell_all) for c in comparisons]
+            tables = [results.results_table(c, untold_keys(c.settings)) for c in comparisons]
         show("\n\n".join(map(formats.WRITERS[form], tables)))
 
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Final
+from types import UnionType
+from typing import Annotated, Any, ClassVar, Final, Union, get_args, get_origin
 
 from pydantic import ConfigDict, Field, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
@@ -81,6 +82,11 @@ class _Generator(GenerateJsonSchema):
 @cache
 def forms_of(annotation: Any) -> Forms:
     """Those of a list's items and of a mapping's values are under their `anyOf`."""
+    # These two spare pydantic from building each section's validator, and each union anew.
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [{"section": annotation}]
+    if get_origin(annotation) in (Union, UnionType):
+        return [form for member in get_args(annotation) for form in forms_of(member)]
     # In a list, since a bare section would not take this config.
     adapter = TypeAdapter(list[annotation], config=ConfigDict(arbitrary_types_allowed=True))
     whole = adapter.json_schema(schema_generator=_Generator, ref_template="{model}")

@@ -386,6 +386,7 @@ def unbundled(
     what: str,
     split: str,
     labelled: bool,
+    read_labels: Callable[[LazyArray, int, str], Any] | None = None,
 ) -> Bundle:
     """Of several `candidates` for the samples, as x_train and x_test, `split` takes its own."""
     word, held = {"valid": "val"}.get(split, split), contents(arrays)
@@ -406,7 +407,7 @@ def unbundled(
         usual = [name for name in arrays if _LABEL_WORDS & set(re.split(r"[\W_]", name.lower()))]
         if len(names := usual if len(usual) == 1 else list(beside)) != 1:
             raise DataError(f"{title} needs one array called `labels`, or `y`. It has: {held}")
-        labels = class_labels(arrays[names[0]], samples.shape[0], title)
+        labels = (read_labels or class_labels)(arrays[names[0]], samples.shape[0], title)
     columns = {name: _as_column(array) for name, array in beside.items() if _length_of(array)}
     return Bundle(samples, labels, columns)
 

@@ -10,8 +10,9 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.report.comparison import BETTER, WORSE, Comparison, Setting, by_unit
+from stoker.report.comparison import BETTER, WORSE, Comparison
 from stoker.report.formats import Column, rounded
+from stoker.report.settings import Setting, by_unit
 from stoker.report.statistics import CONFIDENCE, average
 from stoker.runs.metric_log import Log
 from stoker.terminal import printable
@@ -173,7 +174,7 @@ def score_strips(comparison: Comparison, colours: Mapping[Setting, str]) -> Elem
         return None
     scale = Scale.over(value for values in scores.values() for value in values)
     panels = {
-        f"{split} {metric}": (
+        f"{split} {comparison.named(metric)}": (
             scale,
             {each: _dots(values, scale, colours.get(each, "")) for each, values in scores.items()},
         )
@@ -269,7 +270,7 @@ def learning_curves(
         if bands := {setting: band for setting, band in found.items() if band}:
             drawn |= set(bands)
             marked = [(comparison.label(each), colours[each], band) for each, band in bands.items()]
-            charts.append(_chart(marked, f"{split} {metric}", axis))
+            charts.append(_chart(marked, f"{split} {comparison.named(metric)}", axis))
     if not charts:
         return None
     keys = [

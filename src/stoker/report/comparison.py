@@ -1,41 +1,27 @@
-"""Runs gathered into settings, which are ranked on validation and tested against a baseline."""
+"""Settings, ranked on validation and tested against a baseline."""
 
 import math
-import os
-import re
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from stoker.config.problems import unknown
 from stoker.errors import ConfigError
+from stoker.report.settings import Member, Setting, by_unit, gather
 from stoker.report.statistics import (
     CONFIDENCE,
     Interval,
     Spread,
-    average,
     crossed_p,
     paired_interval,
 )
-from stoker.runs.identity import BUILT_DATA, DIGEST
+from stoker.runs.identity import BUILT_DATA
 from stoker.runs.listing import Run, folds_of
 from stoker.runs.metric_log import at_last_epoch
 from stoker.runs.selection import runs_under, select
-from stoker.runs.versions import split_version
 
-UNSET = "–"
-_INPUT_KEYS = (
-    *("features", "drop", "types", "missing", "header", "id"),
-    *("size", "channels", "fit", "like", "augment", "scales"),
-    *("frames", "bodies", "layout", "normalise", "inputs"),
-    *("standardise", "max_steps", "add_stop_frame"),
-)
-"""The keys of `data` that change what a model sees of a sample, and not which are scored."""
-
-Member = tuple[int, int | None]
-"""A seed and a fold."""
 FEWEST_PAIRS = 3
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
 OTHER_DATA = "different test data"
@@ -44,142 +30,6 @@ _ROUNDING = 1e-12
 EPOCHS = ("best", "last")
 MODES = ("min", "max")
 _USUAL_METRICS = 3
-_OF_OVERRIDES = re.compile(r"base|[^/@~]+=[^/@~]+")
-
-
-@dataclass(frozen=True, eq=False)
-class Setting:
-    """Runs that differ only in their seed and fold."""
-
-    name: str
-    runs: Sequence[Run]
-
-    @property
-    def group(self) -> str:
-        """The folder that it lies in. Directly in the root, it is a group of its own."""
-        return self.name.rpartition("/")[0] or self.name
-
-    @property
-    def directory(self) -> str | None:
-        """What `stoker.load` takes. A Trainer's seeds have no folder in common."""
-        first = self.runs[0]
-        if first.is_member:
-            return str(first.folder.path.parent)
-        return str(first.folder.path) if len(self.runs) == 1 else None
-
-    @property
-    def successor(self) -> str | None:
-        """The newer version that has superseded it."""
-        return self.runs[0].successor
-
-    @cached_property
-    def aliases(self) -> set[str]:
-        """The names that mean it: with its version and, if it is the newest, without."""
-        is_several = self.name.endswith("*") and len(self.runs) > 1 and not self.runs[0].is_member
-        found = {self.name} if is_several else set()
-        for run in self.runs if is_several else self.runs[:1]:
-            stem, number = split_version(run.name if is_several else self.name)
-            found |= {f"{stem}@{number}", stem} if run.is_newest else {f"{stem}@{number}"}
-        return found
-
-    @property
-    def identity(self) -> Mapping[str, str]:
-        return self.runs[0].setting
-
-    @cached_property
-    def finished(self) -> list[Run]:
-        return [run for run in self.runs if run.is_finished]
-
-    @property
-    def has_folds(self) -> bool:
-        return self.runs[0].fold is not None
-
-    @property
-    def units(self) -> int:
-        """The n behind a mean: finished seeds, or else folds."""
-        return len({run.fold for run in self.finished} if self.has_folds else self.finished)
-
-    @cached_property
-    def config(self) -> dict[str, str]:
-        """The identity as it is shown: lists whole, contents by a few digits, and any `auto`."""
-        shown = {
-            key: f"#{value.removeprefix(DIGEST)[:6]}" if value.startswith(DIGEST) else value
-            for key, value in self.identity.items()
-        }
-        lists = defaultdict(list)
-        for key, value in shown.items():
-            stem, _, last = key.rpartition(".")
-            is_item = last.isdecimal() and f"{stem}.{int(last) - 1 if int(last) else 0}" in shown
-            lists[stem if is_item else key].append(value)
-        return {
-            key: shown[key] if key in shown else f"[{', '.join(items)}]"
-            for key, items in lists.items()
-        }
-
-    def value(self, key: str) -> str:
-        is_auto = any(key in run.section("auto") for run in self.runs)
-        return self.config.get(key, "auto" if is_auto else UNSET)
-
-    def scores(self, split: str, metric: str) -> dict[Member, float]:
-        found = ((run, run.scores.get(split, {}).get(metric)) for run in self.finished)
-        return {(run.seed, run.fold): score for run, score in found if score is not None}
-
-    def spread(self, split: str, metric: str) -> Spread | None:
-        scores = self.scores(split, metric)
-        return Spread.of(by_unit(scores)) if scores else None
-
-    def scored_on(self, split: str) -> Hashable:
-        """Equal for two settings only if the split holds the same samples and targets in both."""
-        if built := self.identity.get(BUILT_DATA + split):
-            return built
-        if f"data.{split}.path" in self.identity:
-            ignored = {"train", "valid", "test", "split_seed"} - {split}
-        else:
-            is_carved = split == "test" or "data.test.path" not in self.identity
-            ignored = {"valid" if split == "test" else "", "" if is_carved else "test"}
-        ignored.update(_INPUT_KEYS)
-        return frozenset(
-            (key, value)
-            for key, value in self.identity.items()
-            if key == f"{BUILT_DATA}train"
-            or (key.startswith("data.") and key.split(".")[1] not in ignored)
-        )
-
-
-def by_unit(scores: Mapping[Member, float]) -> list[float]:
-    """A value for each seed or, with folds, the mean over each fold's seeds."""
-    units = defaultdict(list)
-    for (seed, fold), score in scores.items():
-        units[seed if fold is None else fold].append(score)
-    return [average(values) for values in units.values()]
-
-
-def _gather(runs: Iterable[Run]) -> list[Setting]:
-    """An experiment's folder is a setting. So are a Trainer's folders that differ only in seed.
-
-    A seed that comes again, as after a restart or in a copied folder, is no new evidence, and so
-    starts a setting of its own. So do the seeds that have been superseded.
-    """
-    groups, repeats = defaultdict(list), Counter[Hashable]()
-    for run in runs:
-        home, keys = run.name.rpartition("/")[0], frozenset(run.setting.items())
-        kind = (home, run.is_member, keys, run.successor is None)
-        groups[kind, repeats[kind, run.seed, run.fold]].append(run)
-        repeats[kind, run.seed, run.fold] += 1
-    settings, taken = [], Counter[str]()
-    for members in sorted(groups.values(), key=lambda members: members[0].successor is not None):
-        taken[name := _name(members)] += 1
-        settings.append(Setting(name if taken[name] == 1 else f"{name} ({taken[name]})", members))
-    return settings
-
-
-def _name(runs: Sequence[Run]) -> str:
-    first = runs[0]
-    if first.is_member:
-        return first.name.rpartition("/")[0] or first.folder.path.resolve().parent.name
-    if len(runs) == 1:
-        return first.name
-    return os.path.commonprefix([run.name for run in runs]).rstrip("0123456789") + "*"  # noqa: RUF071
 
 
 def _by_problem(settings: Sequence[Setting]) -> list[list[Setting]]:
@@ -203,25 +53,6 @@ def _by_problem(settings: Sequence[Setting]) -> list[list[Setting]]:
         first_marks.update(marks)
         first.append(setting)
     return [members for _, members in problems]
-
-
-def differing_keys(settings: Sequence[Setting]) -> list[str]:
-    keys = dict.fromkeys(key for setting in settings for key in setting.config)
-    return [key for key in keys if len({setting.config.get(key) for setting in settings}) > 1]
-
-
-def telling_keys(settings: Sequence[Setting]) -> list[str]:
-    """The differing keys, less the arguments that merely come and go with a section's type."""
-    keys = differing_keys(settings)
-
-    def follows_type(key: str) -> bool:
-        kind = re.sub(r"\..*", ".type", key)
-        if kind == key or kind not in keys or all(key in each.config for each in settings):
-            return False
-        pairs = {(setting.config.get(kind), setting.config.get(key)) for setting in settings}
-        return len(pairs) == len(dict(pairs))
-
-    return [key for key in keys if not follows_type(key)]
 
 
 @dataclass(frozen=True)
@@ -276,11 +107,13 @@ def _whole_seeds(values: Mapping[Member, float]) -> list[list[float]]:
 
 
 def _pair(setting: Setting, baseline: Setting, split: str, metric: str) -> Difference:
-    is_same = setting.scored_on(split) == baseline.scored_on(split)
-    if not is_same or _sizes_differ(setting, baseline, split):
+    if not setting.shares_samples(baseline, split):
         return Difference(obstacle=OTHER_DATA if split == "test" else "different validation data")
-    if _definition(setting, metric) != _definition(baseline, metric):
+    if setting.definition(metric) != baseline.definition(metric):
         return Difference(obstacle=f"{metric} is defined differently")
+    has_scores = setting.finished and baseline.finished
+    if has_scores and setting.positive_in(metric) != baseline.positive_in(metric):
+        return Difference(obstacle="another positive class")
     own, base = setting.scores(split, metric), baseline.scores(split, metric)
     shared = {member: own[member] - base[member] for member in own if member in base}
     pairs = by_unit(shared)
@@ -292,26 +125,6 @@ def _pair(setting: Setting, baseline: Setting, split: str, metric: str) -> Diffe
     if max(pairs) - min(pairs) <= _ROUNDING * max(map(abs, base.values())):
         return Difference(shared, f"the {unit} do not vary" if any(pairs) else "identical scores")
     return Difference(shared)
-
-
-def _sizes_differ(setting: Setting, baseline: Setting, split: str) -> bool:
-    """As they do when `data.missing` takes away some rows' targets."""
-    sizes = {run.fold: run.section("samples").get(split) for run in baseline.finished}
-    pairs = ((sizes.get(run.fold), run.section("samples").get(split)) for run in setting.finished)
-    return any(one and other and one != other for one, other in pairs)
-
-
-def _definition(setting: Setting, metric: str) -> dict[str, str]:
-    """The keys that say what is measured under this name."""
-    name, identity = metric.partition("/")[0], setting.identity
-    if name == "loss":
-        return {key: value for key, value in identity.items() if key.startswith(("loss.", "task."))}
-    specs: dict[str, dict[str, str]] = defaultdict(dict)
-    for key, value in identity.items():
-        if match := re.fullmatch(r"metrics\.([0-9]+)\.(.+)", key):
-            specs[match[1]][match[2]] = value
-    spec = next((each for each in specs.values() if each.get("name", each.get("type")) == name), {})
-    return {key: value for key, value in spec.items() if key != "per_class" and value != name}
 
 
 def _test_share(setting: Setting) -> float:
@@ -382,10 +195,10 @@ class Comparison:
         names = [group.rpartition("/")[2] for group in self.groups]
         return ", ".join(names[:4]) + (", …" if len(names) > 4 else "")
 
-    @property
-    def names_tell_all(self) -> bool:
-        """Whether each setting is named after its overrides, so that its keys need no columns."""
-        return all(_OF_OVERRIDES.fullmatch(self.label(setting)) for setting in self.settings)
+    def named(self, metric: str) -> str:
+        """With its positive class, where the settings agree on one."""
+        classes = {each.positive_in(metric) for each in self.settings if each.finished}
+        return with_class(metric, classes.pop() if len(classes) == 1 else None)
 
     def leaders(self, count: int) -> list[Setting]:
         """The first settings, with the baseline among them."""
@@ -399,12 +212,16 @@ class Comparison:
         return setting.name.rpartition("/")[2] if len(self.groups) == 1 else setting.name
 
 
+def with_class(metric: str, positive: str | None) -> str:
+    return metric if positive is None else f"{metric} ({positive})"
+
+
 def compare_runs(root: Path, question: Question) -> list[Comparison]:
     everything = runs_under(root)
     runs = select(everything, question.patterns, root, with_newest=True)
     if not runs:
         raise ConfigError(f"there are no runs in {root}. Name their folder with --runs.")
-    if question.baseline and not _named(question.baseline, _gather(runs), root):
+    if question.baseline and not _named(question.baseline, gather(runs), root):
         added = _baseline_runs(question.baseline, everything, root)
         runs = list({run.name: run for run in (*runs, *added)}.values())
     if question.epoch == "last":
@@ -413,7 +230,7 @@ def compare_runs(root: Path, question: Question) -> list[Comparison]:
     for metric in question.metrics if known else ():
         if metric not in known:
             raise ConfigError(unknown("metric", metric, known))
-    return [_compare(settings, question, root) for settings in _by_problem(_gather(runs))]
+    return [_compare(settings, question, root) for settings in _by_problem(gather(runs))]
 
 
 def metric_names(runs: Sequence[Run]) -> list[str]:
@@ -497,14 +314,20 @@ def _direction(metric: str, runs: Sequence[Run]) -> str:
 
 
 def _ranked(settings: Sequence[Setting], metric: str, mode: str) -> list[Setting]:
-    """Never on test. A mean over only some folds is of other data, and so gets no rank."""
+    """Never on test. A mean over only some folds is of other data, and so gets no rank.
+
+    Nor does the score of another positive class than most have.
+    """
     costs = {}
     for setting in settings:
         lacks_folds = setting.has_folds and setting.units < len(folds_of(setting.runs))
         if (spread := setting.spread("valid", metric)) and not lacks_folds:
             cost = spread.mean if mode == "min" else -spread.mean
             costs[setting] = cost if math.isfinite(cost) else math.inf
-    return sorted(costs, key=costs.__getitem__)
+    classes = Counter(setting.positive_in(metric) for setting in costs)
+    usual = max(classes, key=classes.__getitem__, default=None)
+    alike = [setting for setting in costs if setting.positive_in(metric) == usual]
+    return sorted(alike, key=costs.__getitem__)
 
 
 def _named(name: str, settings: Sequence[Setting], root: Path) -> list[Setting]:
@@ -522,7 +345,7 @@ def _named(name: str, settings: Sequence[Setting], root: Path) -> list[Setting]:
 
 def _baseline_runs(name: str, everything: Sequence[Run], root: Path) -> list[Run]:
     """A baseline need not be among the patterns."""
-    settings = _gather(everything)
+    settings = gather(everything)
     if not (found := _named(name, settings, root)):
         raise ConfigError(unknown("baseline", name, [setting.name for setting in settings]))
     return [run for setting in found for run in setting.runs]

@@ -28,9 +28,10 @@ from stoker.report.charts import (
     table,
     tag,
 )
-from stoker.report.comparison import BETTER, UNCLEAR, WORSE, Comparison, Setting, telling_keys
+from stoker.report.comparison import BETTER, UNCLEAR, WORSE, Comparison, with_class
 from stoker.report.formats import Column, Digits, counted, duration, rounded
 from stoker.report.results import digits_of, results_table, verdict_of
+from stoker.report.settings import Setting, differing_keys, untold_keys
 from stoker.report.statistics import Spread
 from stoker.runs.listing import Run
 from stoker.runs.metric_log import Log, sample_log
@@ -126,7 +127,8 @@ def _cards(comparison: Comparison) -> Iterator[Element]:
                 "Best on validation", comparison.label(first), f"of {len(settings)} settings"
             )
         units = counted(first.units, "fold" if first.has_folds else "seed")
-        heading = f"{'Its ' * (len(settings) > 1)}{split} {comparison.metric}"
+        metric = with_class(comparison.metric, first.positive_in(comparison.metric))
+        heading = f"{'Its ' * (len(settings) > 1)}{split} {metric}"
         yield card(heading[0].upper() + heading[1:], digits.spread(spread), f"over {units}")
     difference = comparison.differences.get(first)
     if comparison.baseline and difference and difference.mean is not None:
@@ -143,8 +145,8 @@ def _cards(comparison: Comparison) -> Iterator[Element]:
 
 
 def _results(comparison: Comparison, colours: Mapping[Setting, str]) -> Element:
-    has_room = len(telling_keys(comparison.settings)) <= _MOST_KEYS  # the rest of the page has them
-    results = results_table(comparison, with_keys=has_room and not comparison.names_tell_all)
+    keys = untold_keys(comparison.settings)  # the rest of the page has them all
+    results = results_table(comparison, keys if len(keys) <= _MOST_KEYS else [])
     made = table(results.columns)
     for setting, row in zip(comparison.settings, body_rows(made), strict=True):
         swatch = tag(f"i.swatch.{colours.get(setting, 'none')}")
@@ -159,7 +161,7 @@ def _results(comparison: Comparison, colours: Mapping[Setting, str]) -> Element:
 
 def _configs(comparison: Comparison) -> Element:
     settings = comparison.settings
-    keys, reference = telling_keys(settings), comparison.baseline or settings[0]
+    keys, reference = differing_keys(settings), comparison.baseline or settings[0]
     pairs = (tag("div", tag("dt", k), tag("dd", value)) for k, value in reference.config.items())
     whole, name = tag("dl", *pairs), comparison.label(reference)
     note = "Keys at their defaults are left out, and # begins the digest of a file's content."
@@ -222,7 +224,9 @@ def _mistakes(comparison: Comparison, thumbnails: Thumbnails) -> Element | None:
     seeds = len({run.seed for run in setting.finished})
     caption = f"On {len(predictions.table):,} {rows} samples, with the chosen weights"
     caption += f", averaged over {seeds} seeds." if seeds > 1 else "."
-    if predictions.classes:
+    if predictions.has_tags:
+        parts = [_tags(predictions)]
+    elif predictions.classes:
         parts = _classes(predictions, partial(thumbnails, setting.finished[0], split))
     else:
         count = min(len(predictions.targets), _MOST_TARGETS)
@@ -261,6 +265,20 @@ def _amounts(predictions: Predictions, place: int) -> list[Element]:
         Column("error", [digits(errors[row], "+") for row in worst], True),
     ]
     return [chart, tag("figure.worst", tag("figcaption", "Worst samples (ringed)"), table(columns))]
+
+
+def _tags(predictions: Predictions) -> Element:
+    truth, said = (  # (samples, tags)
+        predictions.table[names].astype(str).isin(["1", "1.0"]).to_numpy()
+        for names in (predictions.targets, predictions.predicted)
+    )
+    hits, true, found = (truth & said).sum(0), truth.sum(0), said.sum(0)
+    wholes = {"precision": found, "recall": true, "f1": (true + found) / 2}
+    columns = [Column("tag", predictions.classes), Column("samples", [*map(str, true)], True)]
+    for name, whole in wholes.items():
+        shares = [f"{a / b:.3f}" if b else "" for a, b in zip(hits, whole, strict=True)]
+        columns.append(Column(name, shares, True))
+    return tag("figure.worst", tag("figcaption", "Each tag"), table(columns))
 
 
 def _classes(

@@ -8,17 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.report.comparison import (
-    UNSET,
     Comparison,
     Question,
-    Setting,
     compare_runs,
-    differing_keys,
     metric_names,
-    telling_keys,
     usual_metrics,
+    with_class,
 )
 from stoker.report.formats import Column, Digits, Table, counted, duration, rounded
+from stoker.report.settings import UNSET, Setting, differing_keys, gather, sample_sets, untold_keys
 from stoker.report.statistics import CONFIDENCE
 from stoker.runs.listing import STATUSES, Run
 from stoker.runs.selection import runs_root
@@ -59,24 +57,27 @@ def compare(
     return table
 
 
-def results_table(comparison: Comparison, *, with_keys: bool = True) -> Table:
+def results_table(comparison: Comparison, keys: Sequence[str] | None = None) -> Table:
     settings, arrow = comparison.settings, "↓" if comparison.mode == "min" else "↑"
-    keys = telling_keys(settings) if with_keys else []
+    keys = differing_keys(settings) if keys is None else keys
     columns = [
         Column("#", [str(comparison.ranks.get(each, UNSET)) for each in settings], True),
         Column("setting", [comparison.label(each) for each in settings]),
         *(Column(key, [each.value(key) for each in settings]) for key in keys),
         Column("n", [_count(each) for each in settings], True),
     ]
-    if len(data := _test_data(comparison)) > 1:
-        marks = [str(data[each.scored_on(comparison.split)]) for each in settings]
-        columns.append(Column(f"{comparison.split} set", marks, True))
+    if max((sets := sample_sets(settings, comparison.split)).values()) > 1:
+        columns.append(Column(f"{comparison.split} set", [str(sets[s]) for s in settings], True))
+    if len(_positives(comparison)) > 1:
+        columns.append(Column("positive", [each.positive or "" for each in settings]))
     shown = [(split, comparison.metric) for split in comparison.splits]
     shown += [(comparison.split, metric) for metric in comparison.metrics[1:]]
     for split, metric in shown:
         spreads = [each.spread(split, metric) for each in settings]
         digits = Digits.for_spreads(spreads)
-        heading = f"{split} {metric}" + (f" {arrow}" if (split, metric) == shown[0] else "")
+        heading = f"{split} {comparison.named(metric)}" + f" {arrow}" * (
+            (split, metric) == shown[0]
+        )
         columns.append(Column(heading, [digits.spread(spread) for spread in spreads], True))
     if any(each.successor for each in settings):
         columns.append(Column("superseded by", [each.successor or "" for each in settings]))
@@ -99,7 +100,7 @@ def verdict_of(comparison: Comparison, setting: Setting) -> str | None:
 
 def notes(comparison: Comparison) -> Iterator[str]:
     """What a reader needs in order not to be misled by the table."""
-    settings, metric = comparison.settings, comparison.metric
+    settings, metric = comparison.settings, comparison.named(comparison.metric)
     units = sorted({_unit(each) for each in settings if each.units > 1})
     if units:
         yield f"Mean ± standard deviation over {', or '.join(units)}."
@@ -114,8 +115,11 @@ def notes(comparison: Comparison) -> Iterator[str]:
             if comparison.epoch == "last"
             else "There is no test data. Validation chose the weights, so its scores flatter them."
         )
-    if len(_test_data(comparison)) > 1:
-        yield f"Scores on different {_SPLIT_NAMES[comparison.split]} sets cannot be compared."
+    for split in comparison.splits:
+        if max(sample_sets(settings, split).values()) > 1:
+            yield f"Scores on different {_SPLIT_NAMES[split]} sets cannot be compared."
+    if len(_positives(comparison)) > 1:
+        yield "Scores of different positive classes are not ranked or tested against each other."
     yield from _method(comparison)
     if (baseline := comparison.baseline) and baseline.successor:
         yield f"The baseline is {comparison.label(baseline)}, though {baseline.successor} is newer."
@@ -146,6 +150,7 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
             "runs": len(setting.runs),
             "directory": setting.directory,
             "metric": comparison.metric,
+            **({} if setting.positive is None else {"positive": setting.positive}),
             "metrics": {
                 split: {name: vars(spread) for name, spread in values.items() if spread}
                 for split, values in spreads.items()
@@ -201,17 +206,18 @@ def _method(comparison: Comparison) -> Iterator[str]:
         test = "fold (corrected resampled t-test)" if baseline.has_folds else "seed (t-test)"
         several = f", and corrected for {tested} comparisons (Bonferroni)" if tested > 1 else ""
         yield (
-            f"Differences are in {_SPLIT_NAMES[comparison.split]} {comparison.metric} from "
-            f"{comparison.label(baseline)}, paired by {test}{several}."
+            f"Differences are in {_SPLIT_NAMES[comparison.split]} "
+            f"{comparison.named(comparison.metric)} from {comparison.label(baseline)}, "
+            f"paired by {test}{several}."
         )
         if not baseline.has_folds:
             yield "The intervals cover the luck of the seed, not that of this one split."
 
 
-def _test_data(comparison: Comparison) -> dict[Any, int]:
-    """A number for each set of data that the reported scores come from."""
-    sets = dict.fromkeys(each.scored_on(comparison.split) for each in comparison.settings)
-    return {data: number for number, data in enumerate(sets, 1)}
+def _positives(comparison: Comparison) -> set[str | None]:
+    """Of the metrics that are shown."""
+    settings = [each for each in comparison.settings if each.finished]
+    return {each.positive for each in settings if any(map(each.positive_in, comparison.metrics))}
 
 
 def _unit(setting: Setting) -> str:
@@ -240,19 +246,27 @@ def _typed(value: str) -> Any:
 
 
 def runs_table(runs: Sequence[Run]) -> Table:
-    metrics = _headline_metrics(runs)
+    metrics, changes, named = _headline_metrics(runs), {}, {}
+    for settings in _by_group(runs):
+        first, keys = settings[0], untold_keys(settings)
+        for each in settings:
+            own = [f"{k}={each.value(k)}" for k in keys if each.value(k) != first.value(k)]
+            for run in each.runs:
+                metric, changes[run.name] = metrics[run.name], " ".join(own)
+                named[run.name] = with_class(metric, each.positive_in(metric))
     columns = [
         Column("run", [run.name for run in runs]),
         Column("status", [run.status for run in runs]),
         Column("superseded by", [run.successor or "" for run in runs]),
         Column("steps", [_progress(run) for run in runs], True),
-        Column("metric", [metrics[run.name] if run.scores else "" for run in runs]),
+        Column("metric", [named[run.name] if run.scores else "" for run in runs]),
         *(
             Column(split, [_score(run, split, metrics[run.name]) for run in runs], True)
             for split in ("valid", "test")
         ),
         Column("time", [duration(s) if (s := run.number("seconds")) else "" for run in runs], True),
         Column("started", [_text(run, "started")[:16].replace("T", " ") for run in runs]),
+        Column("changes", [changes[run.name] for run in runs]),
         Column("error", [_shortened(_text(run, "error")) for run in runs]),
     ]
     counts = Counter(run.status for run in runs)
@@ -261,26 +275,47 @@ def runs_table(runs: Sequence[Run]) -> Table:
     return Table(filled, notes=[f"{counted(len(runs), 'run')}: {by_status}."])
 
 
-def run_record(run: Run) -> dict[str, Any]:
-    return {
-        "name": run.name,
-        "directory": str(run.folder.path),
-        "status": run.status,
-        "superseded_by": run.successor,
-        "seed": run.seed,
-        "fold": run.fold,
-        **{key: run.number(key) for key in ("steps", "total_steps", "seconds")},
-        **{key: _text(run, key) or None for key in ("started", "error")},
-        "metrics": run.scores,
-    }
+def run_records(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Each with the keys that differ within its group."""
+    configs: dict[str, dict[str, Any]] = {}
+    for settings in _by_group(runs):
+        keys = [key for key in differing_keys(settings) if key != "seed"]
+        for each in settings:
+            config = {key: _typed(each.value(key)) for key in keys}
+            configs |= {run.name: config for run in each.runs}
+    return [
+        {
+            "name": run.name,
+            "directory": str(run.folder.path),
+            "status": run.status,
+            "superseded_by": run.successor,
+            "seed": run.seed,
+            "fold": run.fold,
+            **{key: run.number(key) for key in ("steps", "total_steps", "seconds")},
+            **{key: _text(run, key) or None for key in ("started", "error")},
+            **({} if run.positive is None else {"positive": run.positive}),
+            "config": configs[run.name],
+            "metrics": run.scores,
+        }
+        for run in runs
+    ]
 
 
-def flat_run_record(run: Run) -> dict[str, Any]:
-    record = run_record(run)
-    scores = record.pop("metrics")
-    return record | {
-        f"{split}_{name}": scores[split][name] for split in scores for name in scores[split]
-    }
+def flat_run_records(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    records = run_records(runs)
+    for record in records:
+        config, scores = record.pop("config"), record.pop("metrics")
+        record |= {f"config.{key}" if key in record else key: each for key, each in config.items()}
+        record |= {f"{split}_{k}": each for split in scores for k, each in scores[split].items()}
+    return records
+
+
+def _by_group(runs: Sequence[Run]) -> list[list[Setting]]:
+    """In the order of the runs."""
+    places, groups = {run.name: place for place, run in enumerate(runs)}, defaultdict(list)
+    for setting in sorted(gather(runs), key=lambda setting: places[setting.runs[0].name]):
+        groups[setting.group].append(setting)
+    return list(groups.values())
 
 
 def _headline_metrics(runs: Sequence[Run]) -> dict[str, str]:

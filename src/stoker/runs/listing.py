@@ -1,5 +1,6 @@
 """The runs under a folder, as their records tell of them. Anything else in it is passed over."""
 
+import csv
 import logging
 import math
 import os
@@ -18,6 +19,10 @@ STATUSES = ("finished", "running", "interrupted", "failed", "pending", "unreadab
 Scores = Mapping[str, Mapping[str, float]]
 """By split, then by metric."""
 
+PROBABILITY = "probability_"
+"""Begins the name of each class's column in a table of predictions."""
+
+_OF_SPLITS = ("samples", "held_out")
 _MEMBER = re.compile(r"seed(-?[0-9]+)(?:-fold([0-9]+))?")
 _OWN_FOLDERS = ("checkpoints", "code", "predictions")
 
@@ -85,6 +90,38 @@ class Run:
         stated = {"loss": "min", **self.section("directions")}
         stated[str(monitor.get("metric"))] = monitor.get("mode")
         return {name: way for name, way in stated.items() if way in ("min", "max")}
+
+    @cached_property
+    def positive(self) -> str | None:
+        """Of two classes, the one that binary metrics are about."""
+        if (label := self.record.get("positive")) is not None:
+            return str(label)
+        if "held_out" in self.record:
+            return None
+        # In runs that recorded neither, it was the second.
+        names = next((row for split in self.scores for row in self._predicted(split)), [])
+        is_binary = names[-3:-2] == ["prediction"] and names[-1].startswith(PROBABILITY)
+        return names[-1].removeprefix(PROBABILITY) if is_binary else None
+
+    def shares_samples(self, other: Self, split: str) -> bool:
+        """Of two runs whose configs ask for the same split, whether it came out the same."""
+        both = (self, other)
+        sizes, digests = ([run.section(key).get(split) for run in both] for key in _OF_SPLITS)
+        if all(digests):
+            return bool(digests[0] == digests[1])
+        if all(sizes) and sizes[0] != sizes[1]:
+            return False
+        if not any(digests):
+            return True
+        # One is older than the digests, and so may have been split by other rules.
+        own, theirs = ([row[:1] for row in run._predicted(split)] for run in both)
+        return own == theirs if own and theirs else f"data.{split}.path" in self.setting
+
+    def _predicted(self, split: str) -> Iterator[list[str]]:
+        """The rows of its table of predictions, of which the first has the names."""
+        path = self.folder.predictions(split)
+        with suppress(OSError, ValueError, csv.Error), path.open(encoding="utf-8", newline="") as f:
+            yield from csv.reader(f)
 
     def section(self, key: str) -> Mapping[str, Any]:
         value = self.record.get(key)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Self
 
 import numpy as np
@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import StorageError
 from stoker.io.spreadsheets import escape_formula
-from stoker.runs.listing import Run
-
-_PROBABILITY = "probability_"
+from stoker.runs.listing import PROBABILITY, Run
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,9 @@ class Predictions:
                 )
             total += other[numbers].to_numpy()
         table[numbers] = total / len(runs)
-        if first.classes and len(runs) > 1:
+        if first.has_tags and len(runs) > 1:
+            table[first.predicted] = (table[numbers].to_numpy() > 0.5).astype(int)
+        elif first.classes and len(runs) > 1:
             table[first.predicted[0]] = np.array(first.classes)[total.argmax(axis=1)]
         return first
 
@@ -92,7 +92,12 @@ class Predictions:
 
     @property
     def classes(self) -> list[str]:
-        return [name.removeprefix(_PROBABILITY) for name in self.probabilities]
+        return [name.removeprefix(PROBABILITY) for name in self.probabilities]
+
+    @property
+    def has_tags(self) -> bool:
+        """Whether a sample may be of several classes, each with a column of 0 and 1."""
+        return len(self.predicted) == len(self.probabilities) and self.predicted != ["prediction"]
 
     def residuals(self) -> NDArray[Any]:
         """(rows, targets): the truth less the prediction, and NaN where the truth is unknown."""
@@ -107,8 +112,13 @@ def _roles(names: list[str]) -> tuple[list[str], list[str], list[str]]:
     """The targets stand directly before their predictions, and probabilities after them."""
     if "prediction" in names[2:]:
         place = names.index("prediction")
-        if all(name.startswith(_PROBABILITY) for name in names[place + 1 :]):
+        if all(name.startswith(PROBABILITY) for name in names[place + 1 :]):
             return [names[place - 1]], ["prediction"], names[place + 1 :]
+    for count in range(1, (len(names) - 1) // 3 + 1):
+        tags = [name.removeprefix(PROBABILITY) for name in names[-count:]]
+        roles = [[role + tag for tag in tags] for role in ("target_", "prediction_", PROBABILITY)]
+        if names[-3 * count :] == [*chain(*roles)]:
+            return roles[0], roles[1], roles[2]
     for count in range((len(names) - 1) // 2, 0, -1):
         targets, predicted = names[-2 * count : -count], names[-count:]
         if all(
