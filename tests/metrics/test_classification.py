@@ -142,3 +142,37 @@ def test_impossible_requests_are_refused():
         build_metric("f1", classes=list("abc"), average="binary")
     with pytest.raises(ConfigError, match="multi-label"):
         build_metric("mcc", multilabel=True)
+
+
+@pytest.mark.parametrize("name", [*RATIOS, "average_precision"])
+def test_binary_scores_are_of_the_positive_class(name, rng, scattered):
+    logits, labels = sample(rng, 2)
+    guess = logits.argmax(1) if name in RATIOS else logits.softmax(1)[:, 0]
+    expected = pytest.approx((RATIOS | CURVES)[name](labels, guess, pos_label=0))
+    for output in (logits, logits[:, 1] - logits[:, 0]):
+        assert scattered(build_metric(name, positive=0), output, labels) == expected
+
+
+@pytest.mark.parametrize(("name", "truth"), [("iou", sk.jaccard_score), ("dice", sk.f1_score)])
+def test_overlap_of_masks(name, truth, rng, scattered):
+    logits = torch.tensor(rng.normal(size=(12, 5, 4, 4)))
+    labels = torch.tensor(rng.integers(4, size=(12, 4, 4)))
+    logits[:, 4], labels[:, 0] = -9, -100  # a class that is absent, and a void border
+    kept = labels >= 0
+    expected = truth(labels[kept], logits.argmax(1)[kept], average="macro")
+    assert scattered(build_metric(name), logits, labels) == pytest.approx(expected)
+    mask, logit = labels[:, None] > 1, logits[:, :1]
+    expected = truth(mask.flatten(), logit.flatten() > 0)
+    assert scattered(build_metric(name), logit, mask) == pytest.approx(expected)
+    masks = one_hot(labels.clamp(0), 5).movedim(-1, 1)
+    columns = [each[:, :4].movedim(1, -1).reshape(-1, 4) for each in (masks, logits > 0)]
+    expected = truth(*columns, average="macro")
+    assert scattered(build_metric(name, multilabel=True), logits, masks) == pytest.approx(expected)
+
+
+def test_iou_is_torchmetrics_jaccard_index(rng, scattered):
+    jaccard = pytest.importorskip("torchmetrics.functional.classification").multiclass_jaccard_index
+    logits, labels = sample(rng, 5)
+    logits[:, 4], labels = -9, labels.where(labels < 4, -100)
+    expected = jaccard(logits, labels, 5, ignore_index=-100).item()
+    assert scattered(build_metric("iou"), logits, labels) == pytest.approx(expected)

@@ -31,6 +31,8 @@ METRIC_KINDS: Mapping[str, MetricKind] = MappingProxyType(
         "precision": "classification",
         "recall": "classification",
         "f1": "classification",
+        "iou": "classification",
+        "dice": "classification",
         "mcc": "classification",
         "auc": "classification",
         "average_precision": "classification",
@@ -61,7 +63,7 @@ def metric_kind(name: str) -> MetricKind | None:
 
 def metric_options(name: str) -> type[Section]:
     """The schema of a built-in metric's options."""
-    if name in ("precision", "recall", "f1"):
+    if name in ("precision", "recall", "f1", "iou", "dice"):
         return AverageOptions
     if name in ("auc", "average_precision"):
         return PerClassOptions
@@ -96,10 +98,13 @@ class BinaryOptions(Section):
         Positive | list[Positive] | None, expecting("a number above 0, or one for each label")
     ] = None
     """The weight of a positive target, or one for each label."""
+    weight: Literal["balanced"] | None = None
+    """`balanced` makes the positives of each label count as much as its negatives."""
 
 
 class LossSpec(Component):
     noun: ClassVar[str] = "loss"
+    usual_type: ClassVar[str | None] = "auto"
     built_in: ClassVar[Mapping[str, type[Section]]] = {
         "mse": NoOptions,
         "mae": NoOptions,

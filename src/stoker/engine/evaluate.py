@@ -46,7 +46,7 @@ class Evaluator:
 
     def score(self, source: Pass) -> dict[str, float]:
         """Over the whole set, however it is batched and shared out."""
-        tally, metrics = LossMeter(self.world), copy.deepcopy(self.metrics)
+        meter, metrics = LossMeter(self.world), copy.deepcopy(self.metrics)
         device = None
         with self._evaluating():
             for number, batch in self._batches(source):
@@ -54,7 +54,7 @@ class Evaluator:
                 for phase in self.phases or [""]:
                     with self.precision.autocast():
                         loss = checked(self.task.loss(self.model, batch, *filter(None, [phase])))
-                    tally.add(number, f"loss/{phase}" if phase else "loss", loss)
+                    meter.add(number, f"loss/{phase}" if phase else "loss", loss)
                     output = output if loss.output is None else loss.output
                 if metrics:
                     outcome = self._outcome(output, batch)
@@ -63,8 +63,8 @@ class Evaluator:
                         _move(metrics, device)
                     for metric in metrics.values():
                         metric.update(*outcome)
-        tally.fetch()
-        if not (scores := tally.take_means()):
+        meter.fetch()
+        if not (scores := meter.take_means()):
             raise DataError(
                 "there is nothing to evaluate: the data is empty, or a used-up iterator"
             )

@@ -95,7 +95,7 @@ class Setup:
     def resolved(self) -> Resolved:
         return Resolved.of(self.config)
 
-    def feed(self, *, labelled: bool = True) -> LoaderFactory:
+    def loaders(self, *, labelled: bool = True) -> LoaderFactory:
         config, floats = self.config, _float_dtype(self.model)
         return LoaderFactory(
             Placement(self.device, floats, config.input_dtype, config.target_dtype, labelled),
@@ -127,7 +127,7 @@ class Setup:
             raise ConfigError(
                 "batch_size: this task compares samples, so it needs two or more, and one a device"
             )
-        return self.feed().training(
+        return self.loaders().training(
             train,
             size,
             shuffle=self.resolved.shuffle,
@@ -138,7 +138,7 @@ class Setup:
 
     def one_pass(self, samples: Samples, *, labelled: bool = True) -> Pass:
         size, of_samples = self.resolved.eval_batch_size, self.resolved.batch_size is not None
-        return self.feed(labelled=labelled).evaluation(
+        return self.loaders(labelled=labelled).evaluation(
             samples.data, size, stream_of_samples=of_samples
         )
 

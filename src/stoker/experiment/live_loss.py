@@ -10,17 +10,22 @@ from stoker.config.writing import is_live
 from stoker.engine.task import Task
 from stoker.runs.folder import Record
 from stoker.tasks.losses import TORCH_LOSSES, Criterion, TorchLoss
+from stoker.tasks.supervised import Supervised
 
 _KEY = "loss_class"
 _OWN = "own"
 """Any loss that says nothing about the target."""
 
 
-def note_live_loss(config: ExperimentConfig, task: Task) -> dict[str, str]:
-    criterion = getattr(task, "criterion", None)
-    if not (config.loss and is_live(config.loss.type) and isinstance(criterion, Criterion)):
-        return {}
-    return {_KEY: type(criterion.function).__name__ if isinstance(criterion, TorchLoss) else _OWN}
+def note_live_loss(config: ExperimentConfig, task: Task) -> dict[str, Any]:
+    criterion, classes = getattr(task, "criterion", None), getattr(task, "classes", None)
+    notes = {}
+    if isinstance(task, Supervised) and classes and len(classes) == 2 and task.kind != "multilabel":
+        notes["positive"] = classes[task.positive]
+    if config.loss and is_live(config.loss.type) and isinstance(criterion, Criterion):
+        is_torch = isinstance(criterion, TorchLoss)
+        notes[_KEY] = type(criterion.function).__name__ if is_torch else _OWN
+    return notes
 
 
 def with_stand_in(config: ExperimentConfig, record: Record) -> ExperimentConfig:

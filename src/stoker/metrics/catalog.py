@@ -181,12 +181,14 @@ _BUILDERS: Mapping[str, Callable[..., Metric]] = MappingProxyType(
         "precision": classification.Precision,
         "recall": classification.Recall,
         "f1": classification.F1,
+        "iou": classification.IntersectionOverUnion,
+        "dice": classification.Dice,
         "mcc": classification.MatthewsCorrelation,
         "auc": classification.AreaUnderRoc,
         "average_precision": classification.AveragePrecision,
     }
 )
-_MULTILABEL = ("accuracy", "precision", "recall", "f1", "auc", "average_precision")
+_MULTILABEL = ("accuracy", "precision", "recall", "f1", "iou", "dice", "auc", "average_precision")
 
 
 def build_metric(
@@ -195,6 +197,7 @@ def build_metric(
     targets: Sequence[str] | None = None,
     classes: Sequence[str] | None = None,
     multilabel: bool = False,
+    positive: int = 1,
     **options: Any,
 ) -> Metric:
     """For data with these named targets, or classes. `MetricSpec` has checked name and options."""
@@ -204,4 +207,6 @@ def build_metric(
         raise ConfigError(f"{name} cannot score multi-label data. Use {', '.join(_MULTILABEL)}.")
     if k := top_k(name):
         return classification.TopK(k)
-    return _BUILDERS[name](classes=classes or (), multilabel=multilabel, **options)
+    return _BUILDERS[name](
+        classes=classes or (), multilabel=multilabel, positive=positive, **options
+    )

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -64,6 +64,8 @@ class ClassificationMetric(Metric):
 
     classes: Sequence[str] = ()
     multilabel: bool = False
+    positive: int = 1
+    """Of two classes, the one that a binary score is about."""
     per_class: bool = False
     _census: Counts = field(default_factory=Counts, init=False, repr=False)
 
@@ -194,15 +196,14 @@ class AveragedRatio(ConfusionMetric):
     """
 
     average: Average | None = None
+    counts_absent_labels: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if (
-            self.classes or self.multilabel
-        ):  # refuse an impossible choice before training, where we can
+        if self.classes or self.multilabel:  # an impossible choice is refused before training
             self._average_for(len(self.classes))
 
     @abstractmethod
-    def _denominator(self, predicted: Floats, actual: Floats) -> Floats: ...
+    def _denominator(self, right: Floats, predicted: Floats, actual: Floats) -> Floats: ...
 
     def _average_for(self, classes: int) -> Average:
         binary = classes == 2 and not self.multilabel
@@ -215,35 +216,47 @@ class AveragedRatio(ConfusionMetric):
 
     def _score(self, count: float) -> float | Mapping[str, float]:
         right, predicted, actual = self._counts.fetch()
-        denominator = self._denominator(predicted, actual)
+        denominator = self._denominator(right, predicted, actual)
         with np.errstate(invalid="ignore"):
             each = right / denominator
             match self._average_for(len(each)):
                 case "binary":
-                    overall = each[1]
+                    overall = each[self.positive]
                 case "micro":
                     overall = right.sum() / denominator.sum()
                 case "weighted":
                     overall = np.nan_to_num(each) @ actual / actual.sum()
                 case "macro":
-                    occurs = (predicted + actual > 0) | self.multilabel
-                    overall = np.nan_to_num(each)[occurs].mean()
+                    occurs = predicted + actual > 0
+                    occurs |= self.multilabel and self.counts_absent_labels
+                    overall = np.nan_to_num(each)[occurs].sum() / occurs.sum()
         return self._report(overall, each)
 
 
 class Precision(AveragedRatio):
-    def _denominator(self, predicted: Floats, actual: Floats) -> Floats:
+    def _denominator(self, right: Floats, predicted: Floats, actual: Floats) -> Floats:
         return predicted
 
 
 class Recall(AveragedRatio):
-    def _denominator(self, predicted: Floats, actual: Floats) -> Floats:
+    def _denominator(self, right: Floats, predicted: Floats, actual: Floats) -> Floats:
         return actual
 
 
 class F1(AveragedRatio):
-    def _denominator(self, predicted: Floats, actual: Floats) -> Floats:
+    def _denominator(self, right: Floats, predicted: Floats, actual: Floats) -> Floats:
         return (predicted + actual) / 2
+
+
+class Dice(F1):
+    """Over all positions of the set. A class that is neither there nor predicted is left out."""
+
+    counts_absent_labels = False
+
+
+class IntersectionOverUnion(Dice):
+    def _denominator(self, right: Floats, predicted: Floats, actual: Floats) -> Floats:
+        return predicted + actual - right
 
 
 Scores = Callable[[int], Tensor]
@@ -256,8 +269,8 @@ _BLOCK_CELLS = 1 << 18
 class CurveMetric(ClassificationMetric):
     """Scores each class against the rest.
 
-    The result is that of class 1 where there are two, and otherwise the mean over the classes that
-    have both positives and negatives.
+    The result is that of the positive class where there are two, and otherwise the mean over the
+    classes that have both positives and negatives.
     """
 
     _logits: Rows = field(default_factory=Rows, init=False, repr=False)
@@ -280,14 +293,14 @@ class CurveMetric(ClassificationMetric):
         each = np.full(logits.shape[1], math.nan)
         is_binary = len(each) == 2 and not self.multilabel
         scores = _raw(logits) if self.multilabel else _confidence(logits)
-        for index in [1] if is_binary and not self.per_class else range(len(each)):
+        for index in [self.positive] if is_binary and not self.per_class else range(len(each)):
             truth, wanted = (labels[:, index], 1) if self.multilabel else (labels, index)
             scored = truth != IGNORED
             positive = truth[scored] == wanted
             if positive.any() and not positive.all():
                 each[index] = self._area(scores(index).numpy()[scored], positive)
         if is_binary:
-            return self._report(each[1], each)
+            return self._report(each[self.positive], each)
         return self._report(math.nan if np.isnan(each).all() else float(np.nanmean(each)), each)
 
 

@@ -308,7 +308,15 @@ def _built_in(spec: LossSpec, facts: Mapping[str, Any]) -> nn.Module:
     if arguments.get("weight") == "balanced":
         if not counts:
             raise ConfigError("loss.weight: the classes of this data cannot be counted. List them.")
-        arguments["weight"] = [sum(counts) / (len(counts) * max(count, 1)) for count in counts]
+        if spec.type == "cross_entropy":
+            share = sum(counts) / sum(count > 0 for count in counts)
+            arguments["weight"] = [share / max(count, 1) for count in counts]
+        elif arguments.get("pos_weight") is not None:
+            raise ConfigError("loss: give `weight: balanced` or `pos_weight`, not both")
+        else:  # with several labels, the counts are of each one's positives
+            several, arguments["weight"] = facts.get("multilabel"), None
+            total, ones = (facts["num_samples"], counts) if several else (sum(counts), counts[-1:])
+            arguments["pos_weight"] = [max(total - count, 1) / max(count, 1) for count in ones]
     for key in ("weight", "pos_weight"):
         if arguments.get(key) is not None:
             arguments[key] = torch.tensor(arguments[key], dtype=torch.float32)

@@ -85,6 +85,7 @@ def _built_in(spec: MetricSpec, task: Supervised | None, classes: list[str] | No
         targets=targets,
         classes=classes,
         multilabel=kind == "multilabel",
+        positive=task.positive if task else 1,
         **spec.arguments,
     )
 

@@ -158,10 +158,10 @@ class CustomExport(ExportSpec):
     def _fed(self, data: Any, samples: Any) -> NamedArrays:
         collate = self.config.collate.bind() if self.config.collate else None
         collate = data.collate_fn if isinstance(data, DataLoader) else collate
-        feed = LoaderFactory(
+        loaders = LoaderFactory(
             self._placement(torch.float32), Shard(), self.config.seed, collate=collate
         )
-        with closing(feed.evaluation(samples, len(samples))) as source:
+        with closing(loaders.evaluation(samples, len(samples))) as source:
             ((_, batch),) = source.once()
         inputs = {}
         for name, leaf in _leaves(batch, "input"):
