@@ -119,11 +119,13 @@ def test_boxes_follow_the_exif_orientation(write_coco, orientation):
     stored[8:16, 16:40], exif[274] = 255, orientation
     Image.fromarray(stored).save("turned.jpg", exif=exif, quality=100)
     labelled = ("turned.jpg", 64, 40, [("ball", 16, 8, 40, 16)])
-    (scene,) = read(write_coco([labelled])).splits["train"].data.images
+    if orientation > 4:  # the box fits both ways, and tools that state this size draw in both
+        with pytest.raises(DataError, match=r"EXIF turns .*turned\.jpg.*data\.box_frame"):
+            read(write_coco([labelled]))
+    (scene,) = read(write_coco([labelled]), box_frame="stored").splits["train"].data.images
     rows, columns = np.nonzero(np.asarray(scene.picture(64))[..., 0] > 127)
     seen = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
-    if orientation > 4:  # only then does the stated size tell that the stored pixels are meant
-        assert scene.boxes.tolist() == [seen] and scene.size == (64, 40)
+    assert scene.boxes.tolist() == [seen] and scene.size == ((40, 64), (64, 40))[orientation > 4]
     on_screen = ("turned.jpg", *scene.size[::-1], [("ball", *map(int, seen))])
     assert boxes_of(read(write_coco([on_screen]))) == [on_screen]
 
@@ -156,7 +158,7 @@ def test_bad_files_are_named(shapes, write_coco):
     with pytest.raises(DataError, match="the category 3 has no name"):
         read(write_coco(pictures, "blank.json", {"ball": 1, "crate": 2, " ": 3}))
     Path("images/p1.png").write_text("")
-    with pytest.raises(DataError, match=r"cannot read .*p1\.png"):
+    with pytest.raises(DataError, match=r"cannot be read.*\n.*p1\.png: empty"):
         read("boxes.json")
     Path("images/p1.png").unlink()
     with pytest.raises(DataError, match=r"1 of the 4 images .* missing: .*p1\.png"):

@@ -16,7 +16,8 @@ from support import ROOT, cli
 import stoker
 from stoker.errors import ConfigError
 from stoker.experiment.plan import resolve
-from stoker.tasks.detection import data, formats
+from stoker.tasks.detection import data
+from stoker.tasks.detection.formats import coco
 from stoker.tasks.detection.task import COCO_METRICS
 
 
@@ -137,7 +138,7 @@ def test_folds_read_the_annotations_and_look_at_each_image_once(tiny, monkeypatc
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *given: seen.append(given[0]) or real(*given))
 
-    watch(formats, "read_json")
+    watch(coco, "read_json")
     watch(data, "glance")
     runs = stoker.train(tiny, {"folds": {"column": "day"}, "data.valid": None}, verbose=0)
     assert len(runs) > 1 and len(seen) == len(set(seen)) == 1 + 6

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any, ClassVar, Final, Literal, Self
@@ -15,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from stoker.errors import DataError
 from stoker.family.config import (
     INCIDENTAL,
     BatchingConfig,
@@ -105,11 +107,18 @@ class Augment(Presettable):
 
 class DetectionData(SplitData):
     train: PathOrData
-    """A COCO file, a folder of VOC or YOLO data, or a text file that lists its images."""
+    """A COCO file, a data.yaml, a folder of VOC or YOLO data, or a list of its images."""
+    positive: ClassVar[None] = None  # type: ignore[misc]
     format: Annotated[Format | Literal["auto"], expecting("coco, voc, yolo or auto")] = "auto"
     """By default told from the path."""
     root: Annotated[PathOrData | None, INCIDENTAL] = None
     """Where the images are, if not in the format's usual place."""
+    box_format: Literal["auto", "xywh", "xyxy", "cxcywh", "polygon"] = "auto"
+    """What a box's numbers are, if not what its format says, or where that is in doubt."""
+    box_unit: Literal["auto", "pixel", "fraction", "percent"] = "auto"
+    """Their unit, likewise."""
+    box_frame: Literal["auto", "upright", "stored"] = "auto"
+    """Whether boxes were drawn on photos as EXIF turns them, or on the pixels as stored."""
     labels: Renaming = Field({})
     """A renaming of classes, or a list of names for YOLO's classes 0, 1, 2…"""
     size: Annotated[
@@ -121,6 +130,21 @@ class DetectionData(SplitData):
     """Lengths of the longer side, of which each training batch gets one."""
     augment: Augment = Field(default_factory=Augment)
     """A preset, or a mapping of changes to `light`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _valid_as_described(cls, given: Any) -> Any:
+        """A data.yaml's own `val` takes the place of the default share."""
+        train = given.get("train") if isinstance(given, dict) and "valid" not in given else None
+        if not isinstance(train, str | Path):
+            return given
+        from stoker.tasks.detection.formats.descriptions import Description, is_description
+
+        file = locate(train if isinstance(train, str) else str(train))
+        with suppress(DataError):  # which is raised when the data is read
+            if is_description(file) and Description.read(file).holds_out("valid"):
+                return given | {"valid": train}
+        return given
 
 
 class RTDetrOptions(Section):
@@ -194,7 +218,7 @@ class DetectionConfig(BatchingConfig):
         "in colour, with their scores."
     )
     not_taken: ClassVar[Mapping[str, str]] = {
-        "loss": "a detector brings its own loss",
+        "loss": "a detector brings its own loss, which takes no class weights or other options",
         "optimizers": "a detector has one loss, and so one `optimizer`",
         "input_dtype": "images take the model's dtype",
         "target_dtype": "boxes take the model's dtype",

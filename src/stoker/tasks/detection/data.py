@@ -1,6 +1,7 @@
 """Annotated images: checked against their files, augmented, and made into samples."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,15 +16,29 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from stoker.errors import DataError, Unreadable
-from stoker.family.data import Source, file_digests
+from stoker.family.data import (
+    Decodable,
+    Layout,
+    Rows,
+    cached_files,
+    decoded_blocks,
+    file_digests,
+)
 from stoker.family.training import Draws, Ragged, transforms
-from stoker.io.pictures import Picture, glance, orientation, upright
+from stoker.io.levels import Curve, Levels, grey_levels
+from stoker.io.pictures import Picture, as_image, glance, orientation, upright
 from stoker.io.tables import listed
 from stoker.tasks.detection.config import Augment
-from stoker.tasks.detection.formats import Annotations, Boxes, ImageRecord
+from stoker.tasks.detection.formats.records import (
+    Annotations,
+    Boxes,
+    ImageRecord,
+    Reading,
+)
+from stoker.tasks.detection.placing import Placement
 
-_MIRRORED = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
-"""For each sideways EXIF orientation, whether x and y run backwards once they are swapped."""
+_COPY = re.compile(r"(.+)\.rf\.\w+")  # Roboflow's name for each augmented copy of a photo
+_ANY_LEVELS = (Curve((0, 1), (0, 255)),)  # images are checked before the run's are fitted
 
 
 @dataclass(frozen=True)
@@ -40,32 +55,33 @@ class AnnotatedImage:
     crowd: NDArray[np.bool_]
     difficult: NDArray[np.bool_]
     areas: NDArray[np.float64]
+    levels: Levels | None = None
 
     def picture(self, side: int) -> Any:
         """As a Pillow image in RGB, sharp enough to be shown with a shorter side of this length."""
         try:
-            picture = upright(self.path, side)
+            picture = upright(self.path, side, self.levels)
         except Unreadable as reason:
             raise DataError(f"cannot read {self.path}: {reason}") from None
         return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
 @dataclass(kw_only=True, eq=False)
-class AnnotatedImages(Source):
+class AnnotatedImages(Decodable):
     """Those of one file or folder. Their files are looked at only when they are first needed."""
 
     noun = "image"
 
     annotations: Annotations
+    reading: Reading
     labelled: bool
 
     @classmethod
-    def of(cls, found: Annotations, labelled: bool) -> Self:
+    def of(cls, found: Annotations, reading: Reading, labelled: bool) -> Self:
         if not labelled:
-            found = replace(found, entries=[replace(e, marks=[]) for e in found.entries], notes=[])
-        return cls(
-            title=str(found.source), notes=list(found.notes), annotations=found, labelled=labelled
-        )
+            found = replace(found, entries=[replace(e, marks=[]) for e in found.entries])
+        title, notes = str(found.source), list(found.notes)
+        return cls(title=title, notes=notes, annotations=found, reading=reading, labelled=labelled)
 
     def __len__(self) -> int:
         return len(self.annotations.entries)
@@ -83,6 +99,20 @@ class AnnotatedImages(Source):
     def hashes(self) -> NDArray[np.uint64]:
         return self._digests
 
+    def groups(self) -> NDArray[Any] | None:
+        copies = [_COPY.fullmatch(entry.path.stem) for entry in self.annotations.entries]
+        return np.array([each and each[1] for each in copies], object) if any(copies) else None
+
+    def cached(self, form: Any) -> Rows:
+        """Each image's shape. Only decoding shows that a file is whole, so that is done once."""
+        paths = [str(entry.path) for entry in self.annotations.entries]
+        layout = Layout((len(paths), 3), "int32")
+
+        def blocks(earlier: Any) -> Any:
+            return decoded_blocks(paths, _checked_shape, layout, self.noun, earlier)
+
+        return cached_files(form, self._digests, layout, blocks, "images to check them")
+
     def column(self, name: str) -> NDArray[Any]:
         rows = [
             {"file_name": entry.name, "folder": entry.path.parent.name, **entry.fields}
@@ -93,7 +123,11 @@ class AnnotatedImages(Source):
         return np.array([row.get(name) for row in rows], dtype=object)
 
     def numbered(
-        self, index: NDArray[np.int64], classes: Sequence[str], renaming: Mapping[str, str]
+        self,
+        index: NDArray[np.int64],
+        classes: Sequence[str],
+        renaming: Mapping[str, str],
+        levels: Levels | None,
     ) -> list[AnnotatedImage]:
         """Classes are bound by name, so another file may number them as it likes."""
         places = {name: number for number, name in enumerate(classes)}
@@ -105,18 +139,34 @@ class AnnotatedImages(Source):
                 )
         numbers = np.array([places[renaming.get(each, each)] for each in self._labels], np.int64)
         images = (self.images[place] for place in index.tolist())
-        return [replace(image, labels=numbers[image.labels]) for image in images]
+        return [replace(image, labels=numbers[image.labels], levels=levels) for image in images]
 
     @cached_property
     def images(self) -> list[AnnotatedImage]:
         """With the labels numbered in the order in which this data first has them."""
         found, numbers = self.annotations, {label: n for n, label in enumerate(self._labels)}
-        images = [_annotated(entry, numbers, found.are_shares) for entry in found.entries]
+        self.placement.refuse_doubts()
+        self.notes += self.placement.notes
+        rows = zip(found.entries, self._shapes.tolist(), self.placement.boxes, strict=True)
+        images = [_annotated(entry, (h, w), boxes, numbers) for entry, (h, w, _), boxes in rows]
         pairs = zip(found.entries, images, strict=True)
         if lost := {e.name: n for e, image in pairs if (n := len(e.marks) - len(image.boxes))}:
             where = listed(list(lost), 3)
             self.notes.append(f"Dropped {sum(lost.values()):,} box(es) with no area, in {where}.")
         return images
+
+    @cached_property
+    def placement(self) -> Placement:
+        return Placement(self.annotations, self._shapes, self.reading)
+
+    @cached_property
+    def _shapes(self) -> NDArray[Any]:
+        """(image, 3): the upright height and width, and the EXIF orientation."""
+        if self.labelled:
+            return self.decoded("shapes of images").take(np.arange(len(self)))
+        paths = [str(entry.path) for entry in self.annotations.entries]  # about to be decoded
+        layout = Layout((len(paths), 3), "int32")
+        return np.concatenate([*decoded_blocks(paths, _shape, layout, self.noun)])
 
     @cached_property
     def _labels(self) -> dict[str, Path]:
@@ -132,7 +182,7 @@ class AnnotatedImages(Source):
         return file_digests([str(entry.path) for entry in self.annotations.entries], self.title)
 
 
-def images_in_memory(source: Any) -> list[AnnotatedImage]:
+def images_in_memory(source: Any, levels: Levels | None) -> list[AnnotatedImage]:
     """Of one or more Pillow images or arrays, which are named by their places. Else empty."""
     is_one = isinstance(source, Image.Image) or getattr(source, "ndim", 4) < 4
     pictures = [source] if is_one else source
@@ -142,17 +192,20 @@ def images_in_memory(source: Any) -> list[AnnotatedImage]:
         return []
     none: tuple[Any, ...]
     none = np.empty((0, 4)), np.empty(0, np.int64), *np.empty((2, 0), bool), np.empty(0)
-    images = [upright(_as_image(each), 0) for each in pictures]
+    images = [upright(_as_image(each, levels), 0, levels) for each in pictures]
     return [
         AnnotatedImage(image, str(n), n, image.size[::-1], *none) for n, image in enumerate(images)
     ]
 
 
-def _as_image(picture: Any) -> Image.Image:
+def _as_image(picture: Any, levels: Levels | None) -> Image.Image:
     if isinstance(picture, Image.Image):
         return picture
     pixels = np.asarray(picture)
-    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
+    is_picture = pixels.ndim > 1 and pixels.shape[2:] in ((), (3,), (4,))
+    if is_picture and levels and pixels.dtype != np.uint8:
+        return as_image(grey_levels(np.atleast_3d(pixels), levels))
+    if pixels.dtype != np.uint8 or not is_picture:
         raise DataError(
             "expected paths, Pillow images or uint8 arrays of (height, width, 3), not "
             f"{pixels.dtype} of shape {pixels.shape}"
@@ -160,16 +213,20 @@ def _as_image(picture: Any) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def _annotated(entry: ImageRecord, numbers: dict[str, int], are_shares: bool) -> AnnotatedImage:
-    if (seen := glance(str(entry.path))) is None:
-        raise DataError(f"cannot read {entry.path}: it is empty, or not an image")
-    height, width = size = seen[:2]
-    boxes = np.array([mark.corners for mark in entry.marks], np.float64).reshape(-1, 4)
-    if are_shares:
-        boxes *= (width, height, width, height)
-    elif entry.marks and entry.stated_size not in (None, size):
-        boxes = _turned_upright(boxes, entry, size)
-    boxes = boxes.clip(0, (width, height, width, height))
+def _shape(path: str, turn: int = 1) -> NDArray[Any]:
+    if (seen := glance(path)) is None:
+        raise Unreadable("empty, or not an image")
+    return np.array([*seen[:2], turn if 1 <= turn <= 8 else 1])
+
+
+def _checked_shape(path: str) -> NDArray[Any]:
+    upright(path, 1, _ANY_LEVELS)
+    return _shape(path, orientation(path))
+
+
+def _annotated(
+    entry: ImageRecord, size: tuple[int, int], boxes: Boxes, numbers: dict[str, int]
+) -> AnnotatedImage:
     sides = boxes[:, 2:] - boxes[:, :2]
     kept = (sides > 0).all(1)
     marks = [entry.marks[n] for n in np.flatnonzero(kept)]
@@ -185,22 +242,6 @@ def _annotated(entry: ImageRecord, numbers: dict[str, int], are_shares: bool) ->
         np.array([mark.difficult for mark in marks], bool),
         np.array(areas, np.float64),
     )
-
-
-def _turned_upright(boxes: Boxes, entry: ImageRecord, size: tuple[int, int]) -> Boxes:
-    """Some labelling tools show a photo as it is stored. The size that they state tells so."""
-    assert entry.stated_size is not None
-    height, width = entry.stated_size
-    turn = orientation(str(entry.path))
-    if turn not in _MIRRORED or (width, height) != size:
-        raise DataError(
-            f"{entry.path} is {size[1]}×{size[0]} pixels, but its boxes are for an image of "
-            f"{width}×{height}. Was it resized or turned after it was labelled? If the boxes are "
-            "right, correct the size in the annotation."
-        )
-    corners = boxes.reshape(-1, 2, 2)[..., ::-1]  # x and y change places
-    corners = np.where(_MIRRORED[turn], (height, width) - corners[:, ::-1], corners)
-    return corners.reshape(-1, 4)
 
 
 # Zooming out and cropping only move a window over the image. So the window is chosen first, from
@@ -290,6 +331,8 @@ class DetectionDataset:
     size: tuple[int, int]
     augment: Augment | None = None
     labelled: bool = True
+    category_ids: Mapping[str, Any] | None = None
+    """Those of the file that the images came from, by the names of the run's classes."""
 
     def __len__(self) -> int:
         return len(self.images)

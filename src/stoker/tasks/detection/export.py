@@ -18,6 +18,7 @@ from stoker.family.export import (
     reading,
 )
 from stoker.family.training import Samples
+from stoker.io.levels import Levels, described
 from stoker.tasks.detection.task import Detection
 
 
@@ -26,6 +27,7 @@ class DetectionExport(ExportSpec):
     categories: Mapping[str, Any]
     """The data's id for the name of each class."""
     size: tuple[int, int]
+    levels: Levels | None
 
     def examples(self, count: int, random: np.random.Generator) -> Any:
         return made_up_pictures(count, self.size, random)
@@ -72,7 +74,7 @@ class DetectionExport(ExportSpec):
         }
         return {
             "inputs": {
-                "images": reading(self.size, "RGB", "bilinear", "stretch"),
+                "images": reading(self.size, "RGB", "bilinear", "stretch") | described(self.levels),
                 "sizes": {"meaning": "The height and width of each upright original."},
             },
             "outputs": {name: {"meaning": text} for name, text in meanings.items()},

@@ -1,10 +1,12 @@
 """The detection family: from annotations to data sets, a detector and its boxes."""
 
+import itertools
 import json
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +16,8 @@ from stoker.errors import ConfigError, DataError
 from stoker.family.config import Output, unknown
 from stoker.family.data import Part, Source, lookalike_notes
 from stoker.family.training import Family, Infer, Options, Samples, use_channels_last
+from stoker.io.levels import Levels
+from stoker.io.pictures import levels_of
 from stoker.io.tables import listed
 from stoker.tasks.detection.config import (
     DetectionConfig,
@@ -29,7 +33,8 @@ from stoker.tasks.detection.data import (
     images_in_memory,
 )
 from stoker.tasks.detection.export import DetectionExport
-from stoker.tasks.detection.formats import Annotations, MissingImages, read_annotations, read_images
+from stoker.tasks.detection.formats import MissingImages, read_annotations, read_images
+from stoker.tasks.detection.formats.records import Annotations, Reading
 from stoker.tasks.detection.model import STRIDES, Detector, pretrained_detector, rtdetr
 from stoker.tasks.detection.predictions import Detections
 from stoker.tasks.detection.task import Detection
@@ -49,6 +54,9 @@ class DetectionState:
     """Of the training images."""
     root: str | None
     """`data.root` when the run began."""
+    format: str | None = None
+    """That of the training data."""
+    levels: Levels | None = None
 
     @property
     def categories(self) -> dict[str, Any]:
@@ -67,19 +75,9 @@ class DetectionFamily(Family[DetectionState]):
     def open(
         cls, data: DetectionData, source: Any, split: str | None, labelled: bool
     ) -> AnnotatedImages:
-        if split is not None:
-            return AnnotatedImages.of(read_annotations(source, data.format, data.root), labelled)
-
-        def read(root: Path | None) -> Annotations:
-            return read_annotations(source, "auto", root) if labelled else read_images(source, root)
-
-        # New data may have another format, and its images lie in their usual place if they can.
-        try:
-            return AnnotatedImages.of(read(None), labelled)
-        except MissingImages:
-            if data.root is None:
-                raise
-            return AnnotatedImages.of(read(data.root), labelled)
+        reading = _reading(data)
+        found = read_annotations(source, data.format, data.root, reading, split)
+        return AnnotatedImages.of(found, reading, labelled)
 
     @classmethod
     def open_all(cls, data: DetectionData) -> dict[str, Source]:
@@ -90,28 +88,33 @@ class DetectionFamily(Family[DetectionState]):
         for name in data.labels:
             if name not in known and not (is_numbered and name.isdecimal()):
                 raise ConfigError(f"data.labels: {unknown('class', name, sorted(known))}")
-        return sources
+        return AnnotatedImages.together(sources)
 
     @classmethod
     def fit(cls, data: DetectionData, train: Part) -> DetectionState:
-        ids: dict[str, Any] = {}
-        for name, category in train.source.annotations.categories.items():
-            ids.setdefault(data.labels.get(name, name), category)
+        found = train.source.annotations
+        classes = {name: n for name, n in found.categories.items() if name not in found.headings}
+        ids = _renamed(classes, data.labels)
         if data.size == "auto":
             size = usual_size([image.size for image in train.take(train.source.images)])
         else:
             size = (data.size,) * 2 if isinstance(data.size, int) else (data.size[0], data.size[1])
         root = None if data.root is None else str(data.root)
-        return DetectionState([*ids], [*ids.values()], dict(data.labels), size, len(train), root)
+        levels = levels_of([str(entry.path) for entry in train.take(found.entries)])
+        return DetectionState(
+            [*ids], [*ids.values()], dict(data.labels), size, len(train), root, found.format, levels
+        )
 
     def dataset(self, part: Part) -> DetectionDataset:
-        images = part.source.numbered(part.index, self.state.classes, self.state.labels)
+        state = self.state
+        images = part.source.numbered(part.index, state.classes, state.labels, state.levels)
         if part.split is not None and not any(len(image.boxes) for image in images):
             raise DataError(f"None of the {len(part):,} images of data.{part.split} has a box.")
         if part.split == "train":
             self._summarise(part, images)
         augment = self.data.augment if part.training else None
-        return DetectionDataset(images, self.state.size, augment, part.source.labelled)
+        ids = self._ids_in(part.source.annotations)
+        return DetectionDataset(images, self.state.size, augment, part.source.labelled, ids)
 
     def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
         """With no origin, which would keep all the parsed annotations in memory."""
@@ -146,15 +149,38 @@ class DetectionFamily(Family[DetectionState]):
             return {}
         return {"architecture": json.loads(model.network.config.to_json_string(use_diff=False))}
 
+    def open_new(self, source: Any, labelled: bool) -> AnnotatedImages:
+        """It may come from another tool, so the config's `root` and `box_…` need not hold."""
+
+        def read(reading: Reading) -> AnnotatedImages:
+            reader = partial(read_annotations, format="auto") if labelled else read_images
+            try:
+                found = reader(source, root=None, reading=reading)
+            except MissingImages:
+                if self.data.root is None:
+                    raise
+                found = reader(source, root=self.data.root, reading=reading)
+            return AnnotatedImages.of(found, reading, labelled)
+
+        stated = read(reading := _reading(self.data))
+        usual = Reading(frame=reading.frame)
+        if not labelled or reading == usual:
+            return stated
+        if stated.annotations.format != self.state.format or stated.placement.doubts:
+            with suppress(DataError):
+                return stated if (other := read(usual)).placement.doubts else other
+        return stated
+
     def read(self, source: Any, *, labelled: bool) -> Samples:
-        if not labelled and (images := images_in_memory(source)):
+        if not labelled and (images := images_in_memory(source, self.state.levels)):
             return Samples(DetectionDataset(images, self.state.size, labelled=False))
         return super().read(source, labelled=labelled)
 
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
         if output != "prediction":
             return infer(output)
-        return Detections.of(samples.data.images, infer(output), self.state.categories)
+        ids = samples.data.category_ids or self.state.categories
+        return Detections.of(samples.data.images, infer(output), ids)
 
     def answer(self, predictions: Any, options: Options) -> Any:
         if not options:
@@ -176,7 +202,21 @@ class DetectionFamily(Family[DetectionState]):
         return [image.name for image in samples.data.images]
 
     def export(self, config: DetectionConfig) -> DetectionExport:
-        return DetectionExport(self.state.categories, self.state.size)
+        return DetectionExport(self.state.categories, self.state.size, self.state.levels)
+
+    def _ids_in(self, found: Annotations) -> dict[str, Any]:
+        """A class that the file lacks keeps the run's id, unless that means another class there."""
+        if found.format not in ("coco", "yolo"):  # which have no ids
+            return self.state.categories
+        own, ids = _renamed(found.categories, self.state.labels), {}
+        taken = {*map(str, found.categories.values())}
+        used = taken | {*map(str, self.state.category_ids)}
+        spare = itertools.count(
+            max((int(each) for each in used if each.isdecimal()), default=0) + 1
+        )
+        for name, usual in self.state.categories.items():
+            ids[name] = own[name] if name in own else next(spare) if str(usual) in taken else usual
+        return ids
 
     def _summarise(self, train: Part, images: list[AnnotatedImage]) -> None:
         classes, (height, width) = self.state.classes, self.state.size
@@ -197,3 +237,15 @@ class DetectionFamily(Family[DetectionState]):
                     f"An image of {width}×{height} has room for {cells} queries, not {queries}. "
                     "Lower model.queries, or raise data.size and data.scales."
                 )
+
+
+def _reading(data: DetectionData) -> Reading:
+    return Reading(data.box_format, data.box_unit, data.box_frame)
+
+
+def _renamed(categories: Mapping[str, Any], renaming: Mapping[str, str]) -> dict[str, Any]:
+    """Classes that are made one have the id of the first."""
+    ids: dict[str, Any] = {}
+    for name, category in categories.items():
+        ids.setdefault(renaming.get(name, name), category)
+    return ids

@@ -1,23 +1,22 @@
 """A first config for boxes."""
 
+import re
 from pathlib import Path
 
 from stoker.errors import DataError
 from stoker.family.config import commented, path_from
-from stoker.io.tables import listed
-from stoker.tasks.detection.formats import (
-    first_existing,
-    format_of,
-    read_annotations,
-    yolo_description,
-)
+from stoker.io.folders import printable
+from stoker.io.keys import listed
+from stoker.tasks.detection.formats import read_annotations
+from stoker.tasks.detection.formats.descriptions import Description, descriptions_in, is_description
+from stoker.tasks.detection.formats.paths import SPLITS
+from stoker.tasks.detection.formats.records import DoubtfulBoxes
 
 _REMARKS = {
-    "train": "a COCO file, a folder of VOC or YOLO data, or a list of images",
+    "train": "a COCO file, a data.yaml, a folder of VOC or YOLO data, or a list of images",
     "valid": "picks the weights",
     "test": "scored once, at the end",
 }
-_SPELLINGS = {"train": ("train",), "valid": ("val", "valid", "validation"), "test": ("test",)}
 _LAYOUTS = (
     "ImageSets/Main/{}.txt",
     "*/ImageSets/Main/{}.txt",
@@ -26,26 +25,21 @@ _LAYOUTS = (
     "{}.json",
     "images/{}",
     "{}",
+    "{}.txt",
 )
 
 
 def starter(data: Path | None, folder: Path) -> str:
-    sources = {} if data is None else _sources(data)
+    sources, remarks = ({}, {}) if data is None else _sources(data.absolute())
     values = {"train": "annotations.json", "valid": "0.1"}
     values |= {name: path_from(folder, path) for name, path in sources.items()}
+    remarks = _REMARKS | {name: " ".join(printable(text).split()) for name, text in remarks.items()}
     lines = ["task: detection", "data:"]
-    lines += [commented(f"  {name}: {value}", _REMARKS[name]) for name, value in values.items()]
-    if train := sources.get("train"):
-        found = read_annotations(train, "auto", None)
-        boxes = sum(len(entry.marks) for entry in found.entries)
-        lines += [
-            f"  format: {format_of(train.absolute())}",
-            f"  # {len(found.entries):,} images with {boxes:,} boxes",
-            f"  # {len(found.categories):,} classes: {listed(list(found.categories), 8)}",
-        ]
+    lines += [commented(f"  {name}: {value}", remarks[name]) for name, value in values.items()]
     return "\n".join(
         [
             *lines,
+            *(_summary(sources["train"]) if sources else []),
             commented("  # size: 320", "smaller is faster"),
             commented("  # augment: strong", "none, light, strong, or a mapping"),
             "",
@@ -56,31 +50,57 @@ def starter(data: Path | None, folder: Path) -> str:
     )
 
 
-def _sources(data: Path) -> dict[str, Path]:
-    """A folder may hold the splits, and YOLO's data.yaml names them."""
-    if data.suffix in (".yaml", ".yml"):
-        return _described(data)
-    for layout in _LAYOUTS if data.is_dir() else ():
+def _summary(train: Path) -> list[str]:
+    try:
+        found = read_annotations(train, "auto", None, split="train")
+    except DoubtfulBoxes as doubt:  # which a key of this very config settles
+        return [f"  # {' '.join(printable(str(doubt)).split())}"]
+    boxes = sum(len(entry.marks) for entry in found.entries)
+    classes = [name for name in found.categories if name not in found.headings]
+    return [
+        f"  format: {found.format}",
+        f"  # {len(found.entries):,} images with {boxes:,} boxes",
+        f"  # {len(classes):,} classes: {listed(classes, 8)}",
+    ]
+
+
+def _sources(data: Path) -> tuple[dict[str, Path], dict[str, str]]:
+    """Each split's own data, and remarks on it. A folder may hold the splits, or a data.yaml."""
+    if is_description(data):
+        return _described(Description.read(data))
+    if not data.is_dir():
+        return {"train": data}, {}
+    described = [each for each in descriptions_in(data) if each.has("train")]
+    if len(described) > 1:
+        names = listed([each.file.name for each in described])
+        raise DataError(f"{data} is described by {names}. Name the one that is meant.")
+    if described:
+        return _described(*described)
+    for layout in _LAYOUTS:
         found = {
             split: path
-            for split, spellings in _SPELLINGS.items()
+            for split, spellings in SPLITS.items()
             for spelling in spellings
-            for path in sorted(data.glob(layout.format(spelling)))[:1]
+            for path in sorted(data.glob(layout.format(_in_any_case(spelling))))[:1]
         }
         if "train" in found:
-            return found
-    return {"train": data}
+            return found, {}
+    return {"train": data}, {}
 
 
-def _described(file: Path) -> dict[str, Path]:
-    document, found = yolo_description(file), {}
-    for split, key in (("train", "train"), ("valid", "val"), ("test", "test")):
-        if isinstance(written := document.get(key), str):
-            home = file.parent / str(document.get("path") or "")
-            # Exporters write ../train/images for a folder that lies beside the file.
-            places = (home / written, file.parent / written.removeprefix("../"))
-            if path := first_existing(places):
-                found[split] = path
-    if "train" not in found:
-        raise DataError(f"{file} needs `names`, and a `train` that is one existing folder or list.")
-    return found
+def _in_any_case(word: str) -> str:
+    return re.sub(".", lambda letter: f"[{letter[0]}{letter[0].upper()}]", word)
+
+
+def _described(named: Description) -> tuple[dict[str, Path], dict[str, str]]:
+    sources, remarks = {}, {}
+    for split in SPLITS:
+        remarks[split] = f"its `{named.key(split)}`: {', '.join(named.written(split))}"
+        if split == "train" or named.holds_out(split):
+            sources[split] = named.file
+        elif named.key(split):
+            why = "is its `train` again" if named.has(split) else "is not there"
+            remarks[split] = f"drawn from train, as `{named.key(split)}` {why}"
+        else:
+            del remarks[split]
+    return sources, remarks
