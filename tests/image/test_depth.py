@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import stoker
+from stoker.errors import DataError
 from stoker.io.levels import fit_levels, grey_levels
 from stoker.io.pictures import deep_values, levels_of, upright
 
@@ -74,3 +76,46 @@ def test_small_spots_keep_their_brightness():
     images[:, 5, 5, 0] = 600, 2000, 9000, 60000
     greys = grey_levels(images, fit_levels(images, lambda _: 65535))
     assert (np.diff(greys[:, 5, 5, 0].astype(int)) > 0).all() and greys[0].std() > 10
+
+
+def frames(dtype="u2"):
+    """Warm ones differ from cool ones only in their level, by a quarter of 1/255."""
+    labels = np.arange(40) % 2
+    noise = np.random.default_rng(0).normal(29280, 6, (40, 12, 12))
+    return (noise + 60 * labels[:, None, None]).astype(dtype), labels
+
+
+def test_files_and_arrays_are_learned_and_predicted_alike(train):
+    images, labels = frames()
+    for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+        Path("frames", str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"frames/{label}/{number}.png")
+    model = stoker.load(train("frames", data={"augment": "none"}, epochs=5).directory)
+    together = model.predict(images.astype("f4"), "probabilities")
+    assert (together.argmax(1) == labels).all()
+    for alone in ("frames/1/3.png", images[3], Image.fromarray(images[3])):
+        np.testing.assert_allclose(model.predict(alone, "probabilities")[0], together[3], atol=1e-6)
+    with pytest.raises(DataError, match="images of 8 bits"):
+        model.predict(Image.new("L", (12, 12)))
+
+
+def test_levels_come_from_the_training_images_alone(prepare):
+    images, labels = frames("f4")
+    source, held = {"images": images, "labels": labels, "site": np.arange(40) // 30}, {"site": 1}
+    before = prepare(source, valid={"where": held}).family.state
+    source["images"] = images + 500 * source["site"][:, None, None].astype("f4")
+    assert prepare(source, valid={"where": held}).family.state == before
+
+
+def test_the_contract_of_folds_says_how_to_scale(config):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    images, labels = frames()
+    results = stoker.train(config((images, labels), folds=2, epochs=1), verbose=0)
+    model = stoker.load(results[0].directory.parent)
+    inputs = {}
+    for name, form in model.export("a.onnx")["inputs"].items():
+        (curve,) = form["levels"]["curves"]
+        greys = np.interp(images, curve["values"], curve["greys"]).round()
+        inputs[name] = greys.astype(np.uint8)[..., None]
+    (found,) = onnxruntime.InferenceSession("a.onnx").run(["probabilities"], inputs)
+    np.testing.assert_allclose(found, model.predict(images, "probabilities"), atol=1e-5)

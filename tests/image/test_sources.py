@@ -174,11 +174,11 @@ def test_arrays_of_any_layout_give_the_same_pixels(arrays, prepare, convert):
 @pytest.mark.parametrize(
     ("convert", "message"),
     [
-        (lambda x, y: {"x": x - 100.0, "y": y}, "run from -100"),
+        (lambda x, y: {"x": x[..., :2] - 100.0, "y": y}, "2 channels of float64"),
         (lambda x, y: {"x": x * np.nan, "y": y}, "run from nan"),
         (lambda x, y: {"x": x, "y": y[:-1]}, "30 samples but 29 labels"),
         (lambda x, y: {"x": x.reshape(30, -1), "y": y}, "which array"),
-        (lambda x, y: {"x": x, "y": y / 4}, "whole numbers"),
+        (lambda x, y: {"x": x, "y": np.arange(30) * 4}, "whole numbers"),
         (lambda x, y: {"x": x, "y": y * 0}, "one class"),
         (lambda x, y: {"x": x, "y": y.astype(object)}, "Python objects"),
     ],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import psutil
@@ -36,7 +36,7 @@ class CachedDataset:
     rows: Rows
     index: NDArray[np.int64]
     """Each sample's row. Splits share their rows, and differ in this."""
-    labels: NDArray[np.int64] | None
+    labels: NDArray[Any] | None
     view: Callable[[Tensor], Tensor]
     """Turns rows into what the model takes."""
     augment: Augment | None = None

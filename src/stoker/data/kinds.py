@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,32 +21,39 @@ _NUMBER = re.compile(rf"(?![+-]?0[0-9])(?!{CODE.pattern}$){NUMBER}")  # 0117 and
 
 
 def kind_of(samples: Source, given: str = "auto") -> Kind:
-    """The `given` kind or else the evident one. Two readings are a `TwoReadings`."""
-    if given != "auto":
-        return given if given in ("multilabel", "regression") else "multiclass"  # type: ignore[return-value]
-    labels = as_list(samples.labels) or [None]
-    if is_row(labels[0]):
-        return _kind_of_rows(samples)
+    """The `given` kind, else any `kind` that the source has, else the one that its labels show."""
+    if (given := getattr(samples, "kind", "auto") if given == "auto" else given) != "auto":
+        return cast(Kind, "multiclass" if given == "binary" else given)
+    return kind_of_labels(samples.title, as_list(samples.labels) or [None])
+
+
+def kind_of_labels(title: str, labels: Sequence[Any]) -> Kind:
+    """Raises `TwoReadings` where it is not evident."""
+    if any(map(is_row, labels)):
+        return _kind_of_rows(title, labels)
     counts = Counter(labels)
     numbers = {label: number for label in counts if (number := _number(label)) is not None}
     if len(numbers) == len(counts):
-        return kind_of_numbers(
-            f"the labels of {samples.title}", [numbers[label] for label in labels]
-        )
+        return kind_of_numbers(f"the labels of {title}", [numbers[label] for label in labels])
     if len(numbers) > max(len(counts) / 2, _FEW_CLASSES):
         others = [label for label in counts if label not in numbers]
         raise TwoReadings(
-            f"the labels of {samples.title} are numbers, except {listed(others, 3)}. If they are "
-            "amounts, correct those. If they are classes, set data.kind to multiclass.",
-            "multiclass",
+            f"the labels of {title} are numbers, except {listed(others, 3)}. If they are "
+            "amounts, correct those. If they are classes, set data.kind to multiclass."
         )
     mark, is_sure = joining(counts)
     if mark is not None and not is_sure:
         joined = next(str(label) for label in counts if mark in str(label))
         raise TwoReadings(
-            f"the label {joined!r} of {samples.title} may be one class, or the tags "
+            f"the label {joined!r} of {title} may be one class, or the tags "
             f"{listed(tags_in(joined, mark))}. Set data.kind to multiclass or to multilabel.",
             "multilabel",
+        )
+    if mark is None and len(counts) > max(len(labels) / 2, _FEW_CLASSES):
+        raise TwoReadings(
+            f"{title} has {len(counts):,} different labels among {len(labels):,}, such as "
+            f"{listed(list(counts), 3)}. If they are classes, set data.kind to multiclass. If "
+            "they are amounts, write them as plain numbers."
         )
     return "multiclass" if mark is None else "multilabel"
 
@@ -73,19 +80,19 @@ def are_lists_of_tags(labels: Sequence[Any]) -> bool:
 
 
 def number_rows(
-    samples: Source, names: Sequence[str] = ()
+    title: str, labels: Any, names: Sequence[str] = ()
 ) -> tuple[list[str], NDArray[np.float64]]:
     """The names, if the labels are mappings, and their values: (samples, numbers)."""
-    labels = as_list(samples.labels)
+    labels = as_list(labels)
     try:
         if isinstance(labels[0], Mapping):
             names = names or list(labels[0])
             labels = [[row[name] for name in names] for row in labels]
         return list(names), np.asarray(labels, np.float64).reshape(len(labels), -1)
     except KeyError as error:
-        raise DataError(f"the labels of {samples.title} lack {error}") from None
+        raise DataError(f"the labels of {title} lack {error}") from None
     except (TypeError, ValueError) as error:
-        raise DataError(f"the labels of {samples.title} must be numbers: {error}") from None
+        raise DataError(f"the labels of {title} must be numbers: {error}") from None
 
 
 def tags_in(label: Any, separator: str | None) -> list[str]:
@@ -152,16 +159,16 @@ def kind_of_numbers(title: str, numbers: Any) -> Kind:
     )
 
 
-def _kind_of_rows(samples: Source) -> Kind:
-    if are_lists_of_tags(as_list(samples.labels)):
+def _kind_of_rows(title: str, labels: Sequence[Any]) -> Kind:
+    if are_lists_of_tags(labels):
         return "multilabel"
-    values = number_rows(samples)[1]
+    values = number_rows(title, labels)[1]
     found = set(np.unique(values[~np.isnan(values)]).tolist())
     if found <= {0, 1}:
         return "multilabel"
     if found <= {-1, 0, 1}:
         raise TwoReadings(
-            f"the labels of {samples.title} are {listed(sorted(map(int, found)))}, which may mark "
+            f"the labels of {title} are {listed(sorted(map(int, found)))}, which may mark "
             "tags or be amounts. Set data.kind to multilabel or to regression.",
             "regression" if 0 in found else "multilabel",
         )

@@ -41,15 +41,23 @@ def resized_crop(
     ratio: Sequence[float],
 ) -> Tensor:
     """A box with this share of the area and this change of proportions, brought to `size`."""
-    sides = _sides(draws, scale, ratio)  # (batch, 2): height and width, as shares
+    return _sampled(images, _sides(draws, scale, ratio), draws, size)
+
+
+def shrink(images: Tensor, draws: Draws, scale: Sequence[float]) -> Tensor:
+    """The whole image at this share of the area, in any place, with its edges drawn out."""
+    sides = 1 / _sides(draws, scale, (1, 1))
+    return _sampled(images, sides, draws, images.shape[2:])
+
+
+def _sampled(images: Tensor, sides: Draws, draws: Draws, size: Sequence[int]) -> Tensor:
+    """Boxes with these `sides`, (batch, 2) shares of height and width, brought to `size`."""
     middles = (1 - sides) * (2 * draws[:, 2:4] - 1)  # the image runs from -1 to 1
-    ys, xs = (
-        onto(
-            (middles[:, [axis]] + sides[:, [axis]] * ((2 * np.arange(n) + 1) / n - 1)).astype("f"),
-            images.device,
-        )
+    lines = (
+        middles[:, [axis]] + sides[:, [axis]] * ((2 * np.arange(n) + 1) / n - 1)
         for axis, n in enumerate(size)
     )
+    ys, xs = (onto(line.clip(-1, 1).astype("f"), images.device) for line in lines)
     grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=3)
     # Within half a pixel of the edge, reflecting is repeating, and every device has it.
     return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)

@@ -13,7 +13,7 @@ from stoker.data.cache import (
 )
 from stoker.data.classes import ClassMap, lookalike_notes
 from stoker.data.hashing import Hashes, cell_hashes, singles_out, value_bits
-from stoker.data.kinds import TwoReadings, kind_of, kind_of_numbers
+from stoker.data.kinds import TwoReadings, kind_of, kind_of_labels, kind_of_numbers
 from stoker.data.opened import Decodable, Files, Index, Part, Source
 from stoker.data.positive import positive_class
 from stoker.state.seeds import derive_seed
@@ -38,6 +38,7 @@ __all__ = [
     "derive_seed",
     "file_digests",
     "kind_of",
+    "kind_of_labels",
     "kind_of_numbers",
     "lookalike_notes",
     "passing_rows",

@@ -78,7 +78,7 @@ def fit_levels(
     channels = max(each.shape[1] for each in samples)
     pooled = np.vstack([np.broadcast_to(each, (len(each), channels)) for each in samples])
     if not np.isfinite(pooled).any(0).all():
-        raise DataError("the pixels of the training images run from nan to nan")
+        raise DataError("the pixels of the images run from nan to nan")
     greys = pooled * (255 / (white := max(whites)))
     is_in_range = len(whites) == 1 and bool(((greys >= 0) & (greys < 255.5)).all())
     if is_in_range and np.allclose(greys, greys.round(), 0, 1e-3):  # 8 bits in a wider type

@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -49,15 +49,18 @@ def upright(picture: Picture, side: int, levels: Levels | None = None) -> Image.
 
 def levels_of(pictures: Sequence[Picture]) -> Levels | None:
     """Fitted to a spread of these training images. None if they need none."""
+    found = readable_values(pictures[place] for place in spread(len(pictures)))
+    return fit_levels((each for each in found if each is not None), white_of)
 
-    def values(picture: Picture) -> NDArray[Any] | None:
+
+def readable_values(pictures: Iterable[Picture]) -> Iterator[NDArray[Any] | None]:
+    """The `deep_values` of those that can be read. The others are named when they are decoded."""
+    for picture in pictures:
         try:
-            return deep_values(picture)
-        except Exception:  # named when it is decoded
-            return None
-
-    found = (values(pictures[place]) for place in spread(len(pictures)))
-    return fit_levels((each for each in found if each is not None), _white)
+            values = deep_values(picture)
+        except Exception:
+            continue
+        yield values
 
 
 def deep_values(picture: Picture) -> NDArray[Any] | None:
@@ -77,7 +80,7 @@ def deep_values(picture: Picture) -> NDArray[Any] | None:
     return values[..., :3] if high[..., 3:].min(initial=255) == 255 else values
 
 
-def _white(values: NDArray[Any]) -> int:
+def white_of(values: NDArray[Any]) -> int:
     return 1 if values.dtype.kind == "f" else 65535
 
 
@@ -142,7 +145,7 @@ def eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip deep images to white, and show what alpha hides."""
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        top = _white(values)
+        top = white_of(values)
         if not 0 <= values.min() <= values.max() <= top:
             raise ValueError(f"its values are not all between 0 and {top}")
         return Image.fromarray((values * (255 / top)).round().astype(np.uint8))

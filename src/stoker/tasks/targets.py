@@ -215,7 +215,7 @@ class Tags(Target):
             bare = cls([], renaming, getattr(data, "separator", None) or separator_of(labels))
             tags = [bare._tags(each)[1] for each in sources.values()]
         else:
-            flags, values = number_rows(sources["train"])
+            flags, values = number_rows(sources["train"].title, labels)
             bare = cls([], renaming, flags=flags or list(map(str, range(values.shape[1]))))
             tags = [_Labels(title=sources["train"].title, labels=bare.flags)]
         check_renaming(renaming, tags)
@@ -235,7 +235,7 @@ class Tags(Target):
             rows = [tags_in(label, self.separator) for label in labels]
             owners = np.repeat(np.arange(len(rows)), list(map(len, rows)))
             return owners, _Labels(title=source.title, labels=[tag for row in rows for tag in row])
-        names, values = number_rows(source, self.flags)
+        names, values = number_rows(source.title, labels, self.flags)
         _refuse_gaps(source, np.isnan(values).any(1))
         found = set(np.unique(values).tolist())
         if values.shape[1] != len(names) or not (found <= {0, 1} or found <= {-1, 1}):
@@ -320,11 +320,11 @@ class Amounts(Target):
     @classmethod
     def of(cls, data: Any, sources: Mapping[str, Source]) -> Self:
         _refuse(data, "positive", "is for two classes, and these are amounts")
-        names, values = number_rows(sources["train"])
+        names, values = number_rows(sources["train"].title, sources["train"].labels)
         return cls([0.0] * values.shape[1], [1.0] * values.shape[1], 0, names)
 
     def read(self, source: Source) -> NDArray[Any]:
-        values = number_rows(source, self.target_names)[1]
+        values = number_rows(source.title, source.labels, self.target_names)[1]
         _refuse_gaps(source, np.isnan(values).all(1) | np.isinf(values).any(1))
         if (width := len(self.target_mean)) != values.shape[1]:
             raise DataError(

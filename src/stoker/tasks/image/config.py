@@ -1,6 +1,6 @@
 """The config of the image task. No torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -31,8 +31,10 @@ from stoker.family.config import (
     PathOrData,
     Positive,
     PresetName,
+    Problem,
     Section,
     Several,
+    TargetKind,
     WrittenAs,
     expecting,
     listed,
@@ -65,6 +67,11 @@ class ResizedCropOptions(Section):
     """The least and the most of the image's area."""
     ratio: Range = Field([0.75, 1.33])
     """The least and the most width over height."""
+
+
+class ShrinkOptions(Section):
+    scale: AreaRange = Field([0.7, 1.0])
+    """The least and the most of the area that the whole image then takes."""
 
 
 class FlipOptions(Section):
@@ -111,6 +118,7 @@ class AugmentSpec(Component):
     built_in: ClassVar[Mapping[str, type[Section]]] = {
         "crop": CropOptions,
         "resized_crop": ResizedCropOptions,
+        "shrink": ShrinkOptions,
         "flip": FlipOptions,
         "colour": ColourOptions,
         "erase": EraseOptions,
@@ -148,8 +156,15 @@ class ImageData(LabelledData):
     """Class folders, a table of paths and labels, an IDX file of images, or an NPZ file."""
     path: Name | None = None
     """A table's column of file names; by default the only one."""
-    target: Name | None = None
-    """A table's column of labels; by default the only other one, or one called `label`."""
+    target: Annotated[
+        Name | Annotated[list[Name], Field(min_length=1)] | None,
+        expecting("a column, or a list of columns"),
+    ] = None
+    """A table's column of labels, or several; by default the only other one, or `label`."""
+    kind: TargetKind = "auto"
+    """One class for each image, any number of tags, or amounts; by default told from the labels."""
+    separator: Annotated[str, Field(min_length=1)] | None = None
+    """What stands between the tags in one cell; by default told from them."""
     root: Annotated[PathOrData | None, INCIDENTAL] = None
     """The folder from which a table's paths start; by default the table's own."""
     size: Annotated[
@@ -162,14 +177,22 @@ class ImageData(LabelledData):
     ] = "auto"
     """As stored; by default 1 if the images are grey, and else 3."""
     fit: Literal["crop", "pad", "stretch", "auto"] = "crop"
-    """What is done to an image of other proportions; with `like`, by default that model's way."""
+    """What is done to an image of other proportions. Wide ones get `pad`, others a model's way."""
     like: Annotated[str, Field(pattern=f"^{TIMM}.")] | None = None
     """A timm model, whose way of preparing images to use; by default the one that is trained."""
     augment: Augmentation = "light"  # type: ignore[assignment]
     """The name of a preset, or a list of steps."""
 
     def columns(self) -> Columns:
-        return Columns(self.path, self.target, None if self.root is None else str(self.root))
+        root = None if self.root is None else str(self.root)
+        kind = "multilabel" if self.separator and self.kind == "auto" else self.kind
+        return Columns(self.path, self.target, root, kind)
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        yield from super().conflicts(given)
+        if given.get("separator") and given.get("kind") not in (None, "auto", "multilabel"):
+            yield ("separator",), f"this is for tags, and data.kind is {given['kind']}"
 
 
 class CNNOptions(Section):
@@ -233,10 +256,10 @@ class ImageConfig(BatchingConfig):
 
         try:
             data = ImageData.model_validate(given.get("data"))
-            looks = open_images(data.train, data.columns(), "train").looks()
+            images = open_images(data.train, data.columns(), "train")
+            return suited_defaults(given, images.looks(), images.kind)
         except (ValidationError, StokerError):  # told in full by validation, or with the data
-            looks = None
-        return suited_defaults(given, looks)
+            return suited_defaults(given, None)
 
     @classmethod
     def starter(cls, data: Path | None, folder: Path) -> str:
@@ -246,6 +269,6 @@ class ImageConfig(BatchingConfig):
 
     @classmethod
     def previewed(cls, data: ImageData, source: Any, split: str) -> Any:
-        from stoker.tasks.image.sources import open_images
+        from stoker.tasks.image.sources import open_splits
 
-        return open_images(source, data.columns(), split)
+        return open_splits(data.sources(), data.columns())[split]

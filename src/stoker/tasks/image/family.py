@@ -1,4 +1,4 @@
-"""The image family: from opened images to data sets, and to an exported model."""
+"""The image family: from opened images to data sets."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -6,27 +6,42 @@ from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, DataError
 from stoker.family.data import Part, Source, passing_rows
-from stoker.family.export import ClassExport, NamedArrays, NamedTensors, made_up_pictures, reading
-from stoker.family.training import CachedDataset, Classes, Family, Samples, use_channels_last
+from stoker.family.training import (
+    Amounts,
+    CachedDataset,
+    Classes,
+    Family,
+    Samples,
+    Tags,
+    use_channels_last,
+)
+from stoker.io.levels import fit_levels, grey_levels, spread
 from stoker.tasks.image.config import AugmentSpec, ImageConfig, ImageData
+from stoker.tasks.image.export import ImageExport
 from stoker.tasks.image.images import Images
 from stoker.tasks.image.models import CNN, ResNet, timm_model
 from stoker.tasks.image.recipe import TIMM, Columns, preset, sized_defaults
-from stoker.tasks.image.sources import is_table, open_images
+from stoker.tasks.image.sources import is_table, open_images, open_splits
 from stoker.tasks.image.view import Augmenter, View
+
+_PROBES = 16  # the images by which other data is compared with the training data
 
 
 @dataclass(frozen=True)
 class ImageState(View):
     table: Columns
+    keeps_whole: bool = False
+    """Whether the presets of augmentation must cut nothing off."""
+    takes_8_bits: bool = True
+    """False where all training images were deeper, and have levels of their own."""
 
 
 class ImageFamily(Family[ImageState]):
-    Target = Classes
+    Target = Classes, Tags, Amounts
     State = ImageState
     models: ClassVar[Mapping[str, Callable[..., Any]]] = {
         "cnn": CNN,
@@ -45,17 +60,30 @@ class ImageFamily(Family[ImageState]):
             for key in ("path", "target", "root"):
                 if getattr(data, key) is not None:
                     raise ConfigError(f"data.{key} is for a table of paths and labels. Remove it.")
-        return Images.together(super().open_all(data))
+        return Images.together(open_splits(data.sources(), data.columns()))
 
     @classmethod
     def fit(cls, data: ImageData, train: Part) -> ImageState:
-        view = View.choose(data, train.source.looks())
-        view = view.measured(train.source.decoded(view.stored), train.index)
+        images, looks = train.source, train.source.looks()
+        levels, has_8_bits = images.depth(train.index[spread(len(train))].tolist())
+        view = View.choose(data, looks, levels)
+        view = view.measured(images.decoded(view.stored), train.index)
         train.roles["image"] = "×".join(map(str, (len(view.mean), *view.size)))
-        return ImageState(**vars(view), table=data.columns())
+        if levels:
+            ends = min(each.values[0] for each in levels), max(each.values[-1] for each in levels)
+            train.roles["levels"] = "{:.6g} is black and {:.6g} is white".format(*ends)
+        has_parts = looks.is_wide() or images.kind != "multiclass"  # any of which may matter
+        return ImageState(
+            **vars(view),
+            table=data.columns(),
+            keeps_whole=has_parts and data.fit in ("pad", "stretch"),
+            takes_8_bits=has_8_bits or not levels,
+        )
 
     def dataset(self, part: Part) -> CachedDataset:
         images, frame = part.source, self.state.stored
+        if part.split is None or (part.split != "train" and len(part) == len(images)):
+            self._compare_depth(part)
         if part.split is None:
             rows = passing_rows(images.layout(frame), images.blocks(frame))
         else:
@@ -68,16 +96,18 @@ class ImageFamily(Family[ImageState]):
         return {"image": samples.data.rows.hashes[part.index]}
 
     def facts(self, config: ImageConfig) -> dict[str, Any]:
+        facts = super().facts(config)
         return {
             "in_channels": len(self.state.mean),
             "image_size": self.state.size,
-            **super().facts(config),
+            "num_classes": facts["out_features"],
+            **facts,
             "has_weights": self.saved is not None or config.weights is not None,
         }
 
     def defaults(self, config: ImageConfig) -> dict[str, Any]:
         is_pretrained = config.data.like is not None or config.weights is not None
-        count = sum(self.target.class_counts)
+        count = self.target.facts()["num_samples"]
         return sized_defaults(count, self.state.size, is_pretrained=is_pretrained)
 
     def adapt(self, config: ImageConfig, model: nn.Module) -> None:
@@ -91,10 +121,11 @@ class ImageFamily(Family[ImageState]):
         return list(heads) if isinstance(heads, tuple) else [heads]
 
     def open_new(self, source: Any, labelled: bool) -> Images:
-        return open_images(self._as_batch(source), self.state.table, labelled=labelled)
+        columns = self.state.table._replace(kind=self.target.kind)
+        return open_images(self._as_batch(source), columns, labelled=labelled)
 
-    def export(self, config: ImageConfig) -> "ImageExport":
-        return ImageExport(self.state, self.target.classes)
+    def export(self, config: ImageConfig) -> ImageExport:
+        return ImageExport(self.state, self.target, [self.state.stored.levels])
 
     def inputs(self) -> dict[str, Any]:
         """With the keys in the order that the file has always had."""
@@ -104,8 +135,34 @@ class ImageFamily(Family[ImageState]):
     def _augmenter(self) -> Augmenter | None:
         steps = self.data.augment
         if isinstance(steps, str):
-            steps = list(map(AugmentSpec.model_validate, preset(steps, self.state.stored[:2])))
-        return Augmenter(self.state, steps, len(self.target.classes)) if steps else None
+            steps = preset(steps, self.state.stored[:2], keeps_whole=self.state.keeps_whole)
+            steps = list(map(AugmentSpec.model_validate, steps))
+        count = len(self.target.classes) if isinstance(self.target, Classes) else None
+        return Augmenter(self.state, steps, count) if steps else None
+
+    def _compare_depth(self, part: Part) -> None:
+        """Of images that come from elsewhere than the training images."""
+        images, levels = part.source, self.state.stored.levels
+        found = list(images.deep_values(spread(len(images), _PROBES)))
+        deep = [values for values in found if values is not None]
+        if not levels:
+            if fit_levels((each for each in deep if each.dtype.kind != "f"), images.white):
+                part.notes.append(
+                    f"The pixels of {images.title} use little of their type's range. This model "
+                    "has no levels fitted to such images, so they have little contrast."
+                )
+            return
+        if len(deep) < len(found) and not self.state.takes_8_bits:
+            raise DataError(
+                f"{images.title}: there are images of 8 bits, and the model was trained on deeper "
+                f"values, from {levels[0].values[0]:.6g} to {levels[0].values[-1]:.6g}. Give them "
+                "in that unit, as uint16, int32 or floats."
+            )
+        if lost := sum(not np.ptp(grey_levels(each, levels)) for each in deep):
+            part.notes.append(
+                f"Of {len(deep)} images of {images.title} that were looked at, {lost} are all one "
+                "grey on the scale of the training images. Are they in another unit?"
+            )
 
     def _as_batch(self, source: Any) -> Any:
         """An array may be one image, which three axes alone do not tell from several grey ones."""
@@ -114,24 +171,3 @@ class ImageFamily(Family[ImageState]):
             return source
         has_colours = shape[0] == 3 and self.state.stored.channels == 3
         return source[None] if len(shape) == 2 or shape[2] <= 4 or has_colours else source
-
-
-@dataclass(frozen=True)
-class ImageExport(ClassExport):
-    view: View
-    classes: Sequence[Any]
-
-    def examples(self, count: int, random: np.random.Generator) -> Any:
-        return made_up_pictures(count, self.view.stored[:2], random)
-
-    def inputs(self, data: Any, samples: Samples) -> NamedArrays:
-        return {"images": samples.data.rows.take(samples.data.index)}
-
-    def batch(self, inputs: NamedTensors) -> Tensor:
-        return self.view(inputs["images"])
-
-    def contract(self) -> dict[str, Any]:
-        frame = self.view.stored
-        fill = np.atleast_1d(np.asarray(frame.blank())[0, 0]).tolist()
-        how = reading(frame[:2], frame.mode, frame.resample, frame.fit, fill)
-        return {"inputs": {"images": how}, "classes": list(self.classes)}

@@ -1,5 +1,6 @@
 """Images in files or arrays, and how they become 8-bit pixels of one shape. No torch."""
 
+import math
 import re
 import struct
 from abc import abstractmethod
@@ -11,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128
+from xxhash import xxh3_64_intdigest, xxh3_128
 
 from stoker.errors import DataError, needs_extra
 from stoker.family.data import (
@@ -20,10 +21,12 @@ from stoker.family.data import (
     Files,
     Layout,
     Rows,
+    TwoReadings,
     cached_files,
     cached_rows,
     decoded_blocks,
     file_digests,
+    kind_of_labels,
 )
 from stoker.io.arrays import (
     LazyArray,
@@ -36,7 +39,16 @@ from stoker.io.arrays import (
     unbundled,
 )
 from stoker.io.files import digest_text
-from stoker.io.pictures import Picture, eight_bit, glance, upright
+from stoker.io.levels import Levels, fit_levels, grey_levels, spread
+from stoker.io.pictures import (
+    Picture,
+    as_image,
+    eight_bit,
+    glance,
+    readable_values,
+    upright,
+    white_of,
+)
 from stoker.tasks.image.recipe import Looks
 
 with needs_extra("vision", "the image task"):
@@ -60,6 +72,8 @@ class Frame(NamedTuple):
     """The name of one of Pillow's filters."""
     fill: tuple[int, ...] = (0, 0, 0)
     """The colour that `pad` puts around an image."""
+    levels: Levels | None = None
+    """For pixels of more than 8 bits. Without them, those are scaled from their type's range."""
 
     @property
     def mode(self) -> str:
@@ -71,7 +85,7 @@ class Frame(NamedTuple):
 
 def decode(picture: Picture, frame: Frame) -> Pixels:
     """(height, width, channels)."""
-    return framed(upright(picture, max(frame[:2])), frame)
+    return framed(upright(picture, max(frame[:2]), frame.levels), frame)
 
 
 def framed(image: Image.Image, frame: Frame) -> Pixels:
@@ -86,9 +100,7 @@ def framed(image: Image.Image, frame: Frame) -> Pixels:
 
 def from_pixels(pixels: Pixels, frame: Frame) -> Pixels:
     """Of an array (height, width, 1 to 4 channels)."""
-    return framed(
-        eight_bit(Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)), frame
-    )
+    return framed(eight_bit(as_image(pixels)), frame)
 
 
 def _padded(
@@ -103,12 +115,32 @@ def _padded(
     return padded
 
 
-_GLANCES = 256
-
-
+@dataclass(kw_only=True, eq=False)
 class Images(Decodable):
     noun = "image"
     without_columns = "To split by a column, list the images in a table."
+
+    kind: str = "multiclass"
+    """Of the labels."""
+
+    @abstractmethod
+    def deep_values(self, places: Sequence[int]) -> Iterator[NDArray[Any] | None]:
+        """Of each of these images, (height, width, channels), or None if it has 8 bits."""
+
+    @abstractmethod
+    def white(self, values: NDArray[Any]) -> float:
+        """Where there are no levels. NaN if the values have no such range."""
+
+    def depth(self, places: Sequence[int]) -> tuple[Levels | None, bool]:
+        """The levels that suit these images, and whether any has 8 bits."""
+        shallow = []
+
+        def deep() -> Iterator[NDArray[Any]]:
+            for values in self.deep_values(places):
+                shallow.append(values is None)
+                yield from () if values is None else (values,)
+
+        return fit_levels(deep(), self.white), any(shallow)
 
     @abstractmethod
     def looks(self) -> Looks: ...
@@ -126,7 +158,8 @@ class Images(Decodable):
 
     def thumbnails(self, places: Sequence[int], side: int) -> list[Pixels]:
         height, width = (min(each, side) for each in self.looks().usual)
-        every = (each for block in self.blocks(Frame(height, width, 3, "crop")) for each in block)
+        frame = Frame(height, width, 3, "pad", levels=self.depth(places)[0])
+        every = (each for block in self.blocks(frame) for each in block)
         needed = zip(range(max(places) + 1), every, strict=False)
         found = {place: pixels for place, pixels in needed if place in places}
         return [found[place] for place in places]
@@ -139,12 +172,19 @@ class Pictures(Images, Files):
     without_labels = "Put each class in a folder of its own, or list paths and labels in a table."
 
     def looks(self) -> Looks:
-        places = np.unique(np.linspace(0, len(self) - 1, _GLANCES).astype(int))
-        glances = [glance(self.paths[place]) for place in places]
+        glances = [glance(self.paths[place]) for place in spread(len(self))]
         # With nothing readable, any size will do: decoding is about to name every file.
         seen = np.array([each for each in glances if each] or [(8, 8, False)])
         (height, width), (tallest, widest) = np.median(seen[:, :2], 0), seen[:, :2].max(0)
-        return Looks((int(height), int(width)), (int(tallest), int(widest)), bool(seen[:, 2].all()))
+        ratios, rare = np.sort(seen[:, 1] / seen[:, 0]).tolist(), len(seen) // 20
+        sizes = (int(height), int(width)), (int(tallest), int(widest))
+        return Looks(*sizes, bool(seen[:, 2].all()), (ratios[rare], ratios[-1 - rare]))
+
+    def deep_values(self, places: Sequence[int]) -> Iterator[NDArray[Any] | None]:
+        return readable_values(self.paths[place] for place in places)
+
+    def white(self, values: NDArray[Any]) -> float:
+        return white_of(values)
 
     def blocks(self, frame: Frame, earlier: Earlier | None = None) -> Iterator[Pixels]:
         one = partial(decode, frame=frame)
@@ -155,7 +195,9 @@ class Pictures(Images, Files):
         return cached_files(kind, self.digests, self.layout(frame), blocks, "images")
 
     def thumbnails(self, places: Sequence[int], side: int) -> list[Pixels]:
-        return [decode(self.paths[place], Frame(side, side, 3, "crop")) for place in places]
+        frame = Frame(side, side, 3, "pad", levels=self.depth(places)[0])
+        frame = frame if self.looks().is_wide() else frame._replace(fit="crop")
+        return [decode(self.paths[place], frame) for place in places]
 
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -188,12 +230,35 @@ class Arrays(Images):
 
     def looks(self) -> Looks:
         height, width, channels = self._upright(np.empty((0, *self.source.shape[1:]))).shape[1:]
-        return Looks((height, width), (height, width), channels < 3)
+        return Looks((height, width), (height, width), channels < 3, (width / height,) * 2)
+
+    def hashes(self) -> NDArray[np.uint64]:
+        return self._hashes
+
+    @cached_property
+    def _hashes(self) -> NDArray[np.uint64]:
+        images = (image for block in self.source.blocks() for image in block)
+        return np.array([xxh3_64_intdigest(image.tobytes()) for image in images], np.uint64)
+
+    def deep_values(self, places: Sequence[int]) -> Iterator[NDArray[Any] | None]:
+        if self._has_8_bits:
+            return iter([None] * len(places))
+        wanted = set(places)
+        every = (image for block in self.source.blocks() for image in self._upright(block))
+        return (image for place, image in enumerate(every) if place in wanted)
+
+    def white(self, values: NDArray[Any]) -> float:
+        dtype = self.source.dtype
+        if dtype.kind == "u" and dtype.itemsize <= 2:
+            return int(np.iinfo(dtype).max)
+        lowest, highest = self._ends
+        if not 0 <= lowest <= highest <= 255:
+            return math.nan
+        return 1 if highest <= 1.001 and dtype.kind in "bf" else 255
 
     def blocks(self, frame: Frame) -> Iterator[Pixels]:
-        white = self._white()
         for block in map(self._upright, self.source.blocks()):
-            pixels = (block if white == 255 else block * (255 / white)).round().astype(np.uint8)
+            pixels = self._pixels(block, None if self._has_8_bits else frame.levels)
             if pixels.shape[1:] == frame[:3]:
                 yield pixels
                 continue
@@ -207,18 +272,29 @@ class Arrays(Images):
             return block[..., None]
         return np.moveaxis(block, 1, 3) if self._channels_first else block
 
-    def _white(self) -> int:
-        dtype = self.source.dtype
-        if dtype.kind == "u" and dtype.itemsize <= 2:
-            return int(np.iinfo(dtype).max)
+    @property
+    def _has_8_bits(self) -> bool:
+        return self.source.dtype in (np.uint8, np.bool_)
+
+    @cached_property
+    def _ends(self) -> tuple[float, float]:
         ends = np.array([(block.min(), block.max()) for block in self.source.blocks()], float)
-        lowest, highest = ends.min(), ends.max()
-        if not 0 <= lowest <= highest <= 255:
+        return ends.min(), ends.max()
+
+    def _pixels(self, block: NDArray[Any], levels: Levels | None) -> Pixels:
+        if levels and block.shape[3] in (2, 4):
             raise DataError(
-                f"the pixels of {self.title} run from {lowest:g} to {highest:g}. They must lie in "
-                "0 to 1 or 0 to 255, or be uint16. Stoker does the normalising."
+                f"{self.title} has {block.shape[3]} channels of {block.dtype}, of which the last "
+                "may be a band or the transparency. Keep one or three."
             )
-        return 1 if highest <= 1.001 and dtype.kind in "bf" else 255
+        if levels:
+            return grey_levels(block, levels)
+        if math.isnan(white := self.white(block)):
+            raise DataError(
+                f"the pixels of {self.title} run from {self._ends[0]:g} to {self._ends[1]:g}. Like "
+                "those of the training images, they must lie in 0 to 1 or 0 to 255, or be uint16."
+            )
+        return (block if white == 255 else block * (255 / white)).round().astype(np.uint8)
 
     def _misshapen(self) -> DataError:
         return DataError(
@@ -244,14 +320,39 @@ def idx_images(path: Path, *, labelled: bool) -> Arrays:
 
 
 def named_arrays(
-    arrays: Mapping[str, LazyArray], title: str, split: str, *, labelled: bool
+    arrays: Mapping[str, LazyArray], title: str, split: str, kind: str | None
 ) -> Arrays:
+    """`kind` is None where no labels are wanted."""
+
+    def read(array: LazyArray, count: int, title: str) -> list[Any]:
+        nonlocal kind
+        values = array.whole()
+        are_rows = values.ndim == 2 and len(values) == count and values.shape[1] > 1
+        is_one_hot = are_rows and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all()
+        if not (are_rows or values.size == count) or (kind == "auto" and is_one_hot):
+            kind = "multiclass"
+        values = values.astype(str) if values.dtype.kind == "S" else values
+        labels = (values if are_rows else values.ravel()).tolist()
+        try:
+            kind = kind_of_labels(title, labels) if kind == "auto" else kind
+        except TwoReadings as doubt:  # an array has no other way to name a few classes
+            if (kind := doubt.guess) != "multiclass":
+                raise
+        is_class = kind in ("multiclass", "binary")
+        return class_labels(array, count, title) if is_class else list(labels)
+
     candidates = [name for name, array in arrays.items() if len(array.shape) > 2]
     what = "images, shaped (images, height, width) with any channels second or last"
     source, labels, columns = unbundled(
-        arrays, candidates, title=title, what=what, split=split, labelled=labelled
+        arrays,
+        candidates,
+        title=title,
+        what=what,
+        split=split,
+        labelled=kind is not None,
+        read_labels=read,
     )
-    return Arrays(title=title, source=source, labels=labels, columns=columns)
+    return Arrays(title=title, source=source, labels=labels, columns=columns, kind=kind or "auto")
 
 
 def _idx(path: Path) -> LazyArray:

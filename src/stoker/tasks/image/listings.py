@@ -1,7 +1,6 @@
 """Images that a table lists, by path and label. No torch."""
 
 import os
-import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,41 +9,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
-from stoker.io.keys import GAPS, key_of, tidy
 from stoker.io.pictures import SUFFIXES
 from stoker.io.tables import Table, listed, open_table
 from stoker.tasks.image.images import Pictures
+from stoker.tasks.image.labels import are_flags, label_of, read_labels
 from stoker.tasks.image.recipe import Columns
 
 _LABEL_NAMES = ("label", "class", "target", "category")
-_GAPS = (*GAPS, "NA", "null")
 _PROBES = 32
 
 
 def listed_images(source: Any, columns: Columns, *, labelled: bool, is_new: bool) -> Pictures:
     """The paths of new data start from its own folder, or else from where training's did."""
     table = open_table(source)
-    path, target = find_columns(table, columns, labelled=labelled)
-    cells = table.read([path, target] if target else [path])
-    names = [str(cell or "").strip() for cell in cells[path].to_pylist()]
-    labels = [_label(cell) for cell in cells[target].to_pylist()] if target else None
-    rows, notes = np.arange(len(names)), list(table.notes)
-    if target and columns.target is None and target.lower() not in _LABEL_NAMES:
-        notes.append(f"The labels of {table.title} are taken from its column {target!r}.")
-    if labels is not None:
-        rows = np.flatnonzero([label is not None for label in labels])
-        if not len(rows):
-            raise DataError(f"{table.title} has no label in its column {target!r}")
-        if lost := sum(map(bool, names)) - sum(bool(names[row]) for row in rows):
-            notes.append(f"Left out, for want of a label: {lost:,} images of {table.title}.")
-        names, labels = [names[row] for row in rows], [labels[row] for row in rows]
+    path, targets = find_columns(table, columns, labelled=labelled)
+    names = [str(cell or "").strip() for cell in table.read([path])[path].to_pylist()]
+    rows, labels, kind, notes = np.arange(len(names)), None, columns.kind, []
+    if targets:
+        if columns.target is None and targets[0].lower() not in _LABEL_NAMES:
+            which = "columns" if len(targets) > 1 else "column"
+            notes.append(
+                f"The labels of {table.title} are taken from its {which} {listed(targets)}."
+            )
+        kind, found = read_labels(table, source, names, targets, kind, notes)
+        rows, labels = np.array(list(found)), list(found.values())
+        names = [names[row] for row in rows]
     if "" in names:
         raise DataError(f"{table.title}, row {rows[names.index('')] + 1}: no path in {path!r}")
     beside = os.fspath(Path(source).absolute().parent if isinstance(source, Path) else Path.cwd())
     roots = [beside, columns.root or beside] if is_new else [columns.root or beside]
     relative = [name.replace("\\", "/") for name in names]
     root = _root_of(relative, roots, table.title)
-    others = [name for name in table.names if name != path]
+    unsplittable = targets if kind == "multilabel" else ()
+    others = [name for name in table.names if name not in (path, *unsplittable)]
     return Pictures(
         title=table.title,
         paths=[os.path.join(root, name) for name in relative],  # noqa: PTH118
@@ -52,12 +49,13 @@ def listed_images(source: Any, columns: Columns, *, labelled: bool, is_new: bool
         labels=labels,
         rows=rows,
         columns={name: partial(_column, table, name, rows) for name in others},
-        notes=notes,
+        kind=kind,
+        notes=[*table.notes, *notes],
     )
 
 
-def find_columns(table: Table, columns: Columns, *, labelled: bool) -> tuple[str, str | None]:
-    """The names of the column of paths and, if `labelled`, of the column of labels."""
+def find_columns(table: Table, columns: Columns, *, labelled: bool) -> tuple[str, list[str]]:
+    """The names of the column of paths and, if `labelled`, of those of labels."""
     if any(name.lower().endswith(SUFFIXES) for name in table.names):
         raise DataError(f"{table.title} has no header. Add a first line such as: path,label")
     if columns.path is not None:
@@ -66,19 +64,21 @@ def find_columns(table: Table, columns: Columns, *, labelled: bool) -> tuple[str
         found = [name for name in table.names if _holds_paths(table, name)]
         path = _only(found, table, "file names", "path")
     if not labelled:
-        return path, None
-    if columns.target is not None:
-        return path, table.require([columns.target])[0]
+        return path, []
+    if (target := columns.target) is not None:
+        return path, table.require([target] if isinstance(target, str) else target)
     others = [name for name in table.names if name != path and not name.startswith("Unnamed: ")]
     usual = [name for name in others if name.lower() in _LABEL_NAMES]
-    return path, _only(usual or others, table, "labels", "target")
+    if not usual and len(others) > 1 and are_flags(table, others):
+        return path, others
+    return path, [_only(usual or others, table, "labels", "target")]
 
 
 def _only(found: list[str], table: Table, what: str, key: str) -> str:
     if len(found) != 1:
         raise DataError(
             f"cannot tell which column of {table.title} holds the {what}. Set data.{key} to one "
-            f"of {listed(table.names)}."
+            f"of {listed(table.names)}{', or to several' if key == 'target' else ''}."
         )
     return found[0]
 
@@ -104,17 +104,9 @@ def _root_of(names: list[str], roots: list[str], title: str) -> str:
     )
 
 
-def _label(cell: Any) -> int | str | None:
-    if cell is None or cell != cell or (text := tidy(str(cell))) in _GAPS:
-        return None
-    if isinstance(cell, str):
-        return whole[1] if (whole := re.fullmatch(r"(0|-?[1-9][0-9]*)[.,]0", text)) else text
-    return int(key) if (key := key_of(cell)).lstrip("-").isdecimal() else key
-
-
 def _column(table: Table, name: str, rows: NDArray[np.int64]) -> NDArray[Any]:
     """Numbers where all the cells are, so that `latest` puts 10 after 9."""
-    cells = [_label(cell) for cell in table.read([name], rows)[name].to_pylist()]
+    cells = [label_of(cell) for cell in table.read([name], rows)[name].to_pylist()]
     values = np.array(cells, dtype=object)
     try:
         numbers = values.astype(np.float64)

@@ -102,13 +102,16 @@ class Inputs(NamedTuple):
     std: tuple[float, ...]
     fit: Fit = "crop"
     resample: str = "bicubic"
+    is_fixed: bool = False
+    """Whether the weights suit this size alone, as a transformer's do."""
 
 
 def timm_inputs(name: str) -> Inputs:
     card = _card(name)
     _, height, width = card.input_size
     kept, fit = min(card.crop_pct, 1.0), _FITS.get(card.crop_mode, "crop")
-    return Inputs((height, width), kept, tuple(card.mean), tuple(card.std), fit, card.interpolation)
+    mean, std, is_fixed = tuple(card.mean), tuple(card.std), card.fixed_input_size
+    return Inputs((height, width), kept, mean, std, fit, card.interpolation, is_fixed)
 
 
 def timm_model(

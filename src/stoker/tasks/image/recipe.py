@@ -16,14 +16,21 @@ DEFAULTS: Final[dict[str, Any]] = {
     "schedule": {"type": "cosine", "warmup": "10%"},
     "loss": {"type": "cross_entropy", "label_smoothing": 0.1},
 }
+_LOSSES: Final = {"multilabel": {"type": "bce"}, "regression": {"type": "mse"}}
+
+# The longer side over the shorter, above which an image is kept whole.
+_WIDE: Final = 1.52  # beyond 3:2
+_WIDE_IF_PRETRAINED = 1.8  # beyond 16:9, as such weights do best on the crops that they know
+_WIDE_IF_LIKE = 2.0  # a model's own way was asked for, and keeps half
 
 
 class Columns(NamedTuple):
-    """How a table of paths is read."""
+    """How a table of paths is read, and what the labels of any source are."""
 
     path: str | None = None
-    target: str | None = None
+    target: str | list[str] | None = None
     root: str | None = None
+    kind: str = "auto"
 
 
 class Looks(NamedTuple):
@@ -32,13 +39,28 @@ class Looks(NamedTuple):
     usual: tuple[int, int]
     largest: tuple[int, int]
     is_grey: bool
+    proportions: tuple[float, float]
+    """The least and the most width over height, but for a twentieth of the images each way."""
+
+    def is_wide(self, limit: float = _WIDE, frame: float = 1.0) -> bool:
+        """Or tall, against a frame of this width over height."""
+        return max(frame / self.proportions[0], self.proportions[1] / frame) > limit
+
+    def shaped(self, size: tuple[int, int], step: int, least: int) -> tuple[int, int]:
+        """About the same area, in the proportions that waste the least of it."""
+        area, ratio = math.prod(size), math.sqrt(math.prod(self.proportions))
+        short = min(max(math.sqrt(area / max(ratio, 1 / ratio)), least), min(size))
+        sides = [step * max(round(side / step), 1) for side in (short, area / short)]
+        return (sides[0], sides[1]) if ratio > 1 else (sides[1], sides[0])
 
 
 def is_little(size: tuple[int, int]) -> bool:
     return math.prod(size) <= LITTLE**2
 
 
-def suited_defaults(given: Mapping[str, Any], looks: Looks | None) -> dict[str, Any]:
+def suited_defaults(
+    given: Mapping[str, Any], looks: Looks | None, kind: str = "multiclass"
+) -> dict[str, Any]:
     """The defaults for this config as it was written, and for these images if they can be seen."""
     are_photos = looks is not None and not is_little(looks.usual)
     section = given["model"] if isinstance(given.get("model"), dict) else {}
@@ -57,10 +79,30 @@ def suited_defaults(given: Mapping[str, Any], looks: Looks | None) -> dict[str, 
     # The usual model is known to crop, and the others' ways cannot be looked up without torch.
     if (written.get("like") or data.get("like")) not in (None, _PRETRAINED):
         data["fit"] = "auto"
+    is_whole = looks is not None and written.get("fit") in (None, "pad", "stretch")
+    if looks and (is_whole := is_whole and _loses_much(looks, written, "like" in data)):
+        data["fit"] = "pad"
+        if "size" in data:
+            data["size"] = list(looks.shaped((LITTLE, LITTLE), step=4, least=16))
+    elif kind != "multiclass" and "fit" not in written:
+        data["fit"] = "pad"  # what a crop leaves out may carry a tag, or count
     if looks is not None and looks.is_grey and not are_photos:
-        data["augment"] = ["crop"]  # they are often digits or letters, which a flip would change
+        # They are often digits or letters, which a flip would change.
+        data["augment"] = ["shrink" if is_whole or kind == "multilabel" else "crop"]
+    if kind == "regression":
+        data["augment"] = "none"  # any step may change a size, a place or a brightness
     optimizer = DEFAULTS["optimizer"] | {"lr": rate}
-    return DEFAULTS | {"model": model, "optimizer": optimizer, "data": data}
+    loss = _LOSSES.get(kind, DEFAULTS["loss"])
+    return DEFAULTS | {"model": model, "optimizer": optimizer, "loss": loss, "data": data}
+
+
+def _loses_much(looks: Looks, written: Mapping[str, Any], is_pretrained: bool) -> bool:
+    """To a crop: one for augmentation, or one to the size that was given."""
+    usual = _WIDE_IF_PRETRAINED if is_pretrained else _WIDE
+    limit = _WIDE_IF_LIKE if written.get("like") else usual
+    size = written.get("size")
+    frame = size[1] / size[0] if isinstance(size, list) else 1.0
+    return looks.is_wide(limit) or looks.is_wide(limit, frame)
 
 
 def sized_defaults(count: int, size: tuple[int, int], *, is_pretrained: bool) -> dict[str, int]:
@@ -72,9 +114,9 @@ def sized_defaults(count: int, size: tuple[int, int], *, is_pretrained: bool) ->
     return {"epochs": _between(round(2400 / math.sqrt(count)), 10, 60), "batch_size": batch_size}
 
 
-def preset(name: str, stored: tuple[int, int]) -> list[Any]:
+def preset(name: str, stored: tuple[int, int], *, keeps_whole: bool) -> list[Any]:
     """A preset's steps, for images that are stored at this size."""
-    light = ["crop" if is_little(stored) else "resized_crop", "flip"]
+    light = ["shrink" if keeps_whole else "crop" if is_little(stored) else "resized_crop", "flip"]
     mixes = [{"type": "mixup", "p": 0.25}, {"type": "cutmix", "p": 0.25}]
     strong: list[Any] = [*light, "colour", "erase", *mixes]
     return [] if name == "none" else light if name == "light" else strong

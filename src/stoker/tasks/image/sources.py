@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import DataError
+from stoker.family.data import kind_of
 from stoker.io.arrays import LazyArray, open_arrays
 from stoker.io.pictures import SUFFIXES, Picture
 from stoker.io.spreadsheets import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
@@ -25,7 +26,17 @@ def open_images(
             f"{images.title}: there are no labels. Give class folders, a table of paths and "
             "labels, or arrays of images and labels."
         )
+    if labelled:
+        images.kind = kind_of(images, columns.kind)
     return images
+
+
+def open_splits(sources: Mapping[str, Any], columns: Columns) -> dict[str, Images]:
+    """The training labels decide what kind all of them are."""
+    train = open_images(sources["train"], columns, "train")
+    columns = columns._replace(kind=train.kind)
+    others = {name: each for name, each in sources.items() if name != "train"}
+    return {"train": train} | {k: open_images(each, columns, k) for k, each in others.items()}
 
 
 def is_table(source: Any) -> bool:
@@ -45,13 +56,14 @@ def _open(source: Any, columns: Columns, split: str | None, labelled: bool) -> I
         from stoker.tasks.image.listings import listed_images  # pyarrow is slow to import
 
         return listed_images(source, columns, labelled=labelled, is_new=split is None)
+    kind = columns.kind if labelled else None
     if isinstance(source, Path):
-        return _on_disk(source, split or "test", labelled)
+        return _on_disk(source, split or "test", kind)
     if isinstance(source, tuple) and len(source) == 2 and getattr(source[0], "ndim", 0) > 2:
         source = {"images": source[0], "labels": source[1]}
     if isinstance(source, Mapping):
         sources = {str(name): LazyArray.of(array) for name, array in source.items()}
-        return named_arrays(sources, "the data", split or "test", labelled=labelled)
+        return named_arrays(sources, "the data", split or "test", kind)
     pictures = source if isinstance(source, Sequence) else [source]
     pictures = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in pictures]
     if pictures and all(isinstance(each, Picture) for each in pictures):
@@ -60,7 +72,9 @@ def _open(source: Any, columns: Columns, split: str | None, labelled: bool) -> I
     return Arrays(title="the array", source=LazyArray.of(source), labels=None)
 
 
-def _on_disk(path: Path, split: str, labelled: bool) -> Images:
+def _on_disk(path: Path, split: str, kind: str | None) -> Images:
+    """`kind` is None where no labels are wanted."""
+    labelled = kind is not None
     if path.is_dir():
         return Pictures.in_folder(path, SUFFIXES, labelled=labelled)
     if not path.exists():
@@ -68,7 +82,7 @@ def _on_disk(path: Path, split: str, labelled: bool) -> Images:
     if path.name.lower().endswith(SUFFIXES):
         return Pictures(title=str(path), paths=[str(path)], names=[str(path)], labels=None)
     if path.suffix.lower() in (".npz", ".npy"):
-        return named_arrays(open_arrays(path), str(path), split, labelled=labelled)
+        return named_arrays(open_arrays(path), str(path), split, kind)
     if is_idx(path):
         return idx_images(path, labelled=labelled)
     raise DataError(

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from stoker.family.config import commented, path_from, scalar
-from stoker.family.data import ClassMap
+from stoker.family.data import ClassMap, TwoReadings
 from stoker.io.folders import split_folders
 from stoker.io.tables import listed, open_table
 from stoker.tasks.image.listings import find_columns
 from stoker.tasks.image.recipe import Columns, suited_defaults
 from stoker.tasks.image.sources import is_table, open_images
 
+_KINDS = "multiclass, multilabel or regression"
 _REMARKS = {
     "train": "class folders, a table of paths and labels, IDX or NPZ",
     "valid": "picks the weights",
@@ -26,14 +27,25 @@ def starter(data: Path | None, folder: Path) -> str:
     looks = None
     if train := sources.get("train"):
         if is_table(train):
-            path, target = find_columns(open_table(train), Columns(), labelled=True)
-            lines += [f"  path: {scalar(path)}", f"  target: {scalar(str(target))}"]
-        images = open_images(train, Columns(), "train")
-        classes, looks = ClassMap.fit(images, {}).classes, images.looks()
-        lines += [
-            f"  # {len(images):,} images, about {looks.usual[1]} wide and {looks.usual[0]} high",
-            f"  # {len(classes):,} classes: {listed(classes, 8)}",
-        ]
+            path, targets = find_columns(open_table(train), Columns(), labelled=True)
+            named = ", ".join(map(scalar, targets))
+            lines += [
+                f"  path: {scalar(path)}",
+                f"  target: {f'[{named}]' if targets[1:] else named}",
+            ]
+        try:
+            images, remark = open_images(train, Columns(), "train"), _KINDS
+        except TwoReadings as doubt:
+            images = open_images(train, Columns(kind=doubt.guess), "train")
+            remark = f"a guess: {_KINDS}"
+        looks = images.looks()
+        if not train.is_dir():
+            lines.append(commented(f"  kind: {images.kind}", remark))
+        height, width = looks.usual
+        lines.append(f"  # {len(images):,} images, about {width} wide and {height} high")
+        if images.kind == "multiclass":
+            classes = ClassMap.fit(images, {}).classes
+            lines.append(f"  # {len(classes):,} classes: {listed(classes, 8)}")
     return "\n".join(
         [
             *lines,

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from stoker.family.data import Rows
 from stoker.family.training import Draws, Fetch, onto, transforms
+from stoker.io.levels import Levels
 from stoker.tasks.image.config import MIXES, AugmentSpec, ImageData
 from stoker.tasks.image.images import Frame
 from stoker.tasks.image.models import Inputs, timm_inputs
@@ -32,15 +33,19 @@ class View:
     """With a margin for crops to roam in, or smaller than `size` if the images are."""
 
     @classmethod
-    def choose(cls, data: ImageData, looks: Looks) -> Self:
+    def choose(cls, data: ImageData, looks: Looks, levels: Levels | None) -> Self:
         channels: int = data.channels if data.channels != "auto" else 1 if looks.is_grey else 3
         own = Inputs(_own_size(looks), kept=1.0, mean=(), std=())
-        size, kept, mean, std, fit, resample = own if data.like is None else timm_inputs(data.like)
+        inputs = own if data.like is None else timm_inputs(data.like)
+        size, kept, mean, std, fit, resample, is_fixed = inputs
         channels = min(channels, len(mean) or channels)
         if isinstance(data.size, int):
             size = data.size, data.size
         elif data.size != "auto":
             size = data.size[0], data.size[1]
+        elif data.fit == "pad" and looks.is_wide() and not is_fixed:
+            # Pretrained networks halve the image five times, and some need 75 pixels.
+            size = looks.shaped(size, *((32, 96) if data.like else (1, 16)))
         margin = 1 / kept if data.fit in ("auto", "crop") else 1
         # Enlarging adds nothing, so it is left to the device.
         scale = min(margin, max(looks.largest[0] / size[0], looks.largest[1] / size[1]))
@@ -48,7 +53,7 @@ class View:
         frame = Frame(height, width, channels, fit if data.fit == "auto" else data.fit, resample)
         if data.fit == "auto" and fit == "pad":  # timm's border is in the mean colour
             frame = frame._replace(fill=tuple(round(255 * part) for part in np.resize(mean, 3)))
-        return cls(size, mean, std, frame)
+        return cls(size, mean, std, frame._replace(levels=levels))
 
     def measured(self, rows: Rows, train: Any) -> Self:
         """With the mean and deviation of a spread of the training images, if it has none yet."""
@@ -102,7 +107,8 @@ class Augmenter:
 
     view: View
     steps: Sequence[AugmentSpec]
-    num_classes: int
+    num_classes: int | None
+    """None where the targets are rows already, of tags or amounts."""
 
     def __call__(
         self, fetch: Fetch, count: int, part: slice, random: np.random.RandomState
@@ -117,8 +123,13 @@ class Augmenter:
         if mixes:
             blend, cut, middles = (values[part] for values in _mixing(mixes, count, random))
             images, theirs = _mixed(images, blend, cut, middles)
-            hot = F.one_hot(labels, self.num_classes).float()
-            labels = hot[:-1].lerp(hot[1:], transforms.each(theirs, images)[..., 0, 0])
+            rows = F.one_hot(labels, self.num_classes).float() if self.num_classes else labels
+            shares = transforms.each(theirs, images)[..., 0, 0]
+            labels = rows[:-1].lerp(rows[1:], shares)
+            if (
+                not self.num_classes
+            ):  # a gap in the next one's amounts counts only if it is mixed in
+                labels = labels.where(shares > 0, rows[:-1])
         return self.view.normalised(images), labels
 
     def _changed(self, images: Tensor, steps: Sequence[AugmentSpec], draws: Draws) -> Tensor:
