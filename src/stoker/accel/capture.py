@@ -31,7 +31,6 @@ from stoker.accel.audit import (
 )
 from stoker.accel.compiling import Compilation, Compiled
 from stoker.accel.graphs import Graphs
-from stoker.accel.kernels import Kernels
 from stoker.accel.purity import Impure, Pointless, Prove, Pure
 from stoker.accel.recording import record
 from stoker.data.batches import Batch
@@ -210,7 +209,6 @@ class Replay(Backend):
     def __init__(
         self,
         step: Step,
-        kernels: Kernels,
         context: CaptureContext,
         compilations: Mapping[str, Compilation],
         is_watched: bool,
@@ -218,8 +216,8 @@ class Replay(Backend):
     ) -> None:
         """Where it `is_watched`, a callback may keep a step's gradients, or drop them.
         `is_undisturbed` tells of a step that no code but Stoker's has run since the last."""
-        super().__init__(kernels)
-        self._compilations = compilations
+        super().__init__()
+        self._step, self._compilations = step, compilations
         self.parts = {f"compiled/{label}": each for label, each in compilations.items()}
         self._is_watched, self._is_undisturbed = is_watched, is_undisturbed
         self._update = update = None if step.needs_host else Update(step.apply, step.tensors)
@@ -234,11 +232,11 @@ class Replay(Backend):
         }
         self._shown: list[Tensor | None] = []
 
-    def whole_step(self, step: Step, batch: Batch, number: int) -> Loss | None:
+    def whole_step(self, batch: Batch, number: int) -> Loss | None:
         if not self._update:
             return None
+        step, phase, undisturbed = self._step, self._step.phases[0], self._is_undisturbed(number)
         step.load_scalars()
-        phase, undisturbed = step.phases[0], self._is_undisturbed(number)
         played = self._captures[phase](batch, step.seed_of(phase, number), undisturbed=undisturbed)
         if not played:
             self._shown = []
@@ -252,11 +250,11 @@ class Replay(Backend):
             phase.show(gradients)
         return loss
 
-    def add_gradients(self, step: Step, phase: Phase, batch: Batch, seed: int) -> Loss | None:
+    def add_gradients(self, phase: Phase, batch: Batch, seed: int) -> Loss | None:
         if self._update:
             return None
-        if step.precision.scales:
-            step.precision.load_scale()
+        if self._step.precision.scales:
+            self._step.precision.load_scale()
         if not (played := self._captures[phase](batch, seed)):
             return None
         loss, gradients = played

@@ -17,8 +17,7 @@ from stoker.accel.audit import dry_running
 from stoker.accel.kernels import Kernels
 from stoker.accel.purity import Impure, Pure, require_pure
 from stoker.accel.stack import StackedModel
-from stoker.config.resolved import Resolved
-from stoker.config.schema import ExperimentConfig
+from stoker.config.schema import ExperimentConfig, Resolved
 from stoker.data.batches import Batch, cloned, length_of, map_leaves
 from stoker.distributed.world import World
 from stoker.engine.freezing import modes_kept

@@ -27,8 +27,8 @@ from stoker.data.datasets import DatasetReader
 from stoker.data.loaders import as_tensors, count_samples, has_own_sampler
 from stoker.data.order import EpochOrder
 from stoker.data.sources import BatchSource, IndexedBatches
-from stoker.engine.run import Run
-from stoker.engine.step import Backend
+from stoker.engine.run import Cadence
+from stoker.engine.step import Backend, Step
 from stoker.state.randomness import device_seeder, seeder
 from stoker.state.reach import Reach
 from stoker.state.tree import Stateful
@@ -138,50 +138,58 @@ def is_captured(subject: Subject) -> bool:
     return setting is True or device == "cuda" or is_small(subject.model)
 
 
-def will_compile(subject: Subject, run: Run, members: int, earlier: bool | None) -> bool:
+def will_compile(
+    subject: Subject,
+    step: Step,
+    source: BatchSource,
+    steps: int,
+    members: int,
+    earlier: bool | None,
+) -> bool:
     if subject.config.compile is True and not is_captured(subject):
         reason = "it runs in several processes" if subject.world.size > 1 else "the device is mps"
         log.warning("The step is not compiled: %s. Use torch.compile on the model.", reason)
     if subject.config.compile != "auto" or not is_captured(subject):
         return is_captured(subject)
-    return _compiler_pays(subject, run, members) if earlier is None else earlier
+    return _compiler_pays(subject, step, source, steps, members) if earlier is None else earlier
 
 
 def choose_backend(
     subject: Subject,
-    run: Run,
+    step: Step,
     kernels: Kernels,
     compiles: bool,
     slot: int | None,
     members: int,
     inexact: Callable[[str], None],
+    *,
+    is_watched: bool,
+    is_undisturbed: Callable[[int], bool],
 ) -> Backend:
     """For a run alone, or for the one in this `slot` of a stack."""
     batching = repr((members, subject.config.batch_size, subject.config.micro_batch))
     compilations: Mapping[str, Compilation] = {
         phase.label: Compilation(kernels, inexact, batching)
-        for phase in (run.update.phases if compiles else ())
+        for phase in (step.phases if compiles else ())
     }
     if slot is not None:
-        return Member(slot, kernels, compilations.get("loss"))
+        return Member(slot, compilations.get("loss"))
     if not is_captured(subject):
-        return Backend(kernels)
-    is_watched, undisturbed = bool(run.reporter.changing), undisturbed_steps(subject, run)
-    context = capture_context(subject)
-    return Replay(run.update, kernels, context, compilations, is_watched, undisturbed)
+        return Backend()
+    return Replay(step, capture_context(subject), compilations, is_watched, is_undisturbed)
 
 
-def undisturbed_steps(subject: Subject, run: Run) -> Callable[[int], bool]:
+def undisturbed_steps(
+    subject: Subject, source: BatchSource, cadence: Cadence, thaws_at: int | None
+) -> Callable[[int], bool]:
     """Those before which no code but Stoker's runs, so that nothing can have changed the model."""
-    config, source = subject.config, run.source
+    config = subject.config
     specs = (*config.callbacks, *config.trackers, *filter(None, [config.schedule]))
     if not isinstance(source, IndexedBatches) or isinstance(source.reader, DatasetReader):
         return lambda step: False
     if not (type(source.order) is EpochOrder and all(spec.is_built_in for spec in specs)):
         return lambda step: False
-    evaluates = run.cadence.evaluates if run.validation else lambda step: False
-    thaws_at = run.update.freezer.thaws_at
-    return lambda step: step != thaws_at and not evaluates(step)
+    return lambda step: step != thaws_at and not cadence.evaluates(step)
 
 
 def capture_context(subject: Subject) -> CaptureContext:
@@ -192,14 +200,16 @@ def capture_context(subject: Subject) -> CaptureContext:
     return CaptureContext(subject.device, prove, seed_all, seed_played)
 
 
-def _compiler_pays(subject: Subject, run: Run, members: int) -> bool:
+def _compiler_pays(
+    subject: Subject, step: Step, source: BatchSource, steps: int, members: int
+) -> bool:
     """Counts what one step does, in a dry run."""
-    step, steps, device = run.update, run.timeline.total_steps, subject.device
+    device = subject.device
     if steps < _STEPS_FOR_COMPILER or step.freezer.thaws_at:
         return False
-    if not isinstance(run.source, IndexedBatches):
+    if not isinstance(source, IndexedBatches):
         return False
-    batches = run.source.peek(0)
+    batches = source.peek(0)
     try:
         changing = prove_pure(subject, batches[0]).tensors + tensors_of(batches[0])
         with dry_running(changing, device), Audit(device) as audit:

@@ -157,8 +157,8 @@ class StackedModel:
 class Member(Backend):
     """Finds its part of the work done when it asks. One whose model is changed goes on alone."""
 
-    def __init__(self, slot: int, kernels: Kernels, compilation: Compilation | None) -> None:
-        super().__init__(kernels)
+    def __init__(self, slot: int, compilation: Compilation | None) -> None:
+        super().__init__()
         self.slot, self.compilation = slot, compilation
         self.parts = {"in_stack": self} | ({"compiled/loss": compilation} if compilation else {})
         self.tensors: dict[str, Tensor] = {}
@@ -169,7 +169,7 @@ class Member(Backend):
         self._is_unchanged: Callable[[], bool] = lambda: True
         self._has_left = False
 
-    def whole_step(self, step: Step, batch: Batch, number: int) -> Loss | None:
+    def whole_step(self, batch: Batch, number: int) -> Loss | None:
         return self.loss if self.is_updated else None
 
     def found_gradients(self) -> Loss | None:
@@ -222,7 +222,7 @@ class Stack:
         own = set(map(id, stacked.tensors.values()))
         self._shared = [each for each in reach.tensors.values() if id(each) not in own]
         self._versions, self._shares_the_same = self._writes(), Snapshot(reach).watch()
-        update = Update(partial(_apply, joint, stacked), joint.tensors) if joint else None
+        self._update = update = _joint_update(joint, stacked) if joint else None
         self._capture = (
             Capture(stacked.forward_backward, context, compilation, update) if is_captured else None
         )
@@ -273,8 +273,8 @@ class Stack:
             return played
         self._seed_all(seed)
         loss, gradients = self._stacked.forward_backward(batches)
-        if joint:
-            _apply(joint, self._stacked, gradients)
+        if self._update:
+            self._update.apply(gradients)
         return loss, gradients
 
     def _writes(self) -> list[int]:
@@ -307,9 +307,15 @@ class Stack:
             yield from zip(step.tensors(), self._joint.tensors(), strict=True)
 
 
-def _apply(joint: Step, stacked: StackedModel, gradients: Sequence[Tensor | None]) -> None:
-    by_parameter = dict(zip(stacked.trained, gradients, strict=True))
-    joint.apply([by_parameter.get(each) for each in joint.phases[0].parameters])
+def _joint_update(joint: Step, stacked: StackedModel) -> Update:
+    """The optimiser has the parameters in the order of its groups, the frozen ones too."""
+    places = {parameter: place for place, parameter in enumerate(stacked.trained)}
+    order = [places.get(parameter) for parameter in joint.phases[0].parameters]
+
+    def apply(gradients: Sequence[Tensor | None]) -> None:
+        joint.apply([None if place is None else gradients[place] for place in order])
+
+    return Update(apply, joint.tensors)
 
 
 def _reach(model: nn.Module) -> Reach:

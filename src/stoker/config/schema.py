@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -298,6 +299,37 @@ class ExperimentConfig(TrainingConfig):
     def written(self, *, deciding_only: bool = False) -> Any:
         keys = super().written(deciding_only=deciding_only)
         return {key: keys[key] for key in ("task", "data", "model")} | keys
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """The keys that may be left to `auto`, once they are decided."""
+
+    epochs: int | None
+    """None where `steps` gives the length."""
+    batch_size: int | None
+    """None where the data comes in whole batches."""
+    eval_batch_size: int
+    shuffle: bool
+    drop_last: bool
+    precision: Literal["fp32", "bf16", "fp16"]
+    workers: int
+    threads: int
+
+    @classmethod
+    def of(cls, config: TrainingConfig) -> Self:
+        """Of a config that `resolve` has been over. What is still open there does not apply."""
+        assert config.precision != "auto"
+        return cls(
+            config.epochs if isinstance(config.epochs, int) else None,
+            config.batch_size if isinstance(config.batch_size, int) else None,
+            int(config.eval_batch_size),
+            config.shuffle is True,
+            config.drop_last is True,
+            config.precision,
+            int(config.workers),
+            int(config.threads),
+        )
 
 
 def validate(schema: type[S], document: Node, *, saved: bool = False) -> S:

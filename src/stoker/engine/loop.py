@@ -4,6 +4,7 @@ It drives one run, or the members of a stack side by side.
 """
 
 import logging
+import math
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,9 +12,9 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Protocol
 
+from stoker.config.durations import Duration, Timeline
 from stoker.data.batches import Batch
 from stoker.distributed.world import World
-from stoker.engine.cadence import SaveClock
 from stoker.engine.events import Callbacks
 from stoker.engine.flops import FlopCounter
 from stoker.engine.run import Run
@@ -22,8 +23,33 @@ from stoker.engine.step import Step
 from stoker.errors import TrainingError
 
 _CHECK_SECONDS = 0.5  # how long a loss that is not finite may go unnoticed
+_SAVE_SECONDS = 60.0
+_SAVE_SHARE = 0.01  # of the run's time, where saving is slow
+_SAVE_SECONDS_PER_WEIGHT = 16 / 300e6  # until one has been timed: four floats each, at 300 MB/s
 
 log = logging.getLogger(__name__)
+
+
+class SaveClock:
+    """The one thing in a run that looks at the time. Saving never changes a result."""
+
+    def __init__(
+        self, every: Duration | None, timeline: Timeline, weights: int, *, periodic: bool
+    ) -> None:
+        self._adapts = every is None and periodic
+        self._steps = timeline.steps(every) if every and every.seconds is None else None
+        self._seconds = _SAVE_SECONDS if self._adapts else (every and every.seconds) or math.inf
+        self._wait(monotonic(), weights * _SAVE_SECONDS_PER_WEIGHT)
+
+    def is_due(self, step: int, now: float) -> bool:
+        return now >= self._next or (self._steps is not None and step % self._steps == 0)
+
+    def saved(self, started: float) -> None:
+        now = monotonic()
+        self._wait(now, now - started)
+
+    def _wait(self, now: float, save_seconds: float) -> None:
+        self._next = now + max(self._seconds, save_seconds / _SAVE_SHARE if self._adapts else 0.0)
 
 
 class Stack(Protocol):
@@ -112,7 +138,7 @@ class Loop:
             members = zip(due, batches, strict=True)
             self.stack.step([(run.update, batch) for run, (batch,) in members], due[0].step)
         for run, micro_batches in zip(due, batches, strict=True):
-            run.update(micro_batches, run.step)
+            run.update(micro_batches, run.step, run.backend)
             run.step += 1
 
     @contextmanager

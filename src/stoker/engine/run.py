@@ -1,6 +1,7 @@
 """One run inside the loop: its batches, its step, and what it does between steps."""
 
 import logging
+import math
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -12,19 +13,19 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from stoker.config.durations import Timeline
+from stoker.config.durations import Duration, Timeline
+from stoker.config.schema import TrainingConfig
 from stoker.data.batches import Batch, has_target, inputs_and_target, tensors_of
 from stoker.data.sources import BatchSource
 from stoker.data.streams import StreamBatches
 from stoker.distributed.world import World
-from stoker.engine.cadence import Cadence
 from stoker.engine.evaluate import Validation
 from stoker.engine.events import Callbacks, Event
 from stoker.engine.freezing import set_modes
 from stoker.engine.own_state import OwnState
 from stoker.engine.precision import all_finite
 from stoker.engine.scalars import LossMeter
-from stoker.engine.step import Step
+from stoker.engine.step import Backend, Step
 from stoker.errors import TrainingError
 from stoker.state.devices import paths_on_host, put_back
 from stoker.state.store import Store
@@ -33,6 +34,31 @@ from stoker.state.tree import Stateful
 _REMEDY = "Lower the learning rate or set clip_norm, and look for a log or a division of zero."
 
 log = logging.getLogger(__name__)
+
+
+class Cadence:
+    """When to log and to evaluate."""
+
+    def __init__(self, config: TrainingConfig, timeline: Timeline, *, validates: bool) -> None:
+        self._validates = validates
+        epoch, evaluations = timeline.steps_per_epoch, config.eval_every
+        self._log_every = epoch if epoch and epoch <= 500 else 100
+        if config.log_every:
+            self._log_every = timeline.steps(config.log_every)
+        self._eval_every = epoch or timeline.steps(Duration(10.0, "%"))
+        if evaluations:
+            self._eval_every = timeline.steps(evaluations.every)
+        self._denser_after, self._denser_every = math.inf, 1
+        if evaluations and evaluations.after and evaluations.then:
+            self._denser_after = timeline.steps(evaluations.after)
+            self._denser_every = timeline.steps(evaluations.then)
+
+    def logs(self, step: int) -> bool:
+        return step % self._log_every == 0
+
+    def evaluates(self, step: int) -> bool:
+        every = self._denser_every if step > self._denser_after else self._eval_every
+        return self._validates and step % every == 0
 
 
 @dataclass(frozen=True)
@@ -179,6 +205,7 @@ class Restoring:
 class Run:
     source: BatchSource
     update: Step
+    backend: Backend
     validation: Validation | None
     finite: FiniteCheck
     reporter: Reporter

@@ -43,13 +43,11 @@ class Backend:
     records = False
     """Whether it may record a later pass, which it cannot while an earlier one's graph lives."""
 
-    def __init__(self, kernels: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
-        self.kernels = kernels
-        """Is entered around each forward and backward pass."""
+    def __init__(self) -> None:
         self.parts: dict[str, Stateful] = {}
         """What it needs saved with the run."""
 
-    def whole_step(self, step: "Step", batch: Batch, number: int) -> Loss | None:
+    def whole_step(self, batch: Batch, number: int) -> Loss | None:
         """Does all that the step does on the device, or returns None."""
         return None
 
@@ -57,7 +55,7 @@ class Backend:
         """The loss, if the update's gradients are in `.grad` already."""
         return None
 
-    def add_gradients(self, step: "Step", phase: Phase, batch: Batch, seed: int) -> Loss | None:
+    def add_gradients(self, phase: Phase, batch: Batch, seed: int) -> Loss | None:
         """Adds one micro-batch's gradients to `.grad`, or returns None."""
         return None
 
@@ -65,7 +63,7 @@ class Backend:
         """The run itself is about to change the model."""
 
     def close(self) -> None:
-        """Lets go of what refers back to the step, which would keep its memory."""
+        """Lets go of its memory, without waiting for the collector."""
 
 
 @dataclass(eq=False)
@@ -89,27 +87,28 @@ class Step:
     nominal_count: int | None
     """Stands in for an update's count until all its micro-batches are seen; it keeps fp16 in range.
     None where every update is one of them."""
-    backend: Backend
+    kernels: Callable[[], AbstractContextManager[Any]]
+    """Is entered around each forward and backward pass."""
     updates: int = 0
     """Steps that changed the weights, which fp16 does not always do."""
     _weight: tuple[float, Tensor] | None = field(default=None, init=False)
 
-    def __call__(self, micro_batches: Sequence[Batch], number: int) -> None:
+    def __call__(self, micro_batches: Sequence[Batch], number: int, backend: Backend) -> None:
         if number == self.freezer.thaws_at:
-            self.backend.before_thaw()
+            backend.before_thaw()
             self.freezer.apply(number)
         self._take_in_thawed()
         self.schedule.set_rates(self.updates)
-        if micro_batches and (loss := self.backend.whole_step(self, micro_batches[0], number)):
+        if micro_batches and (loss := backend.whole_step(micro_batches[0], number)):
             self.meter.add(number, self.phases[0].label, loss)
             self.updates += 1
             return
         updated = False
         for phase in self.phases:
             if phase.needs_closure:
-                losses = self._update_by_closure(phase, micro_batches, number)
+                losses = self._update_by_closure(phase, micro_batches, number, backend)
             else:
-                losses = self._find_gradients(phase, micro_batches, number)
+                losses = self._find_gradients(phase, micro_batches, number, backend)
             for loss in losses:
                 self.meter.add(number, phase.label, loss)
             updated |= phase.needs_closure or self._update(phase, number)
@@ -121,10 +120,10 @@ class Step:
                 self.average.update(self.updates)
 
     def _find_gradients(
-        self, phase: Phase, micro_batches: Sequence[Batch], number: int
+        self, phase: Phase, micro_batches: Sequence[Batch], number: int, backend: Backend
     ) -> list[Loss]:
         """Leaves the gradient of the whole update's mean loss in `.grad`."""
-        if found := self.backend.found_gradients():
+        if found := backend.found_gradients():
             return [found]
         for attempt in self.strictly.attempts(self.model):
             with attempt:
@@ -133,8 +132,8 @@ class Step:
                 losses = []
                 for place, batch in enumerate(micro_batches):
                     seed = self.seed_of(phase, number, place)
-                    loss = self.backend.add_gradients(self, phase, batch, seed)
-                    losses.append(loss or self._add_gradients(phase, batch, seed))
+                    loss = backend.add_gradients(phase, batch, seed)
+                    losses.append(loss or self._add_gradients(phase, batch, seed, backend))
         if self.nominal_count is None and not self.precision.scales:
             return losses
         correction: Any = 1 / self.precision.scale
@@ -148,15 +147,15 @@ class Step:
             torch._foreach_mul_(gradients, correction)
         return losses
 
-    def _add_gradients(self, phase: Phase, batch: Batch, seed: int) -> Loss:
+    def _add_gradients(self, phase: Phase, batch: Batch, seed: int, backend: Backend) -> Loss:
         self.seed_all(seed)
         only = tuple(p for p in phase.parameters if p.requires_grad) if len(self.phases) > 1 else ()
-        with self.backend.kernels():
+        with self.kernels():
             loss = self._forward(phase, batch)
             weight = self.precision.scale / divisor(self.nominal_count or loss.count)
             with self.precision.exemptions():
                 run_backward(loss.total, self._start(loss.total, weight), only, accumulate=True)
-        if self.backend.records or loss.terms:
+        if backend.records or loss.terms:
             return detached(loss)
         return loss if loss.output is None else Loss(*loss[:3])
 
@@ -185,13 +184,13 @@ class Step:
         return True
 
     def _update_by_closure(
-        self, phase: Phase, micro_batches: Sequence[Batch], number: int
+        self, phase: Phase, micro_batches: Sequence[Batch], number: int, backend: Backend
     ) -> list[Loss]:
         """For optimisers such as LBFGS, which evaluate the same batch as often as they like."""
         first: list[list[Loss]] = []
 
         def mean_loss() -> Tensor:
-            losses = self._find_gradients(phase, micro_batches, number)
+            losses = self._find_gradients(phase, micro_batches, number, backend)
             first[:] = first or [losses]
             self._clip(phase)
             sums = self.world.gather([(x.total.item(), float(dividing(x.count))) for x in losses])
@@ -239,7 +238,7 @@ class Step:
         """A micro-batch's loss, and what it would add to each `.grad`."""
         trained = [parameter for parameter in phase.parameters if parameter.requires_grad]
         for attempt in self.strictly.attempts(self.model):
-            with attempt, self.backend.kernels():
+            with attempt, self.kernels():
                 loss = self._forward(phase, batch)
                 start = weighting(loss.total, 1 / divisor(self.nominal_count or loss.count))
                 if self.precision.scales:

@@ -20,17 +20,16 @@ from stoker.data.sources import BatchSource, IndexedBatches
 from stoker.distributed.exchange import join_rows, shared_statistics
 from stoker.distributed.world import World
 from stoker.engine.averaging import MovingAverage
-from stoker.engine.cadence import Cadence
 from stoker.engine.evaluate import Validation
 from stoker.engine.events import HOOKS, Callback, Callbacks, implements
 from stoker.engine.freezing import Freezer
 from stoker.engine.gradients import Clipping, Strictness
 from stoker.engine.optim import build_phases
-from stoker.engine.run import FiniteCheck, Reporter, Run
+from stoker.engine.run import Cadence, FiniteCheck, Reporter, Run
 from stoker.engine.scalars import LossMeter
 from stoker.engine.schedules import build_schedule, wraps_optimizer
 from stoker.engine.selection import Best, Patience
-from stoker.engine.step import Backend, Step
+from stoker.engine.step import Step
 from stoker.engine.task import Loss, Task, TaskBuffers
 from stoker.errors import ConfigError
 from stoker.experiment.build import Setup
@@ -68,77 +67,52 @@ class Built:
 
 def build(pending: Pending, cleanup: ExitStack) -> Built:
     """`cleanup` stops the workers and hands the user's objects back as they were."""
-    setup, traces, began = pending.draft.setup, Traces(pending), pending.past.autos
-    last = cleanup.enter_context(ExitStack())
-    run, kernels, is_pure = _assemble(pending, traces, cleanup)
-    if run.own:
-        last.callback(traces.leave, run.own)
-    members = len(pending.stack["members"]) if pending.stack else 1
-    compiles = policy.will_compile(setup, run, members, began.get("compile"))
-    backend = policy.choose_backend(
-        setup, run, kernels, compiles, pending.slot, members, pending.inexact
-    )
-    cleanup.callback(backend.close)
-    run.update.backend = backend
-    run.parts |= backend.parts
-    return Built(pending, run, traces, compiles, is_pure)
-
-
-def _assemble(
-    pending: Pending, traces: Traces, cleanup: ExitStack
-) -> tuple[Run, Kernels, bool | None]:
     setup, own, store = pending.draft.setup, pending.draft.own, pending.context.store
     config, world, splits = setup.config, setup.world, pending.draft.prepared.splits
-    train = splits["train"].data
+    train, traces, began = splits["train"].data, Traces(pending), pending.past.autos
+    last = cleanup.enter_context(ExitStack())
+
     source = cleanup.enter_context(closing(setup.training_batches(train)))
     epoch = source.steps_per_epoch
     timeline = Timeline(config.steps or (setup.resolved.epochs or 0) * (epoch or 0), epoch)
+    cadence, steps = Cadence(config, timeline, validates="valid" in splits), timeline.total_steps
+
     freezer = Freezer(setup.model, config.freeze, timeline)
     cleanup.callback(freezer.release)
     cleanup.enter_context(setup.lend_loss())
     _start_alike(setup, source)
     freezer.start(0)
-    known = pending.past.autos.get("pure", True if pending.stack else None)  # by its dry run
-    kernels, is_pure = policy.choose_arithmetic(setup, source, timeline.total_steps, known, cleanup)
+    known = began.get("pure", True if pending.stack else None)  # by its dry run
+    kernels, is_pure = policy.choose_arithmetic(setup, source, steps, known, cleanup)
     step = build_step(setup, timeline, freezer, kernels, cleanup)
     validation = _validation(setup, splits.get("valid"), step, timeline, cleanup)
-    specs = callback_specs(config) if world.leads else {}
-    built = {key: _checked(spec.build(_CALLBACKS)) for key, spec in specs.items()}
-    callbacks = Callbacks(list(built.values()))
-    for close in callbacks.hooks["close"]:
-        cleanup.callback(close)
-    changers = {key: each for key, each in built.items() if own and key in own.changing}
-    hooks = {hook for hook in HOOKS for each in changers.values() if implements(each, hook)}
-    changing = world.from_leader(lambda: hooks)
-    state = (
-        own.state(changers, step.phases, source, splits, setup.device, world, pending.inexact)
-        if own
-        else None
-    )
-    share = state.follow_leader if state and world.size > 1 else None
 
-    weights = Weights(setup.model)
-    parts = {
-        "model": weights,
-        "updates": step,
-        **{f"optimizer/{phase.label}": phase for phase in step.phases},
-        "schedule": step.schedule,
-        "precision": step.precision,
-        "ema": step.average,
-        "window": step.meter,
-        "best": validation and validation.best,
-        "patience": validation and validation.patience,
-        "task": setup.task,
-        "task_buffers": TaskBuffers(setup.task),
-        "data": source,
-        "callbacks": callbacks,
-        "log": store.log,
-    }
-    stateful: dict[str, Stateful] = {
-        name: part for name, part in parts.items() if isinstance(part, Stateful)
-    }
-    for name in stateful.keys() & {"task", "data", "callbacks"}:
-        take_apart({name: stateful[name].state_dict()})  # what cannot be saved fails before step 1
+    callbacks, changers = _callbacks(pending, cleanup)
+    hooks = {hook for hook in HOOKS for each in changers.values() if implements(each, hook)}
+    changing, state = world.from_leader(lambda: hooks), None
+    if own:
+        state = own.state(
+            changers, step.phases, source, splits, setup.device, world, pending.inexact
+        )
+    share = state.follow_leader if state and world.size > 1 else None
+    parts = _stateful_parts(pending, step, validation, source, callbacks)
+    if state:
+        last.callback(traces.leave, state)
+
+    members = len(pending.stack["members"]) if pending.stack else 1
+    compiles = policy.will_compile(setup, step, source, steps, members, began.get("compile"))
+    backend = policy.choose_backend(
+        setup,
+        step,
+        kernels,
+        compiles,
+        pending.slot,
+        members,
+        pending.inexact,
+        is_watched=bool(changing),
+        is_undisturbed=policy.undisturbed_steps(setup, source, cadence, freezer.thaws_at),
+    )
+    cleanup.callback(backend.close)
 
     labels = frozenset(phase.label for phase in step.phases)
     samples, gauges = _samples_per_step(setup, train, epoch), Gauges(setup.device)
@@ -148,18 +122,63 @@ def _assemble(
     run = Run(
         source,
         step,
+        backend,
         validation,
-        FiniteCheck(step.meter, labels, weights.parameters(), source),
+        FiniteCheck(step.meter, labels, Weights(setup.model).parameters(), source),
         reporter,
         store.checkpoints,
-        stateful,
+        parts | backend.parts,
         timeline,
-        Cadence(config, timeline),
+        cadence,
         world,
         state,
         traces.before_save,
     )
-    return run, kernels, is_pure
+    return Built(pending, run, traces, compiles, is_pure)
+
+
+def _callbacks(pending: Pending, cleanup: ExitStack) -> tuple[Callbacks, dict[str, Any]]:
+    """They run in the first process. Also gives, by key, those that may change the run."""
+    setup, own = pending.draft.setup, pending.draft.own
+    specs = callback_specs(setup.config) if setup.world.leads else {}
+    built = {key: _checked(spec.build(_CALLBACKS)) for key, spec in specs.items()}
+    callbacks = Callbacks(list(built.values()))
+    for close in callbacks.hooks["close"]:
+        cleanup.callback(close)
+    return callbacks, {key: each for key, each in built.items() if own and key in own.changing}
+
+
+def _stateful_parts(
+    pending: Pending,
+    step: Step,
+    validation: Validation | None,
+    source: BatchSource,
+    callbacks: Callbacks,
+) -> dict[str, Stateful]:
+    """By their names in a checkpoint."""
+    task = pending.draft.setup.task
+    parts = {
+        "model": Weights(step.model),
+        "updates": step,
+        **{f"optimizer/{phase.label}": phase for phase in step.phases},
+        "schedule": step.schedule,
+        "precision": step.precision,
+        "ema": step.average,
+        "window": step.meter,
+        "best": validation and validation.best,
+        "patience": validation and validation.patience,
+        "task": task,
+        "task_buffers": TaskBuffers(task),
+        "data": source,
+        "callbacks": callbacks,
+        "log": pending.context.store.log,
+    }
+    stateful: dict[str, Stateful] = {
+        name: part for name, part in parts.items() if isinstance(part, Stateful)
+    }
+    for name in stateful.keys() & {"task", "data", "callbacks"}:
+        take_apart({name: stateful[name].state_dict()})  # what cannot be saved fails before step 1
+    return stateful
 
 
 def _samples_per_step(setup: Setup, train: Any, steps_per_epoch: int | None) -> float | None:
@@ -216,7 +235,7 @@ def build_step(
         Strictness(setup.device),
         config.find_unused_parameters,
         (setup.resolved.batch_size or 1) if is_split else None,
-        Backend(kernels),
+        kernels,
     )
 
 

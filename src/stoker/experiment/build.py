@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stoker.config.resolved import Resolved
-from stoker.config.schema import ExperimentConfig
+from stoker.config.schema import ExperimentConfig, Resolved
 from stoker.data.batches import Placement, has_target, inputs_and_target
 from stoker.data.datasets import Sharing
 from stoker.data.order import Shard

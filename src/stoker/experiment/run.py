@@ -8,9 +8,8 @@ from time import monotonic
 
 from stoker.callbacks.progress import build_display
 from stoker.distributed.world import World
-from stoker.engine.cadence import SaveClock
 from stoker.engine.events import Callbacks
-from stoker.engine.loop import Loop
+from stoker.engine.loop import Loop, SaveClock
 from stoker.engine.run import Run
 from stoker.experiment import hardware
 from stoker.experiment.assembly import Built, build

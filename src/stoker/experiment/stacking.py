@@ -53,9 +53,7 @@ def alone(pending: Pending) -> Pending:
 
 def build_stack(runs: Sequence[Built], cleanup: ExitStack) -> Stack | None:
     """Of members that have been restored."""
-    members = [
-        (each, backend) for each in runs if isinstance(backend := each.run.update.backend, Member)
-    ]
+    members = [(each, each.run.backend) for each in runs if isinstance(each.run.backend, Member)]
     first, plan = runs[0].run, runs[0].pending.stack
     # One that has been changed, and goes on alone, cannot stand for the others.
     setup = next((each.setup for each, member in members if member.takes_part()), None)
@@ -76,7 +74,7 @@ def build_stack(runs: Sequence[Built], cleanup: ExitStack) -> Stack | None:
         plan["seed"],
         policy.capture_context(as_one),
         policy.is_captured(setup),
-        policy.undisturbed_steps(setup, first),
+        policy.undisturbed_steps(setup, first.source, first.cadence, step.freezer.thaws_at),
     )
     for each, member in members:
         each.run.parts |= member.parts  # now with the compiler's state that they share
