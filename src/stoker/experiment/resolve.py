@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from stoker.accel.policy import SMALL_MODEL, count_weights, is_light
-from stoker.config.components import Reference, leaves
+from stoker.config.components import Component, Reference, leaves
 from stoker.config.document import Origin, from_python
 from stoker.config.schema import ExperimentConfig, TrainingConfig, validate
 from stoker.config.writing import plain
@@ -37,7 +37,7 @@ def resolve_for_data(
     world: World,
 ) -> ExperimentConfig:
     """What the run `began` with comes first, then the family's rules, then the general ones."""
-    anew = {"device", "devices", "compile", "workers"}
+    anew = {"device", "devices", "compile", "workers", "loss"}  # a fork's loss has other keys
     if began.get("threads", 0) > torch.get_num_threads() or began.get("devices") != world.size:
         anew.add("threads")  # fewer cores than there were, or shared out otherwise
     kept = {key: value for key, value in began.items() if key not in anew}
@@ -62,13 +62,16 @@ def resolved_values(given: ExperimentConfig, settled: ExperimentConfig) -> dict[
 def _is_open(config: TrainingConfig, key: str) -> bool:
     if key not in TrainingConfig.model_fields or (key == "epochs" and config.steps is not None):
         return False
-    value = getattr(config, key)
+    if isinstance(value := getattr(config, key), Component):
+        return value.is_open
     return (isinstance(value, str) and value == "auto") or (value is None and key in _UNSET_IS_AUTO)
 
 
 def settle(config: C, values: Mapping[str, Any]) -> C:
     """The config with these values, for those of the keys that it leaves open."""
     wanted = {key: value for key, value in values.items() if _is_open(config, key)}
+    if config.loss and config.loss.is_open:
+        wanted["loss"] = config.loss.over(wanted.get("loss"))
     checked = validate(TrainingConfig, from_python(wanted, Origin("the defaults")))
     # They may come from a run's record, which anyone could have written. No rule names code.
     for key, value in leaves(checked.written()):
