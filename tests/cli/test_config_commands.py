@@ -3,10 +3,13 @@
 import json
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
 from support import cli, houses, write_config
+
+from stoker.engine import step
 
 
 def checked(*words):
@@ -79,3 +82,17 @@ def test_a_starter_notices_a_missing_header():
         "config": "bare.yaml"
     }
     assert sum(checked("bare.yaml", "--data")["data"]["splits"].values()) == 120
+
+
+def test_the_gradient_is_eight_calls_below_the_command(monkeypatch):
+    """So that a reader can follow it there."""
+    stacks, run_backward = [], step.run_backward
+
+    def watched(*arguments, **options):
+        stacks.append([frame.name for frame in traceback.extract_stack()])
+        return run_backward(*arguments, **options)
+
+    monkeypatch.setattr(step, "run_backward", watched)
+    assert cli("train", write_config(epochs=1)).exit_code == 0
+    calls = stacks[0][stacks[0].index("train") + 1 :]
+    assert len(calls) <= 8, calls
