@@ -119,3 +119,12 @@ def test_the_contract_of_folds_says_how_to_scale(config):
         inputs[name] = greys.astype(np.uint8)[..., None]
     (found,) = onnxruntime.InferenceSession("a.onnx").run(["probabilities"], inputs)
     np.testing.assert_allclose(found, model.predict(images, "probabilities"), atol=1e-5)
+
+
+def test_tuning_keeps_the_levels_of_its_source_while_they_serve(train):
+    images, labels = frames()
+    first = train((images, labels), epochs=1).directory
+    for shift, is_kept in ((20, True), (9000, False)):
+        tuned = train((images + shift, labels), epochs=1, weights=str(first), name=str(shift))
+        states = [stoker.load(folder).family.state for folder in (first, tuned.directory)]
+        assert (states[0] == states[1]) == is_kept

@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+import stoker
 from stoker.experiment.plan import resolve
 
 
@@ -46,3 +47,12 @@ def test_both_ends_are_seen_in_training_and_in_evaluation(prepare, shapes, keys)
 def test_ordinary_photos_are_cropped_for_a_pretrained_model(shape, fit):
     write_strips([shape])
     assert resolve({"task": "image", "data": {"train": "strips"}}).data.fit == fit
+
+
+def test_tuning_keeps_the_size_of_its_source_and_the_whole_of_a_strip(write_folder, train):
+    first = train(write_folder(shape=(80, 80)), epochs=1).directory
+    write_strips([(70, 400), (70, 410)])
+    tuned = train("strips", epochs=1, weights=str(first), name="tuned").directory
+    before, after = (stoker.load(folder).family.state for folder in (first, tuned))
+    assert (after.size, after.mean) == (before.size, before.mean)
+    assert after.stored.fit == "pad" and after.keeps_whole

@@ -49,6 +49,14 @@ def grey_levels(values: NDArray[Any], levels: Levels) -> NDArray[np.uint8]:
     return pixels
 
 
+def overlap(levels: Levels, others: Levels | None) -> bool:
+    """Whether the values that suit `levels` keep some contrast under the `others`."""
+    if not others:
+        return False
+    middle = np.stack([np.interp([32, 224], *each[::-1]) for each in levels], -1)
+    return bool(np.ptp(grey_levels(middle, others), axis=0).min() >= 8)
+
+
 def described(levels: Levels | None) -> dict[str, Any]:
     """For an export's contract."""
     if not levels:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from stoker.family.training import (
     Tags,
     use_channels_last,
 )
-from stoker.io.levels import fit_levels, grey_levels, spread
+from stoker.io.levels import fit_levels, grey_levels, overlap, spread
 from stoker.tasks.image.config import AugmentSpec, ImageConfig, ImageData
 from stoker.tasks.image.export import ImageExport
 from stoker.tasks.image.images import Images
@@ -63,10 +63,22 @@ class ImageFamily(Family[ImageState]):
         return Images.together(open_splits(data.sources(), data.columns()))
 
     @classmethod
-    def fit(cls, data: ImageData, train: Part) -> ImageState:
+    def refit(cls, data: ImageData, train: Part, source: Self) -> ImageState:
+        return cls.fit(data, train, source.state)
+
+    @classmethod
+    def fit(cls, data: ImageData, train: Part, kept: View | None = None) -> ImageState:
+        """`kept` is what the weights to start from were trained on."""
         images, looks = train.source, train.source.looks()
         levels, has_8_bits = images.depth(train.index[spread(len(train))].tolist())
-        view = View.choose(data, looks, levels)
+        if kept and levels and not overlap(levels, kept.stored.levels):
+            train.notes.append(
+                f"The pixels of {images.title} get levels of their own, as they would have little "
+                "contrast on the scale that `weights` was trained with."
+            )
+        elif kept:
+            levels = kept.stored.levels
+        view = kept.adapted(data, looks, levels) if kept else View.choose(data, looks, levels)
         view = view.measured(images.decoded(view.stored), train.index)
         train.roles["image"] = "×".join(map(str, (len(view.mean), *view.size)))
         if levels:
@@ -84,6 +96,13 @@ class ImageFamily(Family[ImageState]):
         images, frame = part.source, self.state.stored
         if part.split is None or (part.split != "train" and len(part) == len(images)):
             self._compare_depth(part)
+        if frame.fit == "crop" and part.split in (None, "train"):
+            (least, most), ratio = images.looks().extremes, frame.width / frame.height
+            if (kept := min(least / ratio, ratio / most)) < 0.5:
+                part.notes.append(
+                    f"The crop keeps as little as {kept:.0%} of an image of {images.title}. A model "
+                    "that is trained with data.fit: pad sees all of it."
+                )
         if part.split is None:
             rows = passing_rows(images.layout(frame), images.blocks(frame))
         else:

@@ -178,7 +178,8 @@ class Pictures(Images, Files):
         (height, width), (tallest, widest) = np.median(seen[:, :2], 0), seen[:, :2].max(0)
         ratios, rare = np.sort(seen[:, 1] / seen[:, 0]).tolist(), len(seen) // 20
         sizes = (int(height), int(width)), (int(tallest), int(widest))
-        return Looks(*sizes, bool(seen[:, 2].all()), (ratios[rare], ratios[-1 - rare]))
+        proportions = [(ratios[place], ratios[-1 - place]) for place in (rare, 0)]
+        return Looks(*sizes, bool(seen[:, 2].all()), proportions[0], proportions[1])
 
     def deep_values(self, places: Sequence[int]) -> Iterator[NDArray[Any] | None]:
         return readable_values(self.paths[place] for place in places)
@@ -230,7 +231,8 @@ class Arrays(Images):
 
     def looks(self) -> Looks:
         height, width, channels = self._upright(np.empty((0, *self.source.shape[1:]))).shape[1:]
-        return Looks((height, width), (height, width), channels < 3, (width / height,) * 2)
+        size, ratios = (height, width), (width / height,) * 2
+        return Looks(size, size, channels < 3, ratios, ratios)
 
     def hashes(self) -> NDArray[np.uint64]:
         return self._hashes

@@ -1,8 +1,11 @@
 """How images are trained on, unless the config says otherwise. No torch."""
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
+
+from stoker.family.config import locate
 
 TIMM: Final = "timm/"
 LITTLE: Final = 64
@@ -41,6 +44,8 @@ class Looks(NamedTuple):
     is_grey: bool
     proportions: tuple[float, float]
     """The least and the most width over height, but for a twentieth of the images each way."""
+    extremes: tuple[float, float]
+    """The same, of them all."""
 
     def is_wide(self, limit: float = _WIDE, frame: float = 1.0) -> bool:
         """Or tall, against a frame of this width over height."""
@@ -70,7 +75,7 @@ def suited_defaults(
     rate = DEFAULTS["optimizer"]["lr"]
     if name in ("cnn", "resnet"):
         rate = 5e-3
-        data |= {"size": LITTLE} if are_photos else {}
+        data |= {"size": LITTLE} if are_photos and not _is_run(given.get("weights")) else {}
     elif name.startswith(TIMM) and (section.get("pretrained", True) or given.get("weights")):
         data["like"] = name
         # Networks with BatchNorm throughout take a rate that would wipe out a transformer.
@@ -79,12 +84,12 @@ def suited_defaults(
     # The usual model is known to crop, and the others' ways cannot be looked up without torch.
     if (written.get("like") or data.get("like")) not in (None, _PRETRAINED):
         data["fit"] = "auto"
-    is_whole = looks is not None and written.get("fit") in (None, "pad", "stretch")
-    if looks and (is_whole := is_whole and _loses_much(looks, written, "like" in data)):
+    is_whole = looks is not None and _is_kept_whole(looks, written, "like" in data)
+    if looks and is_whole:
         data["fit"] = "pad"
         if "size" in data:
             data["size"] = list(looks.shaped((LITTLE, LITTLE), step=4, least=16))
-    elif kind != "multiclass" and "fit" not in written:
+    elif kind != "multiclass":
         data["fit"] = "pad"  # what a crop leaves out may carry a tag, or count
     if looks is not None and looks.is_grey and not are_photos:
         # They are often digits or letters, which a flip would change.
@@ -96,8 +101,15 @@ def suited_defaults(
     return DEFAULTS | {"model": model, "optimizer": optimizer, "loss": loss, "data": data}
 
 
-def _loses_much(looks: Looks, written: Mapping[str, Any], is_pretrained: bool) -> bool:
-    """To a crop: one for augmentation, or one to the size that was given."""
+def _is_run(weights: Any) -> bool:
+    """Which brings its size."""
+    return isinstance(weights, str) and os.path.isfile(locate(weights) / "inputs.json")  # noqa: PTH113
+
+
+def _is_kept_whole(looks: Looks, written: Mapping[str, Any], is_pretrained: bool) -> bool:
+    """Whether a crop would lose much, be it for augmentation or to the size that was given."""
+    if written.get("fit") in ("crop", "auto"):
+        return False
     usual = _WIDE_IF_PRETRAINED if is_pretrained else _WIDE
     limit = _WIDE_IF_LIKE if written.get("like") else usual
     size = written.get("size")

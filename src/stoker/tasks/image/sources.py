@@ -34,6 +34,13 @@ def open_images(
 def open_splits(sources: Mapping[str, Any], columns: Columns) -> dict[str, Images]:
     """The training labels decide what kind all of them are."""
     train = open_images(sources["train"], columns, "train")
+    if (columns.kind, train.kind) == ("auto", "regression") and isinstance(
+        (train.labels or [0])[0], int | float
+    ):
+        train.notes.append(
+            f"The labels of {train.title} are read as amounts. If they are classes, set data.kind "
+            "to multiclass."
+        )
     columns = columns._replace(kind=train.kind)
     others = {name: each for name, each in sources.items() if name != "train"}
     return {"train": train} | {k: open_images(each, columns, k) for k, each in others.items()}

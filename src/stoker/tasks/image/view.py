@@ -55,6 +55,15 @@ class View:
             frame = frame._replace(fill=tuple(round(255 * part) for part in np.resize(mean, 3)))
         return cls(size, mean, std, frame._replace(levels=levels))
 
+    def adapted(self, data: ImageData, looks: Looks, levels: Levels | None) -> "View":
+        """For weights that were trained with it. It changes only where new images would suffer."""
+        size = list(self.size) if data.size == "auto" else data.size
+        own = View.choose(data.model_copy(update={"size": size}), looks, levels)
+        is_alike = own.size == self.size and data.fit in ("auto", "crop", self.stored.fit)
+        frame = self.stored._replace(levels=levels) if is_alike else own.stored
+        channels = min(max(own.stored.channels, self.stored.channels), len(self.mean))
+        return View(own.size, self.mean, self.std, frame._replace(channels=channels))
+
     def measured(self, rows: Rows, train: Any) -> Self:
         """With the mean and deviation of a spread of the training images, if it has none yet."""
         if self.mean:
