@@ -33,12 +33,12 @@ _FILES_PER_TASK = 256
 _READERS = 4
 
 
-def file_digests(paths: Sequence[str], owner: str | Path) -> NDArray[np.uint64]:
-    """A digest for each file, or UNREADABLE. They are remembered together, under `owner`.
+def file_digests(paths: Sequence[str], owner: str | Path | None) -> NDArray[np.uint64]:
+    """A digest for each file, or UNREADABLE. They are remembered under their `owner`, if any.
 
     A file is read again when its size, or the time of its last modification or change, differs.
     """
-    memory = cache_folder() / "digests" / f"{digest_text(os.fspath(owner))}.npy"
+    memory = cache_folder() / "digests" / f"{digest_text(os.fspath(owner or ''))}.npy"
     known, settled = _recall(memory), time.time_ns() - _SETTLED_NS
     stamps = [_stamp(path, settled) for path in paths]
     digests = np.array([known.get(stamp, UNREADABLE) for stamp in stamps], np.uint64)
@@ -48,7 +48,8 @@ def file_digests(paths: Sequence[str], owner: str | Path) -> NDArray[np.uint64]:
             found = pool.map(lambda part: [_digest(paths[n]) for n in part], parts)
             digests[new] = np.array([digest for part in found for digest in part], np.uint64)
         pairs = np.stack([np.array(stamps, np.uint64), digests], axis=1)
-        _remember(memory, pairs[pairs.all(axis=1)])
+        if owner:
+            _remember(memory, pairs[pairs.all(axis=1)])
     return digests
 
 

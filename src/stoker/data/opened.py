@@ -153,6 +153,9 @@ class Files(Source):
         return xxh3_128(self.digests.data).hexdigest()
 
     def hashes(self) -> NDArray[np.uint64]:
+        """Only what a run trains on has its digests worked out by now, and kept in the cache."""
+        if "digests" not in vars(self):
+            self.digests = file_digests([os.fspath(path) for path in self.paths], None)
         return self.digests
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.config.experiments import Folds, Split
 from stoker.errors import DataError
-from stoker.io.keys import key_of
+from stoker.io.keys import are_codes, key_of
 from stoker.state.seeds import derive_seed
 
 Numbers = NDArray[np.int64]
@@ -347,13 +347,13 @@ def _groups(name: str, by: str, column: Column) -> Numbers:
 def _matching(name: str, where: Mapping[str, Sequence[object]], column: Column) -> Flags:
     matches = []
     for label, wanted in where.items():
-        keys, codes = _factorise(column(label))
-        if absent := [value for value in wanted if key_of(value) not in keys]:
+        keys, codes, as_code = _factorise(column(label))
+        if absent := [value for value in wanted if key_of(value, as_code) not in keys]:
             known = ", ".join(keys[:10]) + (", …" if len(keys) > 10 else "")
             raise DataError(
                 f"data.{name}: no row has {absent[0]!r} in column {label!r}. It holds: {known}."
             )
-        matches.append(np.isin(codes, [keys.index(key_of(value)) for value in wanted]))
+        matches.append(np.isin(codes, [keys.index(key_of(value, as_code)) for value in wanted]))
     return np.asarray(np.logical_and.reduce(matches))
 
 
@@ -365,12 +365,13 @@ def _codes(values: NDArray[Any]) -> NDArray[Any]:
     return np.fromiter((seen.setdefault(v, len(seen)) for v in values), np.int64, len(values))
 
 
-def _factorise(values: NDArray[Any]) -> tuple[list[str], Numbers]:
-    """The sorted distinct keys and each row's place among them, whatever the values' type."""
+def _factorise(values: NDArray[Any]) -> tuple[list[str], Numbers, bool]:
+    """The sorted distinct keys, each row's place among them, and whether they are codes."""
     _, firsts, codes = np.unique(_codes(values), return_index=True, return_inverse=True)
-    spelled = [key_of(value) for value in values[firsts]]
+    as_code = are_codes(values[firsts])
+    spelled = [key_of(value, as_code) for value in values[firsts]]
     places = {key: place for place, key in enumerate(sorted(set(spelled), key=_numbers_first))}
-    return list(places), np.array([places[key] for key in spelled], dtype=np.int64)[codes]
+    return list(places), np.array([places[key] for key in spelled], dtype=np.int64)[codes], as_code
 
 
 def _numbers_first(key: str) -> tuple[float, str]:

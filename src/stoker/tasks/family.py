@@ -171,9 +171,13 @@ class Family(ABC, Generic[S]):
         return None
 
     @classmethod
-    def refit(cls, data: Any, train: Part, source: Self) -> Any:
+    def refit(cls, data: Any, train: Part, source: "Family[S]") -> Any:
         """In place of `fit`, where `weights` names a run. Those weights need its scaling."""
         return source.state
+
+    def conformed(self, data: Any, sources: Mapping[str, Any]) -> Mapping[str, Source]:
+        """For a run that goes on from this state: the sources, with their columns in its order."""
+        return sources
 
     def dataset(self, part: Part) -> Any:
         """A Dataset or `Tensors` of the inputs, followed by `part.targets` unless that is None."""
@@ -227,7 +231,7 @@ class Family(ABC, Generic[S]):
         """The name of each of the model's outputs."""
         return self.target.names() if self.target else None
 
-    def carry(self, source: Self, weights: dict[str, Any], model: Any) -> dict[str, Any]:
+    def carry(self, source: "Family[S]", weights: dict[str, Any], model: Any) -> dict[str, Any]:
         """The weights of the run that `weights` names, with their rows where this run has them."""
         return bind_outputs(weights, model, self.outputs(), source.outputs())
 

@@ -98,18 +98,21 @@ class OpenData:
         training: bool = True,
     ) -> Prepared:
         """Splits as `data` says, and fits. Given a run's `own` preparation, it repeats that."""
-        kind, data, sources = self._family, self._config.family_data(data), self.sources
+        kind, data = self._family, self._config.family_data(data)
+        sources: Mapping[str, Source] = self.sources
         if not self._config.builds_data:  # so that a fold draws the same whichever came before
             seed_host(derive_seed(data.split_seed, "fit"))
         if without_fold(data) is not data:
             sources["train"].hold()
         before = own and kind.restore(data, own.inputs)
         source = start.family(kind, data) if start else None
+        if like := before or source:
+            sources = like.conformed(data, sources)
 
         target = before.target if before else target_for(kind.Target, data, sources)
         labels: dict[str, Any] = {name: labels_of(each, target) for name, each in sources.items()}
         strata = partial(target.strata, labels["train"]) if target else sources["train"].strata
-        splits, split_notes = self._split(data, strata, own, start)
+        splits, split_notes = self._split(data, sources, strata, own, start)
         places = {
             name: (home, rows)
             for number, name in enumerate(SPLITS)
@@ -151,10 +154,15 @@ class OpenData:
         )
 
     def _split(
-        self, data: Any, strata: Callable[[], Any], own: Preparation | None, start: Start | None
+        self,
+        data: Any,
+        sources: Mapping[str, Source],
+        strata: Callable[[], Any],
+        own: Preparation | None,
+        start: Start | None,
     ) -> tuple[Mapping[str, NDArray[np.int8]], list[str]]:
         """As `Preparation.splits`, with notes."""
-        sources, train = self.sources, self.sources["train"]
+        train = sources["train"]
         sizes = {name: len(each) for name, each in sources.items()}
         if own and own.splits and sizes == {name: len(each) for name, each in own.splits.items()}:
             return own.splits, []

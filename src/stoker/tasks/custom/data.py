@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from types import GeneratorType
 from typing import Any, Self
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader, Subset
 
 from stoker.errors import DataError
 from stoker.family.config import Given, unknown
-from stoker.family.data import Index, Source
+from stoker.family.data import Hashes, Index, Source
 from stoker.family.training import (
     Tensors,
     as_tensors,
@@ -29,8 +30,10 @@ from stoker.family.training import (
 )
 from stoker.io.arrays import explained, open_arrays
 from stoker.tasks.custom.config import MOST_FIELDS, DataSpec
+from stoker.tasks.custom.signatures import KINDS, TELLING, fitting_kind, place_hashes, row_hashes
 
 TARGET = "target"
+_TRAINING = "the train data"
 
 
 @dataclass
@@ -118,6 +121,37 @@ class OwnData(Source):
         # Integer amounts, such as prices, have about as many values as rows, and are not classes.
         is_class = classes.dtype.kind in "biuU" and 2 * len(np.unique(classes)) < len(classes)
         return classes if is_class else None
+
+    def hashes(self) -> Hashes | None:
+        return next((each for kind, each in self._signatures.items() if kind in TELLING), None)
+
+    def signatures(self, kinds: Collection[str] | None = None) -> dict[str, Hashes]:
+        if kinds is None:
+            return self._signatures
+        if self.can_be_split and (tensors := as_tensors(self.data)):
+            return {kind: row_hashes(tensors.fields, kind) for kind in KINDS if kind in kinds}
+        # Sets of one length are too common for a held-out one to be refused on that alone.
+        is_training = self.title == _TRAINING
+        return {k: v for k, v in self._signatures.items() if k in kinds and is_training}
+
+    @cached_property
+    def _signatures(self) -> dict[str, Hashes]:
+        if not self.can_be_split:
+            return {}
+        if not (tensors := as_tensors(self.data)):
+            return place_hashes(self.data)
+        kind = fitting_kind(tensors.fields)
+        return {kind: row_hashes(tensors.fields, kind)}
+
+    def in_order(self, columns: Mapping[str, list[str]]) -> Self:
+        """With its frames' columns in that order, where they are the same ones."""
+        own = self.vocabulary.columns
+        moved = {k: v for k, v in columns.items() if v != own.get(k) and {*v} == {*own.get(k, ())}}
+        if not moved:
+            return self
+        vocabulary = replace(self.vocabulary, columns=own | moved)
+        data = convert(self.raw, vocabulary, labelled=True)
+        return replace(self, data=data, vocabulary=vocabulary)
 
     def view(self, index: Index) -> Any:
         """These samples, without a copy. All of them are the data itself."""

@@ -1,7 +1,7 @@
 """The family for the user's own data, model and Task."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NoReturn
 
@@ -21,12 +21,14 @@ from stoker.family.training import (
     Task,
     amount_columns,
     as_tensors,
+    bind_inputs,
     build_criterion,
     class_columns,
     dataset_of,
     inputs_and_target,
     is_stream,
     picks_samples,
+    places_among,
 )
 from stoker.tasks.custom.config import CustomConfig, CustomData
 from stoker.tasks.custom.data import TARGET, OwnData, Vocabulary, convert, label_range
@@ -78,6 +80,14 @@ class CustomFamily(Family[CustomState]):
         source: OwnData = train.source
         return CustomState(source.vocabulary, Outline.of(source.view(train.index), source.data))
 
+    @classmethod
+    def refit(cls, data: CustomData, train: Part, source: Family[CustomState]) -> CustomState:
+        return cls.fit(data, train)
+
+    def conformed(self, data: CustomData, sources: Mapping[str, OwnData]) -> Mapping[str, Source]:
+        columns = self.state.vocabulary.columns
+        return {name: each.in_order(columns) for name, each in sources.items()}
+
     def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
         """A split's origin is its rows in the training data, if it was taken from there."""
         sources = dict.fromkeys(part.source for part in parts.values())
@@ -101,6 +111,15 @@ class CustomFamily(Family[CustomState]):
                 facts["out_features"] = facts["num_classes"]
         return facts
 
+    def outputs(self) -> Sequence[Any] | None:
+        return self.state.vocabulary.classes or self.state.vocabulary.columns.get(TARGET)
+
+    def carry(self, source: Family[CustomState], weights: dict[str, Any], model: Any) -> Any:
+        for name, own in self.state.vocabulary.columns.items():
+            if name != TARGET and (before := source.state.vocabulary.columns.get(name)):
+                weights = bind_inputs(weights, model, places_among(own, before), len(before))
+        return super().carry(source, weights, model)
+
     def task(self, config: CustomConfig) -> Task:
         if config.task.is_built_in:
             task = self._supervised(config)
@@ -113,7 +132,10 @@ class CustomFamily(Family[CustomState]):
         return task
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
-        return Samples(convert(source, self.state.vocabulary, labelled=labelled))
+        vocabulary = self.state.vocabulary
+        data = convert(source, vocabulary, labelled=labelled)
+        opened = OwnData(title="the data", raw=source, data=data, vocabulary=vocabulary)
+        return Samples(data, part=Part(opened, opened.usable()) if labelled else None)
 
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
         values, classes = infer(output), self.state.vocabulary.classes

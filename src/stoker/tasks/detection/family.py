@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -104,6 +104,17 @@ class DetectionFamily(Family[DetectionState]):
         return DetectionState(
             [*ids], [*ids.values()], dict(data.labels), size, len(train), root, found.format, levels
         )
+
+    @classmethod
+    def refit(
+        cls, data: DetectionData, train: Part, source: Family[DetectionState]
+    ) -> DetectionState:
+        own, before = cls.fit(data, train), source.state
+        size = before.size if data.size == "auto" else own.size
+        return replace(own, size=size, levels=own.levels and (before.levels or own.levels))
+
+    def outputs(self) -> list[str]:
+        return self.state.classes
 
     def dataset(self, part: Part) -> DetectionDataset:
         state = self.state

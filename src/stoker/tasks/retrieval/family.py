@@ -102,6 +102,28 @@ class RetrievalFamily(Family[RetrievalState]):
         has_labels = pairs.labels is not None
         return RetrievalState(len(train), has_labels, data.relevance, data.add_stop_frame, views)
 
+    @classmethod
+    def refit(
+        cls, data: RetrievalData, train: Part, source: Family[RetrievalState]
+    ) -> RetrievalState:
+        own = cls.fit(data, train)
+        for name, view in own.views.items():
+            if (before := source.state.views.get(name)) and before.features == view.features:
+                own.views[name] = replace(view, mean=before.mean, deviation=before.deviation)
+        return own
+
+    def conformed(self, data: RetrievalData, sources: Mapping[str, Pairs]) -> Mapping[str, Source]:
+        columns = {name: view.columns for name, view in self.state.views.items()}
+        own = sources["train"].feature_columns
+        if all(
+            _names(own.get(name)) in (None, _names(each))
+            for name, each in columns.items()
+            if _names(each)
+        ):
+            return sources
+        files = data.sources().items()
+        return {name: self.open(data, each, name, True, columns) for name, each in files}
+
     def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
         return {name: self._samples(part) for name, part in parts.items()}
 
@@ -255,3 +277,7 @@ def _describe(train: Part, pairs: Pairs, views: Mapping[str, Preprocessor]) -> N
     if (labels := pairs.labels) is not None:
         classes = len(set(labels.tolist())) if labels.ndim == 1 else labels.shape[1]
         train.roles["labels"] = f"{classes:,} classes"
+
+
+def _names(columns: Columns | None) -> list[str] | None:
+    return columns.names if columns else None

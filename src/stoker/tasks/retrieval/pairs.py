@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import DataError
 from stoker.family.config import unknown
-from stoker.family.data import Source
+from stoker.family.data import Hashes, Source, cell_hashes
 from stoker.io.tables import listed
 from stoker.tasks.retrieval.features import (
     Ints,
@@ -59,6 +59,10 @@ class Pairs(Source):
         """Labels that nearly each pair has to itself would all be kept for training."""
         classes = self.classes
         return classes if classes is not None and 2 * (classes.max() + 1) <= len(self) else None
+
+    def hashes(self) -> Hashes:
+        first, second = (cell_hashes(each.hashes, name) for name, each in self.views.items())
+        return first + second
 
     def column(self, name: str) -> NDArray[Any]:
         if name not in self.columns:

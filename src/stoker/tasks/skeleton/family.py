@@ -97,6 +97,11 @@ class SkeletonFamily(Family[SkeletonState]):
         inputs: list[str] = list(data.inputs)
         return SkeletonState(data.pattern, suffixes, form, data.topology(), data.normalise, inputs)
 
+    @classmethod
+    def refit(cls, data: SkeletonData, train: Part, source: Family[SkeletonState]) -> SkeletonState:
+        """Nothing is learned from the clips."""
+        return cls.fit(data, train)
+
     @cached_property
     def preprocessing(self) -> Preprocessing:
         """The same for training, prediction and export."""
