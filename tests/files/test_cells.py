@@ -298,9 +298,9 @@ def test_ids_and_codes_are_told_from_amounts():
 
 @pytest.mark.parametrize("ys", [[n + 0.5 for n in range(39)], [0, 1, 1] * 13])
 def test_a_total_without_a_label_is_refused(ys):
-    with pytest.raises(DataError, match=r"row 40, column 'y'.* sum of the values above"):
+    with pytest.raises(DataError, match=r"row 40, column 'y'.* sum of 39 other rows"):
         trained(NUMBERS, [*ys, sum(ys)])
-    with pytest.raises(DataError, match="sum of the values above"):
+    with pytest.raises(DataError, match="sum of 39 other rows"):
         trained(NUMBERS[1:], ys)[0].encode({"x": NUMBERS, "y": [*ys, sum(ys)]}, labelled=True)
 
 

@@ -1,6 +1,5 @@
 """Tables that are a grid of text, as people keep them: with a title, blank rows and totals."""
 
-import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +13,9 @@ from numpy.typing import NDArray
 
 from stoker.errors import DataError
 from stoker.io.keys import listed
-from stoker.io.tables.numbers import marks_that_fit, read_amounts
+from stoker.io.tables.numbers import marks_that_fit
 from stoker.io.tables.table import Table, block_bytes, loosely
+from stoker.io.tables.watch import SummaryWatch, looked_at
 
 Row = Sequence[str]
 
@@ -65,36 +65,6 @@ def find_start(rows: Sequence[Row], has_header: bool) -> int | None:
 
 
 LAST_ROWS = 3
-_LABEL = re.compile(
-    r"((grand|sub|column) ?)?(totals?|totale|totaal|sum|summe|suma|somme|gesamt(summe|ergebnis)?"
-    r"|average|mean|mittelwert|moyenne|итого|合计|合計|总计):?"
-)
-
-
-def label_place(row: Row) -> int | None:
-    """Where the row has a word such as "Total", with nothing before it and only numbers after."""
-    label, *others = filled(row) or [""]
-    if _LABEL.fullmatch(label.lower()) and others and all(map(marks_that_fit, others)):
-        return [cell.strip() for cell in row].index(label)
-    return None
-
-
-def sums_up(row: Row, label: int, columns_above: Sequence[pa.ChunkedArray]) -> bool:
-    """Whether a row with such a label is about the others. "Average" is also a common grade."""
-    cells = [cell.strip() for cell in row]
-    columns = [pc.utf8_trim_whitespace(column).combine_chunks() for column in columns_above]
-    if not len(columns[label]) or _holds(columns[label], cells[label]):
-        return False
-    agreements = []
-    for place, (cell, column) in enumerate(zip(cells, columns, strict=True)):
-        if not cell and not _holds(column, "") and len(column) > 1:
-            return True
-        if cell and place != label:
-            readings = [_numbers(cell, column, mark) for mark in marks_that_fit(cell)]
-            if any(is_sum(*reading) for reading in readings):
-                return True
-            agreements.append(any(_is_sum_or_mean(*reading) for reading in readings))
-    return all(agreements)
 
 
 def is_sum(total: float, others: NDArray[np.float64]) -> bool:
@@ -103,23 +73,6 @@ def is_sum(total: float, others: NDArray[np.float64]) -> bool:
         return False
     sizes = np.abs(others)
     return bool(np.count_nonzero(sizes > 0) >= 5 and not (sizes >= 0.9 * abs(total)).any())
-
-
-def _is_sum_or_mean(value: float, others: NDArray[np.float64]) -> bool:
-    """As far as the digits of a rounded one go."""
-    if not len(known := others[~np.isnan(others)]):
-        return False
-    decimals = len(np.format_float_positional(value).partition(".")[2])
-    return bool(np.isclose([known.sum(), known.mean()], value, 1e-4, 0.5 / 10**decimals).any())
-
-
-def _numbers(cell: str, column: pa.Array, mark: str) -> tuple[float, NDArray[np.float64]]:
-    values = read_amounts(pa.concat_arrays([column, pa.array([cell])]), mark).values
-    return values[-1], values[:-1]
-
-
-def _holds(column: pa.Array, text: str) -> bool:
-    return bool(pc.any(pc.equal(column, text)).as_py())
 
 
 Header = bool | Sequence[str]
@@ -162,7 +115,7 @@ class TextTable(Table):
 
     def _read(self, places: list[int]) -> Iterator[list[pa.Array]]:
         waiting, size = [], 0
-        for batch in self._written_rows():
+        for batch in self._written_rows(places):
             waiting.append(batch.select(places))
             size += waiting[-1].get_total_buffer_size()
             if size >= block_bytes(len(places)):
@@ -171,36 +124,28 @@ class TextTable(Table):
         if waiting:
             yield _joined(waiting)
 
-    def _written_rows(self) -> Iterator[pa.RecordBatch]:
-        count, blank, before_blank, last = 0, 0, 0, list[pa.RecordBatch]()
+    def _written_rows(self, wanted: list[int]) -> Iterator[pa.RecordBatch]:
+        """The first pass to its end also looks for rows that sum up others."""
+        count, blank, before_blank, watch = 0, 0, 0, None
         for batch in self._batches():
             written, first_blank = _without_blank_rows(batch)
             before_blank = before_blank if blank else count + first_blank
             count, blank = count + len(written), blank + len(batch) - len(written)
+            if len(written) and not self._is_checked:
+                if watch is None:
+                    first = {n: written.column(n) for n in looked_at(len(self.names), wanted)}
+                    watch = SummaryWatch(first, self.decimal_mark)
+                watch.add({place: written.column(place) for place in watch.places})
             if len(written):
-                last = [*last[1 - LAST_ROWS :], written[-LAST_ROWS:]]
                 yield written
         if blank:
             self.note(
                 f"Skipped in {self.title}, as they hold no value: {blank:,} of its rows, of which "
                 f"row {before_blank + 1:,} is the first."
             )
-        rows = [list(row.values()) for batch in last for row in batch.to_pylist()][-LAST_ROWS:]
-        for number, row in enumerate(rows, count - len(rows) + 1):
-            self._refuse_totals(number, row)
-
-    def _refuse_totals(self, number: int, row: Row) -> None:
-        if (label := label_place(row)) is None:
-            return
-        if row[label] in self.first_cells(self.names[label])[: number - 1]:  # spares a pass
-            return
-        whole = pa.Table.from_batches(_without_blank_rows(batch)[0] for batch in self._batches())
-        if sums_up(row, label, whole[: number - 1].columns):
-            raise DataError(
-                f"{self.title}, row {number}, column {self.names[label]!r}: "
-                f"{row[label].strip()!r} starts a row of totals, which is no sample. Remove the "
-                "row or, if it is data, move it further up."
-            )
+        if watch:
+            watch.finish(self.title, self.names)
+        self._is_checked = True
 
     def _fitted(self, names: Row) -> list[str]:
         """The names, with or without the empty last cells that stray separators make."""

@@ -33,6 +33,7 @@ class Table(ABC):
     def __init__(self, title: str, names: Iterable[object]) -> None:
         self.title = title
         self.notes: list[str] = []
+        self._is_checked = False  # for rows that sum up others
         self._held: list[list[pa.Array]] = []
         # Nameless columns are called what pandas calls them, so that a file and its frame agree.
         self.names = [str(name).strip() or f"Unnamed: {i}" for i, name in enumerate(names)]

@@ -5,18 +5,44 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from stoker.errors import DataError
 from stoker.io.tables.numbers import as_written
 from stoker.io.tables.table import BLOCK_ROWS, Table, block_bytes, explained
+from stoker.io.tables.watch import LONG, SummaryWatch, looked_at
 from stoker.io.text import check_growth, most_unpacked
 
 _SHORT_TEXT = 256
 
 
-class ParquetTable(Table):
+class TypedTable(Table):
+    """It is checked for rows that sum up others where whole columns are read, as labels are.
+
+    So the batches that a program hands to `predict` cost nothing more.
+    """
+
+    _length: int
+
+    def read(
+        self, names: Sequence[str], rows: NDArray[np.int64] | None = None
+    ) -> dict[str, pa.ChunkedArray]:
+        if not self._is_checked and self._length:
+            places = looked_at(len(self.names), [self._places[n] for n in self.require(names)])
+            watch = SummaryWatch(dict(zip(places, next(self._read(places)), strict=True)), None)
+            if self._length > LONG:
+                watch.narrow()
+            for block in self._read(places) if (places := watch.places) else ():
+                watch.add(dict(zip(places, block, strict=True)))
+            watch.finish(self.title, self.names)
+        self._is_checked = True
+        return super().read(names, rows)
+
+
+class ParquetTable(TypedTable):
     """A Parquet file."""
 
     def __init__(self, path: Path) -> None:
@@ -25,7 +51,8 @@ class ParquetTable(Table):
         self._path = path
         with explained(path):
             names = parquet.read_schema(path).names
-            _check_size(path, parquet.read_metadata(path))
+            _check_size(path, metadata := parquet.read_metadata(path))
+        self._length = metadata.num_rows
         self._fields = [name for name in names if not name.startswith("__index_level_")]
         super().__init__(str(path), self._fields)
 
@@ -79,7 +106,7 @@ def _repeated_bytes(path: Path, metadata: Any, place: int) -> int:
     return size
 
 
-class LiveTable(Table):
+class LiveTable(TypedTable):
     """Columns in memory: lists, arrays, or pandas or polars series."""
 
     def __init__(self, columns: Sequence[tuple[object, Any]]) -> None:
@@ -89,6 +116,7 @@ class LiveTable(Table):
             raise DataError("The table is empty.")
         if len(lengths := {len(column) for column in self._columns}) > 1:
             raise DataError(f"The table's columns differ in length: {sorted(lengths)}.")
+        (self._length,) = lengths
 
     def _read(self, places: list[int]) -> Iterator[list[pa.Array]]:
         columns = [_to_arrow(self._columns[place]) for place in places]
