@@ -430,8 +430,12 @@ def test_results_have_the_ids_of_the_file_that_they_answer():
     yolo("new/images/7.jpg", "new/labels/7.txt")
     photo("new/images/007.jpg")
     assert ids(write("new/data.yaml", "val: images\nnames: [eel, cod]")) == {"cod": 1, "eel": 0}
-    assert ids("new/images") == {"cod": 1, "eel": 0}
+    assert ids("new/images") == {"cod": 1, "eel": 2}
     assert {box["image_id"] for box in model.predict("new/images")} == {"7.jpg", "007.jpg"}
+    write("train/a.txt", "0 .5 .5 .5 .5")
+    write("train/classes.txt", "cod\neel")
+    _, model = train({"train": "train", "valid": None})
+    assert ids("new/images") == {"cod": 1, "eel": 0}
 
 
 def test_cut_files_of_all_splits_are_named_at_once_and_sound_ones_decoded_once(monkeypatch):
@@ -473,3 +477,31 @@ def test_deep_images_keep_their_contrast():
 def test_options_of_the_loss_are_refused(override):
     with pytest.raises(ConfigError, match="its own loss"):
         resolve({"task": "detection", "data": {"train": "."}}, [override])
+
+
+def test_values_that_the_run_cannot_scale_are_named_before_training():
+    yolo("train/a.jpg", "train/a.txt")
+    yolo("test/a.tif", "test/a.txt")
+    Image.fromarray(np.full((9, 9), 300, np.float32)).save("test/a.tif")
+    with pytest.raises(DataError, match=r"a\.tif: its values"):
+        read("train", test="test")
+
+
+def test_a_listed_folder_without_any_text_file_is_no_background():
+    yolo("images/a/0.jpg", "labels/a/0.txt")
+    photo("images/b/0.jpg")
+    source = write("data.yaml", "train: [images/a, images/b]\nnc: 3")
+    with pytest.raises(DataError, match=r"no boxes for the images of .*b\."):
+        read(source)
+    write("labels/b/0.txt", "")
+    assert read(source).family.state.classes == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_shares_are_those_of_the_frame_that_was_labelled(suffix):
+    photo(f"set/a.{suffix}", turn=8)
+    write("set/a.txt", "0 .25 .125 .5 .25")
+    (image,) = (parts := read("set")).splits["train"].data.images
+    assert image.picture(999).size == image.size[::-1] == (HEIGHT, WIDTH)
+    assert image.boxes.tolist() == [[0, 0, 120, 80]] and "EXIF" in parts.notes[0]
+    assert boxes(read("set", box_frame="stored")).tolist() == [[0, 160, 60, 320]]

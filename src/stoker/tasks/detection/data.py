@@ -3,8 +3,10 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -105,11 +107,10 @@ class AnnotatedImages(Decodable):
 
     def cached(self, form: Any) -> Rows:
         """Each image's shape. Only decoding shows that a file is whole, so that is done once."""
-        paths = [str(entry.path) for entry in self.annotations.entries]
-        layout = Layout((len(paths), 3), "int32")
+        layout = Layout((len(self), 4), "int32")
 
         def blocks(earlier: Any) -> Any:
-            return decoded_blocks(paths, _checked_shape, layout, self.noun, earlier)
+            return decoded_blocks(self._paths, _checked_shape, layout, self.noun, earlier)
 
         return cached_files(form, self._digests, layout, blocks, "images to check them")
 
@@ -133,12 +134,16 @@ class AnnotatedImages(Decodable):
         places = {name: number for number, name in enumerate(classes)}
         for label, path in self._labels.items():
             if renaming.get(label, label) not in places:
+                is_number = self.annotations.are_shares and label.isdecimal()
+                remedy = "A classes.txt can name" if is_number else "`data.labels` can rename"
                 raise DataError(
                     f"{path} has a box of the class {label!r}, which the training data "
-                    f"lacks. It has {listed(classes, 10)}. `data.labels` can rename a class."
+                    f"lacks. It has {listed(classes, 10)}. {remedy} a class."
                 )
         numbers = np.array([places[renaming.get(each, each)] for each in self._labels], np.int64)
-        images = (self.images[place] for place in index.tolist())
+        images = [self.images[place] for place in index.tolist()]
+        for image in () if levels else compress(images, self._shapes[index, 3]):
+            image.picture(1)  # says why it cannot be read
         return [replace(image, labels=numbers[image.labels], levels=levels) for image in images]
 
     @cached_property
@@ -148,7 +153,7 @@ class AnnotatedImages(Decodable):
         self.placement.refuse_doubts()
         self.notes += self.placement.notes
         rows = zip(found.entries, self._shapes.tolist(), self.placement.boxes, strict=True)
-        images = [_annotated(entry, (h, w), boxes, numbers) for entry, (h, w, _), boxes in rows]
+        images = [_annotated(entry, (h, w), boxes, numbers) for entry, (h, w, *_), boxes in rows]
         pairs = zip(found.entries, images, strict=True)
         if lost := {e.name: n for e, image in pairs if (n := len(e.marks) - len(image.boxes))}:
             where = listed(list(lost), 3)
@@ -161,12 +166,15 @@ class AnnotatedImages(Decodable):
 
     @cached_property
     def _shapes(self) -> NDArray[Any]:
-        """(image, 3): the upright height and width, and the EXIF orientation."""
+        """(image, 4): the upright height and width, EXIF's turn, and whether it needs levels."""
         if self.labelled:
             return self.decoded("shapes of images").take(np.arange(len(self)))
-        paths = [str(entry.path) for entry in self.annotations.entries]  # about to be decoded
-        layout = Layout((len(paths), 3), "int32")
-        return np.concatenate([*decoded_blocks(paths, _shape, layout, self.noun)])
+        layout = Layout((len(self), 4), "int32")  # from the headers, as all are about to be decoded
+        return np.concatenate([*decoded_blocks(self._paths, _shape, layout, self.noun)])
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return [str(entry.path) for entry in self.annotations.entries]
 
     @cached_property
     def _labels(self) -> dict[str, Path]:
@@ -179,7 +187,7 @@ class AnnotatedImages(Decodable):
 
     @cached_property
     def _digests(self) -> NDArray[np.uint64]:
-        return file_digests([str(entry.path) for entry in self.annotations.entries], self.title)
+        return file_digests(self._paths, self.title)
 
 
 def images_in_memory(source: Any, levels: Levels | None) -> list[AnnotatedImage]:
@@ -213,15 +221,18 @@ def _as_image(picture: Any, levels: Levels | None) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def _shape(path: str, turn: int = 1) -> NDArray[Any]:
+def _shape(path: str, turn: int = 1, needs_levels: bool = False) -> NDArray[Any]:
     if (seen := glance(path)) is None:
         raise Unreadable("empty, or not an image")
-    return np.array([*seen[:2], turn if 1 <= turn <= 8 else 1])
+    return np.array([*seen[:2], turn if 1 <= turn <= 8 else 1, needs_levels])
 
 
 def _checked_shape(path: str) -> NDArray[Any]:
+    with suppress(Unreadable):
+        upright(path, 1)
+        return _shape(path, orientation(path))
     upright(path, 1, _ANY_LEVELS)
-    return _shape(path, orientation(path))
+    return _shape(path, orientation(path), needs_levels=True)
 
 
 def _annotated(

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -163,14 +162,16 @@ class DetectionFamily(Family[DetectionState]):
     def open_new(self, source: Any, labelled: bool) -> AnnotatedImages:
         """It may come from another tool, so the config's `root` and `box_…` need not hold."""
 
+        reader: Any = read_annotations if labelled else read_images
+        format = "auto" if labelled else self.state.format
+
         def read(reading: Reading) -> AnnotatedImages:
-            reader = partial(read_annotations, format="auto") if labelled else read_images
             try:
-                found = reader(source, root=None, reading=reading)
+                found = reader(source, format, None, reading)
             except MissingImages:
                 if self.data.root is None:
                     raise
-                found = reader(source, root=self.data.root, reading=reading)
+                found = reader(source, format, self.data.root, reading)
             return AnnotatedImages.of(found, reading, labelled)
 
         stated = read(reading := _reading(self.data))

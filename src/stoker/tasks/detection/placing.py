@@ -51,7 +51,7 @@ class Placement:
         boxes = np.array(corners, np.float64).reshape(-1, 4)
         extents, turns = shapes[owners, 1::-1].astype(np.float64), shapes[owners, 2]
 
-        stated = np.array(list(map(_stated_frame, found.entries, shapes.tolist())))[owners]
+        stated = np.array(list(map(_stated_frame, found.entries, shapes[:, :3].tolist())))[owners]
         are_stored = self._are_stored(boxes, extents, turns, stated)[:, None]
         are_swapped = are_stored & (turns[:, None] >= _SIDEWAYS)
         frames = np.where(are_swapped, extents[:, ::-1], extents)
@@ -100,6 +100,11 @@ class Placement:
                 f"EXIF turns {self._first(only_stored | say_stored)}. Its boxes may have been "
                 "drawn on the upright photo, or on the pixels as they are stored. Set "
                 "data.box_frame to upright or stored."
+            )
+        elif are_open.any() and not (only_upright.any() or (stated == "upright").any()):
+            self.notes.append(
+                f"EXIF turns photos such as {self._first(are_open)}. Their boxes are taken as "
+                "drawn on the upright photos; data.box_frame can say otherwise."
             )
         return np.zeros(len(boxes), bool)
 

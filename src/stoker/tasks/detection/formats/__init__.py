@@ -20,6 +20,8 @@ from stoker.tasks.detection.formats.records import UNSTATED, Annotations, ImageR
 from stoker.tasks.detection.formats.voc import read_voc, xml_folder
 from stoker.tasks.detection.formats.yolo import read_yolo, yolo_files
 
+_NOT_READ = (".xml", ".csv", ".zip")
+
 
 class MissingImages(DataError):
     """They may lie in another folder."""
@@ -35,7 +37,7 @@ def format_of(source: Path) -> str:
         return "yolo"  # a list of paths, though the data may have VOC's files as well
     if xml_folder(source):
         return "voc"
-    is_coco = coco_files(source) and not any(map(Path.is_file, yolo_files(source, None).labels))
+    is_coco = coco_files(source) and not yolo_files(source, None).has_labels()
     return "coco" if is_coco else "yolo"
 
 
@@ -48,7 +50,7 @@ def read_annotations(
 ) -> Annotations:
     """`split` says which images of a data.yaml are meant."""
     source = _existing(source)
-    if is_image(source) or source.suffix in (".xml", ".csv", ".zip"):
+    if is_image(source) or source.suffix in _NOT_READ:
         raise DataError(
             f"{source} is not a COCO file, a data.yaml, a folder of VOC or YOLO data, or a list "
             "of images."
@@ -59,15 +61,20 @@ def read_annotations(
     return _complete((read_coco if format == "coco" else read_voc)(source, root, reading))
 
 
-def read_images(source: Any, root: Path | None, reading: Reading) -> Annotations:
-    """An image, a folder or a list of them, or those that a file names, with the ids it has."""
+def read_images(
+    source: Any, format: str | None, root: Path | None, reading: Reading
+) -> Annotations:
+    """An image, a folder or a list of them, or those that a file names, with the ids it has.
+
+    `format` is that of the training data.
+    """
     if isinstance(source, list | tuple):
         return _images(Path.cwd(), [_existing(each) for each in source])
     if is_image(source := _existing(source)) and source.is_file():
         return _images(source.parent, [source])
     if source.is_dir() and not own_coco_file(source):
-        return _with_ids(_images(source, images_under(source)), reading)
-    if format_of(source) == "yolo" and source.suffix not in (".xml", ".csv", ".zip"):
+        return _with_ids(_images(source, images_under(source)), format, reading)
+    if source.suffix not in _NOT_READ and format_of(source) == "yolo":
         return _complete(read_yolo(source, root, None))
     return read_annotations(source, "auto", root, reading)
 
@@ -76,13 +83,13 @@ def _images(home: Path, paths: list[Path]) -> Annotations:
     return _complete(Annotations(home, [ImageRecord(*each) for each in identified(home, paths)]))
 
 
-def _with_ids(folder: Annotations, reading: Reading) -> Annotations:
+def _with_ids(folder: Annotations, format: str | None, reading: Reading) -> Annotations:
     """A folder may be an export, whose ids then hold. All its images are predicted either way."""
     with suppress(DataError):
-        if (format := format_of(folder.source)) == "yolo":
+        if (own := format_of(folder.source)) == format == "yolo":
             names = read_yolo(folder.source, None, None).categories
             return replace(folder, categories=names, format=format)
-        if format == "coco":
+        if own == "coco":
             found = read_coco(folder.source, None, reading)
             if {each.path for each in found.entries} == {each.path for each in folder.entries}:
                 return found

@@ -11,7 +11,8 @@ from stoker.family.config import Origin, listed, read_file
 from stoker.io.keys import tidy
 from stoker.tasks.detection.formats.paths import SPLITS, as_path, is_split, lines_of, located
 
-NAME_FILES = ("classes.txt", "*.names", "_darknet.labels")
+_NAME_FILES = ("classes.txt", "*.names", "_darknet.labels")
+_MOST_CLASSES = 100_000
 
 
 def is_description(path: Path) -> bool:
@@ -53,6 +54,12 @@ class Description:
         if named and count is not None and str(count) != str(len(named)):
             raise DataError(f"{self.file}: `nc` is {count}, but there are {len(named)} `names`.")
         return {int(number): name for number, name in named.items()}
+
+    @property
+    def count(self) -> int:
+        """Of the classes, which a file may give without their names."""
+        count = self.content.get("nc")
+        return count if isinstance(count, int) and count <= _MOST_CLASSES else 0
 
     @property
     def keypoint_values(self) -> int:
@@ -115,7 +122,7 @@ def _data_set_of(place: Path) -> Path:
 def descriptions_in(folder: Path) -> list[Description]:
     """Other YAML files are passed over."""
     found = []
-    for file in sorted(f for name in (*NAME_FILES, "*.yaml", "*.yml") for f in folder.glob(name)):
+    for file in sorted(f for name in (*_NAME_FILES, "*.yaml", "*.yml") for f in folder.glob(name)):
         try:
             found += [] if file.name.startswith(".") else [Description.read(file)]
         except DataError:

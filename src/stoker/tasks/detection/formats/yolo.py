@@ -49,6 +49,9 @@ class YoloFiles(NamedTuple):
     """Each image's text file, which a background need not have."""
     notes: list[str]
 
+    def has_labels(self) -> bool:
+        return any(file.is_file() for file in self.labels)
+
 
 class Line(NamedTuple):
     place: str
@@ -61,17 +64,23 @@ def read_yolo(
 ) -> Annotations:
     """`source` is a folder, a list of images or a data.yaml. With no `reading`, it has no boxes."""
     named = Description.read(source) if is_description(source) else None
-    files = _described_files(named, split, root) if named else yolo_files(source, root)
-    if not files.images:
+    parts, notes = _described(named, split, root) if named else ([yolo_files(source, root)], [])
+    for part in parts if reading else ():
+        if part.images and not part.has_labels():
+            raise DataError(
+                f"Found no boxes for the images of {part.home}. There is no {part.labels[0]}. If "
+                "the folder holds several splits, `stoker init detection` finds them."
+            )
+    labels = {k: v for part in parts for k, v in zip(part.images, part.labels, strict=True)}
+    if not labels:
         return Annotations(source, [])
-    has_labels = any(file.is_file() for file in files.labels)
-    if reading and not has_labels:
-        raise DataError(
-            f"Found no boxes for the images of {source}. There is no {files.labels[0]}. If it "
-            "holds several splits, `stoker init detection` finds them."
-        )
-    descriptions, notes = _descriptions(source, files, named) if has_labels or named else ([], [])
+    notes += [note for part in parts for note in part.notes]
+    files = YoloFiles(
+        common_folder(part.home for part in parts), [*labels], [*labels.values()], notes
+    )
+    descriptions = _descriptions(source, files, named) if named or files.has_labels() else []
     names = {number: name for each in descriptions for number, name in each.names.items()}
+    names = names or {n: str(n) for each in descriptions for n in range(each.count)}
     marks: list[list[Mark]] = [[] for _ in files.images]
     if reading:
         lines = [_lines(file) if file.is_file() else [] for file in files.labels]
@@ -82,23 +91,20 @@ def read_yolo(
     images = zip(identified(files.home, files.images), marks, strict=True)
     entries = [ImageRecord(*image, own) for image, own in images]
     categories = {name: number for number, name in sorted(names.items())}
-    return Annotations(source, entries, categories, "yolo", files.notes + notes)
+    return Annotations(source, entries, categories, "yolo", files.notes)
 
 
-def _described_files(named: Description, split: str | None, root: Path | None) -> YoloFiles:
+def _described(
+    named: Description, split: str | None, root: Path | None
+) -> tuple[list[YoloFiles], list[str]]:
     """New data is the file's `test`, or else its `val`, as `evaluate` chooses among a run's."""
     chosen = split or next(filter(named.has, ("test", "valid")), "train")
     if not (places := named.places(chosen)):
         raise DataError(f"{named.file} names no images for {chosen}. Is it YOLO's data.yaml?")
     if missing := [place for place in places if not place.exists()]:
         raise DataError(f"{named.file}: there is no {missing[0]}, its `{named.key(chosen)}`.")
-    parts = [yolo_files(place, root) for place in places]
-    labels = {k: v for part in parts for k, v in zip(part.images, part.labels, strict=True)}
     notes = [] if split else [f"Took the images that {named.file} has as `{named.key(chosen)}`."]
-    notes += [note for part in parts for note in part.notes]
-    return YoloFiles(
-        common_folder(part.home for part in parts), [*labels], [*labels.values()], notes
-    )
+    return [yolo_files(place, root) for place in places], notes
 
 
 def yolo_files(source: Path, root: Path | None) -> YoloFiles:
@@ -160,28 +166,23 @@ def _swapped(path: Path, old: str, new: str) -> Path:
     return Path(*parts[:last], new, *parts[last + 1 :])
 
 
-def _descriptions(
-    source: Path, files: YoloFiles, named: Description | None
-) -> tuple[list[Description], list[str]]:
-    """The one that was named, or else all that lie near the data. Those must agree."""
-    folders = [*(file.parent for file in files.labels), *[source] * source.is_dir()]
-    folders += [] if named else source.parents[:2]
-    near = [each for folder in dict.fromkeys(folders) for each in descriptions_in(folder)]
-    near += descriptions_in(source.parent) if named and not named.names else []
-    near = [
-        each
-        for each in near
-        if each.describes(files.labels[0].parent) or each.describes(files.home)
-    ]
+def _descriptions(source: Path, files: YoloFiles, named: Description | None) -> list[Description]:
+    """The one that was named, if it has the names, or else all that lie near. Those must agree."""
+    own = dict.fromkeys(file.parent for file in files.labels)
+    folders = dict.fromkeys([*own, *[source] * source.is_dir(), *source.parents[:2]])
+    near = [each for folder in folders for each in descriptions_in(folder)]
     if named and named.names:
-        other = disagreement([named, *near])
-        return [named], [f"{other}. The names are those of {named.file.name}."] if other else []
+        lists = [each for each in near if not is_description(each.file)]
+        if other := disagreement([named, *lists]):
+            files.notes.append(f"{other}. The names are those of {named.file.name}.")
+        return [named]
+    near = [each for each in near if any(map(each.describes, (*own, files.images[0].parent)))]
     if other := disagreement(near):
         raise DataError(
             f"{other}. Give the data.yaml that is meant in place of {source}, or remove the file "
             "that is wrong."
         )
-    return [*near, *filter(None, [named])], []
+    return near
 
 
 def _lines(file: Path) -> list[Line]:
@@ -234,13 +235,12 @@ def _mark(line: Line, names: dict[int, str], extra: int, reading: Reading) -> Ma
     elif len(values) >= 6 and len(values) % 2 == 0:
         corners = around(values)
     else:
-        hint = (
-            " If the rest are scores, track ids or keypoints, and no rotation, set "
-            "data.box_format: cxcywh."
-        )
-        raise (DoubtfulBoxes if len(values) > 4 else DataError)(
-            f"{place}: expected `class x y width height`, not {len(values) + 1} numbers."
-            + hint * (len(values) > 4)
+        expected = f"{place}: expected `class x y width height`, not {len(values) + 1} numbers."
+        if len(values) < 4:
+            raise DataError(expected)
+        raise DoubtfulBoxes(
+            f"{expected} If the rest are scores, track ids or keypoints, and no rotation, set "
+            "data.box_format to cxcywh."
         )
     if max(values) > _MOST_SHARE and reading.unit == "auto":
         raise DoubtfulBoxes(
