@@ -12,6 +12,8 @@ from support import cli
 import stoker
 from stoker.errors import DataError
 from stoker.experiment.plan import resolve
+from stoker.family.config import Origin, from_python, validate
+from stoker.tasks.image.config import ImageConfig, ImageData
 
 TAGS = ["mould", "rust", "scab"]
 HOT = (np.arange(30)[:, None] % 8 >> np.arange(3)) & 1
@@ -129,3 +131,9 @@ def test_amounts_are_scored_and_exported_in_their_own_units(table, train):
     error = metrics.mean_absolute_error(kept.target_age, kept.prediction_age)
     assert result.metrics["valid"]["mae/age"] == pytest.approx(error, rel=1e-4)
     assert stoker.load(result.directory).export("a.onnx")["targets"] == ["mass", "age"]
+
+
+def test_a_config_that_was_saved_without_a_kind_keeps_its_classes(table):
+    table.assign(label=[3, 5, 8] * 10).to_csv("a.csv", index=False)
+    data = validate(ImageData, from_python({"train": "a.csv"}, Origin("")), saved=True)
+    assert ImageConfig.previewed(data, data.train, "train").kind == "multiclass"

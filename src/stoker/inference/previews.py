@@ -42,7 +42,7 @@ def _pixels(run: Run, split: str, rows: Sequence[int]) -> list[Any]:
         return []
     if (section := read_file(run.folder.config, Origin("")).child("data")) is None:
         raise DataError(f"{run.folder.config} names no data")
-    data = validate(schema.model_fields["data"].annotation, section)
+    data = validate(schema.model_fields["data"].annotation, section, saved=True)
     home = split if split in data.sources() else "train"
     source = schema.previewed(data, data.sources()[home], home)
     if run.setting.get(source_key(home)) != DIGEST + source.digest():

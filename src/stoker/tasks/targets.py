@@ -320,6 +320,7 @@ class Amounts(Target):
     @classmethod
     def of(cls, data: Any, sources: Mapping[str, Source]) -> Self:
         _refuse(data, "positive", "is for two classes, and these are amounts")
+        _refuse(data, "labels", "renames classes, and these are amounts")
         names, values = number_rows(sources["train"].title, sources["train"].labels)
         return cls([0.0] * values.shape[1], [1.0] * values.shape[1], 0, names)
 
@@ -395,7 +396,7 @@ def _class_notes(classes: Sequence[Any], counts: Sequence[int], noun: str) -> li
 
 
 def _refuse(data: Any, key: str, reason: str) -> None:
-    if getattr(data, key, None) is not None:
+    if getattr(data, key, None):
         raise ConfigError(f"data.{key} {reason}. Remove it.")
 
 

@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    model_validator,
 )
 
 from stoker.errors import StokerError
@@ -183,10 +185,26 @@ class ImageData(LabelledData):
     augment: Augmentation = "light"  # type: ignore[assignment]
     """The name of a preset, or a list of steps."""
 
+    _auto: str = "auto"
+    """What `kind: auto` stands for."""
+
+    @model_validator(mode="after")
+    def _keep_classes(self, info: ValidationInfo) -> Self:
+        """A run that was saved without `kind` took any labels for classes."""
+        if (info.context or {}).get("saved") and "kind" not in self.model_fields_set:
+            self._auto = "multiclass"
+        return self
+
+    def written(self, *, deciding_only: bool = False) -> Any:
+        keys = super().written(deciding_only=deciding_only)
+        if self._auto != "auto":  # so that it still does when it is saved again
+            keys.pop("kind", None)
+        return keys
+
     def columns(self) -> Columns:
         root = None if self.root is None else str(self.root)
-        kind = "multilabel" if self.separator and self.kind == "auto" else self.kind
-        return Columns(self.path, self.target, root, kind)
+        auto = "multilabel" if self.separator else self._auto
+        return Columns(self.path, self.target, root, auto if self.kind == "auto" else self.kind)
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:

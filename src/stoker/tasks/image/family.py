@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +63,7 @@ class ImageFamily(Family[ImageState]):
         return Images.together(open_splits(data.sources(), data.columns()))
 
     @classmethod
-    def refit(cls, data: ImageData, train: Part, source: Self) -> ImageState:
+    def refit(cls, data: ImageData, train: Part, source: Family[ImageState]) -> ImageState:
         return cls.fit(data, train, source.state)
 
     @classmethod
@@ -100,8 +100,8 @@ class ImageFamily(Family[ImageState]):
             (least, most), ratio = images.looks().extremes, frame.width / frame.height
             if (kept := min(least / ratio, ratio / most)) < 0.5:
                 part.notes.append(
-                    f"The crop keeps as little as {kept:.0%} of an image of {images.title}. A model "
-                    "that is trained with data.fit: pad sees all of it."
+                    f"The crop keeps as little as {kept:.0%} of an image of {images.title}. A "
+                    "model that is trained with data.fit: pad sees all of it."
                 )
         if part.split is None:
             rows = passing_rows(images.layout(frame), images.blocks(frame))
@@ -127,7 +127,9 @@ class ImageFamily(Family[ImageState]):
     def defaults(self, config: ImageConfig) -> dict[str, Any]:
         is_pretrained = config.data.like is not None or config.weights is not None
         count = self.target.facts()["num_samples"]
-        return sized_defaults(count, self.state.size, is_pretrained=is_pretrained)
+        loss = {"multilabel": "bce", "regression": "mse"}.get(self.target.kind)
+        sized = sized_defaults(count, self.state.size, is_pretrained=is_pretrained)
+        return {**sized, "loss": loss} if loss else sized
 
     def adapt(self, config: ImageConfig, model: nn.Module) -> None:
         shape = len(self.state.mean), *self.state.size

@@ -172,6 +172,10 @@ class Pictures(Images, Files):
     without_labels = "Put each class in a folder of its own, or list paths and labels in a table."
 
     def looks(self) -> Looks:
+        return self._looks
+
+    @cached_property
+    def _looks(self) -> Looks:
         glances = [glance(self.paths[place]) for place in spread(len(self))]
         # With nothing readable, any size will do: decoding is about to name every file.
         seen = np.array([each for each in glances if each] or [(8, 8, False)])

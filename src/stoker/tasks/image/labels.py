@@ -13,6 +13,7 @@ import pyarrow as pa
 from stoker.errors import DataError
 from stoker.family.data import TwoReadings, kind_of_labels
 from stoker.io.keys import GAPS, key_of, tidy
+from stoker.io.spreadsheets import PARQUET, table_suffix
 from stoker.io.tables import Table, listed
 from stoker.io.tables.numbers import as_written, read_amounts, shown_mark
 
@@ -37,7 +38,12 @@ def read_labels(
     if len(targets) > 1:
         kind, labels = _of_columns(table, targets, kind)
     else:
-        kind, labels = _of_column(table, _cells(table, source, targets[0]), paths, targets[0], kind)
+        name = targets[0]
+        may_be_lists = kind in ("auto", "multilabel")
+        cells = (
+            _lists(table, source, name) if may_be_lists else table.read([name])[name].to_pylist()
+        )
+        kind, labels = _of_column(table, cells, paths, name, kind)
     if not labels:
         raise DataError(f"{table.title} has no label in its column {listed(targets)}")
     if lost := len(set(paths) - {"", *(paths[row] for row in labels)}):
@@ -63,12 +69,12 @@ def are_flags(table: Table, names: Sequence[str]) -> bool:
     return all(str(label_of(cell)).lower() in _FLAGS for column in cells for cell in column)
 
 
-def _cells(table: Table, source: Any, name: str) -> list[Any]:
-    """A frame or a Parquet file may hold lists, which a `Table` does not."""
+def _lists(table: Table, source: Any, name: str) -> list[Any]:
+    """A column's cells, which may be lists. A `Table` has none, unlike frames and Parquet."""
     try:
         cells = table.read([name])[name].to_pylist()
     except DataError:
-        if isinstance(source, Path) and source.suffix.lower() not in (".parquet", ".pq"):
+        if isinstance(source, Path) and table_suffix(source) not in PARQUET:
             raise
         from pyarrow.parquet import read_table
 

@@ -19,10 +19,9 @@ DEFAULTS: Final[dict[str, Any]] = {
     "schedule": {"type": "cosine", "warmup": "10%"},
     "loss": {"type": "cross_entropy", "label_smoothing": 0.1},
 }
-_LOSSES: Final = {"multilabel": {"type": "bce"}, "regression": {"type": "mse"}}
 
 # The longer side over the shorter, above which an image is kept whole.
-_WIDE: Final = 1.52  # beyond 3:2
+_WIDE = 1.52  # beyond 3:2
 _WIDE_IF_PRETRAINED = 1.8  # beyond 16:9, as such weights do best on the crops that they know
 _WIDE_IF_LIKE = 2.0  # a model's own way was asked for, and keeps half
 
@@ -97,8 +96,8 @@ def suited_defaults(
     if kind == "regression":
         data["augment"] = "none"  # any step may change a size, a place or a brightness
     optimizer = DEFAULTS["optimizer"] | {"lr": rate}
-    loss = _LOSSES.get(kind, DEFAULTS["loss"])
-    return DEFAULTS | {"model": model, "optimizer": optimizer, "loss": loss, "data": data}
+    usual = {key: value for key, value in DEFAULTS.items() if key != "loss" or kind == "multiclass"}
+    return usual | {"model": model, "optimizer": optimizer, "data": data}
 
 
 def _is_run(weights: Any) -> bool:
