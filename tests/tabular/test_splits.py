@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.model_selection import train_test_split
 
 from stoker.config.experiments import Split
-from stoker.data.splits import count_identical, split_rows
+from stoker.data.splits import Ties, count_identical, split_rows
 from stoker.errors import DataError
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -104,3 +106,72 @@ def test_identical_samples_are_counted():
     hashes = {"train": [1, 2, 2], "valid": [2, 2, 9], "test": [9, 7]}
     counts = count_identical({name: np.array(h, np.uint64) for name, h in hashes.items()})
     assert counts == {("valid", "train"): 2, ("test", "valid"): 1}
+
+
+RULES = [
+    {"share": 0.25},
+    {"share": 0.25, "by": "site"},
+    {"share": 0.25, "latest": "day"},
+    {"fold": 1, "folds": {"count": 3}},
+    {"fold": 1, "folds": {"count": 3, "by": "site"}},
+]
+
+
+@quick
+@given(st.sampled_from(RULES), st.booleans(), st.booleans(), st.integers(0, 2**32 - 1))
+def test_no_split_parts_a_group_or_holds_out_what_was_trained_on(rule, by_class, tuned, seed):
+    random = np.random.default_rng(seed)
+    groups = np.sort(random.integers(0, 150, 300))
+    day, site = groups + random.integers(0, 3, 300), (groups + (random.random(300) < 0.02)) // 4
+    trained = (random.random(300) < 0.03) & tuned
+    names = np.where(random.random(300) < 0.1, None, groups.astype(str))
+    parts = split_rows(
+        300,
+        valid=Split(share=0.15),
+        test=Split(**rule),
+        seed=seed,
+        classes=groups % 3 if by_class else None,
+        column={"day": day, "site": site}.get,
+        ties=Ties(names, None, trained),
+    )
+    for first, second in combinations(parts.values(), 2):
+        assert not set(first) & set(second)
+        assert not set(names[first]) & set(names[second]) - {None}
+        assert "site" not in str(rule) or not set(site[first]) & set(site[second])
+    assert not trained[parts["valid"]].any()
+    assert not trained[parts["test"]].any()
+    if "latest" in rule:
+        assert day[parts["train"]].max() < day[parts["valid"]].max() < day[parts["test"]].max()
+    else:
+        assert sum(map(len, parts.values())) == 300
+    assert tuned or 45 < len(parts["test"]) < 135
+
+
+def test_valid_is_the_latest_of_what_a_split_by_time_leaves():
+    parts = split(100, {"share": 0.1}, {"share": 0.2, "latest": "day"}, day=np.arange(100)[::-1])
+    assert parts["valid"].tolist() == list(range(20, 30))
+
+
+@pytest.mark.parametrize("rule", [{"share": 0.2, "latest": "day"}, {"where": {"day": [9]}}])
+def test_a_stated_split_through_every_group_is_refused(rule):
+    shops, days = np.divmod(np.arange(100), 10)
+    with pytest.raises(DataError, match=r"some samples of '0'.*data\.drop"):
+        split_rows(
+            100,
+            valid=None,
+            test=Split(**rule),
+            seed=0,
+            classes=None,
+            column={"day": days}.get,
+            ties=Ties(shops),
+        )
+
+
+def test_codes_are_groups_of_their_own():
+    codes = np.array(["0117", "117", "118"] * 4, object)
+    assert split(12, None, {"where": {"code": ["0117"]}}, code=codes)["test"].tolist() == [
+        0,
+        3,
+        6,
+        9,
+    ]

@@ -111,6 +111,8 @@ class TrainedModel:
     code: UserCode
     folder: RunFolder | None = None
     has_chosen_weights: bool = True
+    preparation: Preparation | None = None
+    """For one without a folder."""
 
     def __repr__(self) -> str:
         origin = f" from {printable(str(self.folder.path))}" if self.folder else ""
@@ -154,7 +156,7 @@ class TrainedModel:
     def _trained_on(self, part: Part) -> int | None:
         if part.split == "train":
             count = len(part)
-        elif self.folder and (found := self._preparation.has_trained_on(part.source)) is not None:
+        elif (own := self._preparation) and (found := own.has_trained_on(part.source)) is not None:
             count = int(found[part.index].sum())
         else:
             return None
@@ -166,9 +168,8 @@ class TrainedModel:
         return count
 
     @cached_property
-    def _preparation(self) -> Preparation:
-        assert self.folder is not None
-        return trained_preparation(self.folder)
+    def _preparation(self) -> Preparation | None:
+        return trained_preparation(self.folder) if self.folder else self.preparation
 
     def extract(
         self, data: Any = None, layer: str | None = None, *, split: str | None = None

@@ -115,11 +115,8 @@ class RetrievalFamily(Family[RetrievalState]):
     def conformed(self, data: RetrievalData, sources: Mapping[str, Pairs]) -> Mapping[str, Source]:
         columns = {name: view.columns for name, view in self.state.views.items()}
         own = sources["train"].feature_columns
-        if all(
-            _names(own.get(name)) in (None, _names(each))
-            for name, each in columns.items()
-            if _names(each)
-        ):
+        pairs = ((own.get(name), each) for name, each in columns.items())
+        if all(a.names == b.names for a, b in pairs if a and b and a.names and b.names):
             return sources
         files = data.sources().items()
         return {name: self.open(data, each, name, True, columns) for name, each in files}
@@ -277,7 +274,3 @@ def _describe(train: Part, pairs: Pairs, views: Mapping[str, Preprocessor]) -> N
     if (labels := pairs.labels) is not None:
         classes = len(set(labels.tolist())) if labels.ndim == 1 else labels.shape[1]
         train.roles["labels"] = f"{classes:,} classes"
-
-
-def _names(columns: Columns | None) -> list[str] | None:
-    return columns.names if columns else None
