@@ -134,6 +134,20 @@ def test_amounts_are_scored_and_exported_in_their_own_units(table, train):
 
 
 def test_a_config_that_was_saved_without_a_kind_keeps_its_classes(table):
-    table.assign(label=[3, 5, 8] * 10).to_csv("a.csv", index=False)
+    table.assign(label=[3, 5, 9] * 10).to_csv("a.csv", index=False)
     data = validate(ImageData, from_python({"train": "a.csv"}, Origin("")), saved=True)
     assert ImageConfig.previewed(data, data.train, "train").kind == "multiclass"
+
+
+def test_a_rare_spelling_is_merged_and_two_common_ones_stop(table, prepare):
+    slip = prepare(table.assign(label=["Cat.", *["cat"] * 14, *["dog"] * 15]), valid=None)
+    assert slip.family.target.class_counts == [15, 15]
+    with pytest.raises(DataError, match="spellings of one class"):
+        prepare(table.assign(label=["Cat", "cat", "dog"] * 10))
+
+
+def test_numbered_tags_are_not_decimals(table, prepare):
+    numbered = table.assign(label=["3,0", "0", "3"] * 10)
+    assert prepare(numbered, valid=None, kind="multilabel").family.target.class_counts == [20, 20]
+    with pytest.raises(DataError, match="a thousand times"):
+        prepare(table.assign(label=[f"{n + 1},250" for n in range(30)]), kind="regression")

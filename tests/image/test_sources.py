@@ -207,3 +207,12 @@ def test_little_grey_images_are_stored_as_they_are_and_enlarged_later(write_fold
     data = prepare(size=48).splits["train"].data
     assert data.rows.array.shape[1:] == (12, 12, 1) and data[0][0].shape == (1, 48, 48)
     assert prepare(size=[6, 9], channels=3).splits["train"].data[0][0].shape == (3, 6, 9)
+
+
+def test_one_image_in_colour_among_many_grey_ones_keeps_it(prepare):
+    for number in range(520):
+        (folder := Path("photos", str(number // 260))).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2), number % 256).save(folder / f"{number:03}.bmp")
+    assert prepare(valid=None).family.state.stored.channels == 1
+    Image.new("RGB", (2, 2), "red").save("photos/0/001.bmp")
+    assert stored(prepare(valid=None))[0][1, 0, 0].tolist() == [255, 0, 0]

@@ -1,7 +1,7 @@
 """The one map from labels to class numbers, which the training data decides. No torch."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,7 +13,7 @@ from stoker.data.kinds import is_row
 from stoker.data.opened import Source, as_list
 from stoker.errors import DataError
 from stoker.io.folders import counting_order
-from stoker.io.keys import key_of, listed, lookalikes, loose_key
+from stoker.io.keys import key_of, listed, lookalikes, loose_key, typos
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,14 @@ class ClassMap:
                 f"The known ones are {listed(self.classes)}. data.labels can rename them."
             )
         return np.array([found[label] for label in as_list(samples.labels)], np.int64)
+
+
+def with_typos(samples: Source, renaming: Mapping[str, str]) -> dict[str, str]:
+    """The renaming, and each rare spelling of a common label to that label."""
+    renamed = {k: str(name) for k, name in _renamed(_distinct(samples), renaming).items()}
+    meant = typos(Counter(renamed[label] for label in as_list(samples.labels) or ()))
+    slips = {str(label): meant[name] for label, name in renamed.items() if name in meant}
+    return dict(renaming) | dict(sorted(slips.items()))
 
 
 def lookalike_notes(classes: Iterable[Any]) -> list[str]:

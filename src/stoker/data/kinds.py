@@ -35,27 +35,29 @@ def kind_of_labels(title: str, labels: Sequence[Any]) -> Kind:
     numbers = {label: number for label in counts if (number := _number(label)) is not None}
     if len(numbers) == len(counts):
         return kind_of_numbers(f"the labels of {title}", [numbers[label] for label in labels])
-    if len(numbers) > max(len(counts) / 2, _FEW_CLASSES):
+    mark, is_sure = joining(counts)
+    if is_sure:
+        return "multilabel"
+    if mark is None and len(numbers) > max(len(counts) / 2, _FEW_CLASSES):
         others = [label for label in counts if label not in numbers]
         raise TwoReadings(
             f"the labels of {title} are numbers, except {listed(others, 3)}. If they are "
             "amounts, correct those. If they are classes, set data.kind to multiclass."
         )
-    mark, is_sure = joining(counts)
-    if mark is not None and not is_sure:
+    if mark is not None:
         joined = next(str(label) for label in counts if mark in str(label))
         raise TwoReadings(
             f"the label {joined!r} of {title} may be one class, or the tags "
             f"{listed(tags_in(joined, mark))}. Set data.kind to multiclass or to multilabel.",
             "multilabel",
         )
-    if mark is None and len(counts) > max(len(labels) / 2, _FEW_CLASSES):
+    if len(counts) > max(len(labels) / 2, _FEW_CLASSES):
         raise TwoReadings(
             f"{title} has {len(counts):,} different labels among {len(labels):,}, such as "
             f"{listed(list(counts), 3)}. If they are classes, set data.kind to multiclass. If "
             "they are amounts, write them as plain numbers."
         )
-    return "multiclass" if mark is None else "multilabel"
+    return "multiclass"
 
 
 class TwoReadings(DataError):

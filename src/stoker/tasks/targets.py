@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.config.scoring import LossSpec
-from stoker.data.classes import ClassMap, check_renaming, lookalike_notes
+from stoker.data.classes import ClassMap, check_renaming, lookalike_notes, with_typos
 from stoker.data.kinds import Kind, are_lists_of_tags, kind_of, number_rows, separator_of, tags_in
 from stoker.data.opened import Part, Source, as_list
 from stoker.data.positive import positive_class
 from stoker.errors import ConfigError, DataError
-from stoker.io.keys import listed
+from stoker.io.keys import listed, lookalikes, loose_key
 from stoker.tasks.binding import kept, places_among
 from stoker.tasks.losses import build_criterion
 from stoker.tasks.supervised import Classification, Regression, Supervised
@@ -115,10 +115,17 @@ class Classes(Target):
     def of(cls, data: Any, sources: Mapping[str, Source]) -> Self:
         renaming = getattr(data, "labels", {})
         check_renaming(renaming, sources.values())
+        renaming = with_typos(sources["train"], renaming)
         known, positive = ClassMap.fit(sources["train"], renaming), getattr(data, "positive", None)
         classes = list(known.classes)
         if getattr(data, "kind", None) == "binary" and len(classes) != 2:
             raise DataError(f"data.kind is binary, but the classes are {listed(classes)}")
+        alike = [group for group in lookalikes(map(str, classes)) if len(group[0]) > 2]
+        if alike and getattr(data, "kind", None) == "auto":
+            raise DataError(
+                f"{listed(alike[0])} may be spellings of one class. If so, rename them with "
+                "data.labels. To keep them apart, set data.kind to multiclass."
+            )
         if len(classes) == 2 or positive is not None:
             counts = np.bincount(known.numbers(sources["train"])).tolist()
             positive = classes[positive_class(classes, counts, positive)]
@@ -165,7 +172,7 @@ class Classes(Target):
         return _named(self.classes, numbers)
 
     def notes(self, noun: str) -> list[str]:
-        return _class_notes(self.classes, self.class_counts, noun)
+        return _class_notes(self, noun)
 
     def roles(self) -> dict[str, str]:
         counts = zip(self.classes, self.class_counts, strict=True)
@@ -219,8 +226,9 @@ class Tags(Target):
             bare = cls([], renaming, flags=flags or list(map(str, range(values.shape[1]))))
             tags = [_Labels(title=sources["train"].title, labels=bare.flags)]
         check_renaming(renaming, tags)
+        renaming = renaming if bare.flags else with_typos(tags[0], renaming)
         classes = ClassMap.fit(tags[0], renaming, fewest=1).classes
-        return replace(bare, classes=list(map(str, classes)))
+        return replace(bare, classes=list(map(str, classes)), labels=renaming)
 
     def read(self, source: Source) -> NDArray[Any]:
         owners, tags = self._tags(source)
@@ -287,7 +295,7 @@ class Tags(Target):
     def notes(self, noun: str) -> list[str]:
         how = f", split at {self.separator!r}" if self.separator else ""
         notes = [f"Each {noun} may have several labels{how}: {listed(self.classes, 8)}."]
-        return notes + _class_notes(self.classes, self.class_counts, noun)
+        return notes + _class_notes(self, noun)
 
     def roles(self) -> dict[str, str]:
         counts = zip(self.classes, self.class_counts, strict=True)
@@ -388,8 +396,13 @@ def amount_columns(title: str, values: NDArray[Any], names: Sequence[Any]) -> Co
     return dict(zip(titles, values.reshape(len(values), len(titles)).T, strict=True))
 
 
-def _class_notes(classes: Sequence[Any], counts: Sequence[int], noun: str) -> list[str]:
-    notes = lookalike_notes(classes)
+def _class_notes(target: Classes | Tags, noun: str) -> list[str]:
+    classes, counts = target.classes, target.class_counts
+    notes = lookalike_notes(classes) + [
+        f"The labels {listed([old, new])} are both read as {new!r}."
+        for old, new in target.labels.items()
+        if old != new and loose_key(old) == loose_key(new)
+    ]
     if absent := [name for name, count in zip(classes, counts, strict=True) if not count]:
         notes.append(f"No {noun} is left to train on for the classes {listed(absent)}.")
     return notes

@@ -70,6 +70,8 @@ class ImageFamily(Family[ImageState]):
     def fit(cls, data: ImageData, train: Part, kept: View | None = None) -> ImageState:
         """`kept` is what the weights to start from were trained on."""
         images, looks = train.source, train.source.looks()
+        if data.channels == "auto":
+            looks = looks._replace(is_grey=images.are_grey())
         levels, has_8_bits = images.depth(train.index[spread(len(train))].tolist())
         if kept and levels and not overlap(levels, kept.stored.levels):
             train.notes.append(

@@ -131,6 +131,10 @@ class Images(Decodable):
     def white(self, values: NDArray[Any]) -> float:
         """Where there are no levels. NaN if the values have no such range."""
 
+    def are_grey(self) -> bool:
+        """All of them, and not only those that `looks` has seen."""
+        return self.looks().is_grey
+
     def depth(self, places: Sequence[int]) -> tuple[Levels | None, bool]:
         """The levels that suit these images, and whether any has 8 bits."""
         shallow = []
@@ -184,6 +188,17 @@ class Pictures(Images, Files):
         sizes = (int(height), int(width)), (int(tallest), int(widest))
         proportions = [(ratios[place], ratios[-1 - place]) for place in (rare, 0)]
         return Looks(*sizes, bool(seen[:, 2].all()), proportions[0], proportions[1])
+
+    def are_grey(self) -> bool:
+        if not self.looks().is_grey or len(spread(len(self))) == len(self):
+            return self.looks().is_grey
+
+        def has_colour(path: Picture) -> Pixels:
+            return np.array([(seen := glance(path)) is not None and not seen[2]], np.uint8)
+
+        layout = Layout((len(self), 1))
+        blocks = partial(decoded_blocks, self.paths, has_colour, layout, self.noun)
+        return not cached_files("colours", self.digests, layout, blocks, "headers").array.any()
 
     def deep_values(self, places: Sequence[int]) -> Iterator[NDArray[Any] | None]:
         return readable_values(self.paths[place] for place in places)

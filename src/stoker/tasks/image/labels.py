@@ -15,12 +15,12 @@ from stoker.family.data import TwoReadings, kind_of_labels
 from stoker.io.keys import GAPS, key_of, tidy
 from stoker.io.spreadsheets import PARQUET, table_suffix
 from stoker.io.tables import Table, listed
-from stoker.io.tables.numbers import as_written, read_amounts, shown_mark
+from stoker.io.tables.numbers import are_doubtful, as_written, read_amounts, shown_mark
 
 _GAPS = (*GAPS, "NA", "null")
 _FLAGS = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 _LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s]+)""")
-_MISTAKES = 0.05  # of the images, below which those with two labels may be just that
+_MISTAKES = 0.1  # of the images, below which those with two labels may be just that
 
 Labels = dict[int, Any]
 """By row, for the rows that make a sample."""
@@ -38,12 +38,7 @@ def read_labels(
     if len(targets) > 1:
         kind, labels = _of_columns(table, targets, kind)
     else:
-        name = targets[0]
-        may_be_lists = kind in ("auto", "multilabel")
-        cells = (
-            _lists(table, source, name) if may_be_lists else table.read([name])[name].to_pylist()
-        )
-        kind, labels = _of_column(table, cells, paths, name, kind)
+        kind, labels = _of_column(table, source, paths, targets[0], kind)
     if not labels:
         raise DataError(f"{table.title} has no label in its column {listed(targets)}")
     if lost := len(set(paths) - {"", *(paths[row] for row in labels)}):
@@ -93,8 +88,10 @@ def _lists(table: Table, source: Any, name: str) -> list[Any]:
 
 
 def _of_column(
-    table: Table, cells: list[Any], paths: Sequence[str], name: str, kind: str
+    table: Table, source: Any, paths: Sequence[str], name: str, kind: str
 ) -> tuple[str, Labels]:
+    may_be_lists = kind in ("auto", "multilabel")
+    cells = _lists(table, source, name) if may_be_lists else table.read([name])[name].to_pylist()
     labels: Labels = {
         row: list(map(str, cell)) if isinstance(cell, list) else label_of(cell)
         for row, cell in enumerate(cells)
@@ -110,6 +107,8 @@ def _of_column(
     blank: Labels = {
         row: [] for row, cell in enumerate(cells) if cell is None or not str(cell).strip()
     }
+    # Here 3,0 is two tags, and not the number 3.
+    known |= {row: tidy(cells[row]) for row in known if str(cells[row]).strip().endswith(",0")}
     tags = {row: label if isinstance(label, list) else [str(label)] for row, label in known.items()}
     return kind, dict(sorted((tags | blank).items()))
 
@@ -132,7 +131,13 @@ def _judged(table: Table, labels: Labels, paths: Sequence[str]) -> str:
     for row, label in labels.items():
         each[_same_file(paths[row])].add(label)
     several = [path for path, found in each.items() if len(found) > 1]
-    kind = kind_of_labels(table.title, values)
+    try:
+        kind = kind_of_labels(table.title, values)
+    except TwoReadings as doubt:
+        if not several:
+            raise
+        more = "If an image's several rows give its tags, set it to multilabel."
+        raise TwoReadings(f"{doubt} {more}", "multilabel") from None
     if kind != "multiclass" or not several or len(each) == 1:
         return kind
     are_votes = {text.lower() for text in texts} <= _FLAGS.keys()
@@ -147,9 +152,8 @@ def _judged(table: Table, labels: Labels, paths: Sequence[str]) -> str:
 
 
 def _kind_of_lists(table: Table, lists: Sequence[Any]) -> str:
-    if len(set(map(len, lists))) == 1 and {key_of(cell) for row in lists for cell in row} == {
-        *"01"
-    }:
+    items = {key_of(item) for row in lists for item in row}
+    if len(set(map(len, lists))) == 1 and items == {"0", "1"}:
         raise DataError(f"{table.title} has rows of 0 and 1 in one cell. Give each a column.")
     return "multilabel"
 
@@ -174,8 +178,7 @@ def _of_columns(table: Table, names: Sequence[str], kind: str) -> tuple[str, Lab
 def _numbers(table: Table, name: str, cells: Sequence[Any], words: Any = None) -> list[float]:
     """NaN for gaps."""
     texts = {cell: as_written(cell).strip() for cell in set(cells) if label_of(cell) is not None}
-    is_typed = not any(isinstance(cell, str) for cell in texts)
-    mark = "." if is_typed else table.decimal_mark or shown_mark(sorted(texts.values())) or "."
+    mark = _decimal_mark(table, name, sorted(cell for cell in texts if isinstance(cell, str)))
     numbers = dict(zip(texts, _amounts(list(texts.values()), mark).tolist(), strict=True))
     numbers |= {cell: words[key] for cell in texts if (key := texts[cell].lower()) in (words or ())}
     for row, cell in enumerate(cells):
@@ -184,6 +187,20 @@ def _numbers(table: Table, name: str, cells: Sequence[Any], words: Any = None) -
                 f"{table.title}, row {row + 1}, column {name!r}: {cell!r} is not a number"
             )
     return [numbers.get(cell, np.nan) for cell in cells]
+
+
+def _decimal_mark(table: Table, name: str, texts: Sequence[str]) -> str:
+    if not texts:
+        return "."
+    if mark := table.decimal_mark or shown_mark(texts):
+        return mark
+    for text, is_doubtful in zip(texts, are_doubtful(pa.array(texts)).to_pylist(), strict=True):
+        if is_doubtful and ("," in text or table.doubts_points):
+            raise DataError(
+                f"{table.title}, column {name!r}: {text!r} may have a decimal mark, or be a "
+                "thousand times more. Write the numbers without a mark for thousands."
+            )
+    return "."
 
 
 def _amounts(texts: Sequence[str], mark: str) -> Any:
