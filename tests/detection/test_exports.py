@@ -254,6 +254,7 @@ def test_yolo_labels_apart_from_their_images():
         ("path: /content/drive/images\ntrain: a\nval: b", [1, 2]),
         ("train: /content/set/images/a\nval: C:\\set\\images\\b", [1, 2]),
         ("train: ../images/a\nvalid: ../images/b", [1, 2]),
+        ("train: twice.txt\nval: images/b", [2, 2]),
         ("train: images/c\nval: images/c", [2, 1]),
     ],
 )
@@ -262,6 +263,7 @@ def test_the_forms_of_data_yaml(text, counts):
         for n in range(count):
             yolo(f"set/images/{part}/{n}.jpg", f"set/labels/{part}/{n}.txt")
         write(f"set/{part}.txt", "\n".join(f"./images/{part}/{n}.jpg" for n in range(count)))
+    write("set/twice.txt", "images/a/0.jpg\n" * 2)
     write("set/fish.yaml", f"{text}\nnames:\n  1: eel\n  0: cod")
     assert cli("init", "detection", "set/fish.yaml").exit_code == 0
     for config in ("fish.yaml", {"task": "detection", "data": {"train": "set/fish.yaml"}}):
@@ -288,6 +290,8 @@ def test_names_come_from_the_named_file_and_others_must_agree():
         Path(other).unlink()
     with pytest.raises(DataError, match="`nc` is 3, but there are 2"):
         read(write(named, "train: images/train\nnc: 3\nnames: [cod, eel]"))
+    with pytest.raises(DataError, match="the class 1 has no name"):
+        read(write(named, "train: images/train\nnames: {0: cod, 1: }"))
     with pytest.raises(DataError, match=r"there is no .*val, its `val`"):
         read(write(named, "train: images/train\nval: images/val"), valid=named)
 
@@ -505,3 +509,23 @@ def test_shares_are_those_of_the_frame_that_was_labelled(suffix):
     assert image.picture(999).size == image.size[::-1] == (HEIGHT, WIDTH)
     assert image.boxes.tolist() == [[0, 0, 120, 80]] and "EXIF" in parts.notes[0]
     assert boxes(read("set", box_frame="stored")).tolist() == [[0, 160, 60, 320]]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_polygons_and_poses_are_told_apart(seed):
+    random = np.random.default_rng(seed)
+    photo("set/a.jpg")
+    corners = random_corners(seed) / [WIDTH, HEIGHT, WIDTH, HEIGHT]
+    starts, sides = corners[:, None, :2], corners[:, None, 2:] - corners[:, None, :2]
+    points = starts + sides * random.random((len(corners), 3 + seed, 2))
+
+    def read_rows(*parts):
+        rows = np.hstack([part.reshape(len(corners), -1) for part in parts])
+        write("set/a.txt", "\n".join("0 " + " ".join(f"{v:.6f}" for v in row) for row in rows))
+        return boxes(read("set")) / [WIDTH, HEIGHT, WIDTH, HEIGHT]
+
+    assert read_rows(points) == pytest.approx(np.hstack([points.min(1), points.max(1)]), abs=1e-5)
+    flagged = np.dstack([points, random.integers(3, size=points.shape[:2])])
+    assert read_rows(starts + sides / 2, sides, flagged) == pytest.approx(corners, abs=1e-5)
+    with pytest.raises(DataError, match="keypoints"):
+        read_rows(starts + sides / 2, sides, points)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import timm
 import torch
@@ -7,7 +9,7 @@ from stoker.accel.kernels import all_products, keeps_precision
 from stoker.data.batches import Placement, stack_samples, tensors_of
 from stoker.experiment.build import prepare_data
 from stoker.experiment.plan import resolve
-from stoker.tasks.detection.model import rtdetr, transplant
+from stoker.tasks.detection.model import pretrained_detector, rtdetr, transplant
 from stoker.tasks.detection.task import Detection
 
 
@@ -103,3 +105,12 @@ def test_targets_stay_on_the_host_until_the_task_has_joined_them(tiny):
     model = Fixed([[0.0, 0], [0, 0]])
     assert Detection(["a", "b"]).loss(model, (images, targets)).count == 3
     assert all(tensor.is_meta for tensor in tensors_of(model.seen[0][1]))
+
+
+def test_a_folder_without_a_processor_is_normalised_as_its_kind_is(tiny):
+    from transformers import RTDetrImageProcessor
+
+    model = pretrained_detector(name=Path("Tiny"), settings={}, classes=["ball"])
+    pixels = torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8)
+    theirs = RTDetrImageProcessor()(pixels, do_resize=False, return_tensors="pt")["pixel_values"]
+    torch.testing.assert_close(model.normalised(pixels / 255), theirs)

@@ -56,6 +56,7 @@ class DetectionState:
     format: str | None = None
     """That of the training data."""
     levels: Levels | None = None
+    """For images of more than 8 bits."""
 
     @property
     def categories(self) -> dict[str, Any]:
@@ -161,7 +162,6 @@ class DetectionFamily(Family[DetectionState]):
 
     def open_new(self, source: Any, labelled: bool) -> AnnotatedImages:
         """It may come from another tool, so the config's `root` and `box_…` need not hold."""
-
         reader: Any = read_annotations if labelled else read_images
         format = "auto" if labelled else self.state.format
 
@@ -218,7 +218,7 @@ class DetectionFamily(Family[DetectionState]):
 
     def _ids_in(self, found: Annotations) -> dict[str, Any]:
         """A class that the file lacks keeps the run's id, unless that means another class there."""
-        if found.format not in ("coco", "yolo"):  # which have no ids
+        if found.format not in ("coco", "yolo"):  # the others have no ids
             return self.state.categories
         own, ids = _renamed(found.categories, self.state.labels), {}
         taken = {*map(str, found.categories.values())}

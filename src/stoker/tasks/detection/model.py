@@ -356,7 +356,7 @@ def pretrained_detector(
         # A bias with no place for the background is that of sigmoids, which start as rarely true.
         if key in new and key.endswith(".bias") and parameter.shape == (len(classes),):
             torch.nn.init.constant_(parameter, math.log(PRIOR / (1 - PRIOR)))
-    return _wrapped(network.train(), *_normalisation(name, transformers))
+    return _wrapped(network.train(), *_normalisation(name, config, transformers))
 
 
 def _without_code(config: Any, transformers: Any) -> Any:
@@ -374,14 +374,21 @@ def _wrapped(network: Any, mean: Any, std: Any) -> Detector:
     return (RtDetr if network.config.model_type in MODEL_TYPES else Detector)(network, mean, std)
 
 
-def _normalisation(name: str | Path, transformers: Any) -> tuple[Any, Any]:
-    if isinstance(name, Path) and not (name / "preprocessor_config.json").exists():
-        log.warning(
-            "%s has no preprocessor_config.json, so it gets ImageNet's normalisation.", name
+def _normalisation(name: str | Path, config: Any, transformers: Any) -> tuple[Any, Any]:
+    """That of the checkpoint's image processor, or else the default of its kind of model."""
+    kind = transformers.RTDetrConfig if config.model_type in MODEL_TYPES else type(config)
+    if not isinstance(name, Path) or (name / "preprocessor_config.json").exists():
+        with _explained(name, transformers):
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                name, trust_remote_code=False
+            )
+    elif kind in transformers.IMAGE_PROCESSOR_MAPPING:
+        processor = transformers.IMAGE_PROCESSOR_MAPPING[kind]["pil"]()
+    else:
+        raise ConfigError(
+            f"model: {name} has no preprocessor_config.json, which says how its images are "
+            "normalised. Save its image processor there too, with `save_pretrained`."
         )
-        return IMAGENET
-    with _explained(name, transformers):
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     return (processor.image_mean, processor.image_std) if processor.do_normalize else UNCHANGED
 
 

@@ -48,9 +48,11 @@ class Description:
         if not isinstance(names, list | dict):
             raise DataError(f"{self.file}: `names` needs a list or a mapping, not {names!r}.")
         pairs = names.items() if isinstance(names, dict) else enumerate(names)
-        named = {str(number): tidy(str(name)) for number, name in pairs}
+        named = {str(number): "" if name is None else tidy(str(name)) for number, name in pairs}
         if strays := [number for number in named if not number.isdecimal()]:
             raise DataError(f"{self.file}: `names` needs class numbers, not {strays[0]!r}.")
+        if unnamed := [number for number, name in named.items() if not name]:
+            raise DataError(f"{self.file}: the class {unnamed[0]} has no name.")
         if named and count is not None and str(count) != str(len(named)):
             raise DataError(f"{self.file}: `nc` is {count}, but there are {len(named)} `names`.")
         return {int(number): name for number, name in named.items()}

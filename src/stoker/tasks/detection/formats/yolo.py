@@ -71,13 +71,16 @@ def read_yolo(
                 f"Found no boxes for the images of {part.home}. There is no {part.labels[0]}. If "
                 "the folder holds several splits, `stoker init detection` finds them."
             )
-    labels = {k: v for part in parts for k, v in zip(part.images, part.labels, strict=True)}
-    if not labels:
+    files = YoloFiles(common_folder(part.home for part in parts), [], [], notes)
+    for part in parts:
+        known = {*files.images}  # a folder and a list may overlap
+        for image, file in zip(part.images, part.labels, strict=True):
+            if image not in known:
+                files.images.append(image)
+                files.labels.append(file)
+        files.notes.extend(part.notes)
+    if not files.images:
         return Annotations(source, [])
-    notes += [note for part in parts for note in part.notes]
-    files = YoloFiles(
-        common_folder(part.home for part in parts), [*labels], [*labels.values()], notes
-    )
     descriptions = _descriptions(source, files, named) if named or files.has_labels() else []
     names = {number: name for each in descriptions for number, name in each.names.items()}
     names = names or {n: str(n) for each in descriptions for n in range(each.count)}
