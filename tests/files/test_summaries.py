@@ -82,6 +82,9 @@ def honest_tables():
     yield pd.concat([inserted(frame, frame.agg(["max"]) + 0.5, 40)] * 2)
     yield pd.DataFrame({"dose": 2.0 ** np.arange(30), "twice": 2.0 ** np.arange(1, 31)})
     yield pd.DataFrame({"n": range(41), "t": np.arange(41) * 0.37, "u": np.arange(41) ** 2})
+    for cycle in ([3, 5, 8], [1, 2, 3], [0, 1, 1], [10, 20, 30, 60], [0.1, 0.5, 0.3]):
+        yield pd.DataFrame({"level": cycle * 10, "next": np.multiply(cycle * 10, 7)})
+    yield pd.DataFrame({"fibonacci": (1.618034 ** np.arange(1, 25) / 5**0.5).round()})
     yield frame.cumsum()
     yield frame.expanding().mean()
     yield frame.cummax()

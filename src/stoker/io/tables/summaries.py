@@ -21,6 +21,7 @@ _CERTAIN = math.log(20_000)
 _WORD = math.log(1000)  # what a label such as "Total" adds
 _CHOICE = math.log(4)  # what it costs that any of several statistics would do
 _BLOCK = 9  # the most rows of statistics that stand together
+_FEWEST = 4  # rows, which say too little of their spread if they are fewer
 _NEAR = 500  # from either end, each of so many rows is tried. Between them, only suspects are
 _SUSPECTS, _TRIED, _GROUPS = 32, 16, 24
 _SUM, _MEAN, _MEDIAN, _COUNT = "sum", "mean", "median", "count"
@@ -91,7 +92,8 @@ class _Grid:
         for guess in self.likeliest(*self._guesses()):
             body, (evidence, found) = (guess.start, guess.stop), self.weigh(guess)
             costs[body] = min(costs.get(body, math.inf), guess.cost)
-            if evidence > blocks[body].get(found.row, (_CHOICE,))[0]:
+            has_body = found.rows >= _FEWEST or self.marks.is_worded[found.row]
+            if has_body and evidence > blocks[body].get(found.row, (_CHOICE,))[0]:
                 blocks[body][found.row] = evidence, found
         totals = {
             body: sum(each - _CHOICE for each, _ in rows.values()) - costs[body]
@@ -145,7 +147,7 @@ class _Grid:
 
     def subtotal(self) -> Summary | None:
         """The first of several that each sum up a group too small to be sure of alone."""
-        start, total, first = 0, 0.0, None
+        start, total, first, seen = 0, 0.0, None, set()
         for _ in range(_GROUPS):
             links = []
             for skip in range(_BLOCK - 3):  # over further statistics, or a group of one
@@ -162,10 +164,15 @@ class _Grid:
                     break
             if not links or (best := max(links, key=_first))[0] < -1:
                 return None
-            total, start = total + best[0], start + best[1].row + 1
+            gain, found = best
+            # A pattern that comes again, as the numbers 1, 2, 3 of replicates do, is nothing new.
+            if (cells := self.values[start + found.row, found.columns].tobytes()) in seen:
+                gain = min(gain, 0)
+            seen.add(cells)
+            total, start = total + gain, start + found.row + 1
             if first and total > _CERTAIN:
                 return first
-            first = first or best[1]
+            first = first or found
         return None
 
     def likeliest(
@@ -245,7 +252,11 @@ class _Grid:
         if not len(places) or (name in (*_EXTREMES, _MEDIAN) and equal.all(1).any()):
             return -math.inf, found
 
-        chances, ties = np.maximum(guess.chances[places], equal.mean(0)), equal.sum(0)
+        around = self.values[:: 1 + len(self.values) // 5000, places]
+        others = np.maximum((around == cells[places]).sum(0) - 1, 0) / len(around)
+        chances, ties = np.max([guess.chances[places], equal.mean(0), others], 0), equal.sum(0)
+        if len(inside) < 5:  # in 1, 2, 3, 5, 8, each row would sum up two
+            chances[_is_ordered(around)] = 1
         if name in (*_EXTREMES, _MEDIAN):
             chances[ties > 2] = 1  # a level of a design, or the end of a scale
         elif name == _MEAN:
@@ -254,8 +265,8 @@ class _Grid:
             spreads = body[:, places].std(0)  # equal ones are those of a design's factors
             chances[np.isclose(spreads[:, None], spreads, 1e-9, 0).sum(0) > 1] = 1
         evidence = -np.log(chances) @ _independence(body[:, places], np.argsort(chances))
-        if others := int(own.sum()):
-            evidence -= math.log((others + 1) * math.comb(others + len(places), others))
+        if apart := int(own.sum()):
+            evidence -= math.log((apart + 1) * math.comb(apart + len(places), apart))
         elif self.marks.is_worded[row] and (guess.start, guess.stop) == (row, len(self.values)):
             evidence += _WORD * (len(inside) < 10) * (name in (_SUM, _MEAN))
         return float(evidence + self._marked(row)), found
