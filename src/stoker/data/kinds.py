@@ -38,7 +38,8 @@ def kind_of_labels(title: str, labels: Sequence[Any]) -> Kind:
     mark, is_sure = joining(counts)
     if is_sure:
         return "multilabel"
-    if mark is None and len(numbers) > max(len(counts) / 2, _FEW_CLASSES):
+    fewest = 2 if any(number % 1 for number in numbers.values()) else _FEW_CLASSES
+    if mark is None and len(numbers) > max(len(counts) / 2, fewest):
         others = [label for label in counts if label not in numbers]
         raise TwoReadings(
             f"the labels of {title} are numbers, except {listed(others, 3)}. If they are "

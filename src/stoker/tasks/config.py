@@ -43,14 +43,14 @@ class Presettable(Section):
             raise ValueError(unknown("preset", str(name), PRESET_NAMES))
         return dict(cls.presets[name])
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _over_preset(cls, given: Any) -> Any:
+    def _over_preset(cls, given: Any, handler: Any) -> Any:
         """A key adds to a preset, as `data.augment.rotate=5` does to `augment: strong`."""
         if not (isinstance(given, dict) and "preset" in given):
-            return given
+            return handler(given)
         changes = dict(given)
-        return cls.expand(changes.pop("preset")) | changes
+        return handler(cls.expand(changes.pop("preset")) | changes)
 
 
 class SplitData(Section):
