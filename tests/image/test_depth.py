@@ -45,7 +45,14 @@ def test_colour_files_give_all_their_sixteen_bits(form):
 
 @pytest.mark.parametrize(
     ("dtype", "low", "span"),
-    [("u2", 29000, 255), ("u2", 0, 4095), ("i4", -1000, 3000), ("f4", 293, 2), ("f4", 0.5, 1e-3)],
+    [
+        ("u2", 29000, 255),
+        ("u2", 0, 4095),
+        ("i4", -1000, 3000),
+        ("f4", 293, 2),
+        ("f4", 0.5, 1e-3),
+        ("f4", 1e-9, 1e-8),
+    ],
 )
 @pytest.mark.parametrize("fault", ["none", "hot", "rays", "no data"])
 def test_a_narrow_band_is_spread_over_the_greys(dtype, low, span, fault):

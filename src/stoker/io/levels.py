@@ -89,8 +89,8 @@ def fit_levels(
         raise DataError("the pixels of the images run from nan to nan")
     greys = pooled * (255 / (white := max(whites)))
     is_in_range = len(whites) == 1 and bool(((greys >= 0) & (greys < 255.5)).all())
-    if is_in_range and np.allclose(greys, greys.round(), 0, 1e-3):  # 8 bits in a wider type
-        return None
+    if is_in_range and np.allclose(greys, greys.round(), 0, 1e-3 * min(np.ptp(greys), 1)):
+        return None  # they are 8 bits in a wider type
     curves = tuple(_curve(each[np.isfinite(each)]) for each in pooled.T)
     fills = all(len(each.values) == 2 and np.ptp(each.values) > white / 2 for each in curves)
     return None if is_in_range and fills else curves
