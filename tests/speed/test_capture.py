@@ -363,7 +363,8 @@ def test_the_kernels_for_amd_are_replayed_too(plays, monkeypatch):
         layers = nn.Linear(4, 200), nn.ReLU(), nn.Dropout(0.2), nn.Linear(200, 200), nn.ReLU()
         return nn.Sequential(*layers, nn.Linear(200, 1))
 
-    monkeypatch.setattr("stoker.accel.policy.processor", lambda: "AMD EPYC, AVX512")
+    for module in ("policy", "kernels"):
+        monkeypatch.setattr(f"stoker.accel.{module}.processor", lambda: "AMD EPYC, AVX512")
     settings = {"batch_size": 48, "epochs": 10, "device": "cpu"}
     runs = [trained(build, regression(), compile=each, **settings)[0] for each in ("auto", False)]
     torch.testing.assert_close(*runs, rtol=0, atol=0)

@@ -54,6 +54,11 @@ def keeps_precision() -> bool:
         return torch.equal(ones @ torch.eye(128, dtype=torch.float32), ones)
 
 
+def suits_one_dnn() -> bool:
+    is_zen = (machine := processor()).startswith("AMD") and machine.endswith("AVX512")
+    return is_zen and torch.backends.mkldnn.is_available() and keeps_precision()
+
+
 def through_one_dnn(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:  # `all_products`, at a third of its cost
         before = _setting()

@@ -9,14 +9,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
 from stoker.accel.audit import Audit, dry_running
 from stoker.accel.capture import CaptureContext, Replay
 from stoker.accel.compiling import Compilation
 from stoker.accel.dry_run import Subject, prove_pure
-from stoker.accel.kernels import LARGE_MASK, WIDE, Kernels, keeps_precision, processor
+from stoker.accel.kernels import LARGE_MASK, WIDE, Kernels, processor, suits_one_dnn
 from stoker.accel.layout import lend_channels_last
 from stoker.accel.purity import require_plain, require_pure
 from stoker.accel.stack import Member
@@ -27,6 +26,7 @@ from stoker.data.datasets import DatasetReader
 from stoker.data.loaders import as_tensors, count_samples, has_own_sampler
 from stoker.data.order import EpochOrder
 from stoker.data.sources import BatchSource, IndexedBatches
+from stoker.engine.flops import count_weights, is_light, is_small
 from stoker.engine.run import Cadence
 from stoker.engine.step import Backend, Step
 from stoker.state.randomness import device_seeder, seeder
@@ -34,8 +34,6 @@ from stoker.state.reach import Reach
 from stoker.state.tree import Stateful
 from stoker.tasks.layers import may_be_laid_out
 
-SMALL_MODEL = 5_000_000  # parameters
-_HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase)
 _MOSTLY_WIDE = 4 * WIDE  # what the widest product gains makes up for what narrow ones lose
 _STEPS_FOR_LAYOUT = 50  # that repay its trial
 
@@ -52,22 +50,6 @@ _MOST_BYTES = 2 << 30  # of data, over all members
 _MOST_WORK = {"cpu": 8e6, "cuda": 2e9, "mps": 2e8}
 
 log = logging.getLogger(__name__)
-
-
-def count_weights(model: nn.Module) -> int:
-    return sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
-
-
-def is_small(model: nn.Module) -> bool:
-    """Few weights, and no layer whose single kernel would set the pace."""
-    is_heavy = any(isinstance(module, _HEAVY_LAYERS) for module in model.modules())
-    return count_weights(model) < SMALL_MODEL and not is_heavy
-
-
-def is_light(model: nn.Module) -> bool:
-    """Few weights, each used once for a sample: Python, not arithmetic, may set the pace."""
-    attends = any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
-    return is_small(model) and not attends
 
 
 # Layout and kernels
@@ -108,11 +90,6 @@ def choose_kernels(subject: Subject, is_pure: Callable[[], bool], members: int =
     if (routes or masks) and is_small(subject.model) and is_pure():
         return Kernels("wide" if routes else "none", masks)
     return Kernels("all" if routes and widest >= _MOSTLY_WIDE else "none")
-
-
-def suits_one_dnn() -> bool:
-    is_zen = (machine := processor()).startswith("AMD") and machine.endswith("AVX512")
-    return is_zen and torch.backends.mkldnn.is_available() and keeps_precision()
 
 
 def _seems_pure(subject: Subject, source: BatchSource) -> bool:

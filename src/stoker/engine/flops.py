@@ -1,11 +1,31 @@
-"""Counts the arithmetic of a real step as it runs.
+"""How much work a model is: by its weights and layers, and by the arithmetic of a real step.
 
 torch's own counter imports the compiler, which would add over a second to every run.
 """
 
 from typing import Any, Self
 
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+SMALL_MODEL = 5_000_000  # parameters
+_HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase)
+
+
+def count_weights(model: nn.Module) -> int:
+    return sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+
+
+def is_small(model: nn.Module) -> bool:
+    """Few weights, and no layer whose single kernel would set the pace."""
+    is_heavy = any(isinstance(module, _HEAVY_LAYERS) for module in model.modules())
+    return count_weights(model) < SMALL_MODEL and not is_heavy
+
+
+def is_light(model: nn.Module) -> bool:
+    """Few weights, each used once for a sample: Python, not arithmetic, may set the pace."""
+    attends = any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
+    return is_small(model) and not attends
 
 
 class KernelWatcher(TorchDispatchMode):

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker.accel.policy import SMALL_MODEL, count_weights, is_light
 from stoker.config.components import Component, Reference, leaves
 from stoker.config.document import Origin, from_python
 from stoker.config.schema import ExperimentConfig, TrainingConfig, validate
@@ -18,6 +17,7 @@ from stoker.data.cached import CachedDataset
 from stoker.data.loaders import as_tensors, has_own_sampler, is_stream, loader_shuffles
 from stoker.data.workers import can_start_unasked
 from stoker.distributed.world import World
+from stoker.engine.flops import SMALL_MODEL, count_weights, is_light
 from stoker.errors import ConfigError
 from stoker.experiment.hardware import usable_cores
 from stoker.tasks.config import FamilyConfig

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from stoker.accel.policy import count_weights
 from stoker.config.components import PathArgument, leaves
 from stoker.config.schema import ExperimentConfig
 from stoker.data.own_state import reading_undone
 from stoker.distributed.world import World
+from stoker.engine.flops import count_weights
 from stoker.engine.freezing import select
 from stoker.errors import ConfigError
 from stoker.experiment.build import Setup, build_model

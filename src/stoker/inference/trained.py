@@ -12,8 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from stoker.accel.kernels import all_products
-from stoker.accel.policy import suits_one_dnn
+from stoker.accel.kernels import all_products, suits_one_dnn
 from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
 from stoker.config.scoring import Output
