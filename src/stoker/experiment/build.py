@@ -90,6 +90,12 @@ class Setup:
         metrics = build_metrics(config, task, family.facts(config))
         return cls(config, family, model, task, metrics, device, world, most_batches)
 
+    def observed(self, splits: Mapping[str, Samples]) -> "Setup":
+        return self
+
+    def notes(self) -> list[str]:
+        return []
+
     @cached_property
     def resolved(self) -> Resolved:
         return Resolved.of(self.config)

@@ -28,6 +28,10 @@ def note_live_loss(config: ExperimentConfig, task: Task) -> dict[str, Any]:
     return notes
 
 
+def note_output(config: ExperimentConfig, setup: Any) -> dict[str, Any]:
+    return note_live_loss(config, setup.task)
+
+
 def with_stand_in(config: ExperimentConfig, record: Record) -> ExperimentConfig:
     """For a loss that was not passed again: it reads outputs alike, and refuses to score them."""
     name = record.get(_KEY)
