@@ -55,6 +55,13 @@ class Terminated(SystemExit):
         self.exit_status = exit_status
 
 
+class OutOfTime(Terminated):
+    """`time_limit` stopped the run, once it was saved. That is no failure."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+
 class MissingExtra(ConfigError):
     """An optional dependency is not installed."""
 

@@ -1,6 +1,7 @@
 """`stoker.Trainer`: trains one module in place, on data handed over from Python."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, cast
@@ -14,7 +15,7 @@ from stoker.config.scoring import Output
 from stoker.config.values import Given
 from stoker.config.writing import plain
 from stoker.distributed.launch import processes
-from stoker.errors import ConfigError, DataError
+from stoker.errors import ConfigError, DataError, OutOfTime
 from stoker.experiment.build import prepare_data
 from stoker.experiment.console import speaking
 from stoker.experiment.data_cache import DataCache
@@ -60,15 +61,18 @@ class TrainingKeywords(TypedDict, total=False):
     clip_norm: float
     clip_value: float
     ema: float
+    swa: str | Section
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     weights: str | Path
     freeze: str | Sequence[str] | Section
+    valid_sets: Mapping[str, Any]
     monitor: str | Section
     early_stopping: str | Section | None
     eval_every: str | Section
     seed: int
     sync_bn: bool
     log_every: str
+    time_limit: str
     checkpoint: Section
     device: Any
     devices: int | Auto
@@ -115,6 +119,7 @@ class Trainer:
             self._settings["weights"] = pinned_weights(weights, self._place)
         self._changes: list[Mapping[str, Any]] = []
         self._data: dict[str, Any] = {"train": Given(None)}
+        self._sets: Mapping[str, Any] = {}
         self._config = self._resolve()
         self._store: RunStore | None = None
         self._family: Family[Any] | None = None
@@ -124,14 +129,20 @@ class Trainer:
         return f"<Trainer of a {type(self.model).__name__}, {state}>"
 
     def fit(
-        self, train: Any, valid: Any = None, test: Any = None, *, restart: bool = False
+        self,
+        train: Any,
+        valid: Any = None,
+        test: Any = None,
+        *,
+        valid_sets: Mapping[str, Any] | None = None,
+        restart: bool = False,
     ) -> Result:
         """Leaves the chosen weights in the model, and the model in eval mode.
 
         Data is a tuple or dict of arrays, tensors or data frames, a Dataset, a DataLoader or a
         stream. `valid` and `test` may also be shares of `train`, such as 0.1.
         """
-        self._give(train, valid, test)
+        self._give(train, valid, test, valid_sets)
         return self._run(
             self._job(restart=restart), FolderRunStore() if self._place else RunStore()
         )
@@ -146,7 +157,7 @@ class Trainer:
         """Goes on from the last step, with these changes. In a new process, pass the data again."""
         before = self._config
         if train is not None:
-            self._give(train, valid, test)
+            self._give(train, valid, test, changes.pop("valid_sets", None))
         elif valid is not None or test is not None:
             raise ConfigError("resume takes all the data again, or none of it. Pass `train` too.")
         elif self._data["train"].data is None:
@@ -192,29 +203,31 @@ class Trainer:
         unfitted = cast(FamilyConfig, self._config).family_class()
         return self._trained(self._family or unfitted(None, unfitted.State()))
 
-    def _give(self, train: Any, valid: Any, test: Any) -> None:
+    def _give(self, train: Any, valid: Any, test: Any, sets: Any = None) -> None:
         held_out = {name: _as_split(data) for name, data in (("valid", valid), ("test", test))}
         self._data = {"train": Given(train), **held_out}
+        self._sets = _checked({"valid_sets": sets}) if sets else {}
         self._config = self._resolve()
 
     def _resolve(self, *more: Mapping[str, Any]) -> ExperimentConfig:
-        return resolve({**self._settings, "data": self._data}, *self._changes, *more)
+        return resolve({**self._settings, **self._sets, "data": self._data}, *self._changes, *more)
 
     def _job(self, config: ExperimentConfig | None = None, **how: Any) -> Job:
         config = config or self._config
         return Job(config, self._place, find_sources(config), **how)
 
     def _run(self, job: Job, store: RunStore) -> Result:
-        cache = DataCache()
+        cache, result = DataCache(), None
         try:
-            with speaking(self._verbose), processes(job) as world:
-                (result,) = filter(None, run([job], [store], world, cache))
+            with suppress(OutOfTime), speaking(self._verbose), processes(job) as world:
+                (result,) = run([job], [store], world, cache)
         except (ConfigError, DataError):
             raise
         except BaseException:
             self._store = store  # the model can be used as it stands, and resumed
             self._family = cache.prepared.family if cache.prepared else self._family
             raise
+        result = result or store.result()
         # What a finished run had fitted is in its folder.
         is_current = job.config.builds_data or not result.reused
         self._family = cache.prepared.family if cache.prepared and is_current else None
@@ -248,7 +261,7 @@ class Trainer:
 
     def _trained(self, family: Family[Any]) -> TrainedModel:
         data = type(self._config.data).model_construct(train=Given(None))
-        config = self._config.model_copy(update={"data": data})
+        config = self._config.model_copy(update={"data": data, "valid_sets": None})
         return TrainedModel(self.model, config, family, UserCode(find_sources(config)))
 
 
@@ -279,4 +292,6 @@ def _checked(settings: Mapping[str, Any]) -> Mapping[str, Any]:
                 for key in strays
             )
         )
+    if isinstance(sets := settings.get("valid_sets"), Mapping):
+        return {**settings, "valid_sets": {name: Given(data) for name, data in sets.items()}}
     return settings

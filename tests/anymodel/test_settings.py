@@ -106,11 +106,11 @@ def test_the_average_of_tied_weights_is_under_both_names():
 
 
 def test_the_average_of_bf16_weights_takes_in_small_changes():
-    from stoker.engine.averaging import MovingAverage
+    from stoker.engine.averaging import MovingAverage, exponential
 
     model = nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     nn.init.ones_(model.weight)
-    average = MovingAverage(model, 0.999)
+    average = MovingAverage(model, exponential(0.999))
     nn.init.constant_(model.weight, 2)
     for updates in range(10_000, 11_000):
         average.update(updates)

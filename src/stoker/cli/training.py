@@ -216,6 +216,8 @@ def _commands_after(
     root, folders = runs_root(shared.runs), [each.directory for each in results if each.directory]
     has_members = all(job.place and job.place.member for job in jobs)
     experiments = list(dict.fromkeys(each.parent if has_members else each for each in folders))
+    if any(each.status != "finished" for each in results):
+        return
     if len(experiments) == 1:
         yield ["predict", name_of(experiments[0], root), "INPUT"]
     groups = list(dict.fromkeys(folder.parent for folder in experiments))

@@ -24,6 +24,7 @@ _MAIN_KEYS = {
     "data.test": ("share", "path", "where"),
 }
 _RIVALS = {"epochs": "steps", "steps": "epochs", "optimizers": "optimizer"}
+_RIVALS |= {"ema": "swa", "swa": "ema"}
 
 
 def compose(source: ConfigSource, *overrides: Overrides) -> Node:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -92,6 +93,13 @@ def _positive(duration: Duration) -> Duration:
     return duration
 
 
+def _time(value: Any) -> Duration:
+    with suppress(ValueError):
+        if (duration := parse_duration(value, times=True)).seconds:
+            return duration
+    raise ValueError(f"expected a time such as '90 min' or '2 h', not {value!r}")
+
+
 def _text(noun: str, units: Iterable[Unit]) -> Any:
     spellings = "|".join(_SPELLINGS[unit] for unit in units)
     return Annotated[str, Wording(noun, rf"^[0-9._]+(e[+-]?[0-9]+)? *({spellings})$")]
@@ -110,3 +118,4 @@ PeriodOrTime = Annotated[
     PlainValidator(lambda value: _positive(parse_duration(value, times=True))),
     WrittenAs(_text("duration or time", _SPELLINGS)),
 ]
+Time = Annotated[Duration, PlainValidator(_time), WrittenAs(_text("time", ("s", "min", "h")))]

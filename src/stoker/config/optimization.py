@@ -80,6 +80,13 @@ class CosineSchedule(Section):
     """The final rate, as a share of the optimiser's."""
 
 
+class LinearSchedule(Section):
+    """As torch's `LinearLR`, falling over the steps after the warm-up."""
+
+    floor: Floor = 0.0
+    """The final rate, as a share of the optimiser's."""
+
+
 class OneCycleSchedule(Section):
     """As torch's `OneCycleLR`, in the rise too. Momentum is not cycled."""
 
@@ -109,6 +116,7 @@ class ScheduleSpec(Component):
     built_in: ClassVar[Mapping[str, type[Section]]] = {
         "constant": NoOptions,
         "step": StepSchedule,
+        "linear": LinearSchedule,
         "cosine": CosineSchedule,
         "onecycle": OneCycleSchedule,
         "plateau": PlateauSchedule,

@@ -16,7 +16,7 @@ from pydantic import (
 
 from stoker.config.components import NOTHING, Component, NoOptions
 from stoker.config.document import Node
-from stoker.config.durations import Period, PeriodOrTime, Span
+from stoker.config.durations import Period, PeriodOrTime, Span, Time, parse_duration
 from stoker.config.experiments import Folds, Seeds, SweepSection
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
 from stoker.config.problems import unknown
@@ -28,6 +28,7 @@ from stoker.config.values import (
     CountOrAuto,
     Name,
     Names,
+    PathOrData,
     Positive,
     Several,
     Share,
@@ -115,6 +116,22 @@ class Evaluations(Section):
         return super().written() if self.then else self.every
 
 
+class Averaging(Section):
+    after: Span = parse_duration("75%")
+    """The weights that each later update leaves count equally."""
+
+    bare_key = "after"
+
+
+def _set_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name) or name.lower() in ("train", "valid", "test"):
+        raise ValueError(f"{name!r} must be one word, and not train, valid or test")
+    return name
+
+
+SetName = Annotated[str, AfterValidator(_set_name)]
+
+
 class Checkpoints(Section):
     every: PeriodOrTime | None = None
     """By default a minute, or longer where saving would take over 1% of the time."""
@@ -184,12 +201,16 @@ class TrainingConfig(Section):
     """The most that each value of the gradient may be. It applies before `clip_norm`."""
     ema: Share | None = None
     """The decay of a moving average of the weights, which is what gets evaluated and kept."""
+    swa: Averaging | None = None
+    """A plain average of the weights late in the run, which is evaluated and kept."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type of the forward pass; `auto` takes bf16 only for large built-in models on a GPU."""
     weights: Annotated[Path | str, PlainValidator(_weights)] | None = None
     """Where to start from: a run's name or folder, a safetensors or .pt file, or a hub model."""
     freeze: Freeze | None = None
     """Parameters that are not trained, for a while or at all."""
+    valid_sets: dict[SetName, PathOrData] | None = None
+    """Further data by name, each scored at every validation as a split of that name."""
     monitor: Monitor | None = None
     """The validation metric that picks the weights; by default the task's."""
     early_stopping: EarlyStopping | None = None
@@ -203,6 +224,8 @@ class TrainingConfig(Section):
 
     log_every: Annotated[Period | None, INCIDENTAL] = None
     """By default each epoch, or 100 steps where an epoch has over 500."""
+    time_limit: Annotated[Time | None, INCIDENTAL] = None
+    """Saves and stops once the command has run this long. The same command goes on."""
     checkpoint: Annotated[Checkpoints, INCIDENTAL] = Field(default_factory=Checkpoints)
     """How often the run is saved, and how many checkpoints stay."""
     device: Annotated[str, PlainValidator(_device), WrittenAs(_Device), INCIDENTAL] = "auto"
@@ -230,7 +253,7 @@ class TrainingConfig(Section):
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
         keys = {key for key, value in given.items() if value is not None}
-        for first, second in (("epochs", "steps"), ("optimizer", "optimizers")):
+        for first, second in (("epochs", "steps"), ("optimizer", "optimizers"), ("ema", "swa")):
             if keys >= {first, second}:
                 yield (second,), f"set `{first}` or `{second}`, not both"
         if given.get("sync_bn") is True and given.get("micro_batch") == 1:

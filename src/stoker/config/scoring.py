@@ -157,6 +157,8 @@ class Monitor(Section):
     """`loss`, or one of the metrics."""
     mode: Mode | None = None
     """Which way is better; by default the metric's own direction."""
+    split: str | None = None
+    """One of `valid_sets`, in place of `valid`."""
 
 
 class EarlyStopping(Section):

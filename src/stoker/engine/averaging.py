@@ -1,6 +1,6 @@
-"""An exponential moving average of the weights."""
+"""An average of the weights: an exponential one, or a plain one of the late updates."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -14,11 +14,24 @@ _STATISTICS = ("running_mean", "running_var")
 _NARROW = (torch.float16, torch.bfloat16)
 
 
+Share = Callable[[int], float]
+"""How far the average moves towards the weights, after this many updates."""
+
+
+def exponential(decay: float) -> Share:
+    return lambda updates: 1 - min(decay, (1 + updates) / (_WARM_UP + updates))
+
+
+def plain_after(start: int) -> Share:
+    """Until then, the average is the weights."""
+    return lambda updates: 1 / max(updates - start, 1)
+
+
 class MovingAverage:
     """Covers the parameters that train and BatchNorm's running statistics."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self._decay = decay
+    def __init__(self, model: nn.Module, share: Share) -> None:
+        self._share = share
         plain = Weights(model).plain
         buffers = model.named_buffers(remove_duplicate=False)
         named: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
@@ -46,7 +59,7 @@ class MovingAverage:
         self._is_narrow = any(tensor.dtype in _NARROW for tensor in self._live)
 
     def load_weight(self, updates: int) -> Tensor:
-        return self._weight.at(1 - min(self._decay, (1 + updates) / (_WARM_UP + updates)))
+        return self._weight.at(self._share(updates))
 
     def update(self, updates: int) -> None:
         weight = self.load_weight(updates)

@@ -198,7 +198,8 @@ def _join(results: list[Any]) -> Any:
 
 @dataclass(frozen=True)
 class Validation:
-    source: Pass
+    sources: Mapping[str, Pass]
+    """By split. If the goal's is not among them, they are scored and choose nothing."""
     evaluator: Evaluator
     weights: Weights
     scored_weights: Callable[[], AbstractContextManager[None]]
@@ -206,23 +207,28 @@ class Validation:
     schedule: Schedule
     patience: Patience | None
 
-    def judge(self, step: int) -> tuple[dict[str, float], bool]:
-        """The scores, and whether it is time to stop."""
+    def judge(self, step: int) -> tuple[dict[str, dict[str, float]], bool]:
+        """The scores by split, and whether it is time to stop."""
         with self.scored_weights():
-            metrics = self.evaluator.score(self.source)
+            scores = {name: self.evaluator.score(each) for name, each in self.sources.items()}
+            if (metrics := scores.get(self.best.goal.split)) is None:
+                return scores, False
             self.best.consider(step, metrics, self.weights.state_dict)
         cost = self.best.goal.cost(metrics)
         self.schedule.observe(cost, step)
-        return metrics, self.patience is not None and self.patience.runs_out(cost, step)
+        return scores, self.patience is not None and self.patience.runs_out(cost, step)
 
     def reopen(self, step: int, *, was_stopped: bool) -> None:
         """After a fork, whose code or metrics may score the parent's best weights differently."""
+        if (source := self.sources.get(self.best.goal.split)) is None:
+            self.best.step, self.best.metrics, self.best.weights = None, {}, None
+        if source is None or self.best.weights is None:
+            return
         before = self.best.metrics.get(self.best.goal.metric)
-        if self.best.weights is not None:
-            live = snapshot(self.weights.state_dict())
-            self.weights.load_state_dict(self.best.weights)
-            self.best.metrics = self.evaluator.score(self.source)
-            self.weights.load_state_dict(live)
+        live = snapshot(self.weights.state_dict())
+        self.weights.load_state_dict(self.best.weights)
+        self.best.metrics = self.evaluator.score(source)
+        self.weights.load_state_dict(live)
         comparable = before == self.best.metrics.get(self.best.goal.metric) and self.best.same_goal
         for patience in filter(None, (self.patience, self.schedule.patience)):
             if not comparable:

@@ -20,7 +20,7 @@ from stoker.engine.flops import FlopCounter
 from stoker.engine.run import Run
 from stoker.engine.signals import StopSignals, stop_for
 from stoker.engine.step import Step
-from stoker.errors import TrainingError
+from stoker.errors import OutOfTime, TrainingError
 
 _CHECK_SECONDS = 0.5  # how long a loss that is not finite may go unnoticed
 _SAVE_SECONDS = 60.0
@@ -69,6 +69,8 @@ class Loop:
     on_first_step: Callable[[Run, int], None]
     """Is told how many FLOPs that took."""
     stack: Stack | None = None
+    deadline: float = math.inf
+    """On the monotonic clock. The runs are saved and stopped after the step that passes it."""
 
     def run(self) -> None:
         """A run that diverges gets an `error`, and the others go on."""
@@ -94,9 +96,10 @@ class Loop:
 
                 # Clocks, signals and callbacks differ between processes, so they agree first.
                 step, now = due[0].step, monotonic()
-                received, save_due, check_due, *stops_asked = self.world.greatest(
+                received, is_late, save_due, check_due, *stops_asked = self.world.greatest(
                     signals.received,
-                    self.save_clock.is_due(step, now),
+                    now >= self.deadline,
+                    now >= self.deadline or self.save_clock.is_due(step, now),
                     now >= next_check,
                     *[run.reporter.stop_asked for run in due],
                 )
@@ -114,6 +117,9 @@ class Loop:
                 if received:
                     log.warning("Stopped by %s at step %d.", signal.Signals(received).name, step)
                     stop_for(received)
+                if is_late and not all(run.done for run in self.runs):
+                    log.warning("Stopped by time_limit at step %d. The same command goes on.", step)
+                    raise OutOfTime
 
     def _start(self) -> None:
         self.runs[0].reporter.display = self.display

@@ -249,10 +249,11 @@ class Run:
         if self.validation is None:
             return
         self.finite.check_all(self.step)
-        metrics, patience_ran_out = self.validation.judge(self.step)
+        scores, patience_ran_out = self.validation.judge(self.step)
         if patience_ran_out and not self.done:
             self.stopped_by = "early_stopping"
-        self.reporter.report_evaluation(self.step, "valid", metrics)
+        for split, metrics in scores.items():
+            self.reporter.report_evaluation(self.step, split, metrics)
 
     def wind_up(self) -> None:
         """The last step is always logged and evaluated."""

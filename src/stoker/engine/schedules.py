@@ -174,6 +174,9 @@ def _curve(spec: ScheduleSpec, warmup: int, timeline: Timeline) -> Curve:
     match spec.type:
         case "constant" | "plateau":
             return lambda n: 1.0
+        case "linear":
+            fall = (1 - options["floor"]) / max(total - warmup, 1)
+            return lambda n: 1 - fall * max(n - warmup, 0)
         case "cosine":
             return lambda n: _glide(1.0, options["floor"], (n - warmup) / max(total - warmup, 1))
         case "step" if options["every"]:

@@ -14,6 +14,7 @@ from stoker.state.tree import snapshot
 class Goal:
     metric: str
     mode: str
+    split: str = "valid"
 
     def cost(self, metrics: Mapping[str, float]) -> float:
         """The score, signed so that lower is better. One that is not finite is the worst."""
@@ -23,7 +24,7 @@ class Goal:
         return math.inf if not math.isfinite(score) else score if self.mode == "min" else -score
 
     def __str__(self) -> str:
-        return f"{self.mode} {self.metric}"
+        return f"{self.mode} {self.metric}" + f" of {self.split}" * (self.split != "valid")
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Wires a pending run into one that the loop can drive."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from stoker.data.loaders import count_samples
 from stoker.data.sources import BatchSource, IndexedBatches
 from stoker.distributed.exchange import join_rows, shared_statistics
 from stoker.distributed.world import World
-from stoker.engine.averaging import MovingAverage
+from stoker.engine.averaging import MovingAverage, exponential, plain_after
 from stoker.engine.evaluate import Validation
 from stoker.engine.events import HOOKS, Callback, Callbacks, implements
 from stoker.engine.freezing import Freezer
@@ -75,7 +75,8 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
     source = cleanup.enter_context(closing(setup.training_batches(train)))
     epoch = source.steps_per_epoch
     timeline = Timeline(config.steps or (setup.resolved.epochs or 0) * (epoch or 0), epoch)
-    cadence, steps = Cadence(config, timeline, validates="valid" in splits), timeline.total_steps
+    sets = pending.draft.prepared.validated
+    cadence, steps = Cadence(config, timeline, validates=bool(sets)), timeline.total_steps
 
     freezer = Freezer(setup.model, config.freeze, timeline)
     cleanup.callback(freezer.release)
@@ -85,7 +86,7 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
     known = began.get("pure", True if pending.stack else None)  # by its dry run
     kernels, is_pure = policy.choose_arithmetic(setup, source, steps, known, cleanup)
     step = build_step(setup, timeline, freezer, kernels, cleanup)
-    validation = _validation(setup, splits.get("valid"), step, timeline, cleanup)
+    validation = _validation(setup, sets, step, timeline, cleanup)
 
     callbacks, changers = _callbacks(pending, cleanup)
     hooks = {hook for hook in HOOKS for each in changers.values() if implements(each, hook)}
@@ -212,7 +213,9 @@ def build_step(
     for phase in phases:
         cleanup.callback(phase.release)
         phase.set_mode("train")
-    average = MovingAverage(model, config.ema) if config.ema else None
+    average = MovingAverage(model, exponential(config.ema)) if config.ema else None
+    if config.swa:
+        average = MovingAverage(model, plain_after(timeline.steps(config.swa.after)))
     freezer.apply(0)
     if config.precision == "fp16" and any(phase.needs_closure for phase in phases):
         raise ConfigError("precision: fp16 cannot scale the loss of an optimiser with a closure")
@@ -240,9 +243,9 @@ def build_step(
 
 
 def _validation(
-    setup: Setup, valid: Samples | None, step: Step, timeline: Timeline, cleanup: ExitStack
+    setup: Setup, sets: Mapping[str, Samples], step: Step, timeline: Timeline, cleanup: ExitStack
 ) -> Validation | None:
-    if valid is None:
+    if not sets:
         return None
     config, patience = setup.config, None
     if stopping := config.early_stopping:
@@ -250,7 +253,7 @@ def _validation(
             timeline.steps(stopping.patience), stopping.min_delta, stopping.relative
         )
     return Validation(
-        cleanup.enter_context(closing(setup.one_pass(valid))),
+        {name: cleanup.enter_context(closing(setup.one_pass(each))) for name, each in sets.items()},
         setup.evaluator(),
         Weights(setup.model),
         step.scored_weights,

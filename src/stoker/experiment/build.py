@@ -29,12 +29,13 @@ from stoker.state.seeds import derive_seed
 from stoker.tasks.family import Family, Infer, Prepared, Samples
 from stoker.tasks.layers import keep_in_full_precision
 from stoker.tasks.losses import Criterion, TorchLoss
-from stoker.tasks.prepare import OpenData
+from stoker.tasks.prepare import OpenData, with_valid_sets
 from stoker.tasks.scoring import build_metrics
 
 
 def prepare_data(config: ExperimentConfig) -> Prepared:
-    return OpenData(config).prepare(config.data, start=read_start(config.weights))
+    start = read_start(config.weights)
+    return with_valid_sets(OpenData(config).prepare(config.data, start=start), config, start)
 
 
 def build_model(

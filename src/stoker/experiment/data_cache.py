@@ -10,7 +10,7 @@ from stoker.experiment.start_weights import read_start
 from stoker.identity.identify import Digests, identify_data
 from stoker.runs.identity import Identity
 from stoker.tasks.family import Preparation, Prepared
-from stoker.tasks.prepare import LastOpened, Start, data_key, without_fold
+from stoker.tasks.prepare import LastOpened, Start, data_key, with_valid_sets, without_fold
 
 _ROOM = 1 << 30  # bytes, for splits other than those in use
 
@@ -53,7 +53,8 @@ class DataCache:
     def fetch(
         self, config: ExperimentConfig, start: Start | None, own: Preparation | None = None
     ) -> Prepared:
-        key, self.prepared = repr((data_key(config, config.data), start and start.title)), None
+        more = start and start.title, config.valid_sets, config.valid_sets and config.monitor
+        key, self.prepared = data_key(config, config.data, *more), None
         held = self._held.pop(key, None)
         if held is None or not _is_reusable(held, own):
             del held
@@ -62,6 +63,7 @@ class DataCache:
                 used = data_key(config, without_fold(config.data))
                 self._identities = {k: v for k, v in self._identities.items() if k == used}
             held = self._opened.of(config).prepare(config.data, own, start)
+            held = with_valid_sets(held, config, start)
             if without_fold(config.data) is config.data:  # only other folds would need it again
                 self._opened.clear()
         self.prepared = self._held[key] = held

@@ -3,12 +3,17 @@
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import asdict
 from functools import partial
+from itertools import chain
 
 from torch import nn
 
 from stoker.callbacks.progress import scores
+from stoker.distributed.exchange import batch_norms
 from stoker.engine.run import Run
+from stoker.engine.selection import Best
 from stoker.experiment.assembly import Built
 from stoker.experiment.held_out import held_out_files
 from stoker.experiment.result import Result
@@ -17,6 +22,7 @@ from stoker.experiment.stages import Context, Found
 from stoker.identity.fingerprint import fingerprint
 from stoker.runs.folder import RunFolder
 from stoker.state.attributes import restore_model
+from stoker.state.seeds import derive_seed
 from stoker.state.tree import snapshot
 from stoker.state.weights import Weights, load_weights, unwrapped
 
@@ -39,23 +45,25 @@ def finish(built: Built, *, is_alone: bool) -> None:
         store.error = run.error
         store.update(status="failed", error=str(run.error))
         return
-    best = run.validation.best if run.validation else None
+    best = _best(run)
     _choose_weights(run)
+    is_renewed = _renew_statistics(built, best.step if best else run.step)
     # Its attributes are the last step's, so with an earlier step's weights it is another model.
     is_mixed = bool(best and best.step != run.step and _has_changed_attributes(run))
-    _keep(built, is_validated=not is_mixed)
-    end = partial(run.reporter.notify, "on_end", run.step, split=best and "valid")
+    _keep(built, is_validated=not (is_mixed or is_renewed))
+    split = best.goal.split if best else None
+    end = partial(run.reporter.notify, "on_end", run.step, split=split)
     if run.reporter.may_change("on_end"):
         store.update()
         before = _digest(run)
-        end(metrics=store.record["metrics"].get("valid", {}))
+        end(metrics=store.record["metrics"].get(split, {}))
         if any(run.world.greatest(_digest(run) != before)):
             setup.model.to(setup.device).eval()
             _keep(built, is_validated=False)
     built.traces.before_finish(run.own)
     store.update(status="finished")
     if not run.reporter.may_change("on_end"):
-        end(metrics=store.record["metrics"].get("valid", {}))
+        end(metrics=store.record["metrics"].get(split, {}))
 
 
 def reuse(found: Found, result: Result) -> None:
@@ -78,11 +86,12 @@ def reuse(found: Found, result: Result) -> None:
 
 def _keep(built: Built, *, is_validated: bool) -> None:
     run, setup, store, prepared = built.run, built.setup, built.store, built.pending.draft.prepared
-    best = run.validation.best if run.validation else None
+    best = _best(run)
     attributes = run.own.of_the_model(with_constants=True) if run.own else {}
     metrics = {}
-    if best is not None:
-        metrics["valid"] = best.metrics if is_validated else setup.score(prepared.splits["valid"])
+    for name, samples in prepared.validated.items():
+        is_known = best and is_validated and name == best.goal.split
+        metrics[name] = best.metrics if best and is_known else setup.score(samples)
     if "test" in prepared.splits:
         metrics["test"] = setup.score(prepared.splits["test"])
         run.reporter.report_evaluation(run.step, "test", metrics["test"])
@@ -95,9 +104,36 @@ def _keep(built: Built, *, is_validated: bool) -> None:
         "steps": run.step,
         "best_step": best and best.step,
         "stopped_by": run.stopped_by,
-        "monitor": best and {"metric": best.goal.metric, "mode": best.goal.mode},
+        "monitor": best and asdict(best.goal),
         "metrics": metrics,
     }
+
+
+def _best(run: Run) -> Best | None:
+    best = run.validation.best if run.validation else None
+    return best if best and best.step is not None else None
+
+
+def _renew_statistics(built: Built, step: int | None) -> bool:
+    """Averaged weights have activations of their own, so BatchNorm measures them over an epoch."""
+    run, swa = built.run, built.setup.config.swa
+    update, steps = run.update, run.timeline.steps_per_epoch
+    if not (swa and steps and step and step > run.timeline.steps(swa.after) + 1):
+        return False
+    update.freezer.start(run.step)  # in the modes of training
+    norms = {each: each.momentum for each in batch_norms(update.model) if each.training}
+    with closing(run.source.batches(0, steps if norms else 0)) as batches:
+        for count, batch in enumerate(chain.from_iterable(batches), 1):
+            for each in norms:
+                each.momentum = 1 / count
+            update.seed_all(derive_seed(update.seed, "statistics", count, run.world.rank))
+            with update.precision.autocast():
+                update.loss(update.model, batch, *update.phases[0].arguments)
+    for each, momentum in norms.items():
+        each.momentum = momentum
+    run.world.follow_leader(list(update.model.buffers()))
+    update.model.eval()
+    return bool(norms)
 
 
 def _has_changed_attributes(run: Run) -> bool:
@@ -130,7 +166,7 @@ def _report_scores(metrics: Mapping[str, Mapping[str, float]]) -> None:
 def _choose_weights(run: Run) -> None:
     """The best that were validated; or else the last, averaged if there is an average."""
     model, average = run.update.model, run.update.average
-    weights, best = Weights(model), run.validation.best if run.validation else None
+    weights, best = Weights(model), _best(run)
     for phase in run.update.phases:
         phase.set_mode("eval")
     if best is not None and best.weights is not None:

@@ -175,7 +175,7 @@ def _copies(config: ExperimentConfig) -> int:
     """Of each weight that trains: its gradient, its moments, its average and its best value."""
     optimizers = list(config.optimizers.values()) if config.optimizers else [config.optimizer]
     validates = getattr(config.data, "valid", None) is not None
-    return 1 + min(map(_moments, optimizers)) + bool(config.ema) + validates
+    return 1 + min(map(_moments, optimizers)) + bool(config.ema or config.swa) + validates
 
 
 def _moments(spec: OptimizerSpec | None) -> int:

@@ -1,10 +1,11 @@
 """A run from its config to its result. Every process of it goes through the same stages."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from time import monotonic
+from time import monotonic, time
 
 from stoker.callbacks.progress import build_display
 from stoker.distributed.world import World
@@ -118,7 +119,10 @@ def _loop(members: Sequence[Built], cleanup: ExitStack) -> Loop:
     every, has_folder = first.setup.config.checkpoint.every, first.store.directory is not None
     weights = sum(each.record["parameters"] for each in stores.values())
     clock = SaveClock(every, first.run.timeline, weights, periodic=has_folder)
-    return Loop(list(stores), clock, world, display, describe, build_stack(members, cleanup))
+    job, stack = first.pending.context.job, build_stack(members, cleanup)
+    limit = job.config.time_limit and job.config.time_limit.seconds
+    deadline = monotonic() + (job.asked_at + limit - time()) if limit else math.inf
+    return Loop(list(stores), clock, world, display, describe, stack, deadline)
 
 
 def _announce(members: Sequence[Built]) -> None:

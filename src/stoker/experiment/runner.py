@@ -5,7 +5,14 @@ import math
 import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -17,7 +24,7 @@ from stoker.data.splits import TooManyFolds
 from stoker.distributed.launch import is_launched, leads, processes
 from stoker.distributed.pool import share_out
 from stoker.distributed.world import World
-from stoker.errors import StokerError
+from stoker.errors import OutOfTime, StokerError
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.live_state import LiveState
 from stoker.experiment.model_size import ModelTooLarge
@@ -36,7 +43,7 @@ log = logging.getLogger(__name__)
 
 def run_jobs(jobs: Sequence[Job], results: list[Result], *, smoke: bool = False) -> None:
     """Adds to `results` as it goes, so that the caller has them after a signal too."""
-    with ExitStack() as cleanup:
+    with suppress(OutOfTime), ExitStack() as cleanup:
         if smoke:
             jobs = cleanup.enter_context(_smoke_testing(jobs, results))
         if devices := _spare_gpus(jobs):

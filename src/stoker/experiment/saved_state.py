@@ -18,7 +18,7 @@ from stoker.state.attributes import Changes
 from stoker.state.randomness import borrowed_generators
 from stoker.state.weights import load_weights, read_tensors, save_weights
 from stoker.tasks.family import Preparation, Prepared
-from stoker.tasks.prepare import OpenData, restored, signatures_of
+from stoker.tasks.prepare import OpenData, restored, signatures_of, with_valid_sets
 
 
 def saved_attributes(folder: RunFolder) -> Changes | None:
@@ -70,6 +70,7 @@ def prepare_again(folder: RunFolder, config: ExperimentConfig, inputs: dict[str,
     """The run's own splits, and only from data that has not changed."""
     opened = OpenData(config)
     prepared = opened.prepare(config.data, read_preparation(folder, inputs), training=False)
+    prepared = with_valid_sets(prepared, config)
     only_data = config.model_copy(update={"weights": None})
     identity = identify(Job(only_data), identify_data(only_data, opened))
     if config.builds_data:

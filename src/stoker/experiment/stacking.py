@@ -158,7 +158,7 @@ def _dry_run(members: Sequence[Draft]) -> str | None:
                     batches.append(source.peek(0)[0])
                     if member is first:
                         last = source.peek(source.steps_per_epoch - 1)[0]
-            evaluates = "valid" in first.prepared.splits and first.own is not None
+            evaluates = bool(first.prepared.validated) and first.own is not None
             require_stackable([each.setup for each in members], batches, last, evaluates=evaluates)
     except StokerError:
         raise

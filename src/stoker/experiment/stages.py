@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from stoker.config.components import PathArgument, leaves
+from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
 from stoker.data.own_state import reading_undone
 from stoker.distributed.world import World
@@ -228,12 +229,18 @@ def _check_splits(config: ExperimentConfig, prepared: Prepared) -> None:
     needs_valid = {
         "monitor": config.monitor,
         "early_stopping": config.early_stopping,
-        "eval_every": config.eval_every,
+        "eval_every": config.eval_every and not prepared.validated,
         "schedule: plateau": config.schedule and config.schedule.type == "plateau",
     }
+    monitored = config.monitor and config.monitor.split
+    if monitored and monitored not in prepared.validated:
+        raise ConfigError(f"monitor: {unknown('validation set', monitored, prepared.validated)}")
     for key, is_set in needs_valid.items():
-        if is_set and "valid" not in prepared.splits:
-            raise ConfigError(f"`{key}` needs validation data. Give `valid`, such as valid: 0.1.")
+        if is_set and not monitored and "valid" not in prepared.splits:
+            other = ", or name a set as `monitor.split`" if prepared.validated else ""
+            raise ConfigError(
+                f"`{key}` needs validation data. Give `valid`, such as valid: 0.1{other}."
+            )
     for name, split in prepared.splits.items():
         own = (
             split.data.batch_size

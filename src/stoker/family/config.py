@@ -4,7 +4,7 @@ from stoker.config.components import NOTHING, AnyOptions, Component, NoOptions, 
 from stoker.config.document import Origin, from_python, read_file
 from stoker.config.experiments import Split
 from stoker.config.problems import unknown
-from stoker.config.schema import ModelSpec, validate
+from stoker.config.schema import ModelSpec, SetName, validate
 from stoker.config.scoring import LossSpec, MetricSpec, Output, metric_list
 from stoker.config.section import INCIDENTAL, Problem, Section, WrittenAs, refusal
 from stoker.config.values import (
@@ -75,6 +75,7 @@ __all__ = [
     "Problem",
     "Renaming",
     "Section",
+    "SetName",
     "Several",
     "Split",
     "SplitData",

@@ -22,6 +22,8 @@ from stoker.tasks.discovery import Installed
 if TYPE_CHECKING:
     from stoker.tasks.prepare import OpenData
 
+_OF_DATA = ("data.", "valid_sets.")
+
 Digests = dict[int, tuple[str, str | None]]
 """Of live objects, by their ids, with any doubt."""
 
@@ -43,7 +45,9 @@ def deciding(config: ExperimentConfig) -> dict[str, Any]:
     if not config.builds_data:
         return dict(settings)
     # What was handed over is identified by `with_built_data`.
-    return {k: v for k, v in settings if not (k.startswith("data.") and is_live(v))}
+    return {
+        k: v for k, v in settings if not (k.startswith(("data.", "valid_sets.")) and is_live(v))
+    }
 
 
 def identify_data(config: ExperimentConfig, opened: "OpenData | None" = None) -> Identity:
@@ -72,7 +76,7 @@ def with_built_data(identity: Identity, prepared: Any) -> Identity:
 
 
 def is_data_part(key: str) -> bool:
-    return key.startswith(("data.", BUILT_DATA)) and not key.endswith(".py")
+    return key.startswith((*_OF_DATA, BUILT_DATA)) and not key.endswith(".py")
 
 
 def data_fingerprint(identity: Identity) -> str:

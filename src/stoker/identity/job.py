@@ -1,5 +1,6 @@
 """One run as it is asked for."""
 
+import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,8 @@ class Job:
     """The names of all the runs of its experiment."""
     experiment: object = field(default_factory=object)
     """The same for the seeds and folds of one setting."""
+    asked_at: float = field(default_factory=time.time, compare=False)
+    """From when `time_limit` counts."""
     opened: "LastOpened | None" = field(default=None, compare=False)
     """Holds the data, if that had to be opened to count the folds."""
 

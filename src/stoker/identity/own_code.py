@@ -97,7 +97,7 @@ def own_settings(config: ExperimentConfig) -> dict[str, Any]:
 
 
 def given_data(config: ExperimentConfig) -> list[Any]:
-    values = (value for _, value in leaves(config.data.written()))
+    values = (value for _, value in leaves([config.data.written(), config.valid_sets]))
     return [value.data for value in values if isinstance(value, Given)]
 
 

@@ -92,7 +92,7 @@ class Prepared:
     family: "Family[Any]"
     preparation: Preparation
     splits: dict[str, Samples]
-    """`train`, then `valid` and `test` where there are any."""
+    """`train`, then `valid`, `test` and the `valid_sets`, where there are any."""
     notes: list[str] = field(default_factory=list)
     """What the user should be told about the data."""
     roles: dict[str, str] = field(default_factory=dict)
@@ -100,6 +100,10 @@ class Prepared:
     """Data that came from code and not from files, before any split, for the run's identity."""
     source: "Family[Any] | None" = None
     """That of the run which `weights` names."""
+
+    @property
+    def validated(self) -> dict[str, Samples]:
+        return {name: each for name, each in self.splits.items() if name not in ("train", "test")}
 
 
 class Records(list[dict[str, Any]], ABC):

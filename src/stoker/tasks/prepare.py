@@ -1,6 +1,6 @@
 """From a config's `data` to the data sets of a run, the same way for every family."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.config.components import leaves
+from stoker.config.section import written
 from stoker.config.writing import is_live
 from stoker.data.opened import Index, Part, Source
 from stoker.data.splits import Ties, identical_notes, require_untrained, split_rows
@@ -196,6 +197,35 @@ class OpenData:
         return splits, notes
 
 
+def with_valid_sets(prepared: Prepared, config: Any, start: Start | None = None) -> Prepared:
+    """They are read as new data is, so they have no say in what is fitted."""
+    sets, notes = {}, []
+    for name, source in (config.valid_sets or {}).items():
+        samples = prepared.family.read(source, labelled=True)
+        if isinstance(samples.data, Iterator):
+            raise DataError(
+                f"valid_sets.{name} is read at each evaluation, and an iterator can be read only "
+                "once. Pass an object with __iter__."
+            )
+        sets[name], part = replace(samples, part=None), samples.part
+        if part and (count := _count_trained(prepared.preparation, part)):
+            notes.append(f"{count:,} {part.source.noun}(s) of {name} are trained on.")
+            is_monitored = config.monitor and config.monitor.split == name
+            if start and is_monitored and (count := _count_trained(start.preparation, part)):
+                raise DataError(
+                    f"The run that `weights` names has trained on {count:,} of the samples of "
+                    f"valid_sets.{name}, so that set cannot choose the weights. Take them out."
+                )
+    built = {name: each.data for name, each in sets.items() if config.builds_data}
+    splits, notes = prepared.splits | sets, prepared.notes + notes
+    return replace(prepared, splits=splits, notes=notes, built=prepared.built | built)
+
+
+def _count_trained(preparation: Preparation, part: Part) -> int:
+    found = preparation.has_trained_on(part.source)
+    return 0 if found is None else int(found[part.index].sum())
+
+
 def _column(source: Source, rows: Index, name: str) -> NDArray[Any]:
     return source.column(name)[rows]
 
@@ -230,10 +260,10 @@ class LastOpened:
         return LastOpened, ()
 
 
-def data_key(config: Any, data: Any) -> str:
+def data_key(config: Any, data: Any, *more: Any) -> str:
     """Live data counts by which object it is, and the jobs keep those alive."""
     family = config.task.type if getattr(config.task, "is_family", False) else type(data)
-    values = [("family", family), *leaves(data.written())]
+    values = [("family", family), *leaves(data.written()), *leaves(written([*more]))]
     return repr([(key, id(value) if is_live(value) else value) for key, value in values])
 
 

@@ -53,7 +53,7 @@ def find_goal(monitor: Monitor | None, metrics: Mapping[str, Metric]) -> Goal:
     mode = monitor.mode or ("min" if name == "loss" else metrics[name].direction)
     if mode is None:
         raise ConfigError(f"monitor: say which way is better, as in {{metric: {name}, mode: max}}")
-    return Goal(monitor.metric, mode)
+    return Goal(monitor.metric, mode, monitor.split or "valid")
 
 
 def _build(spec: MetricSpec, task: Task, facts: Mapping[str, Any]) -> tuple[str, Metric]:

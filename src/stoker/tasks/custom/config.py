@@ -12,6 +12,7 @@ from stoker.family.config import (
     Given,
     Problem,
     Section,
+    SetName,
     Split,
     WrittenAs,
     commented,
@@ -57,11 +58,12 @@ def _held_out(value: Any, info: ValidationInfo) -> Any:
     return None if value is None else _data(value, info)
 
 
+Data = Annotated[Any, PlainValidator(_data), WrittenAs(Path | DataSpec)]
 HeldOut = Annotated[Any, PlainValidator(_held_out), WrittenAs(Split | DataSpec | None)]
 
 
 class CustomData(Section):
-    train: Annotated[Any, PlainValidator(_data), WrittenAs(Path | DataSpec)]
+    train: Data
     """A data set or a function as `file.py:Name`, with its arguments, or a file of arrays."""
     valid: HeldOut = None
     """Picks the weights: data as for `train`, or a part of it."""
@@ -78,6 +80,8 @@ class CustomConfig(FamilyConfig):
     has_own_datasets: ClassVar[bool] = True
 
     data: CustomData
+    valid_sets: dict[SetName, Data] | None = None
+    """Further data by name, each scored at every validation as a split of that name."""
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:

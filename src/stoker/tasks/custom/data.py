@@ -71,7 +71,7 @@ class OwnData(Source):
     @classmethod
     def of(cls, split: str, source: Any, vocabulary: Vocabulary) -> Self:
         """The training data fills the vocabulary."""
-        raw = _obtain(source)
+        raw = obtain(source)
         data = convert(raw, vocabulary, labelled=True, fit=split == "train")
         if split == "valid" and isinstance(data, GeneratorType):
             raise DataError(
@@ -178,7 +178,7 @@ class _Replayed:
         return self.start()
 
 
-def _obtain(source: Any) -> Any:
+def obtain(source: Any) -> Any:
     if not isinstance(source, DataSpec):
         return source.data if isinstance(source, Given) else source
     data = source.build()

@@ -31,7 +31,7 @@ from stoker.family.training import (
     places_among,
 )
 from stoker.tasks.custom.config import CustomConfig, CustomData
-from stoker.tasks.custom.data import TARGET, OwnData, Vocabulary, convert, label_range
+from stoker.tasks.custom.data import TARGET, OwnData, Vocabulary, convert, label_range, obtain
 from stoker.tasks.custom.export import CustomExport
 from stoker.tasks.custom.outline import Outline
 
@@ -132,7 +132,7 @@ class CustomFamily(Family[CustomState]):
         return task
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
-        vocabulary = self.state.vocabulary
+        vocabulary, source = self.state.vocabulary, obtain(source)
         data = convert(source, vocabulary, labelled=labelled)
         opened = OwnData(title="the data", raw=source, data=data, vocabulary=vocabulary)
         return Samples(data, part=Part(opened, opened.usable()) if labelled else None)
