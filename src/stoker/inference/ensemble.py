@@ -19,6 +19,9 @@ from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import given_options
 from stoker.tasks.supervised import Supervised
 
+_REMARKS = "unfamiliar"
+"""A last column that says what is odd about a sample. A table without any remarks lacks it."""
+
 
 @dataclass(frozen=True)
 class Ensemble:
@@ -97,6 +100,12 @@ class Ensemble:
         return member.family.predictions(samples, lambda _: joined, output)
 
     def _classify(self, copies: Iterator[Any], output: Output, task: Supervised) -> Any:
+        def answered(member: TrainedModel, samples: Any, chances: Any) -> Any:
+            chosen = (chances > 0.5).astype(np.int64) if is_multilabel else chances.argmax(axis=1)
+            answers = {"probabilities": chances, "prediction": chosen}
+            return member.family.predictions(samples, answers.__getitem__, output)
+
+        is_multilabel, remarks = task.kind == "multilabel", []
         total: Any = 0.0
         for member in self.members:
             data = next(copies)
@@ -105,10 +114,9 @@ class Ensemble:
                     self._needs_one("they were trained on different classes")
                 probabilities = setup.infer(samples)("probabilities")
                 total = total + probabilities.astype(np.float64)
+                remarks.append(_remarks(answered(member, samples, probabilities)))
         mean = (total / len(self.members)).astype(probabilities.dtype)
-        chosen = (mean > 0.5).astype(np.int64) if task.kind == "multilabel" else mean.argmax(axis=1)
-        answers = {"probabilities": mean, "prediction": chosen}
-        return member.family.predictions(samples, answers.__getitem__, output)
+        return _with_remarks(answered(member, samples, mean), remarks)
 
     def _needs_one(self, reason: str) -> NoReturn:
         folder = self.members[0].folder
@@ -124,14 +132,30 @@ def _copies(data: Any, count: int) -> Iterator[Any]:
     return iter(tee(data, count) if isinstance(data, Iterator) else [data] * count)
 
 
+def _remarks(answer: Any) -> Any:
+    has_any = isinstance(answer, pd.DataFrame) and answer.columns[-1] == _REMARKS
+    return answer[_REMARKS].to_numpy(object) if has_any else None
+
+
+def _with_remarks(answer: Any, remarks: Sequence[Any]) -> Any:
+    """Folds saw different rows, so a sample is remarked on where at least half of the runs do."""
+    if not (given := [each for each in remarks if each is not None]):
+        return answer
+    answer = answer if _remarks(answer) is None else answer.iloc[:, :-1]
+    texts = np.stack(given)  # (members, samples)
+    is_odd = 2 * (texts != "").sum(axis=0) >= len(remarks)
+    firsts = texts[(texts != "").argmax(axis=0), np.arange(len(answer))]
+    return answer.assign(**{_REMARKS: np.where(is_odd, firsts, "")}) if is_odd.any() else answer
+
+
 def _combined(answers: Sequence[Any]) -> Any:
     """The mean of amounts, and the commonest of anything else, in the answers' own structure."""
     first = answers[0]
     if isinstance(first, pd.DataFrame):
-        own = [
-            name for name in first if not all(each[name].equals(first[name]) for each in answers)
-        ]
-        return first.assign(**{k: _combined([each[k].to_numpy() for each in answers]) for k in own})
+        names = first.columns if _remarks(first) is None else first.columns[:-1]
+        own = [k for k in names if not all(each[k].equals(first[k]) for each in answers)]
+        mean = first.assign(**{k: _combined([each[k].to_numpy() for each in answers]) for k in own})
+        return _with_remarks(mean, [_remarks(each) for each in answers])
     if isinstance(first, Mapping):
         return {key: _combined([each[key] for each in answers]) for key in first}
     if isinstance(first, tuple):

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
-from stoker.io.keys import GAPS, NUMBER, TRUTHS, key_of
+from stoker.io.keys import GAPS, NUMBER, TRUTHS, are_codes, key_of
 from stoker.io.tables import Table
 from stoker.io.tables.numbers import (
     are_doubtful,
@@ -103,6 +103,7 @@ class Levels:
     keys: list[str]
     spellings: list[str]  # each as it was first written
     codes: NDArray[np.int32]  # (rows,) places in `keys`; -1 for a gap
+    as_codes: bool  # whether numbers are kept as they are written, so that 0117 is not 117
 
     @property
     def counts(self) -> NDArray[np.int64]:
@@ -175,7 +176,8 @@ class Cells:
         text = pc.if_else(gap, None, text)
         return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
 
-    def levels(self, gap_words: bool = False) -> Levels:
+    def levels(self, gap_words: bool = False, as_codes: bool | None = None) -> Levels:
+        """`as_codes` is what training found. Without it, these cells decide."""
         encoded = self.text(gap_words).dictionary_encode()
         written = encoded.dictionary.to_pylist()
         if (
@@ -183,14 +185,14 @@ class Cells:
             and self.column.decimal_mark == ","
         ):
             written = [_COMMA_DECIMAL.sub(r"\1.\2", text) for text in written]
-        spelled = [key_of(text) for text in written]
-        keys = sorted(set(spelled) - {key_of(text) for text in self.missing})
+        as_codes = are_codes(written) if as_codes is None else as_codes
+        spelled = [key_of(text, as_codes) for text in written]
+        keys = sorted(set(spelled) - {key_of(text, as_codes) for text in self.missing})
         places = {key: place for place, key in enumerate(keys)}
         lookup = np.array([*(places.get(key, -1) for key in spelled), -1], dtype=np.int32)
         first = dict(zip(reversed(spelled), reversed(written), strict=True))
-        return Levels(
-            keys, [first[k] for k in keys], lookup[encoded.indices.fill_null(-1).to_numpy()]
-        )
+        codes = lookup[encoded.indices.fill_null(-1).to_numpy()]
+        return Levels(keys, [first[key] for key in keys], codes, as_codes)
 
     def numbers(self, unit: str | None = None) -> Floats:
         """Finite numbers, NaN for gaps. All else is an error, as is a unit unlike training's."""

@@ -1,8 +1,8 @@
 """Input columns: what each holds, and the scaled numbers or category codes that a model sees."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -21,6 +21,7 @@ from stoker.tasks.tabular.dates import (
     find_day_first,
     looks_like_date,
     read_seconds,
+    shared_offset,
 )
 from stoker.tasks.tabular.formulas import element_fractions, look_like_formulas
 
@@ -29,9 +30,8 @@ Role = Literal["number", "category", "date", "formula", "id", "text", "empty"]
 _FEW = 20  # distinct values that make sense as categories, however they are spelled
 _UNITS = 3  # as in "300 g" and "2 kg"
 _EXAMINED = 500  # distinct values on which dates and formulas are recognised
-_ID_NAME = re.compile(
-    r"(?i:(.*[\W_])?(id|uuid|key)|id[\W_].*|index|idx|row[\W_]?(n[a-z]*)?|unnamed: 0)|.*[a-z]I[dD]"
-)
+# For numbers too far apart to be seen to count the rows, as in a sample of a larger table.
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|key)|id[\W_].*|index|idx|unnamed: 0)|.*[a-z]I[dD]")
 _DATE_NAME = re.compile(
     r"(?i:(.*[\W_])?(date|datum|fecha|datetime|timestamp|dob|birthday)([\W_].*)?|.*_(at|on)"
     r"|.*(datum|birthdate))|.*[a-z](Date|At)"
@@ -64,8 +64,10 @@ def infer_role(cells: Cells) -> Finding:
         if _DATE_NAME.fullmatch(cells.name) and _are_dates(numbers):
             return Finding("date", "is named like a date, and its numbers are read as dates")
         is_whole = (numbers == np.rint(numbers)).all()
-        if is_whole and cells.name.lower().endswith("id") and _count_up(values):
-            return Finding("id")  # PASSENGERID, but not "paid"
+        if are_merged_codes(cells) and (is_whole or len(np.unique(numbers)) <= _FEW):
+            role = _infer_text(cells, cells.levels(gap_words=True), mostly_numbers=False).role
+            remark = "has codes that differ only in their zeros, and is not read as numbers"
+            return Finding("text" if role == "text" else "category", remark)
         if not (named_like_id and is_whole):
             is_code = is_whole and _has_leading_zeros(cells)
             return Finding(
@@ -85,7 +87,8 @@ def infer_role(cells: Cells) -> Finding:
     ]
     if _most([looks_like_date(word) for word in spelled]) and _are_dates(numbers):
         return Finding("date")
-    if 2 * sum(CODE.fullmatch(key) is not None for key in levels.keys) > distinct_numbers:
+    are_exponents = 2 * sum(CODE.fullmatch(k) is not None for k in levels.keys) > distinct_numbers
+    if are_exponents or (levels.as_codes and any(re.search(r"^[A-Za-z]+\d", w) for w in spelled)):
         return _infer_text(cells, levels, mostly_numbers=False)
     # "1", "2", "3+" is a scale with a word at its end, and not a typo.
     scale = distinct_numbers <= _FEW // 2 and word_count >= max(3, 0.02 * len(cells))
@@ -98,6 +101,19 @@ def infer_role(cells: Cells) -> Finding:
     if (typo and not scale) or measured:
         return Finding("number")
     return _infer_text(cells, levels, mostly_numbers=len(numbers) > word_count)
+
+
+def are_merged_codes(cells: Cells) -> bool:
+    """Whether different codes, such as 0117 and 117, would be one if they were read as numbers."""
+    if not pa.types.is_string(cells.values.type):
+        return False
+    values = cells.parsed[0]
+    is_number = ~np.isnan(values)
+    count = len(np.unique(values[is_number]))
+    if len(cells.values.filter(is_number).unique()) == count:  # spares a look at each spelling
+        return False
+    levels = cells.levels()
+    return levels.as_codes and len(np.unique(levels.codes[is_number])) > count
 
 
 def first_roles(table: Table, names: list[str]) -> dict[str, Role]:
@@ -154,11 +170,6 @@ def _is_scale(words: list[str], distinct: int) -> bool:
 def _are_dates(numbers: Floats) -> bool:
     others = np.unique(numbers[np.isnan(counted_seconds(numbers))])[:_EXAMINED]
     return all(looks_like_date(f"{number:.0f}") for number in others)  # 20240131
-
-
-def _count_up(values: Floats) -> bool:
-    steps = np.diff(values)
-    return len(steps) >= 10 and bool((steps > 0).all() and np.median(steps) <= 2)
 
 
 def _has_leading_zeros(cells: Cells) -> bool:
@@ -222,6 +233,10 @@ class Scaler:
 
 
 MOST_LEVELS = 256  # each level is an input of the model, once the codes are expanded
+_FAR = 0.5  # of the training range's own width, beyond either end of it
+
+Remarks = NDArray[np.object_]
+"""(rows,) texts that say what is unfamiliar in each row, each ending in "; "."""
 
 
 @dataclass(frozen=True)
@@ -234,27 +249,46 @@ class Quantity:
     flags_gaps: bool
     day_first: bool | None
     unit: str = ""  # the per cent or currency sign of a number
+    has_offset: bool | None = None  # whether the times of a date had one, where that is known
+    ranges: dict[str, list[float]] = field(default_factory=dict)  # lowest and highest, by part
 
     @classmethod
     def fit(cls, cells: Cells, role: str) -> Self:
         day_first = find_day_first(cells) if role == "date" else None
         unit = cells.unit if role == "number" else ""
-        parts, gaps = read_parts(cells, role, day_first, unit)
+        has_offset = shared_offset(cells) if role == "date" else None
+        parts, gaps = cls(cells.name, role, [], False, day_first, unit, has_offset).parts(cells)
         known = {part: values[~gaps] for part, values in parts.items() if not gaps.all()}
         if "trend" in known:  # a cycle seen only in part is a second trend, and extrapolates badly
             span = np.ptp(known["trend"])
             unseen = tuple(cycle for cycle, period in PERIODS.items() if span < 0.8 * period)
             known = {part: values for part, values in known.items() if not part.startswith(unseen)}
         scalers = [(part, Scaler.fit(v)) for part, v in known.items() if v.min() < v.max()]
-        return cls(cells.name, role, scalers, bool(gaps.any() and not gaps.all()), day_first, unit)
+        ranges = {part: [float(v.min()), float(v.max())] for part, v in known.items()}
+        flags_gaps = bool(gaps.any() and not gaps.all())
+        return cls(cells.name, role, scalers, flags_gaps, day_first, unit, has_offset, ranges)
 
     @property
     def width(self) -> int:
         return len(self.scalers) + self.flags_gaps
 
-    def encode(self, cells: Cells) -> NDArray[np.float32]:
-        """(rows, width), with 0 in place of a gap."""
-        parts, gaps = read_parts(cells, self.role, self.day_first, self.unit)
+    def parts(self, cells: Cells) -> tuple[dict[str, Floats], NDArray[np.bool_]]:
+        """The unscaled parts by name, and the gaps."""
+        if self.role == "formula":
+            parts = element_fractions(cells)
+        elif self.role == "date":
+            parts = date_parts(read_seconds(cells, self.day_first))
+            shared_offset(cells, self.has_offset)
+        else:
+            parts = {"value": cells.numbers(self.unit)}
+        return parts, np.isnan(next(iter(parts.values()), np.full(len(cells), np.nan)))
+
+    def encode(self, cells: Cells, remarks: Remarks | None = None) -> NDArray[np.float32]:
+        """(rows, width), with 0 in place of a gap. It adds to the `remarks`."""
+        parts, gaps = self.parts(cells)
+        if remarks is not None:
+            for rows, remark in self._unfamiliar(parts):
+                remarks[rows] += f"{self.name}: {remark}; "
         if amounts := dict(self.scalers).get("value"):
             cells.check_size(abs(amounts.center) + amounts.width)
         encoded = np.empty((self.width, len(cells)), dtype=np.float32)
@@ -269,6 +303,24 @@ class Quantity:
             encoded[-1] = gaps
         return encoded.T
 
+    def _unfamiliar(self, parts: dict[str, Floats]) -> Iterator[tuple[NDArray[np.bool_], str]]:
+        known = self.ranges or dict(self.scalers)
+        for part, values in parts.items():
+            if self.role == "formula" and part not in known:
+                yield values > 0, f"the model has not learned the element {part}"
+            elif part in self.ranges and (self.role != "date" or part == "trend"):
+                low, high = self.ranges[part]
+                margin = _FAR * (high - low) + 1e-9 * abs(high)
+                ends = [
+                    np.datetime64(int(end), "s").astype("M8[D]") if part == "trend" else f"{end:g}"
+                    for end in (low, high)
+                ]
+                what = f"the share of {part} is " * (self.role == "formula")
+                rows = (values < low - margin) | (values > high + margin)
+                # An element that is absent is no surprise, whatever else the rows here contain.
+                rows &= (values > 0) | (self.role != "formula")
+                yield rows, f"{what}far outside the training range, {ends[0]} to {ends[1]}"
+
 
 @dataclass(frozen=True)
 class Category:
@@ -276,6 +328,7 @@ class Category:
 
     name: str
     levels: list[str | None]
+    as_codes: bool = False  # whether numbers match as they are written, and not by value
 
     @classmethod
     def fit(cls, cells: Cells) -> Self:
@@ -292,15 +345,22 @@ class Category:
         commonest = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
         # Values seen once share code 0, which teaches the model what to do with an unseen one.
         kept = commonest[counts[commonest] >= min(2, counts.max(initial=1))]
-        return cls(cells.name, [levels.keys[level] for level in sorted(kept)] + [None] * has_gaps)
+        keys = [levels.keys[level] for level in sorted(kept)]
+        return cls(cells.name, [*keys, *[None] * has_gaps], levels.as_codes)
 
     @property
     def cardinality(self) -> int:
         return len(self.levels) + 1
 
-    def encode(self, cells: Cells) -> NDArray[np.int16]:
-        levels = cells.levels()
-        return np.array([*map(self.code, levels.keys), self._gap_code], np.int16)[levels.codes]
+    def encode(self, cells: Cells, remarks: Remarks | None = None) -> NDArray[np.int16]:
+        """(rows,) codes. It adds to the `remarks`."""
+        levels = cells.levels(as_codes=self.as_codes)
+        codes = np.array([*map(self.code, levels.keys), self._gap_code], np.int16)[levels.codes]
+        if remarks is not None and (rows := codes == 0).any():
+            values = [*(repr(text[:60]) for text in levels.spellings), "a gap"]
+            texts = [f"{self.name}: {value} was rare or absent in training; " for value in values]
+            remarks[rows] += np.array(texts, object)[levels.codes[rows]]
+        return codes
 
     def code(self, key: str | None) -> int:
         if key is None:
@@ -319,16 +379,3 @@ class Category:
     @cached_property
     def _gap_code(self) -> int:
         return self.levels.index(None) + 1 if None in self.levels else 0
-
-
-def read_parts(
-    cells: Cells, role: str, day_first: bool | None, unit: str
-) -> tuple[dict[str, Floats], NDArray[np.bool_]]:
-    """A quantity's unscaled parts by name, and its gaps."""
-    if role == "formula":
-        parts = element_fractions(cells)
-    elif role == "date":
-        parts = date_parts(read_seconds(cells, day_first))
-    else:
-        parts = {"value": cells.numbers(unit)}
-    return parts, np.isnan(next(iter(parts.values()), np.full(len(cells), np.nan)))

@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
-from stoker.family.data import Hashes, Index, Part, Source, derive_seed
+from stoker.family.data import Hashes, Index, Part, Source, TwoReadings, derive_seed
 from stoker.io.keys import lookalikes
 from stoker.io.tables import Table, TextTable, listed, open_table
 from stoker.tasks.tabular.cells import Cells, Column, Conventions, read_cells
@@ -21,23 +21,35 @@ from stoker.tasks.tabular.columns import (
     MOST_LEVELS,
     Category,
     Quantity,
+    Remarks,
     first_roles,
     infer_role,
     looks_headerless,
 )
 from stoker.tasks.tabular.config import TabularData
-from stoker.tasks.tabular.dates import read_seconds
+from stoker.tasks.tabular.dates import read_seconds, shared_offset
+from stoker.tasks.tabular.leaks import copied_target, find_counters
+from stoker.tasks.tabular.targets import (
+    Label,
+    TargetColumns,
+    doubt_about_kind,
+    find_target,
+    fit_scale,
+    with_positive,
+)
 from stoker.tasks.tabular.signatures import RowHasher
-from stoker.tasks.tabular.targets import Label, TargetColumns, find_target, fit_scale
 
 # Columns are fitted on a sample of a large table, whose raw cells would outweigh its encoding.
 _SAMPLE_CELLS = 4_000_000
 _SAMPLE_ROWS = (20_000, 200_000)
 
 _MOST_GROUPS = 3
+UNFAMILIAR = "unfamiliar"
+"""The last column of predictions, where any row has an input unlike those trained on."""
 
 _REASONS = {
     "id": "an identifier",
+    "counter": "a count of the rows (data.types makes it an input)",
     "text": "free text or names",
     "empty": "empty in the training rows",
     "constant": "the same in the training rows",
@@ -64,6 +76,7 @@ class LabelledTable(Source):
     times: Collection[str | None] = ()  # the columns by which the latest rows are held out
     spec: TabularData | None = None  # of the training table
     train: "LabelledTable | None" = None  # of a held-out one
+    doubt: TwoReadings | None = None  # about the target's kind, which a trained run has settled
     _read: dict[str, NDArray[Any]] = field(default_factory=dict)
     _is_held: bool = False
 
@@ -100,6 +113,11 @@ class LabelledTable(Source):
             (cells,) = read_cells(self.table, [name], self.conventions, self.places)
             self._read[name] = _moments(cells) if name in self.times else _keys(cells)
         return self._read[name]
+
+    @cached_property
+    def counters(self) -> dict[str, bool]:
+        """The candidates that count the rows, each with whether that is all that it can be."""
+        return find_counters(self.table, self.candidates, self.conventions, self.places, self.truth)
 
     def strata(self) -> NDArray[Any] | None:
         return self.truth if self.target.classes else None
@@ -172,11 +190,15 @@ def open_training(spec: TabularData) -> LabelledTable:
     _declared_roles(spec, table)  # a mistake in the config is told before any cell is read
     conventions = Conventions(list(spec.missing), spec.decimal, spec.day_first)
     cells = read_cells(table, spec.target, conventions)
-    target, notes = find_target(cells, spec.kind, spec.labels, isinstance(table, TextTable))
+    kind = "classes" if spec.kind == "auto" and spec.positive is not None else spec.kind
+    target, notes = find_target(cells, kind, spec.labels, isinstance(table, TextTable))
     table.notes += notes
     source = LabelledTable.of(table, conventions, target, cells, "train")
     source.spec = spec
     source.times = {split.latest for split in spec.held_out().values()}
+    source.target = with_positive(target, source.truth, spec.positive)
+    if kind == "auto" and len(cells) == 1 and not spec.labels:
+        source.doubt = doubt_about_kind(cells[0])
     del cells
     pa.default_memory_pool().release_unused()
     return source
@@ -239,7 +261,10 @@ def _keys(cells: Cells) -> NDArray[Any]:
 
 def _moments(cells: Cells) -> NDArray[Any]:
     values, words = cells.parsed
-    return read_seconds(cells, None) if words.sum() > np.isfinite(values).sum() else cells.numbers()
+    if words.sum() <= np.isfinite(values).sum():
+        return cells.numbers()
+    shared_offset(cells)
+    return read_seconds(cells, None)
 
 
 @dataclass(frozen=True)
@@ -255,6 +280,7 @@ class Encoded:
     index: pd.Index | None = None  # a pandas source's, so that predictions line up with its rows
     notes: Sequence[str] = ()  # on how `Encoder.encode` read the source
     part: Part | None = None  # where it read a labelled one
+    unfamiliar: Remarks | None = None  # of rows to predict, if there is any to remark on
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -371,6 +397,8 @@ class Encoder:
             given[str(self.id)] = encoded.ids.to_pandas(integer_object_nulls=True)
         if with_target and encoded.truth is not None:
             given |= self.target.true(encoded.truth)
+        if encoded.unfamiliar is not None:
+            predicted[UNFAMILIAR] = encoded.unfamiliar
         given = {f"input_{name}" if name in predicted else name: v for name, v in given.items()}
         table = pd.DataFrame(given | predicted)
         return table if encoded.index is None else table.set_axis(encoded.index)
@@ -384,12 +412,16 @@ class Encoder:
         parts, ids = [], []
         columns, id_column = self._columns(table)
         for start, block in table.blocks([*self._inputs, *id_column]):
-            parts.append(self._empty(len(block[0])))
+            parts.append((*self._empty(len(block[0])), np.full(len(block[0]), "", object)))
             self._fill(columns, block, range(start, start + len(block[0])), *parts[-1])
             ids += block[len(columns) :]
-        numbers, codes = map(np.concatenate, zip(*parts, strict=True))
+        numbers, codes, remarks = map(np.concatenate, zip(*parts, strict=True))
         row_ids = pa.chunked_array(ids) if id_column else None
-        return Encoded(numbers, codes, None, None, np.arange(len(numbers)), row_ids)
+        encoded = Encoded(numbers, codes, None, None, np.arange(len(numbers)), row_ids)
+        if not (flagged := remarks != "").any():
+            return encoded
+        remarks[flagged] = [text.removesuffix("; ") for text in remarks[flagged]]
+        return replace(encoded, unfamiliar=remarks)
 
     def _columns(self, table: Table) -> tuple[list[Column], list[str]]:
         """Those of the inputs, and the name of the id if the table has it."""
@@ -408,19 +440,22 @@ class Encoder:
         rows: range | Index,
         numbers: NDArray[Any],
         codes: NDArray[Any],
+        remarks: Remarks | None = None,
     ) -> None:
         cells = (Cells(*pair, rows) for pair in zip(columns, block, strict=False))
         place = 0
         for quantity in self.quantities:
-            numbers[:, place : place + quantity.width] = quantity.encode(next(cells))
+            numbers[:, place : place + quantity.width] = quantity.encode(next(cells), remarks)
             place += quantity.width
         for place, category in enumerate(self.categories):
-            codes[:, place] = category.encode(next(cells))
+            codes[:, place] = category.encode(next(cells), remarks)
 
 
 def fit_encoder(spec: TabularData, train: Part, known: Collection[str] = ()) -> Encoder:
     """`known` columns are inputs of the starting weights, and so of use even if constant."""
     source: LabelledTable = train.source
+    if source.doubt is not None:
+        raise source.doubt
     target, truth = source.target, source.truth[train.index]
     if target.kind == "regression":
         target, counts = fit_scale(target, truth), []
@@ -451,8 +486,10 @@ def _fit_inputs(
     names = [name for name in table.names if name not in roles]
     types = dict(zip(table.require(list(spec.types)), spec.types.values(), strict=True))
     groups = table.require([split.groups for split in spec.held_out().values() if split.groups])
-    inputs, left_out = [], defaultdict(list)
+    named = {*types, *(names if spec.features is not None else ())}  # the config vouches for these
+    inputs, left_out, copies = [], defaultdict(list), {}
     sample = _sample(source.places[train.index], len(names), spec.split_seed)
+    truth = source.truth[np.searchsorted(source.places, sample)]
     columns = read_cells(table, names, source.conventions, sample) if names else []
     while columns:
         cells = columns.pop(0)  # so that each is freed once it is fitted
@@ -464,9 +501,13 @@ def _fit_inputs(
             role = "group"
         else:
             role = _inferred_role(cells, train.notes, is_wanted=spec.features is not None)
+        if role == "number" and name not in named and source.counters.get(name):
+            role = "counter"
         if role not in _REASONS:
             if fitted := _fit_column(cells, role, train.notes):
                 inputs.append(fitted)
+                if (place := copied_target(cells, role, truth)) is not None:
+                    copies[name] = source.target.names[place]
             elif name not in known:
                 role = "constant"
         roles[name] = f"left out: {_REASONS[role]}" if role in _REASONS else role
@@ -475,6 +516,24 @@ def _fit_inputs(
     reasons = [f"Left out, as {why}: {listed(names)}." for why, names in left_out.items()]
     if not (inputs or known):
         raise DataError(" ".join([f"{table.title} has no column to learn from.", *reasons]))
+    if len(inputs) == 1:  # as in a table of y = 2x, there is nothing else that could be meant
+        named.add(inputs[0].name)
+    times = table.require([name for name in source.times if name is not None])
+    for name, role in roles.items():
+        if role == "number" and name not in (*named, *times) and name in source.counters:
+            raise DataError(
+                f"{table.title}: column {name!r} is evenly spaced and never repeats. If it counts "
+                "the rows, it flatters the scores: list it under data.drop. If it is a "
+                f'measurement, set data.types: {{"{name}": number}}.'
+            )
+    for name, target in copies.items():
+        finding = f"{name!r} copies the target {target!r}, but for its units, rounding or spelling"
+        if name not in named:
+            raise DataError(
+                f"{table.title}: column {finding}. List it under data.drop. If it is known before "
+                "the target is, name it in data.types or data.features."
+            )
+        train.notes.append(f"Column {finding}, so the scores say little.")
     train.notes.extend(reasons)
     train.roles.update({name: roles[name] for name in table.names})
     return inputs
@@ -485,8 +544,21 @@ def _inferred_role(cells: Cells, notes: list[str], *, is_wanted: bool) -> str:
     if finding.remark:
         notes.append(f"Column {cells.name!r} {finding.remark}. data.types changes that.")
     if is_wanted and finding.role in ("id", "text"):
-        return "category" if cells.parsed[1].any() else "number"
+        if not (cells.parsed[1].any() or finding.role == "text"):
+            return "number"
+        if _hardly_repeats(cells):
+            raise DataError(
+                f"{cells.source}: data.features names {cells.name!r}, which is free text. Its "
+                "values hardly repeat, and a table's model learns only from values that do, not "
+                "from words. Remove it, or put what it says in columns of numbers or categories."
+            )
+        return "category"
     return finding.role
+
+
+def _hardly_repeats(cells: Cells) -> bool:
+    counts = cells.levels().counts
+    return bool(counts[counts > 1].sum() < 0.1 * counts.sum())
 
 
 def _fit_column(cells: Cells, role: str, notes: list[str]) -> Quantity | Category | None:
@@ -494,6 +566,8 @@ def _fit_column(cells: Cells, role: str, notes: list[str]) -> Quantity | Categor
     if role == "category":
         category = Category.fit(cells)
         notes += _on_spellings(cells, category)
+        if _hardly_repeats(cells):
+            notes.append(f"The values of {cells.name!r} hardly repeat, so they teach little.")
         if len(category.levels) >= MOST_LEVELS:
             notes.append(f"Column {cells.name!r} keeps its {MOST_LEVELS} commonest values apart.")
         return None if len(category.levels) <= 1 and category.encode(cells).all() else category

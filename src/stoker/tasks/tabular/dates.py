@@ -52,6 +52,11 @@ _SPELLINGS = tuple(
 )
 _SHORT = re.compile(r"\d\d-\d\d-\d\d")  # the year may stand at either end
 _EITHER_CENTURY = range(30, 69)  # spreadsheets and POSIX disagree on these years
+_OFFSET = (
+    r"(?i)(\d:\d\d[\d:.,]*|^\d{4}-\d\d-\d\d[t ]\d\d)\s*([ap]m)?\s*"
+    r"(z|utc|gmt|(utc|gmt)?[+-]\d\d:?(\d\d)?)$"
+)
+_SINCE_1970 = r"^\d{9,}([.,]\d*)?$|^\d(\.\d+)?[eE]\+?\d+$"
 _DAY_AND_MONTH = r"^\D*\d\d?[-/.] ?\d\d?[-/.]"
 
 
@@ -80,6 +85,31 @@ def find_day_first(cells: Cells) -> bool | None:
     order = None if spelled is None else _order_of(cells.column)
     # Points put the day first wherever they are used, and say nothing of another file's slashes.
     return None if order and spelled and "dot" in spelled else order
+
+
+def shared_offset(cells: Cells, trained: bool | None = None) -> bool | None:
+    """Whether the times have an offset from UTC. All must agree, also with those `trained` on.
+
+    None if there are only gaps and counts since 1970, which programs write for either kind.
+    """
+    text = cells.text(gap_words=True) if not pa.types.is_temporal(cells.values.type) else None
+    if text is None:
+        is_aware = getattr(cells.values.type, "tz", None) is not None
+        flags = pc.if_else(cells.values.is_valid(), is_aware, None)
+    else:
+        is_count = pc.match_substring_regex(text, _SINCE_1970)
+        flags = pc.if_else(is_count, None, pc.match_substring_regex(text, _OFFSET))
+    firsts = {flag: cell for flag in (True, False) if (cell := pc.index(flags, flag).as_py()) >= 0}
+    usual = min(firsts, key=firsts.__getitem__, default=None) if trained is None else trained
+    if (not usual) in firsts:
+        others = "the times above it have" if trained is None else "training's times had"
+        raise cells.error(
+            firsts[not usual],
+            f"has {'no' if usual else 'an'} offset from UTC, where {others} "
+            f"{'one' if usual else 'none'}, so they may be hours apart. Write all with an offset, "
+            "such as +09:00 or Z, or all in one local time.",
+        )
+    return usual
 
 
 def read_seconds(cells: Cells, day_first: bool | None) -> Floats:

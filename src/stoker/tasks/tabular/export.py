@@ -21,8 +21,8 @@ from stoker.family.export import (
 from stoker.family.training import Samples
 from stoker.io.keys import GAPS
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells
-from stoker.tasks.tabular.columns import LARGEST, Category, Quantity, Scaler, read_parts
-from stoker.tasks.tabular.data import Encoder
+from stoker.tasks.tabular.columns import LARGEST, Category, Quantity, Scaler
+from stoker.tasks.tabular.data import UNFAMILIAR, Encoder
 from stoker.tasks.tabular.dates import date_parts
 from stoker.tasks.tabular.formulas import ELEMENTS
 
@@ -82,7 +82,8 @@ class TableExport(ClassExport):
         if self.encoder.classes:
             return super().pairs(outputs, predict)
         # Target by target, as each has a scale of its own.
-        table = predict("prediction").iloc[:, -len(self.encoder.targets) :]
+        table = predict("prediction").drop(columns=UNFAMILIAR, errors="ignore")
+        table = table.iloc[:, -len(self.encoder.targets) :]
         found = outputs["prediction"].reshape(len(table), -1)
         return {name: (found[:, n], table[name].to_numpy()) for n, name in enumerate(table)}
 
@@ -94,18 +95,21 @@ class TableExport(ClassExport):
         }
         if "dates" in inputs:
             inputs["dates"]["day_first"] = [q.day_first for q in self._quantities("date")]
+            inputs["dates"]["has_offset"] = [q.has_offset for q in self._quantities("date")]
         if "formulas" in inputs:
             inputs["formulas"]["elements"] = _ELEMENTS
         if categories := self._categories():
             inputs["categories"] = {
                 "meaning": (
                     "A value's place in its column's `levels`, counted from 1; null stands for a "
-                    "gap. Numbers match by value. Text that is no level is tried without regard to "
-                    "case, spacing, the shape of quotes or a final full stop, and then as one of "
-                    "the `gap_words`. Any other value is 0."
+                    "gap. Numbers match by value, or as they are written in a column that is read "
+                    "`as_codes`. Text that is no level is tried without regard to case, spacing, "
+                    "the shape of quotes or a final full stop, and then as one of the `gap_words`. "
+                    "Any other value is 0."
                 ),
                 "columns": [category.name for category in categories],
                 "levels": [category.levels for category in categories],
+                "as_codes": [category.as_codes for category in categories],
             }
         encoder = self.encoder
         cells = {
@@ -119,8 +123,13 @@ class TableExport(ClassExport):
             "gap_words": list(GAP_WORDS),
             "header": encoder.header,
         }
-        contract = {"inputs": inputs, "cells": cells, "id": encoder.id, "targets": encoder.targets}
-        return contract | ({"classes": encoder.classes} if encoder.classes else {})
+        contract: dict[str, Any] = {"inputs": inputs, "cells": cells}
+        contract |= {"id": encoder.id, "targets": encoder.targets}
+        if encoder.classes:
+            contract["classes"] = encoder.classes
+        if len(encoder.classes) == 2:
+            contract["positive"] = encoder.classes[encoder.target.positive_place]
+        return contract
 
     def _quantities(self, role: str | None = None) -> list[Quantity]:
         every = (q for encoder in self.peers or [self.encoder] for q in encoder.quantities)
@@ -128,10 +137,11 @@ class TableExport(ClassExport):
 
     def _categories(self) -> list[Category]:
         levels: dict[str, dict[str | None, None]] = {}
-        for encoder in self.peers or [self.encoder]:
-            for category in encoder.categories:
-                levels.setdefault(category.name, {}).update(dict.fromkeys(category.levels))
-        return [Category(name, [*filter(None, seen), None]) for name, seen in levels.items()]
+        every = [each for encoder in self.peers or [self.encoder] for each in encoder.categories]
+        for category in every:
+            levels.setdefault(category.name, {}).update(dict.fromkeys(category.levels))
+        coded = {category.name for category in every if category.as_codes}
+        return [Category(k, [*filter(None, seen), None], k in coded) for k, seen in levels.items()]
 
     def _scaled(self, inputs: NamedTensors) -> Tensor:
         """As `Quantity.encode` gives, for all of them at once. In doubles, as dates need."""
@@ -185,7 +195,7 @@ def _parts(role: str, values: Tensor) -> Tensor:
 
 def _unscaled(quantity: Quantity, cells: Cells) -> Any:
     """What the exported model takes of a column. It derives a date's cycles by itself."""
-    parts, gaps = read_parts(cells, quantity.role, quantity.day_first, quantity.unit)
+    parts, gaps = quantity.parts(cells)
     if quantity.role != "formula":
         return parts[_PARTS[quantity.role][0]]
     absent = np.where(gaps, np.nan, 0)
@@ -201,4 +211,6 @@ def _made_up(quantity: Quantity, count: int, random: np.random.Generator) -> Any
     values = scaler.center + scaler.width * random.normal(size=count)
     if quantity.unit == "%":  # whole, so that no decimal mark is in question
         return [f"{100 * value:.0f}%" for value in values]
-    return pd.to_datetime(values.round(), unit="s") if quantity.role == "date" else values
+    if quantity.role == "date":
+        return pd.to_datetime(values.round(), unit="s", utc=bool(quantity.has_offset))
+    return values

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, DataError
 from stoker.family.config import LossSpec, Output
 from stoker.family.data import Part, Source
 from stoker.family.training import (
@@ -29,6 +30,7 @@ from stoker.family.training import (
 )
 from stoker.tasks.tabular.config import TabularConfig, TabularData, label_smoothing, sized_defaults
 from stoker.tasks.tabular.data import (
+    UNFAMILIAR,
     Encoded,
     Encoder,
     LabelledTable,
@@ -78,6 +80,11 @@ class TabularFamily(Family[Encoder]):
 
     def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
         """One pass over each table serves all its splits."""
+        if len(parts["train"].source.target.classes) != len(self.state.classes) and self.saved:
+            raise DataError(
+                "this run merged labels that differ only in their zeros, such as 0117 and 117, so "
+                "its splits cannot be found again. Train it anew."
+            )
         encoded: dict[str, Encoded] = {}
         for source in dict.fromkeys(part.source for part in parts.values()):
             own = {name: part.index for name, part in parts.items() if part.source is source}
@@ -139,7 +146,7 @@ class TabularFamily(Family[Encoder]):
             )
         criterion = build_criterion(spec, facts, (0, max(count - 1, 0)))
         if count:
-            return _Classification(criterion, encoder.classes)
+            return _Classification(criterion, encoder.classes, encoder.target.positive_place)
         return Regression(criterion, encoder.targets, encoder.target.mean, encoder.target.scale)
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
@@ -156,6 +163,17 @@ class TabularFamily(Family[Encoder]):
         if output != "prediction":
             return infer(output)
         return self.state.frame(samples.origin, self._values(infer))
+
+    def answer(self, predictions: Any, options: Mapping[str, Any]) -> Any:
+        if isinstance(predictions, pd.DataFrame) and predictions.columns[-1] == UNFAMILIAR:
+            rows = np.flatnonzero(predictions[UNFAMILIAR] != "")
+            log.warning(
+                "%s of the %s rows are unlike those trained on, so trust them less. The column "
+                "`%s` says why, as for row %s (%s).",
+                *(f"{len(rows):,}", f"{len(predictions):,}", UNFAMILIAR),
+                *(rows[0] + 1, predictions[UNFAMILIAR].iloc[rows[0]]),
+            )
+        return predictions
 
     def record(self, samples: Samples, infer: Infer) -> Any:
         table = self.state.frame(samples.origin, self._values(infer), with_target=True)
@@ -183,8 +201,9 @@ class TabularFamily(Family[Encoder]):
 
 
 class _Classification(Supervised):
-    def __init__(self, criterion: Criterion, classes: Sequence[Any]) -> None:
-        super().__init__(criterion, criterion.kind or "multiclass", classes=classes, flat=True)
+    def __init__(self, criterion: Criterion, classes: Sequence[Any], positive: int) -> None:
+        kind = criterion.kind or "multiclass"
+        super().__init__(criterion, kind, classes=classes, flat=True, positive=positive)
         self._width = 1 if self.kind == "binary" else len(classes)
 
     def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:

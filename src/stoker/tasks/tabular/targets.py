@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,12 +14,22 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
+from stoker.family.data import TwoReadings, positive_class
 from stoker.family.training import amount_columns, class_columns
-from stoker.io.keys import CODE, NUMBER, by_loose_key, key_of, lookalikes, loose_key, typos
+from stoker.io.keys import (
+    CODE,
+    NUMBER,
+    are_codes,
+    by_loose_key,
+    key_of,
+    lookalikes,
+    loose_key,
+    typos,
+)
 from stoker.io.tables import listed
 from stoker.io.tables.grids import LAST_ROWS, is_sum
-from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats
-from stoker.tasks.tabular.columns import infer_role
+from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats, Levels
+from stoker.tasks.tabular.columns import are_merged_codes, infer_role
 
 Kind = Literal["regression", "binary", "multiclass"]
 Label = str | bool | int | float
@@ -38,6 +49,12 @@ class TargetColumns:
     mean: list[float] = field(default_factory=list)
     scale: list[float] = field(default_factory=list)
     units: dict[str, str] = field(default_factory=dict)  # per cent and currency signs, by name
+    as_codes: bool = False  # whether labels match as they are written, so that 0117 is not 117
+    positive: Label | None = None  # of two classes. None stands for the second.
+
+    @property
+    def positive_place(self) -> int:
+        return 1 if self.positive is None else self.classes.index(self.positive)
 
     def read(self, columns: Sequence[Cells]) -> NDArray[Any]:
         """(rows, targets) in the original units, NaN for gaps; or (rows,) classes, -1 for gaps."""
@@ -46,12 +63,13 @@ class TargetColumns:
         if self.kind == "regression":
             return np.stack([c.numbers(self.units.get(c.name, "")) for c in columns], axis=1)
         (cells,) = columns
-        known = {key_of(label): place for place, label in enumerate(self.classes)}
+        spelled = partial(key_of, as_code=self.as_codes)
+        known = {spelled(label): place for place, label in enumerate(self.classes)}
         loose = by_loose_key(known)
-        levels = cells.levels()
+        levels = cells.levels(as_codes=self.as_codes)
         places = []
         for level, text in enumerate(levels.spellings):
-            key = key_of(self.renaming.get(key_of(text), text))
+            key = spelled(self.renaming.get(spelled(text), text))
             place = known.get(key, loose.get(loose_key(key), -1))
             if place < 0 and key.lower() not in GAP_WORDS:
                 raise cells.error(levels.first(level), self._unknown(text))
@@ -108,7 +126,7 @@ def find_target(
         raise DataError(f"Several targets must all be numbers, so data.kind cannot be {kind}.")
     keeps_apart = kind == "multiclass"
     if kind == "auto" and len(columns) == 1 and not labels:
-        kind, notes = _judge(cells)
+        kind = _apparent_kind(cells)
     if kind == "regression" or len(columns) > 1:
         if labels:
             raise DataError("data.labels renames classes, but this is a regression.")
@@ -117,9 +135,13 @@ def find_target(
             notes.append(f"Predictions of {listed(percentages)} are fractions: 0.12 for 12%.")
         return TargetColumns(names, "regression", units=units), notes
 
-    renaming = {key_of(old): new for old, new in labels.items()}
+    levels = cells.levels()
+    if not levels.as_codes and are_codes(labels.values()):
+        levels = cells.levels(as_codes=True)
+    renaming = {key_of(old, levels.as_codes): new for old, new in labels.items()}
     untyped = from_text or bool(labels) or not pa.types.is_string(cells.values.type)
-    classes = _classes(_labels(cells, renaming, keeps_apart, notes), untyped)
+    written = _labels(cells, levels, renaming, keeps_apart, notes)
+    classes = _classes(written, untyped, levels.as_codes)
     if len(classes) < 2:
         holds = f"only one class, {classes[0]!r}" if classes else "no values"
         raise DataError(f"{cells.source}: the target {cells.name!r} has {holds}; it needs two.")
@@ -134,8 +156,47 @@ def find_target(
             f"Each of {listed(classes)} is a class of its own. data.labels merges spellings, and "
             "data.missing marks gaps."
         )
-    binary = len(classes) == 2 and kind != "multiclass"
-    return TargetColumns(names, "binary" if binary else "multiclass", classes, renaming), notes
+    found: Kind = "binary" if len(classes) == 2 and kind != "multiclass" else "multiclass"
+    return TargetColumns(names, found, classes, renaming, as_codes=levels.as_codes), notes
+
+
+def with_positive(target: TargetColumns, truth: NDArray[Any], named: str | None) -> TargetColumns:
+    """`truth` is of the whole training table, so that its folds agree."""
+    if named is not None and not target.classes:
+        raise DataError("data.positive names a class, but this is a regression. Set data.kind.")
+    if named is None and len(target.classes) != 2:
+        return target
+    counts = np.bincount(truth, minlength=len(target.classes)).tolist()
+    return replace(target, positive=target.classes[positive_class(target.classes, counts, named)])
+
+
+def doubt_about_kind(cells: Cells) -> TwoReadings | None:
+    """The error for numbers that may as well be classes as amounts."""
+    values, words = cells.parsed
+    values = values[~np.isnan(values)]
+    are_whole = bool((values == np.rint(values)).all())
+    if words.any() or not (are_whole or len(np.unique(values[:10_000])) <= _MANY_CLASSES):
+        return None
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) <= 2 or are_whole == are_merged_codes(cells):  # plain codes or fractions
+        return None
+    is_run = distinct[0] in (0, 1) and np.ptp(distinct) + 1 == len(distinct) and counts.max() > 1
+    # Class numbers are used about equally, or as nearly as chance allows. Counts tail off.
+    unevenness = counts.var() / counts.mean()  # about 1 by chance
+    is_even = 3 * counts.min() >= counts.max() or unevenness < 1 + 4 / len(counts) ** 0.5
+    # From 1, five or more are as likely to be a rating.
+    are_few = len(distinct) <= (_FEW_CLASSES if distinct[0] == 0 else 4)
+    if counts.mean() >= 3 and is_run and is_even and are_few:
+        return None
+    if (counts.mean() < 3 or len(distinct) > _MANY_CLASSES) and not (is_run and is_even):
+        return None
+    are_classes = not are_whole or (is_run and is_even) or (len(distinct) <= 5 and distinct[0] <= 1)
+    return TwoReadings(
+        f"{cells.source}: the target {cells.name!r} has {len(distinct):,} "
+        f"{'whole ' * are_whole}numbers from {distinct[0]:g} to {distinct[-1]:g}, which may be "
+        "amounts or classes. Set data.kind to regression or to multiclass.",
+        "multiclass" if are_classes else "regression",
+    )
 
 
 def fit_scale(target: TargetColumns, truth: Floats) -> TargetColumns:
@@ -165,29 +226,32 @@ def _refuse_totals(cells: Cells) -> None:
 
 
 def _labels(
-    cells: Cells, renaming: Mapping[str, str], keeps_apart: bool, notes: list[str]
+    cells: Cells, levels: Levels, renaming: Mapping[str, str], keeps_apart: bool, notes: list[str]
 ) -> list[str]:
     """The labels as written, renamed, and without the rare misspellings of common ones."""
-    levels = cells.levels()
-    written = [renaming.get(key_of(text), text) for text in levels.spellings]
+    spelled = partial(key_of, as_code=levels.as_codes)
+    written = [renaming.get(spelled(text), text) for text in levels.spellings]
     counts = Counter[str]()
     for text, count in zip(written, levels.counts.tolist(), strict=True):
-        counts[key_of(text)] += count
+        counts[spelled(text)] += count
     meant = typos(counts)
     notes += [f"The label {typo!r} is read as {usual!r}." for typo, usual in meant.items()]
     kept = [key for key in counts if key not in meant and key.lower() not in GAP_WORDS]
     if (groups := lookalikes(kept)) and not keeps_apart:
         rare, *_, usual = sorted(groups[0], key=counts.__getitem__)
         raise cells.error(
-            levels.first([*map(key_of, written)].index(rare)),
+            levels.first([*map(spelled, written)].index(rare)),
             f"may be another spelling of the label {usual!r}. If so, set data.labels: "
             f'{{"{rare}": "{usual}"}}. To keep them apart, set data.kind to multiclass.',
         )
-    return [text for text in written if key_of(text) not in meant]
+    return [text for text in written if spelled(text) not in meant]
 
 
-def _judge(cells: Cells) -> tuple[str, list[str]]:
-    """Whether the column calls for "regression" or holds "classes", and why if in doubt."""
+def _apparent_kind(cells: Cells) -> str:
+    """Either "regression" or "classes". A new run trains on it only where it is plain.
+
+    The splits of runs that did not ask depend on it, so it must stay as it is.
+    """
     values, words = cells.parsed
     if words.any():
         role = infer_role(cells).role
@@ -198,32 +262,30 @@ def _judge(cells: Cells) -> tuple[str, list[str]]:
                 f"{cells.source}: the target {cells.name!r} holds neither numbers nor a few "
                 "classes. Check data.target or, if they are classes, set data.kind to multiclass."
             )
-        return "classes", []
+        return "classes"
     values = values[~np.isnan(values)]
+    if (values == np.rint(values)).all() and are_merged_codes(cells):
+        return "classes"
     if len(np.unique(values[:10_000])) > _MANY_CLASSES:  # spares sorting a long column
-        return "regression", []
+        return "regression"
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) <= 2:
-        return "classes", []
+        return "classes"
     if len(distinct) > _MANY_CLASSES or (distinct != np.rint(distinct)).any():
-        return "regression", []
+        return "regression"
     # Labels of many classes run from 0 or 1 and are used about equally; counts tail off.
     numbered = distinct[0] in (0, 1) and np.ptp(distinct) + 1 == len(distinct)
     even = numbered and 3 * counts.min() >= counts.max()
-    said = f"The target {cells.name!r} has {len(distinct)} distinct whole numbers, taken as"
-    if counts.mean() >= 3 and (len(distinct) <= _FEW_CLASSES or even):
-        return "classes", [f"{said} classes. If they are amounts, set data.kind to regression."]
-    if counts.max() == 1 and len(distinct) > _FEW_CLASSES:
-        return "regression", []
-    return "regression", [f"{said} amounts. If they are classes, set data.kind to multiclass."]
+    are_classes = counts.mean() >= 3 and (len(distinct) <= _FEW_CLASSES or even)
+    return "classes" if are_classes else "regression"
 
 
-def _classes(written: list[str], untyped: bool) -> list[Label]:
+def _classes(written: list[str], untyped: bool, as_codes: bool) -> list[Label]:
     """The sorted labels: truth values or numbers if all are, and else text as it was written."""
-    spellings = {key_of(text): text for text in reversed(written)}
+    spellings = {key_of(text, as_codes): text for text in reversed(written)}
     keys = [key for key in spellings if key.lower() not in GAP_WORDS]
-    are_codes = any(re.match(r"0[0-9]", text) or CODE.fullmatch(text) for text in written)
-    if untyped and keys and not are_codes:
+    is_text = any(re.match(r"0[0-9]", text) or CODE.fullmatch(text) for text in written)
+    if untyped and keys and not (is_text or (as_codes and are_codes(written))):
         if set(keys) == {"true", "false"}:
             return [False, True]
         if all(re.fullmatch(r"-?[0-9]+", key) for key in keys):
