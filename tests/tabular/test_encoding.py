@@ -168,7 +168,7 @@ def test_a_row_of_totals_is_refused(frame):
 
 
 def test_a_large_table_is_fitted_on_a_sample_but_checked_throughout(frame, monkeypatch):
-    monkeypatch.setattr("stoker.tasks.tabular.data._SAMPLE_ROWS", (50, 50))
+    monkeypatch.setattr("stoker.tasks.tabular.fitting._SAMPLE_ROWS", (50, 50))
     assert len(prepared(frame, valid=None).splits["train"]) == len(frame)
     for row in (1, 2, 3):
         spoiled = frame.astype({"size": object})

@@ -304,7 +304,7 @@ class Quantity:
         return encoded.T
 
     def _unfamiliar(self, parts: dict[str, Floats]) -> Iterator[tuple[NDArray[np.bool_], str]]:
-        known = self.ranges or dict(self.scalers)
+        known = {*self.ranges, *dict(self.scalers)}
         for part, values in parts.items():
             if self.role == "formula" and part not in known:
                 yield values > 0, f"the model has not learned the element {part}"

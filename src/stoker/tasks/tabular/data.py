@@ -1,7 +1,6 @@
-"""From a table's rows to a model's inputs: the source, and what is fitted on training rows."""
+"""From a table's rows to a model's inputs: the source, and its encoder."""
 
 import json
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,41 +12,32 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
-from stoker.family.data import Hashes, Index, Part, Source, TwoReadings, derive_seed
-from stoker.io.keys import lookalikes
+from stoker.family.data import Hashes, Index, Part, Source, TwoReadings
 from stoker.io.tables import Table, TextTable, listed, open_table
 from stoker.tasks.tabular.cells import Cells, Column, Conventions, read_cells
 from stoker.tasks.tabular.columns import (
-    MOST_LEVELS,
     Category,
     Quantity,
     Remarks,
     first_roles,
-    infer_role,
     looks_headerless,
 )
 from stoker.tasks.tabular.config import TabularData
 from stoker.tasks.tabular.dates import read_seconds, shared_offset
-from stoker.tasks.tabular.leaks import copied_target, find_counters
+from stoker.tasks.tabular.leaks import find_counters
+from stoker.tasks.tabular.signatures import RowHasher
 from stoker.tasks.tabular.targets import (
     Label,
     TargetColumns,
     doubt_about_kind,
     find_target,
-    fit_scale,
     with_positive,
 )
-from stoker.tasks.tabular.signatures import RowHasher
 
-# Columns are fitted on a sample of a large table, whose raw cells would outweigh its encoding.
-_SAMPLE_CELLS = 4_000_000
-_SAMPLE_ROWS = (20_000, 200_000)
-
-_MOST_GROUPS = 3
 UNFAMILIAR = "unfamiliar"
 """The last column of predictions, where any row has an input unlike those trained on."""
 
-_REASONS = {
+LEFT_OUT_AS = {
     "id": "an identifier",
     "counter": "a count of the rows (data.types makes it an input)",
     "text": "free text or names",
@@ -116,8 +106,11 @@ class LabelledTable(Source):
 
     @cached_property
     def counters(self) -> dict[str, bool]:
-        """The candidates that count the rows, each with whether that is all that it can be."""
-        return find_counters(self.table, self.candidates, self.conventions, self.places, self.truth)
+        """The columns that count the rows, each with whether that is all that it can be."""
+        assert self.spec is not None
+        vouched = self.table.require([*self.spec.types, *(self.spec.features or ())])
+        names = [name for name in self.table.names if name not in (*self.declared_roles, *vouched)]
+        return find_counters(self.table, names, self.conventions, self.places, self.truth)
 
     def strata(self) -> NDArray[Any] | None:
         return self.truth if self.target.classes else None
@@ -174,7 +167,9 @@ class LabelledTable(Source):
         roles: dict[str, str] = {**first_roles(self.table, names)} if names else {}
         types = zip(self.table.require([*self.spec.types]), self.spec.types.values(), strict=True)
         roles |= {name: role for name, role in types if name in roles}
-        inputs = {name: role for name, role in roles.items() if role not in _REASONS}
+        counters = {name for name, is_sure in self.counters.items() if is_sure}
+        roles |= {name: "counter" for name in counters if roles[name] == "number"}
+        inputs = {name: role for name, role in roles.items() if role not in LEFT_OUT_AS}
         targets = dict.fromkeys(self.target.names, "category" if self.target.classes else "number")
         return self._hasher.choose(inputs, targets, self._id)
 
@@ -207,14 +202,14 @@ def open_training(spec: TabularData) -> LabelledTable:
 def open_held_out(
     spec: TabularData, source: Any, split: str, train: LabelledTable
 ) -> LabelledTable:
-    table = _open_like(source, _header(spec, train.table))
+    table = _open_like(source, header_of(spec, train.table))
     cells = read_cells(table, train.target.names, train.conventions)
     held_out = LabelledTable.of(table, train.conventions, train.target, cells, split)
     held_out.train = train
     return held_out
 
 
-def _header(spec: TabularData, table: Table) -> list[str] | None:
+def header_of(spec: TabularData, table: Table) -> list[str] | None:
     return None if spec.header is True else table.names
 
 
@@ -449,149 +444,3 @@ class Encoder:
             place += quantity.width
         for place, category in enumerate(self.categories):
             codes[:, place] = category.encode(next(cells), remarks)
-
-
-def fit_encoder(spec: TabularData, train: Part, known: Collection[str] = ()) -> Encoder:
-    """`known` columns are inputs of the starting weights, and so of use even if constant."""
-    source: LabelledTable = train.source
-    if source.doubt is not None:
-        raise source.doubt
-    target, truth = source.target, source.truth[train.index]
-    if target.kind == "regression":
-        target, counts = fit_scale(target, truth), []
-    else:
-        counts = np.bincount(truth, minlength=len(target.classes)).tolist()
-    if unseen := [label for label, n in zip(target.classes, counts, strict=True) if n == 0]:
-        train.notes.append(f"The split leaves no training row of the class {listed(unseen)}.")
-    inputs = _fit_inputs(spec, train, known)
-    pa.default_memory_pool().release_unused()
-    return Encoder(
-        quantities=[each for each in inputs if isinstance(each, Quantity)],
-        categories=[each for each in inputs if isinstance(each, Category)],
-        target=target,
-        id=spec.id,
-        **vars(source.conventions),
-        header=_header(spec, source.table),
-        training_rows=len(train),
-        class_counts=counts,
-    )
-
-
-def _fit_inputs(
-    spec: TabularData, train: Part, known: Collection[str]
-) -> list[Quantity | Category]:
-    """Columns that have nothing to teach are left out. `train` is told each column's role."""
-    source: LabelledTable = train.source
-    table, roles = source.table, dict(source.declared_roles)
-    names = [name for name in table.names if name not in roles]
-    types = dict(zip(table.require(list(spec.types)), spec.types.values(), strict=True))
-    groups = table.require([split.groups for split in spec.held_out().values() if split.groups])
-    named = {*types, *(names if spec.features is not None else ())}  # the config vouches for these
-    inputs, left_out, copies = [], defaultdict(list), {}
-    sample = _sample(source.places[train.index], len(names), spec.split_seed)
-    truth = source.truth[np.searchsorted(source.places, sample)]
-    columns = read_cells(table, names, source.conventions, sample) if names else []
-    while columns:
-        cells = columns.pop(0)  # so that each is freed once it is fitted
-        name = cells.name
-        role: str
-        if name in types:
-            role = types[name]
-        elif name in groups and spec.features is None:
-            role = "group"
-        else:
-            role = _inferred_role(cells, train.notes, is_wanted=spec.features is not None)
-        if role == "number" and name not in named and source.counters.get(name):
-            role = "counter"
-        if role not in _REASONS:
-            if fitted := _fit_column(cells, role, train.notes):
-                inputs.append(fitted)
-                if (place := copied_target(cells, role, truth)) is not None:
-                    copies[name] = source.target.names[place]
-            elif name not in known:
-                role = "constant"
-        roles[name] = f"left out: {_REASONS[role]}" if role in _REASONS else role
-        if role in _REASONS and not (role == "empty" and name.startswith("Unnamed: ")):
-            left_out[_REASONS[role]].append(name)
-    reasons = [f"Left out, as {why}: {listed(names)}." for why, names in left_out.items()]
-    if not (inputs or known):
-        raise DataError(" ".join([f"{table.title} has no column to learn from.", *reasons]))
-    if len(inputs) == 1:  # as in a table of y = 2x, there is nothing else that could be meant
-        named.add(inputs[0].name)
-    times = table.require([name for name in source.times if name is not None])
-    for name, role in roles.items():
-        if role == "number" and name not in (*named, *times) and name in source.counters:
-            raise DataError(
-                f"{table.title}: column {name!r} is evenly spaced and never repeats. If it counts "
-                "the rows, it flatters the scores: list it under data.drop. If it is a "
-                f'measurement, set data.types: {{"{name}": number}}.'
-            )
-    for name, target in copies.items():
-        finding = f"{name!r} copies the target {target!r}, but for its units, rounding or spelling"
-        if name not in named:
-            raise DataError(
-                f"{table.title}: column {finding}. List it under data.drop. If it is known before "
-                "the target is, name it in data.types or data.features."
-            )
-        train.notes.append(f"Column {finding}, so the scores say little.")
-    train.notes.extend(reasons)
-    train.roles.update({name: roles[name] for name in table.names})
-    return inputs
-
-
-def _inferred_role(cells: Cells, notes: list[str], *, is_wanted: bool) -> str:
-    finding = infer_role(cells)
-    if finding.remark:
-        notes.append(f"Column {cells.name!r} {finding.remark}. data.types changes that.")
-    if is_wanted and finding.role in ("id", "text"):
-        if not (cells.parsed[1].any() or finding.role == "text"):
-            return "number"
-        if _hardly_repeats(cells):
-            raise DataError(
-                f"{cells.source}: data.features names {cells.name!r}, which is free text. Its "
-                "values hardly repeat, and a table's model learns only from values that do, not "
-                "from words. Remove it, or put what it says in columns of numbers or categories."
-            )
-        return "category"
-    return finding.role
-
-
-def _hardly_repeats(cells: Cells) -> bool:
-    counts = cells.levels().counts
-    return bool(counts[counts > 1].sum() < 0.1 * counts.sum())
-
-
-def _fit_column(cells: Cells, role: str, notes: list[str]) -> Quantity | Category | None:
-    """None if the column does not vary."""
-    if role == "category":
-        category = Category.fit(cells)
-        notes += _on_spellings(cells, category)
-        if _hardly_repeats(cells):
-            notes.append(f"The values of {cells.name!r} hardly repeat, so they teach little.")
-        if len(category.levels) >= MOST_LEVELS:
-            notes.append(f"Column {cells.name!r} keeps its {MOST_LEVELS} commonest values apart.")
-        return None if len(category.levels) <= 1 and category.encode(cells).all() else category
-    if not (quantity := Quantity.fit(cells, role)).width:
-        return None
-    column = cells.column
-    if role == "number" and pa.types.is_string(cells.values.type) and column.early_mark == ",":
-        column.table.note(f"The numbers of {cells.source} are read with a decimal comma.")
-    return quantity
-
-
-def _on_spellings(cells: Cells, category: Category) -> list[str]:
-    """What became of values that differ only in case or typography."""
-    notes = []
-    for group in lookalikes(cells.levels().keys)[:_MOST_GROUPS]:
-        if any(codes := {*map(category.code, group)}):
-            fate = "one value" if len(codes) == 1 else "different values"
-            notes.append(f"In column {cells.name!r}, {listed(group)} are read as {fate}.")
-    return notes
-
-
-def _sample(rows: Index, width: int, seed: int) -> Index:
-    size = int(np.clip(_SAMPLE_CELLS // max(width, 1), *_SAMPLE_ROWS))
-    if len(rows) <= size:
-        return rows
-    random = np.random.default_rng(derive_seed(seed, "tabular/sample"))
-    return np.sort(random.choice(rows, size, replace=False))

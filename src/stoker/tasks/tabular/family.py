@@ -34,11 +34,11 @@ from stoker.tasks.tabular.data import (
     Encoded,
     Encoder,
     LabelledTable,
-    fit_encoder,
     open_held_out,
     open_training,
 )
 from stoker.tasks.tabular.export import TableExport
+from stoker.tasks.tabular.fitting import fit_encoder
 from stoker.tasks.tabular.model import MLP, MODELS, usual_embedding_width
 from stoker.tasks.tabular.transfer import carry, refit_encoder
 
@@ -80,7 +80,7 @@ class TabularFamily(Family[Encoder]):
 
     def datasets(self, parts: Mapping[str, Part]) -> dict[str, Samples]:
         """One pass over each table serves all its splits."""
-        if len(parts["train"].source.target.classes) != len(self.state.classes) and self.saved:
+        if len(parts["train"].source.target.classes) != len(self.state.classes):
             raise DataError(
                 "this run merged labels that differ only in their zeros, such as 0117 and 117, so "
                 "its splits cannot be found again. Train it anew."

@@ -1,7 +1,9 @@
 """A first config for a table, from a first look at it."""
 
+import json
 import re
 import textwrap
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from stoker.family.config import commented, path_from, scalar
 from stoker.io.tables import Header, Table, TextTable, open_table
 from stoker.io.tables.numbers import marks_that_fit
 from stoker.tasks.tabular.columns import Role, first_roles, looks_headerless
+from stoker.tasks.tabular.config import TabularData
+from stoker.tasks.tabular.data import open_training
 
 # The surest first.
 _TARGET_NAMES = ("target|label", "class|outcome|y", "survived|churn|fraud", ".*(price|_value)")
@@ -56,6 +60,43 @@ _OPTIONS = """
 """
 
 
+def _quoted(name: object) -> str:
+    """As it may stand within brackets."""
+    text = scalar(name)
+    return json.dumps(name, ensure_ascii=False) if re.search(r"[][{},:?]", text) else text
+
+
+def _guesses(found: Survey, path: Path) -> tuple[list[str], set[str | None]]:
+    """The lines for what training would decide or ask, and the columns that they settle."""
+    settings: dict[str, tuple[str, str]] = {}
+    identifier, counters = found.id, {}
+    given = {"train": path, "target": found.target, "header": not found.headerless}
+    with suppress(DataError):  # the target is a guess, and training says what is wrong with it
+        source = open_training(TabularData.model_validate(given))
+        if source.doubt is None:
+            settings["kind"] = source.target.kind, "regression, binary or multiclass"
+        else:
+            settings["kind"] = source.doubt.guess, "a guess: regression or multiclass"
+        if (positive := source.target.positive) is not None:
+            settings["positive"] = scalar(positive), "the class that f1 is about"
+        counters = {k: sure for k, sure in source.counters.items() if found.roles[k] == "number"}
+        unique = (
+            k for k, sure in counters.items() if sure and len({*source.column(k)}) == len(source)
+        )
+        if len(found.roles) > 2:
+            identifier = identifier or next(unique, None)
+        else:
+            counters = dict.fromkeys(counters, False)
+    if identifier is not None:
+        settings["id"] = scalar(identifier), "copied to the predictions"
+    if dropped := [_quoted(name) for name, sure in counters.items() if sure and name != identifier]:
+        settings["drop"] = f"[{', '.join(dropped)}]", "a count of the rows"
+    if kept := [f"{_quoted(name)}: number" for name, sure in counters.items() if not sure]:
+        settings["types"] = f"{{{', '.join(kept)}}}", "a guess: drop it if it only counts the rows"
+    lines = [commented(f"  {key}: {value}", remark) for key, (value, remark) in settings.items()]
+    return lines, {found.target, identifier, *counters}
+
+
 def starter(data: Path | None, folder: Path) -> str:
     found = survey(data) if data else None
     lines = [
@@ -70,12 +111,16 @@ def starter(data: Path | None, folder: Path) -> str:
     ]
     if found is None:
         return "\n".join([*lines, _OPTIONS])
-    if found.id is not None:
-        lines.append(commented(f"  id: {scalar(found.id)}", "copied to the predictions"))
+    assert data is not None
+    if dates := [name for name, role in found.roles.items() if role == "date"]:
+        by_time = f"  # test: {{share: 0.1, latest: {_quoted(dates[0])}}}"
+        lines.append(commented(by_time, "instead, if the model is to predict the future"))
+    guesses, decided = _guesses(found, data)
+    lines += guesses
     if found.headerless:
         lines.append(commented("  header: false", "the columns are numbered from 0"))
     lines.append("  # The other columns, as found. `types` and `drop` change that.")
-    inputs = {k: role for k, role in found.roles.items() if k not in (found.target, found.id)}
+    inputs = {k: role for k, role in found.roles.items() if k not in decided}
     for role in dict.fromkeys(inputs.values()):
         names = [scalar(name) for name in inputs if inputs[name] == role]
         fate = "" if role in ("number", "category", "date", "formula") else " (left out)"

@@ -27,7 +27,6 @@ from stoker.io.keys import (
     typos,
 )
 from stoker.io.tables import listed
-from stoker.io.tables.grids import LAST_ROWS, is_sum
 from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats, Levels
 from stoker.tasks.tabular.columns import are_merged_codes, infer_role
 
@@ -58,8 +57,6 @@ class TargetColumns:
 
     def read(self, columns: Sequence[Cells]) -> NDArray[Any]:
         """(rows, targets) in the original units, NaN for gaps; or (rows,) classes, -1 for gaps."""
-        for cells in columns:
-            _refuse_totals(cells)
         if self.kind == "regression":
             return np.stack([c.numbers(self.units.get(c.name, "")) for c in columns], axis=1)
         (cells,) = columns
@@ -211,18 +208,6 @@ def fit_scale(target: TargetColumns, truth: Floats) -> TargetColumns:
         means.append(float(values.mean()))
         scales.append(float(values.std()) if values.min() < values.max() else 1.0)
     return replace(target, mean=means, scale=scales)
-
-
-def _refuse_totals(cells: Cells) -> None:
-    """A last value that is the sum of the others, even in a row that does not say so."""
-    values = cells.parsed[0]
-    for cell in range(len(values))[-LAST_ROWS:]:
-        if is_sum(values[cell], values[:cell]):
-            raise cells.error(
-                cell,
-                "is the sum of the values above it. Remove the row of totals or, if it is data, "
-                "move it further up.",
-            )
 
 
 def _labels(

@@ -11,7 +11,8 @@ from stoker.family.training import bind_inputs, bind_outputs, kept, places_among
 from stoker.io.keys import listed
 from stoker.tasks.tabular.columns import Category, Quantity
 from stoker.tasks.tabular.config import TabularData
-from stoker.tasks.tabular.data import Encoder, fit_encoder
+from stoker.tasks.tabular.data import Encoder
+from stoker.tasks.tabular.fitting import fit_encoder
 from stoker.tasks.tabular.model import PeriodicEnsemble
 
 
@@ -75,14 +76,22 @@ def _role(column: Quantity | Category) -> str:
 def _extended(old: Quantity | Category, new: Any) -> Quantity | Category:
     """`new` is None where the column does not vary in this table."""
     if isinstance(old, Category):
+        old = replace(old, as_codes=old.as_codes or bool(new and new.as_codes))
         known = [level for level in (new.levels if new else ()) if not old.code(level)]
         return replace(old, levels=[*old.levels, *known])
     if new is None:
         return old
     parts = [*old.scalers, *(each for each in new.scalers if each[0] not in dict(old.scalers))]
+    ranges = dict(old.ranges)
+    # Without the source's range, that of this table alone would flag what the source knew.
+    for part, (low, high) in new.ranges.items() if ranges else ():
+        ends = [*ranges.get(part, ()), low, high]
+        ranges[part] = [min(ends), max(ends)]
     return replace(
         old,
         scalers=parts,
+        ranges=ranges,
+        has_offset=new.has_offset if old.has_offset is None else old.has_offset,
         flags_gaps=old.flags_gaps or new.flags_gaps,
         day_first=old.day_first if new.day_first is None else new.day_first,
     )
