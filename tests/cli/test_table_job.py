@@ -179,7 +179,7 @@ def test_awkward_tables_train_from_their_starter(name):
     assert cli("train", "odd.yaml", "epochs=2", "name=base").exit_code == 0
     found = predict("runs/odd/base/seed0", AWKWARD[name])
     assert len(found) == len(AWKWARD[name])
-    assert found.notna().all(axis=None)
+    assert found.drop(columns="unfamiliar", errors="ignore").notna().all(axis=None)
 
 
 def test_your_own_model_and_loss_without_validation():

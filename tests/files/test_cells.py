@@ -291,7 +291,8 @@ def test_categories_forgive_typography():
 
 
 def test_ids_and_codes_are_told_from_amounts():
-    assert infer_role(column(list(range(1, 30)), "PASSENGERID")).role == "id"
+    table = {"PASSENGERID": range(1, 41), "x": NUMBERS, "y": [0, 1] * 20}
+    assert "left out" in encoded_tables(train=table, target="y").roles["PASSENGERID"]
     assert infer_role(column(list(range(100, 3000, 100)), "paid")).role == "number"
     assert "leading zeros" in infer_role(column(["01067", "80331"], "zip")).remark
 

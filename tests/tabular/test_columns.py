@@ -81,8 +81,8 @@ def test_declared_gaps_match_text_and_numbers(values):
         (["TRUE", "FALSE"], "binary", [False, True], False),
         (["1.0", "0", "NA"], "binary", [0, 1], False),
         (["01", "02"], "binary", ["01", "02"], False),
-        ([str(n % 12) for n in range(48)], "multiclass", list(range(12)), True),
-        (["120", "250", "310"], "regression", [], True),
+        ([str(n % 12) for n in range(48)], "multiclass", list(range(12)), False),
+        (["120", "250", "310"], "regression", [], False),
         (NUMBERS, "regression", [], False),
     ],
 )

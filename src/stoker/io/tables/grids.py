@@ -6,10 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from stoker.errors import DataError
 from stoker.io.keys import listed
@@ -62,17 +60,6 @@ def find_start(rows: Sequence[Row], has_header: bool) -> int | None:
     # Years may head columns, but only under a bare title is that likelier than a row of data.
     is_titled = max(counts[:start]) == 1 and full > 2 and not marks_that_fit(names[0])
     return start if is_titled else written[0]
-
-
-LAST_ROWS = 3
-
-
-def is_sum(total: float, others: NDArray[np.float64]) -> bool:
-    """Beyond chance: of several values, none of which makes up nearly all of it."""
-    if not np.isclose(np.nansum(others), total, 1e-4, 0):
-        return False
-    sizes = np.abs(others)
-    return bool(np.count_nonzero(sizes > 0) >= 5 and not (sizes >= 0.9 * abs(total)).any())
 
 
 Header = bool | Sequence[str]

@@ -122,12 +122,14 @@ def _on_leaks(
         notes.append(f"The only input, {name!r}, may be no more than a count of the rows.")
     for name, target in copies.items():
         finding = f"{name!r} copies the target {target!r}, up to units, rounding or spelling"
-        if not (is_alone or name in table.require([*spec.types, *(spec.features or ())])):
+        is_vouched = name in table.require([*spec.types, *(spec.features or ())])
+        # Several targets have a score each, and the column may be a fair input for the others.
+        if not (is_alone or is_vouched or len(spec.target) > 1):
             raise DataError(
                 f"{table.title}: column {finding}. List it under data.drop. If it is known before "
                 "the target is, name it in data.types or data.features."
             )
-        notes.append(f"Column {finding}, so the scores say little.")
+        notes.append(f"Column {finding}, so its scores say little.")
     return notes
 
 

@@ -1,6 +1,5 @@
 """A first config for a table, from a first look at it."""
 
-import json
 import re
 import textwrap
 from contextlib import suppress
@@ -60,12 +59,6 @@ _OPTIONS = """
 """
 
 
-def _quoted(name: object) -> str:
-    """As it may stand within brackets."""
-    text = scalar(name)
-    return json.dumps(name, ensure_ascii=False) if re.search(r"[][{},:?]", text) else text
-
-
 def _guesses(found: Survey, path: Path) -> tuple[list[str], set[str | None]]:
     """The lines for what training would decide or ask, and the columns that they settle."""
     settings: dict[str, tuple[str, str]] = {}
@@ -78,7 +71,7 @@ def _guesses(found: Survey, path: Path) -> tuple[list[str], set[str | None]]:
         else:
             settings["kind"] = source.doubt.guess, "a guess: regression or multiclass"
         if (positive := source.target.positive) is not None:
-            settings["positive"] = scalar(positive), "the class that f1 is about"
+            settings["positive"] = scalar(str(positive)), "the class that f1 is about"
         counters = {k: sure for k, sure in source.counters.items() if found.roles[k] == "number"}
         unique = (
             k for k, sure in counters.items() if sure and len({*source.column(k)}) == len(source)
@@ -89,9 +82,9 @@ def _guesses(found: Survey, path: Path) -> tuple[list[str], set[str | None]]:
             counters = dict.fromkeys(counters, False)
     if identifier is not None:
         settings["id"] = scalar(identifier), "copied to the predictions"
-    if dropped := [_quoted(name) for name, sure in counters.items() if sure and name != identifier]:
+    if dropped := [scalar(name) for name, sure in counters.items() if sure and name != identifier]:
         settings["drop"] = f"[{', '.join(dropped)}]", "a count of the rows"
-    if kept := [f"{_quoted(name)}: number" for name, sure in counters.items() if not sure]:
+    if kept := [f"{scalar(name)}: number" for name, sure in counters.items() if not sure]:
         settings["types"] = f"{{{', '.join(kept)}}}", "a guess: drop it if it only counts the rows"
     lines = [commented(f"  {key}: {value}", remark) for key, (value, remark) in settings.items()]
     return lines, {found.target, identifier, *counters}
@@ -113,7 +106,7 @@ def starter(data: Path | None, folder: Path) -> str:
         return "\n".join([*lines, _OPTIONS])
     assert data is not None
     if dates := [name for name, role in found.roles.items() if role == "date"]:
-        by_time = f"  # test: {{share: 0.1, latest: {_quoted(dates[0])}}}"
+        by_time = f"  # test: {{share: 0.1, latest: {scalar(dates[0])}}}"
         lines.append(commented(by_time, "instead, if the model is to predict the future"))
     guesses, decided = _guesses(found, data)
     lines += guesses
