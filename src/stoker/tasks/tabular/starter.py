@@ -70,6 +70,7 @@ def _guesses(found: Survey, path: Path) -> tuple[list[str], set[str | None]]:
             settings["kind"] = source.target.kind, "regression, binary or multiclass"
         else:
             settings["kind"] = source.doubt.guess, "a guess: regression or multiclass"
+            source = open_training(TabularData.model_validate(given | {"kind": source.doubt.guess}))
         if (positive := source.target.positive) is not None:
             settings["positive"] = scalar(str(positive)), "the class that f1 is about"
         counters = {k: sure for k, sure in source.counters.items() if found.roles[k] == "number"}
