@@ -102,6 +102,7 @@ def test_formulas_and_per_cents(reader):
     frame.assign(purity=[f"{n}%" for n in range(70, 100)]).to_csv("train.csv", index=False)
     frame.assign(purity=np.arange(70, 100) / 100).to_csv("plain.csv", index=False)
     data = {"train": "train.csv", "target": "strength", "types": {"alloy": "formula"}}
+    data["features"] = ["alloy", "purity"]
     config = {"task": "tabular", "data": data, "epochs": 1, "model": "mlp"}
     model = stoker.load(stoker.train(config, verbose=0)[0].directory)
     model.export("model.onnx")
