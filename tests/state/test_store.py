@@ -99,7 +99,7 @@ def test_a_checkpoint_that_cannot_be_read_just_now_is_not_passed_over(monkeypatc
         raise OSError(errno.EIO, "Input/output error")
 
     store = filled(1, 2)
-    monkeypatch.setattr("stoker.state.store.digest_file", refuse)
+    monkeypatch.setattr("stoker.state.checkpoints.digest_file", refuse)
     with pytest.raises(StorageError, match="Input/output error"):
         store.newest()
     assert store.steps() == [1, 2]
