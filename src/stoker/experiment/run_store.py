@@ -26,6 +26,7 @@ from stoker.identity.trust import trust
 from stoker.io.files import replacing, sync, write_table, write_text, writing
 from stoker.runs.folder import Record, RunFolder
 from stoker.runs.identity import DIGEST, MEMBER_KEYS, PARENT, Identity, digest_of
+from stoker.runs.media import copy_media
 from stoker.runs.metric_log import MemoryLog, MetricLog
 from stoker.runs.place import Choice, own
 from stoker.state.store import CheckpointStore, MemoryStore, Store
@@ -244,6 +245,7 @@ class FolderRunStore(RunStore):
             with writing(self.folder.metrics):
                 if source.metrics.is_file():
                     shutil.copyfile(source.metrics, self.folder.metrics)
+                    copy_media(source, self.folder)
                 if source.summary.exists():
                     shutil.copyfile(source.summary, self.folder.summary)
         if state is None:
