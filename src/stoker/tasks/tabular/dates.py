@@ -36,7 +36,7 @@ _TIME = (
 _WEEKDAY = r"(?:(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|[a-zé]{2,10}(?:,|\.,?))\s+)?"
 _NAME = r"(?P<name>[a-zäéû]{3,10})"
 _SPELLINGS = tuple(
-    re.compile(_WEEKDAY + date + _TIME, re.ASCII)
+    _WEEKDAY + date + _TIME
     for date in (
         r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
         r"(?P<year>(?:19|20)\d\d)-(?P<month>\d\d)",
@@ -225,7 +225,7 @@ def _iso_seconds(cells: Cells) -> Floats | None:
 def _fields(text: str) -> dict[str, str]:
     text = " ".join(text.lower().split())  # phones put a narrow space before AM
     for spelling in _SPELLINGS:
-        if match := spelling.fullmatch(text):
+        if match := re.fullmatch(spelling, text, re.ASCII):
             return {name: value for name, value in match.groupdict().items() if value}
     return {}
 

@@ -33,13 +33,11 @@ from stoker.tasks.tabular.data import (
     UNFAMILIAR,
     Encoded,
     Encoder,
-    LabelledTable,
-    open_held_out,
-    open_training,
 )
 from stoker.tasks.tabular.export import TableExport
 from stoker.tasks.tabular.fitting import fit_encoder
 from stoker.tasks.tabular.model import MLP, MODELS, usual_embedding_width
+from stoker.tasks.tabular.source import LabelledTable, open_held_out, open_training
 from stoker.tasks.tabular.transfer import carry, refit_encoder
 
 log = logging.getLogger(__name__)

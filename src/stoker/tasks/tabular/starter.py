@@ -12,7 +12,7 @@ from stoker.io.tables import Header, Table, TextTable, open_table
 from stoker.io.tables.numbers import marks_that_fit
 from stoker.tasks.tabular.columns import Role, first_roles, looks_headerless
 from stoker.tasks.tabular.config import TabularData
-from stoker.tasks.tabular.data import open_training
+from stoker.tasks.tabular.source import open_training
 
 # The surest first.
 _TARGET_NAMES = ("target|label", "class|outcome|y", "survived|churn|fraud", ".*(price|_value)")

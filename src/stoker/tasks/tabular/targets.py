@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from stoker.errors import DataError
 from stoker.family.data import TwoReadings, positive_class
-from stoker.family.training import amount_columns, class_columns
 from stoker.io.keys import (
     CODE,
     NUMBER,
@@ -86,13 +85,6 @@ class TargetColumns:
         centred: Floats = truth - self.mean
         centred /= self.scale
         return centred.astype(np.float32)
-
-    def predicted(self, values: NDArray[Any]) -> dict[str, Any]:
-        """A table's columns, from standardised outputs or from probabilities."""
-        if self.classes:
-            return class_columns(self.classes, values)
-        amounts = values.astype(np.float64) * self.scale + self.mean
-        return amount_columns("prediction", amounts, self.names)
 
     def true(self, truth: NDArray[Any]) -> dict[str, Any]:
         """A table's columns, from `read`'s result."""

@@ -1,0 +1,254 @@
+"""A labelled table, as it is opened before any split. No torch."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stoker.errors import DataError
+from stoker.family.data import Hashes, Index, Source, TwoReadings
+from stoker.io.tables import Table, TextTable, listed, open_table
+from stoker.tasks.tabular.cells import Cells, Conventions, read_cells
+from stoker.tasks.tabular.columns import (
+    first_roles,
+    looks_headerless,
+)
+from stoker.tasks.tabular.config import TabularData
+from stoker.tasks.tabular.dates import read_seconds, shared_offset
+from stoker.tasks.tabular.leaks import find_counters
+from stoker.tasks.tabular.signatures import RowHasher
+from stoker.tasks.tabular.targets import (
+    TargetColumns,
+    doubt_about_kind,
+    find_target,
+    with_positive,
+)
+
+LEFT_OUT_AS = {
+    "id": "an identifier",
+    "counter": "a count of the rows (data.types makes it an input)",
+    "text": "free text or names",
+    "empty": "empty in the training rows",
+    "constant": "the same in the training rows",
+    "group": "the groups that the split keeps apart",
+}
+_LEFT_OUT = {
+    "train": "Left out, for want of a target: {0:,} of the {1:,} rows.",
+    None: "Left out, for want of a target: {0:,} rows.",
+}
+_LEFT_OUT_OF = "Left out of {2}, for want of a target: {0:,} of its rows."
+
+
+@dataclass(kw_only=True, eq=False)
+class LabelledTable(Source):
+    """The rows of a table that have a target. A large one is read again rather than held."""
+
+    noun: ClassVar[str] = "row"
+
+    table: Table
+    conventions: Conventions
+    target: TargetColumns  # not yet scaled, in a training table
+    places: Index  # (rows,) in the table
+    truth: NDArray[Any]  # (rows, targets) in the original units, or (rows,) class numbers
+    times: Collection[str | None] = ()  # the columns by which the latest rows are held out
+    spec: TabularData | None = None  # of the training table
+    train: "LabelledTable | None" = None  # of a held-out one
+    doubt: TwoReadings | None = None  # about the target's kind, which a trained run has settled
+    _read: dict[str, NDArray[Any]] = field(default_factory=dict)
+    _is_held: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        conventions: Conventions,
+        target: TargetColumns,
+        cells: list[Cells],
+        split: str | None,
+    ) -> Self:
+        """`cells` are those of the target columns."""
+        truth = target.read(cells)
+        places = target.labelled_rows(truth, table.title)
+        if skipped := len(truth) - len(places):
+            table.note(_LEFT_OUT.get(split, _LEFT_OUT_OF).format(skipped, len(truth), split))
+        places = places.astype(np.int32 if len(truth) < 2**31 else np.int64)  # kept for the run
+        return cls(
+            title=table.title,
+            notes=table.notes,
+            table=table,
+            conventions=conventions,
+            target=target,
+            places=places,
+            truth=truth[places],
+        )
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def column(self, name: str) -> NDArray[Any]:
+        if name not in self._read:
+            (cells,) = read_cells(self.table, [name], self.conventions, self.places)
+            self._read[name] = _moments(cells) if name in self.times else _keys(cells)
+        return self._read[name]
+
+    @cached_property
+    def counters(self) -> dict[str, bool]:
+        """The columns that count the rows, each with whether that is all that it can be."""
+        assert self.spec is not None
+        vouched = self.table.require([*self.spec.types, *(self.spec.features or ())])
+        names = [name for name in self.table.names if name not in (*self.declared_roles, *vouched)]
+        return find_counters(self.table, names, self.conventions, self.places, self.truth)
+
+    def strata(self) -> NDArray[Any] | None:
+        return self.truth if self.target.classes else None
+
+    def groups(self) -> NDArray[Any] | None:
+        """The ids. Most are unique, which is quick to see."""
+        return self.column(*self._id) if self._id_repeats else None
+
+    def hashes(self) -> Hashes | None:
+        _, hashes, is_telling = self._signature
+        return hashes if is_telling else None
+
+    def signatures(self, kinds: Collection[str] | None = None) -> dict[str, Hashes]:
+        if kinds is not None:
+            return self._hasher.signatures(kinds)
+        if self.train:
+            return self._hasher.signatures(self.train.signatures())
+        kind, hashes, _ = self._signature
+        return {kind: hashes} | self._hasher.signatures([json.dumps(self._id)] * self._id_repeats)
+
+    @cached_property
+    def comparable(self) -> dict[str, Hashes]:
+        """What should not be in two splits, by what to call it."""
+        train = self.train or self
+        nouns = {train._signature[0]: "row"} if train.hashes() is not None else {}
+        nouns[json.dumps(train._id)] = "id"
+        return {nouns[kind]: each for kind, each in self.signatures().items() if kind in nouns}
+
+    @cached_property
+    def declared_roles(self) -> dict[str, str]:
+        assert self.spec is not None
+        return _declared_roles(self.spec, self.table)
+
+    @property
+    def _hasher(self) -> RowHasher:
+        return RowHasher(self.table, self.conventions, self.places)
+
+    @property
+    def _id(self) -> dict[str, str]:
+        return {name: "category" for name, role in self.declared_roles.items() if role == "id"}
+
+    @cached_property
+    def _id_repeats(self) -> bool:
+        if not self._id:
+            return False
+        (cells,) = read_cells(self.table, [*self._id], self.conventions, self.places)
+        ids = cells.text(gap_words=False).drop_null()
+        return len(ids.unique()) < len(ids)
+
+    @cached_property
+    def _signature(self) -> tuple[str, Hashes, bool]:
+        assert self.spec is not None
+        names = [name for name in self.table.names if name not in self.declared_roles]
+        roles: dict[str, str] = {**first_roles(self.table, names)} if names else {}
+        types = zip(self.table.require([*self.spec.types]), self.spec.types.values(), strict=True)
+        roles |= {name: role for name, role in types if name in roles}
+        counters = {name for name, is_sure in self.counters.items() if is_sure}
+        roles |= {name: "counter" for name in counters if roles[name] == "number"}
+        inputs = {name: role for name, role in roles.items() if role not in LEFT_OUT_AS}
+        targets = dict.fromkeys(self.target.names, "category" if self.target.classes else "number")
+        return self._hasher.choose(inputs, targets, self._id)
+
+    def hold(self) -> None:
+        if not self._is_held:
+            self.table.hold()
+        self._is_held = True
+
+
+def open_training(spec: TabularData) -> LabelledTable:
+    table = open_table(spec.train, spec.header)
+    _check_header(spec, table)
+    _declared_roles(spec, table)  # a mistake in the config is told before any cell is read
+    conventions = Conventions(list(spec.missing), spec.decimal, spec.day_first)
+    cells = read_cells(table, spec.target, conventions)
+    kind = "classes" if spec.kind == "auto" and spec.positive is not None else spec.kind
+    target, notes = find_target(cells, kind, spec.labels, isinstance(table, TextTable))
+    table.notes += notes
+    source = LabelledTable.of(table, conventions, target, cells, "train")
+    source.spec = spec
+    source.times = {split.latest for split in spec.held_out().values()}
+    source.target = with_positive(target, source.truth, spec.positive)
+    if kind == "auto" and len(cells) == 1 and not spec.labels:
+        source.doubt = doubt_about_kind(cells[0])
+    del cells
+    pa.default_memory_pool().release_unused()
+    return source
+
+
+def open_held_out(
+    spec: TabularData, source: Any, split: str, train: LabelledTable
+) -> LabelledTable:
+    table = open_like(source, header_of(spec, train.table))
+    cells = read_cells(table, train.target.names, train.conventions)
+    held_out = LabelledTable.of(table, train.conventions, train.target, cells, split)
+    held_out.train = train
+    return held_out
+
+
+def header_of(spec: TabularData, table: Table) -> list[str] | None:
+    return None if spec.header is True else table.names
+
+
+def open_like(source: Any, header: list[str] | None, optional: Sequence[str] = ()) -> Table:
+    """With the training table's `header`, less the `optional` columns if the file is that short."""
+    table = open_table(source, header=header is None)
+    if header is None or not isinstance(table, TextTable):
+        return table
+    needed = [name for name in header if name not in optional]
+    return open_table(source, needed if len(table.names) == len(needed) else header)
+
+
+def _check_header(spec: TabularData, table: Table) -> None:
+    if spec.header is True and not all(map(table.find, spec.target)) and looks_headerless(table):
+        raise DataError(
+            f"{table.title} has no column {listed(spec.target)}, and its first row looks like "
+            "data. Set data.header to false, to call the columns 0, 1, …, or to a list of names."
+        )
+    if not isinstance(spec.header, bool) and not all(map(table.find, spec.header)):
+        raise DataError(
+            f"data.header is for text files and workbooks. {table.title} names its own columns."
+        )
+
+
+def _declared_roles(spec: TabularData, table: Table) -> dict[str, str]:
+    """The roles of the columns that the config keeps from being inputs."""
+    roles = dict.fromkeys(table.require(spec.drop), "dropped")
+    roles |= dict.fromkeys(table.require([] if spec.id is None else [spec.id]), "id")
+    roles |= dict.fromkeys(table.require(spec.target), "target")
+    features = table.require(spec.features or [])
+    if clash := [name for name in features if name in roles]:
+        raise DataError(f"data.features lists {listed(clash)}, but so does target, id or drop.")
+    if typed := [name for name in table.require(list(spec.types)) if roles.get(name) == "target"]:
+        raise DataError(f"data.types is for inputs. For the target {typed[0]!r}, set data.kind.")
+    if spec.features is not None:
+        roles = {name: "dropped" for name in table.names if name not in features} | roles
+    return roles
+
+
+def _keys(cells: Cells) -> NDArray[Any]:
+    levels = cells.levels()
+    return np.array([*levels.keys, None], dtype=object)[levels.codes]
+
+
+def _moments(cells: Cells) -> NDArray[Any]:
+    values, words = cells.parsed
+    if words.sum() <= np.isfinite(values).sum():
+        return cells.numbers()
+    shared_offset(cells)
+    return read_seconds(cells, None)
