@@ -9,7 +9,7 @@ from stoker.engine.run import Restoring
 from stoker.errors import ConfigError
 from stoker.experiment.assembly import Built
 from stoker.experiment.hardware import hardware
-from stoker.experiment.live_loss import note_live_loss
+from stoker.experiment.live_loss import note_output
 from stoker.experiment.resolve import resolved_values
 from stoker.identity.machine import versions
 from stoker.identity.matching import OwnCodeIdentity
@@ -88,7 +88,7 @@ def _particulars(built: Built) -> dict[str, Any]:
         },
         "directions": {name: metric.direction for name, metric in setup.metrics.items()},
         "planned": list(job.planned),
-        **note_live_loss(job.config, setup.task),
+        **note_output(job.config, setup),
     }
 
 
