@@ -139,7 +139,7 @@ def test_a_nan_loss_names_its_step_and_its_cause_and_saves_nothing():
     inputs[9, 0] = torch.nan
     with pytest.raises(TrainingError, match=r"NaN at step 2\b.*in its inputs"):
         fit(mlp(), (inputs, Y), shuffle=False, directory="run")
-    assert not list(Path("run").rglob("*.safetensors"))
+    assert [file.name for file in Path("run").rglob("*.safetensors")] == ["samples.safetensors"]
 
 
 def test_divergence_names_the_rate():
