@@ -35,6 +35,12 @@ def test_statistics_without_a_label_are_refused_anywhere(names, place):
         read(inserted(frame, frame.agg(names), place).round(2))
 
 
+def test_a_block_that_was_shuffled_in_is_found():
+    frame = samples(100).round(2)
+    with pytest.raises(DataError, match="other rows"):
+        read(pd.concat([frame, frame.agg([*BLOCK]).round(2)]).sample(frac=1, random_state=0))
+
+
 @pytest.mark.parametrize("name", ["t.csv", "german.csv", "t.xlsx", "t.parquet"])
 def test_a_block_is_named_by_its_label_in_any_file(name):
     frame = samples(columns=2)
@@ -65,6 +71,13 @@ def test_a_long_file_is_checked_to_its_end(place):
     inserted(frame, frame.agg(["sum"]).round(), place).to_csv("t.csv", index=False)
     with pytest.raises(DataError, match=f"row {place + 1}, .* sum of 30,000"):
         read("t.csv")
+
+
+@pytest.mark.parametrize("names", [["sum"], ["mean", "std"]])
+def test_a_total_above_hides_no_statistics_below(names):
+    frame = samples().round(2)
+    with pytest.raises(DataError, match="of 40 other rows"):
+        read(pd.concat([frame.agg(["sum"]), frame, frame.agg(names).round(2)]))
 
 
 def honest_tables():

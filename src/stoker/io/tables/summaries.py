@@ -22,6 +22,7 @@ _WORD = math.log(1000)  # what a label such as "Total" adds
 _CHOICE = math.log(4)  # what it costs that any of several statistics would do
 _BLOCK = 9  # the most rows of statistics that stand together
 _FEWEST = 4  # rows, which say too little of their spread if they are fewer
+_SHORT = 50_000  # rows, beyond which no search is made that would sort or copy them all
 _NEAR = 500  # from either end, each of so many rows is tried. Between them, only suspects are
 _SUSPECTS, _TRIED, _GROUPS = 32, 16, 24
 _SUM, _MEAN, _MEDIAN, _COUNT = "sum", "mean", "median", "count"
@@ -65,12 +66,14 @@ def find_summary(values: Floats, marks: Marks) -> Summary | None:
     """`values` is (rows, columns), with NaN for a gap."""
     with np.errstate(all="ignore"):
         whole = _Grid(values, marks)
-        if found := whole.block():
-            return found
-        if found := whole.subtotal():
-            return found
-        found = whole.part(slice(None, None, -1)).subtotal()  # each above its group
-        return found and found._replace(row=len(values) - 1 - found.row)
+        every = np.arange(len(values))
+        searches = [(_Grid.block, every), (_Grid.subtotal, every), (_Grid.subtotal, every[::-1])]
+        # A total in one place would spoil the statistics in another.
+        searches += [(_Grid.block, rows) for rows in whole.without_outliers()]
+        for search, rows in searches:
+            if found := search(whole if rows is every else whole.part(rows[:_SHORT])):
+                return found._replace(row=int(rows[found.row]))
+    return None
 
 
 def _first(pair: tuple[Any, ...]) -> Any:
@@ -81,7 +84,7 @@ class _Grid:
     def __init__(self, values: Floats, marks: Marks) -> None:
         self.values, self.marks = values, marks
 
-    def part(self, rows: slice) -> "_Grid":
+    def part(self, rows: slice | Ints) -> "_Grid":
         odd, worded, codes = self.marks
         return _Grid(self.values[rows], Marks(odd[rows], worded[rows], [c[rows] for c in codes]))
 
@@ -103,6 +106,17 @@ class _Grid:
         if not totals or totals[best := max(totals, key=totals.__getitem__)] < _CERTAIN:
             return None
         return blocks[best][min(blocks[best])][1]
+
+    def without_outliers(self) -> Iterator[Ints]:
+        """The rows but the farthest, then but two and three, while those stand far apart."""
+        if not 2 * _FEWEST <= len(self.values) <= _SHORT:
+            return
+        far = self._suspects()[0][:3]
+        rest = np.delete(self.values, far, 0)
+        low, high = np.fmin.reduce(rest, 0), np.fmax.reduce(rest, 0)
+        is_apart = np.abs(self.values[far] - (low + high) / 2) > high - low
+        for count in np.flatnonzero(2 * is_apart.sum(1) >= len(low)) + 1:
+            yield np.delete(np.arange(len(self.values)), far[:count])
 
     def _guesses(self) -> tuple[Ints, Ints, Ints, Floats]:
         """Each one's row, the start and stop of what its body leaves out, and its cost."""
@@ -152,12 +166,15 @@ class _Grid:
             links = []
             for skip in range(_BLOCK - 3):  # over further statistics, or a group of one
                 part = self.part(slice(start + skip, start + skip + (50 if skip else _NEAR)))
-                if not len(rows := np.arange(2, len(part.values))):
+                if not len(sizes := np.arange(2, len(part.values))):
                     break
-                cost = np.log(rows * (rows - 1)) + (2.5 if skip else 0.5)
+                cost = np.log(sizes * (sizes - 1)) + (2.5 if skip else 0.5)
+                # Another statistic may stand between the group and its row.
+                rows, sizes = np.r_[sizes, sizes[1:]], np.r_[sizes, sizes[:-1]]
+                cost = np.r_[cost, cost[:-1] + 2]
                 ends = np.full_like(rows, len(part.values))
                 names = [first.statistic] if first else [_SUM, _MEAN]
-                for guess in part.likeliest(rows, rows, ends, cost, names, -1):
+                for guess in part.likeliest(rows, sizes, ends, cost, names, -1):
                     evidence, found = part.weigh(guess)
                     links.append((evidence - guess.cost, found._replace(row=skip + found.row)))
                 if any(gain > 2 for gain, _ in links):
@@ -188,13 +205,13 @@ class _Grid:
         cells, body = self.values[rows], _statistics(self.values, start, stop)
         count, low, high = body[_COUNT], *(body[name] for name in _EXTREMES)
         spread = body["standard deviation"]
-        if not names and len(self.values) < 100_000:
+        if not names and len(self.values) <= _SHORT:
             # A row that is the median of the others is also that of all.
             known = np.sort(self.values, 0), np.count_nonzero(~np.isnan(self.values), 0)
             median = np.take_along_axis(known[0], (known[1][None] - 1) // 2, 0)
             body[_MEDIAN] = np.where((stop - start == 1)[:, None], median, np.nan)
         rounding = np.maximum(_half_units(cells), 2e-7 * np.abs(cells))
-        grain = np.median(_half_units(self.values[:50]), 0)
+        grain = _grain(self.values)
         finest = np.maximum(np.minimum(rounding, grain), 2e-7 * np.abs(cells))  # 2.50 reads 2.5
         # Beyond the body's range, samples thin out.
         beyond = np.maximum(np.maximum(cells - low, high - cells) / (high - low), 1)
@@ -255,8 +272,10 @@ class _Grid:
         around = self.values[:: 1 + len(self.values) // 5000, places]
         others = np.maximum((around == cells[places]).sum(0) - 1, 0) / len(around)
         chances, ties = np.max([guess.chances[places], equal.mean(0), others], 0), equal.sum(0)
-        if len(inside) < 5:  # in 1, 2, 3, 5, 8, each row would sum up two
-            chances[_is_ordered(around)] = 1
+        if len(inside) < 2 * _FEWEST:  # so the rows around it tell more of the spread
+            deviations = np.nanstd(around, 0)
+            chances = np.clip(4 * _grain(around) / deviations, chances, 1)
+            chances[_is_ordered(around)] = 1  # in 1, 2, 3, 5, 8, each row sums up two
         if name in (*_EXTREMES, _MEDIAN):
             chances[ties > 2] = 1  # a level of a design, or the end of a scale
         elif name == _MEAN:
@@ -334,6 +353,11 @@ def _half_units(values: Floats) -> Floats:
         halves[has_more] /= 10
         scaled = scaled * 10
     return np.asarray(halves * (1 + 1e-9))
+
+
+def _grain(values: Floats) -> Floats:
+    """The usual half unit of each column."""
+    return np.asarray(np.median(_half_units(values[:50]), 0))
 
 
 def _is_ordered(body: Floats) -> Flags:
