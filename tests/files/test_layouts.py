@@ -5,6 +5,7 @@ import gzip
 import io
 from datetime import date, datetime
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -215,3 +216,15 @@ def test_the_sheet_is_the_only_table_or_the_one_named(workbook):
         cells(path)
     with pytest.raises(DataError, match="no sheet 'newer', only 'old', 'new'"):
         cells(f"{path}:newer")
+
+
+def test_a_merged_cell_is_the_value_of_each_of_its_rows():
+    index = pd.MultiIndex.from_product([["north", "south"], ["a", "b", "c"]], names=["site", "run"])
+    frame = pd.DataFrame({"y": [5, 1, 9, 2, 7, 7]}, index)
+    frame.to_excel("t.xlsx", startrow=2, startcol=1)
+    assert cells("t.xlsx") == frame.reset_index().astype(str).to_dict("list")
+
+
+def test_moments_with_and_without_an_offset_stay_as_they_are():
+    moments = [pd.Timestamp("2024-01-01 12:00", tz="Asia/Tokyo"), pd.Timestamp("2024-01-01 12:00")]
+    assert cells({"when": moments}) == {"when": [str(moment) for moment in moments]}

@@ -26,6 +26,8 @@ _MOST_JSON_BYTES = 8 << 30
 
 def encoding_of(content: bytes) -> str:
     """The codec for a file that starts so. What starts as ASCII is taken to go on as UTF-8."""
+    if content.isascii() and b"\0" not in content:  # most files, and chardet is slow to start
+        return "utf-8"
     import chardet
 
     found = chardet.detect(

@@ -4,7 +4,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from datetime import timedelta
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import pyarrow as pa
 
 from stoker.errors import DataError
 from stoker.io.keys import listed
-from stoker.io.tables.grids import MOST_ABOVE, Header, Row, TextTable
+from stoker.io.tables.grids import MOST_ABOVE, Header, TextTable
 from stoker.io.tables.numbers import as_written
 from stoker.io.tables.table import FIRST_ROWS
 from stoker.io.text import check_archive
@@ -33,14 +32,28 @@ class SheetTable(TextTable):
             raise DataError(
                 f"{path} cannot be read as a workbook: {error}. {_remedy(error)}"
             ) from None
-        rows: Iterator[Row] = ([*map(_text, row)] for row in sheet.to_python())
-        first_rows = list(islice(rows, MOST_ABOVE + FIRST_ROWS))
+        grid = sheet.to_python()
+        first_rows = [[*map(_text, row)] for row in grid[: MOST_ABOVE + FIRST_ROWS]]
         super().__init__(f"{path}:{name}" if name else str(path), first_rows, header)
-        self._cells = list(self._batched(chain(first_rows[self._rows_above :], rows)))
+        if path.suffix.lower() != ".ods":
+            _fill_merged(grid, sheet, self._rows_above)
+        self._cells = list(self._batched([*map(_text, row)] for row in grid[self._rows_above :]))
         self.notes += notes
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         return iter(self._cells)
+
+
+def _fill_merged(grid: list[list[Any]], sheet: Any, rows_above: int) -> None:
+    """A cell that is merged down over several rows of data is the value of each."""
+    top, left = sheet.start
+    for (first, column), (last, _) in sheet.merged_cell_ranges:
+        first, column = first - top, column - left
+        if rows_above <= first < len(grid) and 0 <= column < len(grid[first]):
+            for below in range(first + 1, min(last - top + 1, len(grid))):
+                if grid[below][column] != "" or grid[first][column] == "":
+                    break
+                grid[below][column] = grid[first][column]
 
 
 def _check_size(path: Path) -> None:
@@ -68,10 +81,11 @@ def _sheet(path: Path, name: str | None) -> tuple[Any, list[str]]:
             raise DataError(
                 f"{path} has no sheet {name!r}, only {listed([s.name for s in known])}."
             )
+        has_merges = path.suffix.lower() != ".ods"  # calamine does not read those
         sheets = [
             sheet
             for each in names
-            if (sheet := book.get_sheet_by_name(each, load_merged_cells=False)).height
+            if (sheet := book.get_sheet_by_name(each, load_merged_cells=has_merges)).height
         ]
     if not sheets:
         raise DataError(f"{path}{f':{name}' if name else ''} is empty: it has no rows.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -124,11 +125,21 @@ class LiveTable(TypedTable):
             yield [column.slice(start, BLOCK_ROWS).combine_chunks() for column in columns]
 
 
+def _mixes_zones(column: Any) -> bool:
+    """Whether some of its moments have an offset and some none. Arrow would give all one."""
+    if getattr(column, "dtype", None) not in (None, np.dtype(object)):
+        return False
+    moments = (cell for cell in column if isinstance(cell, datetime) and cell == cell)
+    return len({moment.tzinfo is None for moment in moments}) > 1
+
+
 def _to_arrow(column: Any) -> pa.ChunkedArray:
     with suppress(pa.ArrowException, OverflowError):
         polars = hasattr(column, "to_arrow")
         array = column.to_arrow() if polars else pa.array(column, from_pandas=True)
-        if not isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType):
+        is_mixed = not polars and pa.types.is_timestamp(array.type) and _mixes_zones(column)
+        kind = getattr(array.type, "value_type", array.type)
+        if not (is_mixed or isinstance(kind, pa.BaseExtensionType)):
             return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
     # Mixed types, intervals and periods are read as a CSV file would hold them.
     texts = [None if cell is None else as_written(cell) for cell in column]
