@@ -66,3 +66,14 @@ def test_a_key_of_another_loss_names_both():
 def test_mistakes_are_found_without_the_data(loss, message):
     with pytest.raises(ConfigError, match=message):
         resolve(TABLE | {"loss": loss})
+
+
+def test_an_item_of_a_default_list_can_be_changed():
+    assert resolve(TABLE, ["model=ensemble", "model.hidden.1=8"]).model.hidden == [128, 8, 128]
+
+
+def test_codes_keep_their_zeros_where_they_name_values():
+    words = ["data.test.where.a=[0117, 345.10, 7]", "data.positive=007", "ema=0.90", "seed=010"]
+    config = resolve(TABLE, words)
+    assert config.data.test.where == {"a": ["0117", "345.10", 7]}
+    assert (config.data.positive, config.ema, config.seed) == ("007", 0.9, 10)

@@ -23,6 +23,7 @@ _MAIN_KEYS = {
     "data.valid": ("share", "path", "where"),
     "data.test": ("share", "path", "where"),
 }
+_PRESETS = ("none", "light", "strong")
 _RIVALS = {"epochs": "steps", "steps": "epochs", "optimizers": "optimizer"}
 _RIVALS |= {"ema": "swa", "swa": "ema"}
 
@@ -125,6 +126,8 @@ def merge(base: Node, over: Node, path: str = "") -> Node:
     """Mappings merge, lists replace, and a new `type` replaces its section."""
     if not over.is_mapping:
         return over
+    if path == "data.augment" and base.value in _PRESETS and not over.child("type"):
+        base = Node({"preset": base}, base.origin)
     if path in _MAIN_KEYS and base.value is not None and not base.is_mapping:
         if path.startswith("data.") and not isinstance(base.value, float):
             return over  # data of its own, and not a share

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from stoker.io.text import read_text
 MOST_BYTES = 1_000_000
 MOST_VALUES = 100_000
 DEEPEST = 50
+_OF_LABELS = ("where", "positive", "labels")
+_CODE = re.compile(r"0[0-9]+|[0-9]+\.[0-9]+0")
 _TAG = "tag:yaml.org,2002:"
 _REMEDIES = {
     "alias": " Quote text that starts with *.",
@@ -62,6 +64,8 @@ class Node:
 
     value: Any
     origin: Origin
+    code: str | None = None
+    """A number as it was written, if that had zeros to spare, as 0117 and 345.10 have."""
     size: int = field(init=False)
     depth: int = field(init=False)
 
@@ -99,11 +103,16 @@ class Node:
         child = self.child(location[0]) if location else None
         return child.origin_of(location[1:]) if child else self.origin
 
-    def plain(self) -> Any:
+    def plain(self, *, are_labels: bool = False) -> Any:
         if self.is_mapping:
-            return {key: item.plain() for key, item in self.value.items()}
+            return {
+                key: item.plain(are_labels=are_labels or key in _OF_LABELS)
+                for key, item in self.value.items()
+            }
         if self.is_list:
-            return [item.plain() for item in self.value]
+            return [item.plain(are_labels=are_labels) for item in self.value]
+        if are_labels and self.code:
+            return self.code
         if isinstance(self.value, str):
             text = Text(self.value)
             text.folder = self.origin.folder
@@ -191,7 +200,9 @@ class _Parser:
                 return node
             raise origin.error("an alias refers to a section that contains it, which is a cycle")
         self._converted[id(source)] = None
-        node = self._converted[id(source)] = Node(self._value(source, origin), origin)
+        is_code = isinstance(source.value, str) and _CODE.fullmatch(source.value)
+        node = Node(self._value(source, origin), origin, source.value if is_code else None)
+        self._converted[id(source)] = node
         return node
 
     def _value(self, source: yaml_nodes.Node, origin: Origin) -> Any:
@@ -221,7 +232,7 @@ class _Parser:
                 first = own[key.value].origin.label
                 raise origin.error(f"duplicate key {key.value!r}, first set at {first}. Keep one.")
             if str(key.tag) != f"{_TAG}merge":
-                own[key.value] = Node(node.value, origin)  # messages point at the key's line
+                own[key.value] = replace(node, origin=origin)  # messages point at the key's line
                 continue
             for part in node.value if node.is_list else [node]:
                 if not part.is_mapping:
