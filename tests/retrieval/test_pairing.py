@@ -117,3 +117,36 @@ def test_videos_without_their_segments_are_not_searched_in_silence(plant, train)
     text, video = (next(Path("planted").glob(f"{view}*.h5")) for view in ("text", "video"))
     assert "one part" in cli("predict", run.directory, text, "--gallery", video).stderr
     assert "one part" not in cli("predict", run.directory, text, "--gallery", "planted").stderr
+
+
+def sides(first, second, **keys):
+    """The rows of each split."""
+    section = {"train": {"views": {"a": first, "b": second}} | keys, "valid": 0.3}
+    config = resolve({"task": "retrieval", "data": section})
+    return OpenData(config).prepare(config.data).preparation.splits["train"]
+
+
+def test_codes_that_differ_in_a_zero_are_different_keys():
+    codes = ["0117", "117", "20", "21", "22", "23"]
+    first, second = table("a.csv", id=codes), table("b.csv", order=slice(None, None, -1), id=codes)
+    numbers, target, _ = read(first, second)
+    assert numbers == [[0, 1, 2, 3, 4, 5]] * 2 and len({*target[:, 1].tolist()}) == 6
+
+
+@pytest.mark.parametrize("kind", ["few keys", "subjects", "few repeats"])
+def test_related_pairs_stay_on_one_side(kind):
+    first, second = np.random.default_rng(0).normal(size=(2, 100, 2))
+    owners = np.r_[np.arange(85), np.arange(15)] if kind == "few repeats" else np.arange(100) // 10
+    if kind == "subjects":
+        found = sides(table("a.csv", first, subject_id=owners), second)
+    else:
+        found = sides(first[owners], second, **({"keys": owners} if kind == "few keys" else {}))
+    assert {*found} == {0, 1} and not {*owners[found == 0]} & {*owners[found == 1]}
+
+
+def test_a_copy_of_the_labels_is_no_feature_wherever_it_stands():
+    kinds = [3, 4, 5] * 2
+    pd.DataFrame({"x": ROWS[:, 0], "kind": kinds, "y": ROWS[:, 1]}).to_csv("a.csv", index=False)
+    assert "Column 1 of a.csv is no feature" in read("a.csv", ROWS, labels=np.array(kinds))[
+        2
+    ].replace(f"{Path.cwd()}/", "")

@@ -21,12 +21,11 @@ from stoker.tasks.retrieval.export import RetrievalExport
 from stoker.tasks.retrieval.features import digest_of
 from stoker.tasks.retrieval.locators import PairFiles, sentence_splits_of
 from stoker.tasks.retrieval.model import Tower, coot, two_tower
-from stoker.tasks.retrieval.pairs import PairReader, Pairs
+from stoker.tasks.retrieval.pairs import MANY, PairReader, Pairs
 from stoker.tasks.retrieval.search import Query, QueryReader, Search
 from stoker.tasks.retrieval.tables import Columns
 from stoker.tasks.retrieval.task import Objective, Retrieval, Scoring, info_nce, max_margin
 
-_GROUPS_TO_KEEP_WHOLE = 20  # fewer are classes of a kind, of which a gallery needs all
 _COOT_FRAMES, _LONGEST_SEQUENCE = 80, 512
 _CLASS_SHARE = 0.3  # of the loss, where there are labels but pairs are what is sought
 _SAVED_QUERIES, _SAVED_TOP = 1000, 5
@@ -87,7 +86,7 @@ class RetrievalFamily(Family[RetrievalState]):
         if any(isinstance(s, Split) and s.path is not None for s in (data.valid, data.test)):
             raise DataError("write a split's own data as {views: {image: …, text: …}}")
         rules = super().held_out(data, train)
-        if _GROUPS_TO_KEEP_WHOLE <= len(np.unique(train.matches)) < len(train):
+        if MANY <= len(np.unique(train.matches)) < len(train):
             return {name: _by_key(rule) for name, rule in rules.items()}
         return rules
 
@@ -254,6 +253,7 @@ def _require_negatives(pairs: Pairs, split: str | None, by_class: bool) -> None:
     """Where every item is a hit, any model would score 1."""
     title = f"data.{split}" if split else "the data"
     remedy = "A pair needs others to be told from."
+    remedy += f" If {title} is a share, raise it." if split in ("valid", "test") else ""
     if len(pairs) < 2:
         raise DataError(f"{title} has one pair. {remedy}")
     if not np.ptp(pairs.matches):

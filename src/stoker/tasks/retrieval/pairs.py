@@ -1,6 +1,7 @@
 """Reads the files of a split, and finds which of their rows belong together. No torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Final, Self
 
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 
 from stoker.errors import DataError
 from stoker.family.config import unknown
-from stoker.family.data import Hashes, Source, cell_hashes
+from stoker.family.data import Source
+from stoker.io.keys import are_codes
 from stoker.io.tables import listed
 from stoker.tasks.retrieval.features import (
     Ints,
@@ -30,6 +32,9 @@ IS_NEW: Final = slice(2, 4)
 CLASSES: Final = slice(4, None)
 """None without labels, one class number, or a 0 or 1 for each class."""
 
+MANY: Final = 20
+"""From this count on, keys are no classes."""
+_LABELS = b"labels"
 _REPEATED = 0.2  # the share of a view's rows that repeat others, from which that is no accident
 
 
@@ -43,6 +48,8 @@ class Pairs(Source):
     """With their keys."""
     matches: Ints
     """Pairs with one number match each other, as five captions of one image do."""
+    owners: NDArray[Any] | None = None
+    """Keys that name no item but a subject or the like, whose pairs do not match."""
     labels: Any = None
     feature_columns: Mapping[str, Columns | None] = field(default_factory=dict)
     """By view, where it came from a table."""
@@ -60,9 +67,26 @@ class Pairs(Source):
         classes = self.classes
         return classes if classes is not None and 2 * (classes.max() + 1) <= len(self) else None
 
-    def hashes(self) -> Hashes:
-        first, second = (cell_hashes(each.hashes, name) for name, each in self.views.items())
-        return first + second
+    def groups(self) -> NDArray[Any] | None:
+        keys = self.column("key") if self.owners is None else self.owners
+        return None if _are_classes(keys) else keys
+
+    def hashes(self) -> NDArray[np.uint64]:
+        """Equal for pairs that share an item of either view, however few do."""
+        views = [numbered(hashes) for hashes in self.signatures().values()]
+        tied, before = np.arange(len(self)), np.arange(0)
+        while not np.array_equal(tied, before):
+            before = tied
+            for items in views:
+                np.minimum.at(least := np.full(len(self), len(self)), items, tied)
+                tied = least[items]
+        return tied.astype(np.uint64)
+
+    def signatures(self, kinds: Collection[str] | None = None) -> dict[str, NDArray[np.uint64]]:
+        found = {f"{name} item": items.hashes for name, items in self.views.items()}
+        if kinds is None:
+            return {kind: hashes for kind, hashes in found.items() if not _are_classes(hashes)}
+        return {kind: hashes for kind, hashes in found.items() if kind in kinds}
 
     def column(self, name: str) -> NDArray[Any]:
         if name not in self.columns:
@@ -74,7 +98,9 @@ class Pairs(Source):
     def take(self, index: Ints) -> Self:
         views = {name: items.take(index) for name, items in self.views.items()}
         labels = None if self.labels is None else self.labels[index]
-        return replace(self, views=views, matches=self.matches[index], labels=labels, columns={})
+        return replace(
+            self, views=views, matches=self.matches[index], labels=labels, columns={}, owners=None
+        )
 
     def targets(self) -> Ints:
         fresh = [are_new(self.matches, items) for items in self.views.values()]
@@ -90,6 +116,12 @@ class Pairs(Source):
 
 def numbered(values: NDArray[Any]) -> Ints:
     return np.unique(values, return_inverse=True)[1].astype(np.int64)
+
+
+def _are_classes(keys: NDArray[Any]) -> bool:
+    """Few, with many pairs each. A gallery needs all of those, so splits may part them."""
+    distinct = len(np.unique(keys))
+    return distinct < MANY and len(keys) >= distinct * MANY
 
 
 def are_new(groups: NDArray[Any], items: Items) -> NDArray[np.bool_]:
@@ -153,7 +185,10 @@ class PairReader:
         if self._meta:
             keys = np.array([video_of(*pair) for pair in self._meta.items()])
         views = self._without_leaks(views, labels)
+        owners = None
         if keys is not None and not (self.files.keys or self._meta or _name_items(keys, views)):
+            is_id = any(self._key_names.values()) and len(np.unique(keys)) < count
+            owners = keys if is_id else None
             views, keys = self._without_false_keys(views, keys), None
         views = {name: with_keys(items, keys) for name, items in views.items()}
         groups = self._groups(views) if keys is None else numbered(keys)
@@ -171,6 +206,7 @@ class PairReader:
             title=" and ".join(items.title for items in views.values()),
             views=views,
             matches=groups,
+            owners=owners,
             labels=labels,
             columns=own,
             feature_columns=self.columns,
@@ -205,7 +241,8 @@ class PairReader:
 
     def _join(self, views: Mapping[str, Items]) -> tuple[dict[str, Ints], NDArray[Any] | None]:
         """Each pair's row in each view, and its key: by key if the views share theirs."""
-        keys = {n: as_keys(v.keys, v.title) for n, v in views.items() if v.keys is not None}
+        given = {name: items.keys for name, items in views.items() if items.keys is not None}
+        keys = {n: as_keys(own, views[n].title, *given.values()) for n, own in given.items()}
         (first, one), (second, other) = views.items()
         if len(keys) == 2 and not np.array_equal(keys[first], keys[second]):
             for name, found in self._key_names.items():
@@ -292,7 +329,8 @@ def with_keys(items: Items, keys: NDArray[Any] | None = None) -> Items:
 def _keyed(view: str, items: Items, values: Values, *, has_names: bool) -> Items:
     """Keys that are the names of its arrays or files pick those out. Others go to rows in order."""
     if has_names and items.keys is not None:
-        rows = _find(as_keys(values.cells, values.title), as_keys(items.keys, items.title))
+        wanted = as_keys(values.cells, values.title, items.keys)
+        rows = _find(wanted, as_keys(items.keys, items.title, values.cells))
         # One for each row, with repeats: those are groups, which happen to be numbered alike.
         if rows is not None and not len(set(rows.tolist())) < len(rows) == len(items):
             return replace(items.take(rows), has_order=True)
@@ -327,7 +365,8 @@ def _aligned(
     """A value for each pair: found by key, or through a view with as many rows, or in order."""
     for name, items in views.items():
         if values.keys is not None and items.keys is not None:
-            own, theirs = as_keys(items.keys, items.title), as_keys(values.keys, values.title)
+            own = as_keys(items.keys, items.title, values.keys)
+            theirs = as_keys(values.keys, values.title, items.keys)
             places = np.arange(len(own)) if np.array_equal(own, theirs) else _find(own, theirs)
             if places is not None:
                 return values.cells[places[rows[name]]]
@@ -362,19 +401,17 @@ def _are_numbers(keys: NDArray[Any]) -> bool:
 
 def _typed(cells: NDArray[Any]) -> NDArray[Any]:
     """Numbers as numbers, for `latest` to put in order."""
-    try:
-        return cells.astype(np.int64 if _are_numbers(cells) else np.float64)
-    except (ValueError, OverflowError):
-        return np.where(cells == "", None, cells)  # type: ignore[call-overload,no-any-return]
+    with suppress(ValueError, OverflowError):
+        if not are_codes(cells.tolist()):
+            return cells.astype(np.int64 if _are_numbers(cells) else np.float64)
+    return np.where(cells == "", None, cells)  # type: ignore[call-overload,no-any-return]
 
 
 def _leaky_columns(name: str, views: Mapping[str, Items], labels: NDArray[Any] | None) -> list[int]:
-    """Those of this view's first and last features that the labels or the other view have too."""
-    answers = [end for view in views.keys() - {name} for end in _whole_ends(views[view]).values()]
-    if labels is not None and labels.ndim == 1:
-        answers.append(labels)
-    ends = _whole_ends(views[name])
-    return [place for place, own in ends.items() if any((own == each).all() for each in answers)]
+    """Those of this view's features that the labels or the other view have too."""
+    answers = {each for view in views.keys() - {name} for each in _numbering(views[view]).values()}
+    own = _numbering(views[name], labels if labels is not None and labels.ndim == 1 else None)
+    return [place for place, cells in own.items() if cells in answers or cells == _LABELS]
 
 
 def _without(items: Items, features: list[int]) -> Items:
@@ -382,13 +419,23 @@ def _without(items: Items, features: list[int]) -> Items:
     return replace(Items.of_vectors(items.title, steps.shape, [steps]), keys=items.keys)
 
 
-def _whole_ends(items: Items) -> dict[int, NDArray[Any]]:
-    """As text, those of the first and last features that are whole numbers, and vary."""
+def _numbering(items: Items, labels: NDArray[Any] | None = None) -> dict[int, bytes]:
+    """The features that are whole numbers and may number the rows, or else are the `labels`.
+
+    Counts of one word may be equal in two views, so in the middle only varied ones are taken.
+    """
     if items.kind != "vectors" or items.width < 3:
         return {}
-    ends = {place: items.steps[:, place] for place in (0, items.width - 1)}
-    return {
-        place: values.astype(np.int64).astype(str)
-        for place, values in ends.items()
-        if (values == values.round()).all() and 0 < np.ptp(values) < 2**31
-    }
+    found, first = {}, items.steps[:100]
+    for place in np.flatnonzero((first == first.round()).all(0)).tolist():
+        is_label = (
+            labels is not None and (first[:, place].astype(int).astype(str) == labels[:100]).all()
+        )
+        is_varied = 2 * len(np.unique(first[:, place])) > len(first)
+        if not (is_label or is_varied or place in (0, items.width - 1)):
+            continue
+        values = items.steps[:, place]
+        if (values == values.round()).all() and 0 < np.ptp(values) < 2**31:
+            is_label = is_label and (values.astype(np.int64).astype(str) == labels).all()
+            found[place] = _LABELS if is_label else values.astype(np.int64).tobytes()
+    return found

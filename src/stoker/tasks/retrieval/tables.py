@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import DataError
 from stoker.io.arrays import LazyArray
-from stoker.io.keys import GAPS, NUMBER, key_of
+from stoker.io.keys import GAPS, NUMBER, are_codes, key_of
 from stoker.io.spreadsheets import PARQUET, TEXTS, WORKBOOKS, table_suffix
 from stoker.io.tables import Table, TextTable, listed, open_table
 from stoker.io.tables.numbers import marks_that_fit, read_amounts
@@ -289,10 +289,12 @@ def read_values(locator: Locator, *, may_be_matrix: bool = False) -> Values:
     return Values(title, np.char.strip(cells.reshape(-1).astype(str)), keys)
 
 
-def as_keys(cells: NDArray[Any], title: str) -> NDArray[Any]:
-    """So that 2, 2.0 and "02" are one value. A gap is an error."""
+def as_keys(cells: NDArray[Any], title: str, *others: NDArray[Any]) -> NDArray[Any]:
+    """So that 2, 2.0 and "02" are one value, unless these or the `others` are codes."""
     distinct, places = np.unique(cells, return_inverse=True)
-    texts: NDArray[Any] = np.array([key_of(cell) for cell in distinct.tolist()], str)[places]
+    as_code = any(are_codes(each.tolist()) for each in (distinct, *others))
+    texts: NDArray[Any] = np.array([key_of(cell, as_code) for cell in distinct.tolist()], str)
+    texts = texts[places]
     if (is_gap := np.isin(texts, GAPS)).any():
         raise DataError(f"{title} has no value in row {is_gap.argmax() + 1}. Fill it in.")
     return texts
