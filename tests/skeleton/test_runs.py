@@ -147,7 +147,7 @@ def test_init_finds_all_but_the_layout(clip):
     assert refused.exit_code == 2 and "data.layout: say how" in refused.stderr
     done = cli("train", "utd.yaml", "data.layout=utd20", "data.frames=4", "epochs=1", "--json")
     (run,) = json.loads(done.stdout)["runs"]
-    assert record(run["directory"])["samples"] == {"train": 10, "valid": 2, "test": 4}
+    assert record(run["directory"])["samples"] == {"train": 8, "valid": 4, "test": 4}
 
 
 @pytest.mark.parametrize("name", ["ntu", "ntu_xview", "utd_mhad"])

@@ -155,6 +155,7 @@ LAYOUTS: Final[Mapping[str, Topology]] = {
 
 
 DEFAULTS: Final[dict[str, Any]] = {
+    "data": {"augment": "light"},
     "model": "efficientgcn",
     "optimizer": {"type": "adamw", "lr": 5e-3, "weight_decay": 0.05},
     "schedule": {"type": "cosine", "warmup": "10%"},
@@ -238,7 +239,7 @@ def _pattern(text: str) -> str:
 
 
 class Augment(Presettable):
-    """The largest of each random change. Omitted ones are not made."""
+    """The largest of each random change. Omitted ones are as in `light`."""
 
     presets = PRESETS
 
@@ -266,6 +267,9 @@ class SkeletonData(LabelledData):
         None
     )
     """The order of an array's axes; by default frame, joint, xyz."""
+    drop: Annotated[list[int], BeforeValidator(listed)] = Field([])
+    """Columns of each array that are no coordinates, from 0 or back from -1; by default those
+    that count frames or joints, and a confidence."""
     layout: Annotated[
         OwnLayout | None,
         WrapValidator(_name_or_edges),

@@ -37,6 +37,7 @@ from stoker.io.arrays import (
 )
 from stoker.io.files import digest_text
 from stoker.io.folders import left_out, printable, refuse_split_folders, visible_files
+from stoker.io.keys import are_codes
 from stoker.tasks.skeleton.formats import (
     NAMES,
     PROTOCOLS,
@@ -44,7 +45,7 @@ from stoker.tasks.skeleton.formats import (
     arranged,
     read_skeleton,
 )
-from stoker.tasks.skeleton.patterns import LABEL, NTU_SUFFIX, Pattern
+from stoker.tasks.skeleton.patterns import LABEL, NTU_SUFFIX, SUBJECT, Pattern
 
 Clip = NDArray[np.float32]
 
@@ -127,6 +128,7 @@ class ClipFormat(NamedTuple):
     bodies: int
     joints: int
     fit: str
+    drop: Sequence[int] = ()
 
 
 @dataclass(kw_only=True, eq=False)
@@ -139,6 +141,8 @@ class Clips(Decodable):
     form: ClipFormat | None = None
     """Given once all the splits are open, since their kinds of file decide it together."""
     is_new: bool = False
+    by_subject: bool = False
+    """Whether splits keep each person's clips together."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -185,6 +189,9 @@ class Clips(Decodable):
         self.notes += [note for note in notes if note not in self.notes]  # each fold asks again
         return np.flatnonzero(~is_empty)
 
+    def groups(self) -> NDArray[Any] | None:
+        return self.column(SUBJECT) if self.by_subject else None
+
     def hashes(self) -> NDArray[np.uint64]:
         return self.stored.hashes
 
@@ -218,7 +225,7 @@ def decode(item: str | NDArray[Any], form: ClipFormat) -> Clip:
         clip = read_skeleton(item, form.joints)
     else:
         array = _array_in(item, form.variable) if isinstance(item, str) else item
-        clip = arranged(array, form.axes, form.joints)
+        clip = arranged(array, form.axes, form.joints, form.drop)
     return fitted(clip, form.frames, form.bodies, form.fit)
 
 
@@ -328,7 +335,7 @@ def named_clips(source: Any, pattern: str | None) -> Clips:
         raise DataError(_unlabelled(found, pattern))
     strays = [name for name, each in zip(found.names, fields, strict=True) if not each]
     clips = _some(found, kept, left_out(strays, f"in {found.title} {which}"))
-    columns = {name: _typed([fields[n][name] for n in kept]) for name in fields[kept[0]]}
+    columns = {name: _typed(name, [fields[n][name] for n in kept]) for name in fields[kept[0]]}
     arrays = {name: np.array(values, object) for name, values in columns.items()}
     return replace(clips, labels=columns[LABEL], columns=arrays)
 
@@ -393,8 +400,10 @@ def _unlabelled(found: Clips, pattern: str | None) -> str:
     )
 
 
-def _typed(values: list[str]) -> list[Any]:
-    return list(map(int, values)) if all(map(str.isdecimal, values)) else values
+def _typed(name: str, values: list[str]) -> list[Any]:
+    """Classes such as 0117 and 117 stay apart. In other columns, 01 is a way to type 1."""
+    are_numbers = all(map(str.isdecimal, values)) and not (name == LABEL and are_codes(values))
+    return list(map(int, values)) if are_numbers else values
 
 
 def _is_clip(name: str) -> bool:

@@ -26,7 +26,7 @@ from stoker.tasks.skeleton.drawing import drawn
 from stoker.tasks.skeleton.export import SkeletonExport
 from stoker.tasks.skeleton.formats import ALL_AXES, PROTOCOLS, USUAL_AXES, Axes
 from stoker.tasks.skeleton.model import EfficientGCN
-from stoker.tasks.skeleton.patterns import NTU_SUFFIX
+from stoker.tasks.skeleton.patterns import NTU_SUFFIX, SUBJECT
 from stoker.tasks.skeleton.transforms import CHANNELS, Augmenter, Preprocessing
 
 _DRAWINGS = 6
@@ -71,6 +71,7 @@ class SkeletonFamily(Family[SkeletonState]):
                 "data.labels: a list names the labels 0, 1, 2…, and there is no label 0. Write a "
                 "mapping, as in {1: drink, 2: eat}."
             )
+        opened["train"].by_subject = _splits_by_subject(opened["train"], data)
         return Clips.together({name: replace(each, form=form) for name, each in opened.items()})
 
     @classmethod
@@ -162,11 +163,28 @@ class SkeletonFamily(Family[SkeletonState]):
         }
 
 
+def _splits_by_subject(clips: Clips, data: SkeletonData) -> bool:
+    """Unless a split names another column, or too few people would be left to train on."""
+    if SUBJECT not in clips.columns:
+        return False
+    subjects = set(clips.column(SUBJECT).tolist())
+    named, needed = set[str | None](), 1
+    if data.protocol:
+        _, column, trained = PROTOCOLS[data.protocol]
+        named, subjects = {column}, subjects & set(trained)
+    for rule in filter(None, (data.valid, data.test)):
+        named |= {rule.groups, rule.latest, *(rule.where or ())}
+        share = round((rule.share or 0) * len(subjects))
+        needed += len((rule.where or {}).get(SUBJECT, ())) or max(share, 1)
+        needed += rule.folds.stated_count - 2 if rule.folds and rule.folds.stated_count else 0
+    return named <= {SUBJECT, None} and len(subjects) >= max(needed + 1, 3)
+
+
 def _clip_format(data: SkeletonData, is_ntu: bool) -> ClipFormat:
     if data.layout is None and not is_ntu:
         raise ConfigError(f"data.layout: {NEEDS_LAYOUT}")
-    for key in ("variable", "axes"):
-        if is_ntu and getattr(data, key) is not None:
+    for key in ("variable", "axes", "drop"):
+        if is_ntu and getattr(data, key):
             raise ConfigError(
                 f"data.{key} is for arrays, and these are .skeleton files. Remove it."
             )
@@ -174,7 +192,8 @@ def _clip_format(data: SkeletonData, is_ntu: bool) -> ClipFormat:
     if "body" not in axes and (data.bodies or 1) > 1:
         raise ConfigError("data.bodies: the arrays hold one body, since data.axes has no `body`")
     bodies = data.bodies or (2 if "body" in axes else 1)
-    return ClipFormat(data.variable, axes, data.frames, bodies, data.topology().joints, data.fit)
+    joints = data.topology().joints
+    return ClipFormat(data.variable, axes, data.frames, bodies, joints, data.fit, tuple(data.drop))
 
 
 def _explained(model: nn.Module, batch: Batch) -> dict[str, Tensor]:

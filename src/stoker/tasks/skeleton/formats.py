@@ -7,7 +7,7 @@ No torch.
 import codecs
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations, pairwise, permutations
+from itertools import combinations, pairwise, permutations, product
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -22,6 +22,7 @@ NAMES: Final = Pattern("S{setup:3d}C{camera:3d}P{subject:3d}R{repetition:3d}A{la
 
 _MOST_BYTES = 64 << 20
 _MOST_BODIES = 4
+_MOST_EXTRAS = 3  # columns at either end
 _SUBJECTS_60 = (1, 2, 4, 5, 8, 9, 13, 14, 15, 16, 17, 18, 19, 25, 27, 28, 31, 34, 35, 38)
 _SUBJECTS_120 = (
     *(45, 46, 47, 49, 50, 52, 53, 54, 55, 56, 57, 58, 59, 70, 74, 78, 80, 81, 82, 83, 84, 85),
@@ -153,23 +154,78 @@ class Axes(NamedTuple):
         return any(_unmerged(shape[1:], *self)) or len(shape) > len(self.names)
 
 
-def arranged(array: NDArray[Any], axes: Sequence[str], joints: int) -> NDArray[np.float32]:
+def arranged(
+    array: NDArray[Any], axes: Sequence[str], joints: int, drop: Sequence[int] = ()
+) -> NDArray[np.float32]:
     """(frame, body, joint, xyz). Neighbouring axes may be merged, as in a row for each frame."""
     if array.dtype.kind not in "iuf":
         raise Unreadable(f"it holds {array.dtype}, not coordinates")
     if not array.size:
         return np.zeros((0, 1, joints, 3), np.float32)
-    shapes = set(_unmerged(array.shape, axes, joints))
-    if len(shapes) != 1:
-        raise Unreadable(_mismatch(array.shape, axes, joints))
+    if drop:
+        if not (array.ndim and all(-array.shape[-1] <= n < array.shape[-1] for n in drop)):
+            raise Unreadable(f"its shape {array.shape} lacks a column that data.drop names")
+        array = np.delete(array, drop, -1)
+    if (points := _points(array, axes, joints)) is None:
+        points = _without_extras(array, axes, joints)
+    clip = np.zeros((*points.shape[:3], 3), np.float32)
+    clip[..., : points.shape[3]] = points
+    return clip
+
+
+def _points(
+    array: NDArray[Any], axes: Sequence[str], joints: int, extra: int = 0
+) -> NDArray[Any] | None:
+    """(frame, body, joint, value), if it fits with so many values after each joint's position."""
+    if len(shapes := set(_unmerged(array.shape, axes, joints, extra))) != 1:
+        return None
     names = ["xyz" if axis == "xy" else axis for axis in axes]
     array = array.reshape(shapes.pop())
     if "body" not in names:
         array, names = array[None], ["body", *names]
-    array = array.transpose([names.index(axis) for axis in ALL_AXES])
-    clip = np.zeros((*array.shape[:3], 3), np.float32)
-    clip[..., : array.shape[3]] = array
-    return clip
+    return array.transpose([names.index(axis) for axis in ALL_AXES])
+
+
+def _without_extras(array: NDArray[Any], axes: Sequence[str], joints: int) -> NDArray[Any]:
+    """Less the columns at either end that number the rows, and each joint's confidence."""
+    readings: list[tuple[int, NDArray[Any]]] = []  # with how many of the extras are fractions
+    ends = range(_MOST_EXTRAS + 1 if array.ndim == 2 else 1)
+    for before, after in product(ends, ends) if array.ndim else ():
+        if (stop := array.shape[-1] - after) <= before:
+            continue
+        rest, extras = array[..., before:stop], [*array.T[:before], *array.T[stop:]]
+        if not all(_numbers_rows(column, joints) for column in extras):
+            continue
+        fractions = sum(bool((column % 1).any()) for column in extras)
+        if (points := _points(rest, axes, joints)) is not None:
+            readings.append((fractions, points))
+        elif (points := _points(rest, axes, joints, 1)) is not None:
+            # Among merged joints, every fourth value may as well be a position, if all are alike.
+            is_apart = points.shape[3] in rest.shape or not _are_confidences(points)
+            if is_apart and _are_confidences(points[..., -1]):
+                is_lost = ~points.any(3, keepdims=True)  # as OpenPose leaves such a joint
+                readings.append((fractions, np.where(is_lost, np.nan, points[..., :-1])))
+    if not readings:
+        raise Unreadable(_mismatch(array.shape, axes, joints))
+    fewest = min(fractions for fractions, _ in readings)
+    first, *others = [points for fractions, points in readings if fractions == fewest]
+    if any(not np.array_equal(np.nan_to_num(first), np.nan_to_num(each)) for each in others):
+        raise Unreadable(
+            f"its {array.shape[-1]} columns are more than the coordinates, and the first or the "
+            "last could be the extra one. Set data.drop to 0 or to -1."
+        )
+    return first
+
+
+def _numbers_rows(column: NDArray[Any], joints: int) -> bool:
+    """As a frame's number or time does, which never falls, or a joint's number in each frame."""
+    in_frame = np.arange(len(column)) % joints
+    return bool((column[1:] >= column[:-1]).all() or (column - column[0] == in_frame).all())
+
+
+def _are_confidences(values: NDArray[Any]) -> bool:
+    """From 0 to 1, or the states 0, 1 and 2 that Kinect and COCO have."""
+    return not ((values < 0) | ((values > 1) & (values != 2))).any()
 
 
 def suitable_axes(shape: Sequence[int], joints: int) -> list[tuple[str, ...]]:
@@ -178,9 +234,11 @@ def suitable_axes(shape: Sequence[int], joints: int) -> list[tuple[str, ...]]:
     return [axes for axes in orders if len(shape) == 3 and any(_unmerged(shape, axes, joints))]
 
 
-def _unmerged(shape: Sequence[int], axes: Sequence[str], joints: int) -> Iterator[tuple[int, ...]]:
+def _unmerged(
+    shape: Sequence[int], axes: Sequence[str], joints: int, extra: int = 0
+) -> Iterator[tuple[int, ...]]:
     """Each shape with a size for every one of `axes`, from which merging gives `shape`."""
-    known = {"joint": joints, "xyz": 3, "xy": 2}
+    known = {"joint": joints, "xyz": 3 + extra, "xy": 2 + extra}
     for cuts in combinations(range(1, len(axes)), max(len(shape) - 1, 0)):
         groups = [axes[start:stop] for start, stop in pairwise((0, *cuts, len(axes)))]
         sizes = dict(known)
@@ -198,6 +256,8 @@ def _unmerged(shape: Sequence[int], axes: Sequence[str], joints: int) -> Iterato
 def _mismatch(shape: tuple[int, ...], axes: Sequence[str], joints: int) -> str:
     others = suitable_axes(shape, joints)
     remedy = (
-        f"Try axes: [{', '.join(others[0])}]." if others else "Check data.axes and data.layout."
+        f"Try axes: [{', '.join(others[0])}]."
+        if others
+        else "Check data.axes and data.layout, and name any extra columns in data.drop."
     )
     return f"its shape {shape} does not fit [{', '.join(axes)}] with {joints} joints. {remedy}"

@@ -7,7 +7,7 @@ from string import Formatter
 
 from stoker.errors import DataError
 
-LABEL = "label"
+LABEL, SUBJECT = "label", "subject"
 NTU_SUFFIX = ".skeleton"
 
 
