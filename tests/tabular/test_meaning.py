@@ -257,7 +257,13 @@ def test_intervals_under_a_split_by_time_hold_the_latest_rows():
     late.to_csv("late.csv", index=False)
     done = cli("predict", result.directory, "late.csv", "--interval", "0.9", "--json")
     bounds = pd.DataFrame(json.loads(done.stdout)["predictions"], late.index)
-    assert late.y.between(bounds.lower, bounds.upper).mean() == pytest.approx(0.9, abs=0.02)
+    assert late.y.between(bounds.lower, bounds.upper).mean() >= 0.9
+    valid, test = (
+        pd.read_csv(result.directory / f"predictions/{split}.csv") for split in ("valid", "test")
+    )
+    assert valid.row.tolist() == list(range(210, 240))
+    early, later = (np.sort(abs(t.y - t.prediction))[n] for t, n in ((valid, 27), (test, 54)))
+    assert np.allclose(bounds.upper - bounds.prediction, 2 * later - early)
     assert "60 test rows" in done.stderr and "errors grow with time" in done.stderr
 
 

@@ -51,6 +51,8 @@ class Margins:
             is_short = held < level - 2 * chance
             if is_by_time and held < level and _place(len(tested), level) <= len(tested):
                 source, own, widths[name] = "test", tested, _width(tested, level)
+                if is_short:  # the rows to come lie as much further on again
+                    widths[name] += widths[name] - width
             of = f" of {name}" * (len(errors) > 1)
             log.info(
                 "The bounds%s come from the errors on %s %s rows.", of, f"{len(own):,}", source
@@ -59,7 +61,7 @@ class Margins:
                 log.warning(
                     "Bounds%s from the valid rows hold only %.0f%% of the test rows, so %s.",
                     *(of, 100 * held),
-                    "the errors grow with time, and later rows may fall outside these too"
+                    "the errors grow with time. The bounds allow for as much again, and no more"
                     if is_by_time
                     else "they are too narrow for data like those",
                 )

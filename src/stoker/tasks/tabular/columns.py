@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stoker.io.keys import CODE, NUMBER, by_loose_key, loose_key, typos
@@ -108,11 +109,12 @@ def are_merged_codes(cells: Cells) -> bool:
     if not pa.types.is_string(cells.values.type):
         return False
     values = cells.parsed[0]
-    is_number = ~np.isnan(values)
+    if len(np.unique(values[:_EXAMINED])) > _EXAMINED // 5:  # many values: amounts, unless padded
+        padded = cells.values.filter(pc.starts_with(cells.values, "0"))
+        if not pc.any(pc.match_substring_regex(padded, r"^0\d+$")).as_py():
+            return False
+    is_number, levels = ~np.isnan(values), cells.levels()
     count = len(np.unique(values[is_number]))
-    if len(cells.values.filter(is_number).unique()) == count:  # spares a look at each spelling
-        return False
-    levels = cells.levels()
     return levels.as_codes and len(np.unique(levels.codes[is_number])) > count
 
 

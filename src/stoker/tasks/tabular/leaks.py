@@ -68,10 +68,14 @@ def _never_repeat(numbers: Floats) -> bool:
         return False
     steps //= np.gcd.reduce(steps)
     repeats = len(numbers) - 1 - len(steps)
-    if len(numbers) / np.median(steps) >= 30 * (repeats + 1):  # chance would give ten times as many
+    if len(numbers) / np.median(steps) >= 30 + 10 * repeats:  # chance would repeat a third of that
         return True
-    changes = np.diff(numbers)
-    return bool((steps == 1).mean() >= 0.7 and ((changes > 0).all() or (changes < 0).all()))
+    return bool((steps == 1).mean() >= 0.7) and _is_strictly_ordered(numbers)
+
+
+def _is_strictly_ordered(numbers: Floats) -> bool:
+    steps = np.diff(numbers)
+    return bool((steps > 0).all() or (steps < 0).all())
 
 
 def _starts_as_counters_do(numbers: Floats) -> bool:
@@ -87,8 +91,8 @@ def _restarts(numbers: Floats, classes: Truth) -> bool:
         return False
     runs = [numbers[classes == number] for number in np.unique(classes)]
     longest = max(runs, key=len)
-    are_rising = all((np.diff(run) > 0).all() for run in runs)
-    return are_rising and _never_repeat(longest) and _starts_as_counters_do(longest)
+    are_in_order = all(map(_is_strictly_ordered, runs))
+    return are_in_order and _never_repeat(longest) and _starts_as_counters_do(longest)
 
 
 def _has_a_course(amounts: Floats) -> bool:
@@ -148,7 +152,10 @@ def _restates(values: Floats, amounts: Floats) -> bool:
     coarse, fine = pairs[np.argsort(counts)]
     forms = ([each, np.log(each)] if each.min() > 0 else [each] for each in (coarse, fine))
     misfit = 1 - max(_fit(*pair) for pair in product(*forms))
-    if misfit < (1e-5 if max(counts) - min(counts) < _FEWEST_ROWS else 1e-9):
+    merges_few = max(counts) - min(counts) < _FEWEST_ROWS
+    if misfit < (1e-5 if merges_few else 1e-9):
+        return True
+    if merges_few and any(abs(fine.round(n) - coarse).max() < 1e-9 for n in range(-6, 7)):
         return True
     # Rounding cuts between close neighbours, where the levels of a strong cause lie apart. And it
     # misses the line by no more than the spread within one rounded value.
