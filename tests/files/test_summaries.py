@@ -113,6 +113,14 @@ def test_honest_tables_pass(frame):
     assert read(frame) == len(frame)
 
 
+def test_a_sample_may_be_called_total():
+    draw = np.random.default_rng(0)
+    for place in [0, 20, 39] * 15:
+        frame = pd.DataFrame(draw.poisson([1, 4, 20], (40, 3))).assign(n=range(40), y=samples().x0)
+        frame.insert(0, "name", ["Total" if n == place else f"S{n}" for n in range(40)])
+        assert read(frame) == 40
+
+
 def test_small_random_tables_pass():
     draw = np.random.default_rng(0)
     for _ in range(150):

@@ -246,7 +246,7 @@ class _Grid:
             yield _Guess(rows[n], start[n], stop[n], cost[n], name, agree, chances, is_explained[n])
 
     def _marked(self, rows: Any) -> Any:
-        return self.marks.oddness[rows] + _WORD * self.marks.is_worded[rows]
+        return np.maximum(self.marks.oddness[rows], _WORD * self.marks.is_worded[rows])
 
     def weigh(self, guess: _Guess) -> tuple[float, Summary]:
         """Its evidence, less what the table's own regularities account for."""
@@ -262,8 +262,9 @@ class _Grid:
             for codes in self.marks.codes
         )
         # Only a sum is far enough from any sample to tell in one column, beside ordinary cells.
+        is_named = self.marks.is_worded[row] and name in (_SUM, _MEAN) and not own.any()
         is_alone = len(places) < 2 and self.marks.oddness[row] < 2
-        if name != _SUM and (is_ordinary or is_alone) and not self.marks.is_worded[row]:
+        if name != _SUM and (is_ordinary or is_alone) and not is_named:
             return -math.inf, found
         equal = body[:, places] == cells[places]
         if not len(places) or (name in (*_EXTREMES, _MEDIAN) and equal.all(1).any()):
@@ -286,16 +287,21 @@ class _Grid:
         evidence = -np.log(chances) @ _independence(body[:, places], np.argsort(chances))
         if apart := int(own.sum()):
             evidence -= math.log((apart + 1) * math.comb(apart + len(places), apart))
-        elif self.marks.is_worded[row] and (guess.start, guess.stop) == (row, len(self.values)):
-            evidence += _WORD * (len(inside) < 10) * (name in (_SUM, _MEAN))
-        return float(evidence + self._marked(row)), found
+        if not is_named:
+            return float(evidence + self.marks.oddness[row] * (not is_ordinary)), found
+        # Under a handful of rows, only the word can tell.
+        is_last = (guess.start, guess.stop) == (row, len(self.values)) and row < 2 * _FEWEST
+        is_whole = guess.agree[is_filled].all()
+        return float(
+            evidence + _WORD * (1 + (is_last and row + 3 >= guess.stop and is_whole))
+        ), found
 
     def _runs_on(self, guess: _Guess) -> Flags:
         """The columns in which the next row inwards is the same statistic too, as in 1, 2, 4, 8."""
         count, found = len(self.values), np.zeros_like(guess.agree)
         is_above = guess.stop == count
         may_run = guess.statistic in (_SUM, _COUNT, *_EXTREMES) and (is_above or guess.start == 0)
-        if may_run and not self.marks.is_worded[guess.row]:
+        if may_run and (count > _FEWEST or not self.marks.is_worded[guess.row]):
             row, start, stop = (
                 (guess.row - 1, guess.start - 1, count)
                 if is_above
