@@ -92,7 +92,7 @@ def test_a_tables_sets_are_splits_of_a_stack():
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"valid_sets": {"test": regression()}}, ConfigError, "not train, valid or test"),
+        ({"valid_sets": {"test": regression()}}, ConfigError, "not train, valid, test"),
         ({"valid_sets": {"a": iter([])}}, DataError, "only once"),
         ({"monitor": {"metric": "loss", "split": "far"}}, ConfigError, "validation set 'far'"),
         ({"ema": 0.9, "swa": "50%"}, ConfigError, "not both"),

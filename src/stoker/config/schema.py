@@ -41,6 +41,7 @@ from stoker.errors import ConfigError
 
 S = TypeVar("S", bound=Section)
 
+_TAKEN = ("train", "valid", "test", "callback", "system", "best")  # in the log and the trackers
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "uint8", "int32", "int64", "bool")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "long": "int64"}
 
@@ -124,8 +125,8 @@ class Averaging(Section):
 
 
 def _set_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]{0,99}", name) or name.lower() in ("train", "valid", "test"):
-        raise ValueError(f"{name!r} must be one word, and not train, valid or test")
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name) or name.lower() in _TAKEN:
+        raise ValueError(f"{name!r} must be one word, and not {', '.join(_TAKEN)}")
     return name
 
 

@@ -198,6 +198,8 @@ def _set_up(context: Context, past: Past, prepared: Prepared | None, before: Dra
         return before
 
     setup = Setup.of(config, family, model, device, world, job.most_batches)
+    setup = setup.observed(prepared.splits)
+    notes = tuple(dict.fromkeys((*notes, *setup.notes())))
     if not has_own_code(given):
         return Draft(prepared, setup, None, notes)
     own = OwnCode.of(job, model, setup.task, prepared)
