@@ -98,6 +98,7 @@ def honest_tables():
     for cycle in ([3, 5, 8], [1, 2, 3], [0, 1, 1], [10, 20, 30, 60], [0.1, 0.5, 0.3]):
         yield pd.DataFrame({"level": cycle * 10, "next": np.multiply(cycle * 10, 7)})
     yield pd.DataFrame({"fibonacci": (1.618034 ** np.arange(1, 25) / 5**0.5).round()})
+    yield pd.DataFrame({"x": [0, 0, 1, 1.6e-61, -1]})
     yield frame.cumsum()
     yield frame.expanding().mean()
     yield frame.cummax()

@@ -264,7 +264,10 @@ class _Grid:
         # Only a sum is far enough from any sample to tell in one column, beside ordinary cells.
         is_named = self.marks.is_worded[row] and name in (_SUM, _MEAN) and not own.any()
         is_alone = len(places) < 2 and self.marks.oddness[row] < 2
-        if name != _SUM and (is_ordinary or is_alone) and not is_named:
+        is_far = (
+            name == _SUM and not (np.abs(body[:, places]) >= np.abs(cells[places])).any(0).all()
+        )
+        if (is_ordinary or is_alone) and not (is_far or is_named):
             return -math.inf, found
         equal = body[:, places] == cells[places]
         if not len(places) or (name in (*_EXTREMES, _MEDIAN) and equal.all(1).any()):
