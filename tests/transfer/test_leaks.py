@@ -146,11 +146,12 @@ def test_duplicates_are_on_one_side_with_no_id():
     assert "also in" not in log(run)
 
 
-def test_ids_and_rows_that_two_files_share_are_named():
+def test_rows_that_two_files_share_are_named_and_ids_are_refused():
     (table := replicates())[:4].to_csv("test.csv", index=False)
-    text = log(train(table, {"test": "test.csv", "valid": None}))
-    assert "4 row(s) of test are also in train" in text
-    assert "4 id(s) of test are also in train" in text
+    files = {"test": "test.csv", "valid": None}
+    with pytest.raises(DataError, match="both have rows with the id 's0-0'"):
+        train(table, files)
+    assert "4 row(s) of test are also in train" in log(train(table, files | {"id": None}))
 
 
 def as_of_the_first_release(run):

@@ -149,16 +149,42 @@ def kind_of_numbers(title: str, numbers: Any) -> Kind:
         return "multiclass"
     if (values != values.round()).any():
         return "regression"
-    # Class numbers run from 0 or 1. Many of them are used about equally, where counts tail off.
-    are_even = 3 * np.median(counts) >= counts.max() and 3 * counts.min() >= np.median(counts)
-    is_run = values[0] in (0, 1) and np.ptp(values) + 1 == len(values)
-    if is_run and counts.max() > 1 and (len(values) <= _FEW_CLASSES or are_even):
+    # Counts and grades rise to one peak and fall again. Class numbers are in no such order.
+    peaks = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
+    has_dip = (peaks - counts > 3 * np.sqrt(peaks + counts)).any()
+    is_unordered = values[0] == 0 and _is_run(values) and (has_dip or is_even_run(values, counts))
+    if counts.max() > 1 and (is_unordered or are_class_numbers(values, counts)):
         return "multiclass"
-    raise TwoReadings(
-        f"{title} are {len(values):,} whole numbers from {values[0]:.0f} to "
-        f"{values[-1]:.0f}, which may be classes or amounts. Set data.kind to multiclass or to "
-        "regression.",
-        "multiclass" if len(values) <= _FEW_CLASSES and counts.mean() >= 3 else "regression",
+    raise two_readings(f"{title} are", values, counts)
+
+
+def are_class_numbers(values: NDArray[Any], counts: NDArray[Any]) -> bool:
+    """Whether distinct whole numbers are plainly those of classes, and not counts or ratings."""
+    most = _FEW_CLASSES if values[0] == 0 else 4  # from 1, five are as likely to be a rating
+    is_plain = len(values) <= 3 or (len(values) <= most and is_even_run(values, counts))
+    return _is_run(values) and is_plain
+
+
+def is_even_run(values: NDArray[Any], counts: NDArray[Any]) -> bool:
+    """Class numbers are used about equally, or as nearly as chance allows. Counts tail off."""
+    unevenness = counts.var() / counts.mean()  # about 1 by chance
+    is_even = 3 * counts.min() >= counts.max() or unevenness < 1 + 4 / len(counts) ** 0.5
+    return _is_run(values) and counts.max() > 1 and bool(is_even)
+
+
+def _is_run(values: NDArray[Any]) -> bool:
+    return bool(values[0] in (0, 1) and np.ptp(values) + 1 == len(values))
+
+
+def two_readings(subject: str, values: NDArray[Any], counts: NDArray[Any]) -> TwoReadings:
+    """For distinct numbers that may as well be classes as amounts."""
+    are_whole = bool((values == np.rint(values)).all())
+    are_few = len(values) <= 5 and values[0] <= 1
+    return TwoReadings(
+        f"{subject} {len(values):,} {'whole ' * are_whole}numbers from {values[0]:g} to "
+        f"{values[-1]:g}, which may be amounts or classes. Set data.kind to regression or to "
+        "multiclass.",
+        "multiclass" if not are_whole or are_few or is_even_run(values, counts) else "regression",
     )
 
 

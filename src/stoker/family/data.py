@@ -13,7 +13,15 @@ from stoker.data.cache import (
 )
 from stoker.data.classes import ClassMap, lookalike_notes
 from stoker.data.hashing import Hashes, cell_hashes, singles_out, value_bits
-from stoker.data.kinds import TwoReadings, kind_of, kind_of_labels, kind_of_numbers
+from stoker.data.kinds import (
+    TwoReadings,
+    are_class_numbers,
+    is_even_run,
+    kind_of,
+    kind_of_labels,
+    kind_of_numbers,
+    two_readings,
+)
 from stoker.data.opened import Decodable, Files, Index, Part, Source
 from stoker.data.positive import positive_class
 from stoker.state.seeds import derive_seed
@@ -31,12 +39,14 @@ __all__ = [
     "Source",
     "TwoReadings",
     "UnreadableSamples",
+    "are_class_numbers",
     "cached_files",
     "cached_rows",
     "cell_hashes",
     "decoded_blocks",
     "derive_seed",
     "file_digests",
+    "is_even_run",
     "kind_of",
     "kind_of_labels",
     "kind_of_numbers",
@@ -44,5 +54,6 @@ __all__ = [
     "passing_rows",
     "positive_class",
     "singles_out",
+    "two_readings",
     "value_bits",
 ]

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from stoker.errors import ConfigError, DataError
@@ -93,9 +92,6 @@ class TabularFamily(Family[Encoder]):
         encoded["train"] = replace(train, truth=None, ids=ids)
         pa.default_memory_pool().release_unused()
         return {name: self._samples(rows) for name, rows in encoded.items()}
-
-    def hashes(self, part: Part, samples: Samples) -> dict[str, NDArray[np.uint64]]:
-        return {noun: hashes[part.index] for noun, hashes in part.source.comparable.items()}
 
     def facts(self, config: TabularConfig) -> dict[str, Any]:
         encoder = self.state

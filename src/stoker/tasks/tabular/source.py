@@ -58,7 +58,7 @@ class LabelledTable(Source):
     times: Collection[str | None] = ()  # the columns by which the latest rows are held out
     spec: TabularData | None = None  # of the training table
     train: "LabelledTable | None" = None  # of a held-out one
-    doubt: TwoReadings | None = None  # about the target's kind, which a trained run has settled
+    doubt: TwoReadings | None = None  # stops a new run. One that has been trained has settled it.
     _read: dict[str, NDArray[Any]] = field(default_factory=dict)
     _is_held: bool = False
 
@@ -109,11 +109,13 @@ class LabelledTable(Source):
 
     def groups(self) -> NDArray[Any] | None:
         """The ids. Most are unique, which is quick to see."""
-        return self.column(*self._id) if self._id_repeats else None
+        return self.column(*self.id) if self._id_repeats else None
 
     def hashes(self) -> Hashes | None:
-        _, hashes, is_telling = self._signature
-        return hashes if is_telling else None
+        kind, hashes, is_telling = (self.train or self)._signature
+        if not is_telling:
+            return None
+        return self.signatures([kind]).get(kind) if self.train else hashes
 
     def signatures(self, kinds: Collection[str] | None = None) -> dict[str, Hashes]:
         if kinds is not None:
@@ -121,15 +123,7 @@ class LabelledTable(Source):
         if self.train:
             return self._hasher.signatures(self.train.signatures())
         kind, hashes, _ = self._signature
-        return {kind: hashes} | self._hasher.signatures([json.dumps(self._id)] * self._id_repeats)
-
-    @cached_property
-    def comparable(self) -> dict[str, Hashes]:
-        """What should not be in two splits, by what to call it."""
-        train = self.train or self
-        nouns = {train._signature[0]: "row"} if train.hashes() is not None else {}
-        nouns[json.dumps(train._id)] = "id"
-        return {nouns[kind]: each for kind, each in self.signatures().items() if kind in nouns}
+        return {kind: hashes} | self._hasher.signatures([json.dumps(self.id)] * self._id_repeats)
 
     @cached_property
     def declared_roles(self) -> dict[str, str]:
@@ -141,14 +135,14 @@ class LabelledTable(Source):
         return RowHasher(self.table, self.conventions, self.places)
 
     @property
-    def _id(self) -> dict[str, str]:
+    def id(self) -> dict[str, str]:
         return {name: "category" for name, role in self.declared_roles.items() if role == "id"}
 
     @cached_property
     def _id_repeats(self) -> bool:
-        if not self._id:
+        if not self.id:
             return False
-        (cells,) = read_cells(self.table, [*self._id], self.conventions, self.places)
+        (cells,) = read_cells(self.table, [*self.id], self.conventions, self.places)
         ids = cells.text(gap_words=False).drop_null()
         return len(ids.unique()) < len(ids)
 
@@ -163,7 +157,7 @@ class LabelledTable(Source):
         roles |= {name: "counter" for name in counters if roles[name] == "number"}
         inputs = {name: role for name, role in roles.items() if role not in LEFT_OUT_AS}
         targets = dict.fromkeys(self.target.names, "category" if self.target.classes else "number")
-        return self._hasher.choose(inputs, targets, self._id)
+        return self._hasher.choose(inputs, targets, self.id)
 
     def hold(self) -> None:
         if not self._is_held:
@@ -198,7 +192,22 @@ def open_held_out(
     cells = read_cells(table, train.target.names, train.conventions)
     held_out = LabelledTable.of(table, train.conventions, train.target, cells, split)
     held_out.train = train
+    train.doubt = train.doubt or _shared_ids(train, held_out)
     return held_out
+
+
+def _shared_ids(train: LabelledTable, held_out: LabelledTable) -> TwoReadings | None:
+    """Ids that never repeat may only number each file's rows. Those that do name something."""
+    if (groups := train.groups()) is None or not held_out.table.find(*train.id):
+        return None
+    if not (shared := sorted({*groups} & {*held_out.column(*train.id)} - {None})):
+        return None
+    return TwoReadings(
+        f"{held_out.title} and {train.title} both have rows with the id {listed(shared, 3)}. If "
+        "those are one thing measured several times, put all its rows in one file. If they may "
+        "be parted, as in a forecast for known shops, name that column under data.drop, and not "
+        "as data.id."
+    )
 
 
 def header_of(spec: TabularData, table: Table) -> list[str] | None:

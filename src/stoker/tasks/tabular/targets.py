@@ -14,7 +14,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
-from stoker.family.data import TwoReadings, positive_class
+from stoker.family.data import (
+    TwoReadings,
+    are_class_numbers,
+    is_even_run,
+    positive_class,
+    two_readings,
+)
 from stoker.io.keys import (
     CODE,
     NUMBER,
@@ -169,23 +175,11 @@ def doubt_about_kind(cells: Cells) -> TwoReadings | None:
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) <= 2 or are_whole == are_merged_codes(cells):  # plain codes or fractions
         return None
-    is_run = distinct[0] in (0, 1) and np.ptp(distinct) + 1 == len(distinct) and counts.max() > 1
-    # Class numbers are used about equally, or as nearly as chance allows. Counts tail off.
-    unevenness = counts.var() / counts.mean()  # about 1 by chance
-    is_even = 3 * counts.min() >= counts.max() or unevenness < 1 + 4 / len(counts) ** 0.5
-    # From 1, five or more are as likely to be a rating.
-    are_few = len(distinct) <= (_FEW_CLASSES if distinct[0] == 0 else 4)
-    if counts.mean() >= 3 and is_run and is_even and are_few:
+    if counts.mean() >= 3 and are_class_numbers(distinct, counts):
         return None
-    if (counts.mean() < 3 or len(distinct) > _MANY_CLASSES) and not (is_run and is_even):
+    if (counts.mean() < 3 or len(distinct) > _MANY_CLASSES) and not is_even_run(distinct, counts):
         return None
-    are_classes = not are_whole or (is_run and is_even) or (len(distinct) <= 5 and distinct[0] <= 1)
-    return TwoReadings(
-        f"{cells.source}: the target {cells.name!r} has {len(distinct):,} "
-        f"{'whole ' * are_whole}numbers from {distinct[0]:g} to {distinct[-1]:g}, which may be "
-        "amounts or classes. Set data.kind to regression or to multiclass.",
-        "multiclass" if are_classes else "regression",
-    )
+    return two_readings(f"{cells.source}: the target {cells.name!r} has", distinct, counts)
 
 
 def fit_scale(target: TargetColumns, truth: Floats) -> TargetColumns:
