@@ -19,6 +19,7 @@ from stoker.errors import ConfigError, DataError, OutOfTime
 from stoker.experiment.build import prepare_data
 from stoker.experiment.console import speaking
 from stoker.experiment.data_cache import DataCache
+from stoker.experiment.live_loss import with_stand_in
 from stoker.experiment.named_weights import pinned_weights
 from stoker.experiment.plan import find_sources, resolve
 from stoker.experiment.result import Result
@@ -31,7 +32,7 @@ from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.config import FamilyConfig
-from stoker.tasks.family import Family
+from stoker.tasks.family import Family, Preparation
 from stoker.tasks.registry import CUSTOM
 
 Auto = Literal["auto"]
@@ -44,6 +45,7 @@ class TrainingKeywords(TypedDict, total=False):
     """A test keeps these equal to the fields of `TrainingConfig`, which explains them."""
 
     loss: Typed
+    output: str | Section
     metrics: Sequence[Typed] | Mapping[str, Typed]
     optimizer: Typed
     optimizers: Mapping[str, Section]
@@ -91,9 +93,9 @@ _OF_EXPERIMENTS = ("seeds", "folds", "sweep", "stack")
 class Trainer:
     """The keywords are the config's training keys.
 
-    `task` is a `stoker.Task`, in place of `loss`. With a `directory` the run is saved there, and
-    the same call continues or reuses it; without one nothing is written. `verbose` is 0 for
-    warnings alone, 1 for progress and 2 for everything.
+    `task` is a `stoker.Task`, in place of `loss`, and `positive` is `data.positive`. With a
+    `directory` the run is saved there, and the same call continues or reuses it; without one
+    nothing is written. `verbose` is 0 for warnings alone, 1 for progress and 2 for everything.
     """
 
     def __init__(
@@ -101,6 +103,7 @@ class Trainer:
         model: nn.Module,
         *,
         task: Any = None,
+        positive: Any = None,
         directory: str | Path | None = None,
         verbose: int = 1,
         **settings: Unpack[TrainingKeywords],
@@ -117,12 +120,16 @@ class Trainer:
         }
         if isinstance(weights := settings.get("weights"), str | Path):
             self._settings["weights"] = pinned_weights(weights, self._place)
+        self._positive = {} if positive is None else {"positive": positive}
+        self._seen: dict[str, Any] = {}
+        """What the last run noted of the output."""
         self._changes: list[Mapping[str, Any]] = []
         self._data: dict[str, Any] = {"train": Given(None)}
         self._sets: Mapping[str, Any] = {}
         self._config = self._resolve()
         self._store: RunStore | None = None
         self._family: Family[Any] | None = None
+        self._preparation: Preparation | None = None
 
     def __repr__(self) -> str:
         state = "not fitted" if self._store is None else f"at step {self._store.record['steps']:,}"
@@ -210,7 +217,11 @@ class Trainer:
         self._config = self._resolve()
 
     def _resolve(self, *more: Mapping[str, Any]) -> ExperimentConfig:
-        return resolve({**self._settings, **self._sets, "data": self._data}, *self._changes, *more)
+        return resolve(
+            {**self._settings, **self._sets, "data": self._data | self._positive},
+            *self._changes,
+            *more,
+        )
 
     def _job(self, config: ExperimentConfig | None = None, **how: Any) -> Job:
         config = config or self._config
@@ -226,12 +237,21 @@ class Trainer:
         except BaseException:
             self._store = store  # the model can be used as it stands, and resumed
             self._family = cache.prepared.family if cache.prepared else self._family
+            self._seen = {"output": store.record.get("output")}
             raise
         result = result or store.result()
         # What a finished run had fitted is in its folder.
         is_current = job.config.builds_data or not result.reused
-        self._family = cache.prepared.family if cache.prepared and is_current else None
+        prepared = cache.prepared if is_current else None
+        self._family = prepared.family if prepared else None
+        self._preparation = prepared.preparation if prepared else None
         self._store = store
+        record = (
+            RunFolder(result.directory).read()
+            if result.reused and result.directory
+            else store.record
+        )
+        self._seen = {"output": record.get("output")}
         return result
 
     def _folder(self, place: Place) -> RunFolder:
@@ -262,7 +282,9 @@ class Trainer:
     def _trained(self, family: Family[Any]) -> TrainedModel:
         data = type(self._config.data).model_construct(train=Given(None))
         config = self._config.model_copy(update={"data": data, "valid_sets": None})
-        return TrainedModel(self.model, config, family, UserCode(find_sources(config)))
+        config = with_stand_in(config, self._seen)
+        code = UserCode(find_sources(config))
+        return TrainedModel(self.model, config, family, code, preparation=self._preparation)
 
 
 def _deciding(config: ExperimentConfig) -> dict[str, Any]:
@@ -288,7 +310,7 @@ def _checked(settings: Mapping[str, Any]) -> Mapping[str, Any]:
             "\n".join(
                 f"`{key}` makes several runs, so it belongs to stoker.train"
                 if key in _OF_EXPERIMENTS
-                else unknown("keyword", key, [*known, "task", "directory", "verbose"])
+                else unknown("keyword", key, [*known, "task", "positive", "directory", "verbose"])
                 for key in strays
             )
         )

@@ -20,7 +20,7 @@ from stoker.config.durations import Period, PeriodOrTime, Span, Time, parse_dura
 from stoker.config.experiments import Folds, Seeds, SweepSection
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
 from stoker.config.problems import unknown
-from stoker.config.scoring import EarlyStopping, LossSpec, Metrics, Monitor
+from stoker.config.scoring import EarlyStopping, LossSpec, Metrics, Monitor, OutputSpec
 from stoker.config.section import INCIDENTAL, Problem, Section, Wording, WrittenAs, problems_of
 from stoker.config.values import (
     Auto,
@@ -168,6 +168,8 @@ class TrainingConfig(Section):
 
     loss: LossSpec | None = None
     """What is minimised; by default `mse` for numbers and `cross_entropy` for classes."""
+    output: OutputSpec | None = None
+    """What your own model's output means. What is left out is seen from the first batch."""
     metrics: Metrics | None = None
     """Scores besides the loss, as a list or by name; by default the task's."""
     optimizer: OptimizerSpec | None = None

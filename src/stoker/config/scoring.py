@@ -72,6 +72,23 @@ def metric_options(name: str) -> type[Section]:
 
 Mode = Literal["min", "max"]
 Output = Literal["prediction", "probabilities", "raw"]
+Kind = Literal["regression", "binary", "multilabel", "multiclass"]
+Values = Literal["logits", "probabilities", "probabilities_in_eval"]
+
+
+class OutputSpec(Section):
+    bare_key = "kind"
+
+    kind: Kind | None = None
+    """Amounts, one class or not, any number of classes, or one of several classes."""
+    values: Values | None = None
+    """What the model gives for classes. Log-probabilities count as logits."""
+    class_axis: Literal[1, -1] | None = None
+    """1 for (batch, class, position), and -1 for (batch, position, class)."""
+    ignore: int | None = None
+    """The label of a position that is not scored."""
+    part: str | int | None = None
+    """The key, field or place of the tensor that is scored, where the model gives several."""
 
 
 class HuberOptions(Section):

@@ -4,7 +4,9 @@ A batch is tensors, or anything else, in nested tuples, lists, dicts and datacla
 """
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -29,14 +31,53 @@ def map_leaves(function: Callable[[Any], Any], batch: Batch) -> Batch:
     if isinstance(batch, tuple | list):
         items = [map_leaves(function, item) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if isinstance(batch, Mapping):
+    if type(batch) is dict:
         return {key: map_leaves(function, item) for key, item in batch.items()}
+    if (parts := parts_of(batch)) is None:
+        return function(batch)
+    mapped = rebuilt(batch, {key: map_leaves(function, item) for key, item in parts.items()})
+    if isinstance(mapped, dict | UserDict):  # which may hold more than its items
+        held = getattr(mapped, "__dict__", {})
+        for name in sorted(held.keys() - parts.keys() - {"data"}):
+            if held[name] is not None or not name.startswith("_"):
+                held[name] = map_leaves(function, held[name])
+    return mapped
+
+
+def parts_of(batch: Batch) -> dict[Any, Any] | None:
+    """By key, field or place. None for a leaf."""
+    if isinstance(batch, Mapping):
+        return dict(batch.items())
+    if isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):
+        return dict(enumerate(batch))
     if _is_record(batch):
-        mapped = copy.copy(batch)
-        for name in batch.__dataclass_fields__:
-            object.__setattr__(mapped, name, map_leaves(function, getattr(batch, name)))
-        return mapped
-    return function(batch)
+        return {name: getattr(batch, name) for name in batch.__dataclass_fields__}
+    return None
+
+
+def rebuilt(batch: Batch, parts: dict[Any, Any]) -> Batch:
+    """Another of its type, with these parts in place of its own."""
+    if isinstance(batch, tuple | list):
+        items = list(parts.values())
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if not isinstance(batch, Mapping):
+        twin = copy.copy(batch)
+        for name, part in parts.items():
+            object.__setattr__(twin, name, part)
+        return twin
+    if type(batch) is dict:
+        return parts
+    if isinstance(batch, dict | UserDict):  # a copy of any other would share its items
+        with suppress(TypeError):  # it is read-only
+            twin = copy.copy(batch)
+            for key, part in parts.items():
+                twin[key] = part
+            if isinstance(twin, dict) and (held := getattr(twin, "__dict__", None)):
+                held.update({key: parts[key] for key in held if key in parts})
+            return twin
+    with suppress(TypeError):
+        return type(batch)(parts)  # type: ignore[call-arg]
+    return parts
 
 
 def _is_record(batch: Batch) -> bool:
@@ -100,13 +141,12 @@ def call(model: Callable[..., Any], inputs: Batch) -> Any:
 
 def length_of(batch: Batch) -> int:
     """The number of samples in a ready-made batch. Below its top level, a list is ragged data."""
-    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
-    fields = fields if isinstance(fields, tuple | list) else [fields]
+    fields = (parts_of(batch) or {0: batch}).values()
     for field in fields:
         if isinstance(field, Tensor) and field.ndim:
             return len(field)
     for field in fields:
-        if isinstance(field, Mapping):
+        if isinstance(field, Mapping) or _is_record(field):
             return length_of(field)
         if isinstance(field, Sized) and not isinstance(field, Tensor | str):
             return len(field)
@@ -117,12 +157,13 @@ def cut(batch: Batch, part: slice, length: int) -> Batch:
     """Some of the samples of a ready-made batch. What is the same for all of them stays."""
 
     def cut_field(field: Any) -> Any:
-        if isinstance(field, Mapping):
-            return {key: cut_field(item) for key, item in field.items()}
+        if isinstance(field, Mapping) or _is_record(field):
+            return cut_fields(field)
         if field is None or isinstance(field, str | float | int) or getattr(field, "ndim", 1) == 0:
             return field
-        if type(field) in (tuple, list) and len(field) != length and tensors_of(field):
-            return type(field)(map(cut_field, field))
+        is_nested = isinstance(field, tuple | list) and not isinstance(field, PackedSequence)
+        if is_nested and (len(field) != length or hasattr(field, "_fields")) and tensors_of(field):
+            return cut_fields(field)
         if not (hasattr(field, "__getitem__") and isinstance(field, Sized)) or len(field) != length:
             raise DataError(
                 f"cannot share out a batch of {length} samples, as one field, a "
@@ -131,10 +172,11 @@ def cut(batch: Batch, part: slice, length: int) -> Batch:
             )
         return field[part]  # type: ignore[index]
 
-    if isinstance(batch, tuple | list):
-        items = [cut_field(field) for field in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else tuple(items)
-    return cut_field(batch)
+    def cut_fields(fields: Any) -> Any:
+        parts = parts_of(fields) or {}
+        return rebuilt(fields, {key: cut_field(field) for key, field in parts.items()})
+
+    return cut_fields(batch) if isinstance(batch, tuple | list) else cut_field(batch)
 
 
 Collate = Callable[[list[Any]], Batch]
@@ -177,7 +219,10 @@ def _stack(samples: Sequence[Any]) -> Batch:
     if isinstance(first, Ragged):
         return list(samples)
     if isinstance(first, Mapping):
-        return {key: _stack([sample[key] for sample in samples]) for key in first}
+        return rebuilt(first, {key: _stack([sample[key] for sample in samples]) for key in first})
+    if _is_record(first):
+        names = first.__dataclass_fields__
+        return rebuilt(first, {n: _stack([getattr(each, n) for each in samples]) for n in names})
     return default_collate(list(samples))
 
 
@@ -202,7 +247,9 @@ class Placement:
         inputs, target = inputs_and_target(batch)
         inputs = self._cast(inputs, self.input_dtype, "input_dtype")
         target = self._cast(target, self.target_dtype, "target_dtype")
-        return {**inputs, "target": target} if isinstance(inputs, dict) else (*inputs, target)
+        if isinstance(inputs, dict):
+            return rebuilt(batch, {**inputs, "target": target})
+        return rebuilt(batch, dict(enumerate((*inputs, target))))
 
     def unlabelled(self) -> Self:
         return replace(self, labelled=False)
@@ -231,10 +278,11 @@ class Placement:
 
     def _cast(self, fields: Batch, dtypes: Any, key: str) -> Batch:
         if isinstance(dtypes, dict):
-            names = list(fields) if isinstance(fields, Mapping) else []
+            parts = {} if isinstance(fields, tuple | list) else parts_of(fields) or {}
+            names = list(parts)
             if strays := dtypes.keys() - names:
                 raise ConfigError(f"{key}: {unknown('field', min(strays), names)}")
-            return {name: self._cast(fields[name], dtypes.get(name), key) for name in names}
+            return rebuilt(fields, {n: self._cast(parts[n], dtypes.get(n), key) for n in names})
         if isinstance(dtypes, list):
             fields = fields if isinstance(fields, tuple | list) else (fields,)
             if len(fields) != len(dtypes):

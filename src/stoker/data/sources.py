@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Protocol
 
+import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from stoker.data.batches import Batch, Collate, Placement, stack_samples, tensors_of
@@ -83,6 +84,23 @@ class IndexedBatches:
             return self.reader.peek(next(updates), self.shard)
         with closing(self.reader.read(updates, self.shard)) as batches:
             return next(batches)
+
+    def size_of(self, number: int) -> int | None:
+        """How many samples that batch of a pass holds, unless a sampler decides."""
+        if not isinstance(order := self.order, EpochOrder):
+            return None
+        return min(order.batch_size, order.count - number * order.batch_size)
+
+    def first_with_one_more(self) -> Batch:
+        """Its first sample comes twice, so that padding stays the same."""
+        first = next(self.order.updates(0, 1))
+        indices = [*first.indices, first.indices[0]]
+        is_array = isinstance(first.indices, np.ndarray)
+        longer = Update(0, 0, np.array(indices) if is_array else indices)
+        if isinstance(self.reader, DatasetReader):
+            return self.reader.peek(longer, Shard())[0]
+        with closing(self.reader.read([longer], Shard())) as batches:
+            return next(batches)[0]
 
     def own_state(self) -> str | None:
         """Why a sample may depend on those that were read before it."""

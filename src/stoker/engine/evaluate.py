@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stoker.data.batches import Batch, length_of, map_leaves, tensors_of
-from stoker.data.sources import Pass
+from stoker.data.batches import Batch, cut, length_of, map_leaves, tensors_of
+from stoker.data.joining import Joined, count_of
+from stoker.data.own_state import reading_undone
+from stoker.data.sources import IndexedBatches, Pass
 from stoker.distributed.world import World
 from stoker.engine.precision import Precision, widened
 from stoker.engine.scalars import LossMeter
@@ -21,7 +23,7 @@ from stoker.engine.selection import Best, Patience
 from stoker.engine.task import Task, checked, modules_of
 from stoker.errors import DataError, TrainingError
 from stoker.metrics.base import Metric
-from stoker.metrics.catalog import FunctionMetric, TorchMetric
+from stoker.metrics.catalog import Adapted, FunctionMetric, TorchMetric
 from stoker.state.devices import move_attributes
 from stoker.state.seeds import derive_seed
 from stoker.state.snapshot import is_writable
@@ -48,7 +50,7 @@ class Evaluator:
         """Over the whole set, however it is batched and shared out."""
         meter, metrics = LossMeter(self.world), copy.deepcopy(self.metrics)
         device = None
-        with self._evaluating():
+        with self.evaluating():
             for number, batch in self._batches(source):
                 output = None
                 for phase in self.phases or [""]:
@@ -81,17 +83,30 @@ class Evaluator:
 
     def collect(self, source: Pass, function: Callable[[nn.Module, Batch], Any]) -> Any:
         """The function's results for all batches, joined, as NumPy where they are tensors."""
-        results = []
-        with self._evaluating():
-            for _, batch in self._batches(source):
-                with self.precision.autocast():
-                    results.append(_per_sample(function(self.model, batch), batch))
-                _gather_up(results)
-        if not results:
-            raise DataError("there is nothing to predict: the data is empty")
-        return map_leaves(
-            lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, _join(results)
-        )
+        results, first = Joined(), None
+
+        def result_of(batch: Batch) -> Any:
+            with self.precision.autocast():
+                return map_leaves(_to_host, function(self.model, batch))
+
+        @cache
+        def trial() -> Any:
+            # A model may well refuse a batch of another size. Then the shapes alone must tell.
+            with suppress(Exception), reading_undone(self.model, self.task):
+                if isinstance(source, IndexedBatches):
+                    return result_of(source.first_with_one_more())
+                return result_of(cut(first, slice(1, None), length_of(first)))
+            return None
+
+        with self.evaluating():
+            for number, batch in self._batches(source):
+                first = batch if first is None else first
+                size = source.size_of(number) if isinstance(source, IndexedBatches) else None
+                results.add(result_of(batch), size or count_of(batch))
+            if not results:
+                raise DataError("there is nothing to predict: the data is empty")
+            whole = results.whole(trial)
+        return map_leaves(lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, whole)
 
     def _outcome(self, output: Any, batch: Batch) -> tuple[Any, Any]:
         if output is None:
@@ -105,7 +120,8 @@ class Evaluator:
             yield number, batch
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
+        """In eval mode and without gradients. Modes and buffers are as they were afterwards."""
         held = list(modules_of(self.task).modules())
         modes = [(module, module.training) for module in (*self.model.modules(), *held)]
         # Some modules, such as quantisers, keep statistics in eval mode too.
@@ -134,7 +150,8 @@ class Evaluator:
 
 
 def _move(metrics: Mapping[str, Metric], device: torch.device) -> None:
-    for metric in metrics.values():
+    for each in metrics.values():
+        metric = each.metric if isinstance(each, Adapted) else each
         if not isinstance(metric, FunctionMetric | TorchMetric):  # which see to that themselves
             move_attributes(metric, device)
 
@@ -147,53 +164,6 @@ def _learned_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _to_host(leaf: Any) -> Any:
     return widened(leaf).detach().cpu() if isinstance(leaf, Tensor) else leaf
-
-
-def _per_sample(result: Any, batch: Batch) -> Any:
-    """On the host. A list that is not one item a sample, as of several heads, becomes a tuple."""
-    if isinstance(result, Mapping):
-        return {key: _per_sample(part, batch) for key, part in result.items()}
-    is_heads = type(result) is list and all(isinstance(part, Tensor) for part in result)
-    if isinstance(result, tuple) or (is_heads and result and _are_heads(result, batch)):
-        return tuple(_per_sample(part, batch) for part in result)
-    return map_leaves(_to_host, result)
-
-
-def _are_heads(parts: list[Tensor], batch: Batch) -> bool:
-    sizes = {part.shape[:1] for part in parts}
-    return len(sizes) == 1 and sizes == {(length_of(batch),)} != {(len(parts),)}
-
-
-def _gather_up(results: list[Any]) -> None:
-    """Keeps the parts few: each would stop the allocator from reusing a batch's activations."""
-    while len(results) > 1:
-        older, newer = results[-2:]
-        are_rows = all(isinstance(part, Tensor) and part.ndim for part in (older, newer))
-        if not (are_rows and older.shape[1:] == newer.shape[1:] and len(older) <= len(newer)):
-            return
-        results[-2:] = [torch.cat([older, newer])]
-
-
-def _join(results: list[Any]) -> Any:
-    """Tensors are concatenated, and so are lists, which hold one item for each sample."""
-    first = results[0]
-    if isinstance(first, Mapping):
-        return {key: _join([result[key] for result in results if key in result]) for key in first}
-    if any(isinstance(result, tuple) for result in results):
-        return tuple(_join(list(parts)) for parts in zip(*results, strict=True))
-    if first is None:
-        return None
-    if isinstance(first, np.ndarray) and len({result.shape[1:] for result in results}) == 1:
-        return np.concatenate(results)
-    if not isinstance(first, Tensor | np.ndarray | list):
-        return results  # one for each batch, such as a model's cache
-    if isinstance(first, Tensor):
-        # A model that ends in squeeze() takes the first axis from a last batch of one.
-        ndim = max(1, *(result.ndim for result in results))
-        results = [result if result.ndim == ndim else result[None] for result in results]
-        if len({result.shape[1:] for result in results}) == 1:
-            return torch.cat(results)
-    return [sample for result in results for sample in result]
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
 from stoker.config.schema import ExperimentConfig, Resolved
-from stoker.data.batches import Placement, has_target, inputs_and_target
+from stoker.config.scoring import Output
+from stoker.data.batches import Batch, Placement, has_target, inputs_and_target
 from stoker.data.datasets import Sharing
+from stoker.data.loaders import is_stream
 from stoker.data.order import Shard
+from stoker.data.own_state import reading_undone
 from stoker.data.sources import BatchSource, LoaderFactory, Pass
 from stoker.distributed.exchange import batch_norms
 from stoker.distributed.world import World
@@ -20,17 +24,20 @@ from stoker.engine.evaluate import Evaluator
 from stoker.engine.precision import Precision
 from stoker.engine.task import Task
 from stoker.errors import ConfigError
+from stoker.experiment.first_look import first_look
 from stoker.experiment.model_size import check_trainable, within_memory
 from stoker.experiment.start_weights import read_start
 from stoker.metrics.base import Metric
 from stoker.state.devices import move_attributes
-from stoker.state.randomness import seed_host, seeder
+from stoker.state.randomness import borrowed_generators, seed_host, seeder
 from stoker.state.seeds import derive_seed
 from stoker.tasks.family import Family, Infer, Prepared, Samples
 from stoker.tasks.layers import keep_in_full_precision
 from stoker.tasks.losses import Criterion, TorchLoss
+from stoker.tasks.outputs import OutputForm
 from stoker.tasks.prepare import OpenData, with_valid_sets
-from stoker.tasks.scoring import build_metrics
+from stoker.tasks.scoring import build_metrics, reading, wants_classes
+from stoker.tasks.supervised import Supervised
 
 
 def prepare_data(config: ExperimentConfig) -> Prepared:
@@ -65,6 +72,8 @@ class Setup:
     model: nn.Module
     task: Task
     metrics: Mapping[str, Metric]
+    output: OutputForm
+    """What the output means, so far as that is known. `observed` completes it."""
     device: torch.device
     world: World
     most_batches: int | None = None
@@ -88,14 +97,80 @@ class Setup:
             keep_in_full_precision(family.output_layers(model))
         floats = _float_dtype(model)
         _move(task, device, torch.promote_types(floats, torch.float32) if is_mixed else floats)
-        metrics = build_metrics(config, task, family.facts(config))
-        return cls(config, family, model, task, metrics, device, world, most_batches)
+        metrics = build_metrics(config, task, family.facts(config), _positive(family, task))
+        output = (task.stated if isinstance(task, Supervised) else OutputForm()).under(
+            config.output
+        )
+        if isinstance(task, Supervised):
+            task.read_as(output)
+        return cls(config, family, model, task, metrics, output, device, world, most_batches)
 
     def observed(self, splits: Mapping[str, Samples]) -> "Setup":
-        return self
+        """With the output settled by a first batch. No stream is read, unless it is `valid`."""
+        readable = (v for k, v in splits.items() if k == "valid" or not is_stream(v.data))
+        if not self._is_open() or (samples := next(readable, None)) is None:
+            return self
+        loaders = replace(self.loaders(), shard=Shard(), workers=0, gather=None)
+        size = self.config.micro_batch or self.resolved.batch_size or self.resolved.eval_batch_size
+        of_samples = self.resolved.batch_size is not None
+        with (
+            borrowed_generators(self.device),
+            reading_undone(samples.data, loaders.collate),
+            closing(loaders.evaluation(samples.data, size, stream_of_samples=of_samples)) as source,
+        ):
+            batches = [batch for _, batch in islice(source.once(), 1)]
+        return self._settled_by(batches[0], labelled=True) if batches else self
+
+    def _is_open(self) -> bool:
+        if (
+            self.config.model.is_built_in
+            or self.output.is_settled
+            or self.output.kind == "regression"
+        ):
+            return False
+        return isinstance(self.task, Supervised) or wants_classes(self.config, self.metrics)
+
+    def _settled_by(self, batch: Batch, *, labelled: bool) -> "Setup":
+        expects = wants_classes(self.config, self.metrics)
+        is_said = bool(self.config.output and self.config.output.kind)
+        output = first_look(
+            self.evaluator(),
+            self.output,
+            batch,
+            labelled=labelled,
+            expects_classes=expects,
+            is_kind_given=is_said,
+        )
+        if isinstance(self.task, Supervised):
+            self.task.read_as(output)
+        return replace(self, output=output)
+
+    def positive(self) -> Any:
+        """The label of the class that binary metrics are about, where there are two."""
+        classes = self.task.classes if isinstance(self.task, Supervised) else None
+        classes = classes or getattr(self.family, "two_classes", None) or ()
+        is_scored = self.output.has_classes or wants_classes(self.config, self.metrics)
+        if len(classes) != 2 or self.output.kind == "multilabel" or not is_scored:
+            return None
+        return classes[_positive(self.family, self.task)]
 
     def notes(self) -> list[str]:
-        return []
+        """What the user should be told about the output."""
+        notes, form = [], self.output
+        if (positive := self.positive()) is not None:
+            notes.append(f"The positive class, which binary metrics are about, is {positive!r}.")
+        loss = self.task.criterion if isinstance(self.task, Supervised) else None
+        takes_logits = isinstance(loss, TorchLoss) and not loss.says(form.kind).values
+        if isinstance(loss, TorchLoss) and takes_logits and form.values == "probabilities":
+            is_softmax = form.kind == "multiclass"
+            head, name = ("softmax", "cross_entropy") if is_softmax else ("sigmoid", "bce")
+            notes.append(
+                f"The model gives probabilities, so the loss takes them with no further {head}."
+                if loss.is_by_name
+                else f"The model gives probabilities, but {type(loss.function).__name__} expects "
+                f"their logits. Remove the {head}, or set loss: {name}, which suits either."
+            )
+        return notes
 
     @cached_property
     def resolved(self) -> Resolved:
@@ -162,7 +237,7 @@ class Setup:
         return Evaluator(
             self.model,
             self.task,
-            self.metrics,
+            reading(self.metrics, self.output, self.task, _positive(self.family, self.task)),
             list(self.config.optimizers or ()),
             self.precision(),
             seeder(self.device),
@@ -173,7 +248,7 @@ class Setup:
 
     def score(self, samples: Samples) -> dict[str, float]:
         with closing(self.one_pass(samples)) as source:
-            return self.evaluator().score(source)
+            return self.observed({"scored": samples}).evaluator().score(source)
 
     def collect(self, samples: Samples, function: Any, *, labelled: bool = False) -> Any:
         """`function(model, inputs)` over all the samples."""
@@ -193,7 +268,19 @@ class Setup:
             "probabilities": task.probabilities,
             "raw": task.raw,
         }
-        return lambda output: self.collect(samples, functions[output], labelled=labelled)
+
+        def inferred(output: Output, model: nn.Module, batch: Batch) -> Any:
+            is_open = isinstance(task, Supervised) and not task.output.is_settled
+            if is_open and output != "raw" and self._is_open():  # no target was ever seen
+                self._settled_by(batch, labelled=False)
+            return functions[output](model, batch)
+
+        return lambda output: self.collect(samples, partial(inferred, output), labelled=labelled)
+
+
+def _positive(family: Family[Any], task: Task) -> int:
+    """The user's own Task has it from the family."""
+    return task.positive if isinstance(task, Supervised) else getattr(family, "positive", 1)
 
 
 def _float_dtype(model: nn.Module) -> torch.dtype:

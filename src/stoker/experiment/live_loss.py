@@ -1,39 +1,44 @@
-"""A folder cannot hold a live loss. It notes the class, which is all that predictions depend on."""
+"""What a run's record keeps of its loss and its output, so that it is read alike when loaded."""
 
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from stoker.config.schema import ExperimentConfig
-from stoker.config.scoring import LossSpec
+from stoker.config.document import Origin, from_python
+from stoker.config.schema import ExperimentConfig, validate
+from stoker.config.scoring import LossSpec, OutputSpec
 from stoker.config.values import is_placeholder
 from stoker.config.writing import is_live
-from stoker.engine.task import Task
+from stoker.experiment.build import Setup
 from stoker.runs.folder import Record
 from stoker.tasks.losses import TORCH_LOSSES, Criterion, TorchLoss
-from stoker.tasks.supervised import Supervised
 
 _KEY = "loss_class"
 _OWN = "own"
 """Any loss that says nothing about the target."""
 
 
-def note_live_loss(config: ExperimentConfig, task: Task) -> dict[str, Any]:
-    criterion, classes = getattr(task, "criterion", None), getattr(task, "classes", None)
-    notes = {}
-    if isinstance(task, Supervised) and classes and len(classes) == 2 and task.kind != "multilabel":
-        notes["positive"] = classes[task.positive]
+def note_output(config: ExperimentConfig, setup: Setup) -> dict[str, Any]:
+    """A folder cannot hold a live loss, so its class is noted."""
+    notes: dict[str, Any] = {}
+    if (positive := setup.positive()) is not None:
+        notes["positive"] = positive
+    if setup.output.is_settled:
+        notes["output"] = asdict(setup.output)
+    criterion = getattr(setup.task, "criterion", None)
     if config.loss and is_live(config.loss.type) and isinstance(criterion, Criterion):
         is_torch = isinstance(criterion, TorchLoss)
         notes[_KEY] = type(criterion.function).__name__ if is_torch else _OWN
     return notes
 
 
-def note_output(config: ExperimentConfig, setup: Any) -> dict[str, Any]:
-    return note_live_loss(config, setup.task)
-
-
 def with_stand_in(config: ExperimentConfig, record: Record) -> ExperimentConfig:
-    """For a loss that was not passed again: it reads outputs alike, and refuses to score them."""
+    """With the output as the run saw it. A loss that was not passed again refuses to score."""
+    if seen := record.get("output"):
+        said = config.output.model_dump(exclude_none=True) if config.output else {}
+        config = config.model_copy(
+            update={"output": validate(OutputSpec, from_python(seen | said, Origin("run.json")))}
+        )
     name = record.get(_KEY)
     if not (config.loss and is_placeholder(config.loss.type) and isinstance(name, str)):
         return config

@@ -39,6 +39,7 @@ from stoker.tasks.binding import (
 from stoker.tasks.family import Collect, Family, Infer, Options, Records, Samples
 from stoker.tasks.layers import use_channels_last
 from stoker.tasks.losses import Criterion, build_criterion
+from stoker.tasks.outputs import OutputForm
 from stoker.tasks.supervised import Regression, Supervised, shaped
 from stoker.tasks.targets import Amounts, Classes, Tags, amount_columns, class_columns
 
@@ -59,6 +60,7 @@ __all__ = [
     "Loss",
     "Metric",
     "Options",
+    "OutputForm",
     "Placement",
     "Ragged",
     "Records",

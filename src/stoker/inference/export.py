@@ -13,15 +13,14 @@ import numpy as np
 import torch
 
 import stoker
-from stoker.distributed.world import World
 from stoker.errors import ConfigError, needs_extra
-from stoker.experiment.build import Setup
 from stoker.experiment.console import speaking
 from stoker.inference.tracing import trace
 from stoker.io.files import check_folder_of, scratch_folder, sync, write_json, writing
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import family_name
 from stoker.tasks.export import ExportSpec
+from stoker.tasks.supervised import Supervised
 
 with needs_extra("export", "exporting"):
     import onnx_ir
@@ -34,7 +33,6 @@ if TYPE_CHECKING:
     from stoker.inference.trained import TrainedModel
 
 FORMAT = 1
-_CPU = torch.device("cpu")
 _COUNTS = (5, 2)  # of made-up samples. The first are traced, and so the others are new to it.
 
 log = logging.getLogger(__name__)
@@ -56,10 +54,12 @@ def export(
     log.info("Exporting, which takes from seconds to a minute.")
     # Notes on the data, such as on unseen categories, would be about made-up rows.
     with speaking(0), _devices_kept(members), borrowed_generators():
-        trials = list(_trials(members[0], join(members), specs[0], example))
+        with members[0].code.active():
+            sources = specs[0].trials(example, _COUNTS, np.random.default_rng(0))
+        trials = list(_trials(members[0], join(members), specs[0], sources, example is None))
         if any(spec.contract() != specs[0].contract() for spec in specs):
             raise ConfigError("these runs differ in their inputs or classes. Name one of them.")
-        program = _traced(members, specs, trials[0])
+        program = _traced(members, specs, sources[0], trials[0])
         contract = _contract(members, specs[0], program.model)
         ClearMetadataAndDocStringPass()(program.model)  # torch notes this machine's paths there
         program.model.metadata_props["stoker"] = json.dumps(contract)
@@ -102,13 +102,11 @@ def _devices_kept(members: "Sequence[TrainedModel]") -> Iterator[None]:
 
 
 def _trials(
-    first: "TrainedModel", predictor: Any, spec: ExportSpec, example: Any
+    first: "TrainedModel", predictor: Any, spec: ExportSpec, sources: list[Any], is_made_up: bool
 ) -> Iterator[Trial]:
-    with first.code.active():
-        sources = spec.trials(example, _COUNTS, np.random.default_rng(0))
     for data in sources:
         predict = functools.cache(functools.partial(predictor.predict, data))
-        with _doubting(is_made_up=example is None):
+        with _doubting(is_made_up=is_made_up):
             with first.ready(data, labelled=False) as (_, samples):
                 inputs = spec.inputs(data, samples)
             predict(spec.output)  # now, so that a fault of the data is not taken for the export's
@@ -128,11 +126,14 @@ def _doubting(*, is_made_up: bool) -> Iterator[None]:
         ) from error
 
 
-def _traced(members: "Sequence[TrainedModel]", specs: Sequence[ExportSpec], trial: Trial) -> Any:
+def _traced(
+    members: "Sequence[TrainedModel]", specs: Sequence[ExportSpec], data: Any, trial: Trial
+) -> Any:
     parts = []
     for member, spec in zip(members, specs, strict=True):
-        with member.code.active():
-            setup = Setup.of(member.config, member.family, member.model, _CPU, World())
+        with member.ready(data, labelled=False) as (setup, samples):
+            if isinstance(setup.task, Supervised) and not setup.output.is_settled:
+                setup.infer(samples)(spec.output)  # which settles it
         parts.append((spec, setup.model, setup.task))
     with members[0].code.active():
         return trace(parts, trial.inputs)

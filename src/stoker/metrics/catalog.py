@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -13,73 +12,71 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from stoker.config.scoring import metric_kind, top_k
+from stoker.data.batches import map_leaves
+from stoker.data.joining import Joined, count_of
 from stoker.errors import ConfigError
 from stoker.metrics import classification, regression
-from stoker.metrics.base import Direction, Metric, Rows
+from stoker.metrics.base import Direction, Metric
+
+Convert = Callable[[Any, Any], tuple[Any, Any]]
+"""From an output and its target to what a metric takes."""
+
+
+class Adapted(Metric):
+    """Converts each batch before a metric sees it."""
+
+    def __init__(self, metric: Metric, convert: Convert) -> None:
+        self.metric = metric
+        self.convert = convert
+        self.direction = metric.direction
+
+    def update(self, output: Any, target: Any) -> None:
+        self.metric.update(*self.convert(output, target))
+
+    def merge(self, other: Self) -> None:
+        self.metric.merge(other.metric)
+
+    def compute(self) -> float | Mapping[str, float]:
+        return self.metric.compute()
 
 
 class FunctionMetric(Metric):
-    """Calls `function(target, prediction)` once, on the whole set as NumPy arrays.
+    """Calls `function(target, prediction)` once, on the whole set, with NumPy arrays for tensors.
 
-    `convert(output, target)` first turns the joined CPU tensors into `(prediction, target)`.
-    Outputs and targets may be tensors, or tuples or dicts of them. Ragged ones, which come as
-    a list with a dict for each sample, stay such a list.
+    `convert` is first given the joined CPU tensors. Text and ragged data are lists by sample.
     """
 
     def __init__(
         self,
         function: Callable[[Any, Any], Any],
-        convert: Callable[[Any, Any], tuple[Any, Any]],
+        convert: Convert,
         direction: Direction | None = None,
     ) -> None:
         self.function = function
         self.convert = convert
         self.direction = direction
-        self._layout: Any = None  # a batch with each tensor replaced by its place in `_fields`
-        self._fields: list[Rows] = []
-        self._ragged: list[tuple[Any, Any]] = []  # the output and target of each sample
+        self._seen = Joined()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Copying a bound method would copy its owner too, which may hold a model or the data.
         twin = copy.copy(self)
-        twin._fields = copy.deepcopy(self._fields, memo)
-        twin._ragged = list(self._ragged)
+        twin._seen = copy.deepcopy(self._seen, memo)
         return twin
 
     def update(self, output: Any, target: Any) -> None:
-        if isinstance(target, list) and all(isinstance(each, Mapping) for each in target):
-            self._ragged += zip(output, target, strict=True)
-            return
-        tensors = [leaf for leaf in pytree.tree_leaves((output, target)) if leaf is not None]
-        if not self._fields:
-            places = count()
-            self._layout = pytree.tree_map(
-                lambda leaf: None if leaf is None else next(places), (output, target)
-            )
-            self._fields = [Rows() for _ in tensors]
-        for field, tensor in zip(self._fields, tensors, strict=True):
-            field.add(tensor)
+        # A copy, as a model may write its next output into the same memory.
+        self._seen.add(map_leaves(_kept, (output, target)), count_of(target))
 
     def merge(self, other: Self) -> None:
-        self._ragged += other._ragged
-        if not other._fields:
-            return
-        if not self._fields:
-            self._layout, self._fields = other._layout, [Rows() for _ in other._fields]
-        for mine, theirs in zip(self._fields, other._fields, strict=True):
-            mine.merge(theirs)
+        self._seen.merge(other._seen)
 
     def compute(self) -> float | Mapping[str, float]:
-        if self._ragged:
-            sides = [list(side) for side in zip(*self._ragged, strict=True)]
-            joined = pytree.tree_map_only(Tensor, lambda part: _widen(part).cpu(), sides)
-        elif self._fields:
-            joined = pytree.tree_map_only(
-                int, lambda at: _widen(self._fields[at].join()), self._layout
-            )
-        else:
+        if not self._seen:
             return math.nan
-        prediction, target = pytree.tree_map_only(Tensor, Tensor.numpy, self.convert(*joined))
+        converted = self.convert(*self._seen.whole())
+        prediction, target = map_leaves(
+            lambda x: x.numpy() if isinstance(x, Tensor) else x, converted
+        )
         return _as_scores(self.function(target, prediction))
 
 
@@ -143,8 +140,11 @@ def _pool(shards: Sequence[Any], device: torch.device) -> Any:
     return copies[0]
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+def _kept(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    is_narrow = leaf.dtype in (torch.bfloat16, torch.float16)
+    return leaf.detach().to("cpu", torch.float32 if is_narrow else None, copy=True)
 
 
 def _as_scores(result: Any, names: Sequence[str] = ()) -> float | Mapping[str, float]:
@@ -191,6 +191,11 @@ _BUILDERS: Mapping[str, Callable[..., Metric]] = MappingProxyType(
 _MULTILABEL = ("accuracy", "precision", "recall", "f1", "iou", "dice", "auc", "average_precision")
 
 
+def require_multilabel(name: str, metric: Metric) -> None:
+    if type(metric) not in map(_BUILDERS.get, _MULTILABEL):
+        raise ConfigError(f"{name} cannot score multi-label data. Use {', '.join(_MULTILABEL)}.")
+
+
 def build_metric(
     name: str,
     *,
@@ -203,10 +208,11 @@ def build_metric(
     """For data with these named targets, or classes. `MetricSpec` has checked name and options."""
     if metric_kind(name) == "regression":
         return _BUILDERS[name](targets)
-    if multilabel and name not in _MULTILABEL:
-        raise ConfigError(f"{name} cannot score multi-label data. Use {', '.join(_MULTILABEL)}.")
     if k := top_k(name):
-        return classification.TopK(k)
-    return _BUILDERS[name](
-        classes=classes or (), multilabel=multilabel, positive=positive, **options
-    )
+        metric: Metric = classification.TopK(k)
+    else:
+        options |= {"classes": classes or (), "multilabel": multilabel, "positive": positive}
+        metric = _BUILDERS[name](**options)
+    if multilabel:
+        require_multilabel(name, metric)
+    return metric

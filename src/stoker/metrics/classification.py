@@ -100,7 +100,7 @@ class ClassificationMetric(Metric):
         if in_range < count:
             raise DataError(
                 f"{count - in_range:.0f} of {count:.0f} labels name no class of the output. "
-                f"Classes count from 0, and {IGNORED} marks a label to ignore."
+                "Classes count from 0. To pass over a label, set it as in output: {ignore: 255}."
             )
         if count and not broken:
             return self._score(count)

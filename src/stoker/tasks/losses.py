@@ -3,22 +3,22 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from stoker.config.scoring import LossSpec
+from stoker.config.scoring import Kind, LossSpec
 from stoker.data.batches import length_of
 from stoker.engine.gradients import Undivided
-from stoker.engine.precision import in_full_precision, widened
+from stoker.engine.precision import in_full_precision
 from stoker.engine.task import Loss, aligned
 from stoker.errors import ConfigError, DataError
-
-Kind = Literal["regression", "binary", "multilabel", "multiclass"]
+from stoker.tasks.outputs import OutputForm, class_axes
 
 _BUILT_IN = {
     "mse": nn.MSELoss,
@@ -62,8 +62,12 @@ class Criterion(nn.Module):
     def forward(self, output: Any, target: Any) -> Loss:
         return in_full_precision(self._loss, output, target)
 
-    def logits(self, output: Tensor) -> Tensor:
-        return output
+    def says(self, kind: Kind | None) -> OutputForm:
+        """What it is known to take, for a target of this kind."""
+        return OutputForm(kind)
+
+    def read_as(self, form: OutputForm) -> None:
+        """The user's own loss gets the output as it is."""
 
     def _loss(self, output: Any, target: Any) -> Loss:
         value = self._call(aligned(output, target), target)
@@ -94,6 +98,29 @@ class Criterion(nn.Module):
 class TorchLoss(Criterion):
     """One of torch's loss modules. It may be the user's, and a callback may change it, so its
     settings are read at each call and nothing is ever set on it."""
+
+    is_by_name = False
+    """Whether the config only named it, so that it is to suit the model."""
+    _form = OutputForm()
+
+    def says(self, kind: Kind | None) -> OutputForm:
+        values: Any = "probabilities" if type(self.function) is nn.BCELoss else None
+        ignored = getattr(self.function, "ignore_index", None)
+        return OutputForm(kind, values, ignore=ignored)
+
+    def read_as(self, form: OutputForm) -> None:
+        self._form = form
+        if self.is_by_name and self.kind == "multiclass":
+            self.function.ignore_index = form.ignored
+
+    def _scores(self, output: Any, target: Any) -> Tensor:
+        """The part that is scored, and as logits for a loss that was only named."""
+        form = self._form
+        scores: Tensor = output if type(output) is Tensor else form.scored(output, target)
+        _require_tensors(scores, target)
+        if form.values in (None, "logits") or not self.is_by_name or self.kind == "regression":
+            return scores
+        return scores if self.training and form.values != "probabilities" else form.logits(scores)
 
     def each(self, output: Any, target: Any) -> Loss:
         """With a total for each value, and the count that a mean of them all would have."""
@@ -195,16 +222,11 @@ class Elementwise(TorchLoss):
         return Loss(total, count, None, output)
 
     def fit(self, output: Any, target: Any) -> Tensor:
-        _require_tensors(output, target)
+        output = self._scores(output, target)
         fitted: Tensor = output if output.shape == target.shape else aligned(output, target)
         if fitted.shape != target.shape:
             raise _mismatch(output, target, "They must be equal, and are never broadcast.")
         return fitted
-
-    def logits(self, output: Tensor) -> Tensor:
-        if type(self.function) is nn.BCELoss:
-            output = widened(output).logit(eps=1e-7)
-        return output
 
 
 class Classes(TorchLoss):
@@ -254,20 +276,25 @@ class Classes(TorchLoss):
 
     def fit(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         """Logits (batch, class, ...), and labels (batch, ...) or distributions like the logits."""
-        _require_tensors(output, target)
+        output = self._scores(output, target)
         if output.ndim < 2 or output.shape[1:] == (1,):
             raise _mismatch(
                 output,
                 target,
                 "cross_entropy needs an output for each class. For one output use bce or mse.",
             )
-        if target.shape == output.shape:
-            return output, target if target.is_floating_point() else target.to(output.dtype)
-        labels = target[:, 0] if output.ndim == 2 and target.shape[1:] == (1,) else target
-        if labels.shape != output.shape[:1] + output.shape[2:]:
-            if labels.shape != output.shape[:-1]:
+        labels = target
+        if output.ndim > 2 or target.ndim > 1:
+            if target.shape != output.shape and not class_axes(output, target):
                 raise _mismatch(output, target, "Labels have the output's shape, less the classes.")
-            output = output.movedim(-1, 1)
+            form = self._form
+            if form.class_axis is None and not self.is_by_name:  # torch's own rule comes first
+                form = replace(form, class_axis=min(class_axes(output, target), default=1))
+            output, labels = form.against(output, target)
+        if labels.shape == output.shape:
+            return output, labels if labels.is_floating_point() else labels.to(output.dtype)
+        if labels.shape != output.shape[:1] + output.shape[2:]:
+            raise _mismatch(output, target, "Labels have the output's shape, less the classes.")
         if self._highest >= output.shape[1] and self._highest != self.function.ignore_index:
             raise _unknown_label(self._highest, output)
         if labels.is_floating_point() and labels.frac().any():
@@ -291,9 +318,10 @@ def build_criterion(
         )
     if type(loss) not in _MODULE_FOR.values():
         return Criterion(loss)
-    if type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss):
-        return Classes(loss, label_range)
-    criterion = Elementwise(loss)
+    has_classes = type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss)
+    criterion = Classes(loss, label_range) if has_classes else Elementwise(loss)
+    criterion.is_by_name = spec.is_built_in
+    criterion.read_as(criterion.says(criterion.kind))
     lowest, highest = label_range or (0, 1)
     if criterion.kind == "binary" and (lowest < 0 or highest > 1):
         raise DataError(
@@ -309,6 +337,8 @@ def _built_in(spec: LossSpec, facts: Mapping[str, Any]) -> nn.Module:
         if not counts:
             raise ConfigError("loss.weight: the classes of this data cannot be counted. List them.")
         if spec.type == "cross_entropy":
+            ignored = arguments.get("ignore_index")
+            counts = [0 if label == ignored else count for label, count in enumerate(counts)]
             share = sum(counts) / sum(count > 0 for count in counts)
             arguments["weight"] = [share / max(count, 1) for count in counts]
         elif arguments.get("pos_weight") is not None:

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stoker.config.scoring import Output
+from stoker.config.scoring import Kind, Output
 from stoker.data.batches import Batch, call, inputs_and_target
 from stoker.data.cached import onto
 from stoker.engine.gradients import Undivided
-from stoker.engine.task import Loss, Task, aligned
+from stoker.engine.task import Loss, Task
 from stoker.errors import ConfigError
-from stoker.tasks.losses import Classes, Criterion, Elementwise, Kind
+from stoker.tasks.losses import Criterion, Elementwise
+from stoker.tasks.outputs import OutputForm
 
 
 class Supervised(Task):
@@ -29,9 +30,10 @@ class Supervised(Task):
         positive: int = 1,
     ) -> None:
         self.criterion = criterion
-        self.kind = kind
-        """None where the loss is the user's own, and so says nothing about the target."""
-        self._may_be_classes = may_be_classes
+        self.stated = criterion.says(kind)
+        """What the loss and the data say of the output. The user's own loss says nothing."""
+        self.may_be_classes = may_be_classes
+        """Whether the target is one integer a sample."""
         self.classes = classes
         """The original labels, by class number."""
         self.positive = positive
@@ -39,6 +41,15 @@ class Supervised(Task):
         self.targets = targets
         self._flat = flat
         """Whether the target has one axis, so that predictions should too."""
+        self.read_as(self.stated)
+
+    @property
+    def kind(self) -> Kind | None:
+        return self.output.kind
+
+    def read_as(self, form: OutputForm) -> None:
+        self.output = form
+        self.criterion.read_as(form)
 
     def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
         """Several optimisers, such as Muon and AdamW, each get the same loss."""
@@ -46,46 +57,21 @@ class Supervised(Task):
         return self.criterion.forward(call(model, inputs), target)
 
     def predict(self, model: nn.Module, batch: Batch) -> Any:
-        return self.interpret(self.criterion.logits(self.raw(model, batch)), "prediction")
+        return self.interpret(self.raw(model, batch), "prediction")
 
     def probabilities(self, model: nn.Module, batch: Batch) -> Any:
-        return self.interpret(self.criterion.logits(self.raw(model, batch)), "probabilities")
+        return self.interpret(self.raw(model, batch), "probabilities")
 
     def metrics(self) -> Mapping[str, Any] | Sequence[Any]:
-        return () if self.kind in ("regression", None) else ("accuracy",)
-
-    def outcome(self, output: Any, batch: Batch) -> tuple[Any, Any]:
-        target = inputs_and_target(batch)[1]
-        if isinstance(self.criterion, Classes):
-            return self.criterion.fit(output, target)
-        if self.kind in ("binary", "multilabel"):
-            target = (target > 0.5).long()
-        return aligned(self.criterion.logits(output), target), target
+        return ("accuracy",) if self.stated.has_classes else ()
 
     def interpret(self, output: Any, wanted: Output) -> Any:
-        """Logits as probabilities or class numbers. Any other output is its own prediction."""
-        if wanted == "raw":
-            return output
-        if self.gives_classes(output) and self.kind != "binary":
-            return output.argmax(1) if wanted == "prediction" else output.float().softmax(1)
-        if self._flat and isinstance(output, Tensor) and output.shape[1:] == (1,):
-            output = output[:, 0]
-        if self.kind in ("regression", None):
-            if wanted == "probabilities":
-                raise ConfigError("there are no probabilities, since the loss is not for classes")
-            return output
-        if wanted == "prediction":
-            return (output > 0).long()
-        if self.kind == "multilabel":
-            return output.float().sigmoid()
-        logits = output.float().reshape(-1)
-        return torch.stack([-logits, logits], dim=1).sigmoid()  # (batch, 2)
+        result = self.output.interpret(output, wanted)
+        is_column = isinstance(result, Tensor) and result.shape[1:] == (1,)
+        return result[:, 0] if self._flat and is_column and wanted != "raw" else result
 
     def gives_classes(self, output: Any) -> bool:
-        """With the user's own loss: an integer target, against several outputs for each sample."""
-        if self.kind is None and self._may_be_classes and isinstance(output, Tensor):
-            return output.ndim == 2 and output.shape[1] > 1
-        return self.kind in ("binary", "multiclass")
+        return self.output.has_classes or (self.may_be_classes and output.shape[1:] > (1,))
 
     def original_labels(self, numbers: Any) -> Any:
         return numbers if self.classes is None else np.asarray(self.classes)[np.asarray(numbers)]

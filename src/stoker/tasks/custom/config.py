@@ -69,6 +69,8 @@ class CustomData(Section):
     """Picks the weights: data as for `train`, or a part of it."""
     test: HeldOut = None
     """Scored once, with the chosen weights."""
+    positive: str | int | bool | None = None
+    """Of two classes, the one that binary metrics are about. By default 1, or else the rarer."""
     split_seed: int = 0
     """Decides the splits, so that runs with different seeds can be paired."""
 

@@ -109,18 +109,10 @@ class OwnData(Source):
         data = self.data
         labels = integer_targets(data)
         listed = getattr(data, "targets", None) if labels is None else labels.cpu()
-        if not isinstance(listed, list | np.ndarray | torch.Tensor) or len(listed) != len(data):
+        if listed is None or (classes := _one_each(listed, len(data))) is None:
             return None
-        if (
-            np.size(listed[0]) != 1
-            if isinstance(listed, list)
-            else listed.shape[1:] not in ((), (1,))
-        ):
-            return None
-        classes = np.asarray(listed).reshape(-1)
         # Integer amounts, such as prices, have about as many values as rows, and are not classes.
-        is_class = classes.dtype.kind in "biuU" and 2 * len(np.unique(classes)) < len(classes)
-        return classes if is_class else None
+        return classes if 2 * len(np.unique(classes)) < len(classes) else None
 
     def hashes(self) -> Hashes | None:
         return next((each for kind, each in self._signatures.items() if kind in TELLING), None)
@@ -187,7 +179,7 @@ def obtain(source: Any) -> Any:
 
 def integer_targets(data: Any) -> Tensor | None:
     """All the targets, where they are at hand and are integers."""
-    targets = _targets_of(data)
+    targets = targets_of(data)
     return targets if targets is not None and is_whole(targets) else None
 
 
@@ -195,20 +187,38 @@ def label_range(splits: list[Any]) -> tuple[int, int] | None:
     """The whole numbers between which the targets lie, where all of them are at hand."""
     ends = []
     for split in splits:
-        if (targets := _targets_of(split)) is None or targets.is_complex():
+        if (targets := targets_of(split)) is None or targets.is_complex():
             return None
         ends += [targets.min().item(), targets.max().item()]
     return (math.floor(min(ends)), math.ceil(max(ends))) if all(map(math.isfinite, ends)) else None
 
 
-def _targets_of(data: Any) -> Tensor | None:
+def targets_of(data: Any) -> Tensor | None:
     held = as_tensors(data) or dataset_of(data)
-    if isinstance(held, Subset) and (targets := _targets_of(held.dataset)) is not None:
+    if isinstance(held, Subset) and (targets := targets_of(held.dataset)) is not None:
         return targets[torch.as_tensor(held.indices, dtype=torch.int64)]
     if not (as_tensors(data) or isinstance(held, Zipped)) or not has_target(held.fields):
         return None
     target = inputs_and_target(held.fields)[1]
     return target if isinstance(target, Tensor) and target.numel() else None
+
+
+def listed_classes(data: Any) -> Any:
+    """A data set's `targets`, as torchvision's have them, if they are one label a sample."""
+    data = dataset_of(data)
+    if isinstance(data, Subset):
+        listed = listed_classes(data.dataset)
+        return None if listed is None else listed[np.asarray(data.indices)]
+    return _one_each(getattr(data, "targets", None), len(data))
+
+
+def _one_each(listed: Any, count: int) -> Any:
+    if not isinstance(listed, list | np.ndarray | Tensor) or len(listed) != count:
+        return None
+    if np.size(listed[0]) != 1 if isinstance(listed, list) else listed.shape[1:] not in ((), (1,)):
+        return None
+    classes = np.asarray(listed).reshape(-1)
+    return classes if classes.dtype.kind in "biuU" else None
 
 
 def is_whole(tensor: Tensor) -> bool:

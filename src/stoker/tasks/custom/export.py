@@ -24,6 +24,7 @@ from stoker.family.export import (
 from stoker.family.training import (
     Batch,
     LoaderFactory,
+    OutputForm,
     Placement,
     Samples,
     Shard,
@@ -39,9 +40,10 @@ from stoker.tasks.custom.data import TARGET, Vocabulary, convert
 
 @dataclass
 class _Seen:
-    """What the trials have shown of a batch, which nothing else says."""
+    """What the trials have shown of a batch and its output, which nothing else says."""
 
     batch: Batch = None
+    output: OutputForm = field(default_factory=OutputForm)
     shapes: dict[str, list[tuple[int, ...]]] = field(default_factory=dict)
 
 
@@ -108,19 +110,17 @@ class CustomExport(ExportSpec):
             return _named(task.raw(model, batch), "raw")
         if not isinstance(task, Supervised) or not self.config.task.is_built_in:
             return _named(task.predict(model, batch), "prediction")
-        logits = task.criterion.logits(task.raw(model, batch))
-        outputs = _named(task.interpret(logits, "prediction"), "prediction")
-        if task.kind == "multilabel" or task.gives_classes(logits):
-            outputs["probabilities"] = task.interpret(logits, "probabilities")
+        raw, self.seen.output = task.raw(model, batch), task.output
+        outputs = _named(task.interpret(raw, "prediction"), "prediction")
+        if task.output.has_classes:
+            outputs["probabilities"] = task.interpret(raw, "probabilities")
         return outputs
 
     def average(self, members: Sequence[NamedTensors]) -> NamedTensors:
         mean = mean_of(members)
         if self._has_chances(members[0]):
-            chances = mean["probabilities"]
-            is_multilabel = chances.ndim == members[0]["prediction"].ndim
-            chosen = (chances > 0.5).long() if is_multilabel else chances.argmax(1)
-            return {"prediction": chosen} | mean
+            chosen = self.seen.output.choose(mean["probabilities"])
+            return {"prediction": chosen.reshape(-1, *members[0]["prediction"].shape[1:])} | mean
         if self.output == "raw" or mean.keys() != members[0].keys():
             return super().average(members)
         return mean
@@ -130,8 +130,12 @@ class CustomExport(ExportSpec):
             expected = dict(_leaves(predict(self.output), self.output))
             return {name: (found, expected.get(name)) for name, found in outputs.items()}
         chances = predict("probabilities")
-        if chances.ndim > outputs["prediction"].ndim:
-            return class_pairs(outputs, chances)
+        form = self.seen.output
+        if form.kind == "multiclass" or (form.kind == "binary" and chances.shape[1:] == (2,)):
+            axis, chosen = form.class_axis or 1, outputs["prediction"]
+            chosen = chosen.reshape(-1) if chances.ndim == 2 else chosen
+            pairs = class_pairs(outputs | {"prediction": chosen}, np.moveaxis(chances, axis, 1))
+            return pairs | {"probabilities": (outputs["probabilities"], chances)}
         chosen = np.where(outputs["prediction"], chances, 1 - chances)
         return {
             "prediction": (chosen, np.maximum(chances, 1 - chances)),
@@ -145,7 +149,9 @@ class CustomExport(ExportSpec):
             for place, name in enumerate(names)
             if (key := name if name in columns else str(place)) in columns
         }
-        facts = {"classes": self.vocabulary.classes, "targets": columns.get(TARGET)}
+        facts: dict[str, Any] = {"classes": self.vocabulary.classes, "targets": columns.get(TARGET)}
+        if self.seen.output.class_axis == -1:
+            facts["class_axis"] = -1
         return {"inputs": inputs} | {key: value for key, value in facts.items() if value}
 
     def _has_chances(self, outputs: Mapping[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from stoker.errors import ConfigError
 from stoker.family.config import LossSpec, Output, Split
-from stoker.family.data import Part, Source
+from stoker.family.data import Part, Source, positive_class
 from stoker.family.training import (
     Family,
     Infer,
@@ -31,7 +31,15 @@ from stoker.family.training import (
     places_among,
 )
 from stoker.tasks.custom.config import CustomConfig, CustomData
-from stoker.tasks.custom.data import TARGET, OwnData, Vocabulary, convert, label_range, obtain
+from stoker.tasks.custom.data import (
+    TARGET,
+    OwnData,
+    Vocabulary,
+    convert,
+    integer_targets,
+    label_range,
+    obtain,
+)
 from stoker.tasks.custom.export import CustomExport
 from stoker.tasks.custom.outline import Outline
 
@@ -43,6 +51,8 @@ _MOST_CELLS = 20_000_000
 class CustomState:
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     outline: Outline = field(default_factory=Outline)
+    positive: str | int | None = None
+    """Of two classes, the one that binary metrics are about. None stands for the second."""
 
 
 class CustomFamily(Family[CustomState]):
@@ -78,7 +88,16 @@ class CustomFamily(Family[CustomState]):
     @classmethod
     def fit(cls, data: CustomData, train: Part) -> CustomState:
         source: OwnData = train.source
-        return CustomState(source.vocabulary, Outline.of(source.view(train.index), source.data))
+        outline = Outline.of(source.view(train.index), source.data)
+        return CustomState(source.vocabulary, outline, _positive(data, source))
+
+    @property
+    def two_classes(self) -> list[Any] | None:
+        return None if self.state.positive is None else self.state.vocabulary.classes or [0, 1]
+
+    @property
+    def positive(self) -> int:
+        return self.two_classes.index(self.state.positive) if self.two_classes else 1
 
     @classmethod
     def refit(cls, data: CustomData, train: Part, source: Family[CustomState]) -> CustomState:
@@ -106,10 +125,21 @@ class CustomFamily(Family[CustomState]):
     def facts(self, config: CustomConfig) -> dict[str, Any]:
         facts = dict(self.state.outline.facts)
         if "num_classes" in facts:
-            kind = config.loss and build_criterion(config.loss, facts).kind
+            is_named = config.loss and not config.loss.is_open
+            kind = build_criterion(config.loss, facts).kind if config.loss and is_named else None
             if kind in ("multiclass", None):
                 facts["out_features"] = facts["num_classes"]
         return facts
+
+    def defaults(self, config: CustomConfig) -> dict[str, Any]:
+        """For a loss that has arguments and no type."""
+        return {"loss": self._usual_loss(config)} if config.loss and config.loss.is_open else {}
+
+    def _usual_loss(self, config: CustomConfig) -> Any:
+        outline, kind = self.state.outline, config.output and config.output.kind
+        if kind:
+            return {"regression": "mse", "multiclass": "cross_entropy"}.get(kind, "bce")
+        return "cross_entropy" if outline.whole_numbers and outline.has_one_target else "mse"
 
     def outputs(self) -> Sequence[Any] | None:
         return self.state.vocabulary.classes or self.state.vocabulary.columns.get(TARGET)
@@ -158,9 +188,16 @@ class CustomFamily(Family[CustomState]):
         outline, vocabulary = self.state.outline, self.state.vocabulary
         shape, classes = outline.target_shape, vocabulary.classes
         is_label = outline.whole_numbers and outline.has_one_target
-        usual = _no_loss if shape is None else "cross_entropy" if is_label else "mse"
+        usual = _no_loss if shape is None and not config.output else self._usual_loss(config)
         spec = config.loss or LossSpec.model_validate(usual)
-        criterion = build_criterion(spec, self.facts(config), self._label_range)
+        if spec.is_open:
+            spec = LossSpec.model_validate(spec.over(self._usual_loss(config)))
+        facts = self.facts(config)
+        if spec.is_built_in and spec.arguments.get("weight") == "balanced":
+            facts |= outline.counted(
+                by_label=spec.type == "bce", ignored=spec.arguments.get("ignore_index")
+            )
+        criterion = build_criterion(spec, facts, self._label_range)
         kind = criterion.kind
         if kind == "binary" and shape is not None and not outline.has_one_target:
             kind = "multilabel"
@@ -174,7 +211,18 @@ class CustomFamily(Family[CustomState]):
             classes=classes,
             targets=targets if len(targets) > 1 else None,
             flat=shape == [],
+            positive=self.positive,
         )
+
+
+def _positive(data: CustomData, train: OwnData) -> str | int | None:
+    """Numbers are their own classes, so it is 1 unless the config says otherwise."""
+    classes, labels = train.vocabulary.classes, integer_targets(train.data)
+    if classes and labels is not None and (len(classes) == 2 or data.positive is not None):
+        return classes[positive_class(classes, labels.flatten().bincount().tolist(), data.positive)]
+    if data.positive is not None:
+        return positive_class([0, 1], [], data.positive)
+    return 1 if label_range([train.data]) == (0, 1) else None
 
 
 def _check_phases(task: Task, config: CustomConfig) -> None:
@@ -203,10 +251,14 @@ def _prediction_table(task: Supervised, outline: Outline, samples: Samples, infe
     if (targets := _targets(samples.data)) is None:
         return None
     width = int(targets.max()) + 1 if task.kind != "regression" and outline.whole_numbers else 1
-    if targets.numel() * width > _MOST_CELLS or not isinstance(raw := infer("raw"), np.ndarray):
+    if targets.numel() * width > _MOST_CELLS:
         return None
-    output = task.criterion.logits(torch.from_numpy(raw))
-    columns = (_classes if task.gives_classes(output) else _amounts)(task, output, targets)
+    raw = infer("probabilities" if task.output.has_classes else "raw")
+    if not isinstance(raw, np.ndarray):
+        return None
+    columns = (_classes if task.output.has_classes else _amounts)(
+        task, torch.from_numpy(raw), targets
+    )
     rows = np.arange(len(targets)) if samples.origin is None else samples.origin
     return pd.DataFrame({"row": rows} | columns) if columns else None
 
@@ -229,9 +281,9 @@ def _classes(task: Supervised, output: Tensor, targets: Tensor) -> dict[str, Any
     if output.ndim > 2 or targets.shape[1] > 1 or len(output) != len(targets):
         return {}
     labels = (targets[:, 0] > 0.5 if task.kind == "binary" else targets[:, 0]).long()
-    probabilities = task.interpret(output, "probabilities").numpy()
+    probabilities = output.numpy()
     names = task.classes or range(probabilities.shape[1])
-    if len(names) != probabilities.shape[1] or labels.min() < 0:
+    if len(names) != probabilities.shape[1] or labels.min() < 0 or labels.max() >= len(names):
         return {}
     return {"target": task.original_labels(labels.numpy())} | class_columns(names, probabilities)
 

@@ -16,7 +16,13 @@ from stoker.family.training import (
     inputs_and_target,
     is_stream,
 )
-from stoker.tasks.custom.data import integer_targets, is_whole, label_range
+from stoker.tasks.custom.data import (
+    integer_targets,
+    is_whole,
+    label_range,
+    listed_classes,
+    targets_of,
+)
 
 _MOST_COLUMNS = 256  # up to which each has a range of its own, as columns of indices need
 
@@ -57,6 +63,7 @@ def _described(values: Sequence[Any]) -> Any:
     }
 
 
+_BLOCK = 1 << 22  # labels, counted at once
 _LOOKED_AT = 4  # samples
 _MOST_CLASSES = 1_000_000  # beyond this, integer targets are amounts
 
@@ -69,6 +76,10 @@ class Outline:
     whole_numbers: bool = False
     specimen: Any = None
     """The form of the inputs."""
+    label_counts: list[int] = field(default_factory=list)
+    """By class, over all positions of the training targets, where those are at hand."""
+    ones: list[int] = field(default_factory=list)
+    """By column, where the target is a row of 0 and 1."""
 
     @classmethod
     def of(cls, train: Any, whole: Any) -> Self:
@@ -91,11 +102,38 @@ class Outline:
         facts["out_features"] = target.shape[-1] if target.ndim else 1
         if is_whole(target) and target.numel() == 1:
             facts |= _class_facts(train, whole)
-        return cls(facts, list(target.shape), is_whole(target), specimen)
+        return cls(facts, list(target.shape), is_whole(target), specimen, *_counts(train))
+
+    def counted(self, *, by_label: bool, ignored: int | None) -> dict[str, Any]:
+        """The facts from which a loss balances its classes."""
+        if self.ones and (by_label or not self.whole_numbers):
+            return {"class_counts": self.ones, "multilabel": True}
+        counts = self.facts.get("class_counts", self.label_counts)
+        if ignored == len(counts) - 1:  # such as 255, which is no class
+            counts = np.trim_zeros(counts[:-1], "b")
+        return {"class_counts": counts}
 
     @property
     def has_one_target(self) -> bool:
         return self.target_shape in ([], [1])
+
+
+def _counts(train: Any) -> tuple[list[int], list[int]]:
+    targets = targets_of(train)
+    if targets is None and (listed := listed_classes(train)) is not None:
+        targets = torch.from_numpy(listed.astype(np.int64)) if listed.dtype.kind != "U" else None
+    if targets is None or targets.is_complex() or not 0 <= targets.max().item() < _MOST_CLASSES:
+        return [], []
+    # The first sample rules most amounts out.
+    if not is_whole(targets) and any(((t != 0) & (t != 1)).any() for t in (targets[0], targets)):
+        return [], []
+    blocks = targets.flatten().split(_BLOCK)
+    size = max(int(targets.max()) + 1, 2)
+    counts = torch.stack([each[each >= 0].long().bincount(minlength=size) for each in blocks]).sum(
+        0
+    )
+    has_columns = targets.ndim == 2 and targets.shape[1] > 1 and size == 2
+    return counts.tolist(), (targets == 1).sum(0).tolist() if has_columns else []
 
 
 def _parts(sample: Any) -> tuple[Any, Any]:

@@ -1,0 +1,183 @@
+"""What a model's output means. The loss, the metrics, `predict` and export all read this."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from stoker.config.scoring import Kind, Output, OutputSpec, Values
+from stoker.data.batches import parts_of
+from stoker.engine.precision import widened
+from stoker.engine.task import aligned
+from stoker.errors import ConfigError
+from stoker.metrics.classification import IGNORED
+
+_TINY = 1e-30  # a probability of 0 has no logarithm
+
+
+@dataclass(frozen=True)
+class OutputForm:
+    """The fields are the config's `output`, which explains them. None is not known, or not yet."""
+
+    kind: Kind | None = None
+    values: Values | None = None
+    class_axis: int | None = None
+    ignore: int | None = None
+    part: str | int | None = None
+
+    def under(self, given: OutputSpec | None) -> Self:
+        """With what the config says in place of these."""
+        said = {each.name: getattr(given, each.name, None) for each in fields(self)}
+        form = replace(self, **{key: value for key, value in said.items() if value is not None})
+        if self.kind not in (None, form.kind) and {self.kind, form.kind} != {
+            "binary",
+            "multilabel",
+        }:
+            raise ConfigError(
+                f"output.kind is {form.kind}, but the loss is for a {self.kind} target"
+            )
+        return form
+
+    @property
+    def is_settled(self) -> bool:
+        return self.values is not None and self.ignore is not None
+
+    @property
+    def has_classes(self) -> bool:
+        return self.kind not in ("regression", None)
+
+    @property
+    def has_probabilities(self) -> bool:
+        return self.values not in ("logits", None)
+
+    def scored(self, output: Any, target: Any = None) -> Any:
+        """The tensor that counts: the `part`, or else the only one that suits the target."""
+        if isinstance(output, Tensor) or not (tensors := dict(named_tensors(output))):
+            return output
+        names = ", ".join(tensors)
+        if self.part is not None:
+            if str(self.part) not in tensors:
+                raise ConfigError(f"output.part is {self.part!r}, but the output has {names}")
+            return tensors[str(self.part)]
+        if (name := self.only_part(tensors, target)) is None:
+            raise ConfigError(
+                f"the model's output has the parts {names}. Say which one is scored, as in "
+                f"output: {{part: {next(iter(tensors))}}}, or give a loss that takes them apart."
+            )
+        return tensors[name]
+
+    def only_part(self, tensors: dict[str, Tensor], target: Any) -> str | None:
+        names = list(tensors)
+        if len(names) > 1 and isinstance(target, Tensor):
+            names = [name for name in names if self._suits(tensors[name], target)]
+        return names[0] if len(names) == 1 else None
+
+    def _suits(self, output: Tensor, target: Tensor) -> bool:
+        has_axis = self.kind in ("multiclass", None) and bool(class_axes(output, target))
+        return has_axis or aligned(output, target).shape == target.shape
+
+    def axis(self, output: Tensor, target: Tensor | None = None) -> int:
+        if output.ndim <= 2:
+            return 1
+        if self.class_axis is not None:
+            return self.class_axis % output.ndim
+        if target is not None and len(axes := class_axes(output, target)) == 1:
+            return axes[0]
+        raise ConfigError(
+            f"the model's output has the shape {tuple(output.shape)}, and nothing shows which "
+            "axis has the classes. Set output: {class_axis: 1} for (batch, class, position), or "
+            "output: {class_axis: -1} for (batch, position, class)."
+            + " If each value is a yes or no of one class, set output: binary."
+            * (self.kind == "multilabel")
+        )
+
+    def logits(self, scores: Tensor) -> Tensor:
+        if not self.has_probabilities:
+            return scores
+        scores = widened(scores)
+        logits = scores.clamp(min=_TINY).log()
+        return logits if self.kind == "multiclass" else logits - (1 - scores).clamp(min=_TINY).log()
+
+    def interpret(self, output: Any, wanted: Output) -> Any:
+        """Class numbers, or probabilities along the output's own axis. Amounts are as they are."""
+        if wanted == "probabilities" and not self.has_classes:
+            raise ConfigError(
+                "there are no probabilities, since the loss is not for classes. If it is, set "
+                "`output` to multiclass, binary or multilabel."
+            )
+        if wanted == "raw" or not self.has_classes:
+            return output
+        scores = self.scored(output)
+        if self.kind == "multiclass":
+            if wanted == "prediction":
+                return scores.argmax(self.axis(scores))
+            return (
+                scores.float()
+                if self.has_probabilities
+                else scores.float().softmax(self.axis(scores))
+            )
+        if wanted == "prediction":
+            return (scores > (0.5 if self.has_probabilities else 0)).long()
+        scores = scores.float()
+        if self.kind == "multilabel" or scores.shape[1:] not in ((), (1,)):
+            return scores if self.has_probabilities else scores.sigmoid()
+        scores = scores.reshape(-1)  # one for each sample, which gives (batch, 2)
+        if self.has_probabilities:
+            return torch.stack([1 - scores, scores], dim=1)
+        return torch.stack([-scores, scores], dim=1).sigmoid()
+
+    def choose(self, probabilities: Tensor) -> Tensor:
+        """The prediction from what `interpret` gave as probabilities, or from a mean of such."""
+        if self.kind == "multiclass" or (self.kind == "binary" and probabilities.shape[1:] == (2,)):
+            return probabilities.argmax(self.axis(probabilities))
+        return (probabilities > 0.5).long()
+
+    def against(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+        """Scores (batch, class, ...) with labels (batch, ...), or else with a target like them."""
+        scores = self.scored(output, target)
+        if self.kind != "multiclass":
+            scores = aligned(scores, target)
+            if self.kind == "multilabel" and scores.ndim > 2 and self.class_axis is not None:
+                return scores.movedim(self.class_axis, 1), target.movedim(self.class_axis, 1)
+            return scores, target
+        axis = self.axis(scores, target)
+        if target.ndim == scores.ndim:  # a distribution, or labels with an axis of 1
+            target = target.movedim(axis, 1)
+            target = target[:, 0] if target.shape[1] == 1 else target
+        return scores.movedim(axis, 1), target
+
+    def labels(self, scores: Tensor, target: Tensor) -> Tensor:
+        """Of what `against` gave, as class numbers. A gap becomes the ignored label."""
+        if self.kind == "multiclass" and target.shape == scores.shape:
+            return target.float().argmax(1)
+        if target.is_floating_point():  # a smoothed 0 or 1 is the nearer one
+            target = target.nan_to_num(self.ignored).round()
+        return target.long()
+
+    @property
+    def ignored(self) -> int:
+        return IGNORED if self.ignore is None else self.ignore
+
+
+def named_tensors(output: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """By key, field or place. Those of nested parts are joined by dots."""
+    if isinstance(output, Tensor):
+        yield name, output
+    keys = getattr(output, "_fields", None) if isinstance(output, tuple) else None
+    for key, part in (parts_of(output) or {}).items():
+        key = keys[key] if keys else key
+        yield from named_tensors(part, f"{name}.{key}" if name else str(key))
+
+
+def class_axes(output: Tensor, labels: Tensor) -> list[int]:
+    """The axes without which the output has the shape of these labels."""
+    shape = tuple(output.shape)
+    return [
+        axis
+        for axis in sorted({1, output.ndim - 1})
+        if 0 < axis < output.ndim and shape[axis] > 1
+        if labels.shape
+        in (shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :]))
+    ]
