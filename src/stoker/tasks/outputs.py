@@ -9,7 +9,6 @@ from torch import Tensor
 
 from stoker.config.scoring import Kind, Output, OutputSpec, Values
 from stoker.data.batches import parts_of
-from stoker.engine.precision import widened
 from stoker.engine.task import aligned
 from stoker.errors import ConfigError
 from stoker.metrics.classification import IGNORED
@@ -96,7 +95,7 @@ class OutputForm:
     def logits(self, scores: Tensor) -> Tensor:
         if not self.has_probabilities:
             return scores
-        scores = widened(scores)
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
         logits = scores.clamp(min=_TINY).log()
         return logits if self.kind == "multiclass" else logits - (1 - scores).clamp(min=_TINY).log()
 

@@ -161,7 +161,8 @@ class _Function(FunctionMetric):
         self, form: OutputForm, task: Supervised | None, positive: int
     ) -> tuple[Metric, Convert | None]:
         """As scikit-learn's functions take it: original labels, and one column for two classes."""
-        function, is_sklearns = self.function, _home_of(self.function).startswith("sklearn.")
+        function: Callable[..., Any] = self.function
+        is_sklearns = _home_of(function).startswith("sklearn.")
         if task is None and not (self.asked or is_sklearns):
             return self, None
         wanted, classes = self.asked or _wanted_by(function), task and task.classes
