@@ -289,3 +289,17 @@ def test_balanced_weights():
     loss = {"type": "cross_entropy", "weight": "balanced", "ignore_index": 255}
     expected = F.cross_entropy(model(images), masks, weights(masks[masks != 255]), ignore_index=255)
     assert fitted(model, (images, masks), loss=loss)[1]["loss"] == pytest.approx(expected.item())
+
+
+def test_a_class_beyond_the_margin_is_still_scored():
+    model = nn.Linear(4, 3)
+    model.bias.data[0] = 50
+    how = {"loss": lambda o, y: F.multi_margin_loss(o, y), "metrics": ["accuracy"]}
+    expected = (CLASSES == 0).float().mean().item()
+    assert fitted(model, (X, CLASSES), **how)[1]["accuracy"] == pytest.approx(expected)
+
+
+def test_whole_amounts_are_not_taken_for_classes():
+    config = {"task": "custom", "data": {"train": (X, CLASSES * 9 + 20)}, "model": nn.Linear}
+    with pytest.raises(ConfigError, match="amounts or classes"):
+        stoker.train(config)

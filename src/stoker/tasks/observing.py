@@ -140,9 +140,13 @@ class _Pass:
         if counts.numel() != target.numel():
             return IGNORED
         counts, labels = counts.flatten(), target.flatten().double().nan_to_num(IGNORED)
-        silent = set(labels[~counts].unique().tolist()) - set(labels[counts].unique().tolist())
-        silent -= {IGNORED} if axes else {IGNORED, 0, 1}
-        return int(silent.pop()) if len(silent) == 1 and counts.any() else IGNORED
+        silent = set(labels[~counts].unique().tolist()) - {IGNORED}
+        # A margin, or a choice of hard samples, leaves out some of several classes.
+        if len(silent) != 1 or not counts.any() or (labels[counts] == min(silent)).any():
+            return IGNORED
+        label = int(silent.pop())
+        is_class = 0 <= label < (gradient.shape[axes[0]] if axes else 2)
+        return IGNORED if is_class and not (axes and self._takes_softmax) else label
 
     @cached_property
     def _gradient(self) -> Tensor | None:

@@ -163,7 +163,7 @@ class _Function(FunctionMetric):
         """As scikit-learn's functions take it: original labels, and one column for two classes."""
         function: Callable[..., Any] = self.function
         is_sklearns = _home_of(function).startswith("sklearn.")
-        if task is None and not (self.asked or is_sklearns):
+        if task is None and not (self.asked or (is_sklearns and form.has_classes)):
             return self, None
         wanted, classes = self.asked or _wanted_by(function), task and task.classes
         if form.kind == "multilabel":

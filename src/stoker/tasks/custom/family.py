@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
 from stoker.errors import ConfigError
@@ -43,6 +43,7 @@ from stoker.tasks.custom.data import (
 from stoker.tasks.custom.export import CustomExport
 from stoker.tasks.custom.outline import Outline
 
+_SIZES = ("out_features", "num_classes")
 _MOST_TARGETS = 64
 _MOST_CELLS = 20_000_000
 
@@ -133,7 +134,22 @@ class CustomFamily(Family[CustomState]):
 
     def defaults(self, config: CustomConfig) -> dict[str, Any]:
         """For a loss that has arguments and no type."""
+        if config.task.is_built_in and config.loss is None and config.output is None:
+            self._require_plain_classes(config)
         return {"loss": self._usual_loss(config)} if config.loss and config.loss.is_open else {}
+
+    def _require_plain_classes(self, config: CustomConfig) -> None:
+        """A model that is sized by the data would take ages or prices for classes unnoticed."""
+        counts = self.state.outline.facts.get("class_counts", [])
+        used = sum(count > 0 for count in counts)
+        are_plain = len(counts) <= 2 or (2 * used >= len(counts) and any(counts[:2]))
+        if are_plain or self.state.vocabulary.classes or isinstance(config.model.type, nn.Module):
+            return
+        if inspect.signature(config.model.target()).parameters.keys() & _SIZES:
+            raise ConfigError(
+                f"the target is {used:,} whole numbers up to {len(counts) - 1:,}, which may be "
+                "amounts or classes. Set loss: mse for amounts, or loss: cross_entropy for classes."
+            )
 
     def _usual_loss(self, config: CustomConfig) -> Any:
         outline, kind = self.state.outline, config.output and config.output.kind
