@@ -303,3 +303,16 @@ def test_whole_amounts_are_not_taken_for_classes():
     config = {"task": "custom", "data": {"train": (X, CLASSES * 9 + 20)}, "model": nn.Linear}
     with pytest.raises(ConfigError, match="amounts or classes"):
         stoker.train(config)
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_an_augmented_share_is_named(noise, capsys):
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(X)
+
+        def __getitem__(self, index):
+            return X[index] + noise * torch.randn(4), CLASSES[index]
+
+    stoker.Trainer(nn.Linear(4, 3), steps=1).fit(Noisy(), valid=0.2)
+    assert ("augmentation" in "".join(capsys.readouterr())) == bool(noise)

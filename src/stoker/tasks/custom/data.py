@@ -33,6 +33,7 @@ from stoker.tasks.custom.config import MOST_FIELDS, DataSpec
 from stoker.tasks.custom.signatures import KINDS, TELLING, fitting_kind, place_hashes, row_hashes
 
 TARGET = "target"
+_READINGS = 6  # of one sample. A flip may well fall the same way twice.
 _TRAINING = "the train data"
 
 
@@ -145,6 +146,16 @@ class OwnData(Source):
         data = convert(self.raw, vocabulary, labelled=True)
         return replace(self, data=data, vocabulary=vocabulary)
 
+    def varies(self, index: Index) -> bool:
+        """Whether the first of these samples is drawn anew at each reading."""
+        if as_tensors(self.data) or isinstance(self.data, Zipped) or not len(index):
+            return False
+        leaves: list[Any] = []
+        map_leaves(leaves.append, [self.data[int(index[0])] for _ in range(_READINGS)])
+        arrays = [x.double().numpy(force=True) if _is_dense(x) else x for x in leaves]
+        seen = [x.tobytes() for x in arrays if isinstance(x, np.ndarray) and x.dtype != object]
+        return seen != seen[: len(seen) // _READINGS] * _READINGS
+
     def view(self, index: Index) -> Any:
         """These samples, without a copy. All of them are the data itself."""
         if len(index) == len(self):
@@ -245,6 +256,10 @@ def convert(data: Any, vocabulary: Vocabulary, *, labelled: bool, fit: bool = Fa
     if hasattr(data, "__getitem__") or hasattr(data, "__iter__"):
         return data
     raise DataError(f"expected arrays, a Dataset or a stream, not a {type(data).__name__}")
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) is Tensor and value.layout is torch.strided and not value.is_complex()
 
 
 def _is_frame(value: Any) -> bool:

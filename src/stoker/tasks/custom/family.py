@@ -112,6 +112,12 @@ class CustomFamily(Family[CustomState]):
         """A split's origin is its rows in the training data, if it was taken from there."""
         sources = dict.fromkeys(part.source for part in parts.values())
         self._label_range = label_range([source.data for source in sources])
+        for name, part in parts.items():
+            if name != "train" and len(part) < len(part.source) and part.source.varies(part.index):
+                part.notes.append(
+                    f"The {name} samples differ each time they are read, so they are scored with "
+                    f"the training data's augmentation. To avoid that, give {name} its own data."
+                )
         return {
             name: Samples(
                 part.source.subset(part.index), part.index if len(part) < len(part.source) else None
