@@ -316,3 +316,13 @@ def test_an_augmented_share_is_named(noise, capsys):
 
     stoker.Trainer(nn.Linear(4, 3), steps=1).fit(Noisy(), valid=0.2)
     assert ("augmentation" in "".join(capsys.readouterr())) == bool(noise)
+
+
+def test_an_ensemble_of_taggers_votes_along_the_class_axis():
+    inputs, labels = X.view(8, 5, 4), CLASSES.view(8, 5)
+    config = {"task": "custom", "data": {"train": (inputs, labels)}, "loss": "cross_entropy"}
+    build = partial(nn.Linear, 4, 3)
+    stoker.train(config | {"model": build, "seeds": 2, "steps": 1, "name": "tagger"})
+    ensemble = stoker.load("default/tagger", model=build)
+    mean = sum(each.model(inputs).softmax(-1) for each in ensemble.members)
+    assert np.array_equal(ensemble.predict(inputs), mean.argmax(-1))

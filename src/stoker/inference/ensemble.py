@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import tee
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import pandas as pd
@@ -85,10 +85,12 @@ class Ensemble:
         return nullcontext() if member is self.members[0] else speaking(0)
 
     def _gives_classes(self, task: Supervised, data: Any) -> bool:
-        if task.kind is not None:
-            return task.kind != "regression"
-        raw = self.members[0].predicted(data, "raw")  # with the user's own loss, only this can tell
-        return isinstance(raw, np.ndarray) and task.gives_classes(torch.from_numpy(raw))
+        first = self.members[0]
+        if (form := task.stated.under(first.config.output)).kind or form.is_settled:
+            return form.has_classes
+        with first.ready(data, labelled=False) as (setup, samples):
+            setup.infer(samples)("prediction")  # which settles what the run did not save
+            return cast(Supervised, setup.task).output.has_classes
 
     def _search(self, query: Any, output: Output) -> Any:
         """Embeddings laid end to end have the mean of the members' similarities."""
@@ -101,11 +103,11 @@ class Ensemble:
 
     def _classify(self, copies: Iterator[Any], output: Output, task: Supervised) -> Any:
         def answered(member: TrainedModel, samples: Any, chances: Any) -> Any:
-            chosen = (chances > 0.5).astype(np.int64) if is_multilabel else chances.argmax(axis=1)
+            chosen = cast(Supervised, setup.task).output.choose(torch.from_numpy(chances)).numpy()
             answers = {"probabilities": chances, "prediction": chosen}
             return member.family.predictions(samples, answers.__getitem__, output)
 
-        is_multilabel, remarks = task.kind == "multilabel", []
+        remarks = []
         total: Any = 0.0
         for member in self.members:
             data = next(copies)

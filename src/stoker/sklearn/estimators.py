@@ -19,14 +19,14 @@ from torch import Tensor, nn
 from stoker.config.document import Origin, from_python
 from stoker.config.problems import unknown
 from stoker.config.schema import TrainingConfig, validate
-from stoker.config.scoring import Output
+from stoker.config.scoring import Kind, Output
 from stoker.data.batches import Batch, call
 from stoker.data.resident import Tensors
 from stoker.engine.task import Loss
 from stoker.errors import ConfigError, DataError
 from stoker.state.randomness import borrowed_generators, seed_host
 from stoker.state.seeds import derive_seed
-from stoker.tasks.losses import Criterion, Kind, TorchLoss, build_criterion
+from stoker.tasks.losses import Criterion, TorchLoss, build_criterion
 from stoker.tasks.supervised import Supervised
 from stoker.tasks.tabular.config import TabularModel, label_smoothing
 from stoker.tasks.tabular.model import MODELS

@@ -70,9 +70,6 @@ class Supervised(Task):
         is_column = isinstance(result, Tensor) and result.shape[1:] == (1,)
         return result[:, 0] if self._flat and is_column and wanted != "raw" else result
 
-    def gives_classes(self, output: Any) -> bool:
-        return self.output.has_classes or (self.may_be_classes and output.shape[1:] > (1,))
-
     def original_labels(self, numbers: Any) -> Any:
         return numbers if self.classes is None else np.asarray(self.classes)[np.asarray(numbers)]
 
