@@ -126,7 +126,7 @@ def test_code_that_is_vouched_for_is_still_named_if_it_has_changed():
 def test_a_fork_starts_from_no_other_checkpoint_than_its_own(whole, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(
-            "stoker.experiment.run_store.FolderRunStore.starting_state", lambda _: crash()
+            "stoker.experiment.run_store.FolderRunStore.starting_state", lambda *_: crash()
         )
         stoker.resume(RUN, {"epochs": 3})
     fork = Path("runs/houses/base@2/seed0")

@@ -153,7 +153,7 @@ def test_damaged_checkpoints_are_passed_over(unbroken, damaged, said):
 def test_a_newer_checkpoint_is_refused_and_kept(unbroken):
     stop_at(5)
     file = RUN / "checkpoints/step-000000005/state.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
     failed = cli("train", "houses.yaml")
     assert (failed.exit_code, file.exists(), len(logged(RUN))) == (1, True, 6)
     assert "newer Stoker" in failed.stderr
@@ -162,7 +162,7 @@ def test_a_newer_checkpoint_is_refused_and_kept(unbroken):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ('{"format": 2}', "newer Stoker"),
+        ('{"format": 99}', "newer Stoker"),
         ('{"form', "cannot read"),
         ('{"format": 1}', "not the record"),
     ],

@@ -88,7 +88,7 @@ def test_an_edited_number_is_damage():
 
 def test_a_newer_format_is_refused_and_left_alone():
     store = filled(1, 2)
-    (store.path(2) / "state.json").write_text(json.dumps({"format": 2, "other": "layout"}))
+    (store.path(2) / "state.json").write_text(json.dumps({"format": 99, "other": "layout"}))
     with pytest.raises(StorageError, match="newer Stoker"):
         store.newest()
     assert store.steps() == [1, 2]

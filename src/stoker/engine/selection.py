@@ -7,6 +7,7 @@ from typing import Any
 
 from stoker.config.problems import unknown
 from stoker.errors import ConfigError
+from stoker.state.frozen import Frozen, has_digest
 from stoker.state.tree import snapshot
 
 
@@ -51,12 +52,29 @@ class Patience:
 class Best:
     """The evaluation with the lowest cost so far, and its weights. The earliest wins a tie."""
 
-    def __init__(self, goal: Goal) -> None:
-        self.goal = goal
+    def __init__(self, goal: Goal, live: Callable[[], dict[str, Any]], frozen: Frozen) -> None:
+        self.goal, self._live, self._frozen = goal, live, frozen
         self.same_goal = True  # as that of the run whose state was loaded
         self.step: int | None = None
         self.metrics: dict[str, float] = {}
-        self.weights: dict[str, Any] | None = None
+        self._copy: dict[str, Any] | None = None
+        self._digests: dict[str, str] = {}  # of the weights that are not copied
+
+    @property
+    def weights(self) -> dict[str, Any] | None:
+        """To be used at once: a frozen one is the model's own, unless that has changed since."""
+        if not (self._copy and self._digests):
+            return self._copy
+        live = self._live()
+        lost = {
+            k: whole for k, whole in self._digests.items() if not has_digest(live.get(k), whole)
+        }
+        return self._copy | {key: live.get(key) for key in self._digests} | self._frozen.find(lost)
+
+    @weights.setter
+    def weights(self, weights: dict[str, Any] | None) -> None:
+        self._digests = digests = self._frozen.leave_out(weights or {})
+        self._copy = snapshot(weights and weights | dict.fromkeys(digests))
 
     def consider(
         self, step: int, metrics: Mapping[str, float], weights: Callable[[], dict[str, Any]]
@@ -64,7 +82,7 @@ class Best:
         """Until there is a finite score, the latest weights stand in."""
         lowest = self.goal.cost(self.metrics) if self.metrics else math.inf
         if self.goal.cost(metrics) < lowest or lowest == math.inf:
-            self.step, self.metrics, self.weights = step, dict(metrics), snapshot(weights())
+            self.step, self.metrics, self.weights = step, dict(metrics), weights()
 
     def state_dict(self) -> dict[str, Any]:
         kept = {"step": self.step, "metrics": self.metrics, "weights": self.weights}

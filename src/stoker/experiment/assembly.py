@@ -86,7 +86,7 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
     known = began.get("pure", True if pending.stack else None)  # by its dry run
     kernels, is_pure = policy.choose_arithmetic(setup, source, steps, known, cleanup)
     step = build_step(setup, timeline, freezer, kernels, cleanup)
-    validation = _validation(setup, sets, step, timeline, cleanup)
+    validation = _validation(setup, sets, step, timeline, store, cleanup)
 
     callbacks, changers = _callbacks(pending, cleanup)
     hooks = {hook for hook in HOOKS for each in changers.values() if implements(each, hook)}
@@ -243,11 +243,16 @@ def build_step(
 
 
 def _validation(
-    setup: Setup, sets: Mapping[str, Samples], step: Step, timeline: Timeline, cleanup: ExitStack
+    setup: Setup,
+    sets: Mapping[str, Samples],
+    step: Step,
+    timeline: Timeline,
+    store: RunStore,
+    cleanup: ExitStack,
 ) -> Validation | None:
     if not sets:
         return None
-    config, patience = setup.config, None
+    config, weights, patience = setup.config, Weights(setup.model), None
     if stopping := config.early_stopping:
         patience = Patience(
             timeline.steps(stopping.patience), stopping.min_delta, stopping.relative
@@ -255,9 +260,11 @@ def _validation(
     return Validation(
         {name: cleanup.enter_context(closing(setup.one_pass(each))) for name, each in sets.items()},
         setup.evaluator(),
-        Weights(setup.model),
+        weights,
         step.scored_weights,
-        Best(find_goal(config.monitor, setup.metrics)),
+        Best(
+            find_goal(config.monitor, setup.metrics), weights.state_dict, store.checkpoints.frozen
+        ),
         step.schedule,
         patience,
     )

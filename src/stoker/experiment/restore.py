@@ -3,9 +3,11 @@
 import logging
 from typing import Any
 
+from torch import Tensor
+
 from stoker.data.loaders import count_samples, is_stream
 from stoker.engine.freezing import Freezer
-from stoker.engine.run import Restoring
+from stoker.engine.run import Restoring, Run
 from stoker.errors import ConfigError
 from stoker.experiment.assembly import Built
 from stoker.experiment.hardware import hardware
@@ -13,14 +15,17 @@ from stoker.experiment.live_loss import note_output
 from stoker.experiment.resolve import resolved_values
 from stoker.identity.machine import versions
 from stoker.identity.matching import OwnCodeIdentity
-from stoker.state.tree import Constant
+from stoker.state.tree import Constant, take_apart
+from stoker.state.weights import Weights
 
 log = logging.getLogger(__name__)
 
 
 def restore(built: Built) -> None:
     run, store, pending = built.run, built.store, built.pending
-    state, is_fork = run.world.from_leader(lambda: (store.starting_state(), store.is_fork))
+    tensors, frozen = _tensors(run), store.checkpoints.frozen
+    state, is_fork = run.world.from_leader(lambda: (store.starting_state(tensors), store.is_fork))
+    frozen.expect(tensors if state is None else _frozen_weights(run, state if is_fork else None))
     if run.source.inexact:
         pending.inexact(run.source.inexact)
     if state is not None:
@@ -35,6 +40,21 @@ def restore(built: Built) -> None:
     _tell_of_modes(run.update.freezer)
     if is_fork:
         run.branch_off()
+
+
+def _tensors(run: Run) -> list[Tensor]:
+    """All that a checkpoint would repeat, if training left it alone."""
+    states = [run.parts[name].state_dict() for name in ("model", "task") if name in run.parts]
+    return list(take_apart([states, run.own and run.own.constants])[1].values())
+
+
+def _frozen_weights(run: Run, parents: dict[str, Any] | None) -> list[Any]:
+    """Beyond those that the checkpoint left out. A live model may have learned the others."""
+    if run.update.freezer.thaws_at and not parents:
+        return []
+    own = Weights(run.update.model).parameters()
+    values = parents["model"] if parents else own
+    return [values.get(name) for name, parameter in own.items() if not parameter.requires_grad]
 
 
 def _differences(built: Built, state: dict[str, Any]) -> list[str]:

@@ -117,7 +117,8 @@ def _loop(members: Sequence[Built], cleanup: ExitStack) -> Loop:
         stores[run].describe_model(describe_model(run.update.model, flops))
 
     every, has_folder = first.setup.config.checkpoint.every, first.store.directory is not None
-    weights = sum(each.record["parameters"] for each in stores.values())
+    models = (run.update.model for run in stores)  # what is frozen is written only once
+    weights = sum(p.numel() for model in models for p in model.parameters() if p.requires_grad)
     clock = SaveClock(every, first.run.timeline, weights, periodic=has_folder)
     job, stack = first.pending.context.job, build_stack(members, cleanup)
     limit = job.config.time_limit and job.config.time_limit.seconds

@@ -24,7 +24,7 @@ from stoker.identity.job import Job
 from stoker.identity.matching import OwnCodeIdentity
 from stoker.identity.trust import trust
 from stoker.io.files import replacing, sync, write_table, write_text, writing
-from stoker.runs.folder import Record, RunFolder
+from stoker.runs.folder import FORMAT, Record, RunFolder
 from stoker.runs.identity import DIGEST, MEMBER_KEYS, PARENT, Identity, digest_of
 from stoker.runs.media import copy_media
 from stoker.runs.metric_log import MemoryLog, MetricLog
@@ -97,7 +97,7 @@ def check_forkable(changes: Mapping[str, str]) -> None:
             )
 
 
-_RENEWED = ("status", "error", "owner", "callbacks", "code")
+_RENEWED = ("format", "status", "error", "owner", "callbacks", "code")
 """The entries of the record that each start writes anew."""
 _OF_THE_START = ("identity", "start", "reads", "left")
 
@@ -142,8 +142,9 @@ class RunStore:
     def opened(self, job: Job, preparation: Preparation) -> Iterator[None]:
         yield
 
-    def starting_state(self) -> Any | None:
-        return self.checkpoints.newest()
+    def starting_state(self, built: Collection[Any] = ()) -> Any | None:
+        """`built` has the run's tensors as they are now."""
+        return self.checkpoints.newest(built)
 
     def update(self, **entries: Any) -> None:
         self.record |= entries
@@ -174,6 +175,7 @@ class RunStore:
 
 class FolderRunStore(RunStore):
     folder: RunFolder
+    checkpoints: CheckpointStore
 
     def look(self, job: Job, identity: Identity) -> Past:
         """Finds the run's folder, and writes nothing yet: bad data should leave none behind."""
@@ -235,11 +237,13 @@ class FolderRunStore(RunStore):
             self.checkpoints = CheckpointStore(folder.checkpoints, None if keep == "all" else keep)
             yield
 
-    def starting_state(self) -> Any | None:
-        state, parent = self.checkpoints.newest(), self.record["parent"]
+    def starting_state(self, built: Collection[Any] = ()) -> Any | None:
+        state, parent = self.checkpoints.newest(built), self.record["parent"]
         if state is None and parent and parent["step"]:
             source, self.is_fork = RunFolder(Path(parent["directory"])), True
-            state = CheckpointStore(source.checkpoints).load(parent["step"], parent["checksum"])
+            parents = CheckpointStore(source.checkpoints)
+            state = parents.load(parent["step"], parent["checksum"], built)
+            self.checkpoints.frozen.expect_as(parents.frozen)
             if not source.is_intact(source.metrics, source.peek() or {}):
                 log.warning("%s is damaged, so rows may be missing or wrong.", source.metrics)
             with writing(self.folder.metrics):
@@ -253,6 +257,8 @@ class FolderRunStore(RunStore):
         return state
 
     def update(self, **entries: Any) -> None:
+        if entries.get("status") == "finished":  # first, as a finished run is not opened again
+            self.checkpoints.rely_on([self.folder.weights, self.folder.attributes])
         self.record |= entries | {"seconds": round(self._seconds + monotonic() - self._opened, 3)}
         self.folder.write(self.record)
 
@@ -287,6 +293,7 @@ class FolderRunStore(RunStore):
     def _first_record(self, job: Job) -> Record:
         assert job.place is not None
         own = {
+            "format": FORMAT,
             "member": job.place.member,
             "parent": None,
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),

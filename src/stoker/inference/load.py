@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -110,7 +110,7 @@ def _load(
         module = build_model(config, family)
     if module is config.model.type and not is_alone:
         module = copy.deepcopy(module)  # a live module can hold only one member's weights
-    weights, changes = _state(folder, checkpoint)
+    weights, changes = _state(folder, checkpoint, module.state_dict().values())
     if changes:
         with code.active():
             device = choose_device(config.device, World(), module)
@@ -136,19 +136,21 @@ def _for_this_machine(
     return resolve.settle(config.model_copy(update=update), kept)
 
 
-def _state(folder: RunFolder, checkpoint: str | int) -> tuple[Mapping[str, Any], Changes | None]:
+def _state(
+    folder: RunFolder, checkpoint: str | int, built: Collection[Any]
+) -> tuple[Mapping[str, Any], Changes | None]:
     """The weights, and what else training has changed in the model."""
     if checkpoint == "best" and folder.weights.exists():
         return load_weights(folder.verified(folder.weights)), saved_attributes(folder)
     store = CheckpointStore(folder.checkpoints)
     if checkpoint in ("best", "last"):
-        state = store.newest(repair=False)
+        state = store.newest(built, repair=False)
     elif not str(checkpoint).isdecimal():
         raise ConfigError(f"checkpoint: expected best, last or a step, not {checkpoint!r}")
     elif int(checkpoint) == folder.read()["best_step"]:
-        return _state(folder, "best")
+        return _state(folder, "best", built)
     else:
-        state = store.load(int(checkpoint))
+        state = store.load(int(checkpoint), built=built)
     if state is None:
         raise ConfigError(f"{folder.path} has no weights yet")
     best = state.get("best", {}).get("weights") if checkpoint == "best" else None

@@ -150,7 +150,7 @@ def _type_of(shape: Any) -> type:
     return shape if isinstance(shape, type) else type(shape)
 
 
-FORMAT = 1
+FORMAT = 2
 Record = dict[str, Any]
 
 _DEEPEST = 100

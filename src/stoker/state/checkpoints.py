@@ -9,8 +9,8 @@ from typing import Any
 from stoker.errors import ConfigError, StorageError
 from stoker.io.files import digest_file, digest_text
 
-FORMAT = 1
-TENSORS, TREE = "state.safetensors", "state.json"
+FORMAT = 2
+TENSORS, TREE, DRAFT = "state.safetensors", "state.json", ".partial"
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class CheckpointFolder:
             tree = self._tree(step)
             if tree["format"] > FORMAT:
                 raise StorageError(f"{path} was written by a newer Stoker. Upgrade to open it.")
-            if tree["checksum"] == (checksum := checksum_of(path, tree["state"])):
+            if tree["checksum"] == (checksum := checksum_of(path, tree)):
                 return checksum
             fault = "its checksum is wrong"
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
@@ -72,5 +72,6 @@ class CheckpointFolder:
         return json.loads((self.path(step) / TREE).read_bytes())
 
 
-def checksum_of(checkpoint: Path, skeleton: Any) -> str:
-    return digest_text(digest_file(checkpoint / TENSORS) + json.dumps(skeleton))
+def checksum_of(checkpoint: Path, tree: Any) -> str:
+    frozen = json.dumps(tree["frozen"]) if tree["format"] > 1 else ""
+    return digest_text(digest_file(checkpoint / TENSORS) + json.dumps(tree["state"]) + frozen)

@@ -2,48 +2,59 @@
 
 import json
 import shutil
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from stoker.errors import StorageError
 from stoker.io.files import scratch_folder, sync, writing
-from stoker.state.checkpoints import FORMAT, TENSORS, TREE, CheckpointFolder, checksum_of
-from stoker.state.tree import put_together, snapshot, take_apart
+from stoker.state.checkpoints import DRAFT, FORMAT, TENSORS, TREE, CheckpointFolder, checksum_of
+from stoker.state.frozen import Frozen, FrozenFiles, digests_in
+from stoker.state.tree import put_together, take_apart
 from stoker.state.weights import read_tensors, write_tensors
 
 
 class Store(Protocol):
+    @property
+    def frozen(self) -> Frozen: ...
+
     def save(self, step: int, state: Any, best_step: int | None) -> Path | None: ...
 
-    def newest(self) -> Any | None: ...
+    def newest(self, built: Collection[Any] = ()) -> Any | None: ...
 
 
 class MemoryStore:
     """Lets a run without a folder be resumed by the process that ran it."""
 
     def __init__(self) -> None:
-        self._state: Any = None
+        self.frozen = Frozen()
+        self._saved: tuple[Any, dict[str, Tensor]] = None, {}
 
     def save(self, step: int, state: Any, best_step: int | None) -> None:
-        self._state = snapshot(state)
+        skeleton, tensors, digests = _split(state, self.frozen)
+        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        self._saved = skeleton, copies | self.frozen.find(digests)
 
-    def newest(self) -> Any | None:
-        return snapshot(self._state)
+    def newest(self, built: Collection[Any] = ()) -> Any | None:
+        return put_together(*self._saved)
 
 
 class CheckpointStore(CheckpointFolder):
     def __init__(self, directory: Path, keep: int | None = None) -> None:
         super().__init__(directory)
+        self.frozen = FrozenFiles(directory)
         self._keep = keep
-        self._draft = directory / ".partial"
+        self._draft = directory / DRAFT
 
     def save(self, step: int, state: Any, best_step: int | None) -> Path:
-        skeleton, tensors = take_apart(state)
-        target = self.path(step)
+        skeleton, tensors, digests = _split(state, self.frozen)
+        target, tree = self.path(step), {"format": FORMAT, "state": skeleton, "frozen": digests}
         with writing(target), scratch_folder(self._draft) as draft:
             write_tensors(tensors, draft / TENSORS)
-            tree = {"format": FORMAT, "checksum": checksum_of(draft, skeleton), "state": skeleton}
-            (draft / TREE).write_text(json.dumps(tree))
+            (draft / TREE).write_text(json.dumps({"checksum": checksum_of(draft, tree)} | tree))
             for written in (draft / TENSORS, draft / TREE, draft):
                 sync(written)
             self._set_aside(step)
@@ -54,32 +65,66 @@ class CheckpointStore(CheckpointFolder):
                     shutil.rmtree(self.path(old).rename(draft))  # never seen half deleted
         return target
 
-    def newest(self, *, repair: bool = True) -> Any | None:
-        """The newest state that is whole. Only the run's one writer may `repair`."""
+    def newest(self, built: Collection[Any] = (), *, repair: bool = True) -> Any | None:
+        """The newest state that is whole. Only the run's one writer may `repair`.
+
+        `built` has the model's tensors as it is built, which make up for frozen ones that are lost.
+        """
         step = self.newest_step()
+        state = None if step is None else self._read(step, built)
         if repair:
             # This clears a kill's draft, and if saving cannot work, fails before the first step.
             with writing(self.directory), scratch_folder(self._draft):
                 for later in self.steps():
                     if step is None or later > step:
                         self._set_aside(later)
-        return None if step is None else self._read(step)
+            # The run's own files of weights will be written anew, so nothing may rely on them.
+            if self.frozen.files() or (step is not None and self._tree(step).get("frozen")):
+                self.frozen.hold_only(self._needed(), built)
+        return state
 
-    def load(self, step: int, checksum: str | None = None) -> Any:
+    def newest_entry(self, name: str) -> Any | None:
+        """One that has no tensors."""
+        step = self.newest_step()
+        return None if step is None else put_together(self._tree(step)["state"].get(name), {})
+
+    def load(self, step: int, checksum: str | None = None, built: Collection[Any] = ()) -> Any:
         """Given its `checksum`, that very checkpoint, and no other that has taken its place."""
         if checksum not in (self.checksum(step), None):
             raise StorageError(
                 f"{self.path(step)} is not the checkpoint that this run was forked from. Fork it "
                 "again with `resume`."
             )
-        return self._read(step)
+        return self._read(step, built)
 
-    def _read(self, step: int) -> Any:
-        tensors, _ = read_tensors(self.path(step) / TENSORS)
-        return put_together(self._tree(step)["state"], tensors)
+    def rely_on(self, files: Iterable[Path]) -> None:
+        """Lets go of the frozen tensors that these files, in the run's folder, are read to have."""
+        if self.frozen.files():
+            self.frozen.hold_only(self._needed().difference(*map(digests_in, files)))
+
+    def _needed(self) -> set[str]:
+        digests: set[str] = set()
+        for step in self.steps():
+            damage = (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError)
+            with writing(self.directory), suppress(*damage):
+                digests.update(self._tree(step).get("frozen", {}).values())
+        return digests
+
+    def _read(self, step: int, built: Collection[Any]) -> Any:
+        tree, (tensors, _) = self._tree(step), read_tensors(self.path(step) / TENSORS)
+        frozen = self.frozen.find(tree.get("frozen", {}), built)
+        self.frozen.expect(frozen.values())
+        return put_together(tree["state"], tensors | frozen)
 
     def _set_aside(self, step: int) -> None:
         if (path := self.path(step)).exists():
             aside = path.with_name(f"damaged-{path.name}")
             shutil.rmtree(aside, ignore_errors=True)
             path.rename(aside)
+
+
+def _split(state: Any, frozen: Frozen) -> tuple[Any, dict[str, Tensor], dict[str, str]]:
+    """Its skeleton, the tensors that have changed, and the digests of those that have not."""
+    skeleton, tensors = take_apart(state)
+    digests = frozen.leave_out(tensors)
+    return skeleton, {k: tensor for k, tensor in tensors.items() if k not in digests}, digests

@@ -1,0 +1,2 @@
+def loss(output, target):
+    return (output - target).square().mean()
