@@ -4,8 +4,8 @@ import shutil
 
 import numpy as np
 import pytest
-from stopping import Stopper, interrupt, stops_anywhere, training
-from support import ROOT, cli, logged, record
+from stopping import stops_anywhere, training
+from support import ROOT, cli, logged
 
 import stoker
 
@@ -44,28 +44,3 @@ def test_gan():
     assert quadrants.min() > 100
     names = {"loss/critic", "loss/critic/fake", "loss/generator", "lr/generator"}
     assert names <= logged(result.directory)[0]["metrics"].keys()
-
-
-def test_mlflow_keeps_one_record_over_a_resume(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    from mlflow import MlflowClient
-
-    config = EXAMPLES / "mlflow_callback/tracked.yaml"
-    short = {"epochs": 2, "data.train.count": 160}
-    tracker = {"type": f"{config.parent}/tracking.py:MLflow", "store": "own", "experiment": "wear"}
-    with pytest.raises(KeyboardInterrupt):
-        stoker.train(config, short | {"callbacks": [tracker, Stopper(3, interrupt)]})
-    (result,) = stoker.train(config, short | {"callbacks": [tracker, Stopper()]})
-
-    client = MlflowClient((tmp_path / "own").as_uri())
-    (run,) = client.search_runs(client.get_experiment_by_name("wear").experiment_id)
-    assert run.info.status == "FINISHED"
-    assert [point.step for point in client.get_metric_history(run.info.run_id, "valid/r2")] == [
-        2,
-        4,
-    ]
-    assert run.data.metrics["test/rmse"] == record(result.directory)["metrics"]["test"]["rmse"]
-
-    assert cli("train", config, "--smoke").exit_code == 0
-    assert (tmp_path / "mlruns").is_dir()

@@ -53,8 +53,8 @@ class Pace:
 class ProgressLines(Callback):
     """Every line reaches log.txt. The screen gets one every few seconds, unless `hidden`."""
 
-    def __init__(self, *, evaluates: bool, hidden: bool) -> None:
-        self._evaluates = evaluates
+    def __init__(self, *, monitored: str | None, hidden: bool) -> None:
+        self._monitored = monitored
         self._hidden = hidden
         self._loss = ""
         self._pace = Pace()
@@ -63,19 +63,20 @@ class ProgressLines(Callback):
     def on_start(self, event: Event) -> None:
         self._pace = Pace(event.step)
         # Where evaluations come often enough, their lines carry the training loss too.
-        self._shown = {"train": monotonic()} if self._evaluates else {}
+        self._shown = {"train": monotonic()} if self._monitored else {}
 
     def on_log(self, event: Event) -> None:
         self._loss = f"loss {number(event.metrics['loss'])}"
         self._line(event, self._loss)
 
     def on_eval(self, event: Event) -> None:
-        if event.split == "valid":
-            self._line(event, f"{self._loss}  |  valid {scores(event.metrics, 4)}".lstrip(" |"))
+        if event.split != "test":
+            scored = f"{printable(str(event.split))} {scores(event.metrics, 4)}"
+            self._line(event, f"{self._loss}  |  {scored}".lstrip(" |"))
 
     def _line(self, event: Event, text: str) -> None:
         now = monotonic()
-        wait = _LINE_SECONDS * (2 if event.split == "train" and self._evaluates else 1)
+        wait = _LINE_SECONDS * (2 if event.split == "train" and self._monitored else 1)
         is_due = now - self._shown.get(event.split, -wait) >= wait and not self._hidden
         if is_due:
             self._shown |= {event.split: now, "train": now}
@@ -90,9 +91,9 @@ class LiveProgress(Callback, ABC):
 
     seconds_between = 0.1
 
-    def __init__(self) -> None:
+    def __init__(self, monitored: str | None = None) -> None:
         self.pace = Pace()
-        self._texts = {"train": "", "valid": ""}
+        self._texts = {"train": "", monitored: ""}
         self._drawn = 0.0
 
     @abstractmethod
@@ -111,16 +112,16 @@ class LiveProgress(Callback, ABC):
         self._texts["train"] = f"loss {number(event.metrics['loss'])}"
 
     def on_eval(self, event: Event) -> None:
-        self._texts["valid"] = f"valid {scores(event.metrics, 2)}"
+        self._texts[event.split] = f"{printable(str(event.split))} {scores(event.metrics, 2)}"
 
 
 class ProgressBar(LiveProgress):
-    def __init__(self) -> None:
+    def __init__(self, monitored: str | None = None) -> None:
         from rich import progress
         from rich.console import Console
         from rich.table import Column
 
-        super().__init__()
+        super().__init__(monitored)
         rest = Column(no_wrap=True, ratio=1)  # on a narrow screen, only the scores are cut short
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=12),
@@ -150,8 +151,8 @@ class ProgressBar(LiveProgress):
 class NotebookProgress(LiveProgress):
     seconds_between = 0.25  # each drawing is a message to the browser
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, monitored: str | None = None) -> None:
+        super().__init__(monitored)
         self._output: Any = None
 
     def draw(self, event: Event, scores: str) -> None:
@@ -174,7 +175,8 @@ class NotebookProgress(LiveProgress):
             self._output.update(forms, raw=True)
 
 
-def build_display(evaluates: bool, in_notebook: bool, verbosity: int) -> list[Any]:
+def build_display(monitored: str | None, in_notebook: bool, verbosity: int) -> list[Any]:
+    """`monitored` is the split that chooses the weights, if any is validated."""
     live = NotebookProgress if in_notebook else ProgressBar if sys.stderr.isatty() else None
-    bar = [live()] if live and verbosity == 1 else []
-    return [ProgressLines(evaluates=evaluates, hidden=bool(bar)), *bar]
+    bar = [live(monitored)] if live and verbosity == 1 else []
+    return [ProgressLines(monitored=monitored, hidden=bool(bar)), *bar]

@@ -154,9 +154,27 @@ class CallbackSpec(Component):
     built_in: ClassVar[Mapping[str, type[Section]]] = {"profiler": ProfilerOptions}
 
 
+class MlflowOptions(Section):
+    """Sends to `$MLFLOW_TRACKING_URI`, or else to a store in the working folder."""
+
+    experiment: str | None = None
+    """By default `$MLFLOW_EXPERIMENT_NAME`, or else the run's group."""
+
+
+class WandbOptions(Section):
+    """Weights & Biases, as its own login and `WANDB_` variables set it up."""
+
+    project: str | None = None
+    """By default `$WANDB_PROJECT`, or else the run's group."""
+
+
 class TrackerSpec(Component):
     noun: ClassVar[str] = "tracker"
-    built_in: ClassVar[Mapping[str, type[Section]]] = {"tensorboard": NoOptions}
+    built_in: ClassVar[Mapping[str, type[Section]]] = {
+        "tensorboard": NoOptions,
+        "mlflow": MlflowOptions,
+        "wandb": WandbOptions,
+    }
 
 
 class CollateSpec(Component):

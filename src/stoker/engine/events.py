@@ -6,9 +6,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from stoker.engine.logged import Logged, as_histogram, as_number, as_png
 from stoker.state.tree import Stateful
+from stoker.state.weights import Weights
 
 NO_METRICS: Mapping[str, float] = MappingProxyType({})
 
@@ -29,10 +31,29 @@ class Event:
     metrics: Mapping[str, float] = field(default_factory=lambda: NO_METRICS)
     system: Mapping[str, float] = field(default_factory=lambda: NO_METRICS)
     checkpoint: Path | None = None
+    _logged: Logged = field(default_factory=Logged, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.metrics, dict):  # they may be the run's own record
             object.__setattr__(self, "metrics", MappingProxyType(self.metrics))
+
+    def log(self, name: str, value: Any) -> None:
+        """Adds a number to the metric log."""
+        self._logged.add("metrics", name, as_number(name, value))
+
+    def log_histogram(self, name: str, values: Any) -> None:
+        self._logged.add("media", name, (".json", as_histogram(name, values)))
+
+    def log_text(self, name: str, text: str) -> None:
+        self._logged.add("media", name, (".txt", str(text).encode(errors="backslashreplace")))
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Takes floats in 0..1 or integers in 0..255, a PIL image or a matplotlib figure."""
+        self._logged.add("media", name, (".png", as_png(name, image)))
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Copies, with which a callback can look at the weights and still only observe."""
+        return {k: v.detach().clone() for k, v in Weights(self.model).parameters().items()}
 
 
 class Callback:

@@ -22,11 +22,12 @@ from stoker.distributed.world import World
 from stoker.engine.evaluate import Validation
 from stoker.engine.events import Callbacks, Event
 from stoker.engine.freezing import set_modes
+from stoker.engine.logged import Logged
 from stoker.engine.own_state import OwnState
 from stoker.engine.precision import all_finite
 from stoker.engine.scalars import LossMeter
 from stoker.engine.step import Backend, Step
-from stoker.errors import TrainingError
+from stoker.errors import ConfigError, TrainingError
 from stoker.state.devices import paths_on_host, put_back
 from stoker.state.store import Store
 from stoker.state.tree import Stateful
@@ -117,6 +118,7 @@ class Reporter:
     waited: float = 0.0
     """Seconds spent waiting for data since the last log."""
     _since: tuple[int, float] = field(default=(0, 0.0), init=False)  # step, time
+    _logged: Logged = field(default_factory=Logged, init=False)
 
     def start(self, step: int) -> None:
         self._since = step, monotonic()
@@ -131,14 +133,15 @@ class Reporter:
             hooks = self.display.hooks[hook] + hooks
         if hooks:
             self._call(hooks, step, details, hook in self.changing)
+            if self._logged.parts:
+                self._record_logged(hook, step)
         if self.share and hook in self.changing and hook != "on_checkpoint":  # the leader's alone
             self.share()
 
     def _call(self, hooks: list[Any], step: int, details: Any, may_change: bool) -> None:
         model, total = self.update.model, self.timeline.total_steps
-        event = Event(
-            step, total, self.timeline.epoch(step), model, self._stop, self.directory, **details
-        )
+        where = step, total, self.timeline.epoch(step)
+        event = Event(*where, model, self._stop, self.directory, **details, _logged=self._logged)
         modes = [(part, part.training) for part in model.modules()] if may_change else None
         for call in hooks:
             call(event)
@@ -146,6 +149,21 @@ class Reporter:
             if not model.training:  # a callback that sampled from the model
                 set_modes(modes)
             self.update.freezer.hold()
+
+    def _record_logged(self, hook: str, step: int) -> None:
+        """The log is to be that of a run that was never stopped."""
+        row = self._logged.take()
+        if hook == "on_checkpoint":
+            raise ConfigError(
+                "a callback logs in on_checkpoint, which a resumed run could not repeat. Log in "
+                "on_log or on_eval."
+            )
+        if hook != "on_start" or step == 0:
+            self.recorder.append(self._position(step) | {"split": "callback"} | row)
+
+    def _position(self, step: int) -> dict[str, Any]:
+        epoch = round(self.timeline.epoch(step), 4)
+        return {"step": step, "epoch": int(epoch) if epoch.is_integer() else epoch}
 
     def report_training(self, step: int, losses: Mapping[str, float]) -> None:
         (first, started), self._since = self._since, (step, monotonic())
@@ -169,9 +187,8 @@ class Reporter:
         metrics: Mapping[str, float],
         system: dict[str, float],
     ) -> None:
-        epoch = round(self.timeline.epoch(step), 4)
-        position = {"step": step, "epoch": int(epoch) if epoch.is_integer() else epoch}
-        self.recorder.append(position | {"split": split, "metrics": metrics, "system": system})
+        row = {"split": split, "metrics": metrics, "system": system}
+        self.recorder.append(self._position(step) | row)
         frozen = {"metrics": MappingProxyType(metrics), "system": MappingProxyType(system)}
         self.notify(hook, step, split=split, **frozen)
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from stoker.accel import policy
 from stoker.accel.kernels import Kernels, with_early_pooling
-from stoker.callbacks.recorders import Profiler, TensorBoard
+from stoker.callbacks.profiler import Profiler
 from stoker.callbacks.resources import Gauges
 from stoker.config.durations import Timeline
 from stoker.config.problems import unknown
@@ -44,7 +44,7 @@ from stoker.state.weights import Weights
 from stoker.tasks.family import Samples
 from stoker.tasks.scoring import find_goal
 
-_CALLBACKS = {"profiler": Profiler, "tensorboard": TensorBoard}
+_CALLBACKS = {"profiler": Profiler}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict
-from functools import partial
 from itertools import chain
 
 from torch import nn
@@ -51,19 +50,27 @@ def finish(built: Built, *, is_alone: bool) -> None:
     # Its attributes are the last step's, so with an earlier step's weights it is another model.
     is_mixed = bool(best and best.step != run.step and _has_changed_attributes(run))
     _keep(built, is_validated=not (is_mixed or is_renewed))
-    split = best.goal.split if best else None
-    end = partial(run.reporter.notify, "on_end", run.step, split=split)
     if run.reporter.may_change("on_end"):
         store.update()
         before = _digest(run)
-        end(metrics=store.record["metrics"].get(split, {}))
+        _tell_of_end(built)
         if any(run.world.greatest(_digest(run) != before)):
             setup.model.to(setup.device).eval()
             _keep(built, is_validated=False)
     built.traces.before_finish(run.own)
     store.update(status="finished")
     if not run.reporter.may_change("on_end"):
-        end(metrics=store.record["metrics"].get(split, {}))
+        _tell_of_end(built)
+
+
+def _tell_of_end(built: Built) -> None:
+    run, store, best = built.run, built.store, _best(built.run)
+    split, length = best.goal.split if best else None, store.log.state_dict()
+    run.reporter.notify(
+        "on_end", run.step, split=split, metrics=store.record["metrics"].get(split, {})
+    )
+    if store.folder and store.log.state_dict() != length:  # a callback has logged
+        store.update(checksums=store.folder.checksums(finished=True))
 
 
 def reuse(found: Found, result: Result) -> None:

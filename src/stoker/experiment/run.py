@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from time import monotonic, time
 
 from stoker.callbacks.progress import build_display
@@ -26,19 +27,29 @@ from stoker.identity.job import Job
 from stoker.identity.own_code import has_own_code
 from stoker.identity.reads import Reads
 from stoker.identity.user_code import UserCode
+from stoker.runs.live import telling_steps
+from stoker.runs.trackers.client import Trackers, check_trackers
 from stoker.state.randomness import borrowed_generators
 
 log = logging.getLogger(__name__)
 
 
 def run(
-    jobs: Sequence[Job], stores: Sequence[RunStore], world: World, cache: DataCache
+    jobs: Sequence[Job],
+    stores: Sequence[RunStore],
+    world: World,
+    cache: DataCache,
+    trackers: Trackers | None = None,
 ) -> list[Result | None]:
     """Trains, continues or reuses one run.
 
     Of several it trains those that can be stacked, and leaves the others with no result.
+    `trackers` are those of a command that has more runs to come.
     """
-    with _working_on(jobs[0], world) as reads:
+    if world.leads:
+        check_trackers(jobs[0].config.trackers, has_folder=jobs[0].place is not None)
+    tracking = nullcontext(trackers) if trackers else Trackers()
+    with tracking as trackers, _working_on(jobs[0], world) as reads:
         found, is_alone = [], len(jobs) == 1
         for context in Context.for_each(jobs, stores, world, cache, reads):
             prepared = prepare(context)
@@ -48,6 +59,8 @@ def run(
         for each in found:
             if each.past.finished:
                 reuse(each, each.past.finished)
+                with trackers.following():
+                    _track(each.context, trackers, None)
         unfinished = [each for each in found if not each.past.finished]
         if is_alone:
             groups = [[alone(resolve(each))] for each in unfinished]
@@ -56,11 +69,12 @@ def run(
 
         for group in groups:
             started = monotonic()
-            with ExitStack() as cleanup:
+            with trackers.following(), ExitStack() as cleanup:
                 _open(group, cleanup)
                 members = [build(pending, cleanup) for pending in group]
                 for member in members:
                     restore(member)
+                    _track(member.pending.context, trackers, member.run.step)
                 _loop(members, cleanup).run()
                 for member in members:
                     finish(member, is_alone=len(members) == 1)
@@ -79,6 +93,11 @@ def _working_on(job: Job, world: World) -> Iterator[Reads]:
     listening = reads.listening() if job.place and has_own_code(job.config) else nullcontext()
     with quiet, UserCode(job.sources).active(), borrowed_generators(device), listening:
         yield reads
+
+
+def _track(context: Context, trackers: Trackers, resumed_at: int | None) -> None:
+    if context.store.directory and not context.job.most_batches:  # a smoke test leaves no trace
+        trackers.follow(context.store.directory, context.job.config.trackers, resumed_at)
 
 
 def _open(group: Sequence[Pending], cleanup: ExitStack) -> None:
@@ -107,11 +126,14 @@ def _open(group: Sequence[Pending], cleanup: ExitStack) -> None:
 def _loop(members: Sequence[Built], cleanup: ExitStack) -> Loop:
     _announce(members)
     first, stores = members[0], {each.run: each.store for each in members}
-    world, evaluates = first.run.world, first.run.validation is not None
-    shown = build_display(evaluates, in_notebook(), verbosity()) if world.leads else []
+    world, validation = first.run.world, first.run.validation
+    monitored = validation.best.goal.split if validation else None
+    shown = build_display(monitored, in_notebook(), verbosity()) if world.leads else []
     display = Callbacks(shown)
     for close in display.hooks["close"]:
         cleanup.callback(close)
+    steps = {v.directory: partial(getattr, k, "step") for k, v in stores.items() if v.directory}
+    cleanup.enter_context(telling_steps(steps))
 
     def describe(run: Run, flops: int) -> None:
         stores[run].describe_model(describe_model(run.update.model, flops))

@@ -37,6 +37,7 @@ from stoker.report.formats import Digits
 from stoker.report.statistics import Spread
 from stoker.runs.names import tell_version
 from stoker.runs.out_of_fold import write_out_of_fold
+from stoker.runs.trackers.client import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +51,14 @@ def run_jobs(jobs: Sequence[Job], results: list[Result], *, smoke: bool = False)
             share_out(jobs, devices, run_jobs, results)
             return
         cache = DataCache(next((job.opened for job in jobs if job.opened), None))
+        trackers = cleanup.enter_context(Trackers())
         live = cleanup.enter_context(closing(LiveState(jobs)))
         for _, members in groupby(jobs, lambda job: job.experiment):
             with _Experiment(list(members), results, is_alone=len(jobs) == 1) as experiment:
                 for group in experiment.turns():
                     live.reset()
                     with experiment.attempt(group) as stores, _processes(group) as world:
-                        experiment.note(group, run(group, stores, world, cache))
+                        experiment.note(group, run(group, stores, world, cache, trackers))
     if not any(job.parent for job in jobs):
         _tell_of_reuse(results)
 

@@ -81,7 +81,7 @@ _GLOBAL_HOOKS = "torch's global hooks"
 def callback_specs(config: ExperimentConfig) -> dict[str, Component]:
     """In the order in which they are built and called."""
     lists: dict[str, Sequence[Component]] = {
-        "trackers": config.trackers,
+        "trackers": [spec for spec in config.trackers if not spec.is_built_in],
         "callbacks": config.callbacks,
     }
     return {f"{key}.{n}": spec for key, specs in lists.items() for n, spec in enumerate(specs)}

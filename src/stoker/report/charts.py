@@ -25,6 +25,8 @@ _MOST_SETTINGS = 20
 _HEIGHT = 26
 _MIDDLE = _HEIGHT // 2
 _POINTS = 150
+_MOST_CURVES = 24
+_EVERY_RUNS = re.compile(r"loss|(lr|grad_norm)(/.*)?")
 _START = 0.12
 """The share of training whose values may run off the chart, as they would flatten all the rest."""
 
@@ -263,14 +265,15 @@ def learning_curves(
     entries = [entry for each in shown.values() for log in each for entry in log["train"][-1:]]
     axis = "epoch" if all(entry.epoch for entry in entries) else "step"
     charts, drawn = [], set()
-    for split, metric in dict.fromkeys(
-        [("train", "loss"), ("valid", "loss"), ("valid", comparison.metric)]
-    ):
+    usual = [("train", "loss"), ("valid", "loss"), ("valid", comparison.metric)]
+    further = _further_curves([log for each in shown.values() for log in each], comparison.metric)
+    for split, metric in dict.fromkeys([*usual, *further[:_MOST_CURVES]]):
         found = {setting: band_of(each, split, metric, axis) for setting, each in shown.items()}
         if bands := {setting: band for setting, band in found.items() if band}:
             drawn |= set(bands)
             marked = [(comparison.label(each), colours[each], band) for each, band in bands.items()]
-            charts.append(_chart(marked, f"{split} {comparison.named(metric)}", axis))
+            title = metric if split == "callback" else f"{split} {comparison.named(metric)}"
+            charts.append(_chart(marked, title, axis))
     if not charts:
         return None
     keys = [
@@ -281,14 +284,30 @@ def learning_curves(
     caption = "The line is the mean over runs, and the band reaches from the lowest to the highest."
     if len(shown) < len(comparison.settings):
         caption += f" These are {len(drawn)} of the {len(comparison.settings)} settings."
+    if len(further) > _MOST_CURVES:
+        caption += f" metrics.jsonl has {len(further) - _MOST_CURVES} more."
     return block("Learning curves", caption, tag("p.legend", *keys), tag("div.charts", *charts))
+
+
+def _further_curves(logs: Sequence[Log], metric: str) -> list[tuple[str, str]]:
+    """The metric on the other validation sets, and what the task and the callbacks have logged."""
+    splits = dict.fromkeys(split for log in logs for split in log)
+    curves = [
+        (each, metric) for each in splits if each not in ("train", "valid", "test", "callback")
+    ]
+    for split in ("callback", "train"):
+        entries = (entry for log in logs for entry in log.get(split, ()))
+        for name in dict.fromkeys(name for entry in entries for name in entry.metrics):
+            if split == "callback" or not _EVERY_RUNS.fullmatch(name):
+                curves.append((split, name))
+    return curves
 
 
 def band_of(logs: Sequence[Log], split: str, metric: str, axis: str) -> Band | None:
     """It ends when most runs have, since those that go on longest are not a fair sample."""
     traces = []
     for log in logs:
-        pairs = [(getattr(e, axis), e.metrics.get(metric, math.nan)) for e in log[split]]
+        pairs = [(getattr(e, axis), e.metrics.get(metric, math.nan)) for e in log.get(split, ())]
         if finite := sorted(pair for pair in pairs if all(map(math.isfinite, pair))):
             traces.append(np.array(finite).T)  # (2, points)
     if not traces:

@@ -1,9 +1,11 @@
-"""metrics.jsonl: one row for each log and each evaluation."""
+"""metrics.jsonl: one row for each log, each evaluation, and each hook in which callbacks log."""
 
 import json
 import logging
 import math
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,12 +16,16 @@ from stoker.errors import StorageError
 from stoker.io.files import writing
 from stoker.runs.folder import RunFolder, as_json, parse_json
 from stoker.runs.listing import Run, as_scores
+from stoker.runs.media import prune_media, write_media
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Row = Mapping[str, Any]
 _TAIL_BYTES = 4096
+_LONGEST_TAIL = 1 << 24
+_SPLIT = re.compile(rb'"split": ?"((?:[^"\\]|\\.)*)"')
+_FIRST_NAME = re.compile(rb'"metrics": ?{"[^"]*')
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +39,10 @@ class MetricLog:
             self._file = path.open("ab", buffering=0)
 
     def append(self, row: Row) -> None:
+        if media := row.get("media"):  # first, so that no row names a file that is not there
+            folder = RunFolder(self._path.parent)
+            files = {k: write_media(folder, k, row["step"], *file) for k, file in media.items()}
+            row = {**row, "media": files}
         line = json.dumps(as_json(row)).encode() + b"\n"
         with writing(self._path):
             while line:  # a disk that fills up takes part of a line before it complains
@@ -51,6 +61,7 @@ class MetricLog:
             length = self._path.read_bytes().rfind(b"\n") + 1
         with writing(self._path):
             self._file.truncate(length)
+            prune_media(RunFolder(self._path.parent))
         self._synced = 0
 
     def close(self) -> None:
@@ -62,7 +73,7 @@ class MemoryLog:
         self.rows: list[Row] = []
 
     def append(self, row: Row) -> None:
-        self.rows.append(row)
+        self.rows.append({key: value for key, value in row.items() if key != "media"})
 
     def state_dict(self) -> int:
         return len(self.rows)
@@ -125,24 +136,49 @@ def at_last_epoch(run: Run) -> Run:
     """With the scores of its last weights. Test data is scored once, with the chosen weights."""
     if not run.is_finished or run.number("best_step") in (None, run.number("steps")):
         return run
-    if _is_damaged(run) or (last := _last_validation(run)) is None:
-        return replace(run, status="unreadable", scores={})
-    return replace(run, scores={"valid": last.metrics})
+    last = {} if _is_damaged(run) else last_entries(run.folder.metrics)
+    scores = {
+        split: entry.metrics
+        for split, entry in last.items()
+        if split in run.scores and split != "test" and entry.step == run.number("steps")
+    }
+    return replace(run, scores=scores) if scores else replace(run, status="unreadable", scores={})
 
 
 def sample_log(run: Run, most: int) -> Log:
-    """For train and valid, at most about so many rows, evenly spaced and with the last."""
+    """For each split, at most about so many rows of a kind, evenly spaced and with the last."""
     try:
         lines = [] if _is_damaged(run) else run.folder.metrics.read_bytes().splitlines()
     except OSError:
         lines = []
-    entries = {}
-    for split in ("train", "valid"):
-        mark = f'"{split}"'.encode()
-        own = [line for line in lines if mark in line]
-        stride = 1 + len(own) // most
-        entries[split] = list(_entries([*own[:-1:stride], *own[-1:]], split))
-    return entries
+    kinds = defaultdict(list)
+    for line in lines:
+        if split := _SPLIT.search(line):  # callbacks log different names at different paces
+            name = _FIRST_NAME.search(line) if split[1] == b"callback" else None
+            kinds[split[1], name and name[0]].append(line)
+    entries: Log = {"train": [], "valid": []}
+    for own in kinds.values():
+        for title, entry in _entries([*own[: -1 : 1 + len(own) // most], own[-1]]):
+            entries.setdefault(title, []).append(entry)
+    return {split: sorted(each, key=lambda entry: entry.step) for split, each in entries.items()}
+
+
+def last_entries(path: Path) -> dict[str, Entry]:
+    """The last of each split, from the end of the file. It looks back as far as a validation."""
+    found: dict[bytes, tuple[str, Entry]] = {}
+    with suppress(OSError), path.open("rb") as file:
+        size, tail, is_enough = file.seek(0, os.SEEK_END), _TAIL_BYTES, False
+        while not is_enough:
+            file.seek(max(0, size - tail))
+            found, is_enough, tail = {}, tail >= min(size, _LONGEST_TAIL), 16 * tail
+            for line in reversed(file.read().splitlines()):
+                split = mark[1] if (mark := _SPLIT.search(line)) else b""
+                if split not in found and (entry := next(_entries([line]), None)):
+                    found[split] = entry
+                if split == b"train" and found.keys() - {b"train", b"callback", b"test"}:
+                    is_enough = True
+                    break
+    return dict(reversed(found.values()))
 
 
 def _is_damaged(run: Run) -> bool:
@@ -153,26 +189,11 @@ def _is_damaged(run: Run) -> bool:
     return False
 
 
-def _last_validation(run: Run) -> Entry | None:
-    try:
-        with run.folder.metrics.open("rb") as file:
-            size, tail = file.seek(0, os.SEEK_END), _TAIL_BYTES
-            while True:
-                file.seek(max(0, size - tail))
-                entry = next(_entries(reversed(file.read().splitlines()), "valid"), None)
-                if entry or tail >= size:
-                    return entry if entry and entry.step == run.number("steps") else None
-                tail *= 8
-    except OSError:
-        return None
-
-
-def _entries(lines: Iterable[bytes], split: str) -> Iterator[Entry]:
+def _entries(lines: Iterable[bytes]) -> Iterator[tuple[str, Entry]]:
     for line in lines:
         try:
             row = parse_json(line)
-            if row["split"] == split:
-                numbers = as_scores(row["metrics"]), as_scores(row["system"])
-                yield Entry(float(row["step"]), float(row["epoch"] or 0), *numbers)
+            numbers = as_scores(row["metrics"]), as_scores(row["system"])
+            yield str(row["split"]), Entry(float(row["step"]), float(row["epoch"] or 0), *numbers)
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             continue

@@ -1,0 +1,1 @@
+"""Other tools' records of a run, fed from its metric log by a process of their own."""
