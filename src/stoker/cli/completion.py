@@ -81,6 +81,11 @@ def _values(parameter: click.Parameter, typed: str, root: Path | None) -> Sequen
             return "auto", "cpu", "cuda", "mps"
         case "run" | "patterns" | "baseline":
             return _run_folders(typed, root)
+        case "tags" | "added" | "removed":
+            from stoker.runs.listing import find_runs
+            from stoker.runs.selection import runs_root
+
+            return sorted({name for run in find_runs(runs_root(root)) for name in run.tags.names})
         case "config":
             return _paths(typed, _CONFIGS)
     choices = (parameter.metavar or "").split("|")  # such as best|last|STEP

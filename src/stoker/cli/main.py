@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from stoker import __version__
-from stoker.cli import inference, results, shared, training
+from stoker.cli import inference, results, shared, training, upkeep
 from stoker.errors import StokerError
 from stoker.terminal import escaped
 
@@ -93,6 +93,9 @@ main: click.Group = _Commands(
         results.list_runs,
         results.compare,
         results.report,
+        upkeep.watch,
+        upkeep.tag,
+        upkeep.clean,
         training.schema,
         completion,
     ],

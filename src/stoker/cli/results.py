@@ -24,7 +24,10 @@ _FORMAT = click.option(
 log = logging.getLogger(__name__)
 
 
-def _selection(function: Decorated) -> Decorated:
+def selection(function: Decorated) -> Decorated:
+    help_text = "Only runs with this tag."
+    option = click.option("--tag", "tags", multiple=True, metavar="TAG", help=help_text)
+    function = option(function)
     help_text = "A file of further patterns, one to a line."
     function = click.option("--from", "file", type=Path, metavar="FILE", help=help_text)(function)
     return click.argument("patterns", nargs=-1, metavar="[PATTERN]...")(function)
@@ -44,48 +47,57 @@ def _question(function: Decorated) -> Decorated:
         click.option(
             "--epoch", "--checkpoint", default="best", metavar="best|last", help="Which scores."
         ),
+        click.option("--split", metavar="NAME", help="The one to report. [default: test]"),
         click.option("--all-versions", is_flag=True, help="Rank and test superseded settings too."),
     ]
     for option in reversed(options):
         function = option(function)
-    return _selection(function)
+    return selection(function)
 
 
-def _patterns(patterns: Sequence[str], file: Path | None) -> list[str]:
-    from stoker.runs.selection import read_patterns
+def patterns_of(patterns: Sequence[str], file: Path | None, tags: Sequence[str]) -> list[str]:
+    from stoker.runs.selection import TAG, read_patterns
 
-    return [*(read_patterns(file) if file else ()), *patterns]
+    return [*(read_patterns(file) if file else ()), *patterns, *(TAG + tag for tag in tags)]
 
 
 def _comparisons(
-    shared: Shared, patterns: Sequence[str], file: Path | None, **asked: Any
+    shared: Shared, patterns: Sequence[str], file: Path | None, tags: Sequence[str], **asked: Any
 ) -> "list[Comparison]":
     from stoker.report.comparison import Question, compare_runs
     from stoker.runs.selection import runs_root
 
-    return compare_runs(runs_root(shared.runs), Question(_patterns(patterns, file), **asked))
+    return compare_runs(
+        runs_root(shared.runs), Question(patterns_of(patterns, file, tags), **asked)
+    )
 
 
 @command
-@_selection
+@selection
 @click.option("--status", "statuses", multiple=True, metavar="STATUS", help="Such as failed.")
 @_FORMAT
 @collector_paused()
 def list_runs(
-    shared: Shared, patterns: Sequence[str], file: Path | None, statuses: Sequence[str], form: str
+    shared: Shared,
+    patterns: Sequence[str],
+    file: Path | None,
+    tags: Sequence[str],
+    statuses: Sequence[str],
+    form: str,
 ) -> None:
     """Show runs and their status. PATTERNs are gitignore-style, or paths."""
     from stoker.config.problems import unknown
     from stoker.report import formats, results
     from stoker.runs.folder import as_json
     from stoker.runs.listing import STATUSES
+    from stoker.runs.live import as_of_now
     from stoker.runs.selection import runs_root, runs_under, select
 
     for status in set(statuses) - set(STATUSES):
         raise ConfigError(unknown("status", status, STATUSES))
     root = runs_root(shared.runs)
-    runs = select(runs_under(root), _patterns(patterns, file), root)
-    runs = [run for run in runs if run.status in (statuses or STATUSES)]
+    runs = select(runs_under(root), patterns_of(patterns, file, tags), root)
+    runs = [as_of_now(run) for run in runs if run.status in (statuses or STATUSES)]
     if shared.as_json:
         shared.emit({"runs": as_json(results.run_records(runs))})
     elif not runs:

@@ -108,7 +108,7 @@ def _whole_seeds(values: Mapping[Member, float]) -> list[list[float]]:
 
 def _pair(setting: Setting, baseline: Setting, split: str, metric: str) -> Difference:
     if not setting.shares_samples(baseline, split):
-        return Difference(obstacle=OTHER_DATA if split == "test" else "different validation data")
+        return Difference(obstacle=f"different {'validation' if split == 'valid' else split} data")
     if setting.definition(metric) != baseline.definition(metric):
         return Difference(obstacle=f"{metric} is defined differently")
     has_scores = setting.finished and baseline.finished
@@ -146,6 +146,8 @@ class Question:
     epoch: str = "best"
     all_versions: bool = False
     """Whether superseded settings are ranked and tested too."""
+    split: str | None = None
+    """The one to report, in place of the test data."""
 
     def __post_init__(self) -> None:
         if self.epoch not in EPOCHS:
@@ -170,6 +172,9 @@ class Comparison:
     differences: Mapping[Setting, Difference]
     set_aside: Sequence[Setting] = ()
     """The superseded ones, which are shown but neither ranked nor tested."""
+    asked_split: str | None = None
+    ranked_on: str = "valid"
+    """The split that chose the weights."""
 
     @property
     def metric(self) -> str:
@@ -179,12 +184,16 @@ class Comparison:
     def splits(self) -> list[str]:
         counted = [each for each in self.settings if each not in self.set_aside] or self.settings
         found = {split for each in counted for run in each.finished for split in run.scores}
-        return [split for split in ("valid", "test") if split in found]
+        return [
+            each
+            for each in dict.fromkeys((self.ranked_on, self.asked_split or "test"))
+            if each in found
+        ]
 
     @property
     def split(self) -> str:
         """The one that is reported."""
-        return "test" if "test" in self.splits else "valid"
+        return self.asked_split or ("test" if "test" in self.splits else self.ranked_on)
 
     @cached_property
     def groups(self) -> list[str]:
@@ -226,6 +235,9 @@ def compare_runs(root: Path, question: Question) -> list[Comparison]:
         runs = list({run.name: run for run in (*runs, *added)}.values())
     if question.epoch == "last":
         runs = [at_last_epoch(run) for run in runs]
+    splits = dict.fromkeys(split for run in runs for split in run.scores)
+    if question.split and question.split not in splits:
+        raise ConfigError(unknown("split", question.split, splits))
     known = metric_names(runs)
     for metric in question.metrics if known else ():
         if metric not in known:
@@ -271,11 +283,22 @@ def _compare(settings: list[Setting], question: Question, root: Path) -> Compari
     mode = (is_as_asked and question.mode) or _direction(metrics[0], runs)
     current = [setting for setting in settings if is_current(setting)]
     aside = [setting for setting in settings if not is_current(setting)]
-    ranked = _ranked(current, metrics[0], mode)
+    monitored = {str(run.section("monitor").get("split", "valid")) for run in runs}
+    split = monitored.pop() if len(monitored) == 1 else "valid"
+    ranked = _ranked(current, split, metrics[0], mode)
     ranks = {setting: place for place, setting in enumerate(ranked, 1)}
     current = [*ranked, *(setting for setting in current if setting not in ranks)]
     comparison = Comparison(
-        [*current, *aside], ranks, metrics, mode, question.epoch, None, {}, aside
+        [*current, *aside],
+        ranks,
+        metrics,
+        mode,
+        question.epoch,
+        None,
+        {},
+        aside,
+        question.split,
+        split,
     )
     if question.baseline is None:
         return comparison
@@ -313,7 +336,7 @@ def _direction(metric: str, runs: Sequence[Run]) -> str:
     raise ConfigError(f"say which way {metric} is better: --metric {metric} --mode min, or max")
 
 
-def _ranked(settings: Sequence[Setting], metric: str, mode: str) -> list[Setting]:
+def _ranked(settings: Sequence[Setting], split: str, metric: str, mode: str) -> list[Setting]:
     """Never on test. A mean over only some folds is of other data, and so gets no rank.
 
     Nor does the score of another positive class than most have.
@@ -321,7 +344,7 @@ def _ranked(settings: Sequence[Setting], metric: str, mode: str) -> list[Setting
     costs = {}
     for setting in settings:
         lacks_folds = setting.has_folds and setting.units < len(folds_of(setting.runs))
-        if (spread := setting.spread("valid", metric)) and not lacks_folds:
+        if (spread := setting.spread(split, metric)) and not lacks_folds:
             cost = spread.mean if mode == "min" else -spread.mean
             costs[setting] = cost if math.isfinite(cost) else math.inf
     classes = Counter(setting.positive_in(metric) for setting in costs)

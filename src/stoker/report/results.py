@@ -24,7 +24,7 @@ from stoker.runs.selection import runs_root
 if TYPE_CHECKING:
     import pandas as pd
 
-_SPLIT_NAMES = {"valid": "validation", "test": "test"}
+_SPLIT_NAMES = {"valid": "validation"}
 _LONGEST_ERROR = 70
 
 
@@ -35,6 +35,7 @@ def compare(
     mode: str | None = None,
     epoch: str = "best",
     all_versions: bool = False,
+    split: str | None = None,
     runs: str | Path | None = None,
 ) -> "pd.DataFrame":
     """The table of `stoker compare`, with a row for each setting and its notes in `attrs`.
@@ -42,6 +43,7 @@ def compare(
     `patterns` are gitignore-style, or paths. The first `metric` ranks the settings and is tested
     against the `baseline`; `mode` is "min" or "max". `epoch` is "best" or "last". With
     `all_versions`, settings that a newer version has superseded are ranked and tested too.
+    `split` names the one to report and to test on, in place of the test data.
     """
     import pandas as pd
 
@@ -49,7 +51,7 @@ def compare(
     lists = ([each] if isinstance(each, str | Path) else each for each in patterns)
     words = [str(pattern) for each in lists for pattern in each]
     question = Question(
-        words, str(baseline) if baseline else None, metrics, mode, epoch, all_versions
+        words, str(baseline) if baseline else None, metrics, mode, epoch, all_versions, split
     )
     comparisons = compare_runs(runs_root(runs), question)
     table = pd.DataFrame([row for each in comparisons for row in flat_records(each)])
@@ -104,12 +106,15 @@ def notes(comparison: Comparison) -> Iterator[str]:
     units = sorted({_unit(each) for each in settings if each.units > 1})
     if units:
         yield f"Mean ± standard deviation over {', or '.join(units)}."
-    if len(settings) > 1 and "valid" in comparison.splits:
+    ranked_on = _SPLIT_NAMES.get(comparison.ranked_on, comparison.ranked_on)
+    if len(settings) > 1 and comparison.ranked_on in comparison.splits:
         better = "lower" if comparison.mode == "min" else "higher"
-        yield f"Ranked on validation {metric} at the {comparison.epoch} epoch; {better} is better."
+        yield f"Ranked on {ranked_on} {metric} at the {comparison.epoch} epoch; {better} is better."
     elif len(settings) > 1 and comparison.splits:
         yield "Not ranked: there is no validation data, and choosing on test would bias its scores."
-    if comparison.splits == ["valid"]:
+    if comparison.asked_split == comparison.ranked_on:
+        yield "Validation chose the weights, so its scores flatter them."
+    elif comparison.splits == [comparison.ranked_on]:
         yield (
             "Test data is scored only with the chosen weights, so the last epoch has no test score."
             if comparison.epoch == "last"
@@ -117,7 +122,7 @@ def notes(comparison: Comparison) -> Iterator[str]:
         )
     for split in comparison.splits:
         if max(sample_sets(settings, split).values()) > 1:
-            yield f"Scores on different {_SPLIT_NAMES[split]} sets cannot be compared."
+            yield f"Scores on different {_SPLIT_NAMES.get(split, split)} sets cannot be compared."
     if len(_positives(comparison)) > 1:
         yield "Scores of different positive classes are not ranked or tested against each other."
     yield from _method(comparison)
@@ -206,7 +211,7 @@ def _method(comparison: Comparison) -> Iterator[str]:
         test = "fold (corrected resampled t-test)" if baseline.has_folds else "seed (t-test)"
         several = f", and corrected for {tested} comparisons (Bonferroni)" if tested > 1 else ""
         yield (
-            f"Differences are in {_SPLIT_NAMES[comparison.split]} "
+            f"Differences are in {_SPLIT_NAMES.get(comparison.split, comparison.split)} "
             f"{comparison.named(comparison.metric)} from {comparison.label(baseline)}, "
             f"paired by {test}{several}."
         )
@@ -254,19 +259,24 @@ def runs_table(runs: Sequence[Run]) -> Table:
             for run in each.runs:
                 metric, changes[run.name] = metrics[run.name], " ".join(own)
                 named[run.name] = with_class(metric, each.positive_in(metric))
+    splits = dict.fromkeys(split for run in runs for split in run.scores if split != "train")
+    monitored = {str(run.section("monitor").get("split", "valid")) for run in runs}
     columns = [
         Column("run", [run.name for run in runs]),
         Column("status", [run.status for run in runs]),
         Column("superseded by", [run.successor or "" for run in runs]),
         Column("steps", [_progress(run) for run in runs], True),
-        Column("metric", [named[run.name] if run.scores else "" for run in runs]),
+        Column("metric", [named[run.name] if splits.keys() & run.scores else "" for run in runs]),
         *(
             Column(split, [_score(run, split, metrics[run.name]) for run in runs], True)
-            for split in ("valid", "test")
+            for split in sorted(splits, key=lambda split: (split not in monitored, split == "test"))
         ),
+        Column("train loss", [_score(run, "train", "loss") for run in runs], True),
         Column("time", [duration(s) if (s := run.number("seconds")) else "" for run in runs], True),
         Column("started", [_text(run, "started")[:16].replace("T", " ") for run in runs]),
         Column("changes", [changes[run.name] for run in runs]),
+        Column("tags", [", ".join(run.tags.names) for run in runs]),
+        Column("note", [_shortened(run.tags.note) for run in runs]),
         Column("error", [_shortened(_text(run, "error")) for run in runs]),
     ]
     counts = Counter(run.status for run in runs)
@@ -294,6 +304,8 @@ def run_records(runs: Sequence[Run]) -> list[dict[str, Any]]:
             **{key: run.number(key) for key in ("steps", "total_steps", "seconds")},
             **{key: _text(run, key) or None for key in ("started", "error")},
             **({} if run.positive is None else {"positive": run.positive}),
+            **({"tags": list(run.tags.names)} if run.tags.names else {}),
+            **({"note": run.tags.note} if run.tags.note else {}),
             "config": configs[run.name],
             "metrics": run.scores,
         }
@@ -305,6 +317,7 @@ def flat_run_records(runs: Sequence[Run]) -> list[dict[str, Any]]:
     records = run_records(runs)
     for record in records:
         config, scores = record.pop("config"), record.pop("metrics")
+        record |= {"tags": ",".join(record["tags"])} if "tags" in record else {}
         record |= {f"config.{key}" if key in record else key: each for key, each in config.items()}
         record |= {f"{split}_{k}": each for split in scores for k, each in scores[split].items()}
     return records

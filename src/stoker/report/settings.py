@@ -156,7 +156,9 @@ class Setting:
         """What the config says of the split's samples and targets."""
         if built := self.identity.get(BUILT_DATA + split):
             return built
-        if f"data.{split}.path" in self.identity:
+        if split not in ("valid", "test"):  # one of `valid_sets`
+            ignored = {"train", "valid", "test", "split_seed"}
+        elif f"data.{split}.path" in self.identity:
             ignored = {"train", "valid", "test", "split_seed"} - {split}
         else:
             is_carved = split == "test" or "data.test.path" not in self.identity
@@ -166,6 +168,7 @@ class Setting:
             (key, value)
             for key, value in self.identity.items()
             if key == f"{BUILT_DATA}train"
+            or f"{key}.".startswith(f"valid_sets.{split}.")
             or (key.startswith("data.") and key.split(".")[1] not in ignored)
         )
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from stoker.runs.folder import Record, RunFolder
 from stoker.runs.identity import MEMBER_KEYS
+from stoker.runs.tags import Tags
 
 STATUSES = ("finished", "running", "interrupted", "failed", "pending", "unreadable")
 Scores = Mapping[str, Mapping[str, float]]
@@ -24,7 +25,7 @@ PROBABILITY = "probability_"
 
 _OF_SPLITS = ("samples", "held_out")
 _MEMBER = re.compile(r"seed(-?[0-9]+)(?:-fold([0-9]+))?")
-_OWN_FOLDERS = ("checkpoints", "code", "predictions")
+_OWN_FOLDERS = ("checkpoints", "code", "media", "predictions")
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,15 @@ class Run:
     def version(self) -> str:
         """The name of its experiment's folder, or else its own."""
         return self.name.rpartition("/")[0] if self.is_member else self.name
+
+    @property
+    def homes(self) -> list[Path]:
+        """Its experiment's folder, if it is in one, and its own."""
+        return [self.folder.path.parent, self.folder.path] if self.is_member else [self.folder.path]
+
+    @cached_property
+    def tags(self) -> Tags:
+        return Tags.of(*self.homes)
 
     @cached_property
     def directions(self) -> dict[str, str]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 
+from stoker.config.problems import unknown
 from stoker.errors import ConfigError, DataError
 from stoker.io.text import read_text
 from stoker.runs.listing import Run, find_runs
@@ -16,6 +17,7 @@ from stoker.runs.names import with_successors
 
 log = logging.getLogger(__name__)
 
+TAG = "tag:"
 _MOST_BYTES = 10_000_000
 
 
@@ -44,8 +46,12 @@ def select(
 ) -> list[Run]:
     """Each pattern adds runs or, after `!`, takes them away. A first `!` takes from them all.
 
-    `with_newest`, a name brings along the version that has superseded it.
+    `with_newest`, a name brings along the version that has superseded it. Of what the others
+    leave, `tag:NAME` keeps the runs with that tag, and `!tag:NAME` those without.
     """
+    if tagged := [each for each in patterns if each.removeprefix("!").startswith(TAG)]:
+        others = [each for each in patterns if each not in tagged]
+        return _by_tags(select(runs, others, root, with_newest=with_newest), tagged, root)
     if not patterns:
         return list(runs)
     known, under = {run.name: run for run in runs}, _by_folder(runs)
@@ -72,6 +78,19 @@ def select(
     for pattern in idle:
         log.warning("No run matches %s.", pattern)
     return [run for name, run in known.items() if name in chosen]
+
+
+def _by_tags(runs: Sequence[Run], patterns: Sequence[str], root: Path) -> list[Run]:
+    asked = {each.partition(TAG)[2]: each.startswith(TAG) for each in patterns}
+    known = {name for run in runs for name in run.tags.names}
+    for name in (each for each in asked if each not in known):
+        if asked[name]:
+            raise ConfigError(f"{unknown('tag', name, known)} `stoker list` shows them all.")
+        log.warning("No run has the tag %s.", name)
+    chosen = [run for run in runs if all((k in run.tags.names) == v for k, v in asked.items())]
+    if not chosen:
+        raise ConfigError(f"no run in {root} matches {' '.join(patterns[:5])}")
+    return chosen
 
 
 def _is_name(pattern: str, root: Path) -> bool:
