@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import call
 from typing import Any
 
 import torch
@@ -40,12 +41,17 @@ def take_apart(batch: Batch) -> tuple[Sequence[Tensor], Any]:
 class Flattened:
     """A `ForwardBackward` as a `Flat`, for batches like this one."""
 
-    def __init__(self, derive: ForwardBackward, batch: Batch) -> None:
-        self._derive = derive
+    def __init__(
+        self, derive: ForwardBackward, batch: Batch, run: Callable[..., list[Any]] = call
+    ) -> None:
+        self._derive, self._run = derive, run
         self._outline = map_leaves(lambda _: None, batch)
         self._terms: list[str] = []
 
     def __call__(self, *tensors: Tensor) -> list[Any]:
+        return self._run(self._flat, tensors)
+
+    def _flat(self, tensors: Sequence[Tensor]) -> list[Any]:
         remaining = iter(tensors)
         loss, gradients = self._derive(map_leaves(lambda _: next(remaining), self._outline))
         self._terms = list(loss.terms or ())

@@ -6,7 +6,7 @@ a run is the same run wherever it is captured, and it can go back to the eager s
 """
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -33,13 +33,18 @@ from stoker.accel.compiling import Compilation, Compiled
 from stoker.accel.graphs import Graphs
 from stoker.accel.purity import Impure, Pointless, Prove, Pure
 from stoker.accel.recording import record
+from stoker.accel.tape import Tape
 from stoker.data.batches import Batch
 from stoker.engine.optim import Phase
+from stoker.engine.position import POSITION, Position
 from stoker.engine.step import Backend, Step
 from stoker.engine.task import Loss
 
 _WATCH_AFTER = 4  # batches of one shape; a recording costs about as much as ten steps
 _MOST_SHAPES = 4
+_MOST_BRANCHES = 4  # recordings of one shape that are kept, where the pass follows the step
+_FREE_BRANCHES = 12  # recordings of such a pass, after which each must be earned
+_EARNED_AFTER = 500  # passes
 _MOST_CHANGES = 3  # of the model from outside, after each of which it is recorded anew
 _NOISE = 3  # times as far as two eager passes lie apart, where a kernel is not deterministic
 
@@ -70,9 +75,30 @@ class Update:
         return loss, gradients
 
 
+@dataclass(frozen=True, eq=False)
+class Recording:
+    eager: Flattened
+    kernels: Flat
+    tape: Tape | None
+    """None where the pass does not follow the step. Otherwise ask whether it holds, first."""
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Any]:
+        if self.tape is None:
+            return self.kernels(*inputs)
+        self.tape.load_scalars()
+        return self.tape.filled(self.kernels(*inputs))
+
+
+def _for_this_step(recordings: Sequence[Recording]) -> Recording | None:
+    for each in recordings:
+        if each.tape is None or each.tape.holds((POSITION.get() or Position()).step):
+            return each
+    return None
+
+
 class Capture:
-    _on_trial: dict[Any, tuple[Flattened, Flat]]
-    _trusted: dict[Any, tuple[Flattened, Flat]]
+    _on_trial: dict[Any, list[Recording]]
+    _trusted: dict[Any, list[Recording]]
     _tensors: list[Tensor]
     _graphs: Graphs | None
     _watches: list[Callable[[], bool]]
@@ -89,7 +115,7 @@ class Capture:
         self._passes, self._context, self._update = passes, context, update
         self._on_gpu = context.device.type == "cuda"
         self._seen: Counter[Any] = Counter()
-        self._changes = 0
+        self._changes = self._passes_made = self._branches = 0
         self._given_up = self._has_played = False
         self._forget()
 
@@ -103,12 +129,13 @@ class Capture:
         inputs, shape = take_apart(batch)
         if not (undisturbed and self._has_played) and not all(map(call, self._watches)):
             self._start_over()
-        trusted = self._trusted.get(shape)
+        self._passes_made += 1
+        trusted = _for_this_step(self._trusted.get(shape, ()))
         self._has_played = trusted is not None
         if trusted:
             self._context.seed_played(seed)
             try:
-                return self._play(*trusted, inputs)
+                return self._play(trusted, inputs)
             except (RuntimeError, IndexError):
                 if self._on_gpu:
                     raise
@@ -132,26 +159,20 @@ class Capture:
         passes = self._compiled if is_compiled and self._compiled else self._passes
         return partial(self._update.after, passes) if self._update else passes
 
-    def _play(
-        self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]
-    ) -> LossAndGradients:
-        return eager.result(recording(*inputs))
+    def _play(self, recording: Recording, inputs: Sequence[Tensor]) -> LossAndGradients:
+        return recording.eager.result(recording(*inputs))
 
     def _learn(self, batch: Batch, seed: int, is_compiled: bool) -> None:
         """Records one step, and tries that out on the next, without a trace."""
         inputs, shape = take_apart(batch)
         try:
             self._context.seed_all(seed)
-            if on_trial := self._on_trial.pop(shape, None):
-                self._try_out(*on_trial, inputs)
-                self._trusted[shape] = on_trial
-            else:
-                # Each shape anew, as it may lead through other code.
-                flat = Flattened(self._passes, batch)
-                self._watch(self._context.prove(lambda: flat(*replicas(inputs))))
-                eager = Flattened(self._step(is_compiled), batch)
-                with dry_running(self._tensors, self._context.device):
-                    self._on_trial[shape] = eager, self._record(eager, replicas(inputs))
+            if on_trial := _for_this_step(self._on_trial[shape]):
+                self._on_trial[shape].remove(on_trial)
+                self._try_out(on_trial, inputs)
+                _keep(on_trial, self._trusted[shape])
+            elif self._branches < _FREE_BRANCHES + self._passes_made // _EARNED_AFTER:
+                _keep(self._record(batch, is_compiled), self._on_trial[shape])
         except Exception as error:  # whatever went wrong, the eager pass does not need a recording
             self._give_up(error)
 
@@ -165,18 +186,28 @@ class Capture:
         elsewhere = [each for each in pure.tensors if each.device != self._context.device]
         self._watches.append(pure.watch(*(each.item for each in elsewhere if not each.ndim)))
 
-    def _record(self, eager: Flattened, inputs: Sequence[Tensor]) -> Flat:
+    def _record(self, batch: Batch, is_compiled: bool) -> Recording:
+        """Each shape and each branch is proven anew, as it may lead through other code."""
+        inputs, device = take_apart(batch)[0], self._context.device
+        flat, tape = Flattened(self._passes, batch), Tape(device)
+        self._watch(tape.prove(self._context.prove, lambda: flat(*replicas(inputs))))
+        self._branches += tape.is_used
         if self._on_gpu:
             require_no_older_graph(self._tensors)
-            self._graphs = self._graphs or Graphs(self._context.device)
+            self._graphs = self._graphs or Graphs(device)
         recorder = self._graphs.record if self._graphs else record
-        return recorder(eager, inputs)
+        eager = Flattened(self._step(is_compiled), batch)
+        taped = Flattened(self._step(is_compiled), batch, tape.run if tape.is_used else call)
+        with dry_running(self._tensors, device):
+            kernels = recorder(taped, replicas(inputs))
+        return Recording(eager, kernels, tape if tape.is_used else None)
 
-    def _try_out(self, eager: Flattened, recording: Flat, inputs: Sequence[Tensor]) -> None:
+    def _try_out(self, recording: Recording, inputs: Sequence[Tensor]) -> None:
         def outcome(function: Flat) -> list[Any]:
             with dry_running(self._tensors, self._context.device):
                 return copies([*function(*replicas(inputs)), *self._tensors])
 
+        eager = recording.eager
         expected = outcome(eager)
         error = distance(outcome(recording), expected)
         if error and not error <= _NOISE * distance(outcome(eager), expected):
@@ -197,8 +228,12 @@ class Capture:
         log.log(level, "The step runs eagerly: %s.", reason)
 
     def _forget(self) -> None:
-        self._on_trial, self._trusted, self._tensors = {}, {}, []
+        self._on_trial, self._trusted, self._tensors = defaultdict(list), defaultdict(list), []
         self._graphs, self._watches, self._code = None, [], set()
+
+
+def _keep(recording: Recording, recordings: list[Recording]) -> None:
+    recordings[:] = [recording, *recordings][:_MOST_BRANCHES]
 
 
 class Replay(Backend):

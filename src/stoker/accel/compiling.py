@@ -28,6 +28,7 @@ from stoker.accel.audit import (
 )
 from stoker.accel.kernels import Kernels, MasksInOrder
 from stoker.accel.purity import Impure, Prove
+from stoker.accel.tape import Tape
 from stoker.data.batches import Batch, at_own_start
 from stoker.engine.precision import WithoutAutocast
 
@@ -104,7 +105,9 @@ class Compiled:
 
     def _compile(self, eager: Flattened, given: Sequence[Tensor]) -> None:
         with _disable_current_modes():
-            reach = self._prove(lambda: eager(*copies(given)))
+            reach = (tape := Tape()).prove(self._prove, lambda: eager(*copies(given)))
+        if tape.is_used:
+            raise Impure("it reads the task's step or progress")
         device, inputs = given[0].device, copies(given)
         changing = [*reach.tensors, *inputs]
 

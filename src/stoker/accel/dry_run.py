@@ -6,30 +6,35 @@ tensor but through that copy, and it does so without a word.
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from stoker.accel.audit import dry_running
+from stoker.accel.audit import Audit, dry_running
 from stoker.accel.kernels import Kernels
 from stoker.accel.purity import Impure, Pure, require_pure
 from stoker.accel.stack import StackedModel
+from stoker.accel.tape import Tape
 from stoker.config.schema import ExperimentConfig, Resolved
 from stoker.data.batches import Batch, cloned, length_of, map_leaves
 from stoker.distributed.world import World
 from stoker.engine.freezing import modes_kept
 from stoker.engine.gradients import mean_gradients
+from stoker.engine.position import Position, at, with_logged
 from stoker.engine.precision import Precision
-from stoker.engine.task import Task, checked
+from stoker.engine.task import Task, after_step_of, checked
 from stoker.state.randomness import seeder
 from stoker.state.reach import Reach, memory_of
 
 # Of a gradient's norm. A GPU's convolutions round to 10 bits.
 _TOLERANCE = {"cpu": 1e-4, "cuda": 3e-3, "mps": 3e-3}
 _TRIES = 3  # rounding can flip a ReLU, but not each time
+_MOST_BRANCHES = 8
 
 
 class Subject(Protocol):
@@ -50,7 +55,7 @@ class Subject(Protocol):
     def precision(self) -> Precision: ...
 
 
-def prove_pure(subject: Subject, batch: Batch, *, training: bool = True) -> Pure:
+def prove_pure(subject: Subject, batch: Batch, tape: Tape, *, training: bool = True) -> Pure:
     """By a trial on this batch, in the modes that the model is in, or else as in evaluation."""
     model, task, precision = subject.model, subject.task, subject.precision()
 
@@ -64,22 +69,71 @@ def prove_pure(subject: Subject, batch: Batch, *, training: bool = True) -> Pure
     with modes_kept(model):
         if not training:
             model.eval()
-        return require_pure(model, task, subject.device, passes, tells_writes=True)
+        prove = partial(require_pure, model, task, subject.device, tells_writes=True)
+        return tape.prove(prove, passes)
+
+
+def prove_branches(
+    subject: Subject, batch: Batch, steps: int, *, training: bool = True
+) -> dict[Position, Pure]:
+    """For each way that the Python takes in a run of so many steps."""
+    numbers = range(steps if training else steps + 1)
+    return _branches(partial(prove_pure, subject, batch, training=training), numbers, steps)
+
+
+def _branches(prove: Callable[[Tape], Pure], numbers: range, steps: int) -> dict[Position, Pure]:
+    """Each under the step in its middle, where a weight that starts or ends at zero is not."""
+    found: list[tuple[Tape, Pure, list[int]]] = []
+    for number in numbers:
+        if known := next((taken for tape, _, taken in found if tape.holds(number)), None):
+            known.append(number)
+            continue
+        if len(found) == _MOST_BRANCHES:
+            raise Impure("what it does depends on the task's step in too many ways")
+        with at(Position(number, steps)):
+            found.insert(0, (tape := Tape(), prove(tape), [number]))
+        if not tape.is_used:
+            break
+    return {Position(taken[len(taken) // 2], steps): pure for _, pure, taken in found}
+
+
+def _prove_after_step(subject: Subject, tape: Tape) -> Pure:
+    """A teacher starts as its student, so the values would not show which tensors it writes."""
+    model, task, device = subject.model, subject.task, subject.device
+    audit = Audit(device)
+
+    def after_step() -> None:
+        with torch.no_grad(), audit:
+            with_logged(task.after_step, model)
+
+    pure = tape.prove(partial(require_pure, model, task, device), after_step)
+    audit.require_no_objection()
+    return replace(pure, written=pure.tensors)
 
 
 def require_stackable(
-    members: Sequence[Subject], batches: Sequence[Batch], last: Batch, *, evaluates: bool
+    members: Sequence[Subject],
+    batches: Sequence[Batch],
+    last: Batch,
+    steps: int,
+    *,
+    evaluates: bool,
 ) -> None:
     """Raises where a stack would not train each as it trains alone. `last` ends an epoch."""
     first = members[0]
-    trials = [prove_pure(first, batches[0])]
+    branches = prove_branches(first, batches[0], steps)
+    trials = [*branches.values()]
     # A short batch, and evaluation, may lead through other code.
     if length_of(last) != length_of(batches[0]):
-        trials.append(prove_pure(first, last))
+        trials += prove_branches(first, last, steps).values()
     if evaluates:
         with suppress(RuntimeError):  # a loss that takes derivatives fails alone too
-            trials.append(prove_pure(first, batches[0], training=False))
-    _compare_gradients(members, batches, trials)
+            trials += prove_branches(first, batches[0], steps, training=False).values()
+    if after_step_of(first.task):
+        trials += _branches(partial(_prove_after_step, first), range(1, steps + 1), steps).values()
+    for position in branches:
+        with at(position):
+            _compare_gradients(members, batches, trials)
 
 
 def _compare_gradients(
@@ -91,9 +145,8 @@ def _compare_gradients(
     own = [Reach({"model": model}, lazy=True).tensors for model in models]
     stack = StackedModel(models[0], task, len(models), Precision("fp32", device), Kernels())
     _require_apart(stack, task, own, trials)
-    tensors = list(
-        dict.fromkeys([*trials[0].tensors, *(each for held in own for each in held.values())])
-    )
+    reached = (each for trial in trials for each in trial.tensors)
+    tensors = list(dict.fromkeys([*reached, *(each for held in own for each in held.values())]))
 
     def alone(slot: int, seed: int = 0) -> list[Tensor | None]:
         seed_all(seed)

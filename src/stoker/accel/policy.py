@@ -19,6 +19,7 @@ from stoker.accel.kernels import LARGE_MASK, WIDE, Kernels, processor, suits_one
 from stoker.accel.layout import lend_channels_last
 from stoker.accel.purity import require_plain, require_pure
 from stoker.accel.stack import Member
+from stoker.accel.tape import Tape
 from stoker.config.schema import TrainingConfig
 from stoker.config.writing import is_live
 from stoker.data.batches import tensors_of
@@ -29,6 +30,7 @@ from stoker.data.sources import BatchSource, IndexedBatches
 from stoker.engine.flops import count_weights, is_light, is_small
 from stoker.engine.run import Cadence
 from stoker.engine.step import Backend, Step
+from stoker.engine.task import after_step_of
 from stoker.state.randomness import device_seeder, seeder
 from stoker.state.reach import Reach
 from stoker.state.tree import Stateful
@@ -70,7 +72,7 @@ def choose_arithmetic(
     config, model = subject.config, subject.model
     repays = config.builds_data and subject.world.size == 1 and steps >= _STEPS_FOR_LAYOUT
     if repays and isinstance(source, IndexedBatches) and may_be_laid_out(config, model):
-        lend_channels_last(subject, source, is_pure, cleanup)
+        lend_channels_last(subject, source, steps, is_pure, cleanup)
     return choose_kernels(subject, is_pure), pure
 
 
@@ -97,7 +99,7 @@ def _seems_pure(subject: Subject, source: BatchSource) -> bool:
     try:
         if isinstance(source, IndexedBatches):
             batches = source.peek(0)
-            return bool(batches and prove_pure(subject, batches[0]))
+            return bool(batches and prove_pure(subject, batches[0], Tape()))
         require_plain(Reach({"model": subject.model, "task": subject.task}, lazy=True))
     except Exception:  # a fault in the model itself shows again in its first step
         return False
@@ -164,7 +166,8 @@ def undisturbed_steps(
     specs = (*config.callbacks, *config.trackers, *filter(None, [config.schedule]))
     if not isinstance(source, IndexedBatches) or isinstance(source.reader, DatasetReader):
         return lambda step: False
-    if not (type(source.order) is EpochOrder and all(spec.is_built_in for spec in specs)):
+    has_own_code = after_step_of(subject.task) or not all(spec.is_built_in for spec in specs)
+    if has_own_code or type(source.order) is not EpochOrder:
         return lambda step: False
     return lambda step: step != thaws_at and not cadence.evaluates(step)
 
@@ -188,7 +191,9 @@ def _compiler_pays(
         return False
     batches = source.peek(0)
     try:
-        changing = prove_pure(subject, batches[0]).tensors + tensors_of(batches[0])
+        changing = prove_pure(subject, batches[0], tape := Tape()).tensors + tensors_of(batches[0])
+        if tape.is_used:
+            return False
         with dry_running(changing, device), Audit(device) as audit:
             for phase in step.phases:
                 step.forward_backward(phase, batches[0])

@@ -25,9 +25,10 @@ from stoker.accel.kernels import Kernels
 from stoker.accel.purity import Impure
 from stoker.data.batches import Batch
 from stoker.engine.gradients import detached, mean_gradients
+from stoker.engine.position import POSITION, Position
 from stoker.engine.precision import Precision
 from stoker.engine.step import Backend, Step
-from stoker.engine.task import Loss, Task, checked
+from stoker.engine.task import Loss, Task, training_loss
 from stoker.errors import TrainingError
 from stoker.state.attributes import WIDEST
 from stoker.state.reach import Reach
@@ -116,25 +117,26 @@ class StackedModel:
         self.gradients = {paths[each]: torch.zeros_like(each) for each in self.trained}
 
     def forward_backward(self, batches: Batch, randomness: str = "different") -> LossAndGradients:
-        counts: list[Any] = []
+        sums: dict[Any, Any] = {}
 
         def one_member(tensors: dict[str, Tensor], batch: Batch) -> Any:
             self._lend(tensors)
             try:
                 with self._precision.autocast(), StackedLinear(), _PaddedEmbedding():
-                    loss = checked(self.task.loss(self.model, batch))
+                    loss = training_loss(self.task.loss, self.model, batch)
             finally:
                 self._lend(self.tensors)
-            counts.append(loss.count)
-            varying = [loss.count] if isinstance(loss.count, Tensor) else []
-            return loss.total, varying, dict(loss.terms or {})
+            sums[None] = loss.count
+            sums.update(loss.terms or {})  # those that are numbers are the same for all
+            return loss.total, {key: each for key, each in sums.items() if isinstance(each, Tensor)}
 
         # A kernel that vmap runs in a loop is still right.
         with warnings.catch_warnings(), self._kernels():
             warnings.filterwarnings("ignore", "There is a performance drop")
             all_members = torch.vmap(one_member, randomness=randomness)
-            total, varying, terms = all_members(self.tensors, batches)
-            loss = Loss(total, varying[0] if varying else counts[0], terms)
+            total, varying = all_members(self.tensors, batches)
+            sums.update(varying)
+            loss = Loss(total, sums.pop(None), sums)
             found = mean_gradients(loss, self.trained)
         pairs = zip(self.gradients.values(), found, strict=True)
         return detached(loss), [None if new is None else kept.copy_(new) for kept, new in pairs]
@@ -250,6 +252,7 @@ class Stack:
         by_slot = [next(iter(batches.values()))] * self.size
         for step, batch in batches.items():
             by_slot[self._members[step].slot] = batch
+        POSITION.set(Position(number, due[0][0].total_steps))
         loss, found = self._take_step(_stacked(by_slot), number)
         losses, self._versions = _unstacked(loss, self.size), self._writes()
         for step in batches:

@@ -16,6 +16,7 @@ from stoker.data.joining import Joined, count_of
 from stoker.data.own_state import reading_undone
 from stoker.data.sources import IndexedBatches, Pass
 from stoker.distributed.world import World
+from stoker.engine.position import Position, at
 from stoker.engine.precision import Precision, widened
 from stoker.engine.scalars import LossMeter
 from stoker.engine.schedules import Schedule
@@ -176,6 +177,7 @@ class Validation:
     best: Best
     schedule: Schedule
     patience: Patience | None
+    position_after: Callable[[int], Position]
 
     def judge(self, step: int) -> tuple[dict[str, dict[str, float]], bool]:
         """The scores by split, and whether it is time to stop."""
@@ -197,7 +199,8 @@ class Validation:
         before = self.best.metrics.get(self.best.goal.metric)
         live = snapshot(self.weights.state_dict())
         self.weights.load_state_dict(self.best.weights)
-        self.best.metrics = self.evaluator.score(source)
+        with at(self.position_after(self.best.step or 0)):
+            self.best.metrics = self.evaluator.score(source)
         self.weights.load_state_dict(live)
         comparable = before == self.best.metrics.get(self.best.goal.metric) and self.best.same_goal
         for patience in filter(None, (self.patience, self.schedule.patience)):

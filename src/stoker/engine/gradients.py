@@ -109,22 +109,39 @@ class Clipping:
     def __bool__(self) -> bool:
         return bool(self.value or self.norm)
 
-    def __call__(self, gradients: list[Tensor]) -> None:
+    def __call__(self, gradients: list[Tensor]) -> Tensor:
+        """Returns the norm that they had."""
+        if self.is_stacked:
+            gradients = [gradient.view(len(gradient), -1) for gradient in gradients]
+        before = norm = _norm(gradients, self.is_stacked)
         if self.value:
             torch._foreach_clamp_min_(gradients, -self.value)
             torch._foreach_clamp_max_(gradients, self.value)
-        if self.norm and self.is_stacked:
-            rows = [gradient.view(len(gradient), -1) for gradient in gradients]
-            factors = _factor([vector_norm(row, dim=1, keepdim=True) for row in rows], self.norm)
-            for row in rows:
-                row.mul_(factors)
-        elif self.norm:
-            torch._foreach_mul_(gradients, _factor(torch._foreach_norm(gradients), self.norm))
+            norm = _norm(gradients, self.is_stacked) if self.norm else norm
+        if self.norm:
+            factor = (self.norm / (norm + 1e-6)).clamp_(max=1.0)
+            if self.is_stacked:
+                for rows in gradients:
+                    rows.mul_(factor)
+            else:
+                torch._foreach_mul_(gradients, factor)
+        return before[:, 0] if self.is_stacked else before
 
 
-def _factor(norms: list[Tensor] | tuple[Tensor, ...], limit: float) -> Tensor:
+def gradient_norm(phase: Phase) -> Tensor:
+    """It leaves a sparse gradient as it is, since adding up its rows would change the rounding."""
+    found = [each.grad for each in phase.parameters if each.grad is not None]
+    dense = [each.coalesce()._values() if each.is_sparse else each for each in found]
+    return _norm(dense, False).detach() if dense else torch.zeros(())
+
+
+def _norm(gradients: list[Tensor], of_rows: bool) -> Tensor:
+    if of_rows:
+        norms: Any = [vector_norm(rows, dim=1, keepdim=True) for rows in gradients]
+    else:
+        norms = torch._foreach_norm(gradients)
     whole: Tensor = vector_norm(torch.stack(norms), dim=0)
-    return (limit / (whole + 1e-6)).clamp_(max=1.0)
+    return whole
 
 
 def is_about_determinism(message: object) -> bool:

@@ -1,12 +1,14 @@
 """Numbers that stay on the device: rates on their way in, and losses on their way out."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stoker.distributed.world import World
+from stoker.engine.position import Logged
 from stoker.engine.task import Loss
 
 
@@ -25,7 +27,7 @@ class DeviceScalar:
         return self._tensor
 
 
-Entry = tuple[int, str, Any, Any]  # position, name, total, count
+Entry = tuple[int, str | Logged, Any, Any]  # position, name, total (or logged mean), count
 
 
 class LossMeter:
@@ -35,12 +37,18 @@ class LossMeter:
         self._world = world
         self._queue: list[Entry] = []
         self._sums: dict[str, list[float]] = {}  # name: [total, count]
+        self.latest: dict[str, Tensor] = {}
+        """What was measured on the last step alone, and is the same in every process."""
 
     def add(self, position: int, name: str, loss: Loss) -> None:
         count = _kept(loss.count)
         self._queue.append((position, name, _kept(loss.total), count))
         for term, total in loss.terms.items() if loss.terms else ():
-            self._queue.append((position, f"{name}/{term}", _kept(total), count))
+            key = term if isinstance(term, Logged) else f"{name}/{term}"
+            self._queue.append((position, key, _kept(total), count))
+
+    def add_logged(self, position: int, logged: Mapping[Logged, Any]) -> None:
+        self._queue += [(position, key, _kept(value), 1) for key, value in logged.items()]
 
     def fetch(self) -> list[tuple[int, str, float]]:
         """Empties the queue, in all processes at once. Returns what was not finite."""
@@ -50,6 +58,8 @@ class LossMeter:
         entries = [entry for part in self._world.gather(mine) for entry in part]
         faults = []
         for position, name, total, count in sorted(entries, key=lambda entry: entry[0]):
+            if isinstance(name, Logged):
+                name, total = name.name, total * count if count else 0.0
             sums = self._sums.setdefault(name, [0.0, 0.0])
             sums[0] += total
             sums[1] += count
@@ -61,8 +71,10 @@ class LossMeter:
         """The means since the last call. With several phases, `loss` is the sum of theirs."""
         sums, self._sums = self._sums, {}
         means = {name: total / n if n else math.nan for name, (total, n) in sums.items()}
+        means |= zip(self.latest, _floats(list(self.latest.values())), strict=True)
         if means and "loss" not in means:
-            return {"loss": sum(v for name, v in means.items() if name.count("/") == 1)} | means
+            phases = (name for name in means if name.rpartition("/")[0] == "loss")
+            return {"loss": sum(means[name] for name in phases)} | means
         return means
 
     def state_dict(self) -> dict[str, list[float]]:

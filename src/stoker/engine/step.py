@@ -1,4 +1,4 @@
-"""One step: forward, backward, unscale, finite check, clip, update, average.
+"""One step: forward, backward, unscale, finite check, clip, update, average, `after_step`.
 
 This is its only definition. A backend may give the same result sooner, or else declines.
 """
@@ -23,15 +23,17 @@ from stoker.engine.gradients import (
     detached,
     dividing,
     divisor,
+    gradient_norm,
     gradients_of,
     run_backward,
     weighting,
 )
 from stoker.engine.optim import FusedOptimizer, Phase
+from stoker.engine.position import POSITION, Position, Skipped, with_logged
 from stoker.engine.precision import Precision
 from stoker.engine.scalars import LossMeter
 from stoker.engine.schedules import Schedule
-from stoker.engine.task import Loss, checked
+from stoker.engine.task import Loss, training_loss
 from stoker.errors import TrainingError
 from stoker.state.seeds import derive_seed
 from stoker.state.tree import Stateful
@@ -89,8 +91,15 @@ class Step:
     None where every update is one of them."""
     kernels: Callable[[], AbstractContextManager[Any]]
     """Is entered around each forward and backward pass."""
+    after_step: Callable[[nn.Module], None] | None
+    total_steps: int
+    is_reported: Callable[[int], bool]
+    """Whether a row may be logged after this many steps."""
+    clipped_norm: Tensor
+    """The gradient's before it was last clipped. A recording writes it here too."""
     updates: int = 0
     """Steps that changed the weights, which fp16 does not always do."""
+    skipped: Skipped = field(default_factory=Skipped, init=False)
     _weight: tuple[float, Tensor] | None = field(default=None, init=False)
 
     def __call__(self, micro_batches: Sequence[Batch], number: int, backend: Backend) -> None:
@@ -99,9 +108,12 @@ class Step:
             self.freezer.apply(number)
         self._take_in_thawed()
         self.schedule.set_rates(self.updates)
+        self.meter.latest = {}
+        POSITION.set(Position(self.updates, self.total_steps))
         if micro_batches and (loss := backend.whole_step(micro_batches[0], number)):
             self.meter.add(number, self.phases[0].label, loss)
-            self.updates += 1
+            self._note_norm(self.phases[0], number)
+            self._count_update(number)
             return
         updated = False
         for phase in self.phases:
@@ -115,9 +127,22 @@ class Step:
         if self.world.size > 1:
             self.world.follow_leader(list(self.model.buffers()))
         if updated:
-            self.updates += 1
             if self.average:
-                self.average.update(self.updates)
+                self.average.update(self.updates + 1)
+            self._count_update(number)
+        else:
+            self.skipped.append(number)
+
+    def _count_update(self, number: int) -> None:
+        self.updates += 1
+        POSITION.set(Position(self.updates, self.total_steps))
+        if self.after_step:
+            self.seed_all(derive_seed(self.seed, "after_step", number))  # alike in all processes
+            with torch.no_grad():
+                self.meter.add_logged(number, with_logged(self.after_step, self.model)[1])
+
+    def position_after(self, steps: int) -> Position:
+        return Position(self.skipped.updates_in(steps), self.total_steps)
 
     def _find_gradients(
         self, phase: Phase, micro_batches: Sequence[Batch], number: int, backend: Backend
@@ -161,7 +186,7 @@ class Step:
 
     def _forward(self, phase: Phase, batch: Batch) -> Loss:
         with self.precision.autocast():
-            loss = checked(self.loss(self.model, at_own_start(batch), *phase.arguments))
+            loss = training_loss(self.loss, self.model, at_own_start(batch), *phase.arguments)
         if not loss.total.requires_grad:
             raise TrainingError("the loss does not depend on any parameter that is being trained")
         return loss
@@ -180,6 +205,7 @@ class Step:
         if self.precision.scales and not self.precision.accepts(gradients_of(phase), number):
             return False
         self._clip(phase)
+        self._note_norm(phase, number)
         phase.optimizer.step()
         return True
 
@@ -191,8 +217,10 @@ class Step:
 
         def mean_loss() -> Tensor:
             losses = self._find_gradients(phase, micro_batches, number, backend)
-            first[:] = first or [losses]
             self._clip(phase)
+            if not first:
+                first.append(losses)
+                self._note_norm(phase, number)
             sums = self.world.gather([(x.total.item(), float(dividing(x.count))) for x in losses])
             total, count = (sum(pair[n] for part in sums for pair in part) for n in (0, 1))
             return torch.tensor(total / (count or 1), dtype=torch.float64)
@@ -202,7 +230,14 @@ class Step:
 
     def _clip(self, phase: Phase) -> None:
         if self.clip and (gradients := gradients_of(phase)):
-            self.clip(gradients)
+            self.clipped_norm.copy_(self.clip(gradients))
+        elif self.clip:
+            self.clipped_norm.zero_()
+
+    def _note_norm(self, phase: Phase, number: int) -> None:
+        if self.is_reported(number + 1):
+            norm = self.clipped_norm.clone() if self.clip else gradient_norm(phase)
+            self.meter.latest["/".join(("grad_norm", *phase.arguments))] = norm
 
     def _take_in_thawed(self) -> None:
         for phase in self.phases:
@@ -231,6 +266,7 @@ class Step:
 
     def load_state_dict(self, updates: int) -> None:
         self.updates = updates
+        POSITION.set(Position(updates, self.total_steps))
 
     # The same work as functions of tensors, for a backend to record.
 
@@ -274,4 +310,5 @@ class Step:
         return [
             *self.phases[0].optimizer.tensors(),
             *(self.average.tensors() if self.average else ()),
+            self.clipped_norm,
         ]

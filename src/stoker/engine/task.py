@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.data.batches import Batch, call, has_target, inputs_and_target
+from stoker.engine.position import FromPosition, log, with_logged
 from stoker.errors import ConfigError, TrainingError
 
 
@@ -39,11 +40,26 @@ class Task(ABC):
     predicts_embeddings = False
     """Whether `predict` gives embeddings, which are then what `extract` saves."""
 
+    step: int = FromPosition()  # type: ignore[assignment]
+    """The updates made so far. In evaluation, those behind the weights that are scored."""
+    progress: float = FromPosition()  # type: ignore[assignment]
+    """`step` as a share of the run's steps."""
+
     _join_rows: Callable[[Tensor], Tensor] | None = None  # set while several processes train
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         """With several `optimizers`, this takes the optimiser's name as a third argument."""
+
+    def after_step(self, model: nn.Module) -> None:  # noqa: B027
+        """Runs after each update, in every process, without gradients. `step` counts it already."""
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Adds a mean to the training row, from `loss` or `after_step`. Evaluation ignores it.
+
+        A batch's value weighs as much as its loss's count.
+        """
+        log(name, value)
 
     def gather(self, rows: Tensor) -> Tensor:
         """The rows of the whole update, from all devices and in order, with their gradients.
@@ -105,6 +121,18 @@ def checked(loss: Any) -> Loss:
     if loss.total.ndim:
         raise TrainingError(f"Loss.total has the shape {tuple(loss.total.shape)}. Sum it.")
     return loss
+
+
+def training_loss(function: Callable[..., Loss], *arguments: Any) -> Loss:
+    """With what it logs among its terms."""
+    loss, logged = with_logged(function, *arguments)
+    checked(loss)
+    return loss._replace(terms={**(loss.terms or {}), **logged}) if logged else loss  # type: ignore[no-any-return]
+
+
+def after_step_of(task: Task) -> Callable[[nn.Module], None] | None:
+    is_inherited = getattr(task.after_step, "__func__", None) is Task.after_step
+    return None if is_inherited else task.after_step
 
 
 def modules_of(task: Task) -> nn.Module:

@@ -25,12 +25,13 @@ from stoker.engine.events import HOOKS, Callback, Callbacks, implements
 from stoker.engine.freezing import Freezer
 from stoker.engine.gradients import Clipping, Strictness
 from stoker.engine.optim import build_phases
+from stoker.engine.position import Position, at
 from stoker.engine.run import Cadence, FiniteCheck, Reporter, Run
 from stoker.engine.scalars import LossMeter
 from stoker.engine.schedules import build_schedule, wraps_optimizer
 from stoker.engine.selection import Best, Patience
 from stoker.engine.step import Step
-from stoker.engine.task import Loss, Task, TaskBuffers
+from stoker.engine.task import Loss, Task, TaskBuffers, after_step_of
 from stoker.errors import ConfigError
 from stoker.experiment.build import Setup
 from stoker.experiment.run_store import RunStore
@@ -78,6 +79,7 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
     sets = pending.draft.prepared.validated
     cadence, steps = Cadence(config, timeline, validates=bool(sets)), timeline.total_steps
 
+    cleanup.enter_context(at(Position(0, steps)))
     freezer = Freezer(setup.model, config.freeze, timeline)
     cleanup.callback(freezer.release)
     cleanup.enter_context(setup.lend_loss())
@@ -110,7 +112,7 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
         pending.slot,
         members,
         pending.inexact,
-        is_watched=bool(changing),
+        is_watched=bool(changing or step.after_step),
         is_undisturbed=policy.undisturbed_steps(setup, source, cadence, freezer.thaws_at),
     )
     cleanup.callback(backend.close)
@@ -161,6 +163,7 @@ def _stateful_parts(
     parts = {
         "model": Weights(step.model),
         "updates": step,
+        "skipped": step.skipped,
         **{f"optimizer/{phase.label}": phase for phase in step.phases},
         "schedule": step.schedule,
         "precision": step.precision,
@@ -222,6 +225,7 @@ def build_step(
     if config.sync_bn and setup.world.size > 1:
         cleanup.enter_context(shared_statistics(model, setup.world))
     is_split = config.micro_batch or setup.world.size > 1
+    cadence, steps = Cadence(config, timeline, validates=True), timeline.total_steps
     return Step(
         model,
         with_early_pooling(_gathering_loss(setup.task, setup.world), model),
@@ -239,6 +243,10 @@ def build_step(
         config.find_unused_parameters,
         (setup.resolved.batch_size or 1) if is_split else None,
         kernels,
+        after_step_of(setup.task),
+        steps,
+        lambda step: cadence.logs(step) or cadence.evaluates(step) or step == steps,
+        torch.zeros((), device=setup.device),
     )
 
 
@@ -267,6 +275,7 @@ def _validation(
         ),
         step.schedule,
         patience,
+        step.position_after,
     )
 
 

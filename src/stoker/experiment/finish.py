@@ -11,6 +11,7 @@ from torch import nn
 
 from stoker.callbacks.progress import scores
 from stoker.distributed.exchange import batch_norms
+from stoker.engine.position import POSITION
 from stoker.engine.run import Run
 from stoker.engine.selection import Best
 from stoker.experiment.assembly import Built
@@ -46,6 +47,8 @@ def finish(built: Built, *, is_alone: bool) -> None:
         return
     best = _best(run)
     _choose_weights(run)
+    POSITION.set(position := run.update.position_after(best.step or 0 if best else run.step))
+    store.record["updates"] = position.step
     is_renewed = _renew_statistics(built, best.step if best else run.step)
     # Its attributes are the last step's, so with an earlier step's weights it is another model.
     is_mixed = bool(best and best.step != run.step and _has_changed_attributes(run))

@@ -67,6 +67,7 @@ def build_stack(runs: Sequence[Built], cleanup: ExitStack) -> Stack | None:
         freezer = Freezer(stacked.model, None, timeline)
         joint = build_step(as_one, timeline, freezer, kernels, cleanup)
         joint.clip = replace(joint.clip, is_stacked=True)
+        joint.clipped_norm = joint.clipped_norm.new_zeros(size)
     stack = Stack(
         stacked,
         [(each.run.update, member) for each, member in members],
@@ -158,8 +159,11 @@ def _dry_run(members: Sequence[Draft]) -> str | None:
                     batches.append(source.peek(0)[0])
                     if member is first:
                         last = source.peek(source.steps_per_epoch - 1)[0]
+                        epochs = first.setup.resolved.epochs or 0
+                        steps = first.setup.config.steps or epochs * source.steps_per_epoch
             evaluates = bool(first.prepared.validated) and first.own is not None
-            require_stackable([each.setup for each in members], batches, last, evaluates=evaluates)
+            setups = [each.setup for each in members]
+            require_stackable(setups, batches, last, steps, evaluates=evaluates)
     except StokerError:
         raise
     except Impure as error:

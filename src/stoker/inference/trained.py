@@ -20,6 +20,7 @@ from stoker.data.batches import Batch, call, cloned, length_of, map_leaves
 from stoker.data.loaders import count_samples, is_stream
 from stoker.data.opened import Part
 from stoker.distributed.world import World
+from stoker.engine.position import Position, at
 from stoker.engine.task import Task
 from stoker.errors import ConfigError
 from stoker.experiment.build import Setup
@@ -112,6 +113,8 @@ class TrainedModel:
     has_chosen_weights: bool = True
     preparation: Preparation | None = None
     """For one without a folder."""
+    position: Position = Position()  # noqa: RUF009
+    """What its task is told of the weights."""
 
     def __repr__(self) -> str:
         origin = f" from {printable(str(self.folder.path))}" if self.folder else ""
@@ -219,7 +222,7 @@ class TrainedModel:
             raise ConfigError("give data or a split, not both")
         world = World()
         device = choose_device(self.config.device, world, self.model)
-        with self.code.active(), borrowed_generators(device):
+        with self.code.active(), borrowed_generators(device), at(self.position):
             samples = (
                 self._split(split) if data is None else self.family.read(data, labelled=labelled)
             )
