@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from stoker.errors import DataError
 from stoker.io.tables import open_table
-from stoker.tasks.tabular.cells import Conventions, read_cells
+from stoker.io.tables.cells import Conventions, read_cells
+from stoker.io.tables.dates import read_seconds
 from stoker.tasks.tabular.columns import Quantity
-from stoker.tasks.tabular.dates import read_seconds
 
 SPELLINGS = [
     "%Y-%m-%d %H:%M:%S",

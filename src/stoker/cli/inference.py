@@ -209,9 +209,21 @@ def extract(
     help="A few real inputs to check with. [default: made-up ones]",
 )
 @click.option("--raw", is_flag=True, help="Your own task: export the model without its predict.")
+@click.option(
+    "--format",
+    type=click.Choice(["onnx", "hf"]),
+    default="onnx",
+    help="Text: hf writes a folder for transformers.",
+)
 @_weights_options
 def export(
-    shared: Shared, run: str, output: Path, example: Path | None, raw: bool, **options: Any
+    shared: Shared,
+    run: str,
+    output: Path,
+    example: Path | None,
+    raw: bool,
+    format: str,
+    **options: Any,
 ) -> None:
     """Write an ONNX model, checked against predict.
 
@@ -219,5 +231,7 @@ def export(
     whose finished seeds and folds are then averaged inside the one model.
     """
     options["device"] = "cpu"
-    contract = _using(shared, run, options, lambda model: model.export(output, example, raw=raw))
+    contract = _using(
+        shared, run, options, lambda model: model.export(output, example, raw=raw, format=format)
+    )
     shared.emit({"output": str(output), "contract": contract})

@@ -1,4 +1,4 @@
-"""The names that a task family may use, in four modules by what they cost to import.
+"""The names that a task family may use, in modules by what they cost to import.
 
 The built-in families keep to these, to `stoker.io` and to `stoker.errors`.
 """

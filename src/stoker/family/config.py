@@ -3,6 +3,7 @@
 from stoker.config.components import NOTHING, AnyOptions, Component, NoOptions, is_reference, leaves
 from stoker.config.document import Origin, from_python, read_file
 from stoker.config.experiments import Split
+from stoker.config.optimization import OptimizerSpec
 from stoker.config.problems import unknown
 from stoker.config.schema import ModelSpec, SetName, validate
 from stoker.config.scoring import LossSpec, MetricSpec, Output, metric_list
@@ -65,6 +66,7 @@ __all__ = [
     "Name",
     "Names",
     "NoOptions",
+    "OptimizerSpec",
     "Option",
     "Origin",
     "Output",

@@ -7,10 +7,13 @@ from stoker.tasks.export import (
     NamedArrays,
     NamedTensors,
     Predict,
+    TargetExport,
     class_pairs,
+    likeliest,
     made_up_pictures,
     mean_of,
     reading,
+    tagged,
 )
 
 __all__ = [
@@ -20,8 +23,11 @@ __all__ = [
     "NamedArrays",
     "NamedTensors",
     "Predict",
+    "TargetExport",
     "class_pairs",
+    "likeliest",
     "made_up_pictures",
     "mean_of",
     "reading",
+    "tagged",
 ]

@@ -65,11 +65,13 @@ class Ensemble:
                 answers.append(member.predicted(next(copies), output))
         return _combined(answers)
 
-    def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
+    def export(
+        self, path: str | Path, example: Any = None, *, raw: bool = False, format: str = "onnx"
+    ) -> dict[str, Any]:
         """As `TrainedModel.export`. One file holds all the members, and gives their average."""
         from stoker.inference.export import export
 
-        return export(self.members, Ensemble, path, example, raw=raw)
+        return export(self.members, Ensemble, path, example, raw=raw, format=format)
 
     def evaluate(self, *_: Any, **__: Any) -> NoReturn:
         self._needs_one("`stoker compare` gives their mean score, and evaluate scores one")

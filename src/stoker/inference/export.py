@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import stoker
+from stoker.config.problems import unknown
 from stoker.errors import ConfigError, needs_extra
 from stoker.experiment.console import speaking
 from stoker.inference.tracing import trace
@@ -27,12 +28,13 @@ with needs_extra("export", "exporting"):
     import onnxscript  # noqa: F401 (torch would miss it only after the tracing)
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-    from stoker.inference.onnx_check import LARGEST_BATCH, Trial, check
+    from stoker.inference.onnx_check import LARGEST_BATCH, Trial, check, difference
 
 if TYPE_CHECKING:
     from stoker.inference.trained import TrainedModel
 
 FORMAT = 1
+FORMATS = ("onnx", "hf")
 _COUNTS = (5, 2)  # of made-up samples. The first are traced, and so the others are new to it.
 
 log = logging.getLogger(__name__)
@@ -45,8 +47,13 @@ def export(
     example: Any,
     *,
     raw: bool,
+    format: str,
 ) -> dict[str, Any]:
     """Returns the contract. `join` makes of the members the thing whose `predict` is the truth."""
+    if format not in FORMATS:
+        raise ConfigError(f"export: {unknown('format', format, FORMATS)}")
+    if format == "hf":
+        return _export_folder(members, Path(path).expanduser(), example, raw=raw)
     _check_path(path := Path(path).expanduser())
     members = [_in_full_precision(member) for member in members]
     specs = [member.family.export(member.config) for member in members]
@@ -69,11 +76,42 @@ def export(
             found = check(scratch / path.name, specs[0], trials, torch.get_num_threads())
             contract["check"] = {"data": "made-up" if example is None else "given"} | found
             write_json(contract_path(scratch / path.name), contract)
+            for name, text in specs[0].files().items():
+                (scratch / f"{path.name}.{name}").write_text(text, "utf-8")
             for file in sorted(scratch.iterdir(), reverse=True):  # the model itself last
                 sync(file)
                 file.replace(path.with_name(file.name))
     _tell(path, contract)
     return contract
+
+
+def _export_folder(
+    members: "Sequence[TrainedModel]", path: Path, example: Any, *, raw: bool
+) -> dict[str, Any]:
+    """For transformers' `from_pretrained`. Returns what was checked."""
+    if len(members) > 1:
+        raise ConfigError(f"--format hf holds one model. Name one of these {len(members)} runs.")
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ConfigError(f"cannot export to {path}, which is there already. Name a new folder.")
+    check_folder_of(path)
+    member, path = _in_full_precision(members[0]), path.absolute()
+    spec = member.family.export(member.config)
+    spec = spec.raw() if raw else spec
+    with speaking(0), _devices_kept([member]), borrowed_generators(), writing(path):
+        (data,) = spec.trials(example, _COUNTS[:1], np.random.default_rng(0))
+        with scratch_folder(path.with_name(f".partial-{path.name}")) as scratch:
+            with member.ready(data, labelled=False) as (setup, samples):
+                spec.save_pretrained(setup.model, scratch)
+                outputs = spec.pretrained_outputs(scratch, samples)
+            pairs = spec.pairs(outputs, functools.partial(member.predict, data))
+            gaps = {name: difference(name, [pair]) for name, pair in pairs.items()}
+            for file in scratch.iterdir():
+                sync(file)
+            scratch.replace(path)
+    log.info("Wrote %s. Under transformers it is within %.2g of predict.", path, max(gaps.values()))
+    return {
+        "check": {"data": "made-up" if example is None else "given", "largest_differences": gaps}
+    }
 
 
 def contract_path(path: Path) -> Path:

@@ -55,11 +55,11 @@ def check(path: Path, spec: ExportSpec, trials: Sequence[Trial], threads: int) -
         "onnxruntime": onnxruntime.__version__,
         "samples": sum(map(len, trials)),
         "batch_sizes": sorted(sizes),
-        "largest_differences": {name: _difference(name, each) for name, each in compared.items()},
+        "largest_differences": {name: difference(name, each) for name, each in compared.items()},
     }
 
 
-def _difference(name: str, pairs: Sequence[tuple[Any, Any]]) -> float:
+def difference(name: str, pairs: Sequence[tuple[Any, Any]]) -> float:
     for mine, theirs in pairs:
         if np.shape(mine) != np.shape(theirs):
             shape = np.shape(theirs) if hasattr(theirs, "shape") else "none that is fixed"

@@ -188,15 +188,18 @@ class TrainedModel:
             values = setup.collect(samples, function, labelled=data is None)
             return values, self.family.keys(samples)
 
-    def export(self, path: str | Path, example: Any = None, *, raw: bool = False) -> dict[str, Any]:
+    def export(
+        self, path: str | Path, example: Any = None, *, raw: bool = False, format: str = "onnx"
+    ) -> dict[str, Any]:
         """Writes an ONNX model, checked against `predict`, and its contract, which it returns.
 
         The check runs on made-up data, or on an `example` in any form that `predict` takes. `raw`
-        exports your own model without its task's `predict`.
+        exports your own model without its task's `predict`. `format="hf"` writes a text model
+        as a folder for transformers.
         """
         from stoker.inference.export import export
 
-        return export([self], lambda members: members[0], path, example, raw=raw)
+        return export([self], lambda members: members[0], path, example, raw=raw, format=format)
 
     def query(self, data: Any, output: Output, options: Options) -> Any:
         """What `ready` is given for a prediction."""

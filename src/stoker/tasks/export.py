@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -73,6 +74,18 @@ class ExportSpec(ABC):
         Its `inputs` and `outputs`, by name, are added to each one's dtype and shape.
         """
 
+    def files(self) -> Mapping[str, str]:
+        """The text of further files, such as a tokenizer, by what follows the model's name."""
+        return {}
+
+    def save_pretrained(self, model: Any, folder: Path) -> None:
+        """For `--format hf`: writes what transformers' `from_pretrained` opens."""
+        raise ConfigError("--format hf is for the text task. Leave it out, to export to ONNX.")
+
+    def pretrained_outputs(self, folder: Path, samples: "Samples") -> NamedArrays:
+        """As `forward`, but by transformers alone, from that folder."""
+        raise NotImplementedError
+
 
 class ClassExport(ExportSpec):
     """Gives `prediction`, a place in the contract's `classes`, and `probabilities`."""
@@ -89,6 +102,50 @@ class ClassExport(ExportSpec):
 
     def pairs(self, outputs: NamedArrays, predict: Predict) -> Comparisons:
         return class_pairs(outputs, predict("probabilities"))
+
+
+class TargetExport(ClassExport):
+    """For a family with a `Target`: classes, tags or amounts."""
+
+    target: Any
+
+    def forward(self, model: nn.Module, task: Any, inputs: NamedTensors) -> NamedTensors:
+        if self.target.kind == "regression":
+            return {"prediction": task.predict(model, self.batch(inputs))}
+        if self.target.kind == "multilabel":
+            return tagged(task.probabilities(model, self.batch(inputs)))
+        return super().forward(model, task, inputs)
+
+    def average(self, members: Sequence[NamedTensors]) -> NamedTensors:
+        if self.target.kind == "multilabel":
+            return tagged(mean_of(members)["probabilities"])
+        return mean_of(members) if self.target.kind == "regression" else super().average(members)
+
+    def pairs(self, outputs: NamedArrays, predict: Predict) -> Comparisons:
+        if self.target.kind == "multiclass":
+            return super().pairs(outputs, predict)
+        if self.target.kind == "regression":
+            table = predict("prediction").filter(regex="^prediction")
+            found = outputs["prediction"].reshape(table.shape)
+            return {name: (found[:, n], table[name].to_numpy()) for n, name in enumerate(table)}
+        chances = predict("probabilities")  # near a half, either answer is right
+        chosen = np.where(outputs["prediction"], chances, 1 - chances)
+        return {
+            "prediction": (chosen, np.maximum(chances, 1 - chances)),
+            "probabilities": (outputs["probabilities"], chances),
+        }
+
+    def contract(self) -> dict[str, Any]:
+        if self.target.kind == "regression":
+            return {"targets": names} if (names := self.target.target_names) else {}
+        contract: dict[str, Any] = {"classes": list(self.target.classes)}
+        if self.target.kind == "multilabel":
+            contract["outputs"] = {"prediction": {"meaning": "A 0 or a 1 for each of `classes`."}}
+        return contract
+
+
+def tagged(probabilities: Tensor) -> NamedTensors:
+    return {"prediction": (probabilities > 0.5).long(), "probabilities": probabilities}
 
 
 def likeliest(probabilities: Tensor) -> NamedTensors:

@@ -262,7 +262,9 @@ class LastOpened:
 
 def data_key(config: Any, data: Any, *more: Any) -> str:
     """Live data counts by which object it is, and the jobs keep those alive."""
-    family = config.task.type if getattr(config.task, "is_family", False) else type(data)
+    is_plugin = getattr(config.task, "is_family", False)
+    family = config.task.type if is_plugin else type(data)
+    data = data if is_plugin else config.family_data(data)  # which may add keys of the model's
     values = [("family", family), *leaves(data.written()), *leaves(written([*more]))]
     return repr([(key, id(value) if is_live(value) else value) for key, value in values])
 

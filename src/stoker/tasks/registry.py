@@ -12,6 +12,7 @@ BUILT_IN = {
     "skeleton": "stoker.tasks.skeleton.config:SkeletonConfig",
     "detection": "stoker.tasks.detection.config:DetectionConfig",
     "retrieval": "stoker.tasks.retrieval.config:RetrievalConfig",
+    "text": "stoker.tasks.text.config:TextConfig",
     CUSTOM: "stoker.tasks.custom.config:CustomConfig",
 }
 

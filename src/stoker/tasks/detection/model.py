@@ -3,8 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,6 +14,7 @@ from torch.nn import functional as F
 
 from stoker.errors import ConfigError, needs_extra
 from stoker.family.config import unknown
+from stoker.family.hub import load_pretrained, loading_from, without_code
 from stoker.tasks.detection.losses import DenoisingGroups, GroundTruth, noisy_copies, set_loss
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -328,9 +328,9 @@ def pretrained_detector(
         import transformers
     models = transformers.AutoModelForObjectDetection
     if architecture is not None:
-        config = _without_code(transformers.AutoConfig.for_model(**architecture), transformers)
+        config = without_code(transformers.AutoConfig.for_model(**architecture))
         return _wrapped(models.from_config(config, trust_remote_code=False), *UNCHANGED)
-    with _explained(name, transformers):
+    with loading_from(name, "a detector"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if strays := settings.keys() - (known := config.to_dict().keys()):
         raise ConfigError(f"model.settings: {unknown('setting', min(strays), known)}")
@@ -339,35 +339,14 @@ def pretrained_detector(
         "label2id": {c: n for n, c in enumerate(classes)},
     }
     config.update({**settings, **labels})
-    with _explained(name, transformers):
-        network, loading = models.from_pretrained(
-            name,
-            config=_without_code(config, transformers),
-            trust_remote_code=False,
-            dtype=torch.float32,
-            use_safetensors=True,
-            use_kernels=False,  # on a GPU it would fetch code from the hub, and swap it in mid-run
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-    new = sorted({*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])})
+    with loading_from(name, "a detector"):
+        network, new = load_pretrained(models, name, config, use_safetensors=True)
     log.info("Starting from %s. These start afresh: %s.", name, ", ".join(new) or "none")
     for key, parameter in network.named_parameters():
         # A bias with no place for the background is that of sigmoids, which start as rarely true.
         if key in new and key.endswith(".bias") and parameter.shape == (len(classes),):
             torch.nn.init.constant_(parameter, math.log(PRIOR / (1 - PRIOR)))
-    return _wrapped(network.train(), *_normalisation(name, config, transformers))
-
-
-def _without_code(config: Any, transformers: Any) -> Any:
-    """A config, or its backbone's, can name classes and kernels for transformers to fetch."""
-    vars(config).pop("auto_map", None)
-    if "/" in str(config._attn_implementation):
-        config._attn_implementation = None
-    for part in vars(config).values():
-        if isinstance(part, transformers.PreTrainedConfig):
-            _without_code(part, transformers)
-    return config
+    return _wrapped(network, *_normalisation(name, config, transformers))
 
 
 def _wrapped(network: Any, mean: Any, std: Any) -> Detector:
@@ -378,7 +357,7 @@ def _normalisation(name: str | Path, config: Any, transformers: Any) -> tuple[An
     """That of the checkpoint's image processor, or else the default of its kind of model."""
     kind = transformers.RTDetrConfig if config.model_type in MODEL_TYPES else type(config)
     if not isinstance(name, Path) or (name / "preprocessor_config.json").exists():
-        with _explained(name, transformers):
+        with loading_from(name, "a detector"):
             processor = transformers.AutoImageProcessor.from_pretrained(
                 name, trust_remote_code=False
             )
@@ -390,21 +369,3 @@ def _normalisation(name: str | Path, config: Any, transformers: Any) -> tuple[An
             "normalised. Save its image processor there too, with `save_pretrained`."
         )
     return (processor.image_mean, processor.image_std) if processor.do_normalize else UNCHANGED
-
-
-@contextmanager
-def _explained(name: str | Path, transformers: Any) -> Iterator[None]:
-    """Without transformers' own table of the weights that do not fit, which reads as a failure."""
-    voice = transformers.logging
-    verbosity, had_bar = voice.get_verbosity(), voice.is_progress_bar_enabled()
-    voice.set_verbosity_error()
-    voice.disable_progress_bar()
-    try:
-        yield
-    except Exception as error:  # the hub's client has errors of many unrelated classes
-        reason = str(error).strip().splitlines()[0]
-        raise ConfigError(f"model: cannot load {name} as a detector: {reason}") from None
-    finally:
-        voice.set_verbosity(verbosity)
-        if had_bar:
-            voice.enable_progress_bar()

@@ -1,21 +1,20 @@
 """Images that a table lists, by path and label. No torch."""
 
 import os
+import posixpath
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stoker.errors import DataError
+from stoker.family.labels import LABEL_NAMES, are_flags, column_of, read_labels
 from stoker.io.pictures import SUFFIXES
 from stoker.io.tables import Table, listed, open_table
 from stoker.tasks.image.images import Pictures
-from stoker.tasks.image.labels import are_flags, label_of, read_labels
 from stoker.tasks.image.recipe import Columns
 
-_LABEL_NAMES = ("label", "class", "target", "category")
 _PROBES = 32
 
 
@@ -26,12 +25,13 @@ def listed_images(source: Any, columns: Columns, *, labelled: bool, is_new: bool
     names = [str(cell or "").strip() for cell in table.read([path])[path].to_pylist()]
     rows, labels, kind, notes = np.arange(len(names)), None, columns.kind, []
     if targets:
-        if columns.target is None and targets[0].lower() not in _LABEL_NAMES:
+        if columns.target is None and targets[0].lower() not in LABEL_NAMES:
             which = "columns" if len(targets) > 1 else "column"
             notes.append(
                 f"The labels of {table.title} are taken from its {which} {listed(targets)}."
             )
-        kind, found = read_labels(table, source, names, targets, kind, notes)
+        files = list(map(_same_file, names))
+        kind, found = read_labels(table, source, files, targets, kind, notes, "image")
         rows, labels = np.array(list(found)), list(found.values())
         names = [names[row] for row in rows]
     if "" in names:
@@ -48,7 +48,7 @@ def listed_images(source: Any, columns: Columns, *, labelled: bool, is_new: bool
         names=names,
         labels=labels,
         rows=rows,
-        columns={name: partial(_column, table, name, rows) for name in others},
+        columns={name: partial(column_of, table, name, rows) for name in others},
         kind=kind,
         notes=[*table.notes, *notes],
     )
@@ -68,7 +68,7 @@ def find_columns(table: Table, columns: Columns, *, labelled: bool) -> tuple[str
     if (target := columns.target) is not None:
         return path, table.require([target] if isinstance(target, str) else target)
     others = [name for name in table.names if name != path and not name.startswith("Unnamed: ")]
-    usual = [name for name in others if name.lower() in _LABEL_NAMES]
+    usual = [name for name in others if name.lower() in LABEL_NAMES]
     if not usual and len(others) > 1 and are_flags(table, others):
         return path, others
     return path, [_only(usual or others, table, "labels", "target")]
@@ -104,12 +104,5 @@ def _root_of(names: list[str], roots: list[str], title: str) -> str:
     )
 
 
-def _column(table: Table, name: str, rows: NDArray[np.int64]) -> NDArray[Any]:
-    """Numbers where all the cells are, so that `latest` puts 10 after 9."""
-    cells = [label_of(cell) for cell in table.read([name], rows)[name].to_pylist()]
-    values = np.array(cells, dtype=object)
-    try:
-        numbers = values.astype(np.float64)
-    except ValueError:
-        return values
-    return numbers if len(np.unique(numbers)) == len(set(cells)) else values  # long ids stay apart
+def _same_file(path: str) -> str:
+    return path and posixpath.normpath(path.replace("\\", "/"))

@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from stoker.io.keys import CODE, NUMBER, by_loose_key, loose_key, typos
 from stoker.io.tables import Table, TextTable
-from stoker.io.tables.numbers import marks_that_fit
-from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Column, Conventions, Floats, Levels
-from stoker.tasks.tabular.dates import (
+from stoker.io.tables.cells import GAP_WORDS, Cells, Column, Conventions, Floats, Levels
+from stoker.io.tables.dates import (
     PERIODS,
     counted_seconds,
     date_parts,
@@ -24,6 +23,7 @@ from stoker.tasks.tabular.dates import (
     read_seconds,
     shared_offset,
 )
+from stoker.io.tables.numbers import marks_that_fit
 from stoker.tasks.tabular.formulas import element_fractions, look_like_formulas
 
 Role = Literal["number", "category", "date", "formula", "id", "text", "empty"]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stoker.family.data import Index, Part
 from stoker.family.training import amount_columns, class_columns
 from stoker.io.tables import Table
-from stoker.tasks.tabular.cells import Cells, Column, Conventions, read_cells
+from stoker.io.tables.cells import Cells, Column, Conventions, read_cells
 from stoker.tasks.tabular.columns import (
     Category,
     Quantity,

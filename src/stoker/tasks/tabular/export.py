@@ -20,10 +20,10 @@ from stoker.family.export import (
 )
 from stoker.family.training import Samples
 from stoker.io.keys import GAPS
-from stoker.tasks.tabular.cells import GAP_WORDS, Cells
+from stoker.io.tables.cells import GAP_WORDS, Cells
+from stoker.io.tables.dates import date_parts
 from stoker.tasks.tabular.columns import LARGEST, Category, Quantity, Scaler
 from stoker.tasks.tabular.data import UNFAMILIAR, Encoder
-from stoker.tasks.tabular.dates import date_parts
 from stoker.tasks.tabular.formulas import ELEMENTS
 
 _ELEMENTS = sorted(ELEMENTS)

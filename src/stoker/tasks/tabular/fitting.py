@@ -11,7 +11,7 @@ from stoker.errors import DataError
 from stoker.family.data import Index, Part, derive_seed
 from stoker.io.keys import lookalikes
 from stoker.io.tables import listed
-from stoker.tasks.tabular.cells import Cells, read_cells
+from stoker.io.tables.cells import Cells, read_cells
 from stoker.tasks.tabular.columns import (
     MOST_LEVELS,
     Category,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.tasks.tabular.cells import Cells, Floats
+from stoker.io.tables.cells import Cells, Floats
 
 _PERIODIC_TABLE = """
     H He Li Be B C N O F Ne Na Mg Al Si P S Cl Ar K Ca Sc Ti V Cr Mn Fe Co Ni Cu Zn Ga Ge As Se Br

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.io.tables import Table
-from stoker.tasks.tabular.cells import Cells, Column, Conventions, Floats, read_cells
+from stoker.io.tables.cells import Cells, Column, Conventions, Floats, read_cells
 
 Truth = NDArray[Any]
 """(rows, targets) amounts with NaN for gaps, or (rows,) class numbers."""

@@ -13,8 +13,8 @@ from xxhash import xxh3_64_intdigest
 from stoker.errors import DataError
 from stoker.family.data import Hashes, Index, cell_hashes, singles_out, value_bits
 from stoker.io.tables import Table
-from stoker.tasks.tabular.cells import Cells, Column, Conventions
-from stoker.tasks.tabular.dates import read_seconds
+from stoker.io.tables.cells import Cells, Column, Conventions
+from stoker.io.tables.dates import read_seconds
 
 Roles = Mapping[str, str]
 """The columns that a hash covers, each with how it is read. As JSON, it is a signature's kind."""

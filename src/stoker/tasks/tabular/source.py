@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from stoker.errors import DataError
 from stoker.family.data import Hashes, Index, Source, TwoReadings
 from stoker.io.tables import Table, TextTable, listed, open_table
-from stoker.tasks.tabular.cells import Cells, Conventions, read_cells
+from stoker.io.tables.cells import Cells, Conventions, read_cells
+from stoker.io.tables.dates import read_moments
 from stoker.tasks.tabular.columns import (
     first_roles,
     looks_headerless,
 )
 from stoker.tasks.tabular.config import TabularData
-from stoker.tasks.tabular.dates import read_seconds, shared_offset
 from stoker.tasks.tabular.leaks import find_counters
 from stoker.tasks.tabular.signatures import RowHasher
 from stoker.tasks.tabular.targets import (
@@ -93,7 +93,7 @@ class LabelledTable(Source):
     def column(self, name: str) -> NDArray[Any]:
         if name not in self._read:
             (cells,) = read_cells(self.table, [name], self.conventions, self.places)
-            self._read[name] = _moments(cells) if name in self.times else _keys(cells)
+            self._read[name] = read_moments(cells) if name in self.times else _keys(cells)
         return self._read[name]
 
     @cached_property
@@ -253,11 +253,3 @@ def _declared_roles(spec: TabularData, table: Table) -> dict[str, str]:
 def _keys(cells: Cells) -> NDArray[Any]:
     levels = cells.levels()
     return np.array([*levels.keys, None], dtype=object)[levels.codes]
-
-
-def _moments(cells: Cells) -> NDArray[Any]:
-    values, words = cells.parsed
-    if words.sum() <= np.isfinite(values).sum():
-        return cells.numbers()
-    shared_offset(cells)
-    return read_seconds(cells, None)

@@ -32,7 +32,7 @@ from stoker.io.keys import (
     typos,
 )
 from stoker.io.tables import listed
-from stoker.tasks.tabular.cells import GAP_WORDS, Cells, Floats, Levels
+from stoker.io.tables.cells import GAP_WORDS, Cells, Floats, Levels
 from stoker.tasks.tabular.columns import are_merged_codes, infer_role
 
 Kind = Literal["regression", "binary", "multiclass"]

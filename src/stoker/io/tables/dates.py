@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stoker.io.tables import TextTable
-from stoker.tasks.tabular.cells import Cells, Column, Floats
+from stoker.io.tables.cells import Cells, Column, Floats
 
 _DAY = 86_400.0
 PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
@@ -128,6 +128,15 @@ def read_seconds(cells: Cells, day_first: bool | None) -> Floats:
             Cells(cells.column, cells.values.take(spelled), rows), day_first
         )
     return seconds
+
+
+def read_moments(cells: Cells) -> Floats:
+    """Numbers that put the rows in order of time, from dates or from any numbers."""
+    values, words = cells.parsed
+    if words.sum() <= np.isfinite(values).sum():
+        return cells.numbers()
+    shared_offset(cells)
+    return read_seconds(cells, None)
 
 
 def date_parts(

@@ -1,6 +1,5 @@
-"""The labels in a table of images: classes, tags or amounts. No torch."""
+"""The labels in a table: classes, tags or amounts. No torch."""
 
-import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,18 +8,21 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from stoker.data.kinds import TwoReadings, kind_of_labels
 from stoker.errors import DataError
-from stoker.family.data import TwoReadings, kind_of_labels
 from stoker.io.keys import GAPS, key_of, tidy
 from stoker.io.spreadsheets import PARQUET, table_suffix
 from stoker.io.tables import Table, listed
 from stoker.io.tables.numbers import are_doubtful, as_written, read_amounts, shown_mark
 
+LABEL_NAMES = ("label", "class", "target", "category")
+
 _GAPS = (*GAPS, "NA", "null")
 _FLAGS = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 _LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s]+)""")
-_MISTAKES = 0.1  # of the images, below which those with two labels may be just that
+_MISTAKES = 0.1  # of the samples, below which those with two labels may be just that
 
 Labels = dict[int, Any]
 """By row, for the rows that make a sample."""
@@ -29,24 +31,28 @@ Labels = dict[int, Any]
 def read_labels(
     table: Table,
     source: Any,
-    paths: Sequence[str],
+    keys: Sequence[str],
     targets: Sequence[str],
     kind: str,
     notes: list[str],
+    noun: str,
 ) -> tuple[str, Labels]:
-    """Their kind, which may be given as `auto`, and the labels."""
+    """Their kind, which may be given as `auto`, and the labels.
+
+    Rows with the same one of `keys` are about one sample, so they may give it several tags.
+    """
     if len(targets) > 1:
         kind, labels = _of_columns(table, targets, kind)
     else:
-        kind, labels = _of_column(table, source, paths, targets[0], kind)
+        kind, labels = _of_column(table, source, keys, targets[0], kind, noun)
     if not labels:
         raise DataError(f"{table.title} has no label in its column {listed(targets)}")
-    if lost := len(set(paths) - {"", *(paths[row] for row in labels)}):
-        notes.append(f"Left out, for want of a label: {lost:,} images of {table.title}.")
+    if lost := len(set(keys) - {"", *(keys[row] for row in labels)}):
+        notes.append(f"Left out, for want of a label: {lost:,} {noun}s of {table.title}.")
     if kind == "multilabel":
-        labels = _joined({row: labels[row] for row in labels if paths[row] or labels[row]}, paths)
+        labels = _joined({row: labels[row] for row in labels if keys[row] or labels[row]}, keys)
         if bare := sum(label == [] for label in labels.values()):
-            notes.append(f"{bare:,} images of {table.title} have an empty cell, and so no tag.")
+            notes.append(f"{bare:,} {noun}s of {table.title} have an empty cell, and so no tag.")
     return kind, labels
 
 
@@ -56,6 +62,17 @@ def label_of(cell: Any) -> int | str | None:
     if isinstance(cell, str):
         return whole[1] if (whole := re.fullmatch(r"(0|-?[1-9][0-9]*)[.,]0", text)) else text
     return int(key) if (key := key_of(cell)).lstrip("-").isdecimal() else key
+
+
+def column_of(table: Table, name: str, rows: NDArray[np.int64]) -> NDArray[Any]:
+    """To split by. Numbers where all the cells are, so that `latest` puts 10 after 9."""
+    cells = [label_of(cell) for cell in table.read([name], rows)[name].to_pylist()]
+    values = np.array(cells, dtype=object)
+    try:
+        numbers = values.astype(np.float64)
+    except ValueError:
+        return values
+    return numbers if len(np.unique(numbers)) == len(set(cells)) else values  # long ids stay apart
 
 
 def are_flags(table: Table, names: Sequence[str]) -> bool:
@@ -88,7 +105,7 @@ def _lists(table: Table, source: Any, name: str) -> list[Any]:
 
 
 def _of_column(
-    table: Table, source: Any, paths: Sequence[str], name: str, kind: str
+    table: Table, source: Any, keys: Sequence[str], name: str, kind: str, noun: str
 ) -> tuple[str, Labels]:
     may_be_lists = kind in ("auto", "multilabel")
     cells = _lists(table, source, name) if may_be_lists else table.read([name])[name].to_pylist()
@@ -98,7 +115,7 @@ def _of_column(
     }
     known = {row: label for row, label in labels.items() if label is not None}
     if kind == "auto" and known:
-        kind = _judged(table, known, paths)
+        kind = _judged(table, known, keys, noun)
     if kind == "regression":
         amounts = _numbers(table, name, cells)
         return kind, {row: amounts[row] for row in known}
@@ -113,7 +130,7 @@ def _of_column(
     return kind, dict(sorted((tags | blank).items()))
 
 
-def _judged(table: Table, labels: Labels, paths: Sequence[str]) -> str:
+def _judged(table: Table, labels: Labels, keys: Sequence[str], noun: str) -> str:
     values = list(labels.values())
     if any(isinstance(label, list) for label in values):
         return _kind_of_lists(table, values)
@@ -129,14 +146,14 @@ def _judged(table: Table, labels: Labels, paths: Sequence[str]) -> str:
         )
     each = defaultdict(set)
     for row, label in labels.items():
-        each[_same_file(paths[row])].add(label)
+        each[keys[row]].add(label)
     several = [path for path, found in each.items() if len(found) > 1]
     try:
         kind = kind_of_labels(table.title, values)
     except TwoReadings as doubt:
         if not several:
             raise
-        more = "If an image's several rows give its tags, set it to multilabel."
+        more = f"If one {noun}'s several rows give its tags, set it to multilabel."
         raise TwoReadings(f"{doubt} {more}", "multilabel") from None
     if kind != "multiclass" or not several or len(each) == 1:
         return kind
@@ -144,7 +161,7 @@ def _judged(table: Table, labels: Labels, paths: Sequence[str]) -> str:
     if len(several) >= _MISTAKES * len(each) and not are_votes:
         return "multilabel"
     raise TwoReadings(
-        f"{table.title} gives {len(several):,} of its {len(each):,} images different labels, such "
+        f"{table.title} gives {len(several):,} of its {len(each):,} {noun}s different labels, such "
         f"as {listed(sorted(map(str, each[several[0]])))} for {several[0]}. If those are tags, set "
         "data.kind to multilabel. If they are mistakes, correct them. To train on every row as "
         "it is, set data.kind to multiclass."
@@ -207,12 +224,12 @@ def _amounts(texts: Sequence[str], mark: str) -> Any:
     return read_amounts(pa.array(texts, pa.string()), mark).values if texts else np.empty(0)
 
 
-def _joined(labels: Labels, paths: Sequence[str]) -> Labels:
-    """All the tags of an image, in its first row."""
+def _joined(labels: Labels, keys: Sequence[str]) -> Labels:
+    """All the tags of a sample, in its first row."""
     first: dict[str, int] = {}
     joined: Labels = {}
     for row, label in labels.items():
-        home = first.setdefault(_same_file(paths[row]), row)
+        home = first.setdefault(keys[row], row)
         if home == row:
             joined[row] = label
         elif isinstance(label, list):
@@ -220,7 +237,3 @@ def _joined(labels: Labels, paths: Sequence[str]) -> Labels:
         else:
             joined[home] = {k: float(np.fmax(v, joined[home][k])) for k, v in label.items()}
     return joined
-
-
-def _same_file(path: str) -> str:
-    return posixpath.normpath(path.replace("\\", "/"))
