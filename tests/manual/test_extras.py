@@ -45,6 +45,7 @@ WORKING = [
     "report",
     "schema",
     "check boxes.yaml",
+    "init text -o words.yaml",
 ]
 NEEDING = {
     "init image photos": "vision",
@@ -52,6 +53,7 @@ NEEDING = {
     "predict image new": "vision",
     "init detection cells": "detection",
     "train boxes.yaml": "detection",
+    "train texts.yaml": "text",
     "train clips.yaml": "arrays",
     "train views.yaml": "arrays",
     "export houses/base/seed0 -o model.onnx": "export",
@@ -90,6 +92,11 @@ def write_inputs():
     clips = {"pattern": "a{label}_s{subject}.mat", "axes": ["joint", "xyz", "frame"]}
     configs = {
         "image": {"task": "image", "data": {"train": "photos"}} | images["QUICK"],
+        "texts": {
+            "task": "text",
+            "data": {"train": "houses.csv", "text": "id", "target": "price"},
+            "model": "owner/name",
+        },
         "boxes": {"task": "detection", "data": {"train": "cells"}},
         "clips": {"task": "skeleton", "data": {"train": "clips", "layout": "utd20", **clips}},
         "views": {

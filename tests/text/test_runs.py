@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from ruamel.yaml import YAML
 from stopping import stops_anywhere, training
+from support import cli
 from tiny_text import reviews, save_checkpoint
 
 import stoker
@@ -170,7 +172,7 @@ def test_a_sweep_gives_each_model_its_own_tokenizer(config, checkpoint):
     [
         ({"data.text": "txet"}, "no column 'txet'"),
         ({"data.id": "nothing"}, "no column 'nothing'"),
-        ({"data.target": "text"}, "is a column of data.text too"),
+        ({"data.target": "text"}, "name the column 'text' twice"),
         ({"data.max_length": 40}, "at most 32 tokens"),
         ({"model": "./nowhere"}, "does not exist"),
         ({"model": "torch.nn:Linear"}, "expected a name on the hub"),
@@ -191,3 +193,17 @@ def test_a_folder_s_code_is_not_run(train):
     stoker.load(train(model="model").directory).export("out", format="hf")
     assert not Path("ran").exists()
     assert not any("auto_map" in file.read_text() for file in Path("out").glob("*.json"))
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        (["key", "text", "topic"], {"text": "text", "target": "topic", "kind": "multiclass"}),
+        (["tags", "text", "key"], {"text": "text", "target": "tags", "kind": "multilabel"}),
+        (["text", "reply", "price"], {"text": ["text", "reply"], "kind": "regression"}),
+    ],
+)
+def test_init_finds_the_columns(columns, expected):
+    reviews().assign(reply=reviews(seed=1)["text"])[columns].to_csv("table.csv")
+    assert cli("init", "text", "table.csv", "-o", "first.yaml").exit_code == 0
+    assert YAML(typ="safe").load(Path("first.yaml"))["data"].items() >= expected.items()

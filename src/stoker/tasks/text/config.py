@@ -100,9 +100,9 @@ class TextData(SplitData):
         yield from super().conflicts(given)
         if given.get("separator") and given.get("kind") not in (None, "auto", "multilabel"):
             yield ("separator",), f"this is for tags, and data.kind is {given['kind']}"
-        texts = listed(given.get("text")) or []
-        if both := [name for name in listed(given.get("target")) or [] if name in texts]:
-            yield ("target",), f"{both[0]!r} is a column of data.text too"
+        names = [name for key in ("text", "target") for name in listed(given.get(key)) or []]
+        if twice := [name for name in names if names.count(name) > 1]:
+            yield (), f"data.text and data.target name the column {twice[0]!r} twice"
 
 
 class TextsForModel(TextData):

@@ -55,7 +55,7 @@ def _filled(lengths: list[int], width: int) -> list[list[int]]:
         sums = [1 << lengths[left[0]]]  # bit n: some of the texts so far have n tokens in all
         while len(sums) < len(left) and not sums[-1] >> width:
             sums.append((sums[-1] | sums[-1] << lengths[left[len(sums)]]) % (2 << width))
-        wanted, row = sums[-1].bit_length() - 1, []
+        wanted, row = sums[-1].bit_length() - 1, list[int]()
         for place in range(len(sums) - 1, -1, -1):
             if not (place and sums[place - 1] >> wanted & 1):
                 row.insert(0, left.pop(place))

@@ -8,8 +8,7 @@ from stoker.family.config import commented, path_from, scalar
 from stoker.family.data import TwoReadings
 from stoker.family.labels import LABEL_NAMES, are_flags
 from stoker.io.tables import Table, listed, open_table
-from stoker.tasks.text.config import TextData
-from stoker.tasks.text.texts import open_texts
+from stoker.tasks.text.texts import labels_in, texts_in
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _KINDS = "multiclass, multilabel or regression"
@@ -19,10 +18,10 @@ _PAIR = 0.25  # of the longest column's words, from which another may be the sec
 def starter(data: Path | None, folder: Path) -> str:
     texts, targets, kind = ["text"], ["label"], []
     if data is not None:
-        texts, targets = _guess_columns(open_table(data))
-        keys = TextData(train=data, text=texts, target=targets, labels={})
+        texts, targets = _guess_columns(table := open_table(data))
         try:
-            kind = [commented(f"  kind: {open_texts(keys, data, 'auto', True).kind}", _KINDS)]
+            found = labels_in(table, data, texts_in(table, texts), targets, "auto", [])[0]
+            kind = [commented(f"  kind: {found}", _KINDS)]
         except TwoReadings as doubt:
             kind = [commented(f"  kind: {doubt.guess}", f"a guess: {_KINDS}")]
     return "\n".join(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,9 @@ from stoker.io.tables.cells import Conventions, read_cells
 from stoker.io.tables.dates import read_moments
 from stoker.io.tables.table import loosely
 from stoker.io.text import read_text
-from stoker.tasks.text.config import TextData
+
+if TYPE_CHECKING:
+    from stoker.tasks.text.config import TextData
 
 _LINES = (".txt", ".text", ".list", ".lst", "")
 _FILES = (*TEXTS, *WORKBOOKS, *PARQUET, ".text", ".json", ".jsonl")
@@ -57,7 +59,8 @@ class Tokens(NamedTuple):
         """Of these texts' tokens, in their order."""
         lengths = self.lengths[texts]
         shifts = self.starts[texts] - (np.cumsum(lengths) - lengths)
-        return np.arange(lengths.sum(), dtype=np.int64) + np.repeat(shifts, lengths)
+        places: Index = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
+        return places
 
 
 @dataclass(kw_only=True, eq=False)
@@ -90,15 +93,15 @@ class Texts(Source):
         return self._tokens[tokenizer]
 
 
-def open_texts(data: TextData, source: Any, kind: str, labelled: bool) -> Texts:
+def open_texts(data: "TextData", source: Any, kind: str, labelled: bool) -> Texts:
     if not labelled and (bare := _bare_texts(source, data)):
         return bare
     source = Path(source) if isinstance(source, str) else source
     table = open_table(source, data.header)
-    texts = [_cells(table, name) for name in table.require(data.text)]
+    texts = texts_in(table, data.text)
     rows, labels, notes = np.arange(len(texts[0])), None, list[str]()
     if labelled:
-        kind, found = _labels(table, source, texts, table.require(data.target), kind, notes)
+        kind, found = labels_in(table, source, texts, table.require(data.target), kind, notes)
         rows, labels = np.array(list(found)), list(found.values())
         texts = [[column[row] for row in found] for column in texts]
     if empty := sum(not "".join(each).strip() for each in zip(*texts, strict=True)):
@@ -131,8 +134,9 @@ def _plain(table: Table, name: str) -> list[Any]:
     return list(table.read([name])[name].to_pylist())
 
 
-def _cells(table: Table, name: str) -> list[str]:
-    return [cell or "" for cell in table.read([name])[name].cast(pa.string()).to_pylist()]
+def texts_in(table: Table, names: Sequence[str]) -> list[list[str]]:
+    columns = table.read(names).values()
+    return [[cell or "" for cell in column.cast(pa.string()).to_pylist()] for column in columns]
 
 
 def _keys(texts: Sequence[Sequence[str]]) -> list[bytes]:
@@ -141,7 +145,7 @@ def _keys(texts: Sequence[Sequence[str]]) -> list[bytes]:
     return ["\n".join(each).encode() for each in zip(*spaced, strict=True)]
 
 
-def _labels(
+def labels_in(
     table: Table,
     source: Any,
     texts: list[list[str]],
@@ -172,7 +176,7 @@ def _labels(
     return found, labels
 
 
-def _bare_texts(source: Any, data: TextData) -> Texts | None:
+def _bare_texts(source: Any, data: "TextData") -> Texts | None:
     """Those that come without columns. None for a table."""
     title, count = "the input", len(data.text)
     if isinstance(source, str) and not _names_a_file(source):
@@ -205,7 +209,7 @@ def _names_a_file(text: str) -> bool:
     return is_like_one and (len(text.split()) == 1 or os.path.isfile(text))  # noqa: PTH113
 
 
-def _is_header(line: str, data: TextData) -> bool:
+def _is_header(line: str, data: "TextData") -> bool:
     """The first of plain lines may well have the column's name among its words."""
     names = [loosely(name.strip('" ')) for name in re.split(r"[,;\t|]", line)]
     others = {loosely(name) for name in (*data.target, data.id or data.text[0])}
