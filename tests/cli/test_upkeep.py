@@ -165,6 +165,22 @@ def test_the_checkpoint_that_stays_is_whole_and_resumes_exactly():
     assert weights_bytes(train()) == weights_bytes(train(name="unbroken"))
 
 
+def test_frozen_weights_stay_while_a_checkpoint_reads_them():
+    frozen = {"model": {"type": "mlp", "hidden": [512, 512]}, "freeze": ["*.weight"]}
+    write_config(**KEEP_ALL, **frozen)
+    train(stop=Stopper(7, crash))
+    assert list(RUN.glob("checkpoints/frozen-*"))
+    clean("--all-checkpoints")
+    assert weights_bytes(train()) == weights_bytes(train(name="unbroken"))
+    predicted = stoker.load(RUN).predict(houses())
+    clean("--all-checkpoints")
+    assert not (RUN / "checkpoints").exists()
+    np.testing.assert_array_equal(stoker.load(RUN).predict(houses()), predicted)
+    train(name="lost", stop=Stopper(7, crash))
+    clean("--failed")
+    assert not Path("runs/houses/lost").exists()
+
+
 def test_the_only_sound_weights_stay():
     train()
     (RUN / "model.safetensors").write_bytes(b"lost")

@@ -75,6 +75,30 @@ def test_a_callback_that_logs_is_an_observer(plays, caplog):
     assert fit(mlp(), (X, Y), epochs=8, directory="run").reused
 
 
+def test_each_split_has_a_curve_of_its_own():
+    class Echo:
+        def on_eval(self, event):
+            event.log("echo", event.metrics["loss"])
+            event.log(f"again/{event.split}", 0)
+
+    result = fit(mlp(), (X, Y), (X, Y), (X, -Y), steps=1, callbacks=[Echo()])
+    own = result.history.query("split == 'callback'")
+    assert list(own["metric"]) == ["echo", "again/valid", "test/echo", "again/test"]
+    assert list(own["value"][::2]) == [result.metrics[split]["loss"] for split in ("valid", "test")]
+
+
+def test_each_member_of_a_stack_logs_its_own():
+    Path("own.py").write_text(
+        "class Sums:\n    def on_log(self, event):\n"
+        "        event.log('sum', sum(each.sum() for each in event.parameters().values()))\n"
+    )
+    settings = {"seeds": 2, "stack": True, "epochs": 1, "callbacks": ["own.py:Sums"]}
+    for result in stoker.train(write_config(ema=None, **settings)):
+        weights = stoker.load(result.directory).model.parameters()
+        (value,) = result.history.query("metric == 'sum'")["value"]
+        assert value == pytest.approx(sum(each.sum() for each in weights).item())
+
+
 def test_a_resume_removes_later_files_and_a_fork_has_its_own():
     Path("own.py").write_text(
         "class Says:\n    def on_log(self, event):\n        event.log_text('at', event.step)\n"

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,15 @@ class Logged:
             )
         self.parts.setdefault(part, {})[name] = value
 
-    def take(self) -> dict[str, Any]:
+    def take(self, evaluated: str | None) -> dict[str, Any]:
+        """One step may evaluate several splits, whose values must not run into one curve."""
         parts, self.parts = self.parts, {}
+        if evaluated and evaluated != "valid":
+            for part, values in parts.items():
+                parts[part] = {
+                    name if evaluated in re.split(r"[/ ]", name) else f"{evaluated}/{name}": value
+                    for name, value in values.items()
+                }
         return {"metrics": {}, "system": {}} | parts
 
 

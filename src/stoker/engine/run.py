@@ -134,7 +134,7 @@ class Reporter:
         if hooks:
             self._call(hooks, step, details, hook in self.changing)
             if self._logged.parts:
-                self._record_logged(hook, step)
+                self._record_logged(hook, step, details.get("split"))
         if self.share and hook in self.changing and hook != "on_checkpoint":  # the leader's alone
             self.share()
 
@@ -150,9 +150,9 @@ class Reporter:
                 set_modes(modes)
             self.update.freezer.hold()
 
-    def _record_logged(self, hook: str, step: int) -> None:
+    def _record_logged(self, hook: str, step: int, split: str | None) -> None:
         """The log is to be that of a run that was never stopped."""
-        row = self._logged.take()
+        row = self._logged.take(split if hook == "on_eval" else None)
         if hook == "on_checkpoint":
             raise ConfigError(
                 "a callback logs in on_checkpoint, which a resumed run could not repeat. Log in "
