@@ -2,6 +2,7 @@
 
 python -m benchmarks.saving share
 python -m benchmarks.saving resuming
+python -m benchmarks.saving lora
 """
 
 import signal
@@ -48,6 +49,11 @@ class InterruptAt(stoker.Callback):
         if event.step >= self.step:
             self.reached = perf_counter()
             signal.raise_signal(signal.SIGINT)
+
+
+class NextToken(stoker.Task):
+    def loss(self, model: nn.Module, batch: Any) -> stoker.Loss:
+        return stoker.Loss(model(input_ids=batch, labels=batch).loss * len(batch), len(batch))
 
 
 @contextmanager
@@ -126,6 +132,41 @@ def resuming(step: int, repeats: int) -> None:
         rounds = [[go_on(folder, 0) for folder in folders.values()] for _ in range(repeats)]
     for at, times in zip(folders, zip(*rounds, strict=True), strict=True):
         click.echo(f"step {at:,}: {median(times) * 1e3:.1f} ms, at best {min(times) * 1e3:.1f} ms")
+
+
+@main.command()
+@click.option("--name", default="distilbert/distilgpt2", help="A language model on the hub.")
+@click.option("--rank", default=8)
+def lora(name: str, rank: int) -> None:
+    """What six steps with an adapter leave on disk, saved and validated after every second."""
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    adapter = peft.LoraConfig(r=rank, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(name), adapter)
+    sizes = {
+        "the model": sum(parameter.nbytes for parameter in model.parameters()),
+        "its adapter": sum(each.nbytes for each in model.parameters() if each.requires_grad),
+    }
+    settings: dict[str, Any] = {"steps": 6, "batch_size": 2, "eval_every": "2 steps"}
+    settings |= {"checkpoint": {"every": "2 steps"}, "task": NextToken(), "verbose": 0}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = stoker.Trainer(model, directory=folder, callbacks=[InterruptAt(5)], **settings)
+        tokens = torch.arange(96).reshape(12, 8)
+        with suppress(KeyboardInterrupt):
+            trainer.fit(tokens[:10], tokens[10:])
+        sizes["the folder at step 5"] = _size(Path(folder))
+        trainer = stoker.Trainer(model, directory=folder, **settings)
+        trainer.fit(tokens[:10], tokens[10:])
+        sizes["the finished folder"] = _size(Path(folder))
+        sizes["its model.safetensors"] = Path(folder, "model.safetensors").stat().st_size
+        sizes["its last checkpoint"] = _size(max(Path(folder).glob("checkpoints/step-*")))
+    for what, size in sizes.items():
+        click.echo(f"{what}: {size / 1e6:,.1f} MB")
+
+
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """What training leaves alone is stored once, and what it does not is never taken for that."""
 
 import errno
+import importlib
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -318,3 +321,61 @@ def test_two_devices_go_on_to_the_same_bits():
     assert copies_in(stop(job, 3)) == 1
     assert_same_run(job(".")[0].directory, job("unbroken")[0].directory)
     assert copies_in("run") == 1
+
+
+LORA = """
+import os, signal
+import peft, stoker, torch, transformers
+
+class NextToken(stoker.Task):
+    def loss(self, model, ids):
+        return stoker.Loss(model(input_ids=ids, labels=ids).loss * len(ids), len(ids))
+
+class Kill(stoker.Callback):
+    def __init__(self, at):
+        self.at = at
+
+    def on_step(self, event):
+        if event.step == self.at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+def build(seed):
+    base = transformers.GPT2LMHeadModel.from_pretrained("base")
+    torch.seed() if seed is None else torch.manual_seed(seed)
+    return peft.get_peft_model(base, peft.LoraConfig(r=2, fan_in_fan_out=True, lora_dropout=0.1))
+
+def fit(model, directory, killed_at=None):
+    settings = {"steps": 5, "batch_size": 4, "checkpoint": {"every": "2 steps"}, "ema": 0.5}
+    trainer = stoker.Trainer(
+        model, task=NextToken(), callbacks=[Kill(killed_at)], directory=directory, **settings
+    )
+    return trainer.fit(torch.arange(128).reshape(16, 8), 0.25)
+"""
+KILLED = """
+import os, lora, torch
+for seed in (1, None):  # one start of Python serves both
+    if os.fork() == 0:
+        torch.save((model := lora.build(seed)).state_dict(), f"start-{seed}.pt")
+        lora.fit(model, f"killed-{seed}", killed_at=3)
+    assert os.wait()[1] == 9
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_killed_lora_script_goes_on_to_the_same_bits(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("peft")
+    sizes = {"n_layer": 1, "n_embd": 96, "n_head": 2, "vocab_size": 128, "n_positions": 8}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained("base")
+    Path("lora.py").write_text(LORA)
+    subprocess.run([sys.executable, "-c", KILLED], check=True)
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.delitem(sys.modules, "lora", raising=False)
+    lora = importlib.import_module("lora")
+    for seed in (1, None):
+        result = lora.fit(lora.build(seed), f"killed-{seed}")
+        assert "from step 2 " in Path(f"killed-{seed}/log.txt").read_text()
+        (model := lora.build(seed)).load_state_dict(torch.load(f"start-{seed}.pt"))
+        assert_same_run(result.directory, lora.fit(model, f"unbroken-{seed}").directory)
+        assert copies_in(result.directory / "checkpoints") == 0

@@ -86,7 +86,8 @@ class FrozenFiles(Frozen):
             raise StorageError(
                 f"the checkpoints in {self._directory} need frozen weights, such as "
                 f"{lost[0].lstrip('/')}, that the model is not built with. They were in {place}, "
-                "which is missing or damaged. Restore it from a copy, or train anew with --restart."
+                "which is missing or damaged. Restore it from a copy. Or train the same run again, "
+                "with --restart if that does not mend it."
             )
         return {name: found[whole] for name, whole in digests.items()}
 
