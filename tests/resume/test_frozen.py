@@ -362,7 +362,7 @@ for seed in (1, None):  # one start of Python serves both
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
-def test_a_killed_lora_script_goes_on_to_the_same_bits(monkeypatch):
+def test_a_killed_lora_script_goes_on_to_the_same_bits(monkeypatch, request):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("peft")
     sizes = {"n_layer": 1, "n_embd": 96, "n_head": 2, "vocab_size": 128, "n_positions": 8}
@@ -371,8 +371,8 @@ def test_a_killed_lora_script_goes_on_to_the_same_bits(monkeypatch):
     Path("lora.py").write_text(LORA)
     subprocess.run([sys.executable, "-c", KILLED], check=True)
     monkeypatch.syspath_prepend(".")
-    monkeypatch.delitem(sys.modules, "lora", raising=False)
     lora = importlib.import_module("lora")
+    request.addfinalizer(lambda: sys.modules.pop("lora"))
     for seed in (1, None):
         result = lora.fit(lora.build(seed), f"killed-{seed}")
         assert "from step 2 " in Path(f"killed-{seed}/log.txt").read_text()

@@ -12,6 +12,7 @@ from stoker.config.compose import Overrides
 from stoker.config.schema import ExperimentConfig
 from stoker.config.values import is_placeholder
 from stoker.distributed.world import World
+from stoker.engine.position import Position
 from stoker.errors import ConfigError
 from stoker.experiment import resolve
 from stoker.experiment.build import build_model
@@ -110,14 +111,14 @@ def _load(
         module = build_model(config, family)
     if module is config.model.type and not is_alone:
         module = copy.deepcopy(module)  # a live module can hold only one member's weights
-    weights, changes = _state(folder, checkpoint, module.state_dict().values())
+    weights, changes, position = _state(folder, checkpoint, module.state_dict().values())
     if changes:
         with code.active():
             device = choose_device(config.device, World(), module)
             restore_model(module, changes, device, partial(digest_beside, module))
     Weights(module).load_state_dict(weights)
     is_chosen = str(checkpoint) in ("best", str(folder.read()["best_step"]))
-    return TrainedModel(module.eval(), config, family, code, folder, is_chosen)
+    return TrainedModel(module.eval(), config, family, code, folder, is_chosen, position=position)
 
 
 def _for_this_machine(
@@ -138,16 +139,18 @@ def _for_this_machine(
 
 def _state(
     folder: RunFolder, checkpoint: str | int, built: Collection[Any]
-) -> tuple[Mapping[str, Any], Changes | None]:
-    """The weights, and what else training has changed in the model."""
+) -> tuple[Mapping[str, Any], Changes | None, Position]:
+    """The weights, what else training has changed in the model, and how far it had come."""
+    record = folder.read()
     if checkpoint == "best" and folder.weights.exists():
-        return load_weights(folder.verified(folder.weights)), saved_attributes(folder)
+        chosen = load_weights(folder.verified(folder.weights))
+        return chosen, saved_attributes(folder), Position.of(record)
     store = CheckpointStore(folder.checkpoints)
     if checkpoint in ("best", "last"):
         state = store.newest(built, repair=False)
     elif not str(checkpoint).isdecimal():
         raise ConfigError(f"checkpoint: expected best, last or a step, not {checkpoint!r}")
-    elif int(checkpoint) == folder.read()["best_step"]:
+    elif int(checkpoint) == record["best_step"]:
         return _state(folder, "best", built)
     else:
         state = store.load(int(checkpoint), built=built)
@@ -155,4 +158,5 @@ def _state(
         raise ConfigError(f"{folder.path} has no weights yet")
     best = state.get("best", {}).get("weights") if checkpoint == "best" else None
     weights: Mapping[str, Any] = best or state["model"] | state.get("ema", {})
-    return weights, state["attributes"]["changes"][0][0] if "attributes" in state else None
+    changes = state["attributes"]["changes"][0][0] if "attributes" in state else None
+    return weights, changes, Position.in_checkpoint(record, state, of_best=bool(best))

@@ -100,6 +100,7 @@ _RECORD = _Entries(
         "doubt": (str, None),
         "directory": str,
         "total_steps": int,
+        "updates": int,
         "steps_per_epoch": (int, None),
         "versions": dict,
         "hardware": dict,
