@@ -22,7 +22,7 @@ from stoker.state.checkpoints import CheckpointFolder
 _OF_CHECKPOINT = re.compile(
     r"checkpoints/(?:step-([0-9]+)|damaged-step-[0-9]+|\.partial)/state\.(?:safetensors|json)"
 )
-_FROZEN = re.compile(r"checkpoints/(?:damaged-|\.partial-)?frozen-[^/]*\.safetensors")
+_FROZEN = re.compile(r"checkpoints/(?:\.partial/)?frozen-[^/]*\.safetensors")
 _WRITTEN = (
     r"config\.yaml|inputs\.json|metrics\.jsonl|log\.txt|model\.txt|run\.json|trace\.json|\.step",
     r"(?:model|attributes|samples)\.safetensors",
