@@ -201,9 +201,9 @@ def test_the_best_weights_hold_no_copy_of_them():
     model, frozen = probe(), FrozenFiles(Path("checkpoints"))
     frozen.expect(model.state_dict().values())
     best = Best(Goal("loss", "min"), model.state_dict, frozen)
-    best.consider(1, {"loss": 1.0}, model.state_dict)
+    best.consider(1, {"loss": 1.0})
     with torch.profiler.profile(profile_memory=True) as profile:
-        best.consider(2, {"loss": 0.5}, model.state_dict)
+        best.consider(2, {"loss": 0.5})
     assert max(event.self_cpu_memory_usage for event in profile.events()) < FROZEN / 10
     assert best.weights["0.2.weight"].data_ptr() == model[0][2].weight.data_ptr()
 

@@ -185,7 +185,7 @@ class Validation:
             scores = {name: self.evaluator.score(each) for name, each in self.sources.items()}
             if (metrics := scores.get(self.best.goal.split)) is None:
                 return scores, False
-            self.best.consider(step, metrics, self.weights.state_dict)
+            self.best.consider(step, metrics)
         cost = self.best.goal.cost(metrics)
         self.schedule.observe(cost, step)
         return scores, self.patience is not None and self.patience.runs_out(cost, step)

@@ -76,13 +76,11 @@ class Best:
         self._digests = digests = self._frozen.leave_out(weights or {})
         self._copy = snapshot(weights and weights | dict.fromkeys(digests))
 
-    def consider(
-        self, step: int, metrics: Mapping[str, float], weights: Callable[[], dict[str, Any]]
-    ) -> None:
+    def consider(self, step: int, metrics: Mapping[str, float]) -> None:
         """Until there is a finite score, the latest weights stand in."""
         lowest = self.goal.cost(self.metrics) if self.metrics else math.inf
         if self.goal.cost(metrics) < lowest or lowest == math.inf:
-            self.step, self.metrics, self.weights = step, dict(metrics), weights()
+            self.step, self.metrics, self.weights = step, dict(metrics), self._live()
 
     def state_dict(self) -> dict[str, Any]:
         kept = {"step": self.step, "metrics": self.metrics, "weights": self.weights}

@@ -1,6 +1,7 @@
 """Brings a run that has been built to the step that it had reached, and records how it runs."""
 
 import logging
+from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
@@ -107,6 +108,7 @@ def _particulars(built: Built) -> dict[str, Any]:
             if not is_stream(split.data)
         },
         "directions": {name: metric.direction for name, metric in setup.metrics.items()},
+        "monitor": built.run.validation and asdict(built.run.validation.best.goal),
         "planned": list(job.planned),
         **note_output(job.config, setup),
     }

@@ -23,6 +23,7 @@ model:
   batch_norm: false
   activation: relu
 loss: {type: /project/own.py:loss}
+output: null
 metrics: null
 optimizer:
   type: adamw
