@@ -1,6 +1,6 @@
 import pytest
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers.generation.utils")  # which fails on an emulated device
 
 from tiny_text import reviews, save_checkpoint
 

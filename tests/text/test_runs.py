@@ -42,6 +42,7 @@ def test_it_learns_and_predicts_on_its_own(train, device):
 def test_training_is_the_plain_loop_on_padded_batches(train, more):
     folder = save_checkpoint("model", labels=["food", "sport", "weather"], **NO_DROPOUT)
     settings = {"optimizer": {"type": "sgd", "lr": 0.1}, "schedule": None, "clip_norm": None}
+    settings["loss"] = "cross_entropy"
     result = train({"data.valid": None}, model=folder, shuffle=False, **settings, **more)
 
     plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder)

@@ -44,6 +44,11 @@ DEFAULTS: Final[dict[str, Any]] = {
     "schedule": {"type": "linear", "warmup": "10%"},
     "clip_norm": 1.0,
 }
+LOSSES: Final = {
+    "multiclass": {"type": "cross_entropy", "label_smoothing": 0.1},
+    "multilabel": "bce",
+    "regression": "mse",
+}
 HEAD_RATE: Final = 10
 """Times the optimiser's, for the last layer, which alone starts from nothing."""
 
@@ -54,7 +59,7 @@ _LONG = 128  # tokens in a usual text, from which a batch of 32 needs much memor
 def sized_defaults(count: int, mean_length: float) -> dict[str, int]:
     """The `epochs` and `batch_size` for this many training texts."""
     batch_size = 8 if count < 500 else 16 if count < 4_000 or mean_length > _LONG else 32
-    return {"epochs": min(max(round(550 / math.sqrt(count)), 2), 12), "batch_size": batch_size}
+    return {"epochs": min(max(round(600 / math.sqrt(count)), 2), 12), "batch_size": batch_size}
 
 
 def learning_rate(width: int, layers: int, *, has_lora: bool) -> float:
@@ -112,7 +117,7 @@ class TextsForModel(TextData):
 
 
 class Lora(Section):
-    """Trains low-rank changes to the linear layers, and the head. All else is frozen."""
+    """Trains low-rank changes to linear layers, and the head. All else is frozen."""
 
     bare_key = "rank"
 
@@ -123,7 +128,7 @@ class Lora(Section):
     dropout: Fraction = 0.0
     """The chance that an input of a change is dropped in training."""
     targets: Names | None = None
-    """How the layers' names end, such as [query, value]; by default all but the head's."""
+    """How the layers' names end, such as [query, value]; by default those of attention."""
 
     @property
     def scale(self) -> float:

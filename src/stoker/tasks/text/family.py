@@ -21,6 +21,7 @@ from stoker.family.training import (
 )
 from stoker.tasks.text.config import (
     HEAD_RATE,
+    LOSSES,
     TextConfig,
     TextsForModel,
     learning_rate,
@@ -109,9 +110,7 @@ class TextFamily(Family[TextState]):
     def defaults(self, config: TextConfig) -> dict[str, Any]:
         found: dict[str, Any] = {
             **sized_defaults(self.target.facts()["num_samples"], self.state.mean_length),
-            "loss": {"multilabel": "bce", "regression": "mse"}.get(
-                self.target.kind, "cross_entropy"
-            ),
+            "loss": LOSSES[self.target.kind],
         }
         if isinstance(self.target, Classes):  # whose loss rises while the answers still improve
             found["monitor"] = "accuracy"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -272,7 +273,8 @@ def _add_adapters(network: Any, lora: Lora) -> None:
         if not any(f".{name}".endswith(f".{end}") for name in layers):
             known = dict.fromkeys(name.rpartition(".")[2] for name in layers)
             raise ConfigError(f"lora.targets: {unknown('layer', end, known)}")
-    ends = tuple(f".{end}" for end in lora.targets or layers)
+    usual = [name for name in layers if re.search("attn|attention", name, re.IGNORECASE)]
+    ends = tuple(f".{end}" for end in lora.targets or usual or layers)
     settings = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.scale * lora.rank,
