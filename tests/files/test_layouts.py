@@ -228,3 +228,11 @@ def test_a_merged_cell_is_the_value_of_each_of_its_rows():
 def test_moments_with_and_without_an_offset_stay_as_they_are():
     moments = [pd.Timestamp("2024-01-01 12:00", tz="Asia/Tokyo"), pd.Timestamp("2024-01-01 12:00")]
     assert cells({"when": moments}) == {"when": [str(moment) for moment in moments]}
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_tabs_without_quoting_lose_no_row_and_no_quote(tmp_path, end):
+    texts = ['"Well, he said', "it is long", 'five"', '"This" and that', '"all"']
+    lines = ["text\tlabel", *(f"{text}\tx" for text in texts)]
+    (tmp_path / "texts.tsv").write_text(end.join(lines) + end, newline="")
+    assert open_table(tmp_path / "texts.tsv").read(["text"])["text"].to_pylist() == texts

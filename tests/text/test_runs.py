@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from ruamel.yaml import YAML
-from stopping import stops_anywhere, training
+from stopping import Stopper, assert_same_runs, interrupt, stops_anywhere, training
 from support import cli
 from tiny_text import reviews, save_checkpoint
 
@@ -208,3 +208,20 @@ def test_init_finds_the_columns(columns, expected):
     reviews().assign(reply=reviews(seed=1)["text"])[columns].to_csv("table.csv")
     assert cli("init", "text", "table.csv", "-o", "first.yaml").exit_code == 0
     assert YAML(typ="safe").load(Path("first.yaml"))["data"].items() >= expected.items()
+
+
+def test_a_run_keeps_to_the_commit_with_which_it_began(config, monkeypatch):
+    def publish(commit, **settings):
+        save_checkpoint(f"hub/models--owner--tiny/snapshots/{commit}", **settings)
+        Path("hub/models--owner--tiny/refs").mkdir(exist_ok=True)
+        Path("hub/models--owner--tiny/refs/main").write_text(commit)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    publish("a" * 40)
+    job = training(config, {"model": "owner/tiny", "lora": 2})
+    unbroken = job("unbroken", [Stopper()])
+    with pytest.raises(KeyboardInterrupt):
+        job("stopped", [Stopper(1, interrupt)])
+    publish("b" * 40, hidden_size=8)
+    assert_same_runs(job("stopped", [Stopper()]), unbroken)

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import zip_longest
 from pathlib import Path
@@ -48,6 +48,18 @@ def refuse_stray_quotes(path: Path, lines: Iterable[str], separator: str) -> Non
                     ) from None
     finally:
         csv.field_size_limit(limit)
+
+
+_UNCLOSED = re.compile(r'(?:^|\t)"(?!(?:[^"\t]|"")*+" *(?:\t|\r*$))')
+
+
+def quotes_are_text(lines: Callable[[], Iterable[str]]) -> bool:
+    """Tabs are often written with no quoting at all. Then every line has as many, and some cell
+    only begins with a quote."""
+    if not any(map(_UNCLOSED.search, lines())):
+        return False
+    counts = {line.count("\t") for line in lines() if line.strip()}
+    return len(counts) == 1 and 0 not in counts
 
 
 _SNIFFED_CHARACTERS = 16_000
@@ -104,14 +116,20 @@ class DelimitedTable(TextTable):
         # This pass also refuses a packed bomb before Arrow meets it.
         self._unchecked_lines = lines_if_quoted(pieces_of(path, "table"))
         lines = self._first_lines()
-        self._separator = find_separator(lines, TEXTS[table_suffix(path)], header is True)
+        has_both = self._unchecked_lines and all("\t" in line for line in lines[:1])
+        self._is_quoted = not (has_both and quotes_are_text(self._lines))
+        possible = TEXTS[table_suffix(path)] if self._is_quoted else "\t"
+        self._separator = find_separator(lines, possible, header is True)
         self._longest_line = max(map(len, lines), default=0)
         rows, ends = split_lines(lines, self._separator, is_padded=False)
         # To Arrow, a quote is one only at the very start of a cell, and two spaces are two cells.
         self._is_padded = self._separator == " " or any(
             cell[:1] == " " and cell.lstrip()[:1] == '"' for row in rows for cell in row
         )
-        if self._is_padded:
+        if not self._is_quoted:
+            rows, ends = [x.rstrip("\r\n").split("\t") for x in lines], [*range(len(lines) + 1)]
+            self._is_padded, self._unchecked_lines = False, 0
+        elif self._is_padded:
             rows, ends = split_lines(lines, self._separator, is_padded=True)
         if "\0" in "".join(rows[0] if rows else ""):
             raise DataError(f"{path} {NOT_TEXT}")
@@ -186,7 +204,10 @@ class DelimitedTable(TextTable):
             encoding=self._encoding.removesuffix("-sig"),  # Arrow drops the mark itself
         )
         parse = arrow.ParseOptions(
-            delimiter=self._separator, newlines_in_values=True, invalid_row_handler=on_ragged
+            delimiter=self._separator,
+            quote_char='"' if self._is_quoted else False,
+            newlines_in_values=True,
+            invalid_row_handler=on_ragged,
         )
         convert = arrow.ConvertOptions(column_types=dict.fromkeys(self._fields, pa.string()))
         with self._open() as stream:

@@ -32,6 +32,8 @@ from stoker.tasks.text.model import Checkpoint, TextClassifier, last_layer, text
 from stoker.tasks.text.packing import TokenDataset
 from stoker.tasks.text.texts import Texts, open_texts
 
+_PASS = 2048  # tokens at once, which keep the kernels busy without gradients
+
 
 @dataclass(frozen=True)
 class TextState:
@@ -112,6 +114,8 @@ class TextFamily(Family[TextState]):
             **sized_defaults(self.target.facts()["num_samples"], self.state.mean_length),
             "loss": LOSSES[self.target.kind],
         }
+        if config.micro_batch is None:
+            found["eval_batch_size"] = min(max(round(_PASS / self.state.mean_length), 8), 64)
         if isinstance(self.target, Classes):  # whose loss rises while the answers still improve
             found["monitor"] = "accuracy"
         if (optimizer := config.optimizer) and optimizer.is_open:

@@ -178,16 +178,19 @@ def labels_in(
 
 def _bare_texts(source: Any, data: "TextData") -> Texts | None:
     """Those that come without columns. None for a table."""
-    title, count = "the input", len(data.text)
+    title, count, notes = "the input", len(data.text), []
     if isinstance(source, str) and not _names_a_file(source):
         source = [source]
     elif isinstance(source, str | os.PathLike):
         if table_suffix(path := Path(source)) not in _LINES or count > 1 or path.is_dir():
             return None
         lines = re.split(r"\r\n|[\r\n]", read_text(path, _MOST_BYTES, "text file"))
-        if data.header is True and _is_header(lines[0], data):
+        if lines[0] == data.text[0]:
+            notes.append(f"The first line of {path} is taken for the name of the column.")
+            del lines[0]
+        elif data.header is True and _is_header(lines[0], data):
             return None
-        title, source = str(path), lines if lines[-1] else lines[:-1]
+        title, source = str(path), lines if any(lines[-1:]) else lines[:-1]
     elif hasattr(source, "columns") or isinstance(source, Mapping):
         return None
     elif count == 2 and isinstance(source, tuple) and source and isinstance(source[0], str):
@@ -201,7 +204,7 @@ def _bare_texts(source: Any, data: "TextData") -> Texts | None:
         if len(row) != count or not all(isinstance(text, str) for text in row):
             wanted = "a text" if count == 1 else "a pair of texts"
             raise DataError(f"item {place} of {title} is {items[place]!r:.80}, and not {wanted}")
-    return Texts(title=title, texts=list(map(list, zip(*rows, strict=True))))
+    return Texts(title=title, texts=list(map(list, zip(*rows, strict=True))), notes=notes)
 
 
 def _names_a_file(text: str) -> bool:
@@ -211,10 +214,8 @@ def _names_a_file(text: str) -> bool:
 
 def _is_header(line: str, data: "TextData") -> bool:
     """The first of plain lines may well have the column's name among its words."""
-    names = [loosely(name.strip('" ')) for name in re.split(r"[,;\t|]", line)]
-    others = {loosely(name) for name in (*data.target, data.id or data.text[0])}
-    is_table = len(names) == 1 or "\t" in line or ", " not in line or bool(others & {*names[1:]})
-    return loosely(data.text[0]) in names and is_table
+    names = [loosely(name.strip('" ')) for name in re.split(r"[;\t|]|,(?! )", line)]
+    return loosely(data.text[0]) in names
 
 
 def _tokenise(texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> Tokens:
