@@ -114,4 +114,4 @@ def _output_keys(model: nn.Module) -> list[str]:
 
 def _layer_of(parameter: str) -> str:
     layer, dot, _ = parameter.rpartition(".")
-    return layer + dot or parameter
+    return layer + dot if layer or parameter == "bias" else parameter  # the model may be one layer
