@@ -15,6 +15,7 @@ from stoker.config.scoring import Output
 from stoker.config.values import Given
 from stoker.config.writing import plain
 from stoker.distributed.launch import processes
+from stoker.engine.position import Position
 from stoker.errors import ConfigError, DataError, OutOfTime
 from stoker.experiment.build import prepare_data
 from stoker.experiment.console import speaking
@@ -284,7 +285,10 @@ class Trainer:
         config = self._config.model_copy(update={"data": data, "valid_sets": None})
         config = with_stand_in(config, self._seen)
         code = UserCode(find_sources(config))
-        return TrainedModel(self.model, config, family, code, preparation=self._preparation)
+        position = Position.of(self._store.record) if self._store else Position()
+        return TrainedModel(
+            self.model, config, family, code, preparation=self._preparation, position=position
+        )
 
 
 def _deciding(config: ExperimentConfig) -> dict[str, Any]:

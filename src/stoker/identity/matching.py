@@ -101,7 +101,7 @@ class OwnCodeIdentity(Identity):
         is_settled = not rest and (has_its_weights or record["start"] == self.start_digest)
         # A checkpoint is read only where its start may decide the matter.
         if not is_settled and (keeps_weights or rest <= start.outlines.keys()):
-            earlier = (CheckpointStore(folder.checkpoints).newest(repair=False) or {}).get("start")
+            earlier = CheckpointStore(folder.checkpoints).newest_entry("start")
             if earlier:
                 moved = _has_moved(record)
                 wrong = start.not_redrawn(earlier, moved=moved)
