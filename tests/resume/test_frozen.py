@@ -229,6 +229,9 @@ def test_those_that_cannot_be_built_again_are_named_and_nothing_is_given_up():
     torch.seed()
     with pytest.raises(stoker.StorageError, match=rf"0\.2\.weight.*{file.name}.*--restart"):
         job(".")
+    shutil.copytree("run", "other")
+    anew = stoker.Trainer(probe(seed=None), directory="other", **SETTINGS)
+    assert anew.fit(DATA, 0.25, restart=True).directory.name == "other@2"
     file.write_bytes(whole)
     (result,) = job(".", [starts := Stopper()])
     assert (result.directory.name, starts.starts) == ("run", [3])
