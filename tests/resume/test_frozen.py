@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, load_model
 from stopping import Stopper, assert_same_run, fitting, interrupt, stops_anywhere, training
 from support import record, regression, write_config
 from torch import nn
@@ -159,6 +159,21 @@ def test_tied_ones_repeat_only_where_load_state_dict_needs_them():
     run = job(".")[0].directory
     assert copies_in(run / "checkpoints") == 0
     tied().load_state_dict(load_file(run / "model.safetensors"))
+
+
+def test_a_large_tied_one_is_in_the_finished_folder_once():
+    def build(seed=0):
+        torch.manual_seed(seed)
+        first, second = (nn.Linear(1024, 1024, bias=False).requires_grad_(False) for _ in "ab")
+        second.weight = first.weight
+        return nn.Sequential(nn.Linear(4, 1024), first, second, nn.Linear(1024, 1))
+
+    stoker.Trainer(model := build(), steps=2, directory="run", verbose=0).fit(regression())
+    assert sum(file.stat().st_size for file in Path("run").rglob("*")) < 5e6
+    load_model(outside := build(1), "run/model.safetensors")
+    stoker.Trainer(reused := build(), steps=2, directory="run", verbose=0).fit(regression())
+    for other in (outside, reused, stoker.load("run", model=build(1)).model):
+        torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

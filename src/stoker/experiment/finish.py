@@ -107,9 +107,7 @@ def _keep(built: Built, *, is_validated: bool) -> None:
         run.reporter.report_evaluation(run.step, "test", metrics["test"])
     store.log.state_dict()  # on the disk before the record says so
     predictions = held_out_files(setup, prepared) if store.directory else {}
-    store.keep(
-        Weights(setup.model).state_dict(), any(attributes.values()) and attributes, predictions
-    )
+    store.keep(Weights(setup.model).to_save(), any(attributes.values()) and attributes, predictions)
     store.record |= {
         "steps": run.step,
         "best_step": best and best.step,

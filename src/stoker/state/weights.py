@@ -22,6 +22,13 @@ _WRAPPERS = {
 }
 
 
+_LARGE_BYTES = 1 << 22
+
+
+class _Tie(str):
+    """Stands for the tensor under this other key."""
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     inner = _WRAPPERS.get(type(model).__name__)
     return unwrapped(getattr(model, inner)) if inner else model
@@ -49,6 +56,16 @@ class Weights:
 
     def state_dict(self) -> dict[str, Any]:
         return {self.plain(key): value for key, value in self._model.state_dict().items()}
+
+    def to_save(self) -> dict[str, Any]:
+        """The state, in which a large frozen weight that is tied has only its first key."""
+        state, firsts = self.state_dict(), dict[Tensor, str]()
+        for name, weight in self._model.named_parameters(remove_duplicate=False):
+            is_idle = not weight.requires_grad and _is_storable(weight)
+            if is_idle and weight.nbytes >= _LARGE_BYTES and (key := self.plain(name)) in state:
+                first = firsts.setdefault(weight, key)
+                state[key] = state[key] if first == key else _Tie(first)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # The model's own dict is refilled because it carries the modules' format versions.
@@ -79,10 +96,14 @@ def is_reshaped(own: Any, saved: Any) -> bool:
 
 
 def save_weights(state: Mapping[str, Any], path: Path) -> None:
-    """Every key is in the file, tied ones too, so `load_state_dict(load_file(path))` works."""
+    """Tied weights are in the file under each key, unless `Weights.to_save` has marked them."""
+    ties = {key: str(value) for key, value in state.items() if isinstance(value, _Tie)}
+    state = {key: value for key, value in state.items() if key not in ties}
     tensors = {key: value for key, value in state.items() if _is_storable(value)}
     rest, nested = take_apart({key: value for key, value in state.items() if key not in tensors})
     metadata = {"stoker": json.dumps(rest)} if rest else None
+    if ties:  # under one key, since safetensors writes several in any order
+        metadata = {"stoker.tied": json.dumps([ties, rest])}
     # safetensors writes under a random name first, which a kill would leave lying for ever.
     with replacing(path) as draft, scratch_folder(draft.with_name(f"{draft.name}.d")) as folder:
         write_tensors(tensors | nested, folder / path.name, metadata)
@@ -97,7 +118,9 @@ def _is_storable(value: Any) -> bool:
 def load_weights(path: Path) -> dict[str, Any]:
     tensors, metadata = read_tensors(path)
     try:
-        rest = dict(put_together(json.loads(metadata.get("stoker", "{}")), tensors))
+        plain = f"[{{}}, {metadata.get('stoker', '{}')}]"
+        ties, tree = json.loads(metadata.get("stoker.tied", plain))
+        rest = dict(put_together(tree, tensors)) | {k: tensors[v] for k, v in dict(ties).items()}
     except (LookupError, TypeError, ValueError, RuntimeError):
         raise StorageError(f"cannot read {path}: its metadata is damaged") from None
     return {key: value for key, value in tensors.items() if not key.startswith("/")} | rest
