@@ -224,7 +224,9 @@ def why_steps_differ(config: TrainingConfig) -> str | None:
     return _first(obstacles)
 
 
-def why_not_stackable(subject: Subject, train: Any, *, is_entangled: bool) -> str | None:
+def why_not_stackable(
+    subject: Subject, train: Any, *, has_changers: bool, is_entangled: bool
+) -> str | None:
     config = subject.config
     observers = (*config.callbacks, *config.trackers)
     collate = getattr(train, "collate_fn", None)
@@ -236,8 +238,7 @@ def why_not_stackable(subject: Subject, train: Any, *, is_entangled: bool) -> st
             spec.type == "profiler" or (is_live(spec.type) and not callable(spec.type))
             for spec in observers
         ),
-        "a callback may change the model": any(not spec.is_built_in for spec in config.callbacks)
-        and config.stack is not True,
+        "a callback may change the model": has_changers and config.stack is not True,
         "a callback, the schedule or a metric shares state with the model or the task": (
             is_entangled
         ),

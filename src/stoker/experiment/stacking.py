@@ -100,7 +100,10 @@ def _new_stacks(runs: Sequence[Found]) -> list[list[Pending]]:
     first = resolve(runs[0])
     draft, insists, parts = first.draft, first.context.job.config.stack is True, []
     train, is_entangled = _train(draft), bool(draft.own and draft.own.is_entangled())
-    reason = policy.why_not_stackable(draft.setup, train, is_entangled=is_entangled)
+    has_changers = bool(draft.own and draft.own.changing)
+    reason = policy.why_not_stackable(
+        draft.setup, train, has_changers=has_changers, is_entangled=is_entangled
+    )
     if not (reason or insists):
         reason = policy.why_stack_is_slower(draft.setup, train, size_of(draft.prepared), len(runs))
     if not reason:
