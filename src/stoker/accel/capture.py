@@ -82,7 +82,7 @@ class Recording:
     tape: Tape | None
     """None where the pass does not follow the step. Otherwise ask whether it holds, first."""
 
-    def __call__(self, *inputs: Tensor) -> Sequence[Any]:
+    def run(self, *inputs: Tensor) -> Sequence[Any]:
         if self.tape is None:
             return self.kernels(*inputs)
         self.tape.load_scalars()
@@ -160,7 +160,7 @@ class Capture:
         return partial(self._update.after, passes) if self._update else passes
 
     def _play(self, recording: Recording, inputs: Sequence[Tensor]) -> LossAndGradients:
-        return recording.eager.result(recording(*inputs))
+        return recording.eager.result(recording.run(*inputs))
 
     def _learn(self, batch: Batch, seed: int, is_compiled: bool) -> None:
         """Records one step, and tries that out on the next, without a trace."""
@@ -209,7 +209,7 @@ class Capture:
 
         eager = recording.eager
         expected = outcome(eager)
-        error = distance(outcome(recording), expected)
+        error = distance(outcome(recording.run), expected)
         if error and not error <= _NOISE * distance(outcome(eager), expected):
             raise Impure("a recording of it gave other numbers")
 

@@ -13,7 +13,7 @@ with it, and before each replay Python does those things again on that step's nu
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -66,8 +66,9 @@ class Tape:
         """Tapes it afresh. Numbers in a list that it returns are left for `filled` to give."""
         step, total = POSITION.get() or Position()
         self._entries, self._inputs, self._values = [], [], [step]
+        traced: Any = Traced(self, 0, step)
         try:
-            with at(Position(Traced(self, 0, step), total)), _math_traced():  # type: ignore[arg-type]
+            with at(Position(traced, total)), _math_traced() if self.is_used else nullcontext():
                 result = function(*arguments)
         except (TypeError, RuntimeError) as error:
             if "Traced" not in str(error):
@@ -83,11 +84,12 @@ class Tape:
     def prove(self, prove: Prove, passes: Callable[[], object]) -> Pure:
         """A pass that keeps a `Traced` anywhere has changed in Python, whatever the number was."""
         pure = prove(partial(self.run, passes))
+        if not self.is_used:
+            return pure
         own = (code for function in pure.reach.functions for code in nested(function.__code__))
-        ran = pure.code.intersection(own) if self.is_used else ()
-        if any("type" in names_in(code, "LOAD_GLOBAL") for code in ran):  # which a Traced fails
+        if any("type" in names_in(code, "LOAD_GLOBAL") for code in pure.code.intersection(own)):
             raise Impure("it reads the step, and may ask for the type of a number")
-        return pure
+        return prove(partial(self.run, passes))  # now with `math` traced, which others are spared
 
     def holds(self, step: int) -> bool:
         """Whether the pass would go the same way at this step."""

@@ -91,6 +91,7 @@ def reuse(found: Found, result: Result) -> None:
             restore_model(model, changes, found.draft.setup.device)
         Weights(model).load_state_dict(world.from_leader(lambda: load_weights(folder.weights)))
         model.eval()
+        found.context.store.record = world.from_leader(folder.read)
     found.context.store.reused = result
 
 
