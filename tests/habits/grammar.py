@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 TEMPLATE = """
-import collections, copy, dataclasses, functools, json, os, types
+import collections, copy, dataclasses, functools, json, math, os, types
 import numpy as np, stoker, torch
 from torch import nn
 from torch.nn import functional as F
@@ -43,6 +43,8 @@ class Objective(stoker.Task):
         {loss}
         return stoker.Loss(loss * len(x), len(x))
 
+    {task_hooks}
+
 class Change(stoker.Callback):
     def __init__(self):
         {callback_init}
@@ -51,7 +53,7 @@ class Change(stoker.Callback):
 
 TASK = Objective()
 """
-DEPTHS = {"top": 0, "members": 4, "hooks": 4}
+DEPTHS = {"top": 0, "members": 4, "hooks": 4, "task_hooks": 4}
 
 # Where a number is kept: the lines that set it up, and how it is read and written.
 PLACES = {
@@ -147,6 +149,9 @@ CHANGERS = [
     {"forward": "if model.training and len(x) < 8: {write}"},
     {"loss": "if model.training: {write}"},
     {"loss": "if not model.training: {write}"},
+    {"loss": "if model.training and task.step == {when}: {write}"},
+    {"after_step": "{write}"},
+    {"after_step": "if task.step % {when} == 0: {write}"},
     {"on_step": "{write}"},
     {"on_step": "if event.step == {when}: {write}"},
     {"on_step": "if event.step % {when} == 0: {write}"},
@@ -223,6 +228,43 @@ HABITS = {
         "forward": "if self.training: h = h + 0.1 * {v} * torch.randn(6, generator=self.{n})",
     },
 }
+# Weights of a penalty that follow the step.
+WEIGHTS = [
+    "min(1, task.step / {when})",
+    "max(0.2, 1 - task.progress) ** 2",
+    "(1 + math.cos(math.pi * task.progress))",
+    "(1 if task.step > {when} else 0.1)",
+    "(task.step % 5 == 0)",
+    "len(f'{task.step}')",
+    "torch.tensor(task.step) / 24",
+    "[0.1, 0.9, 0.4][task.step % 3]",
+    "np.interp(task.step, [0, {when}, 30], [0, 1, 0])",
+    "float(task.step) / 24",
+]
+HABITS |= {
+    f"a weight of {each}": {"loss": f"loss = loss + 0.3 * {{v}} * {each} * out.abs().mean()"}
+    for each in WEIGHTS
+}
+HABITS |= {
+    "a later term": {"loss": "if task.step >= {when}: loss = loss + {v} * model.b.weight.std()"},
+    "a stage that is kept": {
+        "task_init": "self.{n} = 0",
+        "loss": "task.{n} = task.step // {when}; loss = loss * {v} / (1 + task.{n})",
+    },
+    "logging": {
+        "loss": "task.log('{n}', loss); loss = loss * {v}; task.log('share', task.progress)"
+    },
+    "a teacher in after_step": {
+        "init": "self.{n} = copy.deepcopy(self.b).requires_grad_(False)",
+        "forward": "h = h + 0.5 * {v} * self.{n}(h)",
+        "after_step": "model.{n}.weight.lerp_(model.b.weight, 1 - task.progress)",
+    },
+    "a teacher on the task": {
+        "task_init": "self.{n} = torch.zeros(6)",
+        "loss": "loss = loss + {v} * (model.b.bias - task.{n}).square().sum()",
+        "after_step": "if task.step > {when}: task.{n}.lerp_(model.b.bias, 0.5)",
+    },
+}
 # A checkpoint cannot hold what these leave, and a resumed run must say so.
 UNSAVABLE = {
     "a later forward hook": {
@@ -286,6 +328,9 @@ class Program:
             for hook in HOOKS
             if self.lines[hook]
         ]
+        if after_step := self.lines["after_step"]:
+            body = textwrap.indent("\n".join(["task = self", *after_step]), " " * 4)
+            lines["task_hooks"] = [f"def after_step(self, model):\n{body}"]
         parts = defaultdict(lambda: "pass")
         for slot, each in lines.items():
             indent = " " * DEPTHS.get(slot, 8)

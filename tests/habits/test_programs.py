@@ -64,6 +64,7 @@ def plain_loop(program, validates, turned=None, seed=0):
     model, task, callback = built(module, seed), module.TASK, module.Change()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.8)
     step, best, lowest = 0, None, float("inf")
+    task.step, task.progress = 0, 0.0
 
     def call(hook, split=None):
         getattr(callback, hook)(types.SimpleNamespace(step=step, model=model, split=split))
@@ -76,6 +77,9 @@ def plain_loop(program, validates, turned=None, seed=0):
             (loss.total / loss.count).backward()
             optimizer.step()
             step += 1
+            task.step, task.progress = step, step / 24
+            with torch.no_grad():
+                task.after_step(model)
             call("on_step")
         call("on_log", "train")
         if validates:
