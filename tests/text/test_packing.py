@@ -5,7 +5,7 @@ import transformers
 from tiny_text import ARCHITECTURES, reviews
 from torch.nn import functional as F
 
-from stoker.tasks.text.dropout import quick_dropout
+from stoker.tasks.text.kernels import CpuKernels
 from stoker.tasks.text.model import Checkpoint, text_classifier
 from stoker.tasks.text.packing import TokenDataset, layout_of
 from stoker.tasks.text.texts import Texts
@@ -71,7 +71,7 @@ def test_a_layout_holds_every_token_once_and_each_text_in_one_row():
 
 def test_quick_dropout_drops_the_share_that_was_asked_for_and_keeps_the_mean():
     torch.manual_seed(0)
-    with quick_dropout(True):
+    with CpuKernels():
         dropped = torch.nn.Dropout(0.1)(torch.ones(999, 1001))
         assert torch.equal(torch.nn.Dropout(0.1).eval()(dropped), dropped)
     assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9])
@@ -83,7 +83,7 @@ def test_attention_with_quick_dropout_is_torch_s_on_average():
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 2, 5, 4).expand(-1, 20_000, -1, -1, -1)
     named = {"attn_mask": torch.randn(5, 5), "scale": 0.3}
-    with quick_dropout(True):
+    with CpuKernels():
         found = F.scaled_dot_product_attention(query, key, value, dropout_p=0.2, **named)
     expected = F.scaled_dot_product_attention(query, key, value, dropout_p=0.2, **named)
     torch.testing.assert_close(found.mean(0), expected.mean(0), atol=0.04, rtol=0)

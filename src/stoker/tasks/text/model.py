@@ -5,7 +5,7 @@ import logging
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -21,7 +21,7 @@ from stoker.family.config import unknown
 from stoker.family.hub import commit_of, load_pretrained, loading_from, without_code
 from stoker.family.training import places_among
 from stoker.tasks.text.config import Lora
-from stoker.tasks.text.dropout import quick_dropout
+from stoker.tasks.text.kernels import CpuKernels
 from stoker.tasks.text.packing import Inputs, Layout, Packing, observed_packing
 from stoker.tasks.text.texts import Tokenizer
 
@@ -140,10 +140,11 @@ class TextClassifier(nn.Module):
 
     def forward(self, inputs: Inputs, layout: Layout | None = None) -> Tensor:
         """From a tokenizer's padded tensors, (texts, outputs)."""
-        packed: Any = nullcontext()
-        if self.packing and layout and (self.training or not self._is_watched()):
-            packed = self.packing.applied(self.network, inputs, layout)
-        with packed, quick_dropout(self.training and inputs["input_ids"].is_cpu):
+        with ExitStack() as stack:
+            if self.packing and layout and (self.training or not self._is_watched()):
+                stack.enter_context(self.packing.applied(self.network, inputs, layout))
+            if layout and layout.places.is_cpu:  # an export has none, and keeps torch's operators
+                stack.enter_context(CpuKernels())
             logits: Tensor = self.network(**inputs).logits
         return logits
 

@@ -1,7 +1,6 @@
-"""Dropout that draws 16 bits for a value, where torch's takes a fifth of a step on a CPU."""
+"""Dropout and attention for a CPU: the same mathematics as torch's, in less time."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,13 +9,10 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 _LEAST_CHANCE = 0.01  # 16 bits meet this to within a thousandth of it
+_SHORT = 128  # tokens in a row, up to which the fused attention is the slower
 
 
-def quick_dropout(is_wanted: bool) -> AbstractContextManager[Any]:
-    return _QuickDropout() if is_wanted else nullcontext()
-
-
-class _QuickDropout(TorchFunctionMode):
+class CpuKernels(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -26,6 +22,7 @@ class _QuickDropout(TorchFunctionMode):
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Draws 16 bits for a value, where torch draws 64."""
     if inplace or not (training and _LEAST_CHANCE <= p <= 1 - _LEAST_CHANCE):
         return F.dropout(input, p, training, inplace)
     words = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
@@ -35,10 +32,10 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *more: Any, **named: Any) -> Tensor:
-    """With dropout, torch has no fused kernel for a CPU either."""
-    mask, chance = named.get("attn_mask"), named.get("dropout_p")
+    mask, chance = named.get("attn_mask"), named.get("dropout_p", 0.0)
     is_plain = not (more or named.get("is_causal") or named.get("enable_gqa"))
-    if not (is_plain and chance and mask is not None and mask.is_floating_point()):
+    is_faster = chance or key.shape[-2] <= _SHORT  # with dropout, torch fuses nothing either
+    if not (is_plain and is_faster and mask is not None and mask.is_floating_point()):
         return F.scaled_dot_product_attention(query, key, value, *more, **named)
     scores = (query * (named.get("scale") or query.shape[-1] ** -0.5)) @ key.mT
     return _dropout((scores + mask).softmax(-1), chance) @ value
