@@ -9,7 +9,7 @@ import torch
 import transformers
 from ruamel.yaml import YAML
 from stopping import Stopper, assert_same_runs, interrupt, stops_anywhere, training
-from support import cli
+from support import cli, record
 from tiny_text import reviews, save_checkpoint
 
 import stoker
@@ -225,3 +225,19 @@ def test_a_run_keeps_to_the_commit_with_which_it_began(config, monkeypatch):
         job("stopped", [Stopper(1, interrupt)])
     publish("b" * 40, hidden_size=8)
     assert_same_runs(job("stopped", [Stopper()]), unbroken)
+
+
+def test_folds_of_two_classes_are_averaged_and_reported(config):
+    table = reviews()
+    table.assign(topic=table["topic"].eq("food").map({True: "food", False: "other"})).to_csv(
+        "reviews.csv"
+    )
+    results = stoker.train(config, {"folds": 2, "data.id": "key"}, verbose=0)
+    assert sorted(key for each in results for key in held_out(each, "test")["key"]) == [
+        *table["key"]
+    ]
+    assert record(results[0].directory)["positive"] == "food"
+    mean = np.mean([probabilities(each) for each in results], 0)
+    found = stoker.load(results[0].directory.parent).predict(TEXTS)
+    np.testing.assert_allclose(found["probability_food"], mean[:, 0], atol=1e-6)
+    assert cli("report", "-o", "report.html").exit_code == 0

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -236,8 +235,10 @@ class TrainedModel:
                     log.info("%s", why)
                     device = CPU
             config = resolve_for_model(self.config, self.model, samples.data, device, world)
-            with running_on(device, int(config.threads)), _kernels(config, device, samples):
-                yield Setup.of(config, self.family, self.model, device, world), samples
+            with running_on(device, int(config.threads)):
+                setup = Setup.of(config, self.family, self.model, device, world)
+                with _kernels(setup, samples):
+                    yield setup, samples
 
     def _split(self, name: str | None) -> Samples:
         if self.folder is None:
@@ -249,11 +250,10 @@ class TrainedModel:
         return prepared.splits[name]
 
 
-def _kernels(
-    config: ExperimentConfig, device: torch.device, samples: Samples
-) -> AbstractContextManager[None]:
-    is_long = not is_stream(samples.data) and count_samples(samples.data) >= _LONG_PASS
-    is_plain = device.type == "cpu" and config.precision == "fp32"
+def _kernels(setup: Setup, samples: Samples) -> AbstractContextManager[None]:
+    least = _LONG_PASS // (100 if setup.task.has_many_tokens else 1)
+    is_long = not is_stream(samples.data) and count_samples(samples.data) >= least
+    is_plain = setup.device.type == "cpu" and setup.config.precision == "fp32"
     return all_products() if is_long and is_plain and suits_one_dnn() else nullcontext()
 
 
