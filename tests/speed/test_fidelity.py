@@ -218,20 +218,20 @@ def test_an_undetached_copy_of_a_weight_is_noticed():
     "settings", [{}, {"micro_batch": 8}, {"optimizer": {"type": "lbfgs", "max_iter": 3}}], ids=str
 )
 def test_no_earlier_graph_is_alive_during_a_recording(settings, device, plays, monkeypatch):
-    def record(capture, *arguments, record=Capture._record):
+    def checked(capture, *arguments, watch=Capture._watch):
+        watch(capture, *arguments)  # the last thing before it records
         require_no_older_graph(capture._tensors)
-        return record(capture, *arguments)
 
-    monkeypatch.setattr(Capture, "_record", record)
+    monkeypatch.setattr(Capture, "_watch", checked)
     fit(mlp(), DATA, epochs=3, device=device, **settings)
     assert plays
 
 
 @pytest.mark.parametrize("settings", [{}, {"micro_batch": 16}, {"seeds": 2, "stack": True}])
 def test_a_recording_is_freed_when_its_run_ends(settings, monkeypatch):
-    def play(capture, eager, recording, inputs):
-        played.extend(map(weakref.ref, (capture, recording)))
-        return eager.result(recording(*inputs))
+    def play(capture, recording, inputs):
+        played.extend(map(weakref.ref, (capture, recording.kernels)))
+        return recording.eager.result(recording.run(*inputs))
 
     played = []
     monkeypatch.setattr(Capture, "_play", play)
