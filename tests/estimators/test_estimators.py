@@ -220,3 +220,13 @@ def test_the_extra_is_named():
 def test_on_the_gpu():
     fitted = Classifier(device="cuda").fit(sparse.csr_matrix(FLOWERS), SPECIES)
     assert next(fitted.model_.parameters()).is_cuda and fitted.score(FLOWERS, SPECIES) > 0.9
+
+
+@pytest.mark.parametrize("weights", [None, np.ones(len(Y))])
+def test_binary_metrics_are_about_the_rarer_class(weights):
+    labels = np.where(np.quantile(Y, 0.8) < Y, "defect", "fine")
+    sure = nn.Linear(X.shape[1], 2)
+    sure.load_state_dict({"weight": torch.zeros(2, X.shape[1]), "bias": torch.tensor([0.0, 9.0])})
+    model = Classifier(sure, epochs=1, valid=0.25, metrics=["f1"]).fit(X, labels, weights)
+    assert set(model.predict(X)) == {"fine"}
+    assert model.result_.metrics["valid"]["f1"] == 0

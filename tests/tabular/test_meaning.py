@@ -11,6 +11,7 @@ from sklearn import metrics
 from support import cli
 
 import stoker
+from stoker.data.positive import positive_class
 from stoker.errors import ConfigError, DataError
 from stoker.io.keys import are_codes
 
@@ -281,3 +282,32 @@ def test_init_writes_its_guesses_down():
         for line in (*lines, "id: S.No", '# test: {share: 0.1, latest: "made on"}'):
             assert f"\n  {line} " in text
         assert cli("check", "t.yaml", "--data").exit_code == 0
+
+
+def test_the_minutes_of_a_smooth_curve_are_asked_about_and_a_drift_is_not():
+    with pytest.raises(DataError, match="'x' is evenly spaced"):
+        prepared(ROWS, np.exp(-ROWS / 80))
+    for y in (ROWS / 10 + noise(), noise().cumsum(), np.repeat([1.5, 9.5, 4.5], 100) + noise()):
+        (run,) = trained(pd.DataFrame({"x": ROWS, "a": noise(9), "y": y}), epochs=1)
+        assert len(stoker.load(run.directory).predict({"a": [0.5]})) == 1
+
+
+@pytest.mark.parametrize("no, yes", [("N", "Y"), ("neg", "pos"), ("F", "T"), ("y", "x")])
+def test_short_words_for_yes_are_positive_beside_their_opposites(no, yes):
+    counts = [9, 1] if yes == "x" else [1, 9]
+    assert positive_class([no, yes], counts) == 1
+
+
+def test_a_tuned_run_keeps_the_meaning_of_its_target():
+    table = pd.DataFrame({"a": noise(), "y": np.where(ROWS < 60, "sick", "well")})
+    (source,) = trained(table)
+    table = pd.DataFrame({"a": noise(1), "y": np.where(ROWS < 240, "sick", "well")})
+    (tuned,) = trained(table, weights=source.directory, name="tuned")
+    valid = pd.read_csv(Path(tuned.directory, "predictions/valid.csv"))
+    expected = metrics.f1_score(valid.y, valid.prediction, pos_label="sick", zero_division=0)
+    assert tuned.metrics["valid"]["f1"] == pytest.approx(expected)
+    assert json.loads(Path(tuned.directory, "run.json").read_text())["positive"] == "sick"
+
+    (source,) = trained(table.assign(y=noise(2)), name="amounts")
+    with pytest.raises(DataError, match="was regression for the starting weights"):
+        trained(table.assign(a=noise(3), y=ROWS % 3), weights=source.directory, name="few")

@@ -168,3 +168,59 @@ def test_an_old_run_is_reused_only_if_its_split_was_sound():
     assert (again := train(replicates(), name="leaky")) == Path("runs/g/leaky@2/seed0")
     assert "an earlier Stoker split its data otherwise" in log(again)
     assert stoker.resume("g/leaky@1").reused
+
+
+def specimens(rows, seed=0):
+    numbers = np.random.default_rng(seed).choice(10_000, rows, replace=False)
+    return noise(rows, seed).assign(name=[f"batch{seed}/{number}" for number in numbers])
+
+
+def test_a_specimen_is_known_by_its_name_though_its_values_were_corrected():
+    old = specimens(100)
+    source = train(old)
+    new = pd.concat([old.round(1), specimens(60, 1)])
+    tuned = train(new, file="new.csv", weights=source, name="tuned")
+    assert not held(tuned) & (set(old.name) - held(source))
+    old[:5].assign(a=0.5).to_csv("again.csv", index=False)
+    with pytest.raises(DataError, match="both have rows with the id"):
+        train(old, {"test": "again.csv"}, name="parted")
+
+
+def test_content_still_tells_where_names_and_columns_have_changed():
+    old = specimens(100)
+    source = train(old)
+    new = pd.concat([old.assign(name="new " + old.name), specimens(60, 1)]).drop(columns="c")
+    tuned = train(new, file="new.csv", weights=source, name="tuned")
+    assert not held(tuned) & {f"new {name}" for name in set(old.name) - held(source)}
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        range(1, 97),
+        [f"S{n:03}" for n in range(96)],
+        [f"{row}{n:02}" for row in "ABCDEFGH" for n in range(1, 13)],
+        pd.date_range("2024-01-01", periods=96).astype(str),
+    ],
+    ids=["numbers", "prefixed", "wells", "dates"],
+)
+def test_ids_that_each_file_counts_anew_name_nothing(ids):
+    source = train(noise(96).assign(name=ids))
+    _, counts = stoker.load(source).evaluate_with_counts(noise(96, 1).assign(name=ids))
+    assert counts["trained_on"] == 0
+
+
+def test_the_runs_of_a_design_are_known_in_another_order():
+    design = pd.MultiIndex.from_product([range(6)] * 3, names=list("abc")).to_frame(index=False)
+    design["y"] = np.random.default_rng(0).choice(["fails", "holds"], len(design))
+    old, data = design[design.a < 5], {"id": None}
+    source = train(old, data)
+    trained = set(old.index) - held(source, column="row")
+    tuned = train(design[::-1], data, file="new.csv", weights=source, name="tuned")
+    assert not {len(design) - 1 - row for row in held(tuned, column="row")} & trained
+
+
+def test_many_replicates_of_each_specimen_are_on_one_side():
+    table = noise(20).loc[np.repeat(range(20), 12)].assign(y=noise(240, 1).y.to_numpy())
+    run = train(table, {"id": None, "drop": ["name"]})
+    assert set(np.bincount([row // 12 for row in held(run, "test", "row")])) == {0, 12}

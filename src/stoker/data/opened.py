@@ -87,6 +87,10 @@ class Source(ABC):
         hashes = self.hashes() if kinds is None or "content" in kinds else None
         return {} if hashes is None else {"content": hashes}
 
+    def id_kinds(self) -> set[str]:
+        """The kinds of signature that are of a sample's name alone, and not of its content."""
+        return set()
+
     def groups(self) -> NDArray[Any] | None:
         """A value for each sample, or None for one in no group. No split parts a group."""
         return None

@@ -7,13 +7,15 @@ from stoker.errors import ConfigError
 from stoker.io.keys import key_of, listed, loose_key
 
 _CONVENTIONAL = ("1", "true", "yes", "positive")
+_PAIRS = (("n", "y"), ("f", "t"), ("neg", "pos"))  # alone, these may mean anything
 
 
 def positive_class(classes: Sequence[Any], counts: Sequence[int], named: Any = None) -> int:
     """The place of the class that is `named`, else of the conventional one, else of the rarer."""
     if named is not None:
         return _place_of(named, classes)
-    usual = [loose_key(key_of(label)) in _CONVENTIONAL for label in classes]
+    keys = [loose_key(key_of(label)) for label in classes]
+    usual = [key in _CONVENTIONAL or (keys[1 - n], key) in _PAIRS for n, key in enumerate(keys)]
     return usual.index(True) if sum(usual) == 1 else int(counts[1] <= counts[0])
 
 

@@ -239,7 +239,10 @@ def _twins(hashes: NDArray[np.uint64]) -> Numbers | None:
     """Like `_repeating`. What very many rows hold, such as a blank image, is not one sample."""
     ordered = np.sort(hashes)
     repeated, copies = np.unique(ordered[1:][ordered[1:] == ordered[:-1]], return_counts=True)
-    repeated = repeated[copies < min(max(10, len(hashes) / 50), len(hashes) / 4)]
+    most = max(10, len(hashes) / 50)
+    if len(repeated) >= 10 and 2 * len(repeated) > len(hashes) - copies.sum():
+        most = max(most, 2 * np.median(copies))  # most samples have replicates, however many
+    repeated = repeated[copies < min(most, len(hashes) / 4)]
     if not len(repeated):
         return None
     codes, rows = np.arange(len(hashes)), np.flatnonzero(is_among(hashes, repeated))
@@ -277,6 +280,14 @@ def is_among(hashes: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> Flags:
     if not len(ordered):
         return np.zeros(len(hashes), dtype=bool)
     return np.asarray(ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes)
+
+
+def is_any_among(
+    hashes: Mapping[str, NDArray[np.uint64]], ordered: Mapping[str, NDArray[np.uint64]]
+) -> Flags | None:
+    """By any kind of hash; or None if there is none."""
+    each = [is_among(values, ordered[kind]) for kind, values in hashes.items()]
+    return np.logical_or.reduce(each) if each else None
 
 
 def count_identical(hashes: Mapping[str, NDArray[np.uint64]]) -> dict[tuple[str, str], int]:

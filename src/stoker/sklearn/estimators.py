@@ -21,6 +21,7 @@ from stoker.config.problems import unknown
 from stoker.config.schema import TrainingConfig, validate
 from stoker.config.scoring import Kind, Output
 from stoker.data.batches import Batch, call
+from stoker.data.positive import positive_class
 from stoker.data.resident import Tensors
 from stoker.engine.task import Loss
 from stoker.errors import ConfigError, DataError
@@ -200,10 +201,10 @@ class Weighted(Supervised):
 
     criterion: TorchLoss
 
-    def __init__(self, criterion: Criterion, kind: Kind, *, flat: bool) -> None:
+    def __init__(self, criterion: Criterion, kind: Kind, **options: Any) -> None:
         if not isinstance(criterion, TorchLoss):
             raise ConfigError("sample_weight needs a built-in loss, or one of torch's")
-        super().__init__(criterion, kind, flat=flat)
+        super().__init__(criterion, kind, **options)
 
     def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
         inputs, weights, target = batch
@@ -258,7 +259,15 @@ class _Estimator(Parameters):
             raise DataError("sample_weight is zero for every row")
         return X[kept], y[kept], weights[kept] / weights[kept].mean()
 
-    def _train(self, X: Any, target: Any, weights: Any, kind: Kind, facts: dict[str, Any]) -> None:
+    def _train(
+        self,
+        X: Any,
+        target: Any,
+        weights: Any,
+        kind: Kind,
+        facts: dict[str, Any],
+        positive: int = 1,
+    ) -> None:
         if not isinstance(self.valid, Real | None):
             raise ConfigError("valid: expected a share of the rows that fit is given, such as 0.1")
         spec, rows = self._spec(), X.shape[0]
@@ -273,7 +282,9 @@ class _Estimator(Parameters):
             "multilabel",
         ):
             raise ConfigError(f"loss: a {criterion.kind} loss does not suit a {kind} target")
-        task = (Supervised if weights is None else Weighted)(criterion, kind, flat=target.ndim == 1)
+        task = (Supervised if weights is None else Weighted)(
+            criterion, kind, flat=target.ndim == 1, positive=positive
+        )
         with borrowed_generators():
             seed_host(derive_seed(settings["seed"], "weights"))
             model = spec.build(MODELS, facts)
@@ -348,9 +359,13 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             raise DataError(f"y has 1 class, {self.classes_[0]}, so there is nothing to learn")
         X, target, weights = self._weighed(X, target, sample_weight)
         facts: dict[str, Any] = {"num_classes": count, "out_features": count}
+        positive = 1
         if not is_multilabel:
-            facts["class_counts"] = np.bincount(target, minlength=count).tolist()
-        self._train(X, target, weights, "multilabel" if is_multilabel else "multiclass", facts)
+            facts["class_counts"] = counts = np.bincount(target, minlength=count).tolist()
+            positive = positive_class(self.classes_.tolist(), counts) if count == 2 else 1
+        self._train(
+            X, target, weights, "multilabel" if is_multilabel else "multiclass", facts, positive
+        )
         return self
 
     def predict(self, X: Any) -> Any:

@@ -19,7 +19,7 @@ from stoker.config.scoring import Output
 from stoker.config.section import Section
 from stoker.data.loaders import count_samples
 from stoker.data.opened import Part, Source
-from stoker.data.splits import is_among
+from stoker.data.splits import is_any_among
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
 from stoker.tasks import targets
@@ -66,9 +66,7 @@ class Preparation:
 
     def has_trained_on(self, source: Source) -> NDArray[np.bool_] | None:
         """For each sample; or None where that cannot be told."""
-        found = source.signatures(self.trained) if self.trained else {}
-        each = [is_among(hashes, self.trained[kind]) for kind, hashes in found.items()]
-        return np.logical_or.reduce(each) if each else None
+        return is_any_among(source.signatures(self.trained) if self.trained else {}, self.trained)
 
     def is_like(self, other: Self) -> bool:
         return self.inputs == other.inputs and self.has_splits_of(other)

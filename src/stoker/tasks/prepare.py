@@ -12,7 +12,7 @@ from stoker.config.components import leaves
 from stoker.config.section import written
 from stoker.config.writing import is_live
 from stoker.data.opened import Index, Part, Source
-from stoker.data.splits import Ties, identical_notes, require_untrained, split_rows
+from stoker.data.splits import Ties, identical_notes, is_any_among, require_untrained, split_rows
 from stoker.errors import DataError
 from stoker.state.randomness import seed_host
 from stoker.state.seeds import derive_seed
@@ -48,11 +48,14 @@ class Start:
         self, source: Source, *, is_split: bool
     ) -> tuple[NDArray[np.bool_] | None, list[str]]:
         """The samples that it has trained on, with notes."""
-        trained, nouns = self.preparation.has_trained_on(source), f"{source.noun}s"
-        if trained is None and (part := self.training_part()):  # as when columns are missing here
-            theirs = part.source.signatures(source.signatures())
-            found = {kind: np.sort(hashes[part.index]) for kind, hashes in theirs.items()}
-            trained = replace(self.preparation, trained=found).has_trained_on(source)
+        known, nouns = self.preparation.trained, f"{source.noun}s"
+        found = source.signatures(known) if known else {}
+        # As when columns are missing here. An id that both have may yet be spelled otherwise.
+        if found.keys() <= source.id_kinds() and (part := self.training_part()):
+            theirs = part.source.signatures(source.signatures().keys() - found.keys())
+            known = {**known, **{k: np.sort(hashes[part.index]) for k, hashes in theirs.items()}}
+            found |= source.signatures(theirs)
+        trained = is_any_among(found, known)
         if trained is None:
             doubt = f"It cannot be told whether {self.title} has trained on {nouns} of"
             return None, [f"{doubt} {source.title}. If it has, that flatters the scores."]

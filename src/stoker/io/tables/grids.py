@@ -89,6 +89,7 @@ class TextTable(Table):
                     f"{title} has {width} columns, but {len(names)} are expected: {listed(names)}."
                 )
         super().__init__(title, names)
+        self._may_have_blanks = True
         if above := [" ".join(cells)[:40] for row in first_rows[:start] if (cells := filled(row))]:
             self.note(f"Skipped above the table in {title}: {listed(above, 3)}.")
 
@@ -113,6 +114,9 @@ class TextTable(Table):
 
     def _written_rows(self, wanted: list[int]) -> Iterator[pa.RecordBatch]:
         """The first pass to its end also looks for rows that sum up others."""
+        if not self._may_have_blanks:
+            yield from self._batches()
+            return
         count, blank, before_blank, watch = 0, 0, 0, None
         for batch in self._batches():
             written, first_blank = _without_blank_rows(batch)
@@ -132,7 +136,7 @@ class TextTable(Table):
             )
         if watch:
             watch.finish(self.title, self.names)
-        self._is_checked = True
+        self._is_checked, self._may_have_blanks = True, blank > 0
 
     def _fitted(self, names: Row) -> list[str]:
         """The names, with or without the empty last cells that stray separators make."""

@@ -92,6 +92,7 @@ class Table(ABC):
         self, names: Sequence[str], rows: NDArray[np.int64] | None = None
     ) -> dict[str, pa.ChunkedArray]:
         """Whole columns, or only these sorted `rows` of them."""
+        self.check_summaries(names)
         chunks: list[list[pa.Array]] = []
         for start, block in self.blocks(names):
             if rows is not None:
@@ -99,6 +100,9 @@ class Table(ABC):
                 block = [column.take(rows[first:last] - start) for column in block]
             chunks.append(block)
         return {name: pa.chunked_array([c[i] for c in chunks]) for i, name in enumerate(names)}
+
+    def check_summaries(self, names: Sequence[str]) -> None:  # noqa: B027 (optional)
+        """Before these columns are read whole. A text table sees to it in its first pass."""
 
     def first_cells(self, name: str) -> list[str]:
         """The start of a column, as text."""

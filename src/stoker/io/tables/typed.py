@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from stoker.errors import DataError
 from stoker.io.tables.numbers import as_written
@@ -28,9 +27,7 @@ class TypedTable(Table):
 
     _length: int
 
-    def read(
-        self, names: Sequence[str], rows: NDArray[np.int64] | None = None
-    ) -> dict[str, pa.ChunkedArray]:
+    def check_summaries(self, names: Sequence[str]) -> None:
         if not self._is_checked and self._length:
             places = looked_at(len(self.names), [self._places[n] for n in self.require(names)])
             watch = SummaryWatch(dict(zip(places, next(self._read(places)), strict=True)), None)
@@ -40,7 +37,6 @@ class TypedTable(Table):
                 watch.add(dict(zip(places, block, strict=True)))
             watch.finish(self.title, self.names)
         self._is_checked = True
-        return super().read(names, rows)
 
 
 class ParquetTable(TypedTable):

@@ -78,6 +78,7 @@ class SummaryWatch:
         for column, chunks in zip(values.T, self._numbers.values(), strict=True):
             np.concatenate(chunks, out=column)
             chunks.clear()
+            pa.default_memory_pool().release_unused()
         values[np.isinf(values)] = np.nan
         texts = {place: pa.concat_arrays(chunks) for place, chunks in self._texts.items()}
         marks, gaps = _marks_of(values, texts, self._numbers)

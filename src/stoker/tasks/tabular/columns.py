@@ -32,6 +32,7 @@ _FEW = 20  # distinct values that make sense as categories, however they are spe
 _UNITS = 3  # as in "300 g" and "2 kg"
 _EXAMINED = 500  # distinct values on which dates and formulas are recognised
 # For numbers too far apart to be seen to count the rows, as in a sample of a larger table.
+_FIRST_ROWS = 20_000
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|key)|id[\W_].*|index|idx|unnamed: 0)|.*[a-z]I[dD]")
 _DATE_NAME = re.compile(
     r"(?i:(.*[\W_])?(date|datum|fecha|datetime|timestamp|dob|birthday)([\W_].*)?|.*_(at|on)"
@@ -119,8 +120,8 @@ def are_merged_codes(cells: Cells) -> bool:
 
 
 def first_roles(table: Table, names: list[str]) -> dict[str, Role]:
-    """Judged on the first block of rows."""
-    _, block = next(table.blocks(names))
+    """Judged on the first rows."""
+    block = [values[:_FIRST_ROWS] for values in next(table.blocks(names))[1]]
     return {
         name: infer_role(Cells(Column(table, name, Conventions()), values, range(len(values)))).role
         for name, values in zip(names, block, strict=True)

@@ -122,7 +122,7 @@ def _on_leaks(
             )
         notes.append(f"The only input, {name!r}, may be no more than a count of the rows.")
     for name, target in copies.items():
-        finding = f"{name!r} copies the target {target!r}, up to units, rounding or spelling"
+        finding = f"{name!r} copies the target {target!r}, but for scale, rounding or spelling"
         is_vouched = name in table.require([*spec.types, *(spec.features or ())])
         # Several targets have a score each, and the column may be a fair input for the others.
         if not (is_alone or is_vouched or len(spec.target) > 1):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stoker.io.tables import Table
@@ -41,6 +42,17 @@ def find_counters(
     return {name: is_sure for name, is_sure in found.items() if is_sure is not None}
 
 
+def are_names(ids: pa.Array) -> bool:
+    """Whether these are more than a file's own numbering, as 1, S001 and the well A01 may be."""
+    digits = pc.extract_regex(ids, r"(?P<number>\d{1,15})\D*$").flatten()[0].drop_null()
+    if 2 * len(digits) < len(ids):
+        return True
+    numbers = np.unique(np.asarray(digits.cast(pa.int64())))
+    return bool(
+        len(numbers) > 1 and (np.ptp(numbers) > 3 * len(ids) or not _starts_as_counters_do(numbers))
+    )
+
+
 def _is_only_a_counter(values: Floats, places: Any, truth: Truth) -> bool | None:
     """None if it does not count the rows at all."""
     if np.isnan(values).mean() > 0.5 or not _are_whole(values):
@@ -50,9 +62,11 @@ def _is_only_a_counter(values: Floats, places: Any, truth: Truth) -> bool | None
     if not _never_repeat(numbers):
         return True if truth.ndim == 1 and _restarts(labelled, truth) else None
     # Classes in the order of a counter are a sorted file far more often than they are a sweep.
-    if truth.ndim == 1 or _starts_as_counters_do(numbers):
+    if truth.ndim == 1:
         return True
     in_order = [amounts[~np.isnan(amounts)] for amounts in truth[np.argsort(labelled)].T]
+    if _starts_as_counters_do(numbers):  # unless it is the time of a curve, such as a decay
+        return not any(_has_a_course(amounts) and _is_smooth(amounts) for amounts in in_order)
     return not any(_has_a_course(amounts) and not _is_sorted(amounts) for amounts in in_order)
 
 
@@ -104,8 +118,13 @@ def _has_a_course(amounts: Floats) -> bool:
 def _is_sorted(amounts: Floats) -> bool:
     """In order, by the uneven steps of sorted values and not the smooth ones of a curve."""
     steps = np.diff(amounts)
-    is_rough = np.median(abs(np.diff(steps))) >= 0.6 * np.median(abs(steps))
-    return bool(is_rough and ((steps >= 0).all() or (steps <= 0).all()))
+    return bool((steps >= 0).all() or (steps <= 0).all()) and not _is_smooth(amounts)
+
+
+def _is_smooth(amounts: Floats) -> bool:
+    """Each step is like the last, as with neither noise, a random walk nor sorted values."""
+    steps = np.diff(amounts)
+    return bool(np.median(abs(np.diff(steps))) < 0.6 * np.median(abs(steps)))
 
 
 def _fit(one: Any, other: Any) -> float:

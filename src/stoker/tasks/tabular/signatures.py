@@ -1,12 +1,13 @@
 """Hashes that know a row again, in another split or another table, whatever its format."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
@@ -20,7 +21,41 @@ Roles = Mapping[str, str]
 """The columns that a hash covers, each with how it is read. As JSON, it is a signature's kind."""
 
 _PLACE = {"": "place"}
-_SAMPLE = 8192
+_SAMPLE = 2048
+
+
+@dataclass(frozen=True)
+class InputHashes:
+    """Of all the rows of a table."""
+
+    roles: Roles
+    sums: Hashes  # (rows,)
+    samples: Mapping[str, Hashes]  # some of each column's
+
+
+def read_and_hash(
+    table: Table, conventions: Conventions, names: Sequence[str], roles: Roles
+) -> tuple[list[Cells], InputHashes]:
+    """Whole columns, and in the same pass the hashes of those in `roles`."""
+    table.check_summaries(names)
+    columns = [Column(table, name, conventions) for name in roles]
+    chunks, sums = [], bytearray()  # which grows in place
+    samples: dict[str, list[Hashes]] = {name: [] for name in roles}
+    for start, block in table.blocks([*names, *roles]):
+        rows = np.arange(start, start + len(block[0]))
+        picks = np.flatnonzero(rows % (rows // _SAMPLE + 1) == 0)  # as the length is not yet known
+        chunks.append(block[: len(names)])
+        total = np.zeros(len(rows), np.uint64)
+        for column, values in zip(columns, block[len(names) :], strict=True):
+            total += (hashes := _hashes(Cells(column, values, rows), roles))
+            samples[column.name].append(hashes[picks])
+        sums += total.data
+    joined = {name: np.concatenate(parts) for name, parts in samples.items()}
+    inputs = InputHashes(roles, np.frombuffer(sums, np.uint64), joined)
+    return [
+        Cells(Column(table, name, conventions), pa.chunked_array(parts), range(len(inputs.sums)))
+        for name, *parts in zip(names, *chunks, strict=True)
+    ], inputs
 
 
 @dataclass(frozen=True)
@@ -29,27 +64,28 @@ class RowHasher:
     conventions: Conventions
     places: Index  # (rows,) in the table, sorted
 
-    def choose(self, inputs: Roles, targets: Roles, id: Roles) -> tuple[str, Hashes, bool]:
+    def choose(
+        self, inputs: InputHashes, counters: Collection[str], targets: Roles, id: Roles
+    ) -> tuple[str, Hashes, bool]:
         """The kind, the hashes, and whether rows with the same are the same sample.
 
         The inputs alone serve where they tell samples apart, and then find replicates too. Where
-        even the targets do not help, a row is known by its id or its place.
+        even the targets leave many rows alike, a row is known by its id or its place.
         """
-        roles, stride = {**inputs, **targets}, max(len(self.places) // _SAMPLE, 1)
-        sums = np.zeros((2, len(self.places)), np.uint64)
-        samples: dict[str, list[Hashes]] = {name: [] for name in roles}
-        for rows, name, hashes in self._cells(roles):
-            sums[int(name in targets), rows] += hashes
-            samples[name].append(hashes[::stride].copy())
-
-        def suffice(names: Roles) -> bool:
-            return singles_out((np.concatenate(samples[name]) for name in names), len(self.places))
-
-        if suffice(inputs):
-            return _kind(inputs), sums[0].copy(), True
-        if suffice(roles):
-            return _kind(roles), sums.sum(0), True
-        return _kind({**roles, **(id or _PLACE)}), sums.sum(0) + self.hashes(id or _PLACE), False
+        count, roles = len(self.places), dict(inputs.roles)
+        sums = inputs.sums if len(inputs.sums) == count else inputs.sums[self.places]
+        if counted := {name: roles.pop(name) for name in counters if roles.get(name) == "number"}:
+            sums = sums - self.hashes(counted)
+        samples = [inputs.samples[name] for name in roles]
+        if singles_out(samples, count):
+            return _kind(roles), sums, True
+        roles, of_targets = {**roles, **targets}, self.hashes(targets)
+        sums = sums + of_targets
+        is_telling = singles_out([*samples, of_targets[:: count // (4 * _SAMPLE) + 1]], count)
+        # A designed experiment has few levels, and yet each row once.
+        if is_telling or len(np.unique(sums)) == count:
+            return _kind(roles), sums, is_telling
+        return _kind({**roles, **(id or _PLACE)}), sums + self.hashes(id or _PLACE), False
 
     def signatures(self, kinds: Collection[str]) -> dict[str, Hashes]:
         """Those whose columns the table has."""
@@ -64,20 +100,20 @@ class RowHasher:
         sums = np.zeros(len(self.places), np.uint64)
         if _PLACE.keys() <= roles.keys():
             sums += cell_hashes(self.places.astype(np.uint64), "")
-        for rows, _, hashes in self._cells({k: v for k, v in roles.items() if k not in _PLACE}):
-            sums[rows] += hashes
-        return sums
-
-    def _cells(self, roles: Roles) -> Iterator[tuple[slice, str, Hashes]]:
-        columns = [Column(self.table, name, self.conventions) for name in roles]
-        for start, block in self.table.blocks([*roles]) if roles else ():
+        names = [name for name in roles if name not in _PLACE]
+        columns = [Column(self.table, name, self.conventions) for name in names]
+        for start, block in self.table.blocks(names) if names else ():
             whole = range(start, start + len(block[0]))
             rows = slice(*np.searchsorted(self.places, [whole.start, whole.stop]))
             picks = self.places[rows] - start
             for column, values in zip(columns, block, strict=True):
-                bits = _bits(Cells(column, values, whole), roles[column.name])
-                bits = bits if len(picks) == len(bits) else bits[picks]
-                yield rows, column.name, cell_hashes(bits, column.name)
+                hashes = _hashes(Cells(column, values, whole), roles)
+                sums[rows] += hashes if len(picks) == len(hashes) else hashes[picks]
+        return sums
+
+
+def _hashes(cells: Cells, roles: Roles) -> Hashes:
+    return cell_hashes(_bits(cells, roles[cells.name]), cells.name)
 
 
 def _kind(roles: Roles) -> str:

@@ -20,8 +20,8 @@ from stoker.tasks.tabular.columns import (
     looks_headerless,
 )
 from stoker.tasks.tabular.config import TabularData
-from stoker.tasks.tabular.leaks import find_counters
-from stoker.tasks.tabular.signatures import RowHasher
+from stoker.tasks.tabular.leaks import are_names, find_counters
+from stoker.tasks.tabular.signatures import InputHashes, RowHasher, read_and_hash
 from stoker.tasks.tabular.targets import (
     TargetColumns,
     doubt_about_kind,
@@ -42,6 +42,7 @@ _LEFT_OUT = {
     None: "Left out, for want of a target: {0:,} rows.",
 }
 _LEFT_OUT_OF = "Left out of {2}, for want of a target: {0:,} of its rows."
+_MOST_NAMES = 200_000  # ids that never repeat, which are slow to hash
 
 
 @dataclass(kw_only=True, eq=False)
@@ -57,6 +58,7 @@ class LabelledTable(Source):
     truth: NDArray[Any]  # (rows, targets) in the original units, or (rows,) class numbers
     times: Collection[str | None] = ()  # the columns by which the latest rows are held out
     spec: TabularData | None = None  # of the training table
+    input_hashes: InputHashes | None = None  # likewise
     train: "LabelledTable | None" = None  # of a held-out one
     doubt: TwoReadings | None = None  # stops a new run. One that has been trained has settled it.
     _read: dict[str, NDArray[Any]] = field(default_factory=dict)
@@ -107,6 +109,9 @@ class LabelledTable(Source):
     def strata(self) -> NDArray[Any] | None:
         return self.truth if self.target.classes else None
 
+    def id_kinds(self) -> set[str]:
+        return {json.dumps((self.train or self).id)}
+
     def groups(self) -> NDArray[Any] | None:
         """The ids. Most are unique, which is quick to see."""
         return self.column(*self.id) if self._id_repeats else None
@@ -118,12 +123,12 @@ class LabelledTable(Source):
         return self.signatures([kind]).get(kind) if self.train else hashes
 
     def signatures(self, kinds: Collection[str] | None = None) -> dict[str, Hashes]:
-        if kinds is not None:
-            return self._hasher.signatures(kinds)
-        if self.train:
-            return self._hasher.signatures(self.train.signatures())
-        kind, hashes, _ = self._signature
-        return {kind: hashes} | self._hasher.signatures([json.dumps(self.id)] * self._id_repeats)
+        if kinds is None and self.train:
+            kinds = self.train.signatures()
+        elif kinds is None:
+            kinds = [self._signature[0], *(self.id_kinds() if self.has_telling_ids else ())]
+        own = dict([self._signature[:2]]) if self.spec and self._signature[0] in kinds else {}
+        return own | self._hasher.signatures([kind for kind in kinds if kind not in own])
 
     @cached_property
     def declared_roles(self) -> dict[str, str]:
@@ -139,25 +144,27 @@ class LabelledTable(Source):
         return {name: "category" for name, role in self.declared_roles.items() if role == "id"}
 
     @cached_property
+    def has_telling_ids(self) -> bool:
+        """Ids that repeat name something. Others may only number each file's rows."""
+        is_short = bool(self.id) and len(self) <= _MOST_NAMES
+        return self._id_repeats or (is_short and are_names(self._ids()))
+
+    @cached_property
     def _id_repeats(self) -> bool:
-        if not self.id:
-            return False
+        return bool(self.id) and len((ids := self._ids()).unique()) < len(ids)
+
+    def _ids(self) -> pa.Array:
         (cells,) = read_cells(self.table, [*self.id], self.conventions, self.places)
-        ids = cells.text(gap_words=False).drop_null()
-        return len(ids.unique()) < len(ids)
+        return cells.text(gap_words=False).drop_null()
 
     @cached_property
     def _signature(self) -> tuple[str, Hashes, bool]:
-        assert self.spec is not None
-        names = [name for name in self.table.names if name not in self.declared_roles]
-        roles: dict[str, str] = {**first_roles(self.table, names)} if names else {}
-        types = zip(self.table.require([*self.spec.types]), self.spec.types.values(), strict=True)
-        roles |= {name: role for name, role in types if name in roles}
-        counters = {name for name, is_sure in self.counters.items() if is_sure}
-        roles |= {name: "counter" for name in counters if roles[name] == "number"}
-        inputs = {name: role for name, role in roles.items() if role not in LEFT_OUT_AS}
+        assert self.input_hashes is not None
+        counters = [name for name, is_sure in self.counters.items() if is_sure]
         targets = dict.fromkeys(self.target.names, "category" if self.target.classes else "number")
-        return self._hasher.choose(inputs, targets, self.id)
+        chosen = self._hasher.choose(self.input_hashes, counters, targets, self.id)
+        self.input_hashes = None
+        return chosen
 
     def hold(self) -> None:
         if not self._is_held:
@@ -168,14 +175,13 @@ class LabelledTable(Source):
 def open_training(spec: TabularData) -> LabelledTable:
     table = open_table(spec.train, spec.header)
     _check_header(spec, table)
-    _declared_roles(spec, table)  # a mistake in the config is told before any cell is read
     conventions = Conventions(list(spec.missing), spec.decimal, spec.day_first)
-    cells = read_cells(table, spec.target, conventions)
+    cells, hashes = read_and_hash(table, conventions, spec.target, _input_roles(spec, table))
     kind = "classes" if spec.kind == "auto" and spec.positive is not None else spec.kind
     target, notes = find_target(cells, kind, spec.labels, isinstance(table, TextTable))
     table.notes += notes
     source = LabelledTable.of(table, conventions, target, cells, "train")
-    source.spec = spec
+    source.spec, source.input_hashes = spec, hashes
     source.times = {split.latest for split in spec.held_out().values()}
     source.target = with_positive(target, source.truth, spec.positive)
     if kind == "auto" and len(cells) == 1 and not spec.labels:
@@ -197,10 +203,9 @@ def open_held_out(
 
 
 def _shared_ids(train: LabelledTable, held_out: LabelledTable) -> TwoReadings | None:
-    """Ids that never repeat may only number each file's rows. Those that do name something."""
-    if (groups := train.groups()) is None or not held_out.table.find(*train.id):
+    if not (train.has_telling_ids and held_out.table.find(*train.id)):
         return None
-    if not (shared := sorted({*groups} & {*held_out.column(*train.id)} - {None})):
+    if not (shared := sorted({*train.column(*train.id)} & {*held_out.column(*train.id)} - {None})):
         return None
     return TwoReadings(
         f"{held_out.title} and {train.title} both have rows with the id {listed(shared, 3)}. If "
@@ -248,6 +253,16 @@ def _declared_roles(spec: TabularData, table: Table) -> dict[str, str]:
     if spec.features is not None:
         roles = {name: "dropped" for name in table.names if name not in features} | roles
     return roles
+
+
+def _input_roles(spec: TabularData, table: Table) -> dict[str, str]:
+    """As the first rows show them, since no split is known yet."""
+    declared = _declared_roles(spec, table)
+    types = dict(zip(table.require([*spec.types]), spec.types.values(), strict=True))
+    names = [name for name in table.names if name not in declared]
+    found = first_roles(table, names) if names else {}
+    roles = {name: types.get(name, role) for name, role in found.items()}
+    return {name: role for name, role in roles.items() if role not in LEFT_OUT_AS}
 
 
 def _keys(cells: Cells) -> NDArray[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from stoker.errors import DataError
 from stoker.family.data import Part
 from stoker.family.training import bind_inputs, bind_outputs, kept, places_among
 from stoker.io.keys import listed
@@ -38,6 +39,16 @@ def refit_encoder(spec: TabularData, train: Part, source: Encoder) -> Encoder:
         train.notes.append(f"The inputs {listed([*new])} are new to the starting weights.")
 
     target = fitted.target
+    is_same = min(places_among(target.names, source.targets)) >= 0
+    if is_same and spec.kind == "auto" and bool(target.classes) != bool(source.classes):
+        raise DataError(
+            f"{table.title}: the target {listed(target.names)} looks {target.kind} here, and was "
+            f"{source.target.kind} for the starting weights. Set data.kind."
+        )
+    places = places_among(source.classes, target.classes)
+    is_decided = spec.positive is None and source.target.positive is not None
+    if is_decided and sorted(places) == [0, 1] and len(target.classes) == 2:
+        target = replace(target, positive=target.classes[places[source.target.positive_place]])
     if target.kind == source.target.kind == "regression":
         places = places_among(target.names, source.targets)
         mean = kept(source.target.mean, target.mean, places)
