@@ -311,3 +311,12 @@ def test_a_tuned_run_keeps_the_meaning_of_its_target():
     (source,) = trained(table.assign(y=noise(2)), name="amounts")
     with pytest.raises(DataError, match="was regression for the starting weights"):
         trained(table.assign(a=noise(3), y=ROWS % 3), weights=source.directory, name="few")
+
+
+def test_a_total_of_the_target_alone_is_found_in_a_long_table():
+    table = pd.DataFrame({name: noise(seed, 21_000) for seed, name in enumerate("abcd")})
+    table["y"] = (5 + noise(5, 21_000)).round(1)
+    table.loc[len(table)] = [None] * 4 + [table.y.sum().round(1)]
+    table.to_csv("long.csv", index=False)
+    with pytest.raises(DataError, match="row 21001.*totals"):
+        encoded_tables(train="long.csv", target="y")

@@ -311,11 +311,10 @@ class _Grid:
                 else (guess.row + 1, 0, guess.stop + 1)
             )
             if start < stop and stop - start < count - 1:
-                body = _statistics(self.values, np.array([start]), np.array([stop]))
-                own = _statistics(self.values, np.array([guess.start]), np.array([guess.stop]))
-                errors = self.values[row] - body[guess.statistic][0]
-                before = self.values[guess.row] - own[guess.statistic][0]
-                found = np.abs(errors - before) <= 1e-6 * np.abs(self.values[row])
+                values = self.values[:, guess.agree]
+                bodies = _statistics(values, np.r_[start, guess.start], np.r_[stop, guess.stop])
+                errors, before = values[[row, guess.row]] - bodies[guess.statistic]
+                found[guess.agree] = np.abs(errors - before) <= 1e-6 * np.abs(values[row])
         return found
 
 

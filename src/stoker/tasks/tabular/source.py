@@ -260,8 +260,8 @@ def _input_roles(spec: TabularData, table: Table) -> dict[str, str]:
     declared = _declared_roles(spec, table)
     types = dict(zip(table.require([*spec.types]), spec.types.values(), strict=True))
     names = [name for name in table.names if name not in declared]
-    found = first_roles(table, names) if names else {}
-    roles = {name: types.get(name, role) for name, role in found.items()}
+    found = first_roles(table, [*spec.target[:1], *names])  # the first is watched for totals
+    roles = {name: types.get(name, found[name]) for name in names}
     return {name: role for name, role in roles.items() if role not in LEFT_OUT_AS}
 
 
