@@ -318,5 +318,5 @@ def test_a_total_of_the_target_alone_is_found_in_a_long_table():
     table["y"] = (5 + noise(5, 21_000)).round(1)
     table.loc[len(table)] = [None] * 4 + [table.y.sum().round(1)]
     table.to_csv("long.csv", index=False)
-    with pytest.raises(DataError, match="row 21001.*totals"):
+    with pytest.raises(DataError, match=r"row 21001.*totals"):
         encoded_tables(train="long.csv", target="y")
