@@ -16,6 +16,7 @@ from stoker.errors import ConfigError, DataError
 from stoker.experiment.build import prepare_data
 from stoker.experiment.plan import resolve
 from stoker.tasks.detection import data as opening
+from stoker.tasks.detection.formats.descriptions import Description
 
 WIDTH, HEIGHT = 320, 240
 CENTRE = [80, 60, 240, 180]
@@ -466,6 +467,11 @@ def test_copies_of_one_photo_stay_on_one_side():
     assert theirs and not ours & theirs
 
 
+def test_names_that_look_like_numbers_stay_as_written():
+    write("set/data.yaml", "names: [0117, 117, 1.50]")
+    assert Description.read(Path("set/data.yaml")).names == {0: "0117", 1: "117", 2: "1.50"}
+
+
 def test_deep_images_keep_their_contrast():
     pixels = np.random.default_rng(0).integers(1000, 1200, (32, 32), np.uint16)
     write("set/a.txt", "0 .5 .5 .5 .5")
@@ -475,6 +481,10 @@ def test_deep_images_keep_their_contrast():
         seen = model.family.read(source, labelled=False).data[0][0][0]
         assert seen.max() - seen.min() > 0.8
         assert np.corrcoef(seen.ravel(), pixels.ravel())[0, 1] > 0.999
+    Image.fromarray(pixels.astype(np.uint8)).save("shallow.png")
+    for source in ("shallow.png", pixels.astype(np.uint8), pixels / 4095):
+        with pytest.raises(DataError, match="in that unit"):
+            model.predict(source)
 
 
 @pytest.mark.parametrize("override", ["loss.weight=balanced", "loss.gamma=2", "loss=focal"])

@@ -64,7 +64,7 @@ def test_a_narrow_band_is_spread_over_the_greys(dtype, low, span, fault):
         if fault == "no data":
             pixels[:4] = {"u2": 0, "i4": -99999, "f4": np.nan}[dtype]
         Image.fromarray(pixels).save(name)
-    greys = np.asarray(upright(names[0], 16, levels_of(names)))[4:].ravel()
+    greys = np.asarray(upright(names[0], 16, levels_of(names)[0]))[4:].ravel()
     assert np.corrcoef(greys, RAMP[4:].ravel())[0, 1] > 0.999
     assert np.ptp(greys) > (70 if fault == "rays" else 160)
 
@@ -104,6 +104,20 @@ def test_files_and_arrays_are_learned_and_predicted_alike(train):
         np.testing.assert_allclose(model.predict(alone, "probabilities")[0], together[3], atol=1e-6)
     with pytest.raises(DataError, match="images of 8 bits"):
         model.predict(Image.new("L", (12, 12)))
+    for other in (images / 65535, images.astype("i4") * 10):
+        with pytest.raises(DataError, match="in that unit"):
+            model.predict(other)
+
+
+def test_a_model_of_8_bits_takes_deep_images_only_if_they_show_their_white(train):
+    images = np.random.default_rng(0).integers(0, 256, (8, 12, 12), np.uint8)
+    model = stoker.load(train((images, np.arange(8) % 2), epochs=1).directory)
+    deep = images.astype("u2")
+    expected = model.predict(images, "probabilities")
+    np.testing.assert_allclose(model.predict(deep * 256 + deep, "probabilities"), expected)
+    for narrow in (deep, deep * 16):
+        with pytest.raises(DataError, match="which value is white"):
+            model.predict(narrow)
 
 
 def test_levels_come_from_the_training_images_alone(prepare):

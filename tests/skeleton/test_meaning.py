@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import stoker
 from stoker.errors import Unreadable
 from stoker.experiment.plan import resolve
 from stoker.tasks.skeleton.formats import USUAL_AXES, arranged
@@ -78,3 +79,13 @@ def test_a_split_on_another_column_may_part_people(section, prepared):
 def test_one_change_keeps_the_rest_of_a_preset(section, preset, scale):
     config = resolve({"task": "skeleton", "data": section | preset}, ["data.augment.rotate=5"])
     assert (config.data.augment.rotate, config.data.augment.scale) == (5, scale)
+
+
+def test_clips_are_prepared_as_for_the_run_that_gives_the_weights(config, section):
+    own = {"normalise": "none", "inputs": ["bone", "joint"], "frames": 8, "fit": "loop"}
+    (source,) = stoker.train(config(own), verbose=0)
+    del section["frames"]
+    tuned = {"task": "skeleton", "data": section, "weights": source.directory}
+    data = resolve(tuned).data
+    assert {key: getattr(data, key) for key in own} == own
+    assert resolve(tuned, ["data.frames=32"]).data.frames == 32

@@ -14,6 +14,11 @@ _SPLIT_FOLDERS = {
     "test": ("test", "testing"),
 }
 
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif"),
+    *(".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+)
+
 
 def visible_files(root: Path) -> list[str]:
     """Relative names, at any depth, in counting order."""

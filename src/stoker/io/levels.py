@@ -1,8 +1,8 @@
 """How pixels of more than 8 bits become grey levels: by one rising curve for all images."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from stoker.errors import DataError
 
 _IMAGES = 256
+PROBES = 16
+"""The number of images by which other data is compared with the training data."""
 _PIXELS = 1 << 13  # of each image
 _BULK = (0.02, 0.98)
 # These distances from the middle of the bulk count in halves of its width.
@@ -17,6 +19,7 @@ _NEAR = 3.0  # values up to here need no bend in the curve
 _BEND = 1.5
 _PER_DOUBLING = 0.25
 _HEADROOM = 0.05
+_LEAST_SPAN = 1e-3  # of the training values, which even the noise of an empty frame exceeds
 
 
 class Curve(NamedTuple):
@@ -28,6 +31,9 @@ class Curve(NamedTuple):
 
 Levels = tuple[Curve, ...]
 """One for each channel."""
+Depth = Literal["8 bits", "deeper", "any"]
+"""What all the training images had."""
+White = Callable[[NDArray[Any]], float]
 
 
 def spread(count: int, most: int = _IMAGES) -> list[int]:
@@ -69,9 +75,71 @@ def described(levels: Levels | None) -> dict[str, Any]:
     return {"levels": {"meaning": meaning, "curves": curves}}
 
 
-def fit_levels(
-    images: Iterable[NDArray[Any]], white_of: Callable[[NDArray[Any]], float]
-) -> Levels | None:
+def check_unit(
+    title: str,
+    images: Sequence[NDArray[Any] | None],
+    white_of: White,
+    levels: Levels | None,
+    depth: Depth,
+) -> list[str]:
+    """Refuses images that the model would see on a wrong scale. None stands for one of 8 bits.
+
+    Returns notes, for those that may only be darker or brighter than its training images.
+    """
+    deep = [values for values in images if values is not None]
+    if not levels:
+        whole = [values for values in deep if values.dtype.kind != "f"]
+        if not (own := fit_levels(whole, white_of)):
+            return []
+        little = f"The pixels of {title} use little of their type's range"
+        if depth == "8 bits" and np.ptp(ends_of(own)) < white_of(whole[0]) / 3:
+            raise DataError(
+                f"{little}, and the model was trained on 8 bits, so it cannot be told which value "
+                "is white. Convert them to 8 bits, as the training images were."
+            )
+        return [f"{little}. This model has no levels for them, so they have little contrast."]
+    low, high = ends_of(levels)
+    unit = f"values from {low:.6g} to {high:.6g}. Give them in that unit"
+    if len(deep) < len(images) and depth == "deeper":
+        raise DataError(
+            f"{title}: there are images of 8 bits, and the model was trained on deeper {unit}, as "
+            "uint16, int32 or floats."
+        )
+    are_foreign = [
+        ((values < low) | (values > high)).mean() > 0.9 or span < (high - low) * _LEAST_SPAN
+        for values in deep
+        if (span := float(values.max()) - float(values.min()))  # a blank image has no unit
+    ]
+    if are_foreign and all(are_foreign):
+        raise DataError(f"{title}: the images are all one grey to a model trained on {unit}.")
+    if lost := sum(not np.ptp(grey_levels(values, levels)) for values in deep):
+        return [
+            f"Of {len(deep)} images of {title} that were looked at, {lost} are all one grey on "
+            "the scale of the training images. Are they in another unit?"
+        ]
+    return []
+
+
+def ends_of(levels: Levels) -> tuple[float, float]:
+    """The values that are black and white."""
+    return min(each.values[0] for each in levels), max(each.values[-1] for each in levels)
+
+
+def levels_and_depth(
+    images: Iterable[NDArray[Any] | None], white_of: White
+) -> tuple[Levels | None, Depth]:
+    """Of training images, where None stands for one of 8 bits."""
+    depths: set[Depth] = set()
+
+    def deep() -> Iterator[NDArray[Any]]:
+        for values in images:
+            depths.add("8 bits" if values is None else "deeper")
+            yield from () if values is None else (values,)
+
+    return fit_levels(deep(), white_of), depths.pop() if len(depths) == 1 else "any"
+
+
+def fit_levels(images: Iterable[NDArray[Any]], white_of: White) -> Levels | None:
     """To images of (height, width, channels). None if the range from 0 to their white serves."""
     samples, whites, random = [], set(), np.random.RandomState(0)
     for image in images:

@@ -10,13 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import Unreadable, needs_extra
-from stoker.io.levels import Levels, fit_levels, grey_levels, spread
+from stoker.io.levels import Depth, Levels, grey_levels, levels_and_depth, spread
 from stoker.io.text import check_growth
 
 with needs_extra("vision", "reading images"):
     from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 Picture = str | Image.Image
 
@@ -47,13 +45,13 @@ def upright(picture: Picture, side: int, levels: Levels | None = None) -> Image.
         raise Unreadable(reason) from None
 
 
-def levels_of(pictures: Sequence[Picture]) -> Levels | None:
-    """Fitted to a spread of these training images. None if they need none."""
+def levels_of(pictures: Sequence[Picture]) -> tuple[Levels | None, Depth]:
+    """From a spread of these training images."""
     found = readable_values(pictures[place] for place in spread(len(pictures)))
-    return fit_levels((each for each in found if each is not None), white_of)
+    return levels_and_depth(found, white_of)
 
 
-def readable_values(pictures: Iterable[Picture]) -> Iterator[NDArray[Any] | None]:
+def readable_values(pictures: Iterable[Picture | NDArray[Any]]) -> Iterator[NDArray[Any] | None]:
     """The `deep_values` of those that can be read. The others are named when they are decoded."""
     for picture in pictures:
         try:
@@ -63,8 +61,10 @@ def readable_values(pictures: Iterable[Picture]) -> Iterator[NDArray[Any] | None
         yield values
 
 
-def deep_values(picture: Picture) -> NDArray[Any] | None:
+def deep_values(picture: Picture | NDArray[Any]) -> NDArray[Any] | None:
     """Upright (height, width, channels), of an image with more than 8 bits. Else None."""
+    if isinstance(picture, np.ndarray):
+        return None if picture.dtype == np.uint8 else np.atleast_3d(picture)
     if isinstance(picture, Image.Image):
         return _values(picture)[..., None] if picture.mode.startswith(("I", "F")) else None
     with open(picture, "rb") as file:  # noqa: PTH123

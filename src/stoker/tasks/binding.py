@@ -15,7 +15,7 @@ T = TypeVar("T")
 State = dict[str, Any]
 
 _NAMED_HEAD = re.compile(r"(fc|(\w+_)?(heads?|classifier))\d*\.")
-_CLASS_LAYER = re.compile(r"(class_embed|score_head|class_labels_classifier)\.")  # of detectors
+_CLASS_LAYER = re.compile(r"(class_embed|score_head|class_labels_classifier)\.(\d+\.)?")
 
 
 def places_among(names: Sequence[Any], before: Sequence[Any]) -> list[int]:
@@ -102,12 +102,10 @@ def is_in_head(key: str, parameters: Mapping[str, Any]) -> bool:
 
 
 def _output_keys(model: nn.Module) -> list[str]:
-    """A detector's class layers; or else the last layer of the model, and of each named head."""
-    parameters = [*Weights(model).parameters()]
-    keys = [*Weights(model).state_dict()]
-    if of_classes := [key for key in keys if _CLASS_LAYER.search(key)]:
-        return of_classes
-    lasts = {head[0]: key for key in parameters if (head := _NAMED_HEAD.match(key))}
+    """The last layer of each class head of a detector; else of each named head, or of the model."""
+    parameters, keys = [*Weights(model).parameters()], [*Weights(model).state_dict()]
+    lasts = {key[: head.end()]: key for key in keys if (head := _CLASS_LAYER.search(key))}
+    lasts = lasts or {head[0]: key for key in parameters if (head := _NAMED_HEAD.match(key))}
     layers = tuple(map(_layer_of, lasts.values() or parameters[-1:]))
     return [key for key in keys if key.startswith(layers)]
 

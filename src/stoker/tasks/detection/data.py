@@ -190,14 +190,19 @@ class AnnotatedImages(Decodable):
         return file_digests(self._paths, self.title)
 
 
-def images_in_memory(source: Any, levels: Levels | None) -> list[AnnotatedImage]:
-    """Of one or more Pillow images or arrays, which are named by their places. Else empty."""
+def pictures_in_memory(source: Any) -> list[Image.Image | NDArray[Any]]:
+    """Of one or more Pillow images or arrays. Else empty."""
     is_one = isinstance(source, Image.Image) or getattr(source, "ndim", 4) < 4
     pictures = [source] if is_one else source
     if not isinstance(pictures, list | tuple) and not hasattr(pictures, "ndim"):
         return []
     if all(isinstance(each, str | Path) for each in pictures):
         return []
+    return [each if isinstance(each, Image.Image) else np.asarray(each) for each in pictures]
+
+
+def without_boxes(pictures: Sequence[Any], levels: Levels | None) -> list[AnnotatedImage]:
+    """They are named by their places."""
     none: tuple[Any, ...]
     none = np.empty((0, 4)), np.empty(0, np.int64), *np.empty((2, 0), bool), np.empty(0)
     images = [upright(_as_image(each, levels), 0, levels) for each in pictures]
@@ -206,10 +211,9 @@ def images_in_memory(source: Any, levels: Levels | None) -> list[AnnotatedImage]
     ]
 
 
-def _as_image(picture: Any, levels: Levels | None) -> Image.Image:
-    if isinstance(picture, Image.Image):
-        return picture
-    pixels = np.asarray(picture)
+def _as_image(pixels: Image.Image | NDArray[Any], levels: Levels | None) -> Image.Image:
+    if isinstance(pixels, Image.Image):
+        return pixels
     is_picture = pixels.ndim > 1 and pixels.shape[2:] in ((), (3,), (4,))
     if is_picture and levels and pixels.dtype != np.uint8:
         return as_image(grey_levels(np.atleast_3d(pixels), levels))

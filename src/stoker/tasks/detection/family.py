@@ -3,20 +3,21 @@
 import itertools
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from stoker.errors import ConfigError, DataError
 from stoker.family.config import Output, unknown
 from stoker.family.data import Part, Source, lookalike_notes
 from stoker.family.training import Family, Infer, Options, Samples, use_channels_last
-from stoker.io.levels import Levels
-from stoker.io.pictures import levels_of
+from stoker.io.levels import PROBES, Depth, Levels, check_unit, spread
+from stoker.io.pictures import Picture, levels_of, readable_values, white_of
 from stoker.io.tables import listed
 from stoker.tasks.detection.config import (
     DetectionConfig,
@@ -29,7 +30,8 @@ from stoker.tasks.detection.data import (
     AnnotatedImage,
     AnnotatedImages,
     DetectionDataset,
-    images_in_memory,
+    pictures_in_memory,
+    without_boxes,
 )
 from stoker.tasks.detection.export import DetectionExport
 from stoker.tasks.detection.formats import MissingImages, read_annotations, read_images
@@ -57,6 +59,7 @@ class DetectionState:
     """That of the training data."""
     levels: Levels | None = None
     """For images of more than 8 bits."""
+    depth: Depth = "any"
 
     @property
     def categories(self) -> dict[str, Any]:
@@ -100,9 +103,9 @@ class DetectionFamily(Family[DetectionState]):
         else:
             size = (data.size,) * 2 if isinstance(data.size, int) else (data.size[0], data.size[1])
         root = None if data.root is None else str(data.root)
-        levels = levels_of([str(entry.path) for entry in train.take(found.entries)])
+        scale = levels_of([str(entry.path) for entry in train.take(found.entries)])
         return DetectionState(
-            [*ids], [*ids.values()], dict(data.labels), size, len(train), root, found.format, levels
+            [*ids], [*ids.values()], dict(data.labels), size, len(train), root, found.format, *scale
         )
 
     @classmethod
@@ -123,6 +126,8 @@ class DetectionFamily(Family[DetectionState]):
             raise DataError(f"None of the {len(part):,} images of data.{part.split} has a box.")
         if part.split == "train":
             self._summarise(part, images)
+        elif len(part) == len(part.source):
+            part.notes.extend(self._check_unit(part.source.title, [str(i.path) for i in images]))
         augment = self.data.augment if part.training else None
         ids = self._ids_in(part.source.annotations)
         return DetectionDataset(images, self.state.size, augment, part.source.labelled, ids)
@@ -184,7 +189,10 @@ class DetectionFamily(Family[DetectionState]):
         return stated
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
-        if not labelled and (images := images_in_memory(source, self.state.levels)):
+        if not labelled and (pictures := pictures_in_memory(source)):
+            images = without_boxes(pictures, self.state.levels)
+            for note in self._check_unit("the images", pictures):
+                log.warning("%s", note)
             return Samples(DetectionDataset(images, self.state.size, labelled=False))
         return super().read(source, labelled=labelled)
 
@@ -215,6 +223,10 @@ class DetectionFamily(Family[DetectionState]):
 
     def export(self, config: DetectionConfig) -> DetectionExport:
         return DetectionExport(self.state.categories, self.state.size, self.state.levels)
+
+    def _check_unit(self, title: str, pictures: Sequence[Picture | NDArray[Any]]) -> list[str]:
+        found = [*readable_values(pictures[place] for place in spread(len(pictures), PROBES))]
+        return check_unit(title, found, white_of, self.state.levels, self.state.depth)
 
     def _ids_in(self, found: Annotations) -> dict[str, Any]:
         """A class that the file lacks keeps the run's id, unless that means another class there."""

@@ -1,5 +1,6 @@
 """The detectors: RT-DETR from a ResNet, and any of transformers' from a checkpoint."""
 
+import copy
 import logging
 import math
 import re
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 from stoker.errors import ConfigError, needs_extra
 from stoker.family.config import unknown
 from stoker.family.hub import load_pretrained, loading_from, without_code
+from stoker.family.training import bind_outputs, places_among
 from stoker.tasks.detection.losses import DenoisingGroups, GroundTruth, noisy_copies, set_loss
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -338,15 +340,34 @@ def pretrained_detector(
         "id2label": dict(enumerate(classes)),
         "label2id": {c: n for n, c in enumerate(classes)},
     }
-    config.update({**settings, **labels})
+    config.update(dict(settings))
+    published = copy.deepcopy(config)
+    config.update(labels)
     with loading_from(name, "a detector"):
         network, new = load_pretrained(models, name, config, use_safetensors=True)
+        before = [label for _, label in sorted(published.id2label.items())]
+        is_named = not all(str(label).startswith("LABEL_") for label in before)
+        if is_named and (len(before) == len(classes) or max(places_among(classes, before)) >= 0):
+            source, _ = load_pretrained(models, name, published, use_safetensors=True)
+            new = _bind_classes(network, classes, source.state_dict(), before, new)
     log.info("Starting from %s. These start afresh: %s.", name, ", ".join(new) or "none")
     for key, parameter in network.named_parameters():
         # A bias with no place for the background is that of sigmoids, which start as rarely true.
         if key in new and key.endswith(".bias") and parameter.shape == (len(classes),):
             torch.nn.init.constant_(parameter, math.log(PRIOR / (1 - PRIOR)))
     return _wrapped(network, *_normalisation(name, config, transformers))
+
+
+def _bind_classes(
+    network: Any, classes: list[str], given: dict[str, Tensor], before: list[str], new: list[str]
+) -> list[str]:
+    """Gives each class the checkpoint's rows of that name. Returns all that starts afresh."""
+    bound = bind_outputs(given, network, classes, before)
+    moved = {key: value for key, value in bound.items() if value is not given[key]}
+    network.load_state_dict(moved, strict=False)
+    for key in (lost := sorted(given.keys() - bound.keys())):
+        network.get_submodule(key.rpartition(".")[0]).reset_parameters()
+    return sorted({*new, *lost} - moved.keys())
 
 
 def _wrapped(network: Any, mean: Any, std: Any) -> Detector:

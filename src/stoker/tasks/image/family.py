@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from stoker.errors import ConfigError, DataError
+from stoker.errors import ConfigError
 from stoker.family.data import Part, Source, passing_rows
 from stoker.family.training import (
     Amounts,
@@ -19,7 +19,7 @@ from stoker.family.training import (
     Tags,
     use_channels_last,
 )
-from stoker.io.levels import fit_levels, grey_levels, overlap, spread
+from stoker.io.levels import PROBES, Depth, check_unit, ends_of, overlap, spread
 from stoker.tasks.image.config import AugmentSpec, ImageConfig, ImageData
 from stoker.tasks.image.export import ImageExport
 from stoker.tasks.image.images import Images
@@ -28,16 +28,13 @@ from stoker.tasks.image.recipe import TIMM, Columns, preset, sized_defaults
 from stoker.tasks.image.sources import is_table, open_images, open_splits
 from stoker.tasks.image.view import Augmenter, View
 
-_PROBES = 16  # the images by which other data is compared with the training data
-
 
 @dataclass(frozen=True)
 class ImageState(View):
     table: Columns
     keeps_whole: bool = False
     """Whether the presets of augmentation must cut nothing off."""
-    takes_8_bits: bool = True
-    """False where all training images were deeper, and have levels of their own."""
+    depth: Depth = "any"
 
 
 class ImageFamily(Family[ImageState]):
@@ -72,7 +69,7 @@ class ImageFamily(Family[ImageState]):
         images, looks = train.source, train.source.looks()
         if data.channels == "auto":
             looks = looks._replace(is_grey=images.are_grey())
-        levels, has_8_bits = images.depth(train.index[spread(len(train))].tolist())
+        levels, depth = images.depth(train.index[spread(len(train))].tolist())
         if kept and levels and not overlap(levels, kept.stored.levels):
             train.notes.append(
                 f"The pixels of {images.title} get levels of their own, as they would have little "
@@ -84,20 +81,21 @@ class ImageFamily(Family[ImageState]):
         view = view.measured(images.decoded(view.stored), train.index)
         train.roles["image"] = "×".join(map(str, (len(view.mean), *view.size)))
         if levels:
-            ends = min(each.values[0] for each in levels), max(each.values[-1] for each in levels)
-            train.roles["levels"] = "{:.6g} is black and {:.6g} is white".format(*ends)
+            train.roles["levels"] = "{:.6g} is black and {:.6g} is white".format(*ends_of(levels))
         has_parts = looks.is_wide() or images.kind != "multiclass"  # any of which may matter
         return ImageState(
             **vars(view),
             table=data.columns(),
             keeps_whole=has_parts and data.fit in ("pad", "stretch"),
-            takes_8_bits=has_8_bits or not levels,
+            depth=depth,
         )
 
     def dataset(self, part: Part) -> CachedDataset:
         images, frame = part.source, self.state.stored
         if part.split is None or (part.split != "train" and len(part) == len(images)):
-            self._compare_depth(part)
+            found = [*images.deep_values(spread(len(images), PROBES))]
+            notes = check_unit(images.title, found, images.white, frame.levels, self.state.depth)
+            part.notes.extend(notes)
         if frame.fit == "crop" and part.split in (None, "train"):
             (least, most), ratio = images.looks().extremes, frame.width / frame.height
             if (kept := min(least / ratio, ratio / most)) < 0.5:
@@ -162,30 +160,6 @@ class ImageFamily(Family[ImageState]):
             steps = list(map(AugmentSpec.model_validate, steps))
         count = len(self.target.classes) if isinstance(self.target, Classes) else None
         return Augmenter(self.state, steps, count) if steps else None
-
-    def _compare_depth(self, part: Part) -> None:
-        """Of images that come from elsewhere than the training images."""
-        images, levels = part.source, self.state.stored.levels
-        found = list(images.deep_values(spread(len(images), _PROBES)))
-        deep = [values for values in found if values is not None]
-        if not levels:
-            if fit_levels((each for each in deep if each.dtype.kind != "f"), images.white):
-                part.notes.append(
-                    f"The pixels of {images.title} use little of their type's range. This model "
-                    "has no levels fitted to such images, so they have little contrast."
-                )
-            return
-        if len(deep) < len(found) and not self.state.takes_8_bits:
-            raise DataError(
-                f"{images.title}: there are images of 8 bits, and the model was trained on deeper "
-                f"values, from {levels[0].values[0]:.6g} to {levels[0].values[-1]:.6g}. Give them "
-                "in that unit, as uint16, int32 or floats."
-            )
-        if lost := sum(not np.ptp(grey_levels(each, levels)) for each in deep):
-            part.notes.append(
-                f"Of {len(deep)} images of {images.title} that were looked at, {lost} are all one "
-                "grey on the scale of the training images. Are they in another unit?"
-            )
 
     def _as_batch(self, source: Any) -> Any:
         """An array may be one image, which three axes alone do not tell from several grey ones."""

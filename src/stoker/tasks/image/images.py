@@ -39,7 +39,7 @@ from stoker.io.arrays import (
     unbundled,
 )
 from stoker.io.files import digest_text
-from stoker.io.levels import Levels, fit_levels, grey_levels, spread
+from stoker.io.levels import Depth, Levels, grey_levels, levels_and_depth, spread
 from stoker.io.pictures import (
     Picture,
     as_image,
@@ -135,16 +135,8 @@ class Images(Decodable):
         """All of them, and not only those that `looks` has seen."""
         return self.looks().is_grey
 
-    def depth(self, places: Sequence[int]) -> tuple[Levels | None, bool]:
-        """The levels that suit these images, and whether any has 8 bits."""
-        shallow = []
-
-        def deep() -> Iterator[NDArray[Any]]:
-            for values in self.deep_values(places):
-                shallow.append(values is None)
-                yield from () if values is None else (values,)
-
-        return fit_levels(deep(), self.white), any(shallow)
+    def depth(self, places: Sequence[int]) -> tuple[Levels | None, Depth]:
+        return levels_and_depth(self.deep_values(places), self.white)
 
     @abstractmethod
     def looks(self) -> Looks: ...

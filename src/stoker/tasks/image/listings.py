@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.errors import DataError
 from stoker.family.labels import LABEL_NAMES, are_flags, column_of, read_labels
-from stoker.io.pictures import SUFFIXES
+from stoker.io.folders import IMAGE_SUFFIXES
 from stoker.io.tables import Table, listed, open_table
 from stoker.tasks.image.images import Pictures
 from stoker.tasks.image.recipe import Columns
@@ -56,7 +56,7 @@ def listed_images(source: Any, columns: Columns, *, labelled: bool, is_new: bool
 
 def find_columns(table: Table, columns: Columns, *, labelled: bool) -> tuple[str, list[str]]:
     """The names of the column of paths and, if `labelled`, of those of labels."""
-    if any(name.lower().endswith(SUFFIXES) for name in table.names):
+    if any(name.lower().endswith(IMAGE_SUFFIXES) for name in table.names):
         raise DataError(f"{table.title} has no header. Add a first line such as: path,label")
     if columns.path is not None:
         (path,) = table.require([columns.path])
@@ -90,7 +90,9 @@ def _holds_paths(table: Table, name: str) -> bool:
         if name == table.names[0]:
             raise
         return False  # a column of lists, say
-    return any(str(cell).strip().lower().endswith(SUFFIXES) for cell in cells[:_PROBES].to_pylist())
+    return any(
+        str(cell).strip().lower().endswith(IMAGE_SUFFIXES) for cell in cells[:_PROBES].to_pylist()
+    )
 
 
 def _root_of(names: list[str], roots: list[str], title: str) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 from stoker.errors import DataError
 from stoker.family.data import kind_of
 from stoker.io.arrays import LazyArray, open_arrays
-from stoker.io.pictures import SUFFIXES, Picture
+from stoker.io.folders import IMAGE_SUFFIXES
+from stoker.io.pictures import Picture
 from stoker.io.spreadsheets import PARQUET, TEXTS, WORKBOOKS, split_sheet, table_suffix
 from stoker.tasks.image.images import Arrays, Images, Pictures, idx_images, is_idx, named_arrays
 from stoker.tasks.image.recipe import Columns
@@ -83,16 +84,16 @@ def _on_disk(path: Path, split: str, kind: str | None) -> Images:
     """`kind` is None where no labels are wanted."""
     labelled = kind is not None
     if path.is_dir():
-        return Pictures.in_folder(path, SUFFIXES, labelled=labelled)
+        return Pictures.in_folder(path, IMAGE_SUFFIXES, labelled=labelled)
     if not path.exists():
         raise DataError(f"{path} does not exist")
-    if path.name.lower().endswith(SUFFIXES):
+    if path.name.lower().endswith(IMAGE_SUFFIXES):
         return Pictures(title=str(path), paths=[str(path)], names=[str(path)], labels=None)
     if path.suffix.lower() in (".npz", ".npy"):
         return named_arrays(open_arrays(path), str(path), split, kind)
     if is_idx(path):
         return idx_images(path, labelled=labelled)
     raise DataError(
-        f"cannot tell what {path} is. Give a folder, an image ({', '.join(SUFFIXES)}), a table "
-        "(.csv, .xlsx, .parquet), an .npz, or an IDX file such as train-images-idx3-ubyte.gz."
+        f"cannot tell what {path} is. Give a folder, an image ({', '.join(IMAGE_SUFFIXES)}), a "
+        "table (.csv, .xlsx, .parquet), an .npz, or an IDX file such as train-images-idx3-ubyte.gz."
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -17,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from stoker.errors import DataError
 from stoker.family.config import (
     BatchingConfig,
     Count,
@@ -31,8 +33,10 @@ from stoker.family.config import (
     WrittenAs,
     expecting,
     listed,
+    locate,
     unknown,
 )
+from stoker.io.text import read_json
 from stoker.tasks.skeleton.patterns import Pattern
 
 Pair = tuple[int, int]
@@ -350,6 +354,16 @@ class SkeletonConfig(BatchingConfig):
         data = given.get("data")
         if given.get("folds") and isinstance(data, dict) and data.get("protocol"):
             yield ("folds",), "each fold is the test data, so remove `data.protocol`"
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Clips are prepared as they were for the run that `weights` names."""
+        with suppress(DataError, LookupError, TypeError):  # it names no such run
+            saved = read_json(locate(given["weights"]) / "inputs.json", "run's inputs")
+            kept = {key: saved[key] for key in ("normalise", "inputs")}
+            kept |= {key: saved["clip"][key] for key in ("frames", "fit")}
+            return DEFAULTS | {"data": DEFAULTS["data"] | kept}
+        return DEFAULTS
 
     @classmethod
     def starter(cls, data: Path | None, folder: Path) -> str:

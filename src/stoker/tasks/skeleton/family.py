@@ -100,7 +100,7 @@ class SkeletonFamily(Family[SkeletonState]):
 
     @classmethod
     def refit(cls, data: SkeletonData, train: Part, source: Family[SkeletonState]) -> SkeletonState:
-        """Nothing is learned from the clips."""
+        """Nothing is learned from the clips, and the config's defaults are that run's."""
         return cls.fit(data, train)
 
     @cached_property

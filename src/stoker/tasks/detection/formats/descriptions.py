@@ -35,7 +35,10 @@ class Description:
             content = {key.strip(): value.strip() for key, _, value in pairs}
         else:
             try:
-                content = read_file(file, Origin("")).plain()
+                document = read_file(file, Origin(""))
+                content = document.plain()
+                if "names" in content:  # as written, so that 0117 is not 117
+                    content["names"] = document.value["names"].plain(are_labels=True)
             except ConfigError as error:
                 raise DataError(str(error)) from None
         return cls(file, {str(key).lower(): value for key, value in content.items()})

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from stoker.io.folders import visible_files
-from stoker.io.pictures import SUFFIXES
+from stoker.io.folders import IMAGE_SUFFIXES, visible_files
 from stoker.io.text import read_text
 
 SPLITS = {
@@ -56,7 +55,7 @@ def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def images_under(folder: Path) -> list[Path]:
-    return files_under(folder, SUFFIXES)
+    return files_under(folder, IMAGE_SUFFIXES)
 
 
 def images_by_stem(folder: Path) -> dict[Path, Path]:
@@ -65,7 +64,7 @@ def images_by_stem(folder: Path) -> dict[Path, Path]:
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def first_existing(paths: Iterable[Path]) -> Path | None:
