@@ -358,7 +358,7 @@ class SkeletonConfig(BatchingConfig):
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Clips are prepared as they were for the run that `weights` names."""
-        with suppress(DataError, LookupError, TypeError):  # it names no such run
+        with suppress(DataError, LookupError, TypeError, ValueError):  # it names no such run
             saved = read_json(locate(given["weights"]) / "inputs.json", "run's inputs")
             kept = {key: saved[key] for key in ("normalise", "inputs")}
             kept |= {key: saved["clip"][key] for key in ("frames", "fit")}
