@@ -73,6 +73,7 @@ def metric_options(name: str) -> type[Section]:
 Mode = Literal["min", "max"]
 Output = Literal["prediction", "probabilities", "raw"]
 Kind = Literal["regression", "binary", "multilabel", "multiclass"]
+MeanOver = Literal["labels", "samples", "unknown"]
 Values = Literal["logits", "probabilities", "probabilities_in_eval"]
 
 
@@ -89,6 +90,10 @@ class OutputSpec(Section):
     """The label of a position that is not scored."""
     part: str | int | None = None
     """The key, field or place of the tensor that is scored, where the model gives several."""
+    shift: Literal[0, 1] | None = None
+    """1 where each position predicts the next of the `labels`, as in a causal language model."""
+    mean_over: MeanOver | None = None
+    """What a model's own loss divides by: the labels that are not ignored, or the samples."""
 
 
 class HuberOptions(Section):

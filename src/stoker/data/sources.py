@@ -1,6 +1,6 @@
 """Chooses how any kind of data is turned into batches, for training and for one pass."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -133,6 +133,8 @@ class LoaderFactory:
     collate: Collate | None = None
     gather: Gather | None = None
     sharing: Sharing = field(default_factory=Sharing)
+    narrowing: Callable[[Collate, Any], Collate] | None = None
+    """Makes a collate function leave out the columns of this data that are not needed."""
 
     def training(
         self,
@@ -202,7 +204,7 @@ class LoaderFactory:
             size = None
         if collate and size is None:
             raise ConfigError("`collate` has no effect on a stream that yields whole batches")
-        collate = collate or stack_samples
+        collate = self._narrowed(collate, data)
         return StreamBatches(data, size, collate, self.placement, shard, seed, self.gather)
 
     def _reader(self, data: Any, batch_size: int, seed: int, *, training: bool = False) -> Reader:
@@ -216,7 +218,7 @@ class LoaderFactory:
                 memory_of(t) in self.sharing.callbacks for t in tensors_of(tensors.fields)
             )
             return ResidentReader(tensors, self.placement, batch_size, may_change=may_change)
-        loading = Loading(collate or stack_samples, self.workers, is_training=training)
+        loading = Loading(self._narrowed(collate, data), self.workers, is_training=training)
         if isinstance(data, DataLoader):
             loading = replace(
                 loading,
@@ -225,6 +227,10 @@ class LoaderFactory:
                 prefetch=data.prefetch_factor,
             )
         return DatasetReader(dataset_of(data), self.placement, loading, seed, self.sharing)
+
+    def _narrowed(self, collate: Collate | None, data: Any) -> Collate:
+        collate = collate or stack_samples
+        return self.narrowing(collate, data) if self.narrowing else collate
 
     def _collate_for(self, data: Any) -> Collate | None:
         if not isinstance(data, DataLoader) or data.collate_fn is default_collate:

@@ -1,6 +1,5 @@
 """Data that can only be iterated."""
 
-import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import count, islice
 from typing import Any
@@ -20,8 +19,6 @@ from stoker.state.tree import Stateful
 
 Gather = Callable[[Any], list[Any]]
 """Every process's value."""
-
-log = logging.getLogger(__name__)
 
 
 class StreamBatches:
@@ -101,9 +98,10 @@ class StreamBatches:
         taken = list(islice(items, self._batch_size or 1))
         gather, self._gather = self._gather, None  # the first batch tells
         if gather and self._shard.ranks > 1 and len(set(gather(_digest(taken)))) > 1:
-            log.warning(
-                "The stream differs between the processes, and each keeps only its shard of what "
-                "it reads. If the stream shards itself by rank, samples are lost: remove that."
+            raise DataError(
+                "the stream differs between the processes. Each keeps only its shard of what it "
+                "reads, so samples would be lost. Do not shard it by rank, and seed any generator "
+                "of its own alike in all."
             )
         return taken
 

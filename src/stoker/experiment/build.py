@@ -32,6 +32,7 @@ from stoker.state.devices import move_attributes
 from stoker.state.randomness import borrowed_generators, seed_host, seeder
 from stoker.state.seeds import derive_seed
 from stoker.tasks.family import Family, Infer, Prepared, Samples
+from stoker.tasks.labelled import Labelled
 from stoker.tasks.layers import keep_in_full_precision
 from stoker.tasks.losses import Criterion, TorchLoss
 from stoker.tasks.outputs import OutputForm
@@ -91,6 +92,8 @@ class Setup:
     ) -> "Setup":
         seed_host(derive_seed(config.seed, "task"))
         task = family.task(config)
+        if isinstance(task, Labelled):
+            task.meet(model)
         model.to(device)
         is_mixed = config.precision != "fp32"
         if is_mixed and config.model.is_built_in:
@@ -125,7 +128,7 @@ class Setup:
         if (
             self.config.model.is_built_in
             or self.output.is_settled
-            or self.output.kind == "regression"
+            or (self.output.kind == "regression" and not isinstance(self.task, Labelled))
         ):
             return False
         return isinstance(self.task, Supervised) or wants_classes(self.config, self.metrics)
@@ -156,7 +159,7 @@ class Setup:
 
     def notes(self) -> list[str]:
         """What the user should be told about the output."""
-        notes, form = [], self.output
+        notes, form = self.task.notes() if isinstance(self.task, Labelled) else [], self.output
         if (positive := self.positive()) is not None:
             notes.append(f"The positive class, which binary metrics are about, is {positive!r}.")
         loss = self.task.criterion if isinstance(self.task, Supervised) else None
@@ -186,6 +189,7 @@ class Setup:
             config.collate.bind() if config.collate else None,
             gather=self.world.gather,
             sharing=self.sharing,
+            narrowing=self.task.narrowing if isinstance(self.task, Labelled) else None,
         )
 
     def training_batches(self, train: Any) -> BatchSource:

@@ -17,6 +17,7 @@ from stoker.engine.evaluate import Evaluator
 from stoker.engine.task import Task, checked
 from stoker.state.randomness import borrowed_generators
 from stoker.state.snapshot import Snapshot, is_writable, unchanged_values
+from stoker.tasks.labelled import Labelled, ShiftedTwice
 from stoker.tasks.losses import TorchLoss
 from stoker.tasks.observing import observed
 from stoker.tasks.outputs import OutputForm
@@ -42,22 +43,26 @@ def first_look(
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         evaluator = replace(evaluator, model=(model := copy.deepcopy(model)))
     is_named = bool(supervised and (supervised.classes or supervised.targets))
+    is_open = not (is_named or is_kind_given)
 
     def look() -> OutputForm:
         given, expects = map_leaves(cloned, batch), expects_classes
         with evaluator.precision.autocast():
+            if isinstance(task, Labelled) and (shown := task.seen(model, given, labelled=labelled)):
+                return observed(
+                    task.output, *shown, expects_classes=expects, may_be_one_map=is_open
+                )
             if supervised and not labelled:
                 seen, expects = (task.raw(model, given), None, None), supervised.may_be_classes
             elif (
                 supervised
-                and type(task).loss is Supervised.loss
+                and type(task).loss in (Supervised.loss, Labelled.loss)
                 and isinstance(supervised.criterion, TorchLoss)
             ):
                 inputs, target = inputs_and_target(given)  # the loss may be waiting for the answer
                 seen = call(model, inputs), target, None
             else:
                 seen = _outcome(evaluator, given)
-        is_open = not (is_named or is_kind_given)
         return observed(known, *seen, expects_classes=expects, may_be_one_map=is_open)
 
     try:
@@ -65,9 +70,12 @@ def first_look(
             form = look()
             if supervised and labelled and form.has_probabilities and not known.values:
                 model.train()
+                supervised.read_as(known)
                 if not look().has_probabilities:
                     form = replace(form, values="probabilities_in_eval")
             return form
+    except ShiftedTwice:
+        raise
     except Exception:
         log.debug("The first look at the output failed.", exc_info=True)
         return known

@@ -25,6 +25,8 @@ def note_output(config: ExperimentConfig, setup: Setup) -> dict[str, Any]:
         notes["positive"] = positive
     if setup.output.is_settled:
         notes["output"] = asdict(setup.output)
+        if setup.output.mean_over is None:  # these two are for batches with `labels`
+            del notes["output"]["shift"], notes["output"]["mean_over"]
     criterion = getattr(setup.task, "criterion", None)
     if config.loss and is_live(config.loss.type) and isinstance(criterion, Criterion):
         is_torch = isinstance(criterion, TorchLoss)

@@ -12,6 +12,7 @@ from stoker.data.batches import (
     map_leaves,
 )
 from stoker.data.cached import CachedDataset, Fetch, onto
+from stoker.data.huggingface import as_rows, column_of, has_columns, is_arrow, label_names
 from stoker.data.loaders import (
     as_tensors,
     count_samples,
@@ -37,6 +38,7 @@ from stoker.tasks.binding import (
     with_outputs,
 )
 from stoker.tasks.family import Collect, Family, Infer, Options, Records, Samples
+from stoker.tasks.labelled import Labelled
 from stoker.tasks.layers import use_channels_last
 from stoker.tasks.losses import Criterion, build_criterion
 from stoker.tasks.outputs import OutputForm
@@ -56,6 +58,7 @@ __all__ = [
     "Family",
     "Fetch",
     "Infer",
+    "Labelled",
     "LoaderFactory",
     "Loss",
     "Metric",
@@ -73,20 +76,25 @@ __all__ = [
     "Task",
     "Tensors",
     "amount_columns",
+    "as_rows",
     "as_tensors",
     "bind_inputs",
     "bind_outputs",
     "build_criterion",
     "call",
     "class_columns",
+    "column_of",
     "count_samples",
     "dataset_of",
+    "has_columns",
     "has_own_sampler",
     "has_target",
     "in_full_precision",
     "inputs_and_target",
+    "is_arrow",
     "is_stream",
     "kept",
+    "label_names",
     "map_leaves",
     "onto",
     "picks_samples",

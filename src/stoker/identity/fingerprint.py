@@ -24,9 +24,11 @@ from torch.utils.data import ConcatDataset, DataLoader, Sampler, StackDataset, S
 from torch.utils.hooks import RemovableHandle
 from xxhash import xxh3_128
 
+from stoker.data.huggingface import is_arrow
 from stoker.data.loaders import dataset_of, has_own_sampler, is_stream, loader_shuffles
 from stoker.data.own_state import reach_of, reading_undone
 from stoker.engine.freezing import parts_in_eval_mode
+from stoker.identity.huggingface import contents
 from stoker.identity.sources import Scan
 from stoker.io.files import digest_file, digest_text
 from stoker.ownership import is_standard, is_users, names_in
@@ -161,6 +163,9 @@ class _Walk:
                 self._text("a generator")
             case _ if vouches(value):
                 self._all([type(value), value.fingerprint()])
+            case _ if found := contents(value):
+                self._all(found[0])
+                self.doubt = self.doubt or found[1]
             case torch.jit.ScriptFunction():
                 self._text(str(value.code))
             case torch.jit.ScriptModule():
@@ -303,8 +308,8 @@ class _Walk:
             if isinstance(value, LOCKS):  # which decide nothing
                 return
             raise
-        contents = [] if isinstance(recipe, str) else [list(items or ()) for items in recipe[3:5]]
-        self._all([recipe if isinstance(recipe, str) else recipe[1:3], contents])
+        items = [] if isinstance(recipe, str) else [list(each or ()) for each in recipe[3:5]]
+        self._all([recipe if isinstance(recipe, str) else recipe[1:3], items])
 
     def _definition(self, value: Any) -> None:
         """The user's own code counts by what it does, and a library's by its name."""
@@ -428,9 +433,8 @@ def fingerprint_data(data: Any) -> Fingerprint:
 
 def _is_held(dataset: Any) -> bool:
     kind = type(dataset)
-    return kind in (TensorDataset, list, torch.Tensor, np.ndarray) or kind.__module__.startswith(
-        "stoker."
-    )
+    is_plain = kind in (TensorDataset, list, torch.Tensor, np.ndarray) or is_arrow(dataset)
+    return is_plain or kind.__module__.startswith("stoker.")
 
 
 def _opaque_part(dataset: Any) -> Any:

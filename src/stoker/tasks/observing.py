@@ -63,7 +63,8 @@ def observed(
     if axis is None and kind in ("multiclass", "multilabel"):
         axis = seen.class_axis(kind)
     ignore = seen.ignored() if known.ignore is None and kind else known.ignored
-    return OutputForm(kind, known.values or seen.values(kind, axis), axis, ignore, known.part)
+    values = known.values or seen.values(kind, axis)
+    return replace(known, kind=kind, values=values, class_axis=axis, ignore=ignore)
 
 
 @dataclass(frozen=True)

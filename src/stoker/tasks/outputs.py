@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from stoker.config.scoring import Kind, Output, OutputSpec, Values
+from stoker.config.scoring import Kind, MeanOver, Output, OutputSpec, Values
 from stoker.data.batches import parts_of
 from stoker.engine.task import aligned
 from stoker.errors import ConfigError
@@ -25,6 +25,8 @@ class OutputForm:
     class_axis: int | None = None
     ignore: int | None = None
     part: str | int | None = None
+    shift: int | None = None
+    mean_over: MeanOver | None = None
 
     def under(self, given: OutputSpec | None) -> Self:
         """With what the config says in place of these."""
@@ -38,6 +40,9 @@ class OutputForm:
                 f"output.kind is {form.kind}, but the loss is for a {self.kind} target"
             )
         return form
+
+    def filled_from(self, other: Self) -> Self:
+        return replace(other, **{k: v for k, v in vars(self).items() if v is not None})
 
     @property
     def is_settled(self) -> bool:

@@ -19,12 +19,16 @@ from stoker.family.config import Given, unknown
 from stoker.family.data import Hashes, Index, Source
 from stoker.family.training import (
     Tensors,
+    as_rows,
     as_tensors,
+    column_of,
     count_samples,
     dataset_of,
     has_target,
     inputs_and_target,
+    is_arrow,
     is_stream,
+    label_names,
     map_leaves,
     read_tensors,
 )
@@ -94,7 +98,9 @@ class OwnData(Source):
     def column(self, name: str) -> Any:
         """A field of a dict, a column of a data frame, or an attribute of a data set."""
         raw = self.raw
-        names: list[str] = []
+        names: list[str] = list(raw.column_names) if is_arrow(raw) else []
+        if name in names:
+            return column_of(raw, name)
         for part in raw if isinstance(raw, tuple) else (raw,):
             keys = part.columns if _is_frame(part) else part if isinstance(part, Mapping) else ()
             if name in keys:
@@ -109,7 +115,7 @@ class OwnData(Source):
         """A data set shows its classes as `targets`, as torchvision's do."""
         data = self.data
         labels = integer_targets(data)
-        listed = getattr(data, "targets", None) if labels is None else labels.cpu()
+        listed = _listed(data) if labels is None else labels.cpu()
         if listed is None or (classes := _one_each(listed, len(data))) is None:
             return None
         # Integer amounts, such as prices, have about as many values as rows, and are not classes.
@@ -208,10 +214,20 @@ def targets_of(data: Any) -> Tensor | None:
     held = as_tensors(data) or dataset_of(data)
     if isinstance(held, Subset) and (targets := targets_of(held.dataset)) is not None:
         return targets[torch.as_tensor(held.indices, dtype=torch.int64)]
-    if not (as_tensors(data) or isinstance(held, Zipped)) or not has_target(held.fields):
+    if not (as_tensors(data) or isinstance(held, Zipped)):
         return None
-    target = inputs_and_target(held.fields)[1]
+    target = inputs_and_labels(held.fields)[1]
     return target if isinstance(target, Tensor) and target.numel() else None
+
+
+def inputs_and_labels(fields: Any) -> tuple[Any, Any]:
+    """The target is None where there is none, or two that make a span."""
+    if has_target(fields):
+        return inputs_and_target(fields)
+    if not (names := label_names(fields)):
+        return fields, None
+    inputs = {name: value for name, value in fields.items() if name not in names}
+    return inputs, fields[names[0]] if len(names) == 1 else None
 
 
 def listed_classes(data: Any) -> Any:
@@ -220,7 +236,15 @@ def listed_classes(data: Any) -> Any:
     if isinstance(data, Subset):
         listed = listed_classes(data.dataset)
         return None if listed is None else listed[np.asarray(data.indices)]
-    return _one_each(getattr(data, "targets", None), len(data))
+    return _one_each(_listed(data), len(data))
+
+
+def _listed(data: Any) -> Any:
+    if not is_arrow(data):
+        return getattr(data, "targets", None)
+    names = label_names(data.features) or {TARGET} & data.features.keys()
+    is_one = len(names) == 1 and not hasattr(data.features[min(names)], "feature")  # not a list
+    return column_of(data, min(names)) if is_one else None
 
 
 def _one_each(listed: Any, count: int) -> Any:
@@ -238,6 +262,7 @@ def is_whole(tensor: Tensor) -> bool:
 
 def convert(data: Any, vocabulary: Vocabulary, *, labelled: bool, fit: bool = False) -> Any:
     """`Tensors` for data that is held in memory. Data sets, loaders and streams pass through."""
+    data = as_rows(data)
     if isinstance(data, str | Path):
         data = _read_arrays(Path(data), labelled=labelled)
     if labelled:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +17,7 @@ from stoker.family.data import Part, Source, positive_class
 from stoker.family.training import (
     Family,
     Infer,
+    Labelled,
     Samples,
     Supervised,
     Task,
@@ -25,7 +27,6 @@ from stoker.family.training import (
     build_criterion,
     class_columns,
     dataset_of,
-    inputs_and_target,
     is_stream,
     picks_samples,
     places_among,
@@ -36,6 +37,7 @@ from stoker.tasks.custom.data import (
     OwnData,
     Vocabulary,
     convert,
+    inputs_and_labels,
     integer_targets,
     label_range,
     obtain,
@@ -191,6 +193,8 @@ class CustomFamily(Family[CustomState]):
 
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
         values, classes = infer(output), self.state.vocabulary.classes
+        if self.state.outline.columns and isinstance(values, list) and _are_alike(values):
+            return np.stack(values)
         if classes and output == "prediction" and getattr(values, "dtype", None) == np.int64:
             return np.asarray(classes)[values]
         return values
@@ -226,7 +230,15 @@ class CustomFamily(Family[CustomState]):
         if classes and (kind == "regression" or (kind == "binary" and len(classes) > 2)):
             raise ConfigError(f"loss: the target is {len(classes)} labels, so use cross_entropy")
         targets = vocabulary.columns.get(TARGET, [])
-        return Supervised(
+        build: Any = Supervised
+        if outline.columns or shape is None:  # a collator may yet make labels
+            build = partial(
+                Labelled,
+                columns=outline.columns,
+                has_loss=config.loss is not None,
+                is_divided=config.micro_batch is not None or config.devices != 1,
+            )
+        task: Supervised = build(
             criterion,
             kind,
             may_be_classes=is_label,
@@ -235,6 +247,11 @@ class CustomFamily(Family[CustomState]):
             flat=shape == [],
             positive=self.positive,
         )
+        return task
+
+
+def _are_alike(rows: list[Any]) -> bool:
+    return all(isinstance(row, np.ndarray) and row.shape == rows[0].shape for row in rows)
 
 
 def _positive(data: CustomData, train: OwnData) -> str | int | None:
@@ -268,6 +285,8 @@ def _prediction_table(task: Supervised, outline: Outline, samples: Samples, infe
     import pandas as pd
 
     shape = outline.target_shape
+    if task.output.mean_over and not outline.has_one_target:  # it may be one for each token
+        return None
     if shape is None or len(shape) > 1 or sum(shape) > _MOST_TARGETS or task.kind == "multilabel":
         return None
     if (targets := _targets(samples.data)) is None:
@@ -291,10 +310,10 @@ def _targets(data: Any) -> Tensor | None:
     if is_stream(data) or picks_samples(data) or collates:
         return None
     if tensors := as_tensors(data):
-        targets: Tensor = inputs_and_target(tensors.fields)[1]
+        targets: Tensor = inputs_and_labels(tensors.fields)[1]
         return targets.cpu().reshape(len(targets), -1)
     dataset = dataset_of(data)
-    each = [inputs_and_target(dataset[row])[1] for row in range(len(dataset))]
+    each = [inputs_and_labels(dataset[row])[1] for row in range(len(dataset))]
     values = [np.ravel(target.tolist() if hasattr(target, "tolist") else target) for target in each]
     return torch.from_numpy(np.stack(values)) if len(set(map(len, values))) == 1 else None
 

@@ -1,7 +1,7 @@
 """What can be seen of the training data without going through a data set."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,12 +11,15 @@ from torch.utils.data import Subset
 
 from stoker.family.training import (
     dataset_of,
+    has_columns,
     has_own_sampler,
     has_target,
-    inputs_and_target,
+    is_arrow,
     is_stream,
+    label_names,
 )
 from stoker.tasks.custom.data import (
+    inputs_and_labels,
     integer_targets,
     is_whole,
     label_range,
@@ -48,8 +51,8 @@ def _described(values: Sequence[Any]) -> Any:
     if arrays[0].dtype.kind not in "biuf":
         raise TypeError
     shapes = [list(array.shape) for array in arrays]
-    has_columns = arrays[0].ndim == 1 and all(shape == shapes[0] for shape in shapes)
-    if has_columns and shapes[0][0] <= _MOST_COLUMNS:
+    is_table = arrays[0].ndim == 1 and all(shape == shapes[0] for shape in shapes)
+    if is_table and shapes[0][0] <= _MOST_COLUMNS:
         seen = np.stack(arrays)
     else:
         seen = np.array([end for a in arrays if a.size for end in (a.min(), a.max())])
@@ -80,6 +83,8 @@ class Outline:
     """By class, over all positions of the training targets, where those are at hand."""
     ones: list[int] = field(default_factory=list)
     """By column, where the target is a row of 0 and 1."""
+    columns: list[str] = field(default_factory=list)
+    """Of rows that have `labels`, or that may hold more than the model takes."""
 
     @classmethod
     def of(cls, train: Any, whole: Any) -> Self:
@@ -91,9 +96,16 @@ class Outline:
             places = next(iter(train.batch_sampler))[:_LOOKED_AT]
         else:  # spread out, as samples may be sorted by their length
             places = sorted({n * len(dataset) // _LOOKED_AT for n in range(_LOOKED_AT)})
-        inputs, targets = zip(*(_parts(dataset[place]) for place in places), strict=True)
+        samples = [dataset[place] for place in places]
+        is_named = has_columns(train) or label_names(samples[0])
+        columns = list(map(str, samples[0])) if is_named else []
+        return replace(cls._of_samples(samples, train, whole), columns=columns)
+
+    @classmethod
+    def _of_samples(cls, samples: list[Any], train: Any, whole: Any) -> Self:
+        inputs, targets = zip(*map(_parts, samples), strict=True)
         target, specimen = targets[0], specimen_of(inputs)
-        facts = {"num_samples": len(dataset)} | _input_facts(inputs[0])
+        facts = {"num_samples": len(dataset_of(train))} | _input_facts(inputs[0])
         if not isinstance(target, Tensor | np.ndarray | np.number | np.bool_ | int | float):
             return cls(facts, specimen=specimen)
         if not isinstance(target, Tensor) and np.asarray(target).dtype.kind not in "biuf":
@@ -132,16 +144,14 @@ def _counts(train: Any) -> tuple[list[int], list[int]]:
     counts = torch.stack([each[each >= 0].long().bincount(minlength=size) for each in blocks]).sum(
         0
     )
-    has_columns = targets.ndim == 2 and targets.shape[1] > 1 and size == 2
-    return counts.tolist(), (targets == 1).sum(0).tolist() if has_columns else []
+    is_table = targets.ndim == 2 and targets.shape[1] > 1 and size == 2
+    return counts.tolist(), (targets == 1).sum(0).tolist() if is_table else []
 
 
 def _parts(sample: Any) -> tuple[Any, Any]:
     """The inputs, as they would be given to `predict`, and the target."""
-    if not has_target(sample):
-        return sample, None
-    inputs, target = inputs_and_target(sample)
-    if isinstance(inputs, Mapping):
+    inputs, target = inputs_and_labels(sample)
+    if isinstance(inputs, Mapping) or not has_target(sample):
         return inputs, target
     return (inputs[0] if len(inputs) == 1 else tuple(inputs)), target
 
@@ -168,4 +178,6 @@ def _class_facts(train: Any, whole: Any) -> dict[str, Any]:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     classes = getattr(dataset, "classes", None)  # torchvision's convention
+    if is_arrow(dataset) and (names := label_names(dataset.features)):
+        classes = getattr(dataset.features[names[0]], "names", None)
     return {"num_classes": len(classes)} if isinstance(classes, list | tuple) else {}
