@@ -326,3 +326,42 @@ def test_an_ensemble_of_taggers_votes_along_the_class_axis():
     ensemble = stoker.load("default/tagger", model=build)
     mean = sum(each.model(inputs).softmax(-1) for each in ensemble.members)
     assert np.array_equal(ensemble.predict(inputs), mean.argmax(-1))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda output, target: F.cross_entropy(output[:, :-1].mT, target[:, 1:]),
+        lambda output, target: F.cross_entropy(output.mT, (target + 1) % 3),
+        lambda output, target: F.cross_entropy(-output.mT, target),
+    ],
+    ids=["shifted", "renumbered", "distances"],
+)
+def test_labels_that_the_loss_reads_otherwise_are_not_scored_as_they_are(loss):
+    tokens = CLASSES.reshape(8, 5)
+    with pytest.raises(ConfigError, match="shifts or renumbers"):
+        fitted(nn.Embedding(3, 3), (tokens, tokens), loss=loss, metrics=["accuracy"])
+
+
+def test_an_embedding_that_labels_only_compare_is_predicted_as_it_is():
+    def contrastive(output, target):
+        return (torch.cdist(output, output) * ((target[:, None] == target).float() - 0.5)).mean()
+
+    trainer, _ = fitted(model := nn.Linear(4, 8), (X, CLASSES), loss=contrastive)
+    assert np.allclose(trainer.predict(X), model(X).detach(), atol=1e-6)
+
+
+def test_a_sure_model_under_a_smoothed_and_tempered_loss_has_classes_and_padding():
+    def loss(output, target):
+        return F.cross_entropy(output.mT / 2, target, ignore_index=0, label_smoothing=0.1)
+
+    tokens = CLASSES.reshape(8, 5)
+    model = nn.Embedding.from_pretrained(500 * torch.eye(3)[[1, 1, 2]], freeze=False)
+    assert fitted(model, (tokens, tokens), loss=loss, metrics=["accuracy"])[1]["accuracy"] == 1
+
+
+def test_text_labels_keep_their_rows_from_another_run():
+    first, second = nn.Linear(4, 3), nn.Linear(4, 3)
+    stoker.Trainer(first, directory="first", **STILL).fit((X, np.array([*"bcd"])[CLASSES]))
+    stoker.Trainer(second, weights="first", **STILL).fit((X, np.array([*"abc"])[CLASSES]))
+    assert torch.equal(second.weight[1:], first.weight[:2])

@@ -29,6 +29,7 @@ _ON_LABELS = ("BinaryCrossEntropy", "Sigmoid", "LogSigmoid", "Softplus")
 _ON_PROBABILITIES = ("BinaryCrossEntropyBackward", "LogBackward")
 _ON_AMOUNTS = ("MseLoss", "HuberLoss", "SmoothL1Loss", "SubBackward")
 _ROUNDING = 2e-2  # of bf16
+_MOST = 0.9
 
 
 def observed(
@@ -83,6 +84,8 @@ class _Pass:
         if class_axes(output, target):
             if target.double().frac().any():
                 return None
+            if not self._follows_labels(is_softmax):
+                return "regression"  # plain numbers, such as an embedding
             is_plain = output.ndim == 2 and not target.is_floating_point() and not is_compared
             is_plain = is_plain and bool(target.max() < output.shape[1])
             return "multiclass" if is_softmax or is_plain or expects_classes else None
@@ -100,6 +103,24 @@ class _Pass:
             if not (expects_classes and (is_plain or self._ends_in("Sigmoid"))):
                 return None
         return "binary" if self.is_one_map() else "multilabel"
+
+    def _follows_labels(self, is_softmax: bool) -> bool:
+        """Whether the loss raises the score that a label names, at that label's own position.
+
+        One that shifts or renumbers the labels does not, nor one that compares samples by them.
+        """
+        assert self.target is not None
+        if self._gradient is None or (is_softmax and not self._likelihoods):
+            return True
+        # Smoothing or distillation may lower that score, so an NLL is asked alone.
+        for pull in self._likelihoods.values() or [self._gradient]:
+            for axis in class_axes(pull, self.target):
+                rows = pull.movedim(axis, -1).flatten(end_dim=-2)  # (position, class)
+                named = self.target.reshape(-1, 1) == torch.arange(rows.shape[1]).to(rows.device)
+                agrees = (named & (rows == rows.amin(1, keepdim=True))).any(1)[rows.any(1)]
+                if agrees.sum() >= _MOST * len(agrees):
+                    return True
+        return False
 
     def is_one_map(self) -> bool:
         """Whether all its values stand for one class, as those of a mask do."""
@@ -130,7 +151,7 @@ class _Pass:
 
     def ignored(self) -> int:
         """The label that the loss is told to pass over, or else the one that gets no gradient."""
-        told = {_signed(node._saved_ignore_index) for node in self._loss if _is(node, "NllLoss")}
+        told = {_signed(node._saved_ignore_index) for node in self._likelihoods}
         if len(told := told - {IGNORED}) == 1:
             return told.pop()
         gradient, target = self._gradient, self.target
@@ -152,6 +173,15 @@ class _Pass:
     @cached_property
     def _gradient(self) -> Tensor | None:
         return _gradient(self.total, self.output)
+
+    @cached_property
+    def _likelihoods(self) -> dict[Any, Tensor]:
+        """The NLL nodes that the output reaches by any way, each with its own gradient."""
+        if self.total is None or self._gradient is None:
+            return {}
+        nodes = _upstream(self.total.grad_fn, lambda node: node is self.output.grad_fn)
+        pulls = {node: _pull_of(node, self.output) for node in nodes if _is(node, "NllLoss")}
+        return {node: pull for node, pull in pulls.items() if pull is not None}
 
     @cached_property
     def _loss(self) -> list[Any]:
@@ -225,6 +255,13 @@ def _gradient(total: Tensor | None, output: Tensor) -> Tensor | None:
     if total is None or not (total.requires_grad and output.requires_grad):
         return None
     return torch.autograd.grad(total, output, retain_graph=True, allow_unused=True)[0]
+
+
+def _pull_of(likelihood: Any, output: Tensor) -> Tensor | None:
+    edge = torch.autograd.graph.GradientEdge(likelihood, 0)
+    is_reduced = likelihood._saved_reduction != 0
+    ones = output.new_ones(() if is_reduced else likelihood._saved_target.shape)
+    return torch.autograd.grad([edge], output, [ones], retain_graph=True, allow_unused=True)[0]
 
 
 def _signed(number: int) -> int:

@@ -238,7 +238,9 @@ def _as_logits(
                 f"metrics: {name} needs to know how the output stands for classes, which the loss "
                 "and the target do not show. Set `output` to multiclass if the classes exclude "
                 "each other, multilabel if a sample may have several, or binary. Unless the model "
-                "gives logits, add that too, as in output: {kind: binary, values: probabilities}."
+                "gives logits, add that too, as in output: {kind: binary, values: probabilities}. "
+                "A metric compares the output with the target as it is, so if the loss shifts or "
+                "renumbers the labels, do that in the data or in a Task's `outcome`."
             )
         form = replace(form, kind="multiclass")
     scores, target = form.against(output, target)
