@@ -167,7 +167,8 @@ def main():
     fit(unlike := nn.Linear(4, 1), TRAIN, precision="fp16", epochs=3)
     found["started apart"] = unlike.state_dict()
 
-    fit(mlp(), iter(list(Stream())[rank::3]), loss="mse", steps=1, batch_size=6)
+    with pytest.raises(stoker.DataError, match="the stream differs between the processes"):
+        fit(mlp(), iter(list(Stream())[rank::3]), loss="mse", steps=1, batch_size=6)
 
     with pytest.raises(KeyboardInterrupt):
         moved_between_machines(stop_at=8)

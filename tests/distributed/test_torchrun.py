@@ -70,7 +70,6 @@ def test_a_launch(tmp_path, nodes, each):
 
     assert ranks[0]["printed"]["runs"][0]["status"] == "finished" and not ranks[1]["printed"]
     assert all(address.endswith("127.0.0.1") for rank in ranks for address in rank["addresses"])
-    assert errors[0].count("The stream differs between the processes") == 1
     assert "process 1 failed" in errors[0] and "lost in process 1" in errors[0]
     assert record("failed")["status"] == "failed"
 

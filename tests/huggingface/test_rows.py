@@ -86,7 +86,9 @@ def is_reused(data, collate=None):
 
 def test_the_rows_and_the_tokenizer_identify_a_run():
     def mapped(label):
-        labels = (label for _ in range(99))  # no pickle holds it, so datasets makes up a fingerprint
+        labels = (
+            label for _ in range(99)
+        )  # no pickle holds it, so datasets makes up a fingerprint
         return rows().map(lambda row: {"label": next(labels)})
 
     assert mapped(0)._fingerprint != mapped(0)._fingerprint

@@ -1,6 +1,7 @@
 """Saves what training changes outside any state_dict: counters, plain tensors, lists, globals."""
 
 import collections
+import enum
 import logging
 import re
 import sys
@@ -338,6 +339,8 @@ class Attributes:
             return [kind.__name__, self._items(value)]
         if id(value) in self._scope.paths:
             return ["object", self._scope.paths[id(value)]]
+        if isinstance(value, enum.Enum) and value.name in kind.__members__:
+            return ["member", self._name_of(kind), value.name]
         if is_record(kind):
             return ["record", self._name_of(kind), self._items(value)]
         self._scope.meet(value)
@@ -410,6 +413,8 @@ class Attributes:
                 return tensor.to(device, copy=True).requires_grad_(learns)
             case ["parameter", tensor, on_host, learns]:
                 return nn.Parameter(self._decode(["tensor", tensor, on_host, False], False), learns)
+            case ["member", name, member]:
+                return self._class(name, lambda kind: issubclass(kind, enum.Enum))[member]
             case ["record", name, items]:
                 items = [self._decode(item, is_used) for item in items]
                 return tuple.__new__(self._class(name, is_record), items)

@@ -142,7 +142,10 @@ def _built_in(
 ) -> Metric:
     kind = task.stated.kind if task else None
     if kind and (kind == "regression") != (metric_kind(spec.type) == "regression"):
-        raise ConfigError(f"metrics: {spec.type} cannot score a {kind} target")
+        raise ConfigError(
+            f"metrics: {spec.type} cannot score a {kind} target. The loss decides that: it is "
+            "cross_entropy or bce for classes, and mse for amounts."
+        )
     targets = task.targets if task else None
     return build_metric(
         spec.type,
@@ -233,6 +236,11 @@ def _as_logits(
     if not form.has_classes:
         scores = form.scored(output, target)
         are_tensors = isinstance(scores, Tensor) and isinstance(target, Tensor)
+        if are_tensors and not scores.is_floating_point():
+            raise ConfigError(
+                f"metrics: {name} takes a score for each class, but the output is whole numbers. "
+                "Give the logits, or use a function of (target, prediction) as the metric."
+            )
         if form.kind or not (are_tensors and class_axes(scores, target)):
             raise ConfigError(
                 f"metrics: {name} needs to know how the output stands for classes, which the loss "
