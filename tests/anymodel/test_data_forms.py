@@ -300,7 +300,7 @@ def test_text_reaches_collate():
         ((X[:0], Y[:0]), "empty"),
         ([], "empty"),
         (X, "no target"),
-        ({"input": X, "label": Y}, r"no target, only the keys \['input', 'label'\]"),
+        ({"input": X, "answer": Y}, r"no target, only the keys \['input', 'answer'\]"),
         ((X, 3.0), "single value"),
         ((X.to_sparse(), Y), "sparse"),
         ((frame(town=["x"] * 50), Y), "the column 'town'.*not numbers"),

@@ -116,8 +116,8 @@ def inputs_and_target(batch: Batch) -> tuple[Batch, Any]:
         return {key: item for key, item in batch.items() if key != "target"}, batch["target"]
     found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else "a single item"
     raise DataError(
-        f"the data has no target, only {found}. Give (inputs, target) or a dict with a 'target' "
-        "key, or write a stoker.Task for a loss that needs none."
+        f"the data has no target, only {found}. Give (inputs, target) or a dict with 'target' "
+        "or 'labels', or write a stoker.Task for a loss that needs none."
     )
 
 

@@ -272,8 +272,11 @@ class Reach:
             self._follow((members.path_of(name), each) for name, each in patches(kind).items())
 
     def _function(self, path: str, function: types.FunctionType) -> None:
-        self._hold(Names(path, vars(function)))
-        if is_own := is_users(function):
+        if not (is_own := is_users(function)):  # torch notes things on one at its first call
+            kept = tuple(name for name in vars(function) if not name.startswith("__dynamo"))
+            self._hold(Names(path, function, kept))
+        else:
+            self._hold(Names(path, vars(function)))
             self.functions.append(function)
             self._hold(Names(path, function, ("__code__", "__defaults__", "__kwdefaults__")))
         if not (is_own and self._lazy):

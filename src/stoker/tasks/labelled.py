@@ -215,8 +215,8 @@ class Labelled(Supervised):
         if labels.is_floating_point() or form.kind == "regression":
             return labels.numel()
         if _has_spans(output):  # an answer beyond the text is passed over
-            return (labels < output["start_logits"].shape[1]).sum() / 2
-        return (lined_up(labels, self._scores(output, labels), form) != form.ignored).sum()
+            return labels.lt(output["start_logits"].shape[1]).sum() / 2
+        return lined_up(labels, self._scores(output, labels), form).ne(form.ignored).sum()
 
     def _named_loss(self, output: Any, labels: Tensor) -> Loss:
         scores = self._scores(output, labels)
