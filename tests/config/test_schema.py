@@ -13,7 +13,7 @@ from stoker.config.schema import ExperimentConfig, TrainingConfig
 from stoker.config.writing import plain_config, to_yaml
 from stoker.errors import ConfigError
 from stoker.experiment.plan import resolve
-from stoker.tasks.tabular.config import TabularData
+from stoker.tasks.tabular.spec import TabularData
 from stoker.trainer import TrainingKeywords
 
 LEAST = {"task": "tabular", "data": {"train": "houses.csv", "target": "price"}}

@@ -136,3 +136,14 @@ def test_mistakes_are_told_before_any_work(monkeypatch):
     result = cli("export", run, "-o", "model.onnx")
     assert result.exit_code == 2 and "extra `export`" in result.stderr
     assert not list(Path().glob("*onnx*"))
+
+
+def test_made_up_rows_get_no_warning(caplog):
+    table = pd.DataFrame({"c": list("pq") * 20, "y": np.random.default_rng(0).normal(size=40)})
+    config = {"task": "tabular", "data": {"train": table, "target": "y"}, "steps": 1}
+    (run,) = stoker.train(config | {"model": {"type": "mlp", "hidden": [2]}}, verbose=0)
+    model = stoker.load(run.directory)
+    model.export("model.onnx")
+    assert "unlike those trained on" not in caplog.text
+    model.predict({"c": ["r"]})
+    assert "unlike those trained on" in caplog.text

@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ import stoker
 from stoker.config.problems import unknown
 from stoker.errors import ConfigError, needs_extra
 from stoker.experiment.console import speaking
-from stoker.inference.tracing import trace
+from stoker.inference.tracing import hushed, trace
 from stoker.io.files import check_folder_of, scratch_folder, sync, write_json, writing
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import family_name
@@ -154,7 +154,8 @@ def _trials(
 @contextmanager
 def _doubting(*, is_made_up: bool) -> Iterator[None]:
     try:
-        yield
+        with hushed("stoker") if is_made_up else nullcontext():
+            yield
     except Exception as error:
         if not is_made_up or isinstance(error, ConfigError):
             raise

@@ -52,7 +52,7 @@ def trace(members: Sequence[tuple[ExportSpec, nn.Module, Task]], inputs: NamedAr
     with _in_eval_mode(whole), torch.no_grad():
         outputs = whole.outputs(rows)
         _check_outputs(outputs, inputs)
-        with _explained(), _hushed(), _plain_layers(), _symbolic_lengths(whole):
+        with _explained(), hushed(*_TALKERS), _plain_layers(), _symbolic_lengths(whole):
             return torch.onnx.export(
                 whole,
                 (rows,),
@@ -142,9 +142,9 @@ def _explained() -> Iterator[None]:
 
 
 @contextmanager
-def _hushed() -> Iterator[None]:
-    """The exporter's remarks are about its own workings, and the check settles what matters."""
-    loggers = [logging.getLogger(name) for name in _TALKERS]
+def hushed(*talkers: str) -> Iterator[None]:
+    """For remarks on the exporter's workings or on made-up data. The check settles what matters."""
+    loggers = [logging.getLogger(name) for name in talkers]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)

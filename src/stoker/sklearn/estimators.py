@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal, Self
 
@@ -301,7 +301,8 @@ class _Estimator(Parameters):
             raise ConfigError(
                 f"the model has {outputs} outputs, for {facts['num_classes']} classes"
             )
-        self._trained, self.model_ = trainer.trained(), model
+        # A pickle need not hold a hash of each training row.
+        self._trained, self.model_ = replace(trainer.trained(), preparation=None), model
 
     def _infer(self, X: Any, output: Output) -> Any:
         check_is_fitted(self)

@@ -43,7 +43,7 @@ class SummaryWatch:
             known = (values := _numbers(cells, own))[~np.isnan(values)]
             if 2 * len(known) >= len(cells):
                 self._marks[place] = own
-                self._variety[place] = len(np.unique(known)) * (np.diff(known) < 0).any()
+                self._variety[place] = len(np.unique(known)) * (known[1:] < known[:-1]).any()
         numeric = list(self._marks)
         numeric = list(dict.fromkeys([*numeric[: _NUMBERS - 4], *numeric[-4:]]))
         texts = [place for place in sorted(texts) if place < 2 or place not in self._marks]

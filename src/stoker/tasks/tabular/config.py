@@ -12,17 +12,11 @@ from stoker.family.config import (
     FamilyConfig,
     Fraction,
     ModelSpec,
-    Name,
-    Names,
-    PathOrData,
     Problem,
     Section,
-    Several,
-    Split,
-    SplitData,
-    expecting,
     listed,
 )
+from stoker.tasks.tabular.spec import TabularData
 
 DEFAULTS: Final[dict[str, Any]] = {
     "optimizer": {"type": "adamw", "lr": 5e-3, "weight_decay": 0.5, "betas": [0.9, 0.95]},
@@ -53,44 +47,6 @@ def label_smoothing(num_samples: int) -> float:
 
 
 Activation = Literal["relu", "gelu", "silu", "tanh", "elu", "selu", "mish", "leaky_relu"]
-
-
-class TabularData(SplitData):
-    train: PathOrData
-    """A table's file or, from Python, a pandas or polars frame."""
-    target: Annotated[Names, Field(min_length=1)]
-    """The column to predict, or several number columns."""
-    kind: Literal["auto", "regression", "binary", "multiclass"] = "auto"
-    """By default told from the target's values."""
-    features: Names | None = None
-    """The only columns to learn from; by default all that are of use."""
-    drop: Several[Name] = Field([])
-    """Columns to ignore."""
-    id: Name | None = None
-    """A column that is copied to the predictions, and not learned from."""
-    types: dict[str, Literal["number", "category", "date", "formula"]] = Field({})
-    """The types of columns, in place of those that are inferred."""
-    header: Annotated[bool | list[Name], expecting("true, false or a list of names")] = True
-    """false numbers the columns from 0. A list names them, for a file without a header."""
-    missing: Several[Name] = Field([])
-    """Further texts that mean a gap."""
-    decimal: Literal[".", ","] | None = None
-    """The decimal mark of numbers such as 1,234, where no other number in their file shows it."""
-    day_first: bool | None = None
-    """Whether 01/02/2024 is in February, where no other date in its column shows it."""
-    labels: dict[str, Name] = Field({})
-    """A renaming of class labels."""
-
-    def held_out(self) -> dict[str, Split]:
-        splits = {"valid": self.valid, "test": self.test}
-        return {name: split for name, split in splits.items() if split is not None}
-
-    @classmethod
-    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
-        targets = set(map(str, listed(given.get("target")) or ()))
-        for key in ("features", "drop", "id"):
-            if both := targets & set(map(str, listed(given.get(key)) or ())):
-                yield (key,), f"{min(both)!r} is the target, so it cannot be in `{key}` too"
 
 
 class MLPOptions(Section):

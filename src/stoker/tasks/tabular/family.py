@@ -27,7 +27,7 @@ from stoker.family.training import (
     build_criterion,
     shaped,
 )
-from stoker.tasks.tabular.config import TabularConfig, TabularData, label_smoothing, sized_defaults
+from stoker.tasks.tabular.config import TabularConfig, label_smoothing, sized_defaults
 from stoker.tasks.tabular.data import (
     UNFAMILIAR,
     Encoded,
@@ -37,6 +37,7 @@ from stoker.tasks.tabular.export import TableExport
 from stoker.tasks.tabular.fitting import fit_encoder
 from stoker.tasks.tabular.model import MLP, MODELS, usual_embedding_width
 from stoker.tasks.tabular.source import LabelledTable, open_held_out, open_training
+from stoker.tasks.tabular.spec import TabularData
 from stoker.tasks.tabular.transfer import carry, refit_encoder
 
 log = logging.getLogger(__name__)

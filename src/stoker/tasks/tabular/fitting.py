@@ -18,10 +18,10 @@ from stoker.tasks.tabular.columns import (
     Quantity,
     infer_role,
 )
-from stoker.tasks.tabular.config import TabularData
 from stoker.tasks.tabular.data import Encoder
 from stoker.tasks.tabular.leaks import copied_target
 from stoker.tasks.tabular.source import LEFT_OUT_AS, LabelledTable, header_of
+from stoker.tasks.tabular.spec import TabularData
 from stoker.tasks.tabular.targets import (
     fit_scale,
 )

@@ -19,9 +19,9 @@ from stoker.tasks.tabular.columns import (
     first_roles,
     looks_headerless,
 )
-from stoker.tasks.tabular.config import TabularData
 from stoker.tasks.tabular.leaks import are_names, find_counters
 from stoker.tasks.tabular.signatures import InputHashes, RowHasher, read_and_hash
+from stoker.tasks.tabular.spec import TabularData
 from stoker.tasks.tabular.targets import (
     TargetColumns,
     doubt_about_kind,

@@ -11,8 +11,8 @@ from stoker.family.config import commented, path_from, scalar
 from stoker.io.tables import Header, Table, TextTable, open_table
 from stoker.io.tables.numbers import marks_that_fit
 from stoker.tasks.tabular.columns import Role, first_roles, looks_headerless
-from stoker.tasks.tabular.config import TabularData
 from stoker.tasks.tabular.source import open_training
+from stoker.tasks.tabular.spec import TabularData
 
 # The surest first.
 _TARGET_NAMES = ("target|label", "class|outcome|y", "survived|churn|fraud", ".*(price|_value)")

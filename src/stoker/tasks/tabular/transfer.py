@@ -11,10 +11,10 @@ from stoker.family.data import Part
 from stoker.family.training import bind_inputs, bind_outputs, kept, places_among
 from stoker.io.keys import listed
 from stoker.tasks.tabular.columns import Category, Quantity
-from stoker.tasks.tabular.config import TabularData
 from stoker.tasks.tabular.data import Encoder
 from stoker.tasks.tabular.fitting import fit_encoder
 from stoker.tasks.tabular.model import PeriodicEnsemble
+from stoker.tasks.tabular.spec import TabularData
 
 
 def refit_encoder(spec: TabularData, train: Part, source: Encoder) -> Encoder:
