@@ -151,3 +151,13 @@ def test_numbered_tags_are_not_decimals(table, prepare):
     assert prepare(numbered, valid=None, kind="multilabel").family.target.class_counts == [20, 20]
     with pytest.raises(DataError, match="a thousand times"):
         prepare(table.assign(label=[f"{n + 1},250" for n in range(30)]), kind="regression")
+
+
+@pytest.mark.parametrize(("factor", "is_kept"), [(1.5, True), (1000, False), (0.001, False)])
+def test_tuning_keeps_the_scale_of_amounts_unless_they_are_plainly_others(train, factor, is_kept):
+    images = np.random.default_rng(0).integers(0, 256, (2, 8, 8, 8), np.uint8)
+    amounts, how = np.linspace(0.5, 9, 8), {"data": {"valid": None}, "epochs": 1}
+    source = train((images[0], amounts), **how).directory
+    tuned = train((images[1], amounts * factor), weights=source, name="tuned", **how).directory
+    expected = amounts.std() * (1 if is_kept else factor)
+    assert stoker.load(tuned).family.target.target_scale == pytest.approx([expected])

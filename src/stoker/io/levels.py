@@ -106,12 +106,14 @@ def check_unit(
             "uint16, int32 or floats."
         )
     are_foreign = [
-        ((values < low) | (values > high)).mean() > 0.9 or span < (high - low) * _LEAST_SPAN
+        ((values < low) | (values > high)).mean() > 0.8 or span < (high - low) * _LEAST_SPAN
         for values in deep
         if (span := float(values.max()) - float(values.min()))  # a blank image has no unit
     ]
     if are_foreign and all(are_foreign):
-        raise DataError(f"{title}: the images are all one grey to a model trained on {unit}.")
+        raise DataError(
+            f"{title}: the images have hardly any contrast for a model trained on {unit}."
+        )
     if lost := sum(not np.ptp(grey_levels(values, levels)) for values in deep):
         return [
             f"Of {len(deep)} images of {title} that were looked at, {lost} are all one grey on "

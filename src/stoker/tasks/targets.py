@@ -21,6 +21,8 @@ from stoker.tasks.supervised import Classification, Regression, Supervised
 
 Columns = dict[str, Any]
 
+_FAR = 10  # deviations
+
 
 class Target(ABC):
     """A dataclass, whose fields are saved with the family's state."""
@@ -353,9 +355,21 @@ class Amounts(Target):
         if not isinstance(source, Amounts):
             return self
         places = places_among(self.names(), source.names())
+        if not (self.target_names or self._is_near(source)):
+            return self  # amounts without names, which are plainly others
         mean = kept(source.target_mean, self.target_mean, places)
         scale = kept(source.target_scale, self.target_scale, places)
         return replace(self, target_mean=mean, target_scale=scale)
+
+    def _is_near(self, other: "Amounts") -> bool:
+        means, scales = (
+            (self.target_mean, other.target_mean),
+            (self.target_scale, other.target_scale),
+        )
+        return all(
+            abs(mean - centre) < _FAR * unit and 1 / _FAR**2 < scale / unit < _FAR
+            for mean, centre, scale, unit in zip(*means, *scales, strict=False)
+        )
 
     def encoded(self, values: NDArray[Any]) -> NDArray[Any]:
         standard: NDArray[Any] = (values - self.target_mean) / self.target_scale
