@@ -57,6 +57,8 @@ with needs_extra("vision", "the image task"):
 VERSION = 1
 """Part of every cache key. It goes up with any change to the pixels that a file gives."""
 
+_FEW_CLASSES = 20
+
 Pixels = NDArray[np.uint8]
 Fit = Literal["crop", "pad", "stretch"]
 
@@ -349,8 +351,10 @@ def named_arrays(
         try:
             kind = kind_of_labels(title, labels) if kind == "auto" else kind
         except TwoReadings as doubt:  # an array has no other way to name a few classes
-            if (kind := doubt.guess) != "multiclass":
+            are_few = not are_rows and len(set(labels)) <= min(_FEW_CLASSES, count / 3)
+            if not (doubt.guess == "multiclass" or (doubt.guess == "regression" and are_few)):
                 raise
+            kind = "multiclass"
         is_class = kind in ("multiclass", "binary")
         return class_labels(array, count, title) if is_class else list(labels)
 
