@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stoker.errors import DataError
 from stoker.family.config import commented, path_from
+from stoker.io import pictures  # noqa: F401 (names a missing extra now, and not when training)
 from stoker.io.folders import printable
 from stoker.io.keys import listed
 from stoker.tasks.detection.formats import read_annotations
