@@ -14,6 +14,7 @@ import torch
 
 import stoker
 from stoker.config.problems import unknown
+from stoker.engine.position import at
 from stoker.errors import ConfigError, needs_extra
 from stoker.experiment.console import speaking
 from stoker.inference.tracing import hushed, trace
@@ -174,7 +175,7 @@ def _traced(
             if isinstance(setup.task, Supervised) and not setup.output.is_settled:
                 setup.infer(samples)(spec.output)  # which settles it
         parts.append((spec, setup.model, setup.task))
-    with members[0].code.active():
+    with members[0].code.active(), at(members[0].position):
         return trace(parts, trial.inputs)
 
 
