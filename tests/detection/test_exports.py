@@ -539,3 +539,9 @@ def test_random_polygons_and_poses_are_told_apart(seed):
     assert read_rows(starts + sides / 2, sides, flagged) == pytest.approx(corners, abs=1e-5)
     with pytest.raises(DataError, match="keypoints"):
         read_rows(starts + sides / 2, sides, points)
+
+
+def test_detectron2s_bbox_mode_is_obeyed():
+    photo("set/a.jpg")
+    file = coco("set/a.json", ["a.jpg"], [[20, 30, 100, 90]], each={"bbox_mode": 0})
+    assert boxes(read(file)) == pytest.approx(np.array([[20, 30, 100, 90]]))

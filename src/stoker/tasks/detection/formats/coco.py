@@ -146,7 +146,10 @@ def _mark(record: dict[str, Any], label: str, reading: Reading, place: str) -> M
         str(record.get(flag)).lower() in ("1", "1.0", "true")
         for flag in ("iscrowd", "ignore", "difficult")
     )
-    is_usual = reading.format_or("xywh") == "xywh" and reading.unit in ("auto", "pixel")
+    if (mode := record.get("bbox_mode", 1)) not in (0, 1) and reading.format == "auto":
+        raise DoubtfulBoxes(f"{place} has the bbox_mode {mode!r}. Set data.box_format.")
+    box_format = reading.format_or("xyxy" if mode == 0 else "xywh")  # as Detectron2 numbers them
+    is_usual = box_format == "xywh" and reading.unit in ("auto", "pixel")
     area = numbers([record["area"]], place)[0] if record.get("area") and is_usual else None
     outlines = record.get("segmentation")
     if outlines and isinstance(outlines, list):  # so it has no box
@@ -159,7 +162,7 @@ def _mark(record: dict[str, Any], label: str, reading: Reading, place: str) -> M
     if len(box := numbers(record["bbox"], place)) != 4:
         hint = ". If the last is a rotation, give the polygon instead." if len(box) == 5 else ""
         raise DataError(f"{place}: expected a bbox of [x, y, width, height], not {box}{hint}")
-    corners = corners_of(box, reading.format_or("xywh"))
+    corners = corners_of(box, box_format)
     if not outlines:  # or the box is already the one around the turned shape
         attributes = record.get("attributes")  # CVAT's
         degrees = attributes.get("rotation") if isinstance(attributes, dict) else None
