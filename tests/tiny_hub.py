@@ -75,7 +75,7 @@ def rows(count=12, width=None, **columns):
 
 
 def classes(ids):
-    return ids[0] % 3
+    return sum(ids) % 3
 
 
 def padding():

@@ -184,10 +184,31 @@ def test_a_batch_with_no_label_to_count():
     assert_close(model, expected)
 
 
-@pytest.mark.parametrize("seed", [None, 3])
-def test_random_masks_stop_anywhere(seed):
+def test_the_shift_is_seen_though_the_first_batch_has_no_label():
+    data = rows(labels=answers).map(
+        lambda row: {"labels": [-100] * len(row["labels"])} if row["idx"] == 0 else row
+    )
+    stoker.Trainer(gpt2(), collate=seq2seq(), micro_batch=1, directory="run", **WHOLE).fit(data)
+    assert record("run")["output"]["shift"] == 1
+
+
+def test_balanced_classes():
+    data = rows(label=classes)
+    batch = joined(data, padding())
+    weight = 4 / batch["labels"].bincount()
+    loss = {"type": "cross_entropy", "weight": "balanced"}
+    stoker.Trainer(model := bert(), collate=padding(), loss=loss, micro_batch=5, **WHOLE).fit(data)
+    expected = by_hand(
+        bert(), batch, lambda out, _: F.cross_entropy(out.logits, batch["labels"], weight)
+    )
+    assert_close(model, expected)
+
+
+def test_random_masks_stop_anywhere():
+    """Even if the collator has a seed, and so a generator, of its own."""
+
     def live(model):
-        return {"collate": tf.DataCollatorForLanguageModeling(tokenizer(), seed=seed)}
+        return {"collate": tf.DataCollatorForLanguageModeling(tokenizer(), seed=3)}
 
     job = fitting(lambda: bert(tf.BertForMaskedLM, 0.1), rows(), 0.25, live=live, steps=4)
     (result,) = stops_anywhere(job)

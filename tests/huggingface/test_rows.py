@@ -59,7 +59,9 @@ def test_a_plain_model_takes_its_own_columns(name):
         fit(data.remove_columns("input"))
 
 
-def test_a_dataset_dict_is_told_to_name_its_parts():
+def test_text_labels_and_a_dataset_dict_are_explained():
+    with pytest.raises(stoker.DataError, match="class_encode_column"):
+        trained(rows(label=lambda ids: "ab"[ids[0] % 2]), collate=padding())
     with pytest.raises(stoker.DataError, match=r"data\['train'\]"):
         trained(datasets.DatasetDict(train=rows(label=classes)))
 

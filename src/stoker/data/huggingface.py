@@ -111,8 +111,7 @@ class Columns:
     collate: Collate
     taken: Collection[str] | None
     """The model's arguments. None if it takes any."""
-    are_all_named: bool
-    """Whether rows with a `target` may have other columns too."""
+    has_columns: bool
 
     @classmethod
     def around(cls, collate: Collate, taken: Collection[str] | None, data: Any) -> "Columns":
@@ -122,11 +121,13 @@ class Columns:
         return cls(collate, taken, has_columns(data))
 
     def __call__(self, rows: list[Any]) -> Batch:
-        if not isinstance(rows[0], Mapping) or ("target" in rows[0] and not self.are_all_named):
+        is_theirs = _is_transformers(self.collate)
+        may_have_more = self.has_columns or is_theirs or label_names(rows[0])
+        if not (may_have_more and isinstance(rows[0], Mapping)):
             return self.collate(rows)
         if self.collate is stack_samples:
             return stack_samples([_with_arrays(row) for row in self._narrowed(rows)])
-        if _is_transformers(self.collate):
+        if is_theirs:
             return self.collate(self._narrowed(rows, *_FOR_COLLATORS))
         try:  # the user's may well read the raw text
             return self.collate([copy.copy(row) for row in rows])
@@ -136,8 +137,12 @@ class Columns:
             raise
 
     def _narrowed(self, rows: list[Any], *more: str) -> list[dict[str, Any]]:
+        if texts := [name for name in label_names(rows[0]) if _is_text(rows[0][name])]:
+            raise DataError(
+                f"the column {texts[0]} is text. Number it, as class_encode_column does."
+            )
         if self.taken is None:
-            unused = {name for name, value in rows[0].items() if is_text(value)}
+            unused = {name for name, value in rows[0].items() if _is_text(value)}
         else:
             unused = rows[0].keys() - {*self.taken, *LABELS, *SPANS, "target", *more}
         if unused and rows[0].keys() <= {*unused, *LABELS, *SPANS, "target"}:
@@ -148,7 +153,7 @@ class Columns:
         return [{k: v for k, v in row.items() if k not in unused} for row in rows]
 
 
-def is_text(value: Any) -> bool:
+def _is_text(value: Any) -> bool:
     while isinstance(value, list) and value:
         value = value[0]
     return isinstance(value, str) or (isinstance(value, np.ndarray) and value.dtype.kind == "U")
@@ -160,4 +165,4 @@ def _is_transformers(collate: Collate) -> bool:
 
 def _with_arrays(row: dict[str, Any]) -> dict[str, Any]:
     """torch would take each list for several fields."""
-    return {k: np.asarray(v) if type(v) is list and not is_text(v) else v for k, v in row.items()}
+    return {k: np.asarray(v) if type(v) is list and not _is_text(v) else v for k, v in row.items()}

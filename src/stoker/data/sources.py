@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 from stoker.data.batches import Batch, Collate, Placement, stack_samples, tensors_of
 from stoker.data.cached import CachedDataset, CachedReader
 from stoker.data.datasets import DatasetReader, Loading, Sharing
+from stoker.data.huggingface import as_rows
 from stoker.data.loaders import (
     as_tensors,
     count_samples,
@@ -199,7 +200,7 @@ class LoaderFactory:
         """`directly` reads a loader's stream in place of the loader."""
         collate = self.collate
         if directly:
-            data, size, collate = data.dataset, data.batch_size, self._collate_for(data)
+            data, size, collate = as_rows(data.dataset), data.batch_size, self._collate_for(data)
         elif isinstance(data, DataLoader):
             size = None
         if collate and size is None:

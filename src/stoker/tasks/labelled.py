@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from stoker.config.scoring import Output
 from stoker.data.batches import Batch, Collate, call
-from stoker.data.huggingface import LABELS, SPANS, Columns, is_text, label_names
+from stoker.data.huggingface import LABELS, SPANS, Columns, label_names
 from stoker.engine.task import Loss
 from stoker.errors import ConfigError
 from stoker.metrics.classification import IGNORED
@@ -46,25 +46,25 @@ class Labelled(Supervised):
         """Whether the user has named one."""
         self._is_divided = is_divided
         """Whether an update may be made of several batches."""
-        self.taken: tuple[str, ...] | None = None
+        self._taken: tuple[str, ...] | None = None
         """The arguments of the model's forward. None if it takes any."""
-        self._takes_more = self._is_own = self._decodes = self._needs_labels = False
+        self._is_own = self._decodes = self._needs_labels = False
 
     def meet(self, model: nn.Module) -> None:
         model = unwrapped(model)
         inner: Any = getattr(model, "get_base_model", lambda: model)()  # peft's wrappers
-        parameters = [
-            p for m in (model, inner) for p in inspect.signature(m.forward).parameters.values()
-        ]
-        self._takes_more = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        methods = [each.forward for each in (model, inner) if inspect.ismethod(each.forward)]
+        parameters = [p for each in methods for p in inspect.signature(each).parameters.values()]
+        named = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        takes_more = any(p.kind is p.VAR_KEYWORD for p in parameters)
         # transformers names all its inputs. A user's wrapper may hand on any.
-        if not (self._takes_more and is_users(inspect.unwrap(type(inner).forward))):
-            self.taken = tuple(dict.fromkeys(each.name for each in parameters))
+        if named and not (takes_more and is_users(type(inner))):
+            self._taken = tuple(named)
         has_decoder = getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
         self._decodes = has_decoder and getattr(inner, "can_generate", bool)()  # from the labels
         self._is_own = not self._has_loss and any(map(self._takes, (*LABELS, *SPANS)))
         is_required = any(p.name in LABELS and p.default is p.empty for p in parameters)
-        self._needs_labels = self._is_own or self._decodes or is_required
+        self._needs_labels = self._decodes or is_required
         if self._is_own and label_names(dict.fromkeys(self._columns, 0)):
             self.stated = OutputForm()  # the usual loss for such labels has no say
 
@@ -77,7 +77,7 @@ class Labelled(Supervised):
         self.criterion.read_as(self.output)
 
     def narrowing(self, collate: Collate, data: Any) -> Collate:
-        return Columns.around(collate, self.taken, data)
+        return Columns.around(collate, self._taken, data)
 
     def notes(self) -> list[str]:
         unused = [
@@ -125,7 +125,8 @@ class Labelled(Supervised):
                 "this model predicts each token from the labels before it, so the data needs "
                 "`labels` or `decoder_input_ids`. To write new text, call model.generate."
             )
-        return call(model, self._inputs(batch, with_labels=self._decodes))
+        is_input = self.output.mean_over is None  # they have never been a target
+        return call(model, self._inputs(batch, with_labels=self._needs_labels or is_input))
 
     def predict(self, model: nn.Module, batch: Batch) -> Any:
         return self._unpadded(self.raw(model, batch), batch, "prediction")
@@ -134,8 +135,11 @@ class Labelled(Supervised):
         return self._unpadded(self.raw(model, batch), batch, "probabilities")
 
     def interpret(self, output: Any, wanted: Output) -> Any:
-        is_labelled = self.output.mean_over is not None and wanted != "raw"
-        return super().interpret(self._scores(output) if is_labelled else output, wanted)
+        if self.output.mean_over is None or wanted == "raw":
+            return super().interpret(output, wanted)
+        result = self.output.interpret(scores := self._scores(output), wanted)
+        is_column = getattr(scores, "shape", ())[1:] == (1,) and result.shape == scores.shape
+        return result[:, 0] if is_column else result
 
     def seen(
         self, model: nn.Module, batch: Batch, *, labelled: bool
@@ -149,28 +153,27 @@ class Labelled(Supervised):
         if labelled or not (isinstance(batch, Mapping) and hasattr(config, "num_labels")):
             return None
         # With no loss to watch, a model of transformers is read as its own pipelines read it.
-        scores = self._scores(self.raw(model, batch))
-        if not isinstance(scores, Tensor):
+        output = call(model, self._inputs(batch, with_labels=self._needs_labels))
+        if not (hasattr(output, "logits") or _has_spans(output)):
             return None
+        scores = self._scores(output)
         kind = _KINDS.get(getattr(config, "problem_type", None), "multiclass")
         kind = self.output.kind or ("regression" if scores.shape[1:] == (1,) else kind)
-        self._flat = kind == "regression"
         axis = self.output.class_axis or (-1 if scores.ndim == 3 else 1)
         self._learn(replace(self.output, kind=kind, class_axis=axis, mean_over="unknown"))
         return scores, None, None
 
     def _takes(self, name: str) -> bool:
-        return self.taken is None or name in self.taken
+        return self._taken is None or name in self._taken
 
     def _inputs(self, batch: Batch, *, with_labels: bool) -> dict[str, Any]:
-        """What a collator adds may be meant for the model's `**kwargs`, but a column is not."""
+        """Less the columns that it does not take. What a collator adds is meant for the model."""
         names = label_names(batch)
         inputs = {
             name: value
             for name, value in batch.items()
             if name not in (*names, *LABELS)
-            if self._takes(name) or (self._takes_more and name not in self._columns)
-            if not is_text(value) or name in (self.taken or ())
+            if name not in self._columns or self._takes(name)
         }
         if with_labels and len(names) == 1:
             name = next((each for each in LABELS if self._takes(each)), None)
@@ -180,13 +183,18 @@ class Labelled(Supervised):
     def _forward(self, model: nn.Module, batch: Batch) -> Any:
         """The first pass is watched. That is a first look's, unless the data is a stream."""
         form, labels = self.output, _labels(batch)
+        with_labels = self._is_own or self._needs_labels
         if form.mean_over is not None and form.is_settled:
-            return call(model, self._inputs(batch, with_labels=self._needs_labels))
+            return call(model, self._inputs(batch, with_labels=with_labels))
         # Its own loss shows where a token's label stands, whichever loss is trained on.
         are_tokens = labels.ndim == 2 and not labels.is_floating_point()
         may_shift = are_tokens and form.shift is None and any(map(self._takes, (*LABELS, *SPANS)))
+        if may_shift and labels.eq(IGNORED).all():  # which would show nothing
+            with torch.no_grad():
+                self._forward(model, {**batch, label_names(batch)[0]: torch.zeros_like(labels)})
+            return call(model, self._inputs(batch, with_labels=with_labels))
         with LossCalls() as calls:
-            output = call(model, self._inputs(batch, with_labels=self._needs_labels or may_shift))
+            output = call(model, self._inputs(batch, with_labels=with_labels or may_shift))
         scores = self._scores(output, labels)
         shown = calls.form(own_loss_in(output), scores, labels)
         if not (self._is_own or may_shift):
@@ -278,8 +286,8 @@ def _labels(batch: Batch) -> Tensor:
     names = label_names(batch)
     if not isinstance(labels := batch[names[0]], Tensor):
         raise ConfigError(
-            f"`{names[0]}` is a {type(labels).__name__} in the batch, not a tensor. Number labels "
-            "that are text, as class_encode_column does. For anything else, write a stoker.Task."
+            f"`{names[0]}` is a {type(labels).__name__} in the batch, not a tensor. Make it one "
+            "in `collate`, or write a stoker.Task."
         )
     return labels if len(names) == 1 else torch.stack([batch[n].flatten() for n in names], dim=1)
 

@@ -131,6 +131,9 @@ class CustomExport(ExportSpec):
             return {name: (found, expected.get(name)) for name, found in outputs.items()}
         chances = predict("probabilities")
         form = self.seen.output
+        if form.mean_over and getattr(chances, "shape", ()) != outputs["probabilities"].shape:
+            logits = predict("raw")[form.part or "logits"]  # with the padding, as the graph has it
+            chances = form.interpret(torch.from_numpy(logits), "probabilities").numpy()
         if form.kind == "multiclass" or (form.kind == "binary" and chances.shape[1:] == (2,)):
             axis, chosen = form.class_axis or 1, outputs["prediction"]
             chosen = chosen.reshape(-1) if chances.ndim == 2 else chosen

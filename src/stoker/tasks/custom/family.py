@@ -133,6 +133,9 @@ class CustomFamily(Family[CustomState]):
 
     def facts(self, config: CustomConfig) -> dict[str, Any]:
         facts = dict(self.state.outline.facts)
+        if self.state.outline.has_labels and (config.collate or not config.task.is_built_in):
+            # A collator or a task may make anything of the labels.
+            facts = {k: v for k, v in facts.items() if k not in (*_SIZES, "class_counts")}
         if "num_classes" in facts:
             is_named = config.loss and not config.loss.is_open
             kind = build_criterion(config.loss, facts).kind if config.loss and is_named else None
@@ -244,7 +247,7 @@ class CustomFamily(Family[CustomState]):
             may_be_classes=is_label,
             classes=classes,
             targets=targets if len(targets) > 1 else None,
-            flat=shape == [],
+            flat=shape == [] and not outline.has_labels,
             positive=self.positive,
         )
         return task

@@ -126,6 +126,11 @@ class Outline:
         return {"class_counts": counts}
 
     @property
+    def has_labels(self) -> bool:
+        """In place of a `target`."""
+        return bool(label_names(dict.fromkeys(self.columns, 0)))
+
+    @property
     def has_one_target(self) -> bool:
         return self.target_shape in ([], [1])
 
