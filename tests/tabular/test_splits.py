@@ -1,6 +1,7 @@
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -175,3 +176,10 @@ def test_codes_are_groups_of_their_own():
         6,
         9,
     ]
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%b %d, %Y", "%Y-%m-%d", "day %-j"])
+def test_the_latest_of_texts_are_the_latest_in_time(form):
+    days = pd.date_range("2023-01-01", periods=200).strftime(form).to_numpy(object)
+    parts = split(200, None, {"share": 0.1, "latest": "day"}, day=days)
+    assert parts["test"].tolist() == list(range(180, 200))

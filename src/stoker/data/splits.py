@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.config.experiments import Folds, Split
 from stoker.errors import DataError
+from stoker.io.folders import counting_order
 from stoker.io.keys import are_codes, key_of
 from stoker.state.seeds import derive_seed
 
@@ -91,19 +92,19 @@ def split_rows(
     weights and intervals chosen on any others would be chosen for the wrong job.
 
     `classes` holds each row's class, to stratify by. `column(name)` gives a value for each row:
-    anything for `by` and `where`, and numbers, `datetime64` or sortable text for `latest`.
-    `ties=None` finds the split of a run from 0.1.0 again, which took `valid` from any time.
+    anything for `by` and `where`, and numbers, `datetime64` or text for `latest`.
+    `ties=None` finds the split of a run from 0.1.0 again, which knew less of time.
     """
     if count == 0:
         raise DataError("There are no rows to train on.")
-    splitter = _Splitter(count, seed, classes, column, ties or Ties())
+    splitter = _Splitter(count, seed, classes, column, ties)
     rules = {k: v for k, v in (("test", test), ("valid", valid)) if v and v.path is None}
     shares = sum(rule.share or 0 for rule in rules.values())
     free, held = np.ones(count, dtype=bool), {}
     for name, rule in rules.items():
         rows = np.flatnonzero(free)
         if test and name == "valid":
-            rule = splitter.like(test, rule, rows, in_time=ties is not None)
+            rule = splitter.like(test, rule, rows)
         portion, shares = (rule.share or 0) / (shares or 1), shares - (rule.share or 0)
         chosen = splitter.choose(name, rule, rows, portion)
         _require_both_sides(name, rule, chosen)
@@ -114,18 +115,19 @@ def split_rows(
 
 class _Splitter:
     def __init__(
-        self, count: int, seed: int, classes: NDArray[Any] | None, column: Column, ties: Ties
+        self, count: int, seed: int, classes: NDArray[Any] | None, column: Column, ties: Ties | None
     ) -> None:
+        self._is_old, ties = ties is None, ties or Ties()
         self._count, self._seed, self._classes, self._column = count, seed, classes, column
         self._names = ties.groups
         self._groups = None if ties.groups is None else _repeating(ties.groups)
         self._units = _joined(self._groups, None if ties.hashes is None else _twins(ties.hashes))
         self._trained = _whole(self._groups, ties.trained)
 
-    def like(self, test: Split, valid: Split, rows: Numbers, *, in_time: bool) -> Split:
+    def like(self, test: Split, valid: Split, rows: Numbers) -> Split:
         if not valid.share or valid.by or valid.latest:
             return valid
-        by, latest = test.by or (test.folds and test.folds.by), in_time and test.latest
+        by, latest = test.by or (test.folds and test.folds.by), not self._is_old and test.latest
         if by and len(np.unique(_groups("test", by, self._column)[rows])) >= _TO_SPARE_ONE:
             return valid.model_copy(update={"by": by})
         if latest and len(np.unique(self._column(latest)[rows])) >= _TO_SPARE_ONE:
@@ -190,6 +192,8 @@ class _Splitter:
     def _latest(self, name: str, latest: str, rows: Numbers, size: int) -> Flags:
         """A group is as late as its last row, so nothing that trains is later than the cut."""
         _require_values(name, latest, times := self._column(latest)[rows])
+        if not self._is_old and isinstance(times[0], str):
+            times = _in_order(latest, times)
         own = ends = np.unique(times, return_inverse=True)[1]
         if self._groups is not None:
             last = np.zeros(self._count, np.int64)
@@ -214,6 +218,20 @@ class _Splitter:
                     "known shops, name that column under data.drop, and not as data.id."
                 )
         return chosen
+
+
+def _in_order(name: str, texts: NDArray[Any]) -> NDArray[Any]:
+    """Dates as moments, however they are written. In other texts, 2 comes before 10."""
+    import pandas as pd
+
+    from stoker.io.tables import open_table
+    from stoker.io.tables.cells import Conventions, read_cells
+    from stoker.io.tables.dates import looks_like_date, read_moments
+
+    texts = texts.astype(str)
+    if not all(map(looks_like_date, texts[:: len(texts) // 100 + 1].tolist())):
+        return np.array([counting_order(text)[0] for text in texts.tolist()])
+    return read_moments(*read_cells(open_table(pd.DataFrame({name: texts})), [name], Conventions()))
 
 
 def require_untrained(name: str, rows: Numbers, trained: Flags) -> Numbers:
