@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
 
 import stoker
+from stoker.family.training import LoaderFactory, Placement, Shard
 
 TRAIN, VALID = regression(97), regression(101, seed=1)  # the last batch is of one sample
 
@@ -159,6 +160,12 @@ def stops_anywhere_with_everything():
     job("broken", [Stopper()])
 
 
+def gathered(value):
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
 def main():
     rank = int(os.environ["RANK"])
     found = {"outcomes": outcomes(), "masks": dropout_masks()}
@@ -167,8 +174,9 @@ def main():
     fit(unlike := nn.Linear(4, 1), TRAIN, precision="fp16", epochs=3)
     found["started apart"] = unlike.state_dict()
 
+    sharded = LoaderFactory(Placement(torch.device("cpu")), Shard(rank, 2), 0, gather=gathered)
     with pytest.raises(stoker.DataError, match="the stream differs between the processes"):
-        fit(mlp(), iter(list(Stream())[rank::3]), loss="mse", steps=1, batch_size=6)
+        next(sharded.evaluation(iter(list(Stream())[rank::3]), 6).once())
 
     with pytest.raises(KeyboardInterrupt):
         moved_between_machines(stop_at=8)
