@@ -25,7 +25,7 @@ from stoker.experiment.named_weights import pinned_weights
 from stoker.experiment.plan import find_sources, resolve
 from stoker.experiment.result import Result
 from stoker.experiment.run import run
-from stoker.experiment.run_store import FolderRunStore, RunStore, check_forkable
+from stoker.experiment.run_store import FolderRunStore, RunStore, check_forkable, unchanged_autos
 from stoker.identity.job import Job
 from stoker.identity.user_code import UserCode
 from stoker.inference.trained import TrainedModel
@@ -274,6 +274,7 @@ class Trainer:
             if old.get(key) != new.get(key)
         }
         check_forkable(changes)
+        self._store.update(auto=unchanged_autos(self._store.record, changes))
         other_stoppers = self._store.record["stopped_by"] == "callback" and (
             before.callbacks != after.callbacks
         )

@@ -229,9 +229,12 @@ def test_what_an_unfinished_run_starts_from_stays():
 
 
 def test_a_forks_checkpoint_stays_until_it_has_its_own(monkeypatch):
+    def stop(run):
+        raise KeyboardInterrupt
+
     train()
     with monkeypatch.context() as patch:
-        patch.setattr("stoker.engine.run.Run.branch_off", lambda run: interrupt())
+        patch.setattr("stoker.engine.run.Run.branch_off", stop)
         assert cli("resume", RUN, "epochs=3").exit_code == 130
     assert "needs step 8" in clean("--all-checkpoints") and steps() == [8]
     assert cli("resume", "runs/houses/base@2").exit_code == 0

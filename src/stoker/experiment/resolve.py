@@ -38,7 +38,6 @@ def resolve_for_data(
 ) -> ExperimentConfig:
     """What the run `began` with comes first, then the family's rules, then the general ones."""
     anew = {"device", "devices", "compile", "workers"}
-    anew |= {"loss", "optimizer"}  # to which a fork may have given other keys
     if began.get("threads", 0) > torch.get_num_threads() or began.get("devices") != world.size:
         anew.add("threads")  # fewer cores than there were, or shared out otherwise
     kept = {key: value for key, value in began.items() if key not in anew}

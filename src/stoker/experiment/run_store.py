@@ -77,7 +77,7 @@ class Fork:
     def entries(self) -> dict[str, Any]:
         """For the fork's own record. It trains alone, even where its parent was in a stack."""
         inherited = {key: self.record[key] for key in _INHERITED if key in self.record}
-        autos = {key: value for key, value in self.record["auto"].items() if key != "stack"}
+        autos = unchanged_autos(self.record, ["stack", *self.changes])
         parent = {"directory": str(self.parent.path.resolve()), "step": self.step}
         parent |= {"checksum": self.checksum, "changes": list(self.changes.values())}
         return (inherited if self.step else {}) | {"auto": autos, "parent": parent}
@@ -85,6 +85,12 @@ class Fork:
     def __str__(self) -> str:
         changes = "; ".join(self.changes.values())
         return f"A fork of {self.parent.path} at step {self.step:,}: {changes}."
+
+
+def unchanged_autos(record: Record, changes: Collection[str]) -> dict[str, Any]:
+    """A section that a fork gives other keys is laid over its default anew."""
+    sections = {key.partition(".")[0] for key in changes}
+    return {key: value for key, value in record["auto"].items() if key not in sections}
 
 
 def check_forkable(changes: Mapping[str, str]) -> None:
