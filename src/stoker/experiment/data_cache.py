@@ -10,7 +10,7 @@ from stoker.experiment.start_weights import read_start
 from stoker.identity.identify import Digests, identify_data
 from stoker.runs.identity import Identity
 from stoker.tasks.family import Preparation, Prepared
-from stoker.tasks.prepare import LastOpened, Start, data_key, with_valid_sets, without_fold
+from stoker.tasks.prepare import LastOpened, SourceRun, data_key, with_valid_sets, without_fold
 
 _ROOM = 1 << 30  # bytes, for splits other than those in use
 
@@ -24,7 +24,7 @@ class DataCache:
         self._held: dict[str, Prepared] = {}
         self._opened = opened or LastOpened()
         self._identities: dict[str, Identity] = {}
-        self._starts: dict[object, Start | None] = {}
+        self._starts: dict[object, SourceRun | None] = {}
         self.digests: Digests = {}
         """Of the live objects, as the first run met them."""
         self._claimed: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -44,14 +44,14 @@ class DataCache:
             self._identities[key] = identify_data(config, self._opened.of(config))
         return self._identities[key]
 
-    def start(self, config: ExperimentConfig, world: World) -> Start | None:
+    def start(self, config: ExperimentConfig, world: World) -> SourceRun | None:
         """From the first process, as the others may have been given only the file of weights."""
         if config.weights is not None and config.weights not in self._starts:
             self._starts = {config.weights: world.from_leader(lambda: read_start(config.weights))}
         return self._starts.get(config.weights)
 
     def fetch(
-        self, config: ExperimentConfig, start: Start | None, own: Preparation | None = None
+        self, config: ExperimentConfig, start: SourceRun | None, own: Preparation | None = None
     ) -> Prepared:
         more = start and start.title, config.valid_sets, config.valid_sets and config.monitor
         key, self.prepared = data_key(config, config.data, *more), None

@@ -20,21 +20,21 @@ from stoker.runs.folder import RunFolder
 from stoker.state.weights import Weights, is_reshaped, load_weights
 from stoker.tasks.binding import is_in_head
 from stoker.tasks.family import Prepared
-from stoker.tasks.prepare import Start
+from stoker.tasks.prepare import SourceRun
 
 _PREFIX_DEPTH = 3
 
 log = logging.getLogger(__name__)
 
 
-def read_start(source: Path | str | None) -> Start | None:
+def read_start(source: Path | str | None) -> SourceRun | None:
     """None for weights that are not a run's."""
     if not isinstance(source, Path) or not source.exists():
         return None
     file = weight_files(source)[0]
     if file != (folder := RunFolder(file.parent)).weights or not folder.inputs.exists():
         return None
-    return Start(str(folder.path), trained_preparation(folder), partial(training_part, folder))
+    return SourceRun(str(folder.path), trained_preparation(folder), partial(training_part, folder))
 
 
 def start_from(source: Path | str, model: nn.Module, prepared: Prepared | None = None) -> None:

@@ -27,7 +27,7 @@ from stoker.data.sources import LoaderFactory
 from stoker.data.transforms import Draws
 from stoker.engine.precision import in_full_precision
 from stoker.engine.task import Loss, Task
-from stoker.metrics.base import Direction, Metric, Rows
+from stoker.metrics.base import Direction, Metric, RowBuffer
 from stoker.state.weights import read_tensors
 from stoker.tasks.binding import (
     bind_inputs,
@@ -68,7 +68,7 @@ __all__ = [
     "Ragged",
     "Records",
     "Regression",
-    "Rows",
+    "RowBuffer",
     "Samples",
     "Shard",
     "Supervised",

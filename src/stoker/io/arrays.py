@@ -23,7 +23,7 @@ from stoker.errors import DataError, StokerError, needs_extra
 from stoker.io.keys import GAPS
 from stoker.io.text import check_archive, check_growth, most_unpacked, read_text
 
-Rows = dict[int, list[str]]
+Lines = dict[int, list[str]]
 """Cells, by the number of their line."""
 
 _MOST_BYTES = 8 << 30
@@ -72,7 +72,7 @@ def _cells(line: str, delimiter: str | None) -> list[str]:
     return [cell.strip() for cell in cells] if delimiter in line or line.strip() else []
 
 
-def _without_margins(rows: Rows, filled: list[int]) -> Rows:
+def _without_margins(rows: Lines, filled: list[int]) -> Lines:
     """Less a header, pandas' column of row numbers, and a delimiter that ends every line."""
     first = rows[filled[0]]
     if all(not row[-1] for row in rows.values()):
@@ -91,7 +91,7 @@ def _is_header(first: list[str], second: list[str]) -> bool:
     return not any(map(_is_number, first)) and not _GAPS.issuperset(first)
 
 
-def _with_points(rows: Rows) -> Rows:
+def _with_points(rows: Lines) -> Lines:
     """Commas are decimal if no cell has a point, and one of them cannot be a thousand."""
     cells = [cell for row in rows.values() for cell in row if "," in cell or "." in cell]
     if any("." in cell for cell in cells) or all(map(_THOUSANDS.fullmatch, cells)):

@@ -61,7 +61,7 @@ class Counts:
         return self._sum.cpu().double().numpy()
 
 
-class Rows:
+class RowBuffer:
     """Tensors joined along their first axis, in one buffer that doubles as it fills.
 
     A list would do, but each small tensor in it keeps the allocator from reusing the memory of

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stoker.config.scoring import Average
 from stoker.errors import ConfigError, DataError
-from stoker.metrics.base import Counts, Floats, Metric, Rows, area_under_roc, average_precision
+from stoker.metrics.base import Counts, Floats, Metric, RowBuffer, area_under_roc, average_precision
 
 IGNORED = -100
 """The label of a position that is not scored, as in `cross_entropy`."""
@@ -273,8 +273,8 @@ class CurveMetric(ClassificationMetric):
     classes that have both positives and negatives.
     """
 
-    _logits: Rows = field(default_factory=Rows, init=False, repr=False)
-    _labels: Rows = field(default_factory=Rows, init=False, repr=False)
+    _logits: RowBuffer = field(default_factory=RowBuffer, init=False, repr=False)
+    _labels: RowBuffer = field(default_factory=RowBuffer, init=False, repr=False)
 
     @abstractmethod
     def _area(self, scores: Floats, positive: NDArray[np.bool]) -> float: ...

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from stoker.errors import DataError
-from stoker.metrics.base import Floats, Metric, Rows, rank_correlation
+from stoker.metrics.base import Floats, Metric, RowBuffer, rank_correlation
 
 
 class RegressionMetric(Metric):
@@ -27,7 +27,7 @@ class RegressionMetric(Metric):
 
     def __init__(self, targets: Sequence[str] | None = None) -> None:
         self.targets = tuple(targets or ())
-        self._summaries = Rows()
+        self._summaries = RowBuffer()
 
     @abstractmethod
     def _summarise(self, output: Tensor, target: Tensor) -> Tensor:

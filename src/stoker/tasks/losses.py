@@ -229,7 +229,7 @@ class Elementwise(TorchLoss):
         return fitted
 
 
-class Classes(TorchLoss):
+class OnClasses(TorchLoss):
     """Cross-entropy, whose count is that of the labels not ignored, or the sum of their weights."""
 
     kind = "multiclass"
@@ -319,7 +319,7 @@ def build_criterion(
     if type(loss) not in _MODULE_FOR.values():
         return Criterion(loss)
     has_classes = type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss)
-    criterion = Classes(loss, label_range) if has_classes else Elementwise(loss)
+    criterion = OnClasses(loss, label_range) if has_classes else Elementwise(loss)
     criterion.is_by_name = spec.is_built_in
     criterion.read_as(criterion.says(criterion.kind))
     lowest, highest = label_range or (0, 1)

@@ -29,7 +29,7 @@ from stoker.tasks.targets import target_for
 
 
 @dataclass(frozen=True, eq=False)
-class Start:
+class SourceRun:
     """The run that `weights` names."""
 
     title: str
@@ -97,7 +97,7 @@ class OpenData:
         self,
         data: Any,
         own: Preparation | None = None,
-        start: Start | None = None,
+        start: SourceRun | None = None,
         *,
         training: bool = True,
     ) -> Prepared:
@@ -163,7 +163,7 @@ class OpenData:
         sources: Mapping[str, Source],
         strata: Callable[[], Any],
         own: Preparation | None,
-        start: Start | None,
+        start: SourceRun | None,
     ) -> tuple[Mapping[str, NDArray[np.int8]], list[str]]:
         """As `Preparation.splits`, with notes."""
         train = sources["train"]
@@ -200,7 +200,7 @@ class OpenData:
         return splits, notes
 
 
-def with_valid_sets(prepared: Prepared, config: Any, start: Start | None = None) -> Prepared:
+def with_valid_sets(prepared: Prepared, config: Any, start: SourceRun | None = None) -> Prepared:
     """They are read as new data is, so they have no say in what is fitted."""
     sets, notes = {}, []
     for name, source in (config.valid_sets or {}).items():
@@ -233,7 +233,7 @@ def _column(source: Source, rows: Index, name: str) -> NDArray[Any]:
     return source.column(name)[rows]
 
 
-def signatures_of(train: Part, start: Start | None = None) -> dict[str, NDArray[np.uint64]]:
+def signatures_of(train: Part, start: SourceRun | None = None) -> dict[str, NDArray[np.uint64]]:
     """As `Preparation.trained`."""
     trained = dict(start.preparation.trained) if start else {}
     for kind, hashes in train.source.signatures().items():

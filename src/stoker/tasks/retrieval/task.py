@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stoker.errors import ConfigError
-from stoker.family.training import Batch, Direction, Loss, Metric, Rows, Task, map_leaves
+from stoker.family.training import Batch, Direction, Loss, Metric, RowBuffer, Task, map_leaves
 from stoker.tasks.retrieval.model import Features, HierarchyOutput, Packing
 from stoker.tasks.retrieval.pairs import CLASSES, GROUP, IS_NEW, POSITION
 from stoker.tasks.retrieval.ranks import Scores, average_precisions, first_ranks, judge_all
@@ -157,22 +157,22 @@ class Gallery:
 
     def __init__(self, scoring: Scoring) -> None:
         self.scoring = scoring
-        self._rows: Any = None  # an `Encoded` with `Rows` for its tensors
+        self._rows: Any = None  # an `Encoded` with `RowBuffer` for its tensors
 
     def add(self, batch: Encoded) -> None:
-        self._rows = self._rows or tree_map_only(Tensor, lambda _: Rows(), batch)
+        self._rows = self._rows or tree_map_only(Tensor, lambda _: RowBuffer(), batch)
         for rows, tensor in zip(tree_leaves(self._rows), tree_leaves(batch), strict=True):
             if tensor is not None:
                 rows.add(tensor)
 
     def merge(self, other: Self) -> None:
         if other._rows:
-            self.add(tree_map_only(Rows, Rows.held, other._rows))
+            self.add(tree_map_only(RowBuffer, RowBuffer.held, other._rows))
 
     @cached_property
     def encoded(self) -> Encoded:
         """In the data's order, however the batches were shared out."""
-        held: Encoded = tree_map_only(Rows, Rows.held, self._rows)
+        held: Encoded = tree_map_only(RowBuffer, RowBuffer.held, self._rows)
         positions = held.pairs.target[:, POSITION]
         return held if (positions.diff() > 0).all() else _some(held, positions.argsort())
 
