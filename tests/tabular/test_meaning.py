@@ -105,10 +105,10 @@ COPIES = {
 
 
 @pytest.mark.parametrize("name", COPIES)
-def test_a_copy_of_the_target_stops(name):
-    with pytest.raises(DataError, match=r"'x' copies the target 'y'.*data\.drop.*data\.features"):
-        prepared(*COPIES[name])
-    assert "copies the target" in " ".join(prepared(*COPIES[name], features=["x", "a"]).notes)
+def test_a_copy_of_the_target_is_named(name):
+    for given in ({}, {"features": ["x", "a"]}):
+        notes = " ".join(prepared(*COPIES[name], **given).notes)
+        assert "'x' copies the target 'y'" in notes and "data.drop" in notes
 
 
 def test_strong_predictors_train():

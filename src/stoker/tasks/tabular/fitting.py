@@ -108,10 +108,8 @@ def _fit_inputs(
 def _on_leaks(
     source: LabelledTable, counters: list[str], copies: dict[str, str], *, is_alone: bool
 ) -> list[str]:
-    """Stops at an input that may flatter the scores, unless the config vouches for it, or it
-    `is_alone`, as in a table of y = 2x."""
-    spec, table, notes = source.spec, source.table, []
-    assert spec is not None
+    """Names each copy of the target. Stops at what may count the rows, unless it `is_alone`."""
+    table, notes = source.table, []
     times = table.require([name for name in source.times if name is not None])
     for name in (name for name in counters if name not in times):
         if not is_alone:
@@ -121,17 +119,11 @@ def _on_leaks(
                 f'measurement, set data.types: {{"{name}": number}}.'
             )
         notes.append(f"The only input, {name!r}, may be no more than a count of the rows.")
-    for name, target in copies.items():
-        finding = f"{name!r} copies the target {target!r}, but for scale, rounding or spelling"
-        is_vouched = name in table.require([*spec.types, *(spec.features or ())])
-        # Several targets have a score each, and the column may be a fair input for the others.
-        if not (is_alone or is_vouched or len(spec.target) > 1):
-            raise DataError(
-                f"{table.title}: column {finding}. List it under data.drop. If it is known before "
-                "the target is, name it in data.types or data.features."
-            )
-        notes.append(f"Column {finding}, so its scores say little.")
-    return notes
+    return notes + [
+        f"Column {name!r} copies the target {target!r}, but for scale, rounding or spelling, so "
+        "the scores say little. Unless it is known before the target is, list it under data.drop."
+        for name, target in copies.items()
+    ]
 
 
 def _inferred_role(cells: Cells, notes: list[str], *, is_wanted: bool) -> str:
