@@ -7,8 +7,9 @@ demo: .venv/installed
 	$(BIN)/python examples/digits/make_table.py
 	$(BIN)/stoker train examples/digits/digits.yaml
 
+# Three processes even on two cores, as many tests wait for a child.
 test: .venv/installed
-	$(BIN)/pytest -n auto --maxprocesses 4 -q
+	$(BIN)/pytest -n 3 -q
 	$(MAKE) emulated
 
 # The `gpu` tests on an emulated CUDA device, which needs processes of its own.

@@ -1,5 +1,6 @@
 """Keeps each test away from the user's own folders and on one thread, and finds it a device."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -30,6 +31,12 @@ def pytest_collection_modifyitems(config, items):
         wanted = [item for item in items if item.get_closest_marker("gpu")]
         config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
         items[:] = wanted
+
+
+def pytest_collection_finish(session):
+    """Or each full collection would go through all that the libraries hold."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):

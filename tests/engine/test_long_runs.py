@@ -18,12 +18,11 @@ SGD = {"optimizer": {"type": "sgd", "lr": 0.1}, "shuffle": False, "batch_size": 
 
 
 def test_the_linear_schedule_is_that_of_transformers():
-    from transformers import get_linear_schedule_with_warmup
-
+    linear = pytest.importorskip("transformers").get_linear_schedule_with_warmup
     schedule = {"type": "linear", "warmup": "3 steps"}
     trainer = stoker.Trainer(mlp(), schedule=schedule, steps=12, log_every="1 step", **SGD)
     history = trainer.fit(regression()).history
-    peer = get_linear_schedule_with_warmup(torch.optim.SGD(mlp().parameters(), 0.1), 3, 12)
+    peer = linear(torch.optim.SGD(mlp().parameters(), 0.1), 3, 12)
     expected = [0.1 * peer.lr_lambdas[0](step) for step in (1, 2, 3, *range(3, 12))]
     assert history.query("metric == 'lr'")["value"].tolist() == pytest.approx(expected)
 
