@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class SaveClock:
-    """The one thing in a run that looks at the time. Saving never changes a result."""
+    """When to save. It may look at the time, since saving never changes a result."""
 
     def __init__(
         self, every: Duration | None, timeline: Timeline, weights: int, *, periodic: bool
