@@ -67,7 +67,7 @@ def test_nothing_seen_gives_nan(name):
 
 @every_metric
 def test_only_errors_are_minimised(name):
-    expected = "min" if name in ("mse", "rmse", "mae", "mape") else "max"
+    expected = "min" if name in ("mse", "rmse", "mae", "mape", "log_loss", "brier") else "max"
     assert build_metric(name).direction == expected
 
 

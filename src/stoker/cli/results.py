@@ -41,7 +41,7 @@ def _question(function: Decorated) -> Decorated:
             "metrics",
             multiple=True,
             metavar="NAME",
-            help="What to show. Of several, the first ranks and is tested.",
+            help="What to show, recorded or not. Of several, the first ranks and is tested.",
         ),
         click.option("--mode", metavar="min|max", help="Which way the first metric is better."),
         click.option(

@@ -36,6 +36,8 @@ METRIC_KINDS: Mapping[str, MetricKind] = MappingProxyType(
         "mcc": "classification",
         "auc": "classification",
         "average_precision": "classification",
+        "log_loss": "classification",
+        "brier": "classification",
     }
 )
 

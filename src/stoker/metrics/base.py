@@ -1,18 +1,15 @@
 """The contract of a metric, and the ways to hold what one has seen until it is scored."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.errors import DataError
-
-Direction = Literal["min", "max"]
+from stoker.metrics.formulas import Direction as Direction
+from stoker.metrics.formulas import Floats
 
 
 class Metric(ABC):
@@ -35,9 +32,6 @@ class Metric(ABC):
     @abstractmethod
     def compute(self) -> float | Mapping[str, float]:
         """The score. A mapping's keys follow the name, as in `rmse/price`; "" is the name alone."""
-
-
-Floats = NDArray[np.float64]
 
 
 class Counts:
@@ -104,33 +98,3 @@ class RowBuffer:
 
     def fetch(self) -> Floats:
         return self.join().double().numpy()
-
-
-def midranks(values: Floats) -> Floats:
-    """Ranks from 1, where equal values share the mean of theirs."""
-    _, level, ties = np.unique(values, return_inverse=True, return_counts=True)
-    ranks: Floats = ties.cumsum() - (ties - 1) / 2
-    return ranks[level]
-
-
-def rank_correlation(first: Floats, second: Floats) -> float:
-    """Spearman's coefficient."""
-    middle = (len(first) + 1) / 2
-    x, y = midranks(first) - middle, midranks(second) - middle
-    spread = math.sqrt((x * x).sum() * (y * y).sum())
-    return float((x * y).sum() / spread) if spread else math.nan
-
-
-def area_under_roc(scores: Floats, positive: NDArray[np.bool]) -> float:
-    """The chance that a positive outscores a negative, where a tie counts as half."""
-    # Sorting values is several times as fast as ranking them.
-    positives, negatives = np.sort(scores[positive]), np.sort(scores[~positive])
-    below, not_above = negatives.searchsorted(positives), negatives.searchsorted(positives, "right")
-    return float((below.sum() + not_above.sum()) / (2 * len(positives) * len(negatives)))
-
-
-def average_precision(scores: Floats, positive: NDArray[np.bool]) -> float:
-    """The mean over the positives of the precision with their own score as the threshold."""
-    thresholds, found = np.unique(-scores[positive], return_counts=True)
-    predicted = np.sort(-scores).searchsorted(thresholds, "right")
-    return float((found * found.cumsum() / predicted).sum() / found.sum())

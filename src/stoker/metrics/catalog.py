@@ -186,9 +186,14 @@ _BUILDERS: Mapping[str, Callable[..., Metric]] = MappingProxyType(
         "mcc": classification.MatthewsCorrelation,
         "auc": classification.AreaUnderRoc,
         "average_precision": classification.AveragePrecision,
+        "log_loss": classification.LogLoss,
+        "brier": classification.Brier,
     }
 )
-_MULTILABEL = ("accuracy", "precision", "recall", "f1", "iou", "dice", "auc", "average_precision")
+_MULTILABEL = (
+    *("accuracy", "precision", "recall", "f1", "iou", "dice"),
+    *("auc", "average_precision", "log_loss", "brier"),
+)
 
 
 def require_multilabel(name: str, metric: Metric) -> None:

@@ -13,7 +13,10 @@ from torch import Tensor
 
 from stoker.config.scoring import Average
 from stoker.errors import ConfigError, DataError
-from stoker.metrics.base import Counts, Floats, Metric, RowBuffer, area_under_roc, average_precision
+from stoker.metrics import formulas
+from stoker.metrics.base import Counts, Metric, RowBuffer
+from stoker.metrics.formulas import Floats
+from stoker.metrics.regression import widest_float
 
 IGNORED = -100
 """The label of a position that is not scored, as in `cross_entropy`."""
@@ -169,41 +172,23 @@ class ConfusionMetric(CountedMetric):
 
 
 class BalancedAccuracy(ConfusionMetric):
-    """The mean recall of the classes that occur."""
-
     def _score(self, count: float) -> float:
-        right, _, actual = self._counts.fetch()
-        return float((right[actual > 0] / actual[actual > 0]).mean())
+        return formulas.balanced_accuracy(self._counts.fetch())
 
 
 class MatthewsCorrelation(ConfusionMetric):
-    """NaN if only one class occurs, and 0 if only one is predicted."""
-
     def _score(self, count: float) -> float:
-        right, predicted, actual = self._counts.fetch()
-        if np.count_nonzero(actual) < 2:
-            return math.nan
-        spread = math.sqrt((predicted @ (count - predicted)) * (actual @ (count - actual)))
-        return float((right.sum() * count - predicted @ actual) / spread) if spread else 0.0
+        return formulas.matthews_correlation(self._counts.fetch())
 
 
 @dataclass(kw_only=True, eq=False)
 class AveragedRatio(ConfusionMetric):
-    """A class's right predictions over some count of it, averaged as scikit-learn does.
-
-    A ratio of 0/0 is NaN by itself. In an average it counts as 0, or else a model would gain by
-    never predicting a hard class.
-    """
-
     average: Average | None = None
-    counts_absent_labels: ClassVar[bool] = True
+    ratio: ClassVar[str]
 
     def __post_init__(self) -> None:
         if self.classes or self.multilabel:  # an impossible choice is refused before training
             self._average_for(len(self.classes))
-
-    @abstractmethod
-    def _denominator(self, right: Floats, predicted: Floats, actual: Floats) -> Floats: ...
 
     def _average_for(self, classes: int) -> Average:
         binary = classes == 2 and not self.multilabel
@@ -215,48 +200,74 @@ class AveragedRatio(ConfusionMetric):
         return self.average or ("binary" if binary else "macro")
 
     def _score(self, count: float) -> float | Mapping[str, float]:
-        right, predicted, actual = self._counts.fetch()
-        denominator = self._denominator(right, predicted, actual)
-        with np.errstate(invalid="ignore"):
-            each = right / denominator
-            match self._average_for(len(each)):
-                case "binary":
-                    overall = each[self.positive]
-                case "micro":
-                    overall = right.sum() / denominator.sum()
-                case "weighted":
-                    overall = np.nan_to_num(each) @ actual / actual.sum()
-                case "macro":
-                    occurs = predicted + actual > 0
-                    occurs |= self.multilabel and self.counts_absent_labels
-                    overall = np.nan_to_num(each)[occurs].sum() / occurs.sum()
-        return self._report(overall, each)
+        counts = self._counts.fetch()
+        average = self._average_for(counts.shape[1])
+        return self._report(
+            *formulas.averaged_ratio(
+                self.ratio, counts, average, self.positive, multilabel=self.multilabel
+            )
+        )
 
 
 class Precision(AveragedRatio):
-    def _denominator(self, right: Floats, predicted: Floats, actual: Floats) -> Floats:
-        return predicted
+    ratio = "precision"
 
 
 class Recall(AveragedRatio):
-    def _denominator(self, right: Floats, predicted: Floats, actual: Floats) -> Floats:
-        return actual
+    ratio = "recall"
 
 
 class F1(AveragedRatio):
-    def _denominator(self, right: Floats, predicted: Floats, actual: Floats) -> Floats:
-        return (predicted + actual) / 2
+    ratio = "f1"
 
 
-class Dice(F1):
-    """Over all positions of the set. A class that is neither there nor predicted is left out."""
-
-    counts_absent_labels = False
+class Dice(AveragedRatio):
+    ratio = "dice"
 
 
-class IntersectionOverUnion(Dice):
-    def _denominator(self, right: Floats, predicted: Floats, actual: Floats) -> Floats:
-        return predicted + actual - right
+class IntersectionOverUnion(AveragedRatio):
+    ratio = "iou"
+
+
+@dataclass(eq=False)
+class ProbabilityError(ClassificationMetric):
+    """The mean, over the labels, of how far the probabilities are from them."""
+
+    direction = "min"  # type: ignore[assignment]
+    _sums: RowBuffer = field(default_factory=RowBuffer, init=False, repr=False)
+
+    @abstractmethod
+    def _error(self, probabilities: Tensor, truth: Tensor) -> Tensor:
+        """Both are (..., classes), and the result is (...)."""
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self._sums.merge(other._sums)
+
+    def _observe(self, logits: Tensor, labels: Tensor, scored: Tensor) -> None:
+        logits = logits.to(widest_float(logits.device))
+        if self.multilabel:  # each label is two classes
+            logits = torch.nn.functional.pad(logits[..., None], (1, 0))
+        truth = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
+        errors = self._error(logits.softmax(-1), truth.to(logits.dtype))
+        self._sums.add(errors.where(scored, 0).sum()[None])
+
+    def _score(self, count: float) -> float:
+        return float(self._sums.fetch().sum() / count)
+
+
+class LogLoss(ProbabilityError):
+    """Plain cross-entropy, whatever weights or smoothing the run trains with."""
+
+    def _error(self, probabilities: Tensor, truth: Tensor) -> Tensor:
+        return -(probabilities * truth).sum(-1).clamp(min=formulas.LEAST_PROBABILITY).log()
+
+
+class Brier(ProbabilityError):
+    """Squared errors: one class's where there are two, and else their sum, as in scikit-learn."""
+
+    def _error(self, probabilities: Tensor, truth: Tensor) -> Tensor:
+        return (probabilities - truth).square().sum(-1) / (2 if truth.shape[-1] == 2 else 1)
 
 
 Scores = Callable[[int], Tensor]
@@ -301,7 +312,7 @@ class CurveMetric(ClassificationMetric):
                 each[index] = self._area(scores(index).numpy()[scored], positive)
         if is_binary:
             return self._report(each[self.positive], each)
-        return self._report(math.nan if np.isnan(each).all() else float(np.nanmean(each)), each)
+        return self._report(formulas.mean_over_classes(each), each)
 
 
 def _raw(logits: Tensor) -> Scores:
@@ -321,9 +332,9 @@ def _confidence(logits: Tensor) -> Scores:
 
 class AreaUnderRoc(CurveMetric):
     def _area(self, scores: Floats, positive: NDArray[np.bool]) -> float:
-        return area_under_roc(scores, positive)
+        return formulas.area_under_roc(scores, positive)
 
 
 class AveragePrecision(CurveMetric):
     def _area(self, scores: Floats, positive: NDArray[np.bool]) -> float:
-        return average_precision(scores, positive)
+        return formulas.average_precision(scores, positive)

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from stoker.errors import DataError
-from stoker.metrics.base import Floats, Metric, RowBuffer, rank_correlation
+from stoker.metrics.base import Metric, RowBuffer
+from stoker.metrics.formulas import Floats, rank_correlation
 
 
 class RegressionMetric(Metric):

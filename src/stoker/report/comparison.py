@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from stoker.config.problems import unknown
@@ -238,11 +238,36 @@ def compare_runs(root: Path, question: Question) -> list[Comparison]:
     splits = dict.fromkeys(split for run in runs for split in run.scores)
     if question.split and question.split not in splits:
         raise ConfigError(unknown("split", question.split, splits))
-    known = metric_names(runs)
-    for metric in question.metrics if known else ():
-        if metric not in known:
-            raise ConfigError(unknown("metric", metric, known))
+    for metric in question.metrics if splits else ():
+        runs = _with_metric(runs, metric, question.epoch)
     return [_compare(settings, question, root) for settings in _by_problem(gather(runs))]
+
+
+def _with_metric(runs: Sequence[Run], metric: str, epoch: str) -> list[Run]:
+    """Runs that did not record it get it from their saved predictions."""
+    held_out = (scores for run in runs for split, scores in run.scores.items() if split != "train")
+    if all(metric in scores for scores in held_out):
+        return list(runs)
+    from stoker.runs import rescoring  # pandas
+
+    known, scored = metric_names(runs), list(runs)
+    if rescoring.can_compute(metric):
+        rescored = partial(rescoring.with_score, metric=metric, score=rescoring.scorer(metric))
+        scored = [rescored(run) if _has_chosen(run, epoch) else run for run in runs]
+    elif metric not in known:
+        raise ConfigError(unknown("metric", metric, known))
+    if metric not in metric_names(scored):
+        which = " of the last epoch" * (epoch == "last")
+        raise ConfigError(
+            f"no run has recorded {metric}, or has saved predictions{which} that it can score. "
+            f"They have {', '.join(known)}."
+        )
+    return scored
+
+
+def _has_chosen(run: Run, epoch: str) -> bool:
+    """Whether that epoch's weights are those that made its predictions."""
+    return epoch == "best" or run.number("best_step") in (None, run.number("steps"))
 
 
 def metric_names(runs: Sequence[Run]) -> list[str]:

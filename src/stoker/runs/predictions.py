@@ -108,6 +108,14 @@ def have_predictions(runs: Sequence[Run], split: str) -> bool:
     return bool(runs) and all(run.folder.predictions(split).is_file() for run in runs)
 
 
+def is_table_of_predictions(run: Run, split: str) -> bool:
+    """A family may keep none, or one of another kind, such as ranks."""
+    try:
+        return bool(_roles(list(pd.read_csv(run.folder.predictions(split), nrows=0).columns)))
+    except (OSError, ValueError):
+        return False
+
+
 def _roles(names: list[str]) -> tuple[list[str], list[str], list[str]]:
     """The targets stand directly before their predictions, and probabilities after them."""
     if "prediction" in names[2:]:

@@ -18,7 +18,7 @@ from stoker.config.scoring import MetricSpec, Monitor, Output, metric_kind
 from stoker.engine.selection import Goal
 from stoker.engine.task import Task, aligned
 from stoker.errors import ConfigError
-from stoker.metrics.base import Direction, Metric
+from stoker.metrics.base import Metric
 from stoker.metrics.catalog import (
     Adapted,
     Convert,
@@ -28,13 +28,12 @@ from stoker.metrics.catalog import (
     require_multilabel,
 )
 from stoker.metrics.classification import IGNORED, Accuracy, ClassificationMetric
+from stoker.metrics.formulas import direction_by_name, wants_probabilities
 from stoker.metrics.regression import RegressionMetric
 from stoker.tasks.losses import TorchLoss
 from stoker.tasks.outputs import OutputForm, class_axes
 from stoker.tasks.supervised import Supervised
 
-# scikit-learn's names for an argument that holds scores rather than labels.
-_PROBABILITY_ARGUMENTS = ("y_score", "y_prob", "y_proba")
 _SKLEARN_FOR_CLASSES = ("sklearn.metrics._classification", "sklearn.metrics._ranking")
 
 
@@ -132,7 +131,9 @@ def _build(
         return name, built if isinstance(built, Metric) else TorchMetric(built, classes)
     if not callable(built):
         raise ConfigError(f"metrics: {built!r} is neither a Metric nor a function")
-    metric = _Function(built, _as_they_are, _direction(title) if is_function(built) else None)
+    metric = _Function(
+        built, _as_they_are, direction_by_name(title) if is_function(built) else None
+    )
     metric.asked = spec.output
     return name, metric
 
@@ -168,7 +169,8 @@ class _Function(FunctionMetric):
         is_sklearns = _home_of(function).startswith("sklearn.")
         if task is None and not (self.asked or (is_sklearns and form.has_classes)):
             return self, None
-        wanted, classes = self.asked or _wanted_by(function), task and task.classes
+        wanted = self.asked or ("probabilities" if wants_probabilities(function) else "prediction")
+        classes = task and task.classes
         if form.kind == "multilabel":
             classes = None
         labels = list(classes or (0, 1))
@@ -196,21 +198,6 @@ def _home_of(function: Any) -> str:
 def _torchmetrics_for_classes(metric: Metric) -> list[Any]:
     parts = metric.metric.modules() if isinstance(metric, TorchMetric) else ()
     return [part for part in parts if type(part).__module__.startswith("torchmetrics.classif")]
-
-
-def _wanted_by(function: Callable[..., Any]) -> Output:
-    names = list(inspect.signature(function).parameters)[1:2]
-    is_log_loss = getattr(function, "__name__", None) == "log_loss"
-    return (
-        "probabilities" if is_log_loss or set(names) & set(_PROBABILITY_ARGUMENTS) else "prediction"
-    )
-
-
-def _direction(name: str) -> Direction | None:
-    """scikit-learn's convention, in which `brier_score_loss` is a loss and `max_error` an error."""
-    return (
-        "min" if name.endswith(("_error", "_loss")) else "max" if name.endswith("_score") else None
-    )
 
 
 def _as_they_are(output: Any, target: Any) -> tuple[Any, Any]:
