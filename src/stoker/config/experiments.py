@@ -45,6 +45,8 @@ class Folds(Section):
     """A column whose groups stay whole."""
     column: Name | None = None
     """A column that names each row's fold."""
+    latest: Name | None = None
+    """A column of dates or numbers. Each fold trains only on the rows before its own."""
 
     @property
     def stated_count(self) -> int | None:
@@ -56,6 +58,8 @@ class Folds(Section):
         keys = {key for key, value in given.items() if value is not None}
         if "column" in keys and len(keys) > 1:
             yield (), "`column` says everything about the folds, so it goes alone"
+        elif "latest" in keys and keys & {"seed", "by"}:
+            yield (), "`latest` goes only with `count`. To keep groups whole, name them as data.id"
 
     def written(self, *, deciding_only: bool = False) -> Any:
         return {key: value for key, value in self if value is not None}
@@ -157,6 +161,11 @@ class Split(Section):
     def groups(self) -> str | None:
         """The column whose groups this split keeps whole."""
         return self.by or (self.folds and (self.folds.by or self.folds.column)) or None
+
+    @property
+    def ordered_by(self) -> str | None:
+        """The column in whose order this split follows the rows that train."""
+        return self.latest or (self.folds and self.folds.latest) or None
 
     @classmethod
     def expand(cls, shorthand: Any) -> Any:

@@ -89,7 +89,8 @@ def split_rows(
 
     The test rows are taken first, so they do not depend on `valid`. Shares are of all `count` rows.
     A plain `valid` share is taken as the test rows are, in whole groups or from the latest rows:
-    weights and intervals chosen on any others would be chosen for the wrong job.
+    weights and intervals chosen on any others would be chosen for the wrong job. A forward fold
+    leaves the rows after its span in no split, and its `valid` share is of those before it.
 
     `classes` holds each row's class, to stratify by. `column(name)` gives a value for each row:
     anything for `by` and `where`, and numbers, `datetime64` or text for `latest`.
@@ -101,12 +102,18 @@ def split_rows(
     rules = {k: v for k, v in (("test", test), ("valid", valid)) if v and v.path is None}
     shares = sum(rule.share or 0 for rule in rules.values())
     free, held = np.ones(count, dtype=bool), {}
+    if test and test.folds and test.folds.latest:
+        spans = splitter.spans(test.folds)
+        held["test"] = splitter.untrained("test", np.flatnonzero(spans == rules.pop("test").fold))
+        free = spans < test.fold
+        count = int(free.sum())
     for name, rule in rules.items():
         rows = np.flatnonzero(free)
         if test and name == "valid":
             rule = splitter.like(test, rule, rows)
         portion, shares = (rule.share or 0) / (shares or 1), shares - (rule.share or 0)
-        chosen = splitter.choose(name, rule, rows, portion)
+        size = max(1, round(count * (rule.share or 0)))
+        chosen = splitter.choose(name, rule, rows, size, portion)
         _require_both_sides(name, rule, chosen)
         free[rows[chosen]] = False
         held[name] = splitter.untrained(name, rows[chosen])
@@ -127,18 +134,18 @@ class _Splitter:
     def like(self, test: Split, valid: Split, rows: Numbers) -> Split:
         if not valid.share or valid.by or valid.latest:
             return valid
-        by, latest = test.by or (test.folds and test.folds.by), not self._is_old and test.latest
+        by, latest = test.by or (test.folds and test.folds.by), not self._is_old and test.ordered_by
         if by and len(np.unique(_groups("test", by, self._column)[rows])) >= _TO_SPARE_ONE:
             return valid.model_copy(update={"by": by})
-        if latest and len(np.unique(self._column(latest)[rows])) >= _TO_SPARE_ONE:
+        fewest = 2 if test.folds else _TO_SPARE_ONE  # an early fold must do as the later ones do
+        if latest and len(np.unique(self._column(latest)[rows])) >= fewest:
             return valid.model_copy(update={"latest": latest})
         return valid
 
-    def choose(self, name: str, rule: Split, rows: Numbers, portion: float) -> Flags:
+    def choose(self, name: str, rule: Split, rows: Numbers, size: int, portion: float) -> Flags:
         """Among these rows. Where few are untrained, it takes at most that `portion` of them."""
-        size = max(1, round(self._count * (rule.share or 0)))
         if rule.latest is not None:
-            return self._latest(name, rule.latest, rows, size)
+            return np.asarray(self._spans(name, rule.latest, rows, [size]) == 0)
         if rule.where is not None:
             return self._stated(name, _matching(name, rule.where, self._column)[rows], rows)
         if rule.folds and rule.folds.column is not None:
@@ -159,6 +166,19 @@ class _Splitter:
             places = np.full(len(rows), -1)
             places[~trained[rows]] = 0 if takes_all else self._drawn(name, rule, units, new, size)
         return np.asarray(places == (rule.fold or 0))
+
+    def spans(self, folds: Folds) -> Numbers:
+        """Each row's fold, as scikit-learn's `TimeSeriesSplit` has it where no times are equal."""
+        count, rows = count_folds(folds, self._column), np.arange(self._count)
+        sizes = self._count // (count + 1) * np.arange(count, 0, -1)
+        spans = self._spans("test", str(folds.latest), rows, sizes.tolist())
+        if (found := len(np.unique(spans))) <= count:
+            raise TooManyFolds(
+                f"{count} forward folds need {count + 1} different values of {folds.latest!r}, and "
+                f"there are {found}{' at which an id ends' * (self._groups is not None)}. "
+                "Lower `folds.count`."
+            )
+        return spans
 
     def untrained(self, name: str, rows: Numbers) -> Numbers:
         return rows if self._trained is None else require_untrained(name, rows, self._trained[rows])
@@ -189,8 +209,11 @@ class _Splitter:
             return plain_folds(count, folds, seed)[members]
         return stratified_folds(classes, folds, seed)[members]
 
-    def _latest(self, name: str, latest: str, rows: Numbers, size: int) -> Flags:
-        """A group is as late as its last row, so nothing that trains is later than the cut."""
+    def _spans(self, name: str, latest: str, rows: Numbers, sizes: Sequence[int]) -> Numbers:
+        """The last cut that each row follows, or -1. About `sizes` rows follow each cut.
+
+        A group is as late as its last row, so nothing that trains is later than a cut.
+        """
         _require_values(name, latest, times := self._column(latest)[rows])
         if not self._is_old and isinstance(times[0], str):
             times = _in_order(latest, times)
@@ -201,11 +224,17 @@ class _Splitter:
             ends = last[self._groups[rows]]
         moments, members = np.unique(ends, return_counts=True)
         from_here_on = np.cumsum(members[::-1])[::-1]
-        # Of the cuts between two moments, the one that comes nearest to the size.
-        cut = moments[1 + np.abs(from_here_on[1:] - size).argmin() if len(moments) > 1 else 0]
-        if 2 * (own >= cut).sum() < (ends >= cut).sum():
-            self._stated(name, own >= cut, rows)
-        return np.asarray(ends >= cut)
+        # Of the cuts between two moments, the nearest to each size that leaves no span empty.
+        places, sizes = [0], sizes[: len(moments) - 1]
+        for number, size in enumerate(sizes):
+            first, stop = places[-1] + 1, len(moments) - len(sizes) + number + 1
+            places.append(first + int(np.abs(from_here_on[first:stop] - size).argmin()))
+        cuts = moments[places[1:] or [0]]
+        spans = np.searchsorted(cuts, ends, side="right") - 1
+        for number, cut in enumerate(cuts):
+            if 2 * (own[spans == number] >= cut).sum() < (spans == number).sum():
+                self._stated(name, own >= cut, rows)
+        return spans
 
     def _stated(self, name: str, chosen: Flags, rows: Numbers) -> Flags:
         if self._groups is not None and self._names is not None:
@@ -426,7 +455,7 @@ def _require_both_sides(name: str, split: Split, chosen: Flags) -> None:
         return
     if split.where is not None:
         remedy = "Change the values under `where`; test rows are taken first."
-    elif label := split.groups or split.latest:
+    elif label := split.groups or split.ordered_by:
         remedy = f"Column {label!r} needs more distinct values."
     else:
         remedy = f"Add rows, change the share, or set data.{name} to null."

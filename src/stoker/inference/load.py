@@ -27,6 +27,7 @@ from stoker.inference.trained import TrainedModel
 from stoker.runs.folder import RunFolder
 from stoker.runs.listing import members_of
 from stoker.runs.names import locate, only_run, tell_version
+from stoker.runs.out_of_fold import able_to_predict
 from stoker.runs.selection import runs_root
 from stoker.state.attributes import Changes, restore_model
 from stoker.state.randomness import borrowed_generators
@@ -86,7 +87,7 @@ def _folders(name: str | Path, root: Path) -> list[RunFolder]:
             path,
             ", ".join(f"{count} {status}" for status, count in left_out.items()),
         )
-    return [run.folder for run in finished]
+    return [run.folder for run in able_to_predict(finished)]
 
 
 def _load(

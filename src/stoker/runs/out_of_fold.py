@@ -1,13 +1,14 @@
 """oof.csv: each sample as it was predicted by the runs that never saw it. No torch."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
 from stoker.errors import StorageError
 from stoker.io.files import write_table, writing
-from stoker.runs.listing import folds_of, members_of
+from stoker.runs.listing import Run, folds_of, members_of
 from stoker.runs.predictions import Predictions, have_predictions
 
 log = logging.getLogger(__name__)
@@ -36,3 +37,12 @@ def write_out_of_fold(experiment: Path) -> Path | None:
     )
     log.info("Out-of-fold predictions are in %s%s", path, share)
     return path
+
+
+def able_to_predict(runs: Sequence[Run]) -> list[Run]:
+    """Of folds that go forward in time, only the last: the others know only older rows."""
+    if runs[0].setting.get("data.test.folds.latest", "null") == "null":
+        return list(runs)
+    last = max(run.fold or 0 for run in runs)
+    log.info("These folds go forward in time, so fold %d, the latest, predicts alone.", last)
+    return [run for run in runs if run.fold == last]

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.config.components import leaves
+from stoker.config.experiments import Split
 from stoker.config.section import written
 from stoker.config.writing import is_live
 from stoker.data.opened import Index, Part, Source
@@ -68,7 +69,10 @@ class SourceRun:
 
 
 def without_fold(data: Any) -> Any:
-    return data.model_copy(update={"test": None}) if getattr(data.test, "folds", None) else data
+    """Forward folds leave a split by time in their place, so that their column is read as one."""
+    if not (folds := getattr(data.test, "folds", None)):
+        return data
+    return data.model_copy(update={"test": folds.latest and Split(share=0.5, latest=folds.latest)})
 
 
 class OpenData:

@@ -236,7 +236,7 @@ class RetrievalFamily(Family[RetrievalState]):
 
 
 def _by_key(rule: Split) -> Split:
-    if rule.groups or rule.latest or rule.where:
+    if rule.groups or rule.ordered_by or rule.where:
         return rule
     if rule.folds is not None:
         return rule.model_copy(update={"folds": rule.folds.model_copy(update={"by": "key"})})

@@ -173,7 +173,7 @@ def _splits_by_subject(clips: Clips, data: SkeletonData) -> bool:
         _, column, trained = PROTOCOLS[data.protocol]
         named, subjects = {column}, subjects & set(trained)
     for rule in filter(None, (data.valid, data.test)):
-        named |= {rule.groups, rule.latest, *(rule.where or ())}
+        named |= {rule.groups, rule.ordered_by, *(rule.where or ())}
         share = round((rule.share or 0) * len(subjects))
         needed += len((rule.where or {}).get(SUBJECT, ())) or max(share, 1)
         needed += rule.folds.stated_count - 2 if rule.folds and rule.folds.stated_count else 0
