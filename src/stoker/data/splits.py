@@ -105,7 +105,7 @@ def split_rows(
     if test and test.folds and test.folds.latest:
         spans = splitter.spans(test.folds)
         held["test"] = splitter.untrained("test", np.flatnonzero(spans == rules.pop("test").fold))
-        free = spans < test.fold
+        free = spans < (test.fold or 0)
         count = int(free.sum())
     for name, rule in rules.items():
         rows = np.flatnonzero(free)
