@@ -148,10 +148,10 @@ def train(
         raise click.UsageError("name a config file")
     jobs = shard(plan_training(files, overrides, runs_root(shared.runs), restart=restart), *part)
     with collector_paused():  # torch, once the configs are known to be good
-        from stoker.experiment.runner import run_jobs
+        from stoker.experiment.runner import Runner
 
-    with _reporting(shared) as results:
-        run_jobs(jobs, results, smoke=smoke)
+    with _reporting(shared) as results, Runner() as runner:
+        runner.run(jobs, results, smoke=smoke)
     _suggest(shared, [["train", *words]] if smoke else _commands_after(shared, jobs, results))
 
 

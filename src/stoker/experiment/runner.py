@@ -11,7 +11,6 @@ from contextlib import (
     closing,
     contextmanager,
     nullcontext,
-    suppress,
 )
 from dataclasses import replace
 from itertools import groupby
@@ -43,24 +42,53 @@ log = logging.getLogger(__name__)
 
 
 def run_jobs(jobs: Sequence[Job], results: list[Result], *, smoke: bool = False) -> None:
-    """Adds to `results` as it goes, so that the caller has them after a signal too."""
-    with suppress(OutOfTime), ExitStack() as cleanup:
-        if smoke:
-            jobs = cleanup.enter_context(_smoke_testing(jobs, results))
-        if devices := _spare_gpus(jobs):
-            share_out(jobs, devices, run_jobs, results)
-            return
-        cache = DataCache(next((job.opened for job in jobs if job.opened), None))
-        trackers = cleanup.enter_context(Trackers())
-        live = cleanup.enter_context(closing(LiveState(jobs)))
-        for _, members in groupby(jobs, lambda job: job.experiment):
-            with _Experiment(list(members), results, is_alone=len(jobs) == 1) as experiment:
-                for group in experiment.turns():
-                    live.reset()
-                    with experiment.attempt(group) as stores, _processes(group) as world:
-                        experiment.note(group, run(group, stores, world, cache, trackers))
-    if not any(job.parent for job in jobs):
-        _tell_of_reuse(results)
+    """For a command that has all its jobs at once."""
+    with Runner() as runner:
+        runner.run(jobs, results, smoke=smoke)
+
+
+class Runner:
+    """Lives for a command, whose calls of `run` share their data and trackers.
+
+    `time_limit` ends the `with` block, and raises nothing beyond it.
+    """
+
+    def __init__(self) -> None:
+        self._cache: DataCache | None = None
+        self._trackers = Trackers()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, _: object) -> bool:
+        is_late = isinstance(error, OutOfTime)
+        self._trackers.__exit__(kind)
+        return is_late
+
+    def run(
+        self, jobs: Sequence[Job], results: list[Result] | None = None, *, smoke: bool = False
+    ) -> list[Result]:
+        """In the jobs' order. They are added to `results`, which so has them after a signal too."""
+        results = [] if results is None else results
+        earlier = len(results)
+        with ExitStack() as cleanup:
+            if smoke:
+                jobs = cleanup.enter_context(_smoke_testing(jobs, results))
+            if devices := _spare_gpus(jobs):
+                share_out(jobs, devices, run_jobs, results)
+                return results[earlier:]
+            opened = next((job.opened for job in jobs if job.opened), None)
+            cache = self._cache = self._cache or DataCache(opened)
+            live = cleanup.enter_context(closing(LiveState(jobs)))
+            for _, members in groupby(jobs, lambda job: job.experiment):
+                with _Experiment(list(members), results, is_alone=len(jobs) == 1) as experiment:
+                    for group in experiment.turns():
+                        live.reset()
+                        with experiment.attempt(group) as stores, _processes(group) as world:
+                            experiment.note(group, run(group, stores, world, cache, self._trackers))
+        if not any(job.parent for job in jobs):
+            _tell_of_reuse(results[earlier:])
+        return results[earlier:]
 
 
 @contextmanager
