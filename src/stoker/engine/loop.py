@@ -104,7 +104,7 @@ class Loop:
                     *[run.reporter.stop_asked for run in due],
                 )
                 for run, stop_asked in zip(due, stops_asked, strict=True):
-                    if stop_asked and not run.done:
+                    if stop_asked and not run.has_ended:
                         run.stopped_by = "callback"
                     if (run.done or check_due or save_due or received) and not run.error:
                         self._settle(run, save=bool(save_due or received))
@@ -160,7 +160,7 @@ class Loop:
     def _settle(run: Run, *, save: bool) -> None:
         try:
             run.finite.check_losses()
-            if run.done:
+            if run.has_ended:
                 run.wind_up()
             if run.done or save:
                 run.save()

@@ -61,6 +61,9 @@ class Cadence:
         every = self._denser_every if step > self._denser_after else self._eval_every
         return self._validates and step % every == 0
 
+    def first_evaluation(self, start: int, stop: int) -> int:
+        return next(filter(self.evaluates, range(start, stop)), stop)
+
 
 @dataclass(frozen=True)
 class FiniteCheck:
@@ -238,12 +241,27 @@ class Run:
     step: int = 0
     stopped_by: str | None = None
     error: TrainingError | None = None
+    pause_step: float = math.inf
+    """Where it is saved and left, for a search to decide whether it goes on."""
     _batches: Generator[list[Batch], None, None] = field(init=False)
     _after_start: Callable[[], None] | None = field(default=None, init=False)
 
     @property
-    def done(self) -> bool:
+    def has_ended(self) -> bool:
         return self.step >= self.timeline.total_steps or bool(self.stopped_by or self.error)
+
+    @property
+    def is_paused(self) -> bool:
+        return self.step >= self.pause_step and not self.has_ended
+
+    @property
+    def done(self) -> bool:
+        return self.step >= self.pause_step or self.has_ended
+
+    def pause_after(self, share: float) -> None:
+        """At a validation that it has anyway, so that the pause changes nothing."""
+        total = self.timeline.total_steps
+        self.pause_step = self.cadence.first_evaluation(math.ceil(share * total), total)
 
     def start(self) -> None:
         self._batches = self.source.batches(self.step, self.timeline.total_steps)
@@ -267,7 +285,7 @@ class Run:
             return
         self.finite.check_all(self.step)
         scores, patience_ran_out = self.validation.judge(self.step)
-        if patience_ran_out and not self.done:
+        if patience_ran_out and not self.has_ended:
             self.stopped_by = "early_stopping"
         for split, metrics in scores.items():
             self.reporter.report_evaluation(self.step, split, metrics)

@@ -46,6 +46,13 @@ def finish(built: Built, *, is_alone: bool) -> None:
         store.update(status="failed", error=str(run.error))
         return
     best = _best(run)
+    if run.is_paused:
+        so_far, rung = (
+            {best.goal.split: best.metrics} if best else {},
+            built.pending.context.job.rung,
+        )
+        store.update(status="pruned", rung=rung, steps=run.step, metrics=so_far)
+        return
     _choose_weights(run)
     POSITION.set(position := run.update.position_after(best.step or 0 if best else run.step))
     store.record["updates"] = position.step
@@ -79,7 +86,9 @@ def _tell_of_end(built: Built) -> None:
 def reuse(found: Found, result: Result) -> None:
     """A live model gets what the finished run has learned."""
     job, world = found.context.job, found.context.world
-    if len(job.planned) > 1:  # the experiment's summary gives the scores
+    if job.rung:  # a search meets its trials again at each rung
+        log.debug("Reusing %s, which is %s.", result.directory, result.status)
+    elif len(job.planned) > 1:  # the experiment's summary gives the scores
         log.info("Reusing %s, which is finished.", result.directory)
     else:
         advice = "To train it anew, pass --restart, or restart=True."
@@ -157,6 +166,9 @@ def _digest(run: Run) -> str:
 
 def report_end(context: Context, seconds: float) -> None:
     record, directory = context.store.record, context.store.directory
+    if record["status"] == "pruned":
+        log.info("Paused after %s steps, in %.1f s.", f"{record['steps']:,}", seconds)
+        return
     chosen = (
         f" The weights are those of step {record['best_step']:,}." if record["best_step"] else ""
     )

@@ -34,6 +34,8 @@ def restore(built: Built) -> None:
             pending.inexact(reason)
         _check_length(built, state["step"])
         run.restore(state, Restoring(is_fork, pending.past.is_used, pending.past.redrawn))
+    if rung := pending.context.job.rung:
+        run.pause_after(rung)
     if isinstance(pending.identity, OwnCodeIdentity):
         first = state.get("start") if state and not is_fork else None
         run.parts["start"] = Constant(first or pending.identity.start.to_json())

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any, Self
 
 from stoker.config.writing import plain_config, to_yaml
-from stoker.errors import ConfigError, StokerError, StorageError, Terminated
+from stoker.errors import ConfigError, StokerError, StorageError, Terminated, TrainingError
 from stoker.experiment.console import logging_to
 from stoker.experiment.hardware import git_commit
 from stoker.experiment.result import Result
@@ -196,6 +196,9 @@ class FolderRunStore(RunStore):
         record = choice.record and folder.read()  # found by its identity, it needs all entries now
         if record and choice.is_finished:
             return Past(finished=Result.of(folder, record, reused=True))
+        if record and job.rung and _has_been_tried(record, job.rung):
+            error = TrainingError(record["error"]) if record["status"] == "failed" else None
+            return Past(finished=Result.of(folder, record, reused=True, error=error))
         past, source = Past(autos=record["auto"] if record else {}), folder
         if record and _has_preparation(folder, record):
             past = Past(None, _preparation(folder, job), record["auto"])
@@ -227,6 +230,9 @@ class FolderRunStore(RunStore):
             held.enter_context(self._recording_the_end())
             folder.set_aside_damage(self.record)
             self.record["checksums"] = {}  # so that a kill leaves none that is out of date
+            if self.record.pop("rung", None):
+                self.record["metrics"] = {}
+            self.record.pop("diverged", None)
             renewed = {key: first[key] for key in _RENEWED}
             if not folder.saved_step():
                 renewed |= {key: first[key] for key in _OF_THE_START}
@@ -265,6 +271,8 @@ class FolderRunStore(RunStore):
     def update(self, **entries: Any) -> None:
         if entries.get("status") == "finished":  # first, as a finished run is not opened again
             self.checkpoints.rely_on([self.folder.weights, self.folder.attributes])
+        if entries.get("status") == "failed" and isinstance(self.error, TrainingError):
+            entries["diverged"] = True
         self.record |= entries | {"seconds": round(self._seconds + monotonic() - self._opened, 3)}
         self.folder.write(self.record)
 
@@ -331,11 +339,19 @@ class FolderRunStore(RunStore):
             stopped = isinstance(error, KeyboardInterrupt | Terminated)
             cause = str(error) if isinstance(error, StokerError) else repr(error)
             steps = self.folder.saved_step()
-            if self.record["status"] != "finished":
+            if self.record["status"] not in ("finished", "pruned"):
+                self.error = error if isinstance(error, TrainingError) else self.error
                 with suppress(StorageError):  # the error in hand matters more
                     status = "interrupted" if stopped else "failed"
                     self.update(status=status, steps=steps, error=None if stopped else cause)
             raise
+
+
+def _has_been_tried(record: Record, rung: float) -> bool:
+    """Whether a trial that is not finished has come this far, or would only diverge again."""
+    if record["status"] == "failed":
+        return bool(record.get("diverged"))
+    return bool(record["status"] == "pruned" and record.get("rung", 0) >= rung)
 
 
 def _has_preparation(folder: RunFolder, record: Record) -> bool:

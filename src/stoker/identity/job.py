@@ -27,6 +27,9 @@ class Job:
     restart: bool = False
     most_batches: int | None = None
     """Of each evaluation, for a smoke test."""
+    rung: float | None = None
+    """For a search's trial: it pauses, as `pruned`, at the first validation that ends this share of
+    its steps. A later job with a higher rung, or none, goes on from there."""
     planned: tuple[str, ...] = ()
     """The names of all the runs of its experiment."""
     experiment: object = field(default_factory=object)

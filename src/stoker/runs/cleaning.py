@@ -43,7 +43,7 @@ class Wanted:
     """Whole runs of these kinds; or, with none named, checkpoints."""
 
     kinds: Collection[str] = ()
-    """Among failed, interrupted and superseded."""
+    """Among failed, interrupted, pruned and superseded."""
     all_checkpoints: bool = False
     """Whether a finished run loses its last one too."""
 

@@ -101,6 +101,7 @@ _RECORD = _Entries(
         "directory": str,
         "total_steps": int,
         "updates": int,
+        "rung": _NUMBER,
         "steps_per_epoch": (int, None),
         "versions": dict,
         "hardware": dict,

@@ -11,7 +11,7 @@ DIGEST = "digest:"
 """Begins a value that stands for content, and so can only be said to have changed."""
 BUILT_DATA = "the data of "
 """Begins the part for a split that was identified once built, rather than by its files."""
-MEMBER_KEYS = ("seed", "data.test.fold")
+MEMBER_KEYS = ("seed", "data.test.fold", "data.valid.fold")
 """What the runs in one experiment's folder may differ in."""
 PARENT = "parent"
 """The part for the setting that a fork came from, which the forks of its seeds share."""

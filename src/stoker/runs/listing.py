@@ -16,7 +16,7 @@ from stoker.runs.folder import Record, RunFolder
 from stoker.runs.identity import MEMBER_KEYS
 from stoker.runs.tags import Tags
 
-STATUSES = ("finished", "running", "interrupted", "failed", "pending", "unreadable")
+STATUSES = ("finished", "pruned", "running", "interrupted", "failed", "pending", "unreadable")
 Scores = Mapping[str, Mapping[str, float]]
 """By split, then by metric."""
 

@@ -124,7 +124,7 @@ class Feed:
         assert self._tracker is not None
         tracker, state = self._tracker, self._tracker.state
         sent, ending = state["sent"], self._ending()  # first, as the log may grow meanwhile
-        for batch in self._batches(is_over and ending[0] != "interrupted"):
+        for batch in self._batches(is_over and ending[0] not in ("interrupted", "pruned")):
             named = {(tracker.spell(each.name), each.step): each.value for each in batch}
             if new := [Point(*at, v) for at, v in named.items() if at[1] > sent.get(at[0], -1)]:
                 tracker.send(new)

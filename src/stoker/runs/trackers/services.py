@@ -198,7 +198,7 @@ class WeightsAndBiases(Tracker):
             self._record.log(row | {"step": step}, step=self.state["next"] - 1, commit=False)
 
     def close(self, status: str) -> None:
-        self._record.finish(exit_code=int(status != "finished"))
+        self._record.finish(exit_code=int(status not in ("finished", "pruned")))
         del self.state["open"]
 
     def abandon(self) -> None:
