@@ -54,7 +54,7 @@ class TrainingKeywords(TypedDict, total=False):
     epochs: int
     steps: int
     batch_size: int | Auto
-    micro_batch: int
+    micro_batch: int | str
     eval_batch_size: int | Auto
     shuffle: bool | Auto
     drop_last: bool | Auto
@@ -284,6 +284,8 @@ class Trainer:
     def _trained(self, family: Family[Any]) -> TrainedModel:
         data = type(self._config.data).model_construct(train=Given(None))
         config = self._config.model_copy(update={"data": data, "valid_sets": None})
+        if self._store and (size := self._store.record["auto"].get("micro_batch")):
+            config = config.model_copy(update={"micro_batch": size})
         config = with_stand_in(config, self._seen)
         code = UserCode(find_sources(config))
         position = Position.of(self._store.record) if self._store else Position()

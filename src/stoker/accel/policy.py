@@ -81,7 +81,7 @@ def choose_kernels(subject: Subject, is_pure: Callable[[], bool], members: int =
     if not (is_plain and processor().startswith("AMD")):
         return Kernels()
     modules = list(subject.model.modules())
-    rows = members * (subject.config.micro_batch or subject.resolved.batch_size or 1)
+    rows = members * (subject.resolved.micro_batch or subject.resolved.batch_size or 1)
     if subject.task.has_many_tokens or any(isinstance(m, nn.MultiheadAttention) for m in modules):
         rows = _MOSTLY_WIDE
     layers = [module for module in modules if type(module) is nn.Linear]

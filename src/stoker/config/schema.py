@@ -202,8 +202,8 @@ class TrainingConfig(Section):
     """The length of the run in updates, in place of `epochs`. A stream needs it."""
     batch_size: CountOrAuto = "auto"
     """Samples per update, over all devices; by default the task's, or 32."""
-    micro_batch: Count | None = None
-    """The most samples in one forward pass on one device."""
+    micro_batch: CountOrAuto | None = None
+    """The most samples in one forward pass on one device. `auto` halves when memory runs out."""
     eval_batch_size: CountOrAuto = "auto"
     """Samples per pass in evaluation and prediction."""
     shuffle: Switch = "auto"
@@ -279,6 +279,8 @@ class TrainingConfig(Section):
                 yield (second,), f"set `{first}` or `{second}`, not both"
         if given.get("sync_bn") is True and given.get("micro_batch") == 1:
             yield ("micro_batch",), "`sync_bn` needs at least 2 samples in a forward pass"
+        if given.get("sync_bn") is True and given.get("micro_batch") == "auto":
+            yield ("micro_batch",), "with `sync_bn` no device can stop a pass alone. Give a number."
 
 
 class ModelSpec(Component):
@@ -353,6 +355,8 @@ class Resolved:
     """None where `steps` gives the length."""
     batch_size: int | None
     """None where the data comes in whole batches."""
+    micro_batch: int | None
+    """None for `auto` too, which begins with whole batches."""
     eval_batch_size: int
     shuffle: bool
     drop_last: bool
@@ -367,6 +371,7 @@ class Resolved:
         return cls(
             config.epochs if isinstance(config.epochs, int) else None,
             config.batch_size if isinstance(config.batch_size, int) else None,
+            config.micro_batch if isinstance(config.micro_batch, int) else None,
             int(config.eval_batch_size),
             config.shuffle is True,
             config.drop_last is True,

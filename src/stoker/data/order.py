@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -122,6 +122,9 @@ class Shard:
     least: int = 1
     """A process gets this many samples or none."""
     every_rank: bool = False
+
+    def cut_to(self, micro_batch: int | None) -> Self:
+        return replace(self, micro_batch=micro_batch or self.micro_batch)
 
     def micro_batches(self, count: int) -> list[slice]:
         """Pieces are as even as can be. There are none if the samples do not go round."""

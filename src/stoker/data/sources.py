@@ -41,8 +41,13 @@ class BatchSource(Protocol):
     def inexact(self) -> str | None:
         """Why a resumed run may see other batches."""
 
-    def batches(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
-        """For each of these steps, this process's micro-batches of the update."""
+    def batches(
+        self, start: int, stop: int, micro_batch: int | None = None
+    ) -> Generator[list[Batch], None, None]:
+        """For each of these steps, this process's micro-batches of the update.
+
+        With another `micro_batch` than it was built for, `start` may be the step last given.
+        """
 
     def close(self) -> None: ...
 
@@ -75,8 +80,10 @@ class IndexedBatches:
     def steps_per_epoch(self) -> int:
         return self.order.steps_per_epoch
 
-    def batches(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
-        return self.reader.read(self.order.updates(start, stop), self.shard)
+    def batches(
+        self, start: int, stop: int, micro_batch: int | None = None
+    ) -> Generator[list[Batch], None, None]:
+        return self.reader.read(self.order.updates(start, stop), self.shard.cut_to(micro_batch))
 
     def peek(self, step: int) -> list[Batch]:
         """That step's micro-batches, in a way that leaves the data as it is."""

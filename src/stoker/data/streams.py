@@ -1,7 +1,7 @@
 """Data that can only be iterated."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,7 @@ class StreamBatches:
         self.passes = 0
         """Those that have ended. They are a stream's epochs."""
         self._begun: int | None = None
+        self._last: tuple[int, list[Any], Iterator[Any]] | None = None  # step, its items, the rest
 
     @property
     def inexact(self) -> str | None:
@@ -71,14 +72,19 @@ class StreamBatches:
             self.passes = self._begun = passes
             set_epoch(self._stream, passes)
 
-    def batches(self, start: int, stop: int) -> Generator[list[Batch], None, None]:
-        items = self._endlessly()
+    def batches(
+        self, start: int, stop: int, micro_batch: int | None = None
+    ) -> Generator[list[Batch], None, None]:
+        items, shard = self._endlessly(), self._shard.cut_to(micro_batch)
+        if micro_batch and self._last and self._last[0] == start:
+            items = chain(*self._last[1:])
         for step in range(start, stop):
             seed_host(derive_seed(self._seed, "stream", step))
             taken = self._take(items)
+            self._last = step, taken, items
             if len(taken) < (self._batch_size or 1):
                 raise DataError(f"the stream ran dry after {step} of {stop} steps. Lower `steps`.")
-            yield self._micro_batches(taken, self._shard, step)
+            yield self._micro_batches(taken, shard, step)
 
     def once(self) -> Iterator[tuple[int, Batch]]:
         """One pass for evaluation: this process's batches, with their numbers."""

@@ -264,7 +264,8 @@ class Run:
         self.pause_step = self.cadence.first_evaluation(math.ceil(share * total), total)
 
     def start(self) -> None:
-        self._batches = self.source.batches(self.step, self.timeline.total_steps)
+        source = self.update.halving or self.source
+        self._batches = source.batches(self.step, self.timeline.total_steps)
         self.reporter.start(self.step)
         if self._after_start:
             self._after_start()

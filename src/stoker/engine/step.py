@@ -6,6 +6,7 @@ This is its only definition. A backend may give the same result sooner, or else 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from stoker.engine.gradients import (
     run_backward,
     weighting,
 )
+from stoker.engine.halving import Halving
 from stoker.engine.optim import FusedOptimizer, Phase
 from stoker.engine.position import POSITION, Position, Skipped, with_logged
 from stoker.engine.precision import Precision
@@ -97,6 +99,7 @@ class Step:
     """Whether a row may be logged after this many steps."""
     clipped_norm: Tensor
     """The gradient's before it was last clipped. A recording writes it here too."""
+    halving: Halving | None = None
     updates: int = 0
     """Steps that changed the weights, which fp16 does not always do."""
     skipped: Skipped = field(default_factory=Skipped, init=False)
@@ -150,7 +153,8 @@ class Step:
         """Leaves the gradient of the whole update's mean loss in `.grad`."""
         if found := backend.found_gradients():
             return [found]
-        for attempt in self.strictly.attempts(self.model):
+        attempts = partial(self.strictly.attempts, self.model)
+        for attempt in self.halving.attempts(attempts) if self.halving else attempts():
             with attempt:
                 for parameter in phase.parameters:
                     parameter.grad = None

@@ -16,7 +16,7 @@ from stoker.callbacks.resources import Gauges
 from stoker.config.durations import Timeline
 from stoker.config.problems import unknown
 from stoker.data.loaders import count_samples
-from stoker.data.sources import BatchSource, IndexedBatches
+from stoker.data.sources import BatchSource, IndexedBatches, Pass
 from stoker.distributed.exchange import join_rows, shared_statistics
 from stoker.distributed.world import World
 from stoker.engine.averaging import MovingAverage, exponential, plain_after
@@ -24,6 +24,7 @@ from stoker.engine.evaluate import Validation
 from stoker.engine.events import HOOKS, Callback, Callbacks, implements
 from stoker.engine.freezing import Freezer
 from stoker.engine.gradients import Clipping, Strictness
+from stoker.engine.halving import Halving, HalvingPass
 from stoker.engine.optim import build_phases
 from stoker.engine.position import Position, at
 from stoker.engine.run import Cadence, FiniteCheck, Reporter, Run
@@ -31,7 +32,7 @@ from stoker.engine.scalars import LossMeter
 from stoker.engine.schedules import build_schedule, wraps_optimizer
 from stoker.engine.selection import Best, Patience
 from stoker.engine.step import Step
-from stoker.engine.task import Loss, Task, TaskBuffers, after_step_of
+from stoker.engine.task import Loss, Task, TaskBuffers, after_step_of, modules_of
 from stoker.errors import ConfigError
 from stoker.experiment.build import Setup
 from stoker.experiment.run_store import RunStore
@@ -59,7 +60,8 @@ class Built:
 
     @property
     def setup(self) -> Setup:
-        return self.pending.draft.setup
+        halving = self.run.update.halving
+        return self.pending.draft.setup.within(halving.size if halving else None)
 
     @property
     def store(self) -> RunStore:
@@ -87,7 +89,8 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
     freezer.start(0)
     known = began.get("pure", True if pending.stack else None)  # by its dry run
     kernels, is_pure = policy.choose_arithmetic(setup, source, steps, known, cleanup)
-    step = build_step(setup, timeline, freezer, kernels, cleanup)
+    halving = _halving(setup, source, store) if config.micro_batch == "auto" else None
+    step = build_step(setup, timeline, freezer, kernels, cleanup, halving)
     validation = _validation(setup, sets, step, timeline, store, cleanup)
 
     callbacks, changers = _callbacks(pending, cleanup)
@@ -164,6 +167,7 @@ def _stateful_parts(
         "model": Weights(step.model),
         "updates": step,
         "skipped": step.skipped,
+        "micro_batch": step.halving,
         **{f"optimizer/{phase.label}": phase for phase in step.phases},
         "schedule": step.schedule,
         "precision": step.precision,
@@ -206,7 +210,12 @@ def _start_alike(setup: Setup, source: BatchSource) -> None:
 
 
 def build_step(
-    setup: Setup, timeline: Timeline, freezer: Freezer, kernels: Kernels, cleanup: ExitStack
+    setup: Setup,
+    timeline: Timeline,
+    freezer: Freezer,
+    kernels: Kernels,
+    cleanup: ExitStack,
+    halving: Halving | None = None,
 ) -> Step:
     config, model = setup.config, setup.model
     freezer.apply(freezer.thaws_at or 0)  # the optimiser knows all that `freeze` is to thaw
@@ -247,7 +256,19 @@ def build_step(
         steps,
         lambda step: cadence.logs(step) or cadence.evaluates(step) or step == steps,
         torch.zeros((), device=setup.device),
+        halving,
     )
+
+
+def _halving(setup: Setup, source: BatchSource, store: RunStore) -> Halving:
+    def record(size: int | None) -> None:
+        """Whoever predicts works out `eval_batch_size` from this."""
+        autos = {k: v for k, v in store.record["auto"].items() if k != "eval_batch_size"}
+        store.update(auto=autos | ({"micro_batch": size} if size else {}))
+
+    batch, world = setup.resolved.batch_size, setup.world
+    modules = [setup.model, modules_of(setup.task)]
+    return Halving(source, modules, world, batch and -(-batch // world.size), record)
 
 
 def _validation(
@@ -265,8 +286,14 @@ def _validation(
         patience = Patience(
             timeline.steps(stopping.patience), stopping.min_delta, stopping.relative
         )
+
+    def one_pass(samples: Samples) -> Pass:
+        if step.halving is None:
+            return setup.one_pass(samples)
+        return HalvingPass(step.halving, lambda size: setup.within(size).one_pass(samples))
+
     return Validation(
-        {name: cleanup.enter_context(closing(setup.one_pass(each))) for name, each in sets.items()},
+        {name: cleanup.enter_context(closing(one_pass(each))) for name, each in sets.items()},
         setup.evaluator(),
         weights,
         step.scored_weights,

@@ -114,7 +114,10 @@ class Setup:
         if not self._is_open() or (samples := next(readable, None)) is None:
             return self
         loaders = replace(self.loaders(), shard=Shard(), workers=0, gather=None)
-        size = self.config.micro_batch or self.resolved.batch_size or self.resolved.eval_batch_size
+        size = self.resolved.micro_batch or self.resolved.batch_size
+        size = size or self.resolved.eval_batch_size
+        if self.config.micro_batch == "auto":  # how many fit is not yet known
+            size = min(size, 2)
         of_samples = self.resolved.batch_size is not None
         with (
             borrowed_generators(self.device),
@@ -183,7 +186,7 @@ class Setup:
         config, floats = self.config, _float_dtype(self.model)
         return LoaderFactory(
             Placement(self.device, floats, config.input_dtype, config.target_dtype, labelled),
-            Shard(self.world.rank, self.world.size, config.micro_batch),
+            Shard(self.world.rank, self.world.size, self.resolved.micro_batch),
             config.seed,
             self.resolved.workers,
             config.collate.bind() if config.collate else None,
@@ -226,6 +229,12 @@ class Setup:
         return self.loaders(labelled=labelled).evaluation(
             samples.data, size, stream_of_samples=of_samples
         )
+
+    def within(self, size: int | None) -> "Setup":
+        """It evaluates at most so many samples at once."""
+        if size is None or size >= self.resolved.eval_batch_size:
+            return self
+        return replace(self, config=self.config.model_copy(update={"eval_batch_size": size}))
 
     def precision(self) -> Precision:
         recurs = any(isinstance(module, nn.RNNBase) for module in self.model.modules())

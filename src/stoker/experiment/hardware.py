@@ -61,12 +61,14 @@ def advising_on_memory(config: TrainingConfig) -> Iterator[None]:
 
 def _advice(config: TrainingConfig, *, evaluating: bool) -> str:
     size = config.eval_batch_size if evaluating else config.micro_batch or config.batch_size
+    if size == "auto" and not evaluating:  # which halves for the passes, so they are not at fault
+        return "while updating the weights. Freeze some, or use an optimiser with less state."
     half = size // 2 if isinstance(size, int) else "N"
     if not half:
         return "on a single sample. Use a smaller model or smaller inputs, or precision=bf16."
     if evaluating:
         return f"while evaluating. Try eval_batch_size={half}."
-    return f"in a step. Try micro_batch={half}, which makes each update in smaller pieces."
+    return f"in a step. Try micro_batch={half} or auto, which make each update in smaller pieces."
 
 
 def choose_device(wanted: str, world: World, model: Any = None) -> torch.device:

@@ -37,7 +37,7 @@ def resolve_for_data(
     world: World,
 ) -> ExperimentConfig:
     """What the run `began` with comes first, then the family's rules, then the general ones."""
-    anew = {"device", "devices", "compile", "workers"}
+    anew = {"device", "devices", "compile", "workers", "micro_batch"}
     if began.get("threads", 0) > torch.get_num_threads() or began.get("devices") != world.size:
         anew.add("threads")  # fewer cores than there were, or shared out otherwise
     kept = {key: value for key, value in began.items() if key not in anew}
@@ -108,7 +108,7 @@ def _execution(
 ) -> dict[str, Any]:
     weights, light, tensors = count_weights(model), is_light(model), as_tensors(data)
     batch = config.batch_size if isinstance(config.batch_size, int) else 32
-    rows = config.micro_batch or -(-batch // world.size)
+    rows = config.micro_batch if isinstance(config.micro_batch, int) else -(-batch // world.size)
     row = tensors_of(tensors[0])[0] if tensors else None
     # A light model on rows of numbers: its work and its memory can be told from its size.
     width = (
