@@ -62,6 +62,13 @@ def test_a_group_is_as_late_as_its_last_row():
         assert days[own["train"]].max() < days[own["test"]].max()
 
 
+def test_validation_can_go_forward_before_a_test_by_time():
+    valid = Split(fold=1, folds={"count": 3, "latest": "day"})
+    test, days = Split(share=0.2, latest="day"), np.arange(100)
+    parts = split_rows(100, valid=valid, test=test, seed=0, classes=None, column=lambda _: days)
+    assert [(rows[0], rows[-1]) for rows in parts.values()] == [(0, 39), (40, 59), (80, 99)]
+
+
 def test_too_few_days():
     with pytest.raises(TooManyFolds, match="3 forward folds need 4 different values of 'day'"):
         folds([1, 1, 2, 2, 3, 3], 3)

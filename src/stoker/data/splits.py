@@ -102,13 +102,13 @@ def split_rows(
     rules = {k: v for k, v in (("test", test), ("valid", valid)) if v and v.path is None}
     shares = sum(rule.share or 0 for rule in rules.values())
     free, held = np.ones(count, dtype=bool), {}
-    if test and test.folds and test.folds.latest:
-        spans = splitter.spans(test.folds)
-        held["test"] = splitter.untrained("test", np.flatnonzero(spans == rules.pop("test").fold))
-        free = spans < (test.fold or 0)
-        count = int(free.sum())
     for name, rule in rules.items():
         rows = np.flatnonzero(free)
+        if rule.folds and rule.folds.latest:
+            later = splitter.spans(name, rule.folds, rows) - (rule.fold or 0)
+            held[name] = splitter.untrained(name, rows[later == 0])
+            free[rows[later >= 0]], count = False, int((later < 0).sum())
+            continue
         if test and name == "valid":
             rule = splitter.like(test, rule, rows)
         portion, shares = (rule.share or 0) / (shares or 1), shares - (rule.share or 0)
@@ -167,11 +167,11 @@ class _Splitter:
             places[~trained[rows]] = 0 if takes_all else self._drawn(name, rule, units, new, size)
         return np.asarray(places == (rule.fold or 0))
 
-    def spans(self, folds: Folds) -> Numbers:
+    def spans(self, name: str, folds: Folds, rows: Numbers) -> Numbers:
         """Each row's fold, as scikit-learn's `TimeSeriesSplit` has it where no times are equal."""
-        count, rows = count_folds(folds, self._column), np.arange(self._count)
-        sizes = self._count // (count + 1) * np.arange(count, 0, -1)
-        spans = self._spans("test", str(folds.latest), rows, sizes.tolist())
+        count = count_folds(folds, self._column)
+        sizes = len(rows) // (count + 1) * np.arange(count, 0, -1)
+        spans = self._spans(name, str(folds.latest), rows, sizes.tolist())
         if (found := len(np.unique(spans))) <= count:
             raise TooManyFolds(
                 f"{count} forward folds need {count + 1} different values of {folds.latest!r}, and "

@@ -182,7 +182,7 @@ def open_training(spec: TabularData) -> LabelledTable:
     table.notes += notes
     source = LabelledTable.of(table, conventions, target, cells, "train")
     source.spec, source.input_hashes = spec, hashes
-    source.times = {split.latest for split in spec.held_out().values()}
+    source.times = {split.ordered_by for split in spec.held_out().values()}
     source.target = with_positive(target, source.truth, spec.positive)
     if kind == "auto" and len(cells) == 1 and not spec.labels:
         source.doubt = doubt_about_kind(cells[0])

@@ -112,8 +112,8 @@ def open_texts(data: "TextData", source: Any, kind: str, labelled: bool) -> Text
         ids = np.array([cell if cell != "" else None for cell in _plain(table, name)], object)[rows]
     columns = {name: partial(column_of, table, name, rows) for name in table.names}
     for split in (data.valid, data.test):
-        if split and split.latest in columns:
-            columns[split.latest] = partial(_moments, table, split.latest, rows, data.day_first)
+        if split and (time := split.ordered_by) and time in columns:
+            columns[time] = partial(_moments, table, time, rows, data.day_first)
     return Texts(
         title=table.title,
         texts=texts,
