@@ -11,11 +11,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from sklearn.metrics import confusion_matrix
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import average_precision_score, confusion_matrix
 from support import cli
 
 from stoker.io.files import write_table
 from stoker.report.charts import Scale, band_of
+from stoker.report.classes import calibration, precision_recall
 from stoker.runs.metric_log import Entry
 
 
@@ -198,3 +200,68 @@ def test_tags_are_averaged_over_seeds_and_scored_one_by_one(write_run):
     assert cli("report").exit_code == 0
     text = re.sub(r"(<[^>]*>)+", " ", Path("report.html").read_text())
     assert "a 2 1.000 0.500 0.667 b 1 1.000 1.000 1.000" in text
+
+
+def screened(share=0.05):
+    sick, noise = np.arange(400) < share * 400, np.random.default_rng(0).normal(size=400)
+    return sick, (1 / (1 + np.exp(3 - 3 * sick - noise))).round(2)
+
+
+def write_classifier(write_run, share):
+    sick, chances = screened(share)
+    scores = {"loss": 0.1, "accuracy": float(((chances > 0.5) == sick).mean())}
+    metrics = {"valid": scores, "test": scores}
+    folder = write_run("g/base", metrics=metrics, directions={"accuracy": "max"}, positive="<sick>")
+    names = np.array(["well", "<sick>"])
+    table = {"row": range(400), "state": names[sick * 1], "prediction": names[(chances > 0.5) * 1]}
+    table |= {"probability_<sick>": chances, "probability_well": 1 - chances}
+    (folder / "predictions").mkdir()
+    for split in metrics:
+        write_table(pd.DataFrame(table), folder / f"predictions/{split}.csv")
+
+
+def test_the_curves_are_scikit_learns():
+    sick, chances = screened()
+    recall, precision = precision_recall(chances, sick)
+    area = np.diff(recall) @ precision[1:]
+    assert area == pytest.approx(average_precision_score(sick, chances))
+    said, shares, counts = calibration(chances, sick)
+    np.testing.assert_allclose((shares, said), calibration_curve(sick, chances, n_bins=10))
+    assert counts.sum() == 400
+
+
+def test_rare_classes_lead_with_average_precision_and_the_majority(write_run):
+    write_classifier(write_run, 0.05)
+    root, expected = page(), average_precision_score(*screened())
+    own, majority = ([*map(text, card)] for card in part(root, "cards")[:2])
+    assert own[:2] == ["Test average_precision (<sick>)", f"{expected:.4f}"]
+    assert majority == ["Always predicting well", "0.0500", "average_precision · accuracy 0.9500"]
+    titles = [text(each) for each in root.iter("figcaption")]
+    assert "Precision for <sick> (dashed: by chance)" in titles
+    assert "Calibration: the share that is <sick>" in titles
+    asked = [text(card[0]) for card in part(page("--metric", "accuracy"), "cards")]
+    assert asked[:2] == ["Test accuracy", "Always predicting well"]
+
+
+def test_even_classes_lead_with_accuracy(write_run):
+    write_classifier(write_run, 0.4)
+    assert [text(card[0]) for card in part(page(), "cards")] == ["Test accuracy", "Runs finished"]
+
+
+def test_each_class_has_its_score_and_the_worst_is_first(write_run):
+    scores = {"map": 0.4, "map/cat": 0.6, "map/a/b": 0.2, "map/dog": None, "map50": 0.5}
+    write_run("g/base", metrics={"valid": scores}, directions={"map": "max"})
+    assert cells(part(page(), "narrow")) == [["a/b", "0.2000"], ["cat", "0.6000"], ["dog", "NaN"]]
+
+
+def test_importance_is_drawn_with_its_intervals(write_run):
+    path = write_run("g/base") / "importance.csv"
+    header = "column,importance,low,high,metric,split\n"
+    path.write_text(f"{header}NA,0.1,-0.2,0.4,mae,test\n<b>,2,1,3,mae,test\n")
+    chart = part(page(), "strips")
+    assert [text(row[0]) for row in chart[1:-1]] == ["<b>", "NA"]
+    assert [each.get("class") for each in chart.iter("circle")] == ["point c0", "point"]
+    assert text(chart[1][1]) == "2.000 [1.000, 3.000]"
+    for damaged in ("", header, "a,b\n1,2\n"):
+        path.write_text(damaged)
+        assert "Columns that matter" not in text(page())

@@ -13,7 +13,7 @@ from stoker.cli.shared import Shared, collector_paused, command, show
 from stoker.errors import ConfigError
 
 if TYPE_CHECKING:
-    from stoker.report.comparison import Comparison
+    from stoker.report.comparison import Question
 
 Decorated = Callable[..., None]
 
@@ -61,15 +61,13 @@ def patterns_of(patterns: Sequence[str], file: Path | None, tags: Sequence[str])
     return [*(read_patterns(file) if file else ()), *patterns, *(TAG + tag for tag in tags)]
 
 
-def _comparisons(
+def _asked(
     shared: Shared, patterns: Sequence[str], file: Path | None, tags: Sequence[str], **asked: Any
-) -> "list[Comparison]":
-    from stoker.report.comparison import Question, compare_runs
+) -> "tuple[Path, Question]":
+    from stoker.report.comparison import Question
     from stoker.runs.selection import runs_root
 
-    return compare_runs(
-        runs_root(shared.runs), Question(patterns_of(patterns, file, tags), **asked)
-    )
+    return runs_root(shared.runs), Question(patterns_of(patterns, file, tags), **asked)
 
 
 @command
@@ -118,10 +116,11 @@ list_runs.name = "list"
 def compare(shared: Shared, form: str, **asked: Any) -> None:
     """Show a row for each setting, and which differences are real."""
     from stoker.report import formats, results
+    from stoker.report.comparison import compare_runs
     from stoker.report.settings import untold_keys
     from stoker.runs.folder import as_json
 
-    comparisons = _comparisons(shared, **asked)
+    comparisons = compare_runs(*_asked(shared, **asked))
     if shared.as_json:
         settings = [record for each in comparisons for record in results.records(each)]
         notes = [note for each in comparisons for note in results.notes(each)]
@@ -144,11 +143,13 @@ def report(shared: Shared, output: Path, title: str | None, **asked: Any) -> Non
     """Write one HTML page of results, which needs no network."""
     from stoker.inference.previews import caption, thumbnails
     from stoker.io.files import check_folder_of, write_text
+    from stoker.report.classes import compare_fittingly
     from stoker.report.page import render_page
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"the report is a web page, so name a .html file, not {output}")
     check_folder_of(output)
-    write_text(output, render_page(_comparisons(shared, **asked), title, thumbnails, caption))
+    comparisons = compare_fittingly(*_asked(shared, **asked))
+    write_text(output, render_page(comparisons, title, thumbnails, caption))
     log.info("Wrote %s", output)
     shared.emit({"output": str(output)})

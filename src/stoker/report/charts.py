@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -18,6 +18,7 @@ from stoker.runs.metric_log import Log
 from stoker.terminal import printable
 
 Child = Element | str | None
+K = TypeVar("K")
 _LEFT, _TOP, _RIGHT, _BOTTOM = 54, 8, 14, 38
 _PADDING = 0.04
 _LOG_RATIO = 30
@@ -58,6 +59,11 @@ def breakable(text: str) -> list[Child]:
 
 def block(heading: str, caption: str, *children: Child) -> Element:
     return tag("div.block", tag("h3", heading), tag("p.caption", caption), *children)
+
+
+def legend(colours: Mapping[str, str]) -> Element:
+    keys = (tag("span", tag(f"i.swatch.{colour}"), label) for label, colour in colours.items())
+    return tag("p.legend", *keys)
 
 
 def table(columns: Sequence[Column]) -> Element:
@@ -178,29 +184,51 @@ def score_strips(comparison: Comparison, colours: Mapping[Setting, str]) -> Elem
     panels = {
         f"{split} {comparison.named(metric)}": (
             scale,
-            {each: _dots(values, scale, colours.get(each, "")) for each, values in scores.items()},
+            {each: dots(values, scale, colours.get(each, "")) for each, values in scores.items()},
         )
     }
     if bars := _bars(comparison, list(scores)):
         panels[f"difference from the baseline, with its {CONFIDENCE:.0%} interval"] = bars
-    rows = [
-        tag(
-            "tr",
-            tag("td", *breakable(comparison.label(setting))),
-            *(_strip(scale, marks.get(setting, [])) for scale, marks in panels.values()),
-        )
-        for setting in scores
-    ]
-    head = tag("tr", tag("th"), *(tag("th", heading) for heading in panels))
-    foot = tag("tr", tag("td"), *(_axis(scale) for scale, _ in panels.values()))
     unit = "fold" if any(setting.has_folds for setting in scores) else "seed"
     caption = f"A dot is one {unit}, and the upright line is their mean."
     if len(comparison.settings) > _MOST_SETTINGS:
         caption += f" These are the first {_MOST_SETTINGS} settings."
-    return block("Spread of the scores", caption, tag("table.strips", head, *rows, foot))
+    labels = {setting: comparison.label(setting) for setting in scores}
+    return block("Spread of the scores", caption, strips(labels, panels))
 
 
-def _dots(values: Sequence[float], scale: Scale, colour: str) -> list[Element]:
+def strips(
+    labels: Mapping[K, str], panels: Mapping[str, tuple[Scale, Mapping[K, Sequence[Element]]]]
+) -> Element:
+    """A row for each label, and under each heading its marks along one scale."""
+    rows = [
+        tag(
+            "tr",
+            tag("td", *breakable(label)),
+            *(_strip(scale, marks.get(key, [])) for scale, marks in panels.values()),
+        )
+        for key, label in labels.items()
+    ]
+    head = tag("tr", tag("th"), *(tag("th", heading) for heading in panels))
+    foot = tag("tr", tag("td"), *(_axis(scale) for scale, _ in panels.values()))
+    return tag("table.strips", head, *rows, foot)
+
+
+def zero_line(scale: Scale) -> Element:
+    zero = _place(scale, 0)
+    return tag("line.zero", x1=zero, x2=zero, y1=0, y2=_HEIGHT)
+
+
+def bar(scale: Scale, low: float, middle: float, high: float, colour: str) -> list[Element]:
+    hint = tag("title", f"{rounded(middle)} [{rounded(low)}, {rounded(high)}]")
+    ends = {"x1": _place(scale, low), "x2": _place(scale, high)}
+    return [
+        tag(f"line.bar.{colour}", **ends, y1=_MIDDLE, y2=_MIDDLE),
+        tag(f"circle.point.{colour}", hint, cx=_place(scale, middle), cy=_MIDDLE, r=4),
+    ]
+
+
+def dots(values: Sequence[float], scale: Scale, colour: str) -> list[Element]:
     mean = _place(scale, average(values))
     dots = [
         tag(f"circle.dot.{colour}", tag("title", rounded(v)), cx=_place(scale, v), cy=_MIDDLE, r=4)
@@ -219,16 +247,11 @@ def _bars(
     scale = Scale.over(
         [0, *(end for found, _ in tested.values() for end in (found.low, found.high))]
     )
-    zero = _place(scale, 0)
-    marks = {each: [tag("line.zero", x1=zero, x2=zero, y1=0, y2=_HEIGHT)] for each in settings}
+    marks = {each: [zero_line(scale)] for each in settings}
     for setting, (interval, verdict) in tested.items():
-        ends = interval.low, interval.high
-        low, high, middle = (_place(scale, value) for value in (*ends, average(ends)))
+        low, high = interval.low, interval.high
         colour = verdict if verdict in (BETTER, WORSE) else ""
-        marks[setting] += [
-            tag(f"line.bar.{colour}", x1=low, x2=high, y1=_MIDDLE, y2=_MIDDLE),
-            tag(f"circle.point.{colour}", cx=middle, cy=_MIDDLE, r=4),
-        ]
+        marks[setting] += bar(scale, low, average((low, high)), high, colour)
     return scale, marks
 
 
@@ -276,17 +299,13 @@ def learning_curves(
             charts.append(_chart(marked, title, axis))
     if not charts:
         return None
-    keys = [
-        tag("span", tag(f"i.swatch.{colour}"), comparison.label(setting))
-        for setting, colour in colours.items()
-        if setting in drawn
-    ]
+    keys = legend({comparison.label(each): colours[each] for each in colours if each in drawn})
     caption = "The line is the mean over runs, and the band reaches from the lowest to the highest."
     if len(shown) < len(comparison.settings):
         caption += f" These are {len(drawn)} of the {len(comparison.settings)} settings."
     if len(further) > _MOST_CURVES:
         caption += f" metrics.jsonl has {len(further) - _MOST_CURVES} more."
-    return block("Learning curves", caption, tag("p.legend", *keys), tag("div.charts", *charts))
+    return block("Learning curves", caption, keys, tag("div.charts", *charts))
 
 
 def _further_curves(logs: Sequence[Log], metric: str) -> list[tuple[str, str]]:
