@@ -19,8 +19,8 @@ from stoker.io.tables import open_table
 from stoker.io.tables.cells import Conventions, read_cells
 from stoker.io.tables.dates import read_seconds
 from stoker.tasks.family import from_json, to_json
-from stoker.tasks.tabular.columns import infer_role
 from stoker.tasks.tabular.data import Encoder
+from stoker.tasks.tabular.roles import infer_role
 
 NUMBERS = [str(n * 1.5) for n in range(40)]
 JANUARY_31 = 1_706_659_200

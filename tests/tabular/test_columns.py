@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from stoker.errors import DataError
 from stoker.io.tables import open_table
 from stoker.io.tables.cells import Conventions, read_cells
-from stoker.tasks.tabular.columns import infer_role
+from stoker.tasks.tabular.roles import infer_role
 from stoker.tasks.tabular.starter import survey
 from stoker.tasks.tabular.targets import find_target
 

@@ -124,9 +124,10 @@ def test_strong_predictors_train():
         assert "copies" not in " ".join(prepared(x, y).notes)
 
 
-def test_free_text_among_the_features_is_refused():
-    with pytest.raises(DataError, match=r"features names 'x', which is free text"):
-        prepared([f"cracked at {n}" for n in ROWS], SORTED, features=["x", "a"])
+def test_free_text_among_the_features_is_read_as_text():
+    texts = [f"{['cracked', 'bent', 'whole'][n % 3]} at {n}" for n in ROWS]
+    (text,) = prepared(texts, SORTED, features=["x", "a"]).encoder.texts
+    assert {"bent", "cracked", "whole"} <= {*" ".join(text.terms).split()}
 
 
 def test_a_rare_flag_is_kept_though_the_sample_missed_it(monkeypatch):

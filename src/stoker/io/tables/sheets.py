@@ -39,6 +39,9 @@ class SheetTable(TextTable):
             _fill_merged(grid, sheet, self._rows_above)
         self._cells = list(self._batched([*map(_text, row)] for row in grid[self._rows_above :]))
         self.notes += notes
+        for name, *cells in zip(self.names, *grid[self._rows_above :], strict=False):
+            if {*map(type, cells)} - {str} == {timedelta}:
+                self._durations.add(name)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         return iter(self._cells)

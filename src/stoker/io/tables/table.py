@@ -34,6 +34,7 @@ class Table(ABC):
         self.title = title
         self.notes: list[str] = []
         self._is_checked = False  # for rows that sum up others
+        self._durations: set[str | None] = set()
         self._held: list[list[pa.Array]] = []
         # Nameless columns are called what pandas calls them, so that a file and its frame agree.
         self.names = [str(name).strip() or f"Unnamed: {i}" for i, name in enumerate(names)]
@@ -104,6 +105,10 @@ class Table(ABC):
     def check_summaries(self, names: Sequence[str]) -> None:  # noqa: B027 (optional)
         """Before these columns are read whole. A text table sees to it in its first pass."""
 
+    def holds_durations(self, name: str) -> bool:
+        """Whether the numbers that were read of a column stand for typed durations, in seconds."""
+        return bool(self._durations) and self.find(name) in self._durations
+
     def first_cells(self, name: str) -> list[str]:
         """The start of a column, as text."""
         _, (cells,) = next(self.blocks([name]))
@@ -131,6 +136,7 @@ class Table(ABC):
             return self._plain(name, column.dictionary).take(column.indices)
         kind = column.type
         if pa.types.is_duration(kind):
+            self._durations.add(self.find(name))
             return pa.array(column.to_numpy(False) / np.timedelta64(1, "s"), from_pandas=True)
         if pa.types.is_float16(kind):
             return column.cast(pa.float32())

@@ -1,188 +1,25 @@
-"""Input columns: what each holds, and the scaled numbers or category codes that a model sees."""
+"""Input columns as they are fitted: the scaled numbers or category codes that a model sees."""
 
-import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stoker.io.keys import CODE, NUMBER, by_loose_key, loose_key, typos
-from stoker.io.tables import Table, TextTable
-from stoker.io.tables.cells import GAP_WORDS, Cells, Column, Conventions, Floats, Levels
+from stoker.io.keys import by_loose_key, loose_key, typos
+from stoker.io.tables.cells import GAP_WORDS, Cells, Floats, Levels
 from stoker.io.tables.dates import (
     PERIODS,
-    counted_seconds,
     date_parts,
     find_day_first,
-    looks_like_date,
     read_seconds,
     shared_offset,
 )
-from stoker.io.tables.numbers import marks_that_fit
-from stoker.tasks.tabular.formulas import element_fractions, look_like_formulas
-
-Role = Literal["number", "category", "date", "formula", "id", "text", "empty"]
-
-_FEW = 20  # distinct values that make sense as categories, however they are spelled
-_UNITS = 3  # as in "300 g" and "2 kg"
-_EXAMINED = 500  # distinct values on which dates and formulas are recognised
-# For numbers too far apart to be seen to count the rows, as in a sample of a larger table.
-_FIRST_ROWS = 20_000
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|key)|id[\W_].*|index|idx|unnamed: 0)|.*[a-z]I[dD]")
-_DATE_NAME = re.compile(
-    r"(?i:(.*[\W_])?(date|datum|fecha|datetime|timestamp|dob|birthday)([\W_].*)?|.*_(at|on)"
-    r"|.*(datum|birthdate))|.*[a-z](Date|At)"
-)
-# A number with signs around it that may or may not be readable: "< 0.5", "12*", '="12"'.
-_DRESSED = re.compile(r"[-+−–(<>≤≥~≈='\"\s$€£¥]*\d+([.,'’\s]\d{3})*([.,，．]\d+)?[-)*'\"\s$€£¥%‰]*")
-_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s?(?P<unit>[^\d\s.,][^\d]{0,11}[23]?)")
-
-
-@dataclass(frozen=True)
-class Finding:
-    role: Role
-    remark: str = ""  # what the user should know, where the role is a judgement
-
-
-def infer_role(cells: Cells) -> Finding:
-    """The column's role.
-
-    Numbers with a stray word, and numbers in a spelling that cannot be read safely, are still
-    `number`: reading them then stops at the cell, where `category` would train on nonsense.
-    """
-    if pa.types.is_temporal(cells.values.type):
-        return Finding("date" if cells.values.null_count < len(cells) else "empty")
-    named_like_id = _ID_NAME.fullmatch(cells.name) is not None
-    values, words = cells.parsed
-    numbers = values[~np.isnan(values)]
-    if not words.any():
-        if len(numbers) == 0:
-            return Finding("empty")
-        if _DATE_NAME.fullmatch(cells.name) and _are_dates(numbers):
-            return Finding("date", "is named like a date, and its numbers are read as dates")
-        is_whole = (numbers == np.rint(numbers)).all()
-        if are_merged_codes(cells) and (is_whole or len(np.unique(numbers)) <= _FEW):
-            role = _infer_text(cells, cells.levels(gap_words=True), mostly_numbers=False).role
-            remark = "has codes that differ only in their zeros, and is not read as numbers"
-            return Finding("text" if role == "text" else "category", remark)
-        if not (named_like_id and is_whole):
-            is_code = is_whole and _has_leading_zeros(cells)
-            return Finding(
-                "number", "has leading zeros, as codes do, and is read as numbers" * bool(is_code)
-            )
-        if len(cells.levels().keys) == len(cells):  # as text, since floats would merge long ids
-            return Finding("id")
-        return Finding("number", "is named like an identifier, but repeats, and is read as numbers")
-
-    levels = cells.levels(gap_words=True)
-    if named_like_id and len(levels.keys) == len(cells):
-        return Finding("id")
-    word_count, distinct_words = int(words.sum()), len(np.unique(levels.codes[words]))
-    distinct_numbers = len(levels.keys) - distinct_words
-    spelled = [
-        levels.spellings[code] for code in np.unique(levels.codes[words])[:_EXAMINED] if code >= 0
-    ]
-    if _most([looks_like_date(word) for word in spelled]) and _are_dates(numbers):
-        return Finding("date")
-    are_exponents = 2 * sum(CODE.fullmatch(k) is not None for k in levels.keys) > distinct_numbers
-    if are_exponents or (levels.as_codes and any(re.search(r"^[A-Za-z]+\d", w) for w in spelled)):
-        return _infer_text(cells, levels, mostly_numbers=False)
-    # "1", "2", "3+" is a scale with a word at its end, and not a typo.
-    scale = distinct_numbers <= _FEW // 2 and word_count >= max(3, 0.02 * len(cells))
-    typo = len(numbers) >= 9 * word_count or distinct_words <= min(5, distinct_numbers - 1)
-    measured = (
-        len(numbers) > word_count
-        and distinct_numbers > _FEW
-        and (numbers != np.rint(numbers)).any()
-    )
-    if (typo and not scale) or measured:
-        return Finding("number")
-    return _infer_text(cells, levels, mostly_numbers=len(numbers) > word_count)
-
-
-def are_merged_codes(cells: Cells) -> bool:
-    """Whether different codes, such as 0117 and 117, would be one if they were read as numbers."""
-    if not pa.types.is_string(cells.values.type):
-        return False
-    values = cells.parsed[0]
-    if len(np.unique(values[:_EXAMINED])) > _EXAMINED // 5:  # many values: amounts, unless padded
-        padded = cells.values.filter(pc.starts_with(cells.values, "0"))
-        if not pc.any(pc.match_substring_regex(padded, r"^0\d+$")).as_py():
-            return False
-    is_number, levels = ~np.isnan(values), cells.levels()
-    count = len(np.unique(values[is_number]))
-    return levels.as_codes and len(np.unique(levels.codes[is_number])) > count
-
-
-def first_roles(table: Table, names: list[str]) -> dict[str, Role]:
-    """Judged on the first rows."""
-    block = [values[:_FIRST_ROWS] for values in next(table.blocks(names))[1]]
-    return {
-        name: infer_role(Cells(Column(table, name, Conventions()), values, range(len(values)))).role
-        for name, values in zip(names, block, strict=True)
-    }
-
-
-def looks_headerless(table: Table) -> bool:
-    """Whether the names are data: some are numbers, and so are all above columns of numbers."""
-    numeric = [name for name in table.names if marks_that_fit(name)]
-    if not isinstance(table, TextTable) or not numeric:
-        return False
-    if len(numeric) > 2 and numeric == [str(place) for place in range(len(numeric))]:
-        return False  # as pandas heads the columns of an array
-    named = [n for n in table.names if n not in (*numeric, "?") and not n.startswith("Unnamed: ")]
-    return not (named and {"number", "id"} & {*first_roles(table, named).values()})
-
-
-def _infer_text(cells: Cells, levels: Levels, mostly_numbers: bool) -> Finding:
-    counts, distinct = levels.counts, len(levels.keys)
-    texts = levels.spellings[:: -(-distinct // _EXAMINED)]
-    if _most([looks_like_date(text) for text in texts]):
-        return Finding("date")
-    words = [text for text in texts if not re.fullmatch(NUMBER, text)]
-    if _most([_DRESSED.fullmatch(word) is not None for word in words]) and not _is_scale(
-        words, distinct
-    ):
-        return Finding("number")
-    units = [match["unit"] if (match := _WITH_UNIT.fullmatch(text)) else "" for text in texts]
-    is_spaced = any(re.search(r"\d[ .,]", text) for text in texts)  # unlike the seat 12A
-    measured = _most([bool(unit) for unit in units]) and len({*units} - {""}) <= (
-        _UNITS if is_spaced else 1
-    )
-    if measured and distinct > _FEW:
-        return Finding("number")
-    if look_like_formulas(texts):
-        return Finding("formula")
-    if counts.max() == 1 or (distinct > _FEW and distinct > counts.sum() / 2):
-        return Finding("text")
-    if mostly_numbers or measured:
-        return Finding("category", "mixes numbers and words, and is read as categories")
-    return Finding("category")
-
-
-def _is_scale(words: list[str], distinct: int) -> bool:
-    """As in "<5", "5", "6", ">6": a few classes, of which the outer ones are open. Or stars."""
-    return distinct <= _FEW // 2 and all(re.search(r"^[<>≤≥]|\*$", word) for word in words)
-
-
-def _are_dates(numbers: Floats) -> bool:
-    others = np.unique(numbers[np.isnan(counted_seconds(numbers))])[:_EXAMINED]
-    return all(looks_like_date(f"{number:.0f}") for number in others)  # 20240131
-
-
-def _has_leading_zeros(cells: Cells) -> bool:
-    texts = cells.values[:_EXAMINED].to_pylist()
-    return any(isinstance(text, str) and re.fullmatch(r"0\d\d+", text) for text in texts)
-
-
-def _most(flags: list[bool]) -> bool:
-    return sum(flags) >= 0.8 * len(flags)
-
+from stoker.io.tables.times import duration_unit, read_durations, read_times, time_parts, time_unit
+from stoker.tasks.tabular.formulas import ELEMENTS, descriptors, element_fractions
+from stoker.tasks.tabular.means import Means
 
 LARGEST = 1e150
 """Of a shifted value, so that its square is finite too."""
@@ -237,6 +74,19 @@ class Scaler:
 
 MOST_LEVELS = 256  # each level is an input of the model, once the codes are expanded
 _FAR = 0.5  # of the training range's own width, beyond either end of it
+_FEWEST_ROWS = 50  # for an input beside the means. With fewer, the two give away a row's target.
+_UNIT_OF: dict[str, Callable[[Cells], str]] = {
+    "number": lambda cells: cells.unit,
+    "time": time_unit,
+    "duration": duration_unit,
+}
+_SHOWN: dict[str, Callable[[float], str]] = {
+    "value": lambda value: f"{value:g}",
+    "seconds": lambda seconds: f"{seconds:g} s",
+    "clock": lambda seconds: f"{seconds // 3600:02.0f}:{seconds % 3600 // 60:02.0f}",
+    "trend": lambda seconds: str(np.datetime64(int(seconds), "s").astype("M8[D]")),
+}
+"""The parts whose range is watched, and how its ends are written."""
 
 Remarks = NDArray[np.object_]
 """(rows,) texts that say what is unfamiliar in each row, each ending in "; "."""
@@ -244,32 +94,42 @@ Remarks = NDArray[np.object_]
 
 @dataclass(frozen=True)
 class Quantity:
-    """A number, date or formula: its scaled parts, then a flag if training had gaps."""
+    """A number, date, time or formula: its scaled parts, then a flag if training had gaps."""
 
     name: str
     role: str
     scalers: list[tuple[str, Scaler]]  # in order, for the parts that varied in training
     flags_gaps: bool
     day_first: bool | None
-    unit: str = ""  # the per cent or currency sign of a number
+    unit: str = ""  # a number's per cent or currency sign, or how times or durations are written
     has_offset: bool | None = None  # whether the times of a date had one, where that is known
     ranges: dict[str, list[float]] = field(default_factory=dict)  # lowest and highest, by part
+    properties: dict[str, list[float]] = field(default_factory=dict)  # of a composition's elements
 
     @classmethod
-    def fit(cls, cells: Cells, role: str) -> Self:
-        day_first = find_day_first(cells) if role == "date" else None
-        unit = cells.unit if role == "number" else ""
-        has_offset = shared_offset(cells) if role == "date" else None
-        parts, gaps = cls(cells.name, role, [], False, day_first, unit, has_offset).parts(cells)
+    def fit(cls, cells: Cells, role: str, properties: dict[str, list[float]] | None = None) -> Self:
+        unfitted = cls(
+            cells.name,
+            role,
+            scalers=[],
+            flags_gaps=False,
+            day_first=find_day_first(cells) if role == "date" else None,
+            unit=_UNIT_OF[role](cells) if role in _UNIT_OF else "",
+            has_offset=shared_offset(cells) if role == "date" else None,
+            properties=properties or {},
+        )
+        parts, gaps = unfitted.parts(cells)
         known = {part: values[~gaps] for part, values in parts.items() if not gaps.all()}
         if "trend" in known:  # a cycle seen only in part is a second trend, and extrapolates badly
             span = np.ptp(known["trend"])
             unseen = tuple(cycle for cycle, period in PERIODS.items() if span < 0.8 * period)
             known = {part: values for part, values in known.items() if not part.startswith(unseen)}
+        if "clock" in known and np.ptp(known["clock"]) < 0.8 * PERIODS["day"]:
+            known = {"clock": known["clock"]}
         scalers = [(part, Scaler.fit(v)) for part, v in known.items() if v.min() < v.max()]
         ranges = {part: [float(v.min()), float(v.max())] for part, v in known.items()}
         flags_gaps = bool(gaps.any() and not gaps.all())
-        return cls(cells.name, role, scalers, flags_gaps, day_first, unit, has_offset, ranges)
+        return replace(unfitted, scalers=scalers, flags_gaps=flags_gaps, ranges=ranges)
 
     @property
     def width(self) -> int:
@@ -279,6 +139,13 @@ class Quantity:
         """The unscaled parts by name, and the gaps."""
         if self.role == "formula":
             parts = element_fractions(cells)
+        elif self.role == "composition":
+            parts = element_fractions(cells)
+            parts |= descriptors(parts, self.properties, len(cells))
+        elif self.role == "time":
+            parts = time_parts(read_times(cells, self.unit))
+        elif self.role == "duration":
+            parts = {"seconds": read_durations(cells, self.unit)}
         elif self.role == "date":
             parts = date_parts(read_seconds(cells, self.day_first))
             shared_offset(cells, self.has_offset)
@@ -309,20 +176,22 @@ class Quantity:
     def _unfamiliar(self, parts: dict[str, Floats]) -> Iterator[tuple[NDArray[np.bool_], str]]:
         known = {*self.ranges, *dict(self.scalers)}
         for part, values in parts.items():
-            if self.role == "formula" and part not in known:
-                yield values > 0, f"the model has not learned the element {part}"
-            elif part in self.ranges and (self.role != "date" or part == "trend"):
+            if part in ELEMENTS and part not in known:
+                how = "knows only the properties of" if self.properties else "has not learned"
+                yield values > 0, f"the model {how} the element {part}"
+            elif part in self.ranges and (part in ELEMENTS or part in _SHOWN):
                 low, high = self.ranges[part]
                 margin = _FAR * (high - low) + 1e-9 * abs(high)
-                ends = [
-                    np.datetime64(int(end), "s").astype("M8[D]") if part == "trend" else f"{end:g}"
-                    for end in (low, high)
-                ]
-                what = f"the share of {part} is " * (self.role == "formula")
+                ends = [*map(_SHOWN.get(part, _SHOWN["value"]), (low, high))]
+                what = f"the share of {part} is " * (part in ELEMENTS)
                 rows = (values < low - margin) | (values > high + margin)
                 # An element that is absent is no surprise, whatever else the rows here contain.
-                rows &= (values > 0) | (self.role != "formula")
+                rows &= (values > 0) | (part not in ELEMENTS)
                 yield rows, f"{what}far outside the training range, {ends[0]} to {ends[1]}"
+
+
+def has_many_levels(levels: Levels) -> bool:
+    return bool((levels.counts > 1).sum() > MOST_LEVELS)
 
 
 @dataclass(frozen=True)
@@ -332,6 +201,7 @@ class Category:
     name: str
     levels: list[str | None]
     as_codes: bool = False  # whether numbers match as they are written, and not by value
+    means: Means | None = None  # where the values are too many for a code each
 
     @classmethod
     def fit(cls, cells: Cells) -> Self:
@@ -347,7 +217,8 @@ class Category:
         counts = np.array([*tally.values()], np.int64)
         commonest = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
         # Values seen once share code 0, which teaches the model what to do with an unseen one.
-        kept = commonest[counts[commonest] >= min(2, counts.max(initial=1))]
+        fewest = _FEWEST_ROWS if has_many_levels(levels) else min(2, counts.max(initial=1))
+        kept = commonest[counts[commonest] >= fewest]
         keys = [levels.keys[level] for level in sorted(kept)]
         return cls(cells.name, [*keys, *[None] * has_gaps], levels.as_codes)
 
@@ -355,11 +226,22 @@ class Category:
     def cardinality(self) -> int:
         return len(self.levels) + 1
 
+    @property
+    def width(self) -> int:
+        return self.means.width if self.means else 0
+
+    def numbers(self, cells: Cells) -> NDArray[np.float32]:
+        """(rows, width)"""
+        assert self.means is not None
+        return self.means.encode(cells.levels(as_codes=self.as_codes))
+
     def encode(self, cells: Cells, remarks: Remarks | None = None) -> NDArray[np.int16]:
         """(rows,) codes. It adds to the `remarks`."""
         levels = cells.levels(as_codes=self.as_codes)
         codes = np.array([*map(self.code, levels.keys), self._gap_code], np.int16)[levels.codes]
         if remarks is not None and (rows := codes == 0).any():
+            if self.means:
+                rows &= self.means.encode(levels)[:, 0] == 0
             values = [*(repr(text[:60]) for text in levels.spellings), "a gap"]
             texts = [f"{self.name}: {value} was rare or absent in training; " for value in values]
             remarks[rows] += np.array(texts, object)[levels.codes[rows]]

@@ -13,11 +13,9 @@ from stoker.family.data import Index, Part
 from stoker.family.training import amount_columns, class_columns
 from stoker.io.tables import Table
 from stoker.io.tables.cells import Cells, Column, Conventions, read_cells
-from stoker.tasks.tabular.columns import (
-    Category,
-    Quantity,
-    Remarks,
-)
+from stoker.tasks.tabular.columns import Remarks
+from stoker.tasks.tabular.inputs import Inputs
+from stoker.tasks.tabular.means import held_out_means
 from stoker.tasks.tabular.source import LabelledTable, open_like
 from stoker.tasks.tabular.targets import (
     Label,
@@ -33,7 +31,7 @@ class Encoded:
     """Rows of a table, ready for a model."""
 
     numbers: NDArray[np.float32]  # (rows, number_count), scaled and finite
-    codes: NDArray[np.signedinteger[Any]]  # (rows, categories), int8 or int16
+    codes: NDArray[np.signedinteger[Any]]  # (rows, categories + the slots of texts), int8 or int16
     target: NDArray[Any] | None  # (rows, targets) standardised float32, or (rows,) class numbers
     truth: NDArray[Any] | None  # as `target`, but in the original units; not kept for training rows
     rows: Index  # (rows,) positions in the source
@@ -48,11 +46,9 @@ class Encoded:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder:
+class Encoder(Inputs):
     """All that training learned about the columns, and all that prediction needs."""
 
-    quantities: list[Quantity]
-    categories: list[Category]
     target: TargetColumns
     id: str | None
     missing: list[str]
@@ -80,24 +76,6 @@ class Encoder:
     def classes(self) -> list[Label]:
         return self.target.classes
 
-    @property
-    def columns(self) -> list[Quantity | Category]:
-        return [*self.quantities, *self.categories]
-
-    @property
-    def number_count(self) -> int:
-        return sum(quantity.width for quantity in self.quantities)
-
-    @property
-    def cardinalities(self) -> list[int]:
-        """The number of codes of each category column, 0 included."""
-        return [category.cardinality for category in self.categories]
-
-    @property
-    def width(self) -> int:
-        """The model's `in_features`."""
-        return self.number_count + sum(self.cardinalities)
-
     def encode(self, source: Any, labelled: bool) -> Encoded:
         """Every row of a file or frame, in order; if `labelled`, those that have a target."""
         table = open_like(source, self.header, () if labelled else self.targets)
@@ -124,7 +102,7 @@ class Encoder:
         table, numbers, codes = source.table, {}, {}
         selections = {name: source.places[index] for name, index in indices.items()}
         for name, rows in selections.items():
-            numbers[name], codes[name] = self._empty(len(rows))
+            numbers[name], codes[name] = self.empty(len(rows))
         ids: dict[str, list[pa.Array]] = {name: [] for name in selections}
         columns, id_column = self._columns(table)
         for start, block in table.blocks([*self._inputs, *id_column]):
@@ -136,6 +114,10 @@ class Encoder:
                 picked = [values.take(picks) for values in block]
                 self._fill(columns, picked, rows[part], numbers[name][part], codes[name][part])
                 ids[name] += picked[len(columns) :]
+        for category, part in self.means() if "train" in selections else ():
+            (cells,) = read_cells(table, [category.name], self.conventions, selections["train"])
+            levels = cells.levels(as_codes=category.as_codes)
+            numbers["train"][:, part] = held_out_means(levels, source.truth[indices["train"]])
         pa.default_memory_pool().release_unused()
         encoded = {}
         for name, rows in selections.items():
@@ -178,7 +160,7 @@ class Encoder:
         parts, ids = [], []
         columns, id_column = self._columns(table)
         for start, block in table.blocks([*self._inputs, *id_column]):
-            parts.append((*self._empty(len(block[0])), np.full(len(block[0]), "", object)))
+            parts.append((*self.empty(len(block[0])), np.full(len(block[0]), "", object)))
             self._fill(columns, block, range(start, start + len(block[0])), *parts[-1])
             ids += block[len(columns) :]
         numbers, codes, remarks = map(np.concatenate, zip(*parts, strict=True))
@@ -194,11 +176,6 @@ class Encoder:
         id_column = [self.id] if self.id is not None and table.find(self.id) else []
         return [Column(table, name, self.conventions) for name in self._inputs], id_column
 
-    def _empty(self, rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        code_type = np.int8 if max(self.cardinalities, default=0) <= 128 else np.int16
-        numbers = np.empty((rows, self.number_count), np.float32)
-        return numbers, np.empty((rows, len(self.categories)), code_type)
-
     def _fill(
         self,
         columns: list[Column],
@@ -208,10 +185,5 @@ class Encoder:
         codes: NDArray[Any],
         remarks: Remarks | None = None,
     ) -> None:
-        cells = (Cells(*pair, rows) for pair in zip(columns, block, strict=False))
-        place = 0
-        for quantity in self.quantities:
-            numbers[:, place : place + quantity.width] = quantity.encode(next(cells), remarks)
-            place += quantity.width
-        for place, category in enumerate(self.categories):
-            codes[:, place] = category.encode(next(cells), remarks)
+        cells = {c.name: Cells(c, values, rows) for c, values in zip(columns, block, strict=False)}
+        self.fill(cells, numbers, codes, remarks)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stoker.errors import ConfigError, DataError
 from stoker.family.config import LossSpec, Output
@@ -39,6 +39,7 @@ from stoker.tasks.tabular.model import MLP, MODELS, usual_embedding_width
 from stoker.tasks.tabular.source import LabelledTable, open_held_out, open_training
 from stoker.tasks.tabular.spec import TabularData
 from stoker.tasks.tabular.transfer import carry, refit_encoder
+from stoker.tasks.tabular.widening import Widening
 
 log = logging.getLogger(__name__)
 
@@ -148,8 +149,8 @@ class TabularFamily(Family[Encoder]):
         rows = self.state.encode(source, labelled)
         for note in rows.notes:
             log.info("%s", note)
-        for category, count in zip(self.state.categories, (rows.codes == 0).sum(0), strict=True):
-            if count:
+        for category, count in zip(self.state.categories, (rows.codes == 0).sum(0), strict=False):
+            if count and not category.means:
                 share = f"{count:,} of the {len(rows):,} values of {category.name!r}"
                 log.info("Rare or never seen in training: %s.", share)
         return replace(self._samples(rows), part=rows.part)
@@ -191,8 +192,7 @@ class TabularFamily(Family[Encoder]):
         if not (self.state.cardinalities or self.state.classes):
             return Samples(Tensors((numbers, *target)), rows)
         growth = self.state.width / (numbers.shape[1] + codes.shape[1] / 4)
-        expand = _OneHot(self.state.number_count, self.state.cardinalities)
-        return Samples(Tensors((numbers, codes, *target), expand, growth), rows)
+        return Samples(Tensors((numbers, codes, *target), Widening(self.state), growth), rows)
 
 
 class _Classification(Supervised):
@@ -207,21 +207,3 @@ class _Classification(Supervised):
 
     def metrics(self) -> Sequence[str]:
         return ("accuracy", "f1", "auc")
-
-
-class _OneHot:
-    """Categories and classes are held as small codes, and widened only for the rows in use."""
-
-    def __init__(self, numbers: int, cardinalities: list[int]) -> None:
-        *starts, self._width = np.cumsum([numbers, *cardinalities]).tolist()
-        self._starts = torch.tensor(starts, dtype=torch.int64)
-
-    def __call__(self, rows: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        numbers, codes, *target = rows
-        target = [each if each.is_floating_point() else each.long() for each in target]
-        if not len(self._starts):
-            return numbers, *target
-        self._starts = self._starts.to(codes.device)
-        matrix = numbers.new_zeros(len(numbers), self._width)  # (rows, in_features)
-        matrix[:, : numbers.shape[1]] = numbers
-        return matrix.scatter_(1, codes + self._starts, 1.0), *target

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,24 +13,25 @@ from stoker.family.data import Index, Part, derive_seed
 from stoker.io.keys import lookalikes
 from stoker.io.tables import listed
 from stoker.io.tables.cells import Cells, read_cells
-from stoker.tasks.tabular.columns import (
-    MOST_LEVELS,
-    Category,
-    Quantity,
-    infer_role,
-)
+from stoker.tasks.tabular.columns import Category, Quantity, has_many_levels
 from stoker.tasks.tabular.data import Encoder
+from stoker.tasks.tabular.formulas import element_properties
+from stoker.tasks.tabular.inputs import Fitted, by_kind
 from stoker.tasks.tabular.leaks import copied_target
+from stoker.tasks.tabular.means import Means
+from stoker.tasks.tabular.roles import infer_role
 from stoker.tasks.tabular.source import LEFT_OUT_AS, LabelledTable, header_of
 from stoker.tasks.tabular.spec import TabularData
 from stoker.tasks.tabular.targets import (
     fit_scale,
 )
+from stoker.tasks.tabular.words import Text
 
 # Columns are fitted on a sample of a large table, whose raw cells would outweigh its encoding.
 _SAMPLE_CELLS = 4_000_000
 _SAMPLE_ROWS = (20_000, 200_000)
 
+_PAIRS = {"h:mm": "hours and minutes", "m:ss": "minutes and seconds"}
 _MOST_GROUPS = 3
 _MOST_ODD_ROWS = 20  # of each block, that join the sample for a column that is constant in it
 
@@ -49,8 +51,7 @@ def fit_encoder(spec: TabularData, train: Part, known: Collection[str] = ()) -> 
     inputs = _fit_inputs(spec, train, known)
     pa.default_memory_pool().release_unused()
     return Encoder(
-        quantities=[each for each in inputs if isinstance(each, Quantity)],
-        categories=[each for each in inputs if isinstance(each, Category)],
+        **by_kind(inputs),
         target=target,
         id=spec.id,
         **vars(source.conventions),
@@ -60,9 +61,7 @@ def fit_encoder(spec: TabularData, train: Part, known: Collection[str] = ()) -> 
     )
 
 
-def _fit_inputs(
-    spec: TabularData, train: Part, known: Collection[str]
-) -> list[Quantity | Category]:
+def _fit_inputs(spec: TabularData, train: Part, known: Collection[str]) -> list[Fitted]:
     """Columns that have nothing to teach are left out. `train` is told each column's role."""
     source: LabelledTable = train.source
     table, roles = source.table, dict(source.declared_roles)
@@ -85,17 +84,22 @@ def _fit_inputs(
             role = _inferred_role(cells, train.notes, is_wanted=spec.features is not None)
         if role == "number" and counters.get(name) and len(names) > 1:
             role = "counter"
-        if role not in LEFT_OUT_AS:
-            if fitted := _fit_column(cells, role, train.notes):
+        is_wanted = name in types or (role == "text" and spec.features is not None)
+        if is_wanted or role not in LEFT_OUT_AS:
+            if fitted := _fit_column(cells, role, train):
                 inputs.append(fitted)
                 if (place := copied_target(cells, role, truth)) is not None:
                     copies[name] = source.target.names[place]
-            elif name not in known:
-                role = "constant"
-        roles[name] = f"left out: {LEFT_OUT_AS[role]}" if role in LEFT_OUT_AS else role
-        if role in LEFT_OUT_AS and not (role == "empty" and name.startswith("Unnamed: ")):
+            if fitted or name in known:
+                roles[name] = role
+                continue
+            role = "wordless" if role == "text" else "constant"
+        roles[name] = f"left out: {LEFT_OUT_AS[role]}"
+        if not (role == "empty" and name.startswith("Unnamed: ")):
             left_out[LEFT_OUT_AS[role]].append(name)
     reasons = [f"Left out, as {why}: {listed(names)}." for why, names in left_out.items()]
+    if texts := left_out[LEFT_OUT_AS["text"]]:
+        reasons.append(f'To learn from the words, set data.types: {{"{texts[0]}": text}}.')
     if not (inputs or known):
         raise DataError(" ".join([f"{table.title} has no column to learn from.", *reasons]))
     doubtful = [name for name in counters if roles[name] == "number"]
@@ -133,13 +137,7 @@ def _inferred_role(cells: Cells, notes: list[str], *, is_wanted: bool) -> str:
     if is_wanted and finding.role in ("id", "text"):
         if not (cells.parsed[1].any() or finding.role == "text"):
             return "number"
-        if _hardly_repeats(cells):
-            raise DataError(
-                f"{cells.source}: data.features names {cells.name!r}, which is free text. Its "
-                "values hardly repeat, and a table's model learns only from values that do, not "
-                "from words. Remove it, or put what it says in columns of numbers or categories."
-            )
-        return "category"
+        return "text" if _hardly_repeats(cells) else "category"
     return finding.role
 
 
@@ -148,22 +146,39 @@ def _hardly_repeats(cells: Cells) -> bool:
     return bool(counts[counts > 1].sum() < 0.1 * counts.sum())
 
 
-def _fit_column(cells: Cells, role: str, notes: list[str]) -> Quantity | Category | None:
+def _fit_column(cells: Cells, role: str, train: Part) -> Fitted | None:
     """None if the column does not vary."""
     if role == "category":
-        category = Category.fit(cells)
-        notes += _on_spellings(cells, category)
-        if _hardly_repeats(cells):
-            notes.append(f"The values of {cells.name!r} hardly repeat, so they teach little.")
-        if len(category.levels) >= MOST_LEVELS:
-            notes.append(f"Column {cells.name!r} keeps its {MOST_LEVELS} commonest values apart.")
-        return None if len(category.levels) <= 1 and category.encode(cells).all() else category
-    if not (quantity := Quantity.fit(cells, role)).width:
+        return _fit_category(cells, train)
+    if role == "text":
+        return text if (text := Text.fit(cells)).terms else None
+    properties = element_properties() if role == "composition" else None
+    if not (quantity := Quantity.fit(cells, role, properties)).width:
         return None
     column = cells.column
     if role == "number" and pa.types.is_string(cells.values.type) and column.early_mark == ",":
         column.table.note(f"The numbers of {cells.source} are read with a decimal comma.")
+    if quantity.unit in _PAIRS:
+        column.table.note(f"In {cells.name!r}, 3:45 is read as {_PAIRS[quantity.unit]}.")
     return quantity
+
+
+def _fit_category(cells: Cells, train: Part) -> Category | None:
+    category = Category.fit(cells)
+    train.notes.extend(_on_spellings(cells, category))
+    if has_many_levels(cells.levels()):
+        source: LabelledTable = train.source
+        rows = source.places[train.index]  # all of them, as a sample has few of each value
+        (cells,) = read_cells(source.table, [cells.name], source.conventions, rows)
+        levels = cells.levels(as_codes=category.as_codes)
+        train.notes.append(
+            f"Column {cells.name!r} has {len(levels.keys):,} values. The model sees how common "
+            "each is, and the target's mean over its other training rows."
+        )
+        return replace(category, means=Means.fit(levels, source.truth[train.index]))
+    if _hardly_repeats(cells):
+        train.notes.append(f"The values of {cells.name!r} hardly repeat, so they teach little.")
+    return None if len(category.levels) <= 1 and category.encode(cells).all() else category
 
 
 def _on_spellings(cells: Cells, category: Category) -> list[str]:

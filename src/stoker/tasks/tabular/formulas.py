@@ -1,11 +1,14 @@
-"""Chemical formulas as the fraction of atoms that each element supplies."""
+"""Chemical formulas: each element's share of the atoms, and what the elements are like."""
 
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from stoker.errors import needs_extra
 from stoker.io.tables.cells import Cells, Floats
 
 _PERIODIC_TABLE = """
@@ -14,7 +17,15 @@ _PERIODIC_TABLE = """
     Tm Yb Lu Hf Ta W Re Os Ir Pt Au Hg Tl Pb Bi Po At Rn Fr Ra Ac Th Pa U Np Pu Am Cm Bk Cf Es Fm Md
     No Lr Rf Db Sg Bh Hs Mt Ds Rg Cn Nh Fl Mc Lv Ts Og
 """
-ELEMENTS = frozenset(_PERIODIC_TABLE.split())
+SYMBOLS = _PERIODIC_TABLE.split()
+ELEMENTS = frozenset(SYMBOLS)
+
+_MEASURED = 103  # of the elements beyond lawrencium, next to nothing is known
+_PROPERTIES = """
+    Z row group mendeleev_no X ionization_energy electron_affinity atomic_radius molar_volume
+    average_ionic_radius melting_point thermal_conductivity min_oxidation_state max_oxidation_state
+    is_metal
+""".split()  # noqa: SIM905
 
 _AMOUNT = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e-[0-9]{1,2})?"
 _TOKEN = re.compile(rf"\s*(?:([(\[{{])|([A-Z][a-z]?|[)\]}}])({_AMOUNT})?)")
@@ -73,6 +84,71 @@ def element_fractions(cells: Cells) -> dict[str, Floats]:
     return {
         element: np.where(totals > 0, fractions[element], np.nan)[levels.codes]
         for element in sorted(fractions)
+    }
+
+
+def element_properties() -> dict[str, list[float]]:
+    """Each of pymatgen's, in the order of `SYMBOLS`. An unknown one is that of the nearest kin."""
+    with needs_extra("materials", "the column type `composition`"):
+        from pymatgen.core import Element
+
+    with warnings.catch_warnings(action="ignore"):  # of each value that it lacks
+        elements = [Element(symbol) for symbol in SYMBOLS[:_MEASURED]]
+        rows = [_properties(element) for element in elements]
+    table = np.array([[*row.values()] for row in rows], float)  # (elements, properties)
+    kinship = np.array([element.mendeleev_no for element in elements])
+    for values in table.T:
+        known = np.flatnonzero(np.isfinite(values))
+        values[:] = values[known[abs(kinship[:, None] - kinship[known]).argmin(axis=1)]]
+    table = np.vstack([table, table[_MEASURED - 32 : len(SYMBOLS) - 32]])  # from the row above
+    return dict(zip(rows[0], table.T.round(4).tolist(), strict=True))
+
+
+def descriptors(
+    fractions: Mapping[str, Floats], properties: Mapping[str, list[float]], rows: int
+) -> dict[str, Floats]:
+    """Statistics of each property over the atoms, after Ward et al. (2016). NaN for gaps."""
+    shares = np.stack([*fractions.values()] or [np.full(rows, np.nan)], 1)  # (rows, elements)
+    table = np.array([*properties.values()]).T[[*map(SYMBOLS.index, fractions or "H")]]
+    # Summed element by element, so that a row's bits do not depend on the rest of its file.
+    mean, deviation = np.zeros((2, rows, len(properties)))
+    low, high = np.full((2, rows, len(properties)), np.nan)
+    holders = [np.flatnonzero(share > 0) for share in shares.T]
+    for share, values, has in zip(shares.T, table, holders, strict=True):
+        mean[has] += share[has, None] * values
+        low[has], high[has] = np.fmin(low[has], values), np.fmax(high[has], values)
+    for share, values, has in zip(shares.T, table, holders, strict=True):
+        deviation[has] += share[has, None] * abs(values - mean[has])
+    statistics = {"mean": mean, "deviation": deviation, "lowest": low, "highest": high}
+    parts = {
+        "element count": (shares > 0).sum(axis=1),
+        "entropy": -(shares * np.log(np.where(shares > 0, shares, 1))).sum(axis=1),
+    } | {
+        f"{statistic} {name}": values[:, place]
+        for statistic, values in statistics.items()
+        for place, name in enumerate(properties)
+    }
+    # Rounding keeps a property that all the elements share from seeming to vary.
+    gaps = np.isnan(shares[:, 0])
+    return {part: np.where(gaps, np.nan, values.round(9)) for part, values in parts.items()}
+
+
+def _properties(element: Any) -> dict[str, Any]:
+    shells = element.full_electronic_structure  # of (number, letter, electrons)
+    behind = {"s": 0, "p": 0, "d": 1, "f": 2}  # by how many rows a shell is filled late
+    outer = dict.fromkeys(behind, 0) | {
+        letter: count for number, letter, count in shells if number == element.row - behind[letter]
+    }
+    room = {"s": 2, "p": 6, "d": 10, "f": 14}
+    unfilled = {letter: -count % room[letter] for letter, count in outer.items()}
+    return {
+        **{name: getattr(element, name) for name in _PROPERTIES},
+        **{f"{letter} electrons": count for letter, count in outer.items()},
+        **{f"{letter} vacancies": count for letter, count in unfilled.items()},
+        "outer electrons": sum(outer.values()),
+        "vacancies": sum(unfilled.values()),
+        "odd electron": element.Z % 2,
+        "usual charge": (element.common_oxidation_states or (0,))[0],
     }
 
 

@@ -16,6 +16,7 @@ from stoker.family.data import Hashes, Index, cell_hashes, singles_out, value_bi
 from stoker.io.tables import Table
 from stoker.io.tables.cells import Cells, Column, Conventions
 from stoker.io.tables.dates import read_seconds
+from stoker.io.tables.times import duration_unit, read_durations, read_times, time_unit
 
 Roles = Mapping[str, str]
 """The columns that a hash covers, each with how it is read. As JSON, it is a signature's kind."""
@@ -127,6 +128,12 @@ def _bits(cells: Cells, role: str) -> NDArray[np.unsignedinteger[Any]]:
     if role == "date":
         with suppress(DataError):
             return np.nan_to_num(read_seconds(cells, None)).view(np.uint64)
+    if role == "time":
+        with suppress(DataError):
+            return value_bits(read_times(cells, time_unit(cells)))
+    if role == "duration":
+        with suppress(DataError):
+            return value_bits(read_durations(cells, duration_unit(cells)))
     levels = cells.levels()
     digests = [xxh3_64_intdigest(key.encode()) for key in levels.keys]
     return np.array([*digests, 0], np.uint64)[levels.codes]

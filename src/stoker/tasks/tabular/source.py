@@ -15,11 +15,11 @@ from stoker.family.data import Hashes, Index, Source, TwoReadings
 from stoker.io.tables import Table, TextTable, listed, open_table
 from stoker.io.tables.cells import Cells, Conventions, read_cells
 from stoker.io.tables.dates import read_moments
-from stoker.tasks.tabular.columns import (
+from stoker.tasks.tabular.leaks import are_names, find_counters
+from stoker.tasks.tabular.roles import (
     first_roles,
     looks_headerless,
 )
-from stoker.tasks.tabular.leaks import are_names, find_counters
 from stoker.tasks.tabular.signatures import InputHashes, RowHasher, read_and_hash
 from stoker.tasks.tabular.spec import TabularData
 from stoker.tasks.tabular.targets import (
@@ -33,6 +33,7 @@ LEFT_OUT_AS = {
     "id": "an identifier",
     "counter": "a count of the rows (data.types makes it an input)",
     "text": "free text or names",
+    "wordless": "text in which no word repeats",
     "empty": "empty in the training rows",
     "constant": "the same in the training rows",
     "group": "the groups that the split keeps apart",
@@ -261,8 +262,9 @@ def _input_roles(spec: TabularData, table: Table) -> dict[str, str]:
     types = dict(zip(table.require([*spec.types]), spec.types.values(), strict=True))
     names = [name for name in table.names if name not in declared]
     found = first_roles(table, [*spec.target[:1], *names])  # the first is watched for totals
+    types |= {name: "text" for name in names if spec.features and found[name] == "text"} | types
     roles = {name: types.get(name, found[name]) for name in names}
-    return {name: role for name, role in roles.items() if role not in LEFT_OUT_AS}
+    return {name: role for name, role in roles.items() if name in types or role not in LEFT_OUT_AS}
 
 
 def _keys(cells: Cells) -> NDArray[Any]:

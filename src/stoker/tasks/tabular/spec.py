@@ -17,6 +17,10 @@ from stoker.family.config import (
     listed,
 )
 
+ColumnType = Literal[
+    "number", "category", "date", "time", "duration", "formula", "composition", "text"
+]
+
 
 class TabularData(SplitData):
     train: PathOrData
@@ -31,7 +35,7 @@ class TabularData(SplitData):
     """Columns to ignore."""
     id: Name | None = None
     """A column that is copied to the predictions, and not learned from."""
-    types: dict[str, Literal["number", "category", "date", "formula"]] = Field({})
+    types: dict[str, ColumnType] = Field({})
     """The types of columns, in place of those that are inferred."""
     header: Annotated[bool | list[Name], expecting("true, false or a list of names")] = True
     """false numbers the columns from 0. A list names them, for a file without a header."""

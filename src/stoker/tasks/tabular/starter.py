@@ -10,9 +10,11 @@ from stoker.errors import DataError
 from stoker.family.config import commented, path_from, scalar
 from stoker.io.tables import Header, Table, TextTable, open_table
 from stoker.io.tables.numbers import marks_that_fit
-from stoker.tasks.tabular.columns import Role, first_roles, looks_headerless
-from stoker.tasks.tabular.source import open_training
+from stoker.tasks.tabular.columns import MOST_LEVELS
+from stoker.tasks.tabular.roles import Role, first_cells, first_roles, looks_headerless
+from stoker.tasks.tabular.source import LEFT_OUT_AS, open_training
 from stoker.tasks.tabular.spec import TabularData
+from stoker.tasks.tabular.words import are_phrases
 
 # The surest first.
 _TARGET_NAMES = ("target|label", "class|outcome|y", "survived|churn|fraud", ".*(price|_value)")
@@ -24,6 +26,7 @@ class Survey:
     target: str  # a guess: a column with a telling name, or else the last that could be one
     id: str | None
     headerless: bool  # if so, the columns are named as under `header: false`
+    types: dict[str, str]  # that serve a column better than the one that training would infer
 
 
 def survey(path: Path, header: Header = True) -> Survey:
@@ -38,11 +41,27 @@ def survey(path: Path, header: Header = True) -> Survey:
     if header is True and looks_headerless(table):
         table, header = open_table(path, header=False), False
     roles = first_roles(table, table.names)
-    candidates = [name for name, role in roles.items() if role in ("number", "category")]
+    types = _better_types(table, roles)
+    candidates = [
+        k for k, role in roles.items() if role in ("number", "category") and k not in types
+    ]
     telling = [n for names in _TARGET_NAMES for n in candidates if re.fullmatch(names, n.lower())]
     target = telling[0] if telling else (candidates or table.names)[-1]
     identifier = next((name for name, role in roles.items() if role == "id"), None)
-    return Survey(roles, target, identifier, isinstance(table, TextTable) and header is not True)
+    is_headerless = isinstance(table, TextTable) and header is not True
+    return Survey(roles, target, identifier, is_headerless, types)
+
+
+def _better_types(table: Table, roles: dict[str, Role]) -> dict[str, str]:
+    types = {name: "composition" for name, role in roles.items() if role == "formula"}
+    names = [name for name, role in roles.items() if role in ("text", "category")]
+    for cells in first_cells(table, names) if names else ():
+        texts = cells.levels().spellings
+        # Sentences may repeat. Towns and products, which are better as categories, repeat more.
+        is_free = roles[cells.name] == "text" or len(texts) > max(MOST_LEVELS, len(cells) / 4)
+        if is_free and are_phrases(texts[:: len(texts) // 500 + 1]):
+            types[cells.name] = "text"
+    return types
 
 
 def _starts_with_numbers(table: Table) -> bool:
@@ -50,6 +69,11 @@ def _starts_with_numbers(table: Table) -> bool:
     return any(marks_that_fit(str(values[0])) for values in block)
 
 
+_WHY = {
+    "number": "a guess: drop it if it only counts the rows",
+    "composition": "adds the elements' properties, from the extra `materials`",
+    "text": "learns from the words",
+}
 _MOST_NAMES = 40
 _OPTIONS = """
 # The defaults train a good model. To go further:
@@ -85,10 +109,16 @@ def _guesses(found: Survey, path: Path) -> tuple[list[str], set[str | None]]:
         settings["id"] = scalar(identifier), "copied to the predictions"
     if dropped := [scalar(name) for name, sure in counters.items() if sure and name != identifier]:
         settings["drop"] = f"[{', '.join(dropped)}]", "a count of the rows"
-    if kept := [f"{scalar(name)}: number" for name, sure in counters.items() if not sure]:
-        settings["types"] = f"{{{', '.join(kept)}}}", "a guess: drop it if it only counts the rows"
+    types = {name: "number" for name, sure in counters.items() if not sure}
+    types |= {name: kind for name, kind in found.types.items() if name != found.target}
+    if types:
+        pairs = ", ".join(f"{scalar(name)}: {kind}" for name, kind in types.items())
+        settings["types"] = (
+            f"{{{pairs}}}",
+            "; ".join(dict.fromkeys(map(_WHY.__getitem__, types.values()))),
+        )
     lines = [commented(f"  {key}: {value}", remark) for key, (value, remark) in settings.items()]
-    return lines, {found.target, identifier, *counters}
+    return lines, {found.target, identifier, *counters, *types}
 
 
 def starter(data: Path | None, folder: Path) -> str:
@@ -117,7 +147,7 @@ def starter(data: Path | None, folder: Path) -> str:
     inputs = {k: role for k, role in found.roles.items() if k not in decided}
     for role in dict.fromkeys(inputs.values()):
         names = [scalar(name) for name in inputs if inputs[name] == role]
-        fate = "" if role in ("number", "category", "date", "formula") else " (left out)"
+        fate = "" if role not in LEFT_OUT_AS else " (left out)"
         listing = ", ".join(names[:_MOST_NAMES]) + ", …" * (len(names) > _MOST_NAMES)
         lines += textwrap.wrap(
             f"{role}{fate}: {listing}", 96, initial_indent="  #   ", subsequent_indent="  #     "

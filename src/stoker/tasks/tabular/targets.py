@@ -33,7 +33,7 @@ from stoker.io.keys import (
 )
 from stoker.io.tables import listed
 from stoker.io.tables.cells import GAP_WORDS, Cells, Floats, Levels
-from stoker.tasks.tabular.columns import are_merged_codes, infer_role
+from stoker.tasks.tabular.roles import are_merged_codes, infer_role
 
 Kind = Literal["regression", "binary", "multiclass"]
 Label = str | bool | int | float

@@ -13,8 +13,10 @@ from stoker.io.keys import listed
 from stoker.tasks.tabular.columns import Category, Quantity
 from stoker.tasks.tabular.data import Encoder
 from stoker.tasks.tabular.fitting import fit_encoder
+from stoker.tasks.tabular.inputs import Fitted, by_kind
 from stoker.tasks.tabular.model import PeriodicEnsemble
 from stoker.tasks.tabular.spec import TabularData
+from stoker.tasks.tabular.words import MOST_TERMS, Text
 
 
 def refit_encoder(spec: TabularData, train: Part, source: Encoder) -> Encoder:
@@ -23,7 +25,7 @@ def refit_encoder(spec: TabularData, train: Part, source: Encoder) -> Encoder:
     table = train.source.table
     unwanted = train.source.declared_roles.keys()
     types = dict(zip(table.require(list(spec.types)), spec.types.values(), strict=True))
-    old: dict[str, Quantity | Category] = {}
+    old: dict[str, Fitted] = {}
     for column in source.columns:
         name = table.find(column.name)
         if name and name not in unwanted and types.get(name, _role(column)) == _role(column):
@@ -55,8 +57,7 @@ def refit_encoder(spec: TabularData, train: Part, source: Encoder) -> Encoder:
         target = replace(target, mean=mean, scale=kept(source.target.scale, target.scale, places))
     return replace(
         fitted,
-        quantities=[each for each in inputs if isinstance(each, Quantity)],
-        categories=[each for each in inputs if isinstance(each, Category)],
+        **by_kind(inputs),
         target=target,
         first_number_count=source.first_number_count or source.number_count,
     )
@@ -80,18 +81,23 @@ def carry(
 _RARE = 0
 
 
-def _role(column: Quantity | Category) -> str:
-    return "category" if isinstance(column, Category) else column.role
+def _role(column: Fitted) -> str:
+    return column.role if isinstance(column, Quantity) else type(column).__name__.lower()
 
 
-def _extended(old: Quantity | Category, new: Any) -> Quantity | Category:
+def _extended(old: Fitted, new: Any) -> Fitted:
     """`new` is None where the column does not vary in this table."""
     if isinstance(old, Category):
         old = replace(old, as_codes=old.as_codes or bool(new and new.as_codes))
         known = [level for level in (new.levels if new else ()) if not old.code(level)]
-        return replace(old, levels=[*old.levels, *known])
+        return replace(old, levels=[*old.levels, *known], means=new and new.means)
     if new is None:
         return old
+    if isinstance(old, Text):
+        weights = dict(zip(old.terms, old.weights, strict=True))
+        weights = weights | dict(zip(new.terms, new.weights, strict=True)) | weights
+        terms = [*weights][: 4 * MOST_TERMS]
+        return Text(old.name, terms, [weights[t] for t in terms], max(old.slots, new.slots))
     parts = [*old.scalers, *(each for each in new.scalers if each[0] not in dict(old.scalers))]
     ranges = dict(old.ranges)
     # Without the source's range, that of this table alone would flag what the source knew.
@@ -115,5 +121,9 @@ def _input_names(encoder: Encoder) -> list[tuple[str, str, Hashable]]:
         parts = [part for part, _ in each.scalers] + [None] * each.flags_gaps
         names += [(each.name, each.role, part) for part in parts]
     for category in encoder.categories:
+        names += [(category.name, "means", f"part {n}") for n in range(category.width)]
+    for category in encoder.categories:
         names += [(category.name, "category", level) for level in (_RARE, *category.levels)]
+    for text in encoder.texts:
+        names += [(text.name, "text", term) for term in (None, *text.terms)]
     return names

@@ -1,0 +1,81 @@
+"""All of a table's input columns together: from their cells to scaled numbers and codes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.io.tables.cells import Cells
+from stoker.tasks.tabular.columns import Category, Quantity, Remarks
+from stoker.tasks.tabular.words import Text
+
+Fitted = Quantity | Category | Text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """A model sees the numbers, then each category in one-hot form, then each text's terms."""
+
+    quantities: list[Quantity]
+    categories: list[Category]
+    texts: list[Text] = field(default_factory=list)
+
+    @property
+    def columns(self) -> list[Fitted]:
+        return [*self.quantities, *self.categories, *self.texts]
+
+    @property
+    def number_count(self) -> int:
+        return sum(column.width for column in (*self.quantities, *self.categories))
+
+    @property
+    def cardinalities(self) -> list[int]:
+        """The number of codes of each category and text, 0 included."""
+        return [column.cardinality for column in (*self.categories, *self.texts)]
+
+    @property
+    def width(self) -> int:
+        """The model's `in_features`."""
+        return self.number_count + sum(self.cardinalities)
+
+    def empty(self, rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Room for the numbers and the codes of so many rows."""
+        code_type = np.int8 if max(self.cardinalities, default=0) <= 128 else np.int16
+        slots = len(self.categories) + sum(text.slots for text in self.texts)
+        return np.empty((rows, self.number_count), np.float32), np.empty((rows, slots), code_type)
+
+    def fill(
+        self,
+        cells: Mapping[str, Cells],
+        numbers: NDArray[Any],
+        codes: NDArray[Any],
+        remarks: Remarks | None = None,
+    ) -> None:
+        start = 0
+        for quantity in self.quantities:
+            part = slice(start, start := start + quantity.width)
+            numbers[:, part] = quantity.encode(cells[quantity.name], remarks)
+        for place, category in enumerate(self.categories):
+            codes[:, place] = category.encode(cells[category.name], remarks)
+        for category, part in self.means():
+            numbers[:, part] = category.numbers(cells[category.name])
+        start = len(self.categories)
+        for text in self.texts:
+            part = slice(start, start := start + text.slots)
+            codes[:, part] = text.encode(cells[text.name], remarks)
+
+    def means(self) -> list[tuple[Category, slice]]:
+        """The categories that have means, and where those lie among the numbers."""
+        start, found = sum(quantity.width for quantity in self.quantities), []
+        for category in self.categories:
+            if category.width:
+                found.append((category, slice(start, start := start + category.width)))
+        return found
+
+
+def by_kind(columns: list[Fitted]) -> dict[str, Any]:
+    """As the fields of `Inputs`."""
+    kinds = {"quantities": Quantity, "categories": Category, "texts": Text}
+    return {key: [c for c in columns if isinstance(c, kind)] for key, kind in kinds.items()}
