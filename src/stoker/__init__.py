@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stoker.api import resume, train
     from stoker.engine.events import Callback, Event
     from stoker.engine.task import Loss, Task
+    from stoker.experiment.range_test import find_lr
     from stoker.experiment.result import Result
     from stoker.inference.ensemble import Ensemble
     from stoker.inference.load import load
@@ -38,6 +39,7 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "compare",
+    "find_lr",
     "load",
     "resume",
     "train",
@@ -56,6 +58,7 @@ _HOMES = {
     "TrainedModel": "inference.trained",
     "Trainer": "trainer",
     "compare": "report.results",
+    "find_lr": "experiment.range_test",
     "load": "inference.load",
     "resume": "api",
     "train": "api",

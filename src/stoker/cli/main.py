@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from stoker import __version__
-from stoker.cli import inference, results, shared, training, upkeep
+from stoker.cli import advice, inference, results, shared, training, upkeep
 from stoker.errors import StokerError
 from stoker.terminal import escaped
 
@@ -84,6 +84,7 @@ main: click.Group = _Commands(
     commands=[
         training.init,
         training.check,
+        advice.find_lr,
         training.train,
         training.resume,
         inference.evaluate,

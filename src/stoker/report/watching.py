@@ -93,15 +93,22 @@ def _chart(entries: Sequence[Entry], name: str, width: int) -> list[str]:
     if len(pairs) < 2:
         return []
     steps, values = np.array(pairs).T
-    curve = np.interp(np.linspace(steps[0], steps[-1], width), steps, values)
-    settled = curve[width // 10 :]  # the first values would flatten all the rest
-    low, high = settled.min(), settled.max()
-    eighths = 1 + ((curve - low) / (high - low or 1)).clip(0, 1) * (8 * _HEIGHT - 1)
+    even = np.interp(np.linspace(steps[0], steps[-1], width), steps, values)
+    settled = even[width // 10 :]  # the first values would flatten all the rest
+    ends = f"step {steps[0]:,.0f}", f"{steps[-1]:,.0f}"
+    return curve(even.clip(settled.min(), settled.max()).tolist(), width, ends)
+
+
+def curve(values: Sequence[float], width: int, ends: tuple[str, str]) -> list[str]:
+    """Evenly spaced values as lines of text, above a label for each end."""
+    heights = np.interp(np.linspace(0, len(values) - 1, width), range(len(values)), values)
+    low, high = heights.min(), heights.max()
+    eighths = 1 + (heights - low) / (high - low or 1) * (8 * _HEIGHT - 1)
     labels = {_HEIGHT - 1: rounded(high), 0: rounded(low)}
     rows = [
         f"{labels.get(row, ''):>{_MARGIN - 2}} │"
         + "".join(_BARS[int(each)] for each in (eighths - 8 * row).round().clip(0, 8))
         for row in reversed(range(_HEIGHT))
     ]
-    first = f"step {steps[0]:,.0f}"
-    return [*rows, f"{'':{_MARGIN}}{first}{steps[-1]:>{max(width - len(first), 1)},.0f}"]
+    first, last = ends
+    return [*rows, f"{'':{_MARGIN}}{first}{last:>{max(width - len(first), 1)}}"]
