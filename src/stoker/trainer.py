@@ -20,7 +20,7 @@ from stoker.errors import ConfigError, DataError, OutOfTime
 from stoker.experiment.build import prepare_data
 from stoker.experiment.console import speaking
 from stoker.experiment.data_cache import DataCache
-from stoker.experiment.live_loss import with_stand_in
+from stoker.experiment.live_loss import NOTED, with_stand_in
 from stoker.experiment.named_weights import pinned_weights
 from stoker.experiment.plan import find_sources, resolve
 from stoker.experiment.result import Result
@@ -48,6 +48,8 @@ class TrainingKeywords(TypedDict, total=False):
     loss: Typed
     output: str | Section
     metrics: Sequence[Typed] | Mapping[str, Typed]
+    threshold: float | str | Sequence[float] | Section
+    calibration: bool | Auto | Section
     optimizer: Typed
     optimizers: Mapping[str, Section]
     schedule: Typed
@@ -238,7 +240,7 @@ class Trainer:
         except BaseException:
             self._store = store  # the model can be used as it stands, and resumed
             self._family = cache.prepared.family if cache.prepared else self._family
-            self._seen = {"output": store.record.get("output")}
+            self._seen = {key: store.record.get(key) for key in NOTED}
             raise
         result = result or store.result()
         # What a finished run had fitted is in its folder.
@@ -252,7 +254,7 @@ class Trainer:
             if result.reused and result.directory
             else store.record
         )
-        self._seen = {"output": record.get("output")}
+        self._seen = {key: record.get(key) for key in NOTED}
         return result
 
     def _folder(self, place: Place) -> RunFolder:

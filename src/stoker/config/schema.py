@@ -20,7 +20,15 @@ from stoker.config.durations import Period, PeriodOrTime, Span, Time, parse_dura
 from stoker.config.experiments import Folds, Seeds, SweepSection
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
 from stoker.config.problems import unknown
-from stoker.config.scoring import EarlyStopping, LossSpec, Metrics, Monitor, OutputSpec
+from stoker.config.scoring import (
+    Calibrating,
+    EarlyStopping,
+    LossSpec,
+    Metrics,
+    Monitor,
+    OutputSpec,
+    Threshold,
+)
 from stoker.config.section import INCIDENTAL, Problem, Section, Wording, WrittenAs, problems_of
 from stoker.config.values import (
     Auto,
@@ -190,6 +198,11 @@ class TrainingConfig(Section):
     """What your own model's output means. What is left out is seen from the first batch."""
     metrics: Metrics | None = None
     """Scores besides the loss, as a list or by name; by default the task's."""
+    threshold: Threshold | None = None
+    """The probability above which the positive class, or a tag, is predicted: a number, a metric
+    to maximise on `valid`, or such as `{recall: 0.95}`."""
+    calibration: Calibrating = "auto"
+    """Corrects the probabilities on `valid`; `auto` does for built-in models and class weights."""
     optimizer: OptimizerSpec | None = None
     """Any class of `torch.optim` by name, with its own arguments; by default the task's."""
     optimizers: Annotated[dict[str, PhaseSpec], Field(min_length=1)] | None = None

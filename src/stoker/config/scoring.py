@@ -1,17 +1,17 @@
 """The sections that say what is scored and which score counts: loss, metrics and monitor."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 
 from stoker.config.components import Component, NoOptions
 from stoker.config.durations import Period
 from stoker.config.problems import unknown
-from stoker.config.section import Section, WrittenAs, refusal
-from stoker.config.values import Positive, expecting, listed
+from stoker.config.section import Problem, Section, WrittenAs, refusal
+from stoker.config.values import Auto, Positive, Share, expecting, listed
 
 MetricKind = Literal["regression", "classification"]
 Average = Literal["binary", "macro", "micro", "weighted"]
@@ -96,6 +96,64 @@ class OutputSpec(Section):
     """1 where each position predicts the next of the `labels`, as in a causal language model."""
     mean_over: MeanOver | None = None
     """What a model's own loss divides by: the labels that are not ignored, or the samples."""
+
+
+THRESHOLD_METRICS = ("f1", "balanced_accuracy", "accuracy", "mcc", "dice", "iou")
+
+
+class AtLeast(Section):
+    """The threshold that reaches one of these, and gives up the least for it."""
+
+    recall: Share | None = None
+    """The share of the positives that is found."""
+    precision: Share | None = None
+    """The share of what is called positive that is so."""
+    specificity: Share | None = None
+    """The share of the negatives that is called so."""
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        if sum(value is not None for value in given.values()) != 1:
+            yield (), "give one of recall, precision and specificity, as in {recall: 0.95}"
+
+    @property
+    def demand(self) -> tuple[str, float]:
+        return next((metric, least) for metric, least in self if least is not None)
+
+
+class Calibration(Section):
+    """The probabilities are those of `scale` × logits + `offset`."""
+
+    scale: Annotated[list[Positive], BeforeValidator(listed), Field(min_length=1)] = Field([1.0])
+    """One number, or one for each tag."""
+    offset: Annotated[list[float], BeforeValidator(listed), Field(min_length=1)] = Field([0.0])
+    """One number, or one for each class."""
+
+
+def _or_section(plain: Any, description: str, section: type[Section]) -> PlainValidator:
+    """A mapping's mistakes are told key by key."""
+
+    def validate(value: Any) -> Any:
+        if isinstance(value, dict | section):
+            return section.model_validate(value)
+        return TypeAdapter(Annotated[plain, expecting(description)]).validate_python(
+            value, strict=True
+        )
+
+    return PlainValidator(validate)
+
+
+_Cut = Share | Annotated[list[Share], Field(min_length=2)] | str
+Threshold = Annotated[
+    float | list[float] | str | AtLeast,
+    _or_section(_Cut, "a number between 0 and 1, a metric, or such as {recall: 0.95}", AtLeast),
+    WrittenAs(_Cut | AtLeast),
+]
+Calibrating = Annotated[
+    bool | Auto | Calibration,
+    _or_section(bool | Auto, "true, false or auto", Calibration),
+    WrittenAs(bool | Auto | Calibration),
+]
 
 
 class HuberOptions(Section):

@@ -1,5 +1,6 @@
 """From a config and its data to the objects that train and predict."""
 
+import copy
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ from stoker.experiment.first_look import first_look
 from stoker.experiment.model_size import check_trainable, within_memory
 from stoker.experiment.start_weights import read_start
 from stoker.metrics.base import Metric
+from stoker.metrics.decisions import Decision
 from stoker.state.devices import move_attributes
 from stoker.state.randomness import borrowed_generators, seed_host, seeder
 from stoker.state.seeds import derive_seed
@@ -105,6 +107,7 @@ class Setup:
             config.output
         )
         if isinstance(task, Supervised):
+            output = replace(output, decision=Decision.of(dict(config), task.positive) or None)
             task.read_as(output)
         return cls(config, family, model, task, metrics, output, device, world, most_batches)
 
@@ -150,6 +153,13 @@ class Setup:
         if isinstance(self.task, Supervised):
             self.task.read_as(output)
         return replace(self, output=output)
+
+    def deciding(self, decision: Decision) -> "Setup":
+        """The task that trained stays as it is."""
+        task = copy.copy(self.task)
+        assert isinstance(task, Supervised)
+        task.output = replace(task.output, decision=decision)
+        return replace(self, task=task, output=replace(self.output, decision=decision))
 
     def positive(self) -> Any:
         """The label of the class that binary metrics are about, where there are two."""
@@ -288,7 +298,10 @@ class Setup:
                 self._settled_by(batch, labelled=False)
             return functions[output](model, batch)
 
-        return lambda output: self.collect(samples, partial(inferred, output), labelled=labelled)
+        return Infer(
+            lambda output: self.collect(samples, partial(inferred, output), labelled=labelled),
+            self.output.decision,
+        )
 
 
 def _positive(family: Family[Any], task: Task) -> int:

@@ -15,6 +15,7 @@ from stoker.engine.position import POSITION
 from stoker.engine.run import Run
 from stoker.engine.selection import Best
 from stoker.experiment.assembly import Built
+from stoker.experiment.deciding import decide, tell_of_decision
 from stoker.experiment.held_out import held_out_files
 from stoker.experiment.result import Result
 from stoker.experiment.saved_state import saved_attributes
@@ -108,6 +109,8 @@ def _keep(built: Built, *, is_validated: bool) -> None:
     run, setup, store, prepared = built.run, built.setup, built.store, built.pending.draft.prepared
     best = _best(run)
     attributes = run.own.of_the_model(with_constants=True) if run.own else {}
+    setup = decide(setup, prepared.splits.get("valid"))
+    is_validated &= setup is built.setup
     metrics = {}
     for name, samples in prepared.validated.items():
         is_known = best and is_validated and name == best.goal.split
@@ -118,6 +121,9 @@ def _keep(built: Built, *, is_validated: bool) -> None:
     store.log.state_dict()  # on the disk before the record says so
     predictions = held_out_files(setup, prepared) if store.directory else {}
     store.keep(Weights(setup.model).to_save(), any(attributes.values()) and attributes, predictions)
+    for key in ("threshold", "calibration"):  # a fork's are its parent's
+        store.record.pop(key, None)
+    store.record |= setup.output.decision.written() if setup.output.decision else {}
     store.record |= {
         "steps": run.step,
         "best_step": best and best.step,
@@ -174,6 +180,7 @@ def report_end(context: Context, seconds: float) -> None:
     )
     how, steps = _ENDINGS[record["stopped_by"]], f"{record['steps']:,}"
     log.info("%s after %s steps, in %.1f s.%s", how, steps, seconds, chosen)
+    tell_of_decision(record)
     _report_scores(record["metrics"])
     if directory and not context.job.most_batches:
         log.info("Results are in %s", directory)

@@ -1,6 +1,5 @@
 """What a run's record keeps of its loss and its output, so that it is read alike when loaded."""
 
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -10,9 +9,11 @@ from stoker.config.scoring import LossSpec, OutputSpec
 from stoker.config.values import is_placeholder
 from stoker.config.writing import is_live
 from stoker.experiment.build import Setup
+from stoker.metrics.decisions import Decision
 from stoker.runs.folder import Record
 from stoker.tasks.losses import TORCH_LOSSES, Criterion, TorchLoss
 
+NOTED = ("output", "threshold", "calibration")
 _KEY = "loss_class"
 _OWN = "own"
 """Any loss that says nothing about the target."""
@@ -24,7 +25,7 @@ def note_output(config: ExperimentConfig, setup: Setup) -> dict[str, Any]:
     if (positive := setup.positive()) is not None:
         notes["positive"] = positive
     if setup.output.is_settled:
-        notes["output"] = asdict(setup.output)
+        notes["output"] = {k: v for k, v in vars(setup.output).items() if k != "decision"}
         if setup.output.mean_over is None:  # these two are for batches with `labels`
             del notes["output"]["shift"], notes["output"]["mean_over"]
     criterion = getattr(setup.task, "criterion", None)
@@ -35,12 +36,17 @@ def note_output(config: ExperimentConfig, setup: Setup) -> dict[str, Any]:
 
 
 def with_stand_in(config: ExperimentConfig, record: Record) -> ExperimentConfig:
-    """With the output as the run saw it. A loss that was not passed again refuses to score."""
+    """With the output as the run left it. A loss that was not passed again refuses to score."""
     if seen := record.get("output"):
         said = config.output.model_dump(exclude_none=True) if config.output else {}
         config = config.model_copy(
             update={"output": validate(OutputSpec, from_python(seen | said, Origin("run.json")))}
         )
+    fitted = Decision.of(record)
+    if fitted.calibration:
+        config = config.model_copy(update={"calibration": fitted.calibration})
+    if fitted.threshold and not Decision.of(dict(config)).threshold:
+        config = config.model_copy(update={"threshold": fitted.threshold})
     name = record.get(_KEY)
     if not (config.loss and is_placeholder(config.loss.type) and isinstance(name, str)):
         return config

@@ -19,6 +19,7 @@ from stoker.engine.freezing import select
 from stoker.errors import ConfigError
 from stoker.experiment.build import Setup, build_model
 from stoker.experiment.data_cache import DataCache
+from stoker.experiment.deciding import check_decision
 from stoker.experiment.first_release import first_release_preparation, with_check
 from stoker.experiment.hardware import choose_device
 from stoker.experiment.mps import CPU, DeviceTrial, needs_trial
@@ -199,6 +200,7 @@ def _set_up(context: Context, past: Past, prepared: Prepared | None, before: Dra
 
     setup = Setup.of(config, family, model, device, world, job.most_batches)
     setup = setup.observed(prepared.splits)
+    check_decision(setup, prepared.splits)
     notes = tuple(dict.fromkeys((*notes, *setup.notes())))
     if not has_own_code(given):
         return Draft(prepared, setup, None, notes)

@@ -17,6 +17,8 @@ from stoker.experiment.console import speaking
 from stoker.inference.trained import TrainedModel, check_output, margins_for
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import given_options
+from stoker.tasks.family import Infer
+from stoker.tasks.outputs import joint_form
 from stoker.tasks.supervised import Supervised
 
 _REMARKS = "unfamiliar"
@@ -101,15 +103,17 @@ class Ensemble:
             with self._noting(member), member.ready(query, labelled=False) as (setup, samples):
                 found.append(setup.infer(samples)("raw"))
         joined = {k: np.hstack([each[k] for each in found]) / len(found) ** 0.5 for k in found[0]}
-        return member.family.predictions(samples, lambda _: joined, output)
+        return member.family.predictions(samples, Infer(lambda _: joined), output)
 
     def _classify(self, copies: Iterator[Any], output: Output, task: Supervised) -> Any:
         def answered(member: TrainedModel, samples: Any, chances: Any) -> Any:
-            chosen = cast(Supervised, setup.task).output.choose(torch.from_numpy(chances)).numpy()
+            form = joint_form(forms)
+            chosen = form.choose(torch.from_numpy(chances)).numpy()
             answers = {"probabilities": chances, "prediction": chosen}
-            return member.family.predictions(samples, answers.__getitem__, output)
+            infer = Infer(answers.__getitem__, form.decision)
+            return member.family.predictions(samples, infer, output)
 
-        remarks = []
+        remarks, forms = [], []
         total: Any = 0.0
         for member in self.members:
             data = next(copies)
@@ -117,6 +121,7 @@ class Ensemble:
                 if getattr(setup.task, "classes", None) != task.classes:
                     self._needs_one("they were trained on different classes")
                 probabilities = setup.infer(samples)("probabilities")
+                forms.append(cast(Supervised, setup.task).output)
                 total = total + probabilities.astype(np.float64)
                 remarks.append(_remarks(answered(member, samples, probabilities)))
         mean = (total / len(self.members)).astype(probabilities.dtype)

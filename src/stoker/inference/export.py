@@ -21,7 +21,8 @@ from stoker.inference.tracing import hushed, trace
 from stoker.io.files import check_folder_of, scratch_folder, sync, write_json, writing
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import family_name
-from stoker.tasks.export import ExportSpec
+from stoker.tasks.export import ExportSpec, decided_pairs, thresholded
+from stoker.tasks.outputs import OutputForm
 from stoker.tasks.supervised import Supervised
 
 with needs_extra("export", "exporting"):
@@ -67,14 +68,15 @@ def export(
         trials = list(_trials(members[0], join(members), specs[0], sources, example is None))
         if any(spec.contract() != specs[0].contract() for spec in specs):
             raise ConfigError("these runs differ in their inputs or classes. Name one of them.")
-        program = _traced(members, specs, sources[0], trials[0])
-        contract = _contract(members, specs[0], program.model)
+        program, form = _traced(members, specs, sources[0], trials[0])
+        contract = _contract(members, specs[0], program.model) | _threshold(form)
         ClearMetadataAndDocStringPass()(program.model)  # torch notes this machine's paths there
         program.model.metadata_props["stoker"] = json.dumps(contract)
         # A folder, because weights past 1.5 GB go in a second file, which the first one names.
         with writing(path), scratch_folder(path.with_name(f".partial-{path.name}")) as scratch:
             program.save(scratch / path.name, external_data=False)
-            found = check(scratch / path.name, specs[0], trials, torch.get_num_threads())
+            pairs = functools.partial(decided_pairs, specs[0], form)
+            found = check(scratch / path.name, pairs, trials, torch.get_num_threads())
             contract["check"] = {"data": "made-up" if example is None else "given"} | found
             write_json(contract_path(scratch / path.name), contract)
             for name, text in specs[0].files().items():
@@ -109,6 +111,8 @@ def _export_folder(
             for file in scratch.iterdir():
                 sync(file)
             scratch.replace(path)
+    if thresholded([setup.task]):
+        log.warning("transformers knows no thresholds. Apply the `threshold` of its config.json.")
     log.info("Wrote %s. Under transformers it is within %.2g of predict.", path, max(gaps.values()))
     return {
         "check": {"data": "made-up" if example is None else "given", "largest_differences": gaps}
@@ -168,7 +172,7 @@ def _doubting(*, is_made_up: bool) -> Iterator[None]:
 
 def _traced(
     members: "Sequence[TrainedModel]", specs: Sequence[ExportSpec], data: Any, trial: Trial
-) -> Any:
+) -> tuple[Any, OutputForm | None]:
     parts = []
     for member, spec in zip(members, specs, strict=True):
         with member.ready(data, labelled=False) as (setup, samples):
@@ -176,7 +180,11 @@ def _traced(
                 setup.infer(samples)(spec.output)  # which settles it
         parts.append((spec, setup.model, setup.task))
     with members[0].code.active(), at(members[0].position):
-        return trace(parts, trial.inputs)
+        return trace(parts, trial.inputs), thresholded(task for _, _, task in parts)
+
+
+def _threshold(form: OutputForm | None) -> dict[str, Any]:
+    return {"threshold": form.decision.threshold} if form and form.decision else {}
 
 
 def _contract(members: "Sequence[TrainedModel]", spec: ExportSpec, model: Any) -> dict[str, Any]:

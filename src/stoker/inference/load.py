@@ -10,6 +10,7 @@ from typing import Any
 
 from stoker.config.compose import Overrides
 from stoker.config.schema import ExperimentConfig
+from stoker.config.scoring import AtLeast
 from stoker.config.values import is_placeholder
 from stoker.distributed.world import World
 from stoker.engine.position import Position
@@ -25,9 +26,10 @@ from stoker.identity.user_code import UserCode
 from stoker.inference.ensemble import Ensemble
 from stoker.inference.trained import TrainedModel
 from stoker.runs.folder import RunFolder
-from stoker.runs.listing import members_of
+from stoker.runs.listing import Run, members_of
 from stoker.runs.names import locate, only_run, tell_version
 from stoker.runs.out_of_fold import able_to_predict
+from stoker.runs.predictions import Predictions, have_predictions
 from stoker.runs.selection import runs_root
 from stoker.state.attributes import Changes, restore_model
 from stoker.state.randomness import borrowed_generators
@@ -101,7 +103,7 @@ def _load(
 ) -> TrainedModel:
     config, sources = config_to_predict(folder, overrides, trust_code=trust_code)
     config = _for_this_machine(config, folder.read()["auto"], overrides)
-    config = with_stand_in(config, folder.read())
+    config = _with_asked_threshold(with_stand_in(config, folder.read()), config, folder, overrides)
     if model is not None:
         config = config.model_copy(
             update={"model": config.model.model_copy(update={"type": model})}
@@ -120,6 +122,28 @@ def _load(
     Weights(module).load_state_dict(weights)
     is_chosen = str(checkpoint) in ("best", str(folder.read()["best_step"]))
     return TrainedModel(module.eval(), config, family, code, folder, is_chosen, position=position)
+
+
+def _with_asked_threshold(
+    config: ExperimentConfig, given: ExperimentConfig, folder: RunFolder, overrides: Overrides
+) -> ExperimentConfig:
+    """A rule among the overrides is fitted to the run's saved predictions."""
+    asked = {key.partition("=")[0].partition(".")[0] for key in overrides}
+    if "calibration" in asked:
+        raise ConfigError("calibration: this is settled in training. The output `raw` has none.")
+    if "threshold" in asked and given.threshold is None:
+        raise ConfigError("threshold: give a number or a rule. 0.5 gives the likelier class.")
+    if not isinstance(rule := given.threshold, str | AtLeast):
+        return config
+    if "threshold" not in asked:
+        if config.threshold is rule:
+            log.warning("%s has no fitted threshold, as it is not finished.", folder.path)
+        return config
+    if not ((run := Run.read("", folder)) and have_predictions([run], "valid")):
+        raise ConfigError(f"threshold: {folder.path} has no predictions for `valid` to fit it to")
+    threshold = Predictions.read(run, "valid").fit_threshold(rule, run.positive)
+    log.info("The threshold is %s.", threshold)
+    return config.model_copy(update={"threshold": threshold})
 
 
 def _for_this_machine(

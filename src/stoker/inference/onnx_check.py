@@ -1,6 +1,6 @@
 """Runs an exported file under onnxruntime, and sets its outputs beside those of `predict`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 
 from stoker.errors import StokerError
-from stoker.tasks.export import ExportSpec, NamedArrays, Predict
+from stoker.tasks.export import Comparisons, NamedArrays, Predict
 
 LARGEST_BATCH = 16
 _BATCH_SIZES = (LARGEST_BATCH, 1)
@@ -26,7 +26,12 @@ class Trial:
         return max(map(len, self.inputs.values()))
 
 
-def check(path: Path, spec: ExportSpec, trials: Sequence[Trial], threads: int) -> dict[str, Any]:
+def check(
+    path: Path,
+    pairs: Callable[[NamedArrays, Predict], Comparisons],
+    trials: Sequence[Trial],
+    threads: int,
+) -> dict[str, Any]:
     """What was compared and how near it came, as JSON. It raises if that is not near enough."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
@@ -49,7 +54,7 @@ def check(path: Path, spec: ExportSpec, trials: Sequence[Trial], threads: int) -
                         raise ValueError("its outputs do not have a row for each sample")
             joined = (np.concatenate(parts)[: len(trial)] for parts in zip(*results, strict=True))
             outputs = dict(zip(names, joined, strict=True))
-            for name, pair in spec.pairs(outputs, trial.predict).items():
+            for name, pair in pairs(outputs, trial.predict).items():
                 compared.setdefault(name, []).append(pair)
     return {
         "onnxruntime": onnxruntime.__version__,

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import stoker
 from stoker.engine.task import Task, modules_of
 from stoker.errors import ConfigError, StokerError
-from stoker.tasks.export import ExportSpec, NamedArrays, NamedTensors
+from stoker.tasks.export import ExportSpec, NamedArrays, NamedTensors, decided, thresholded
 
 OPSET = 18  # the oldest that torch writes without converting, and so the most widely read
 _TRACED_ROWS = 3  # torch takes an axis of 1 for a constant
@@ -38,7 +38,8 @@ class Whole(nn.Module):
     def outputs(self, inputs: Sequence[Tensor]) -> NamedTensors:
         named = dict(zip(self._names, inputs, strict=True))
         answers = [spec.forward(model, task, named) for spec, model, task in self._members]
-        return answers[0] if len(answers) == 1 else self._members[0][0].average(answers)
+        outputs = answers[0] if len(answers) == 1 else self._members[0][0].average(answers)
+        return decided(outputs, thresholded(task for _, _, task in self._members))
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         # A model that ends in squeeze() takes the first axis from a batch of one.

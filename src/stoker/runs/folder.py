@@ -112,6 +112,8 @@ _RECORD = _Entries(
         "held_out": {str: str},
         "monitor": (_Entries({}, {}, {"metric": str, "mode": str}), None),
         "checksums": {str: str},
+        "threshold": (float, [float]),
+        "calibration": _Entries({"scale": [float], "offset": [float]}, {}, {}),
     },
 )
 

@@ -9,8 +9,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from stoker.errors import StorageError
+from stoker.config.problems import unknown
+from stoker.config.scoring import THRESHOLD_METRICS, AtLeast
+from stoker.errors import ConfigError, StorageError
 from stoker.io.spreadsheets import escape_formula
+from stoker.metrics.decisions import Decision, fit_threshold, unsuited_threshold
 from stoker.runs.listing import PROBABILITY, Run
 
 
@@ -56,7 +59,8 @@ class Predictions:
         """Each sample once, in the input's order: averaged over seeds, and joined over folds."""
         tables = []
         for fold, seeds in groupby(sorted(runs, key=lambda run: run.fold or 0), lambda r: r.fold):
-            mean = cls._mean(list(seeds), split)
+            own = list(seeds)
+            mean = cls.mean([cls.read(run, split) for run in own], own)
             if fold_column is not None:
                 name = f"{split}_{fold_column}" if fold_column in mean.table else fold_column
                 mean.table.insert(len(mean.keys), name, fold)
@@ -65,25 +69,60 @@ class Predictions:
         return replace(mean, table=table.sort_values(table.columns[0], ignore_index=True))
 
     @classmethod
-    def _mean(cls, runs: Sequence[Run], split: str) -> Self:
-        first = cls.read(runs[0], split)
+    def of(cls, table: pd.DataFrame) -> Self:
+        """Of a family's `record`, with its labels as the text that a file would have."""
+        read = cls(table.copy(), *_roles(list(table)))
+        if read.classes and not read.has_tags:
+            labels = read.targets + read.predicted
+            read.table[labels] = table[labels].astype(str)
+        return read
+
+    @classmethod
+    def mean(cls, members: Sequence[Self], runs: Sequence[Run]) -> Self:
+        """Of what these runs predicted for the same samples."""
+        first = replace(members[0], table=members[0].table.copy())
         table, numbers = first.table, first.probabilities or first.predicted
-        total = table[numbers].to_numpy(copy=True)
-        for run in runs[1:]:
-            other = cls.read(run, split).table
+        for run, other in zip(runs, (each.table for each in members), strict=True):
             if not (
                 table.columns.equals(other.columns) and table.iloc[:, 0].equals(other.iloc[:, 0])
             ):
                 raise StorageError(
                     f"{runs[0].folder.path} and {run.folder.path} predicted different samples"
                 )
-            total += other[numbers].to_numpy()
-        table[numbers] = total / len(runs)
-        if first.has_tags and len(runs) > 1:
-            table[first.predicted] = (table[numbers].to_numpy() > 0.5).astype(int)
-        elif first.classes and len(runs) > 1:
-            table[first.predicted[0]] = np.array(first.classes)[total.argmax(axis=1)]
+        table[numbers] = sum(each.table[numbers].to_numpy() for each in members) / len(members)
+        if first.classes and len(runs) > 1:
+            first.choose(Decision.of(decision_of(runs), first.place_of(runs[0].positive)))
         return first
+
+    def choose(self, decision: Decision) -> None:
+        """Writes the classes anew, from the probabilities."""
+        chances = self.table[self.probabilities].to_numpy()
+        chosen = decision.choose(chances, exclusive=not self.has_tags)
+        named = chosen if self.has_tags else np.array(self.classes)[chosen, None]
+        self.table[self.predicted] = named
+
+    def place_of(self, positive: str | None) -> int:
+        return self.classes.index(positive) if positive in self.classes else 1
+
+    def fit_threshold(self, rule: str | AtLeast, positive: str | None) -> float | list[float]:
+        """As training does for the config's `threshold`, but from these probabilities."""
+        if not self.has_tags and len(self.classes) != 2:
+            raise unsuited_threshold(len(self.classes))
+        if isinstance(rule, str) and rule not in THRESHOLD_METRICS:
+            raise ConfigError(f"threshold: {unknown('metric', rule, THRESHOLD_METRICS)}")
+        chances, true = self.table[self.probabilities].to_numpy(), self.table[self.targets]
+        if self.has_tags:
+            names, others, truth = self.classes, 1 - chances, true.to_numpy(float) == 1
+        else:
+            names = [self.classes[place := self.place_of(positive)]]
+            chances, others = chances[:, [place]], chances[:, [1 - place]]
+            truth = true.to_numpy() == names[0]
+        odds = np.log(chances.clip(min=1e-30) / others.clip(min=1e-30))
+        found = [
+            fit_threshold(*each, rule, repr(name)) or 0.5
+            for name, *each in zip(names, odds.T, truth.T, strict=True)
+        ]
+        return found if len(found) > 1 else found[0]
 
     @property
     def keys(self) -> list[str]:
@@ -102,6 +141,11 @@ class Predictions:
     def residuals(self) -> NDArray[Any]:
         """(rows, targets): the truth less the prediction, and NaN where the truth is unknown."""
         return np.asarray(self.table[self.targets] - self.table[self.predicted].to_numpy())
+
+
+def decision_of(runs: Sequence[Run]) -> dict[str, Any]:
+    """The `threshold` and `calibration` of these runs together, as a config takes them."""
+    return Decision.mean([Decision.of(run.record) for run in runs]).written()
 
 
 def have_predictions(runs: Sequence[Run], split: str) -> bool:

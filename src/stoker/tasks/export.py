@@ -1,7 +1,7 @@
 """What a task family says in order to be exported: a model with its way in and its way out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from stoker.config.scoring import Output
 from stoker.data.batches import Batch
 from stoker.errors import ConfigError
+from stoker.tasks.outputs import OutputForm, joint_form
+from stoker.tasks.supervised import Supervised
 
 if TYPE_CHECKING:
     from stoker.tasks.family import Samples
@@ -142,6 +144,40 @@ class TargetExport(ClassExport):
         if self.target.kind == "multilabel":
             contract["outputs"] = {"prediction": {"meaning": "A 0 or a 1 for each of `classes`."}}
         return contract
+
+
+def thresholded(tasks: Iterable[Any]) -> OutputForm | None:
+    """The form of these runs' mean probabilities, if a threshold chooses from them.
+
+    A spec gives and checks the likeliest class. So that none can overlook a threshold, it is
+    applied around the spec, by `decided` and `decided_pairs`.
+    """
+    forms = [task.output for task in tasks if isinstance(task, Supervised)]
+    form = joint_form(forms) if forms else None
+    return form if form and form.decision and form.decision.threshold else None
+
+
+def decided(outputs: NamedTensors, form: OutputForm | None) -> NamedTensors:
+    if form is None or not outputs.keys() >= {"prediction", "probabilities"}:
+        return outputs
+    chosen = form.choose(outputs["probabilities"])
+    return outputs | {"prediction": chosen.reshape(-1, *outputs["prediction"].shape[1:])}
+
+
+def decided_pairs(
+    spec: ExportSpec, form: OutputForm | None, outputs: NamedArrays, predict: Predict
+) -> Comparisons:
+    pairs = spec.pairs(outputs, predict)
+    if form is None or not pairs.keys() >= {"prediction", "probabilities"}:
+        return pairs
+    chances = form.evened(torch.tensor(pairs["probabilities"][1])).numpy()
+    if chances.shape == outputs["prediction"].shape:
+        chosen = np.where(outputs["prediction"], chances, 1 - chances)
+        return pairs | {"prediction": (chosen, np.maximum(chances, 1 - chances))}
+    chances = np.moveaxis(chances, form.class_axis or 1, 1)
+    numbers = outputs["prediction"].reshape(chances[:, 0].shape)
+    evened = class_pairs(outputs | {"prediction": numbers}, chances)
+    return pairs | {"prediction": evened["prediction"]}
 
 
 def tagged(probabilities: Tensor) -> NamedTensors:

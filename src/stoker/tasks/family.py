@@ -22,6 +22,7 @@ from stoker.data.opened import Part, Source
 from stoker.data.splits import is_any_among
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
+from stoker.metrics.decisions import Decision
 from stoker.tasks import targets
 from stoker.tasks.binding import bind_outputs
 from stoker.tasks.config import SplitData, source_key
@@ -31,12 +32,25 @@ S = TypeVar("S")
 
 SPLITS = ("train", "valid", "test")
 
-Infer = Callable[[Output], Any]
-"""Runs the model over some samples, and returns this kind of output for them all."""
 Options = Mapping[str, Any]
 """Those of the family's own options of `predict` that were given."""
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Infer:
+    """Runs the model over some samples, and returns one kind of output for them all."""
+
+    function: Callable[[Output], Any]
+    decision: Decision | None = None
+
+    def __call__(self, output: Output) -> Any:
+        return self.function(output)
+
+    def choose(self, probabilities: NDArray[Any], *, exclusive: bool = True) -> NDArray[np.int64]:
+        """The class numbers for these (samples, classes), or else a 0 or a 1 for each class."""
+        return (self.decision or Decision()).choose(probabilities, exclusive=exclusive)
 
 
 @dataclass(frozen=True)

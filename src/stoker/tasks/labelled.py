@@ -73,7 +73,7 @@ class Labelled(Supervised):
 
     def _learn(self, form: OutputForm) -> None:
         """In place, as a checkpoint can hold changed values but no new object."""
-        vars(self.output).update(vars(form))
+        vars(self.output).update(vars(form), decision=self.output.decision)
         self.criterion.read_as(self.output)
 
     def narrowing(self, collate: Collate, data: Any) -> Collate:

@@ -1,17 +1,20 @@
 """What a model's output means. The loss, the metrics, `predict` and export all read this."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stoker.config.scoring import Kind, MeanOver, Output, OutputSpec, Values
 from stoker.data.batches import parts_of
+from stoker.data.cached import onto
 from stoker.engine.task import aligned
 from stoker.errors import ConfigError
 from stoker.metrics.classification import IGNORED
+from stoker.metrics.decisions import Decision
 
 _TINY = 1e-30  # a probability of 0 has no logarithm
 
@@ -27,6 +30,8 @@ class OutputForm:
     part: str | int | None = None
     shift: int | None = None
     mean_over: MeanOver | None = None
+    decision: Decision | None = None
+    """The config's `calibration` and `threshold`, once they are numbers."""
 
     def under(self, given: OutputSpec | None) -> Self:
         """With what the config says in place of these."""
@@ -104,6 +109,48 @@ class OutputForm:
         logits = scores.clamp(min=_TINY).log()
         return logits if self.kind == "multiclass" else logits - (1 - scores).clamp(min=_TINY).log()
 
+    def has_tags(self, scores: Tensor) -> bool:
+        """Whether an axis has classes that are decided one by one, unlike the pixels of a mask."""
+        is_known = scores.ndim == 2 or (scores.ndim > 2 and self.class_axis is not None)
+        return self.kind == "multilabel" and is_known
+
+    def classes_first(self) -> Self:
+        """The form of the scores that `against` gives."""
+        return replace(self, class_axis=1) if self.kind == "multiclass" or self.class_axis else self
+
+    def calibrated(self, scores: Tensor) -> Tensor:
+        """The logits of the probabilities that the run gives."""
+        logits = self.logits(scores)
+        if not (self.decision and (calibration := self.decision.calibration)):
+            return logits
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        scale, offset = (
+            self._along(each, logits) for each in (calibration.scale, calibration.offset)
+        )
+        return logits * scale + offset
+
+    def margins(self, scores: Tensor) -> Tensor:
+        """Logits that the thresholds have been taken from, so that the highest wins, or 0 cuts."""
+        logits = self.calibrated(scores)
+        if not (self.decision and self.decision.threshold):
+            return logits
+        exclusive = self.kind == "multiclass"
+        count = logits.shape[self.axis(logits)] if exclusive or self.has_tags(logits) else 1
+        thresholds = self.decision.thresholds(count, exclusive=exclusive)
+        odds = np.log(thresholds if exclusive else thresholds / (1 - thresholds))
+        return logits - self._along(odds, logits)
+
+    def _along(self, values: Any, like: Tensor) -> Tensor | float:
+        """A number for each class, shaped to be broadcast."""
+        if len(values) == 1:
+            return float(values[0])
+        if like.ndim < 2 or like.shape[axis := self.axis(like)] != len(values):
+            raise ConfigError(
+                f"calibration has {len(values)} numbers, for an output of {tuple(like.shape)}"
+            )
+        each = onto(np.array(values, np.float32), like.device)
+        return each.reshape(-1, *[1] * (like.ndim - 1 - axis))
+
     def interpret(self, output: Any, wanted: Output) -> Any:
         """Class numbers, or probabilities along the output's own axis. Amounts are as they are."""
         if wanted == "probabilities" and not self.has_classes:
@@ -114,6 +161,9 @@ class OutputForm:
         if wanted == "raw" or not self.has_classes:
             return output
         scores = self.scored(output)
+        if self.decision:
+            logits = self.margins(scores) if wanted == "prediction" else self.calibrated(scores)
+            return replace(self, values="logits", decision=None).interpret(logits, wanted)
         if self.kind == "multiclass":
             if wanted == "prediction":
                 return scores.argmax(self.axis(scores))
@@ -134,9 +184,22 @@ class OutputForm:
 
     def choose(self, probabilities: Tensor) -> Tensor:
         """The prediction from what `interpret` gave as probabilities, or from a mean of such."""
-        if self.kind == "multiclass" or (self.kind == "binary" and probabilities.shape[1:] == (2,)):
-            return probabilities.argmax(self.axis(probabilities))
-        return (probabilities > 0.5).long()
+        return self._of_probabilities(probabilities).interpret(probabilities, "prediction")
+
+    def evened(self, probabilities: Tensor) -> Tensor:
+        """Such probabilities, moved so that the likeliest class is the one that `choose` gives."""
+        form = self._of_probabilities(probabilities)
+        logits = form.margins(probabilities)
+        return logits.softmax(self.axis(logits)) if form.kind == "multiclass" else logits.sigmoid()
+
+    def _of_probabilities(self, probabilities: Tensor) -> Self:
+        is_pair = self.kind == "binary" and probabilities.shape[1:] == (2,)
+        return replace(
+            self,
+            kind="multiclass" if is_pair else self.kind,
+            values="probabilities",
+            decision=self.decision and replace(self.decision, calibration=None),
+        )
 
     def against(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
         """Scores (batch, class, ...) with labels (batch, ...), or else with a target like them."""
@@ -163,6 +226,13 @@ class OutputForm:
     @property
     def ignored(self) -> int:
         return IGNORED if self.ignore is None else self.ignore
+
+
+def joint_form(members: Sequence[OutputForm]) -> OutputForm:
+    """What the mean of these runs' probabilities is chosen from by."""
+    positive = next((each.decision.positive for each in members if each.decision), 1)
+    decisions = [each.decision or Decision(positive=positive) for each in members]
+    return replace(members[0], decision=Decision.mean(decisions) or None)
 
 
 def named_tensors(output: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:

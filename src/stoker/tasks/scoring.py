@@ -27,7 +27,7 @@ from stoker.metrics.catalog import (
     build_metric,
     require_multilabel,
 )
-from stoker.metrics.classification import IGNORED, Accuracy, ClassificationMetric
+from stoker.metrics.classification import IGNORED, Accuracy, ClassificationMetric, CountedMetric
 from stoker.metrics.formulas import direction_by_name, wants_probabilities
 from stoker.metrics.regression import RegressionMetric
 from stoker.tasks.losses import TorchLoss
@@ -101,7 +101,8 @@ def reading(
             if form.kind == "multilabel" and not metric.multilabel:
                 require_multilabel(name, metric)
             metric.multilabel = form.kind == "multilabel"
-            convert = partial(_as_logits, form, name, isinstance(metric, Accuracy))
+            decides = isinstance(metric, CountedMetric) and getattr(metric, "k", 1) == 1
+            convert = partial(as_logits, form, name, isinstance(metric, Accuracy), decides)
         elif isinstance(metric, RegressionMetric):
             convert = partial(_as_amounts, form)
         elif isinstance(metric, _Function):
@@ -109,7 +110,8 @@ def reading(
         elif form.has_classes and (parts := _torchmetrics_for_classes(metric)):
             is_binary = all(type(part).__name__.startswith("Binary") for part in parts)
             ignores = all(getattr(part, "ignore_index", None) == form.ignored for part in parts)
-            convert = partial(_as_probabilities, form, positive if is_binary else None, ignores)
+            which, decides = positive if is_binary else None, all(map(_counts_choices, parts))
+            convert = partial(_as_probabilities, form, which, ignores, decides)
         elif is_torchs:
             convert = partial(_as_the_loss_takes, form)
         adapted[name] = Adapted(metric, convert) if convert else metric
@@ -200,6 +202,12 @@ def _torchmetrics_for_classes(metric: Metric) -> list[Any]:
     return [part for part in parts if type(part).__module__.startswith("torchmetrics.classif")]
 
 
+def _counts_choices(part: Any) -> bool:
+    """Whether a torchmetrics metric scores the classes that are chosen, and not a ranking."""
+    is_matrix = hasattr(part, "confmat") and not hasattr(part, "thresholds")
+    return (is_matrix or hasattr(part, "tp")) and getattr(part, "top_k", 1) in (1, None)
+
+
 def _as_they_are(output: Any, target: Any) -> tuple[Any, Any]:
     return output, target
 
@@ -214,12 +222,13 @@ def _as_the_loss_takes(form: OutputForm, output: Any, target: Any) -> tuple[Any,
     if not form.has_classes:
         return scores, target
     is_soft = form.kind == "multiclass" and target.shape == scores.shape
-    return form.logits(scores), target if is_soft else form.labels(scores, target)
+    return _logits(form, scores, decides=False), target if is_soft else form.labels(scores, target)
 
 
-def _as_logits(
-    form: OutputForm, name: str, takes_any_axis: bool, output: Any, target: Any
+def as_logits(
+    form: OutputForm, name: str, takes_any_axis: bool, decides: bool, output: Any, target: Any
 ) -> tuple[Tensor, Tensor]:
+    """For a metric that `decides` on a class by itself, they allow for the threshold."""
     if not form.has_classes:
         scores = form.scored(output, target)
         are_tensors = isinstance(scores, Tensor) and isinstance(target, Tensor)
@@ -246,15 +255,20 @@ def _as_logits(
         labels = labels.where(labels != form.ignored, IGNORED)
     if form.kind == "binary" and scores.shape == labels.shape:
         scores, labels = scores.reshape(-1), labels.reshape(-1)
-    return form.logits(scores), labels
+    return _logits(form, scores, decides), labels
+
+
+def _logits(form: OutputForm, scores: Tensor, decides: bool) -> Tensor:
+    form = form.classes_first()
+    return form.margins(scores) if decides else form.calibrated(scores)
 
 
 def _as_probabilities(
-    form: OutputForm, positive: int | None, ignores: bool, output: Any, target: Any
+    form: OutputForm, positive: int | None, ignores: bool, decides: bool, output: Any, target: Any
 ) -> tuple[Tensor, Tensor]:
     """For torchmetrics, which takes a batch of logits between 0 and 1 for probabilities."""
     scores, target = form.against(output, target)
-    labels, logits = form.labels(scores, target), form.logits(scores)
+    labels, logits = form.labels(scores, target), _logits(form, scores, decides)
     is_exclusive, scored = form.kind == "multiclass", labels != form.ignored
     if is_exclusive and positive is not None and logits.shape[1] == 2:
         logits, is_exclusive = logits[:, 1] - logits[:, 0], False
@@ -293,7 +307,7 @@ def _for_function(
         scores = scores.movedim(1, -1).flatten(end_dim=-2)
     if labels.ndim == 1:
         scores, labels = scores[labels != form.ignored], labels[labels != form.ignored]
-    values = replace(form, class_axis=1).interpret(scores, wanted)
+    values = form.classes_first().interpret(scores, wanted)
     if wanted == "probabilities" and form.kind != "multilabel" and values.shape[1:] == (2,):
         values = values[:, column]
     return values, labels

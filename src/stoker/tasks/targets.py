@@ -1,7 +1,7 @@
 """What a family predicts: how labels are encoded, learned and turned into a table again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -165,7 +165,7 @@ class Classes(Target):
         return Classification(criterion, "multiclass", classes=self.classes, positive=positive)
 
     def predicted(self, infer: Any) -> Columns:
-        return class_columns(self.classes, infer("probabilities"))
+        return class_columns(self.classes, infer("probabilities"), infer.choose)
 
     def true(self, part: Part) -> Columns:
         return {"target": self.named(part.targets)}
@@ -288,7 +288,7 @@ class Tags(Target):
 
     def predicted(self, infer: Any) -> Columns:
         chances = infer("probabilities")
-        said = self._columns("prediction", chances > 0.5)
+        said = self._columns("prediction", infer.choose(chances, exclusive=False))
         return said | self._columns("probability", chances)
 
     def true(self, part: Part) -> Columns:
@@ -394,14 +394,16 @@ class Amounts(Target):
         return self.target_names or [str(place) for place in range(len(self.target_mean))]
 
 
-def class_columns(classes: Sequence[Any], probabilities: NDArray[Any]) -> Columns:
-    """For a table of predictions: the likeliest class, and the probability of each."""
+def class_columns(
+    classes: Sequence[Any], probabilities: NDArray[Any], choose: Callable[[Any], Any]
+) -> Columns:
+    """For a table of predictions: the class from `Infer.choose`, and the probability of each."""
     if probabilities.shape[1] != len(classes):
         raise ConfigError(
             f"the model has {probabilities.shape[1]} outputs, for {len(classes)} classes"
         )
     each = {f"probability_{name}": p for name, p in zip(classes, probabilities.T, strict=True)}
-    return {"prediction": _named(classes, probabilities.argmax(1))} | each
+    return {"prediction": _named(classes, choose(probabilities))} | each
 
 
 def amount_columns(title: str, values: NDArray[Any], names: Sequence[Any]) -> Columns:

@@ -300,9 +300,8 @@ def _prediction_table(task: Supervised, outline: Outline, samples: Samples, infe
     raw = infer("probabilities" if task.output.has_classes else "raw")
     if not isinstance(raw, np.ndarray):
         return None
-    columns = (_classes if task.output.has_classes else _amounts)(
-        task, torch.from_numpy(raw), targets
-    )
+    columns_of = partial(_classes, infer) if task.output.has_classes else _amounts
+    columns = columns_of(task, torch.from_numpy(raw), targets)
     rows = np.arange(len(targets)) if samples.origin is None else samples.origin
     return pd.DataFrame({"row": rows} | columns) if columns else None
 
@@ -321,7 +320,7 @@ def _targets(data: Any) -> Tensor | None:
     return torch.from_numpy(np.stack(values)) if len(set(map(len, values))) == 1 else None
 
 
-def _classes(task: Supervised, output: Tensor, targets: Tensor) -> dict[str, Any]:
+def _classes(infer: Infer, task: Supervised, output: Tensor, targets: Tensor) -> dict[str, Any]:
     if output.ndim > 2 or targets.shape[1] > 1 or len(output) != len(targets):
         return {}
     labels = (targets[:, 0] > 0.5 if task.kind == "binary" else targets[:, 0]).long()
@@ -329,7 +328,8 @@ def _classes(task: Supervised, output: Tensor, targets: Tensor) -> dict[str, Any
     names = task.classes or range(probabilities.shape[1])
     if len(names) != probabilities.shape[1] or labels.min() < 0 or labels.max() >= len(names):
         return {}
-    return {"target": task.original_labels(labels.numpy())} | class_columns(names, probabilities)
+    true = {"target": task.original_labels(labels.numpy())}
+    return true | class_columns(names, probabilities, infer.choose)
 
 
 def _amounts(task: Supervised, output: Tensor, targets: Tensor) -> dict[str, Any]:

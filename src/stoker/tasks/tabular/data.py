@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.family.data import Index, Part
-from stoker.family.training import amount_columns, class_columns
+from stoker.family.training import Infer, amount_columns, class_columns
 from stoker.io.tables import Table
 from stoker.io.tables.cells import Cells, Column, Conventions, read_cells
 from stoker.tasks.tabular.columns import Remarks
@@ -127,16 +127,12 @@ class Encoder(Inputs):
             encoded[name] = Encoded(numbers[name], codes[name], target, known, rows, row_ids)
         return encoded
 
-    def frame(
-        self, encoded: Encoded, values: NDArray[Any], with_target: bool = False
-    ) -> pd.DataFrame:
-        """Predictions in the original units and labels, after the rows' ids.
-
-        `values` holds standardised outputs (rows, targets) or probabilities (rows, classes).
-        """
+    def frame(self, encoded: Encoded, infer: Infer, with_target: bool = False) -> pd.DataFrame:
+        """Predictions in the original units and labels, after the rows' ids."""
+        values = infer("probabilities" if self.classes else "raw")
         values = np.asarray(values).reshape(len(encoded), len(self.classes or self.targets))
         if self.classes:
-            predicted = class_columns(self.classes, values)
+            predicted = class_columns(self.classes, values, infer.choose)
         else:
             amounts = values.astype(np.float64) * self.target.scale + self.target.mean
             predicted = amount_columns("prediction", amounts, self.targets)

@@ -158,7 +158,7 @@ class TabularFamily(Family[Encoder]):
     def predictions(self, samples: Samples, infer: Infer, output: Output) -> Any:
         if output != "prediction":
             return infer(output)
-        return self.state.frame(samples.origin, self._values(infer))
+        return self.state.frame(samples.origin, infer)
 
     def answer(self, predictions: Any, options: Mapping[str, Any]) -> Any:
         if isinstance(predictions, pd.DataFrame) and predictions.columns[-1] == UNFAMILIAR:
@@ -172,7 +172,7 @@ class TabularFamily(Family[Encoder]):
         return predictions
 
     def record(self, samples: Samples, infer: Infer) -> Any:
-        table = self.state.frame(samples.origin, self._values(infer), with_target=True)
+        table = self.state.frame(samples.origin, infer, with_target=True)
         table.insert(0, "input_row" if "row" in table else "row", samples.origin.rows)
         return table
 
@@ -182,9 +182,6 @@ class TabularFamily(Family[Encoder]):
 
     def export(self, config: TabularConfig) -> TableExport:
         return TableExport(self.state)
-
-    def _values(self, infer: Infer) -> Any:
-        return infer("probabilities" if self.state.classes else "raw")
 
     def _samples(self, rows: Encoded) -> Samples:
         arrays = [rows.numbers, rows.codes, *([] if rows.target is None else [rows.target])]

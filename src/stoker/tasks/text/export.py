@@ -31,6 +31,8 @@ class TextExport(TargetExport):
     names: Sequence[Any]
     """Of the outputs."""
     columns: Sequence[str]
+    calibration: Any = None
+    threshold: Any = None
 
     def examples(self, count: int, random: np.random.Generator) -> Any:
         tokenizer = tokenizers.Tokenizer.from_str(self.checkpoint.tokenizer.definition)
@@ -73,14 +75,11 @@ class TextExport(TargetExport):
         network = bare_network(config)
         network.load_state_dict(model.plain_weights(model.state_dict(), model.lora_scale))
         if self.target.kind == "regression":  # the layer learned standardised amounts
-            if (layer := last_layer(network)[1]).bias is None:
-                raise ConfigError(
-                    f"transformers' head for {config.model_type} has no bias, so it cannot give "
-                    "amounts in their own units. Export to ONNX."
-                )
-            scale = torch.tensor(self.target.target_scale)
-            layer.weight.data *= scale[:, None]
-            layer.bias.data = layer.bias.data * scale + torch.tensor(self.target.target_mean)
+            _rescale(network, self.target.target_scale, self.target.target_mean)
+        elif hasattr(self.calibration, "scale"):
+            _rescale(network, self.calibration.scale, self.calibration.offset)
+        if self.threshold:
+            network.config.threshold = self.threshold
         with loading_from(folder, "a text model"):
             network.save_pretrained(folder)
         (folder / "tokenizer.json").write_text(self.checkpoint.tokenizer.definition, "utf-8")
@@ -101,3 +100,16 @@ class TextExport(TargetExport):
             "regression": {"prediction": logits},
         }
         return {name: values.numpy() for name, values in outputs[self.target.kind].items()}
+
+
+def _rescale(network: Any, scale: Sequence[float], offset: Sequence[float]) -> None:
+    """The last layer comes to give its outputs × `scale` + `offset`."""
+    layer = last_layer(network)[1]
+    layer.weight.data *= torch.tensor(scale)[:, None]
+    if layer.bias is not None:
+        layer.bias.data = layer.bias.data * torch.tensor(scale) + torch.tensor(offset)
+    elif any(offset):
+        raise ConfigError(
+            f"transformers' head for {network.config.model_type} has no bias, so it cannot give "
+            "amounts in their own units, or undo class weights. Export to ONNX."
+        )

@@ -159,7 +159,8 @@ class TextFamily(Family[TextState]):
         return super().keys(samples) if ids is None else ids[samples.origin.index]
 
     def export(self, config: TextConfig) -> TextExport:
-        return TextExport(self.target, self.state.checkpoint, self.outputs(), self.data.text)
+        names, decision = (self.outputs(), self.data.text), (config.calibration, config.threshold)
+        return TextExport(self.target, self.state.checkpoint, *names, *decision)
 
     def _with_ids(self, table: Any, part: Part, place: int) -> Any:
         if (ids := part.source.ids) is not None:
