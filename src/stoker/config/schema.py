@@ -21,6 +21,8 @@ from stoker.config.experiments import Folds, Seeds, SweepSection
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
 from stoker.config.problems import unknown
 from stoker.config.scoring import (
+    THRESHOLD_METRICS,
+    AtLeast,
     Calibrating,
     EarlyStopping,
     LossSpec,
@@ -290,6 +292,10 @@ class TrainingConfig(Section):
         for first, second in (("epochs", "steps"), ("optimizer", "optimizers"), ("ema", "swa")):
             if keys >= {first, second}:
                 yield (second,), f"set `{first}` or `{second}`, not both"
+        rule = given.get("threshold")
+        if isinstance(rule, str) and rule not in THRESHOLD_METRICS and "metrics" not in keys:
+            advice = f" To reach a level, write {{{rule}: 0.95}}." * (rule in AtLeast.model_fields)
+            yield ("threshold",), unknown("metric", rule, THRESHOLD_METRICS) + advice
         if given.get("sync_bn") is True and given.get("micro_batch") == 1:
             yield ("micro_batch",), "`sync_bn` needs at least 2 samples in a forward pass"
         if given.get("sync_bn") is True and given.get("micro_batch") == "auto":

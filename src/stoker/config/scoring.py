@@ -124,9 +124,9 @@ class AtLeast(Section):
 class Calibration(Section):
     """The probabilities are those of `scale` × logits + `offset`."""
 
-    scale: Annotated[list[Positive], BeforeValidator(listed), Field(min_length=1)] = Field([1.0])
+    scale: Annotated[list[Positive], BeforeValidator(listed), Field(min_length=1)] = [1.0]  # noqa: RUF012
     """One number, or one for each tag."""
-    offset: Annotated[list[float], BeforeValidator(listed), Field(min_length=1)] = Field([0.0])
+    offset: Annotated[list[float], BeforeValidator(listed), Field(min_length=1)] = [0.0]  # noqa: RUF012
     """One number, or one for each class."""
 
 

@@ -119,8 +119,8 @@ class Predictions:
             truth = true.to_numpy() == names[0]
         odds = np.log(chances.clip(min=1e-30) / others.clip(min=1e-30))
         found = [
-            fit_threshold(*each, rule, repr(name)) or 0.5
-            for name, *each in zip(names, odds.T, truth.T, strict=True)
+            fit_threshold(own, known, rule, repr(name)) or 0.5
+            for name, own, known in zip(names, odds.T, truth.T, strict=True)
         ]
         return found if len(found) > 1 else found[0]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -184,7 +184,8 @@ class OutputForm:
 
     def choose(self, probabilities: Tensor) -> Tensor:
         """The prediction from what `interpret` gave as probabilities, or from a mean of such."""
-        return self._of_probabilities(probabilities).interpret(probabilities, "prediction")
+        form = self._of_probabilities(probabilities)
+        return cast(Tensor, form.interpret(probabilities, "prediction"))
 
     def evened(self, probabilities: Tensor) -> Tensor:
         """Such probabilities, moved so that the likeliest class is the one that `choose` gives."""
