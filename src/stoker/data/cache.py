@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -102,6 +102,8 @@ _UNUSED_SECONDS = 30 * 24 * 3600
 _IN_MEMORY_BYTES = 256 << 20  # of rows that are not kept
 _BLOCK_BYTES = 8 << 20
 _CAN_ADVISE = hasattr(mmap, "MADV_DONTNEED")  # not on Windows
+
+Arrays = dict[str, NDArray[Any]]
 
 log = logging.getLogger(__name__)
 
@@ -251,6 +253,26 @@ def _renewed(
             "the same command again."
         )
     return rows
+
+
+def cached_arrays(key: str, make: Callable[[], Arrays]) -> Arrays:
+    """For samples that differ in size and fit in memory. The key covers all that decides them."""
+    path = rows_path(key)
+    with ExitStack() as turn:
+        with suppress(OSError):  # a shared cache may be read-only
+            path.parent.mkdir(parents=True, exist_ok=True)
+            turn.enter_context(FileLock(path.with_suffix(".lock")))
+            os.utime(path)
+        with suppress(OSError):
+            content = path.read_bytes()
+            if xxh3_64_digest(content[:-8]) == content[-8:]:
+                return dict(np.load(io.BytesIO(content[:-8])))
+        arrays = make()
+        with suppress(OSError), replacing(path) as draft:  # forgetting costs only time
+            _remove_unused(path.parent)
+            np.savez(saved := io.BytesIO(), **arrays)  # type: ignore[arg-type]
+            draft.write_bytes(saved.getvalue() + xxh3_64_digest(saved.getvalue()))
+        return arrays
 
 
 def rows_path(key: str) -> Path:

@@ -13,6 +13,7 @@ BUILT_IN = {
     "detection": "stoker.tasks.detection.config:DetectionConfig",
     "retrieval": "stoker.tasks.retrieval.config:RetrievalConfig",
     "text": "stoker.tasks.text.config:TextConfig",
+    "crystal": "stoker.tasks.crystal.config:CrystalConfig",
     CUSTOM: "stoker.tasks.custom.config:CustomConfig",
 }
 

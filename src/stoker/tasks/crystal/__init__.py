@@ -1,0 +1,1 @@
+"""Properties of crystals, from their structures."""
