@@ -48,7 +48,7 @@ class Structures(Source):
         return len(self.items)
 
     @cached_property
-    def content(self) -> str:  # type: ignore[override]
+    def content(self) -> str:
         paths = [item for item in self.items if isinstance(item, str)]
         files = dict(zip(paths, file_digests(paths, self.title).tolist(), strict=True))
         return digest_text(
