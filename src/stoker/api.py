@@ -8,7 +8,7 @@ from stoker.config.compose import ConfigSource, Overrides, compose
 from stoker.errors import ConfigError
 from stoker.experiment.console import speaking
 from stoker.experiment.named_weights import check_weights_stay
-from stoker.experiment.plan import plan
+from stoker.experiment.plan import Plan
 from stoker.experiment.result import Result
 from stoker.experiment.saved import config_to_resume
 from stoker.identity.job import Job
@@ -30,14 +30,21 @@ def train(
 
     `overrides` maps dotted keys to values. `runs` is the root folder; `restart` trains anew in a
     folder of its own; `smoke` tries a few batches in a temporary folder. A run that fails has its
-    `error` in its result, unless all of them fail: then the first one's is raised.
+    `error` in its result, unless all of them fail: then the first one's is raised. A search
+    returns its trials' runs, the `pruned` ones too.
     """
     results: list[Result] = []
     with speaking(verbose):
-        jobs = plan_training([config], overrides, runs_root(runs), restart=restart)
-        from stoker.experiment.runner import run_jobs  # torch, once the config is known to be good
+        root = runs_root(runs)
+        jobs, searches = plan_training([config], overrides, root, restart=restart, smoke=smoke)
+        from stoker.experiment.runner import Runner  # torch, once the config is known to be good
+        from stoker.experiment.search import Searcher
 
-        run_jobs(jobs, results, smoke=smoke)
+        with Runner() as runner:
+            if searches:
+                Searcher(searches[0], runner).run(results)
+            else:
+                runner.run(jobs, results, smoke=smoke)
     errors = [result.error for result in results if result.error]
     if errors and len(errors) == len(results):
         raise errors[0]
@@ -66,16 +73,26 @@ def resume(
 
 
 def plan_training(
-    configs: Sequence[ConfigSource], overrides: Overrides, root: Path, *, restart: bool = False
-) -> list[Job]:
-    jobs = [job for config in configs for job in plan(config, overrides, root)]
+    configs: Sequence[ConfigSource],
+    overrides: Overrides,
+    root: Path,
+    *,
+    restart: bool = False,
+    smoke: bool = False,
+) -> tuple[list[Job], list[Plan]]:
+    """The runs that are known beforehand, and the searches. A smoke test searches nothing."""
+    plans = {
+        plan: plan.jobs() for plan in (Plan(c, overrides, root, restart=restart) for c in configs)
+    }
+    jobs = [job for own in plans.values() for job in own]
     starts = [job.config.weights for job in jobs if isinstance(job.config.weights, Path)]
     trained = {job.place.base for job in jobs if job.place}
     for config in configs if starts else ():
         check_weights_stay(compose(config, overrides), root, trained)
     for start in dict.fromkeys(starts):
         tell_version(start, start)
-    return [replace(job, restart=restart) for job in jobs]
+    searches = [plan for plan in plans if plan.is_search and not smoke]
+    return [job for plan in plans if plan not in searches for job in plans[plan]], searches
 
 
 def plan_resume(run: str | Path, overrides: Overrides, root: Path, *, trust_code: bool) -> Job:

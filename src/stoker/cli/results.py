@@ -124,7 +124,9 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
     if shared.as_json:
         settings = [record for each in comparisons for record in results.records(each)]
         notes = [note for each in comparisons for note in results.notes(each)]
-        shared.emit({"settings": as_json(settings), "notes": notes})
+        searches = [each.search.to_json() for each in comparisons if each.search]
+        document = {"settings": as_json(settings), "notes": notes}
+        shared.emit(document | ({"searches": searches} if searches else {}))
     elif form == "csv":
         show(formats.as_csv([row for c in comparisons for row in results.flat_records(c)]))
     else:

@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ from stoker.errors import ConfigError
 if TYPE_CHECKING:
     from stoker.experiment.result import Result
     from stoker.identity.job import Job
+    from stoker.runs.search import Search
 
 _SCHEMA_FILE = ".stoker.schema.json"
 
@@ -63,17 +65,21 @@ def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> N
 def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: bool) -> None:
     """Validate a config and print it resolved. None of your code is run."""
     with collector_paused():
-        from stoker.config.compose import compose
-        from stoker.config.writing import plain_config, to_yaml
-        from stoker.experiment.named_weights import with_named_weights
-        from stoker.experiment.plan import resolve_document, settings
+        from stoker.config.section import written
+        from stoker.config.writing import plain, plain_config, to_yaml
+        from stoker.experiment.plan import Plan
         from stoker.runs.selection import runs_root
 
-        root = runs_root(shared.runs)
-        document = with_named_weights(compose(config, overrides), root)
-        values = plain_config(resolve_document(document))
-    settings(config, overrides, root)  # each value of a sweep is validated too
-    found = _survey(config, overrides, root) if with_data else None
+        plan = Plan(config, overrides, runs_root(shared.runs))
+        values = plain_config(plan.config)
+    settings = [setting for _, setting in plan.settings]  # each value of a sweep is validated too
+    if plan.sweep and not plan.sweep.values:  # the family's own space, spelt out
+        values["sweep"] = plain(written(dict(plan.space.axes))) | values["sweep"]
+    if with_data and any(setting.runs_code_for_data() for setting in settings):
+        raise ConfigError(
+            "this data comes from your code, which check never runs. Use train --smoke."
+        )
+    found = _survey(plan.jobs()[0]) if with_data else None
     if shared.as_json:
         shared.emit({"config": values} | ({"data": found} if found else {}))
         return
@@ -83,19 +89,13 @@ def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: b
         show("\n".join(["", *(f"# {line}" for line in lines)]))
 
 
-def _survey(config: Path, overrides: tuple[str, ...], root: Path) -> dict[str, Any]:
-    """The data as the first run would see it."""
-    from stoker.experiment.plan import plan, settings
-
-    if any(setting.runs_code_for_data() for _, setting in settings(config, overrides, root)):
-        raise ConfigError(
-            "this data comes from your code, which check never runs. Use train --smoke."
-        )
+def _survey(job: "Job") -> dict[str, Any]:
+    """The data as this run would see it."""
     with collector_paused():
         from stoker.data.loaders import count_samples
         from stoker.experiment.build import prepare_data
 
-    prepared = prepare_data(plan(config, overrides, root)[0].config)
+    prepared = prepare_data(job.config)
     sizes = {name: count_samples(samples.data) for name, samples in prepared.splits.items()}
     return {"splits": sizes, "roles": prepared.roles, "notes": prepared.notes}
 
@@ -146,13 +146,26 @@ def train(
     files, overrides = files_and_overrides(words)
     if not files:
         raise click.UsageError("name a config file")
-    jobs = shard(plan_training(files, overrides, runs_root(shared.runs), restart=restart), *part)
+    root = runs_root(shared.runs)
+    jobs, searches = plan_training(files, overrides, root, restart=restart, smoke=smoke)
+    jobs, own = shard(jobs, *part), shard(searches, *part)
+    for other in (plan for plan in searches if plan not in own):
+        log.info("The search in %s is another shard's. To share it out, set `jobs`.", other.group)
     with collector_paused():  # torch, once the configs are known to be good
         from stoker.experiment.runner import Runner
+        from stoker.experiment.search import Searcher
 
-    with _reporting(shared) as results, Runner() as runner:
-        runner.run(jobs, results, smoke=smoke)
-    _suggest(shared, [["train", *words]] if smoke else _commands_after(shared, jobs, results))
+    with _reporting(shared) as done, Runner() as runner:
+        runner.run(jobs, done.results, smoke=smoke)
+        for plan in own:
+            done.searches[plan.group] = Searcher(plan, runner).run(done.trials)
+    if smoke:
+        _suggest(shared, [["train", *words]])
+    elif done.searches:
+        group = _pattern(next(iter(done.searches)))
+        _suggest(shared, [["compare", group], ["predict", group, "INPUT", "--best"]])
+    elif not searches:
+        _suggest(shared, _commands_after(shared, jobs, done.results))
 
 
 @command
@@ -168,25 +181,35 @@ def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: boo
     with collector_paused():
         from stoker.experiment.runner import run_jobs
 
-    with _reporting(shared) as results:
-        run_jobs([job], results)
-    _suggest(shared, _commands_after(shared, [job], results))
+    with _reporting(shared) as done:
+        run_jobs([job], done.results)
+    _suggest(shared, _commands_after(shared, [job], done.results))
+
+
+@dataclass(frozen=True)
+class _Done:
+    results: "list[Result]" = field(default_factory=list)
+    trials: "list[Result]" = field(default_factory=list)
+    """Of searches, in which some are expected to fail."""
+    searches: "dict[Path, Search]" = field(default_factory=dict)
 
 
 @contextmanager
-def _reporting(shared: Shared) -> "Iterator[list[Result]]":
+def _reporting(shared: Shared) -> Iterator[_Done]:
     """The document lists the runs that failed or were stopped, too."""
     from stoker.distributed.launch import leads
 
-    results: list[Result] = []
+    done = _Done()
     try:
         with redirect_stdout(sys.stderr if shared.as_json else sys.stdout):  # the user's own prints
-            yield results
+            yield done
     finally:
         if leads():
-            shared.emit({"runs": [result.to_json() for result in results]})
-    if errors := [result.error for result in results if result.error]:
-        show_error(f"{len(errors)} of {len(results)} runs failed. The first: {errors[0]}")
+            runs = [result.to_json() for result in (*done.results, *done.trials)]
+            searches = [{"group": str(k)} | each.to_json() for k, each in done.searches.items()]
+            shared.emit({"runs": runs} | ({"searches": searches} if searches else {}))
+    if errors := [result.error for result in done.results if result.error]:
+        show_error(f"{len(errors)} of {len(done.results)} runs failed. The first: {errors[0]}")
         sys.exit(min(getattr(error, "exit_status", 1) for error in errors))
 
 

@@ -105,6 +105,7 @@ def watch(
 @click.option("--all-checkpoints", is_flag=True, help="A finished run's last checkpoint too.")
 @click.option("--failed", is_flag=True, help="Remove failed runs instead.")
 @click.option("--interrupted", is_flag=True, help="Remove interrupted runs instead.")
+@click.option("--pruned", is_flag=True, help="Remove a search's pruned runs instead.")
 @click.option("--superseded", is_flag=True, help="Remove runs that have a newer version instead.")
 @click.option("--dry-run", is_flag=True, help="Only show what would go.")
 @click.option("-y", "--yes", is_flag=True, help="Remove what is shown without asking.")

@@ -1,19 +1,24 @@
 """The keys that split the data, and those that make several runs of one config."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 
 from stoker.config.components import leaves
 from stoker.config.section import Problem, Section, WrittenAs, written
-from stoker.config.values import Count, Name, PathOrData, Share, listed
+from stoker.config.values import Count, Name, PathOrData, Share, expecting, listed
 from stoker.config.writing import is_live
 
 MOST_RUNS = 10_000
 """Of one setting: its seeds, times its folds."""
 
 _USUAL_FOLDS = 5
+_AUTO = {"draws": 32, "search": "tpe", "prune": "halving"}
+_OF_THE_SCORE = (
+    *("monitor", "metrics", "valid_sets"),
+    *(f"data.{key}" for key in ("train", "valid", "test", "target", "positive", "split_seed")),
+)
 
 
 def _seeds(value: Any) -> Any:
@@ -75,6 +80,10 @@ class Range(Section):
     log: bool = False
     """Draw evenly over the orders of magnitude."""
 
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.min, int) and isinstance(self.max, int)
+
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
         low, high = given.get("min"), given.get("max")
@@ -90,7 +99,7 @@ def choice_key(choice: Any) -> str:
     return repr([(key, id(leaf) if is_live(leaf) else leaf) for key, leaf in leaves(choice)])
 
 
-def _choices(value: Any) -> list[Any] | Range:
+def _choices(value: Any, info: ValidationInfo) -> list[Any] | Range:
     if hasattr(value, "tolist"):  # such as np.logspace(-4, -2, 3)
         value = value.tolist()
     if type(value) is dict:
@@ -99,7 +108,7 @@ def _choices(value: Any) -> list[Any] | Range:
         raise ValueError(f"expected a list of values, or {{min, max}} with `draws`, not {value!r}")
     if len(set(map(choice_key, value))) < len(value):
         raise ValueError("a value is listed twice")
-    return value
+    return _with_ranges(value) if info.data.get("draws") else value
 
 
 def _dotted(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -110,33 +119,83 @@ def _dotted(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + key, value
 
 
-class Sweep(Section):
-    """Every combination of the values or, with `draws`, that many random ones."""
-
-    values: Annotated[dict[str, Annotated[Any, PlainValidator(_choices)]], Field(min_length=1)]
+class SweepOptions(Section):
     draws: Count | None = None
+    """How many settings to try; by default every combination."""
+    search: Literal["random", "tpe"] | None = None
+    """How they are drawn. A search also tries the default setting, and confirms its finalists."""
+    prune: Literal["none", "halving"] = "none"
+    """`halving` trains only the best third of a search's trials on, at each of two rungs."""
+    confirm: Annotated[
+        Literal[0] | Annotated[int, Field(ge=3, le=100)], expecting("from 3 to 100 folds, or 0")
+    ] = _USUAL_FOLDS
+    """On how many fresh folds a search's finalists are confirmed. With 0 they are not."""
+
+
+class Sweep(SweepOptions):
+    values: dict[str, Annotated[Any, PlainValidator(_choices)]]
+    """Empty for the family's own space."""
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
+        is_search = given.get("search") is not None
+        if "confirm" in given and not is_search:
+            yield ("confirm",), "only a search is confirmed. Add search: random, or tpe."
         for key, choices in given["values"].items():
             if key.partition(".")[0] in ("seed", "seeds", "folds", "sweep", "name", "group"):
                 yield (key,), "this says which runs there are, so it cannot be swept"
-            elif type(choices) is dict and given.get("draws") is None:
+            elif is_search and any(_overlap(key, fixed) for fixed in _OF_THE_SCORE):
+                yield (key,), "a search ranks its trials on one score, which this would change"
+            elif given.get("draws") is None and _has_range(choices, is_search):
                 yield (key,), "a range needs `draws`, the number of settings to try"
 
     def written(self, *, deciding_only: bool = False) -> Any:
         keys = super().written()
-        return keys["values"] | ({"draws": self.draws} if self.draws else {})
+        options = SweepOptions.model_fields if self.search else ["draws"]
+        return keys["values"] | {key: keys[key] for key in options if keys[key] is not None}
+
+
+def _overlap(one: str, other: str) -> bool:
+    return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
+
+
+def _is_range(value: Any) -> bool:
+    return type(value) is dict and {"min", "max"} <= value.keys() <= Range.model_fields.keys()
+
+
+def _has_range(choices: Any, at_any_depth: bool) -> bool:
+    if at_any_depth and type(choices) is list:
+        keys = [key for key, _ in leaves(choices)]
+        return any(key.endswith(".min") and f"{key[:-3]}max" in keys for key in keys)
+    return type(choices) is dict
+
+
+def _with_ranges(value: Any) -> Any:
+    if _is_range(value):
+        return Range.model_validate(value)
+    if type(value) is dict:
+        return {key: _with_ranges(item) for key, item in value.items()}
+    return list(map(_with_ranges, value)) if type(value) is list else value
 
 
 def _sweep(value: Any) -> Any:
-    if type(value) is not dict:
-        raise ValueError("expected settings and their values, as in {optimizer.lr: [1e-3, 3e-3]}")
-    values = dict(_dotted(value))
-    return {"draws": values.pop("draws", None), "values": values}
+    if value != "auto" and not (type(value) is dict and value):
+        raise ValueError(
+            "expected auto, or settings and their values, as in {optimizer.lr: [1e-3, 3e-3]}"
+        )
+    values = {} if value == "auto" else dict(_dotted(value))
+    given = {key: values.pop(key) for key in SweepOptions.model_fields if key in values}
+    options = {key: option for key, option in given.items() if option is not None}
+    if not values:
+        options = _AUTO | options
+    elif options.get("prune", "none") != "none":
+        options = {"search": "random"} | options
+    return options | {"values": values}
 
 
-SweepSection = Annotated[Sweep, BeforeValidator(_sweep), WrittenAs(dict[str, Any])]
+SweepSection = Annotated[
+    Sweep, BeforeValidator(_sweep), WrittenAs(Literal["auto"] | dict[str, Any])
+]
 
 
 class Split(Section):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from stoker.config.components import Component
-from stoker.config.experiments import Range
+from stoker.config.experiments import Range, SweepOptions
 from stoker.config.keys import (
     COMPOSING,
     Families,
@@ -17,7 +17,6 @@ from stoker.config.keys import (
     Keys,
     Schema,
     bare_forms,
-    forms_of,
     is_open,
     keys_of,
     named_options,
@@ -26,7 +25,6 @@ from stoker.config.keys import (
     summary,
 )
 from stoker.config.section import Section
-from stoker.config.values import Count
 
 _CODE: Schema = {"type": "string", "pattern": r"^.+:[^\s:/\\]+$"}  # file.py:Name, a.module:Name
 _LINK: Schema = {"same_as": {"type": "string", "description": COMPOSING["same_as"].meaning}}
@@ -84,8 +82,8 @@ class _Writer:
         is_range = {"anyOf": [{"required": ["min"]}, {"required": ["max"]}]}
         values = {"type": ["array", "object"], "if": is_range, "then": self._mapping(Range)}
         return {
-            "type": ["object", "null"],
-            "properties": {"draws": self._value(forms_of(Count | None)), **_LINK},
+            "anyOf": [{"type": ["object", "null"]}, {"const": "auto"}],
+            "properties": {**self._mapping(SweepOptions)["properties"], **_LINK},
             "patternProperties": {
                 rf"^({'|'.join(keys)})(\.|$)": {"anyOf": [{"type": "array"}, values]}
             },

@@ -335,7 +335,7 @@ class ExperimentConfig(TrainingConfig):
     folds: Annotated[Folds | None, INCIDENTAL] = None
     """Cross-validation. Each run gets its fold as `data.test`, which does decide the result."""
     sweep: Annotated[SweepSection | None, INCIDENTAL] = None
-    """Dotted keys, each with a list of values or, with `draws`, a range to draw from."""
+    """Dotted keys with lists or ranges, beside `draws`, `search`, `prune` and `confirm`."""
     stack: Annotated[Switch, INCIDENTAL] = "auto"
     """Train seeds and folds together, as one vectorised model."""
     group: Annotated[FolderName | None, INCIDENTAL] = None
@@ -356,6 +356,10 @@ class ExperimentConfig(TrainingConfig):
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """`defaults`, for a family in which they depend on what was given, not yet validated."""
         return cls.defaults
+
+    def search_space(self) -> Mapping[str, Any]:
+        """What `sweep: auto` tries around this config, written as a sweep's keys are."""
+        return NOTHING
 
     def runs_code_for_data(self) -> bool:
         """Whether the data cannot be read without running the user's code."""

@@ -48,10 +48,8 @@ def finish(built: Built, *, is_alone: bool) -> None:
         return
     best = _best(run)
     if run.is_paused:
-        so_far, rung = (
-            {best.goal.split: best.metrics} if best else {},
-            built.pending.context.job.rung,
-        )
+        rung = built.pending.context.job.rung
+        so_far = {best.goal.split: best.metrics} if best else {}
         store.update(status="pruned", rung=rung, steps=run.step, metrics=so_far)
         return
     _choose_weights(run)

@@ -37,14 +37,29 @@ class SettingName:
     """The values in which the two differ, by their dotted keys."""
 
     @classmethod
-    def of(cls, config: ExperimentConfig, root: Path, *overrides: Overrides) -> Self:
-        given = [
-            pair for one in overrides for pair in _deciding(config, read_overrides(one).plain())
-        ]
+    def of(
+        cls,
+        config: ExperimentConfig,
+        root: Path,
+        overrides: Overrides,
+        swept: Overrides = (),
+        *,
+        is_trial: bool = False,
+    ) -> Self:
+        """A search's trial has many keys, so they go by their last parts where those differ."""
+        given, drawn = (
+            list(_deciding(config, read_overrides(each).plain())) for each in (overrides, swept)
+        )
+        brief = {key: key.removesuffix(".type").rpartition(".")[2] for key, _ in drawn if is_trial}
+        given += drawn
+        words = [*brief.values(), *(key for key, _ in given if key not in brief)]
+        brief = {
+            k: word for k, word in brief.items() if words.count(word) == 1 and word.isidentifier()
+        }
         found = (pair for key, value in given for pair in leaves(value, key))
         paths = {key: _from_root(value, root) for key, value in found if "/" in str(value)}
         short, whole = (
-            ",".join(filter(None, [config.name, _name(given, kept)])) or "base"
+            ",".join(filter(None, [config.name, _name(given, kept, brief)])) or "base"
             for kept in ({}, paths)
         )
         return cls(short, whole, paths)
@@ -117,10 +132,12 @@ def _are_equal(one: Path, other: Path) -> bool:
     )
 
 
-def _name(given: Sequence[tuple[str, Any]], kept: Mapping[str, str]) -> str:
+def _name(
+    given: Sequence[tuple[str, Any]], kept: Mapping[str, str], brief: Mapping[str, str]
+) -> str:
     """The `kept` paths stay whole."""
     words = (
-        f"{key.removesuffix('.type')}="
+        f"{brief.get(key, key.removesuffix('.type'))}="
         + "-".join(kept.get(place) or _word(leaf) for place, leaf in leaves(value, key))
         for key, value in given
     )

@@ -1,5 +1,6 @@
 """Settings, ranked on validation and tested against a baseline."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from stoker.config.problems import unknown
 from stoker.errors import ConfigError
-from stoker.report.settings import Member, Setting, by_unit, gather
+from stoker.report.settings import Member, Setting, by_unit, gather, sample_sets
 from stoker.report.statistics import (
     CONFIDENCE,
     Interval,
@@ -20,6 +21,7 @@ from stoker.report.statistics import (
 from stoker.runs.identity import BUILT_DATA
 from stoker.runs.listing import Run, folds_of
 from stoker.runs.metric_log import at_last_epoch
+from stoker.runs.search import Search, is_confirming, read_search
 from stoker.runs.selection import runs_under, select
 
 FEWEST_PAIRS = 3
@@ -30,6 +32,8 @@ _ROUNDING = 1e-12
 EPOCHS = ("best", "last")
 MODES = ("min", "max")
 _USUAL_METRICS = 3
+
+log = logging.getLogger(__name__)
 
 
 def _by_problem(settings: Sequence[Setting]) -> list[list[Setting]]:
@@ -175,6 +179,10 @@ class Comparison:
     asked_split: str | None = None
     ranked_on: str = "valid"
     """The split that chose the weights."""
+    pruned: Sequence[Setting] = ()
+    """A search's trials that it did not train to the end. They are not among the `settings`."""
+    search: Search | None = None
+    """That of the group, if these settings come from one."""
 
     @property
     def metric(self) -> str:
@@ -230,6 +238,7 @@ def compare_runs(root: Path, question: Question) -> list[Comparison]:
     runs = select(everything, question.patterns, root, with_newest=True)
     if not runs:
         raise ConfigError(f"there are no runs in {root}. Name their folder with --runs.")
+    runs = _without_confirmations(runs) or runs
     if question.baseline and not _named(question.baseline, gather(runs), root):
         added = _baseline_runs(question.baseline, everything, root)
         runs = list({run.name: run for run in (*runs, *added)}.values())
@@ -241,6 +250,51 @@ def compare_runs(root: Path, question: Question) -> list[Comparison]:
     for metric in question.metrics if splits else ():
         runs = _with_metric(runs, metric, question.epoch)
     return [_compare(settings, question, root) for settings in _by_problem(gather(runs))]
+
+
+def ranked_settings(group: Path) -> list[Setting]:
+    """The settings whose weights can be used, best first on validation, as `compare` has them.
+
+    Scores on other validation data cannot be ranked with these. Then the settings that count are
+    those that share the data of the search, or else of the most settings.
+    """
+    runs = _without_confirmations(runs_under(group, group.name))
+    trained = [run for run in runs if not (run.successor or run.record.get("baseline"))]
+    comparison = _compare(gather(trained), Question(), group.parent)
+    ranked = list(comparison.ranks)
+    sets = sample_sets(ranked, comparison.ranked_on)
+    counted = [each for each in ranked if _is_trial(each, comparison.search)] or ranked
+    usual = Counter(sets[each] for each in counted).most_common(1)
+    if others := [each for each in ranked if sets[each] != usual[0][0]]:
+        log.warning("Passing over %s, validated on other data.", ", ".join(s.name for s in others))
+    return [each for each in ranked if each not in others]
+
+
+def _without_confirmations(runs: Sequence[Run]) -> list[Run]:
+    return [run for run in runs if not is_confirming(run.homes[0])]
+
+
+def _search_of(settings: Sequence[Setting]) -> Search | None:
+    groups = {each.runs[0].homes[0].parent for each in settings}
+    search = read_search(groups.pop()) if len(groups) == 1 else None
+    return (
+        search if any(_is_trial(each, search) for each in settings if not each.successor) else None
+    )
+
+
+def _is_trial(setting: Setting, search: Search | None) -> bool:
+    return search is not None and any(_folder(setting) == trial.name for trial in search.trials)
+
+
+def _folder(setting: Setting) -> str:
+    return setting.runs[0].homes[0].name
+
+
+def _winner_first(ranked: list[Setting], search: Search) -> list[Setting]:
+    """Among the trials. Fresh folds are better evidence than the one set that ranks the rest."""
+    winner = [each for each in ranked if _folder(each) == search.winner]
+    first = next((at for at, each in enumerate(ranked) if _is_trial(each, search)), 0)
+    return [*ranked[:first], *winner, *(each for each in ranked[first:] if each not in winner)]
 
 
 def _with_metric(runs: Sequence[Run], metric: str, epoch: str) -> list[Run]:
@@ -298,12 +352,17 @@ def _compare(settings: list[Setting], question: Question, root: Path) -> Compari
     def is_current(setting: Setting) -> bool:
         return question.all_versions or setting.successor is None
 
+    pruned = [each for each in settings if any(run.status == "pruned" for run in each.runs)]
+    search, settings = _search_of(settings), [each for each in settings if each not in pruned]
+    if pruned and not settings:
+        raise ConfigError("these runs were pruned, and have no final scores. See `stoker list`.")
     runs = [run for each in [*filter(is_current, settings)] or settings for run in each.finished]
     if question.epoch == "last" and not all("test" in run.scores for run in runs):
         settings = [_without_test(setting) for setting in settings]  # or a mean would be of a few
     known = metric_names(runs)
     asked = [name for name in dict.fromkeys(question.metrics) if name in known]
-    metrics = asked or usual_metrics(runs)[: 1 if question.baseline else None]
+    usual = dict.fromkeys([*([search.metric] if search else []), *usual_metrics(runs)])
+    metrics = asked or list(usual)[: 1 if question.baseline else _USUAL_METRICS]
     is_as_asked = bool(asked) and asked[0] == question.metrics[0]
     mode = (is_as_asked and question.mode) or _direction(metrics[0], runs)
     current = [setting for setting in settings if is_current(setting)]
@@ -311,6 +370,8 @@ def _compare(settings: list[Setting], question: Question, root: Path) -> Compari
     monitored = {str(run.section("monitor").get("split", "valid")) for run in runs}
     split = monitored.pop() if len(monitored) == 1 else "valid"
     ranked = _ranked(current, split, metrics[0], mode)
+    if search and (metrics[0], mode, question.epoch) == (search.metric, search.mode, "best"):
+        ranked = _winner_first(ranked, search)
     ranks = {setting: place for place, setting in enumerate(ranked, 1)}
     current = [*ranked, *(setting for setting in current if setting not in ranks)]
     comparison = Comparison(
@@ -324,6 +385,8 @@ def _compare(settings: list[Setting], question: Question, root: Path) -> Compari
         aside,
         question.split,
         split,
+        pruned,
+        search,
     )
     if question.baseline is None:
         return comparison

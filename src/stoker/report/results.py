@@ -18,6 +18,7 @@ from stoker.report.comparison import (
 from stoker.report.formats import Column, Digits, Table, counted, duration, rounded
 from stoker.report.settings import UNSET, Setting, differing_keys, gather, sample_sets, untold_keys
 from stoker.report.statistics import CONFIDENCE
+from stoker.report.tuning import search_notes
 from stoker.runs.listing import STATUSES, Run
 from stoker.runs.selection import runs_root
 
@@ -56,12 +57,14 @@ def compare(
     comparisons = compare_runs(runs_root(runs), question)
     table = pd.DataFrame([row for each in comparisons for row in flat_records(each)])
     table.attrs["notes"] = [note for each in comparisons for note in notes(each)]
+    table.attrs["searches"] = [each.search.to_json() for each in comparisons if each.search]
     return table
 
 
 def results_table(comparison: Comparison, keys: Sequence[str] | None = None) -> Table:
     settings, arrow = comparison.settings, "↓" if comparison.mode == "min" else "↑"
-    keys = differing_keys(settings) if keys is None else keys
+    if keys is None:  # a search has too many to give twice
+        keys = untold_keys(settings) if comparison.search else differing_keys(settings)
     columns = [
         Column("#", [str(comparison.ranks.get(each, UNSET)) for each in settings], True),
         Column("setting", [comparison.label(each) for each in settings]),
@@ -135,6 +138,12 @@ def notes(comparison: Comparison) -> Iterator[str]:
         counts = ", ".join(f"{count} {status}" for status, count in left_out.items())
         bias = " A setting looks better without its failures." if "failed" in left_out else ""
         yield f"Runs left out: {counts}.{bias}"
+    if comparison.pruned:
+        yield f"Not ranked: {counted(len(comparison.pruned), 'pruned setting')}. See `stoker list`."
+    if search := comparison.search:
+        if search.confirmation and search.confirmation.winner not in (None, search.ranked[0].name):
+            yield f"Of the search's trials {search.winner} won, as it did best when trained again."
+        yield from search_notes(search)
 
 
 def records(comparison: Comparison) -> list[dict[str, Any]]:

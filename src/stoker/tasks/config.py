@@ -12,6 +12,7 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 from pydantic import Field, field_validator, model_validator
 
 from stoker.config.experiments import Split
+from stoker.config.optimization import optimizer_defaults
 from stoker.config.problems import unknown
 from stoker.config.schema import ExperimentConfig
 from stoker.config.section import INCIDENTAL, Problem, Section
@@ -117,6 +118,17 @@ class FamilyConfig(ExperimentConfig):
         """Around the imports of the family with this name."""
         return needs_extra(cls.extra, f"the {name} task") if cls.extra else nullcontext()
 
+    def optimizer_space(self, rate: float | None = None, spread: float = 5) -> dict[str, Any]:
+        """For `search_space`: rates around the config's, or else this one, and AdamW's decay."""
+        if self.optimizer is None or not self.optimizer.is_built_in:
+            return {}
+        given, space = self.optimizer.arguments, {}
+        if rate := given.get("lr", rate or optimizer_defaults(self.optimizer.type).get("lr")):
+            space["optimizer.lr"] = _around(rate, spread)
+        if self.optimizer.type == "adamw":
+            space["optimizer.weight_decay"] = _around((given.get("weight_decay") or 0.02) / 2, 10)
+        return space
+
     def family_class(self) -> Any:
         module, _, member = self.family.partition(":")
         with self.needs(str(self.task.type)):
@@ -125,6 +137,14 @@ class FamilyConfig(ExperimentConfig):
     def family_data(self, data: Any, *, saved: bool = False) -> Any:
         """This config's `data`, or that of another fold, as the family takes it."""
         return data
+
+
+def _around(value: float, spread: float) -> dict[str, Any]:
+    return {
+        "min": float(f"{value / spread:.2g}"),
+        "max": float(f"{value * spread:.2g}"),
+        "log": True,
+    }
 
 
 class BatchingConfig(FamilyConfig):

@@ -279,6 +279,14 @@ class ImageConfig(BatchingConfig):
         except (ValidationError, StokerError):  # told in full by validation, or with the data
             return suited_defaults(given, None)
 
+    def search_space(self) -> Mapping[str, Any]:
+        space = self.optimizer_space()
+        if self.model.type in ("cnn", "resnet"):
+            space["model.dropout"] = {"min": 0.0, "max": 0.4}
+        if self.data.augment == "light":  # type: ignore[comparison-overlap]
+            space["data.augment"] = ["light", "strong"]
+        return space
+
     @classmethod
     def starter(cls, data: Path | None, folder: Path) -> str:
         from stoker.tasks.image.starter import starter

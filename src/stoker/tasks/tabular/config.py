@@ -100,6 +100,12 @@ class TabularConfig(FamilyConfig):
             if isinstance(model, dict) and model.get("batch_norm") is True and given.get(key) == 1:
                 yield (key,), "`model.batch_norm` needs at least 2 rows in a forward pass"
 
+    def search_space(self) -> Mapping[str, Any]:
+        """Numbers that leave the shapes alone, so that a round of trials is one stack."""
+        space = self.optimizer_space()
+        space |= {"model.dropout": {"min": 0.0, "max": 0.4}} if self.model.is_built_in else {}
+        return space | ({"ema": {"min": 0.9, "max": 0.995}} if self.ema else {})
+
     @classmethod
     def starter(cls, data: Path | None, folder: Path) -> str:
         from stoker.tasks.tabular.starter import starter  # pyarrow

@@ -203,6 +203,11 @@ class TextConfig(BatchingConfig):
     lora: Lora | None = None
     """Trains small adapters in place of the model's own weights."""
 
+    def search_space(self) -> Mapping[str, Any]:
+        """The rates span those of all sizes of model, as the size is not known here."""
+        space = self.optimizer_space(6e-4 if self.lora else 8e-5, spread=6)
+        return space | ({"schedule.warmup": ["5%", "10%", "20%"]} if self.schedule else {})
+
     @classmethod
     def starter(cls, data: Path | None, folder: Path) -> str:
         from stoker.tasks.text.starter import starter
