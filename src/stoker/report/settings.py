@@ -247,7 +247,8 @@ def untold_keys(settings: Sequence[Setting]) -> list[str]:
     """The differing keys, less those that the settings' names spell out."""
 
     def values_beside_names(key: str) -> set[str]:
-        word = re.escape(key.removesuffix(".type"))
+        whole = key.removesuffix(".type")  # a search's trials go by the last part
+        word = f"(?:{re.escape(whole)}|{re.escape(whole.rpartition('.')[2])})"
         return {
             setting.value(key)
             for setting in settings

@@ -102,9 +102,8 @@ class TabularConfig(FamilyConfig):
 
     def search_space(self) -> Mapping[str, Any]:
         """Numbers that leave the shapes alone, so that a round of trials is one stack."""
-        space = self.optimizer_space()
-        space |= {"model.dropout": {"min": 0.0, "max": 0.4}} if self.model.is_built_in else {}
-        return space | ({"ema": {"min": 0.9, "max": 0.995}} if self.ema else {})
+        dropout = {"model.dropout": {"min": 0.0, "max": 0.4}} if self.model.is_built_in else {}
+        return self.optimizer_space() | dropout
 
     @classmethod
     def starter(cls, data: Path | None, folder: Path) -> str:
