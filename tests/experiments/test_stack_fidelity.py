@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from support import record, regression
 from torch import nn
+from torch.nn import functional as F
 
 import stoker
 
@@ -85,6 +86,16 @@ STACKED = {
         "middle": moved,
         "prepare": lambda net: setattr(net, "features", torch.randn(8, 8)),
     },
+    "a random number": {
+        "middle": lambda net, x: x * net.gain,
+        "prepare": lambda net: setattr(net, "gain", random.random()),
+    },
+    "dropout": {
+        "middle": lambda net, x: F.dropout(F.alpha_dropout(x, 0.2, True).T, 0.3).T,
+    },
+    "noise and mixing": {
+        "middle": lambda net, x: x[torch.randperm(len(x))] * torch.rand(()) + torch.randn_like(x)
+    },
     "a last layer of zeros": {"prepare": behind_zeros},
 }
 IN_TURN = {
@@ -111,9 +122,12 @@ IN_TURN = {
         "middle": lambda net, x: x * net.seen,
         "prepare": lambda net: setattr(net, "seen", net.last.weight.detach()),
     },
-    "a random number": {
-        "middle": lambda net, x: x * net.gain,
+    "a number that Python reads": {
+        "middle": lambda net, x: x * (net.gain if net.gain > 0 else 1),
         "prepare": lambda net: setattr(net, "gain", random.random()),
+    },
+    "a draw that follows the values": {
+        "middle": lambda net, x: x + 1e-6 * torch.bernoulli(x.detach().sigmoid())
     },
     "a counter of short batches": {
         "middle": lambda net, x: x if len(x) == 32 else warming_up(net, x)
@@ -136,12 +150,6 @@ def test_a_seed_trains_as_it_would_alone(case):
         weights = (load_file(run.directory / "model.safetensors") for run in pair)
         torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-5)
     assert ("stack" in record(together[0].directory)["auto"]) == (case in STACKED)
-
-
-@pytest.mark.parametrize("noise", [nn.Dropout(0.5), nn.AlphaDropout(0.3), torch.randn_like])
-def test_noise_from_torch_is_no_obstacle(noise):
-    results = train(lambda: Net(lambda net, x: x + noise(x)), stack=True)
-    assert all("stack" in record(result.directory)["auto"] for result in results)
 
 
 @pytest.mark.parametrize("stack", ["auto", False])

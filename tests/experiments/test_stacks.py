@@ -62,6 +62,7 @@ def assert_identical(results, expected):
         {},
         {"model": normalised, "ema": 0.9, "schedule": {"type": "cosine", "warmup": "1 epoch"}},
         {"optimizer": {"type": "sgd", "lr": 0.1, "momentum": 0.9}, "clip_norm": 0.3},
+        {"model": noisy, "optimizer": {"type": "sgd", "lr": 0.1}},
         {"optimizer": {"type": "rmsprop", "lr": 1e-3}, "freeze": "0"},
     ],
 )
@@ -200,7 +201,7 @@ def test_added_seeds_form_a_new_stack():
     results = train(seeds=5)
     assert [result.reused for result in results] == [True, True, True, False, False]
     assert [weights_bytes(result.directory) for result in results[:3]] == before
-    assert stack_of(results[4]) == ["seed3", "seed4"]
+    assert stack_of(results[4]) == ["base/seed3", "base/seed4"]
     assert {result.directory.parent for result in results} == {Path("runs/default/base")}
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from stoker.accel.kernels import Kernels, keeps_precision
-from stoker.accel.stack import StackedLinear
+from stoker.accel.stacked_model import StackedLinear
 
 
 def derivatives(layer, *operands):

@@ -6,8 +6,8 @@ tensor but through that copy, and it does so without a word.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -16,19 +16,20 @@ import torch
 from torch import Tensor, nn
 
 from stoker.accel.audit import Audit, dry_running
+from stoker.accel.draws import Draws, list_draws, make_draws
 from stoker.accel.kernels import Kernels
 from stoker.accel.purity import Impure, Pure, require_pure
-from stoker.accel.stack import StackedModel
+from stoker.accel.stacked_model import StackedModel, numbers_of, reach_of, stack_batches
 from stoker.accel.tape import Tape
 from stoker.config.schema import ExperimentConfig, Resolved
-from stoker.data.batches import Batch, cloned, length_of, map_leaves
+from stoker.data.batches import Batch, at_own_start, cloned, map_leaves
 from stoker.distributed.world import World
 from stoker.engine.freezing import modes_kept
 from stoker.engine.gradients import mean_gradients
 from stoker.engine.position import Position, at, with_logged
 from stoker.engine.precision import Precision
 from stoker.engine.task import Task, after_step_of, checked
-from stoker.state.randomness import seeder
+from stoker.state.randomness import borrowed_generators, device_seeder
 from stoker.state.reach import Reach, memory_of
 
 # Of a gradient's norm. A GPU's convolutions round to 10 bits.
@@ -113,80 +114,129 @@ def _prove_after_step(subject: Subject, tape: Tape) -> Pure:
 
 def require_stackable(
     members: Sequence[Subject],
-    batches: Sequence[Batch],
-    last: Batch,
-    steps: int,
+    samples: Sequence[Batch],
+    steps: Collection[int],
+    numbers: Sequence[str],
     *,
     evaluates: bool,
-) -> None:
-    """Raises where a stack would not train each as it trains alone. `last` ends an epoch."""
-    first = members[0]
-    branches = prove_branches(first, batches[0], steps)
-    trials = [*branches.values()]
+) -> bool:
+    """Raises where a stack would not train each as it trains alone. Says whether every step runs
+    the same code. `samples` has a batch of each length, and `steps` the runs' lengths."""
+    first, most = members[0], max(steps)
     # A short batch, and evaluation, may lead through other code.
-    if length_of(last) != length_of(batches[0]):
-        trials += prove_branches(first, last, steps).values()
+    branches = [prove_branches(first, batch, most) for batch in samples]
+    trials = [trial for each in branches for trial in each.values()]
+    if len(set(steps)) > 1 and any(_follows_the_step(first, x, most) for x in samples):
+        raise Impure("it reads the task's step or progress, and the runs differ in length")
     if evaluates:
         with suppress(RuntimeError):  # a loss that takes derivatives fails alone too
-            trials += prove_branches(first, batches[0], steps, training=False).values()
+            trials += prove_branches(first, samples[0], most, training=False).values()
     if after_step_of(first.task):
-        trials += _branches(partial(_prove_after_step, first), range(1, steps + 1), steps).values()
-    for position in branches:
-        with at(position):
-            _compare_gradients(members, batches, trials)
+        trials += _branches(partial(_prove_after_step, first), range(1, most + 1), most).values()
+    precision, size = Precision("fp32", first.device), len(members)
+    stack = StackedModel(first.model, first.task, size, precision, Kernels(), numbers)
+    own = [reach_of(each.model).tensors for each in members]
+    _require_apart(stack, first.task, own, trials)
+    reached = (each for trial in trials for each in trial.tensors)
+    tensors = list(dict.fromkeys([*reached, *(each for held in own for each in held.values())]))
+    values = [values_of(each, numbers) for each in members]
+    for batch, positions in zip(samples, branches, strict=True):
+        with at(Position(0, most)):
+            draws = draws_of(members, values, batch, Kernels(), tensors)
+        for position in positions:
+            with at(position), dry_running(tensors, first.device):
+                _compare_gradients(stack, members, own, values, draws, batch)
+    if first.resolved.precision != "fp32":  # its kernels may have no rule for vmap
+        mixed = StackedModel(first.model, first.task, size, first.precision(), Kernels(), numbers)
+        with at(Position(0, most)), dry_running(tensors, first.device):
+            mixed.forward_backward(_inputs(samples[-1], draws, first.device))
+    return all(len(each) == 1 for each in branches)
+
+
+def _follows_the_step(subject: Subject, batch: Batch, steps: int) -> bool:
+    with at(Position(0, steps)):
+        prove_pure(subject, batch, tape := Tape())
+    return tape.is_used
+
+
+def values_of(subject: Subject, numbers: Sequence[str]) -> tuple[float, ...]:
+    known = numbers_of(subject.model, subject.task) if numbers else {}
+    return tuple(known[path].value for path in numbers)
+
+
+def draws_of(
+    members: Sequence[Subject],
+    values: Sequence[tuple[float, ...]],
+    batch: Batch,
+    kernels: Kernels,
+    tensors: Sequence[Tensor],
+) -> list[Draws]:
+    """Each member's, on such a batch. The `tensors` that a pass may change are put back."""
+
+    def forward(member: Subject) -> None:
+        with member.precision().autocast():
+            member.task.loss(member.model, at_own_start(map_leaves(cloned, batch)))
+
+    alike = dict(zip(values, members, strict=True))  # those with the same numbers draw alike
+    with dry_running(tensors, members[0].device):
+        listed = {key: list_draws(partial(forward, each), kernels) for key, each in alike.items()}
+    return [listed[key] for key in values]
+
+
+def _inputs(batch: Batch, draws: Sequence[Draws], device: torch.device) -> tuple[Any, ...]:
+    """Each member's seed is its slot."""
+    seeded = [(each, slot) for slot, each in enumerate(draws)]
+    return stack_batches([batch] * len(draws)), *make_draws(seeded, device_seeder(device))
 
 
 def _compare_gradients(
-    members: Sequence[Subject], batches: Sequence[Batch], trials: Sequence[Pure]
+    stack: StackedModel,
+    members: Sequence[Subject],
+    own: Sequence[Mapping[str, Tensor]],
+    values: Sequence[Sequence[float]],
+    draws: Sequence[Draws],
+    batch: Batch,
 ) -> None:
-    models, tasks = [each.model for each in members], [each.task for each in members]
-    device, task = members[0].device, tasks[0]
-    seed_all = seeder(device)
-    own = [Reach({"model": model}, lazy=True).tensors for model in models]
-    stack = StackedModel(models[0], task, len(models), Precision("fp32", device), Kernels())
-    _require_apart(stack, task, own, trials)
-    reached = (each for trial in trials for each in trial.tensors)
-    tensors = list(dict.fromkeys([*reached, *(each for held in own for each in held.values())]))
+    device = members[0].device
+    seed = device_seeder(device)
+    names = [name for name, each in stack.model.named_parameters() if each.requires_grad]
+    trained = [[p for p in each.model.parameters() if p.requires_grad] for each in members]
 
-    def alone(slot: int, seed: int = 0) -> list[Tensor | None]:
-        seed_all(seed)
-        loss = checked(tasks[slot].loss(models[slot], map_leaves(torch.clone, batches[slot])))
-        return mean_gradients(
-            loss, [each for each in models[slot].parameters() if each.requires_grad]
-        )
+    def alone(slot: int) -> list[Tensor | None]:
+        seed(slot)
+        member = members[slot]
+        loss = checked(member.task.loss(member.model, map_leaves(torch.clone, batch)))
+        return mean_gradients(loss, trained[slot])
+
+    def next_draw() -> float:
+        return torch.rand((), dtype=torch.float32, device=device).item()
 
     def misfits(attempt: int) -> dict[int, str]:
         """By slot, the first parameter that would get another gradient."""
-        seed_all(attempt)
-        for parameter in (p for model in models for p in model.parameters() if p.requires_grad):
+        seed(attempt)
+        for slot, parameters in enumerate(trained):
             # So that members differ in every layer, and none of zeros hides those before it.
-            parameter.data.add_(torch.randn_like(parameter), alpha=0.02)
-        seed_all(0)
-        stacked = stack.gradients_for(models, batches)
+            for parameter in parameters:
+                parameter.data.add_(torch.randn_like(parameter), alpha=0.02)
+            stack.load(slot, own[slot], values[slot])
+        inputs = _inputs(batch, draws, device)
+        with borrowed_generators(device):
+            untouched = next_draw()
+        stacked = stack.forward_backward(inputs)[1]
+        if next_draw() != untouched:
+            raise Impure("it draws random numbers that depend on a tensor's values")
         found = {}
-        for slot in range(len(models)):
+        for slot in range(len(members)):
             together = [None if each is None else each[slot] for each in stacked]
             if name := _first_difference(names, together, alone(slot), device):
                 found[slot] = name
         return found
 
-    names = [name for name, each in models[0].named_parameters() if each.requires_grad]
-    with dry_running(tensors, device), ExitStack() as modes:
-        wrong = misfits(0)
-        # Not every kernel of dropout draws the same mask under vmap.
-        if wrong and _first_difference(names, alone(0), alone(0, seed=1), device):
-            for model in (stack.model, *models):
-                modes.enter_context(modes_kept(model))
-                model.eval()
-        for attempt in range(1, _TRIES):
-            wrong = wrong and {
-                slot: name for slot, name in misfits(attempt).items() if slot in wrong
-            }
-        if wrong:
-            raise Impure(f"{next(iter(wrong.values()))} would get another gradient")
-        if members[0].resolved.precision != "fp32":  # its kernels may have no rule for vmap
-            mixed = StackedModel(models[0], task, 2, members[0].precision(), Kernels())
-            mixed.gradients_for(models[:2], batches[:2])
+    wrong = misfits(0)
+    for attempt in range(1, _TRIES):
+        wrong = wrong and {slot: name for slot, name in misfits(attempt).items() if slot in wrong}
+    if wrong:
+        raise Impure(f"{next(iter(wrong.values()))} would get another gradient")
 
 
 def _require_apart(

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from stoker.engine.flops import KernelWatcher
 # processors with AMX, and `keeps_precision` makes sure.
 WIDE = 1_500_000  # multiply-adds, above which oneDNN repays its set-up
 _NARROWEST = 16
+_WHOLE = Fraction(1)
 
 _setting = partial(torch._C._get_fp32_precision_getter, "mkldnn", "matmul")
 _set = partial(torch._C._set_fp32_precision_setter, "mkldnn", "matmul")
@@ -35,12 +37,12 @@ def all_products() -> Iterator[None]:
         _set(before)
 
 
-def is_wide_product(kernel: Any, args: Any) -> bool:
+def is_wide_product(kernel: Any, args: Any, share: Fraction = _WHOLE) -> bool:
     if kernel not in _PRODUCTS:
         return False
     left, right = args[-2:]
     sides = (*left.shape[-2:], right.shape[-1])
-    return bool(min(sides) >= _NARROWEST and left.numel() * sides[-1] >= WIDE)
+    return bool(min(sides) >= _NARROWEST and left.numel() * sides[-1] >= WIDE * share)
 
 
 def is_routed(kernel: Any) -> bool:
@@ -83,6 +85,8 @@ class Kernels:
     """Which go to oneDNN."""
     masks: bool = False
     """Whether dropout draws four values at a time."""
+    share: Fraction = _WHOLE
+    """Of a stack that has shrunk, whose products must go where they went before."""
 
     def __call__(self) -> AbstractContextManager[Any]:
         if self.masks or self.products == "wide":
@@ -93,6 +97,9 @@ class Kernels:
         """The nearest thing for code whose kernels cannot be looked at one by one."""
         return nullcontext() if self.products == "none" else all_products()
 
+    def for_draw(self, kernel: Any, args: Any, kwargs: Any) -> Any:
+        return _draw_mask if self.masks and not kwargs and _is_large_mask(kernel, *args) else kernel
+
 
 class _Substituting(KernelWatcher):
     def __init__(self, kernels: Kernels) -> None:
@@ -100,12 +107,12 @@ class _Substituting(KernelWatcher):
         self._kernels = kernels
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._kernels.products == "wide" and is_wide_product(func, args):
+        if self._kernels.products == "wide" and is_wide_product(func, args, self._kernels.share):
             if func is torch.ops.aten.addmm.default and not kwargs:  # oneDNN adds a bias slowly
                 return through_one_dnn(torch.mm)(*args[1:]).add_(args[0])
             func = through_one_dnn(func)
-        elif self._kernels.masks and not kwargs and _is_large_mask(func, *args):
-            func = _draw_mask
+        else:
+            func = self._kernels.for_draw(func, args, kwargs)
         return func(*args, **(kwargs or {}))
 
 
@@ -137,6 +144,38 @@ def _draw_mask(mask: Tensor, chance: float = 0.5) -> Tensor:
     words = torch.randint(-(2**63), 2**63 - 1, (-(-mask.numel() // 4),))
     draws = words.view(torch.int16)[: mask.numel()].view(mask.shape)
     return mask.copy_(draws).lt_(round(chance * 2**16) - 2**15)
+
+
+_VECTORS = 32  # values that a CPU's pointwise kernel takes at a time, at most
+
+
+class Remainders(KernelWatcher):
+    """A pointwise kernel takes the values that fill no vector one by one, and some then round
+    otherwise. In a stack those are the last slot's, and so few that a trial could miss them."""
+
+    def __init__(self, slots: int) -> None:
+        super().__init__()
+        self._slots = slots
+        self.round_otherwise = False
+
+    def saw(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        is_pointwise = torch.Tag.pointwise in kernel.tags and isinstance(result, Tensor)
+        if not (is_pointwise and result.numel() % (_VECTORS * self._slots)):
+            return
+
+        def in_vectors(place: int, each: Tensor) -> Tensor:
+            return torch.linspace(0.1, 0.9 + place, 64 * _VECTORS).to(each.dtype)
+
+        def one_by_one(place: int, each: Tensor) -> Tensor:
+            return in_vectors(place, each).repeat_interleave(2)[::2]
+
+        one, other = (
+            kernel(
+                *(lay(n, x) if isinstance(x, Tensor) else x for n, x in enumerate(args)), **kwargs
+            )
+            for lay in (in_vectors, one_by_one)
+        )
+        self.round_otherwise |= not torch.equal(one.nan_to_num(), other.nan_to_num())
 
 
 # Both keep order, so the outputs and the gradients are the same to the bit.

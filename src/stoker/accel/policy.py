@@ -259,5 +259,10 @@ def why_stack_is_slower(subject: Subject, train: Any, data_bytes: int, members: 
     return None
 
 
+def may_shrink(subject: Subject, compiles: bool) -> bool:
+    """An idle slot costs a GPU little, and compiling again would cost much."""
+    return subject.device.type == "cpu" and not compiles
+
+
 def _first(obstacles: Mapping[str, object]) -> str | None:
     return next((reason for reason, applies in obstacles.items() if applies), None)

@@ -1,184 +1,61 @@
-"""Several runs of one architecture, whose steps are taken as one.
+"""Several runs of one architecture, whose forward and backward passes are taken as one.
 
-Each member keeps its own model, optimiser, schedule and folder; its tensors just live in one slot
-of the stack's while it takes part. Nothing in a slot touches another, so members may stop,
-leave, diverge or catch up after a kill on their own.
+Each member keeps its own model, optimiser, schedule and folder, and makes its own update. Its
+tensors just live in one slot of the stack's while it takes part. Nothing in a slot touches
+another, so members may stop, leave, diverge or catch up after a kill on their own.
+
+A member's bits are those of its slot in the stack that it began in. A smaller stack takes that
+one's place only after it has given the same bits.
 """
 
-import copy
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from operator import setitem
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from stoker.accel.audit import LossAndGradients
-from stoker.accel.capture import Capture, CaptureContext, Update
+from stoker.accel.capture import Capture, CaptureContext
 from stoker.accel.compiling import Compilation
-from stoker.accel.kernels import Kernels
-from stoker.accel.purity import Impure
-from stoker.data.batches import Batch
-from stoker.engine.gradients import detached, mean_gradients
+from stoker.accel.draws import Draws, make_draws
+from stoker.accel.kernels import Remainders
+from stoker.accel.stacked_model import StackedModel, reach_of, stack_batches
+from stoker.data.batches import Batch, length_of
 from stoker.engine.position import POSITION, Position
-from stoker.engine.precision import Precision
 from stoker.engine.step import Backend, Step
-from stoker.engine.task import Loss, Task, training_loss
+from stoker.engine.task import Loss
 from stoker.errors import TrainingError
 from stoker.state.attributes import WIDEST
+from stoker.state.randomness import borrowed_generators, device_seeder
 from stoker.state.reach import Reach
 from stoker.state.seeds import derive_seed
 from stoker.state.snapshot import Snapshot
 
-
-class StackedLinear(TorchFunctionMode):
-    """Under vmap, autograd would give each weight's gradient transposed, and add the bias apart."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_plain = func is F.linear and not kwargs and len(args) == 3 and args[2] is not None
-        if (
-            is_plain
-            and args[0].ndim == args[1].ndim == 2
-            and not torch.is_autocast_enabled(args[0].device.type)
-        ):
-            return _Linear.apply(*args)
-        return func(*args, **(kwargs or {}))
-
-
-class _Linear(torch.autograd.Function):
-    """One member's layer, as vmap sees it."""
-
-    @staticmethod
-    def forward(values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return F.linear(values, weight, bias)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:2])
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        (values, weight), (gradient,), wanted = ctx.saved_tensors, gradients, ctx.needs_input_grad
-        return (
-            gradient @ weight if wanted[0] else None,
-            gradient.mT @ values if wanted[1] else None,
-            gradient.sum(-2) if wanted[2] else None,
-        )
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *operands: Tensor) -> tuple[Tensor, int]:
-        stacked = (
-            each.expand(info.batch_size, *each.shape) if axis is None else each.movedim(axis, 0)
-            for each, axis in zip(operands, in_dims, strict=True)
-        )
-        return _StackedLinear.apply(*stacked), 0
-
-
-class _StackedLinear(_Linear):
-    @staticmethod
-    def forward(values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """(members, batch, in), (members, out, in), (members, out) -> (members, batch, out)"""
-        return torch.bmm(values, weight.mT).add_(bias[:, None])
-
-
-class _PaddedEmbedding(TorchFunctionMode):
-    """vmap joins the members' tables, and then spares only the first one's padding row."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is F.embedding and (padding := kwargs["padding_idx"]) is not None:
-            indices, table = args
-            return result.where(indices[..., None] != padding % len(table), result.detach())
-        return result
-
-
-class StackedModel:
-    """A copy of a model in which each tensor of its own has a first axis more: the slots."""
-
-    def __init__(
-        self, model: nn.Module, task: Task, size: int, precision: Precision, kernels: Kernels
-    ) -> None:
-        """`model` is any one member's, in the modes that it trains in."""
-        self.model, self.task, self.size = copy.deepcopy(model), task, size
-        self._precision, self._kernels = precision, kernels
-        shared = set(map(id, _reach(model).tensors.values()))  # such as a class's
-        reach = _reach(self.model)
-        self.tensors = {path: t for path, t in reach.tensors.items() if id(t) not in shared}
-        self._places = _places(reach, self.tensors)
-        for tensor in self.tensors.values():
-            tensor.data = torch.stack([tensor.detach()] * size).contiguous()
-        paths = {tensor: path for path, tensor in self.tensors.items()}
-        self.trained = [each for each in self.model.parameters() if each.requires_grad]
-        self.gradients = {paths[each]: torch.zeros_like(each) for each in self.trained}
-
-    def forward_backward(self, batches: Batch, randomness: str = "different") -> LossAndGradients:
-        sums: dict[Any, Any] = {}
-
-        def one_member(tensors: dict[str, Tensor], batch: Batch) -> Any:
-            self._lend(tensors)
-            try:
-                with self._precision.autocast(), StackedLinear(), _PaddedEmbedding():
-                    loss = training_loss(self.task.loss, self.model, batch)
-            finally:
-                self._lend(self.tensors)
-            sums[None] = loss.count
-            sums.update(loss.terms or {})  # those that are numbers are the same for all
-            return loss.total, {key: each for key, each in sums.items() if isinstance(each, Tensor)}
-
-        # A kernel that vmap runs in a loop is still right.
-        with warnings.catch_warnings(), self._kernels():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            all_members = torch.vmap(one_member, randomness=randomness)
-            total, varying = all_members(self.tensors, batches)
-            sums.update(varying)
-            loss = Loss(total, sums.pop(None), sums)
-            found = mean_gradients(loss, self.trained)
-        pairs = zip(self.gradients.values(), found, strict=True)
-        return detached(loss), [None if new is None else kept.copy_(new) for kept, new in pairs]
-
-    def gradients_for(
-        self, models: Sequence[nn.Module], batches: Sequence[Batch]
-    ) -> list[Tensor | None]:
-        """Of these members, each with the draws that a pass alone would make."""
-        for slot, model in enumerate(models):
-            own = _reach(model).tensors
-            for path, stacked in self.tensors.items():
-                stacked.data[slot].copy_(own[path].detach())
-        return self.forward_backward(_stacked(batches), randomness="same")[1]
-
-    def _lend(self, tensors: Mapping[str, Tensor]) -> None:
-        for put, path in self._places:
-            put(tensors[path])
+_SHRINKING_STEPS = 50  # of the whole stack take as long as trying and recording a smaller one
+_TRIES = 3
 
 
 class Member(Backend):
-    """Finds its part of the work done when it asks. One whose model is changed goes on alone."""
+    """Finds its gradients ready when it asks. One whose model is changed goes on alone."""
 
     def __init__(self, slot: int, compilation: Compilation | None) -> None:
+        """`slot` is the one that it began in."""
         super().__init__()
         self.slot, self.compilation = slot, compilation
         self.parts = {"in_stack": self} | ({"compiled/loss": compilation} if compilation else {})
         self.tensors: dict[str, Tensor] = {}
         self.loss: Loss | None = None
         """Of the step that the stack has just taken for it."""
-        self.is_updated = False
-        """Whether the stack applies the gradients too."""
         self._is_unchanged: Callable[[], bool] = lambda: True
         self._has_left = False
-
-    def whole_step(self, batch: Batch, number: int) -> Loss | None:
-        return self.loss if self.is_updated else None
 
     def found_gradients(self) -> Loss | None:
         return self.loss
 
     def watch(self, model: nn.Module, paths: Iterable[str]) -> None:
-        reach = _reach(model)
+        reach = reach_of(model)
         self._is_unchanged = Snapshot(reach).watch()
         self.tensors = {path: reach.tensors[path] for path in paths} if self.takes_part() else {}
 
@@ -199,42 +76,55 @@ class Member(Backend):
         self.parts = {}
 
 
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    """A run that has steps left to take."""
+
+    step: Step
+    member: Member
+    numbers: Sequence[float]
+    draws: Mapping[int, Draws]
+    """By the length of the batch."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    size: int
+    """Of the stack that the members began in."""
+    stacked: Callable[[int], StackedModel]
+    """Builds one of this size."""
+    context: Callable[[nn.Module], CaptureContext]
+    is_captured: bool
+    samples: Sequence[Batch]
+    """A batch of each length, on which a smaller stack is tried. With none, it never shrinks."""
+    is_undisturbed: Callable[[int], bool]
+
+
 class Stack:
-    def __init__(
-        self,
-        stacked: StackedModel,
-        members: Sequence[tuple[Step, Member]],
-        joint: Step | None,
-        seed: int,
-        context: CaptureContext,
-        is_captured: bool,
-        is_undisturbed: Callable[[int], bool],
-    ) -> None:
-        """A `joint` step over the stacked model updates all members."""
-        self.size, self._stacked, self._members = stacked.size, stacked, dict(members)
-        self._joint, self._seed, self._seed_all = joint, seed, context.seed_all
-        self._is_undisturbed = is_undisturbed
-        compilations = [each.compilation for _, each in members if each.compilation]
-        compilation = max(compilations, key=lambda each: bool(each.shape), default=None)
-        for step, member in members:
-            member.watch(step.model, stacked.tensors)
-            member.is_updated = joint is not None
-            member.parts |= {"compiled/loss": compilation} if compilation else {}
-        reach = Reach({"model": stacked.model, "task": stacked.task}, widest=WIDEST)
-        own = set(map(id, stacked.tensors.values()))
+    def __init__(self, blueprint: Blueprint, entrants: Sequence[Entrant]) -> None:
+        self._blueprint, self._going = blueprint, {each.step: each for each in entrants}
+        self._whole = whole = blueprint.stacked(blueprint.size)
+        self._context = blueprint.context(whole.model)
+        self._seed_device = device_seeder(self._context.device)
+        compilations = filter(None, [each.member.compilation for each in entrants])
+        self._compilation = max(compilations, key=lambda each: bool(each.shape), default=None)
+        for each in entrants:
+            each.member.watch(each.step.model, whole.tensors)
+            each.member.parts |= {"compiled/loss": self._compilation} if self._compilation else {}
+        reach = Reach({"model": whole.model, "task": whole.task}, widest=WIDEST)
+        own = set(map(id, whole.tensors.values()))
         self._shared = [each for each in reach.tensors.values() if id(each) not in own]
         self._versions, self._shares_the_same = self._writes(), Snapshot(reach).watch()
-        self._update = update = _joint_update(joint, stacked) if joint else None
-        self._capture = (
-            Capture(stacked.forward_backward, context, compilation, update) if is_captured else None
-        )
         self._inside: set[Step] = set()
         self._used: list[bool] = []
+        self._idle, self._tried = 0, blueprint.size  # steps of empty slots; members at the last try
+        self._use(whole, {each.step: each.member.slot for each in entrants})
+        self._shrink()
 
     def step(self, due: Sequence[tuple[Step, Batch]], number: int) -> None:
         """For these members. The other slots go along, and are not looked at."""
         batches = dict(due)
-        is_undisturbed = self._is_undisturbed(number) and self._inside == batches.keys()
+        is_undisturbed = self._blueprint.is_undisturbed(number) and self._inside == batches.keys()
         if not is_undisturbed:
             if self._writes() != self._versions or not self._shares_the_same():
                 raise TrainingError(
@@ -242,117 +132,132 @@ class Stack:
                     "task, a class or a global. Set stack: false."
                 )
             batches = {step: batch for step, batch in due if self._takes_part(step)}
-        arrived = batches.keys() - self._inside
-        for step in self._inside - batches.keys():
-            self._release(step)
-        for step in arrived:
-            self._take_in(step)
+            for step in self._inside - batches.keys():
+                self._release(step)
+                del self._going[step]
+            for step in dict(due).keys() - batches.keys():
+                self._going.pop(step, None)
         if not batches:
             return
-        by_slot = [next(iter(batches.values()))] * self.size
-        for step, batch in batches.items():
-            by_slot[self._members[step].slot] = batch
         POSITION.set(Position(number, due[0][0].total_steps))
-        loss, found = self._take_step(_stacked(by_slot), number)
+        self._idle += self._tried - len(self._going)
+        if self._idle > _SHRINKING_STEPS * self.size:
+            self._shrink()
+        arrived = batches.keys() - self._inside
+        for step in arrived:
+            self._take_in(step)
+        loss, found = self._take_step(self._inputs(batches, self._slots, self.size, number), number)
         losses, self._versions = _unstacked(loss, self.size), self._writes()
         for step in batches:
-            member = self._members[step]
-            member.loss = losses[member.slot]
+            self._going[step].member.loss = losses[self._slots[step]]
         # A parameter that this step did not use must have no gradient, or its optimiser moves it.
         used, before = [gradient is not None for gradient in found], self._used
         self._used = used
         for step in arrived if used == before and is_undisturbed else batches:
-            member, gradients = self._members[step], self._stacked.gradients.items()
+            tensors, gradients = self._going[step].member.tensors, self._stacked.gradients.items()
             for (path, gradient), is_used in zip(gradients, used, strict=True):
-                member.tensors[path].grad = gradient[member.slot] if is_used else None
+                tensors[path].grad = gradient[self._slots[step]] if is_used else None
 
-    def _take_step(self, batches: Batch, number: int) -> LossAndGradients:
-        if joint := self._joint:
-            joint.updates = number
-            joint.schedule.set_rates(number)
-            joint.load_scalars()
-        seed = derive_seed(self._seed, "stack", number)
-        if self._capture and (played := self._capture(batches, seed, undisturbed=True)):
+    def _inputs(
+        self, batches: Mapping[Step, Batch], slots: Mapping[Step, int], size: int, number: int
+    ) -> tuple[Any, ...]:
+        """An empty slot gets another's."""
+        steps = [first := next(iter(batches))] * size
+        for step in batches:
+            steps[slots[step]] = step
+        stacked, length = (
+            stack_batches([batches[step] for step in steps]),
+            length_of(batches[first]),
+        )
+        if not self._going[first].draws[length]:
+            return (stacked,)
+        own = [(self._going[x].draws[length], x.seed_of(x.phases[0], number)) for x in steps]
+        return (stacked, *make_draws(own, self._seed_device))
+
+    def _take_step(self, inputs: tuple[Any, ...], number: int) -> LossAndGradients:
+        seed = derive_seed(0, "stack", number)  # only a callback may yet draw
+        if self._capture and (played := self._capture(inputs, seed, undisturbed=True)):
             return played
-        self._seed_all(seed)
-        loss, gradients = self._stacked.forward_backward(batches)
-        if self._update:
-            self._update.apply(gradients)
-        return loss, gradients
+        self._context.seed_all(seed)
+        return self._stacked.forward_backward(inputs)
 
     def _writes(self) -> list[int]:
         return [tensor._version for tensor in self._shared]
 
     def _takes_part(self, step: Step) -> bool:
-        member = self._members[step]
+        if step not in self._going:
+            return False
         stacked = self._stacked.tensors.values() if step in self._inside else ()
-        return member.takes_part(each.data[member.slot] for each in stacked)
+        return self._going[step].member.takes_part(x.data[self._slots[step]] for x in stacked)
 
     def _take_in(self, step: Step) -> None:
         self._inside.add(step)
-        slot = self._members[step].slot
-        for own, stacked in self._counterparts(step):
-            # Members that step together have made equally many updates, and share that count.
-            place = stacked.data if stacked.ndim == own.ndim else stacked.data[slot]
-            own.data = place.copy_(own.detach())
+        entrant, slot = self._going[step], self._slots[step]
+        self._stacked.load(slot, entrant.member.tensors, entrant.numbers)
+        for path, own in entrant.member.tensors.items():
+            own.data = self._stacked.tensors[path].data[slot]
 
     def _release(self, step: Step) -> None:
         """Gives a member its tensors back, before the slot moves on without it."""
         self._inside.remove(step)
-        self._members[step].loss = None
-        for own, _ in self._counterparts(step):
+        member = self._going[step].member
+        member.loss = None
+        for own in member.tensors.values():
             own.data, own.grad = own.detach().clone(), None
 
-    def _counterparts(self, step: Step) -> Iterator[tuple[Tensor, Tensor]]:
-        own, stacked = self._members[step].tensors, self._stacked.tensors
-        yield from zip(own.values(), stacked.values(), strict=True)
-        if self._joint:
-            yield from zip(step.tensors(), self._joint.tensors(), strict=True)
+    def _use(self, stacked: StackedModel, slots: Mapping[Step, int]) -> None:
+        for step in list(self._inside):
+            self._release(step)
+        self.size, self._stacked, self._slots = stacked.size, stacked, slots
+        self._capture: Capture | None = None
+        if self._blueprint.is_captured:
+            context = self._blueprint.context(stacked.model)
+            self._capture = Capture(stacked.forward_backward, context, self._compilation)
+
+    def _shrink(self) -> None:
+        self._idle, self._tried = 0, len(self._going)
+        size = max(len(self._going), 2)  # a single matrix goes to other kernels
+        if size < self.size and self._blueprint.samples:
+            smaller = self._blueprint.stacked(size)
+            slots = {step: slot for slot, step in enumerate(self._going)}
+            if self._gives_the_same_bits(smaller, slots):
+                self._use(smaller, slots)
+
+    def _gives_the_same_bits(self, smaller: StackedModel, slots: Mapping[Step, int]) -> bool:
+        """As the whole stack. Kernels choose how they add up by their tensors' sizes."""
+        whole, device = self._whole, self._context.device
+        if self._stacked is whole:  # the members' tensors are in it
+            whole = self._blueprint.stacked(whole.size)
+        remainders = Remainders(smaller.size)
+        first_slots = {step: each.member.slot for step, each in self._going.items()}
+
+        def outcome(stacked: StackedModel, at: Mapping[Step, int], batch: Batch, n: int) -> Any:
+            for step, each in self._going.items():
+                stacked.load(at[step], each.member.tensors, each.numbers)
+            torch.default_generator.manual_seed(n)
+            for parameter in stacked.trained:  # other values at each try, and none of zeros
+                parameter.data.add_(torch.randn(parameter.shape[1:]), alpha=0.02)
+            inputs = self._inputs(dict.fromkeys(self._going, batch), at, stacked.size, n)
+            with remainders if stacked is smaller and not n else nullcontext():
+                loss, gradients = stacked.forward_backward(inputs)
+            found = [loss.total, loss.count, *(loss.terms or {}).values(), *gradients]
+            taken = [at[step] for step in self._going]
+            values = [*found, *(each.detach() for each in stacked.tensors.values())]
+            return [each[taken] if isinstance(each, Tensor) else each for each in values]
+
+        with borrowed_generators(device):
+            for attempt in range(_TRIES):
+                for batch in self._blueprint.samples:
+                    found = outcome(smaller, slots, batch, attempt)
+                    expected = outcome(whole, first_slots, batch, attempt)
+                    if remainders.round_otherwise or not all(map(_same, found, expected)):
+                        return False
+        return True
 
 
-def _joint_update(joint: Step, stacked: StackedModel) -> Update:
-    """The optimiser has the parameters in the order of its groups, the frozen ones too."""
-    places = {parameter: place for place, parameter in enumerate(stacked.trained)}
-    order = [places.get(parameter) for parameter in joint.phases[0].parameters]
-
-    def apply(gradients: Sequence[Tensor | None]) -> None:
-        joint.apply([None if place is None else gradients[place] for place in order])
-
-    return Update(apply, joint.tensors)
-
-
-def _reach(model: nn.Module) -> Reach:
-    """What a copy of the model copies, and its classes. It shares the variables of functions."""
-    return Reach({"model": model}, lazy=True)
-
-
-def _places(
-    reach: Reach, tensors: Mapping[str, Tensor]
-) -> list[tuple[Callable[[Tensor], None], str]]:
-    """A way to set each attribute and item that holds one of these tensors, with its path."""
-    paths = {id(tensor): path for path, tensor in tensors.items()}
-    places: list[tuple[Callable[[Tensor], None], str]] = []
-    for names in reach.names:
-        held = names.read().items()
-        places += [(partial(names.set, k), paths[id(v)]) for k, v in held if id(v) in paths]
-    for path, each in reach.objects.items():
-        if isinstance(each, dict | list | deque | tuple | set):
-            items = each.items() if isinstance(each, dict) else enumerate(each)
-            own = [(key, paths[id(item)]) for key, item in items if id(item) in paths]
-            if own and isinstance(each, tuple | set):
-                raise Impure(f"{path} holds tensors in a {type(each).__name__}")
-            places += [(partial(setitem, each, key), name) for key, name in own]
-    return places
-
-
-def _stacked(batches: Sequence[Batch]) -> Batch:
-    first = batches[0]
-    if isinstance(first, Tensor):
-        return torch.stack(list(batches))
-    if isinstance(first, dict):
-        return {key: _stacked([batch[key] for batch in batches]) for key in first}
-    fields = map(_stacked, zip(*batches, strict=True))
-    return first._make(fields) if hasattr(first, "_make") else tuple(fields)
+def _same(one: Any, other: Any) -> bool:
+    """What is not finite shows nothing, and so is not the same."""
+    return torch.equal(one, other) if isinstance(one, Tensor) else bool(one == other)
 
 
 def _unstacked(loss: Loss, size: int) -> list[Loss]:

@@ -103,44 +103,31 @@ def _laid_out_alike(one: Tensor, other: Tensor) -> bool:
 class Clipping:
     value: float | None
     norm: float | None
-    is_stacked: bool = False
-    """Whether each gradient's first axis runs over the members of a stack."""
 
     def __bool__(self) -> bool:
         return bool(self.value or self.norm)
 
     def __call__(self, gradients: list[Tensor]) -> Tensor:
         """Returns the norm that they had."""
-        if self.is_stacked:
-            gradients = [gradient.view(len(gradient), -1) for gradient in gradients]
-        before = norm = _norm(gradients, self.is_stacked)
+        before = norm = _norm(gradients)
         if self.value:
             torch._foreach_clamp_min_(gradients, -self.value)
             torch._foreach_clamp_max_(gradients, self.value)
-            norm = _norm(gradients, self.is_stacked) if self.norm else norm
+            norm = _norm(gradients) if self.norm else norm
         if self.norm:
-            factor = (self.norm / (norm + 1e-6)).clamp_(max=1.0)
-            if self.is_stacked:
-                for rows in gradients:
-                    rows.mul_(factor)
-            else:
-                torch._foreach_mul_(gradients, factor)
-        return before[:, 0] if self.is_stacked else before
+            torch._foreach_mul_(gradients, (self.norm / (norm + 1e-6)).clamp_(max=1.0))
+        return before
 
 
 def gradient_norm(phase: Phase) -> Tensor:
     """It leaves a sparse gradient as it is, since adding up its rows would change the rounding."""
     found = [each.grad for each in phase.parameters if each.grad is not None]
     dense = [each.coalesce()._values() if each.is_sparse else each for each in found]
-    return _norm(dense, False).detach() if dense else torch.zeros(())
+    return _norm(dense).detach() if dense else torch.zeros(())
 
 
-def _norm(gradients: list[Tensor], of_rows: bool) -> Tensor:
-    if of_rows:
-        norms: Any = [vector_norm(rows, dim=1, keepdim=True) for rows in gradients]
-    else:
-        norms = torch._foreach_norm(gradients)
-    whole: Tensor = vector_norm(torch.stack(norms), dim=0)
+def _norm(gradients: list[Tensor]) -> Tensor:
+    whole: Tensor = vector_norm(torch.stack(torch._foreach_norm(gradients)), dim=0)
     return whole
 
 

@@ -77,7 +77,7 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
 
     source = cleanup.enter_context(closing(setup.training_batches(train)))
     epoch = source.steps_per_epoch
-    timeline = Timeline(config.steps or (setup.resolved.epochs or 0) * (epoch or 0), epoch)
+    timeline = Timeline(count_steps(setup, source), epoch)
     sets = pending.draft.prepared.validated
     cadence, steps = Cadence(config, timeline, validates=bool(sets)), timeline.total_steps
 
@@ -88,9 +88,10 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
     _start_alike(setup, source)
     freezer.start(0)
     known = began.get("pure", True if pending.stack else None)  # by its dry run
-    kernels, is_pure = policy.choose_arithmetic(setup, source, steps, known, cleanup)
+    shortest = pending.stack.get("steps", steps) if pending.stack else steps  # so members agree
+    kernels, is_pure = policy.choose_arithmetic(setup, source, shortest, known, cleanup)
     halving = _halving(setup, source, store) if config.micro_batch == "auto" else None
-    step = build_step(setup, timeline, freezer, kernels, cleanup, halving)
+    step = _build_step(setup, timeline, freezer, kernels, cleanup, halving)
     validation = _validation(setup, sets, step, timeline, store, cleanup)
 
     callbacks, changers = _callbacks(pending, cleanup)
@@ -106,7 +107,7 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
         last.callback(traces.leave, state)
 
     members = len(pending.stack["members"]) if pending.stack else 1
-    compiles = policy.will_compile(setup, step, source, steps, members, began.get("compile"))
+    compiles = policy.will_compile(setup, step, source, shortest, members, began.get("compile"))
     backend = policy.choose_backend(
         setup,
         step,
@@ -141,6 +142,10 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
         traces.before_save,
     )
     return Built(pending, run, traces, compiles, is_pure)
+
+
+def count_steps(setup: Setup, source: BatchSource) -> int:
+    return setup.config.steps or (setup.resolved.epochs or 0) * (source.steps_per_epoch or 0)
 
 
 def _callbacks(pending: Pending, cleanup: ExitStack) -> tuple[Callbacks, dict[str, Any]]:
@@ -209,7 +214,7 @@ def _start_alike(setup: Setup, source: BatchSource) -> None:
     setup.world.follow_leader([*model.parameters(), *model.buffers()])
 
 
-def build_step(
+def _build_step(
     setup: Setup,
     timeline: Timeline,
     freezer: Freezer,

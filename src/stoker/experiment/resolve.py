@@ -19,6 +19,7 @@ from stoker.data.workers import can_start_unasked
 from stoker.distributed.world import World
 from stoker.engine.flops import SMALL_MODEL, count_weights, is_light
 from stoker.errors import ConfigError
+from stoker.experiment.build import Setup
 from stoker.experiment.hardware import usable_cores
 from stoker.tasks.config import FamilyConfig
 from stoker.tasks.family import Family
@@ -138,6 +139,11 @@ def _suits_bf16(config: ExperimentConfig, model: nn.Module, device: torch.device
         and all(p.dtype == torch.float32 for p in model.parameters())
         and torch.cuda.is_bf16_supported(including_emulation=False)
     )
+
+
+def threads_for_stack(setup: Setup, members: int) -> int:
+    work = members * count_weights(setup.model) * (setup.resolved.batch_size or 1)
+    return min(max(work // _ONE_THREAD_WORK, setup.resolved.threads), all_threads(setup.world))
 
 
 def all_threads(world: World) -> int:

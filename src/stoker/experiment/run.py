@@ -142,7 +142,7 @@ def _loop(members: Sequence[Built], cleanup: ExitStack) -> Loop:
     models = (run.update.model for run in stores)  # what is frozen is written only once
     weights = sum(p.numel() for model in models for p in model.parameters() if p.requires_grad)
     clock = SaveClock(every, first.run.timeline, weights, periodic=has_folder)
-    job, stack = first.pending.context.job, build_stack(members, cleanup)
+    job, stack = first.pending.context.job, build_stack(members)
     limit = job.config.time_limit and job.config.time_limit.seconds
     deadline = monotonic() + (job.asked_at + limit - time()) if limit else math.inf
     return Loop(list(stores), clock, world, display, describe, stack, deadline)

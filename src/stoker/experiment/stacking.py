@@ -1,49 +1,108 @@
-"""Which seeds and folds of an experiment train together."""
+"""Which runs train together: seeds, folds, and settings that differ only in numbers."""
 
+import copy
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
+from fractions import Fraction
+from typing import Any, TypeVar
 
 from stoker.accel import policy
-from stoker.accel.dry_run import require_stackable
+from stoker.accel.dry_run import draws_of, require_stackable, values_of
 from stoker.accel.purity import Impure
-from stoker.accel.stack import Member, Stack, StackedModel
-from stoker.config.components import Reference
+from stoker.accel.stack import Blueprint, Entrant, Member, Stack
+from stoker.accel.stacked_model import StackedModel, numbers_of, reach_of, replaced
+from stoker.config.components import Reference, leaves
 from stoker.config.durations import Timeline
+from stoker.config.values import Given
+from stoker.config.writing import is_live
+from stoker.data.batches import Batch, length_of
 from stoker.data.loaders import count_samples
-from stoker.data.sources import IndexedBatches
+from stoker.data.sources import BatchSource, IndexedBatches
+from stoker.distributed.launch import is_launched
 from stoker.engine.freezing import Freezer, modes_kept
 from stoker.errors import ConfigError, StokerError
-from stoker.experiment.assembly import Built, build_step
+from stoker.experiment.assembly import Built, count_steps
 from stoker.experiment.data_cache import size_of
-from stoker.experiment.resolve import all_threads
+from stoker.experiment.resolve import threads_for_stack
 from stoker.experiment.stages import Draft, Found, Pending, new_model, resolve
 from stoker.identity.fingerprint import fingerprint
+from stoker.identity.job import Job
 from stoker.identity.matching import OwnCodeIdentity
 from stoker.identity.start import digest_weights
-from stoker.state.reach import Reach
 from stoker.tasks.supervised import Supervised
 
+T = TypeVar("T")
+
+# Each member has its own update and its own end, so these never reach the pass that they share.
+_OWN_KEYS = ("seed", "name", "clip_norm", "clip_value", "ema", "swa", "epochs", "steps")
+
 log = logging.getLogger(__name__)
+
+
+def stack_groups(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Those that may share a stack, going by their configs. Each job is in one group."""
+    groups = []
+    for alike in _grouped(jobs, lambda job: _outline(job) if _may_stack(job) else id(job)):
+        # Where there are too many, those of one fold stay together: they have the same shapes.
+        by_fold = _grouped(alike, lambda job: getattr(job.config.data.test, "fold", None))
+        groups += _even_parts([job for fold in by_fold for job in fold])
+    order = {id(job): place for place, job in enumerate(jobs)}
+    ordered = [sorted(group, key=lambda job: order[id(job)]) for group in groups]
+    return sorted(ordered, key=lambda group: order[id(group[0])])
+
+
+def _may_stack(job: Job) -> bool:
+    return bool(job.place) and job.config.stack is not False and not is_launched(job.config)
+
+
+def _outline(job: Job) -> Hashable:
+    """Its config, less all that members may differ in."""
+    config = job.config
+    own = {*_OWN_KEYS, "early_stopping"}
+    own |= {"schedule"} if config.schedule is None or config.schedule.is_built_in else set()
+    written = {key: value for key, value in config.written().items() if key not in own}
+    if config.optimizer and config.optimizer.is_built_in:
+        written["optimizer"] = config.optimizer.type
+    outline = {}
+    for key, value in leaves(written):
+        is_rate = type(value) is float or (type(value) is int and value == 0)
+        if key.endswith(".fold") or (is_rate and key.startswith(("model.", "loss.", "task."))):
+            continue
+        given = value.data if isinstance(value, Given) else value
+        outline[key] = id(given) if is_live(value) else repr(value)
+    return frozenset(outline.items())
 
 
 def form_stacks(runs: Sequence[Found]) -> list[list[Pending]]:
     """A stack that was begun keeps its members, and only runs that are new form new ones."""
     plans = [plan for each in runs if (plan := each.past.autos.get("stack"))]
     planned = {name: plan for plan in plans for name in plan["members"]}
-    begun: dict[str, list[Pending]] = defaultdict(list)
-    new = []
+    begun, new = [], []
     for each in runs:
-        began = each.past.autos
-        if plan := began.get("stack") if began else planned.get(_name(each)):
-            begun[repr(plan)].append(_in_stack(resolve(each), plan))
-        elif not began:
+        if "stack" in each.past.autos:
+            begun.append(resolve(each))
+        elif each.past.autos:
+            continue
+        elif plan := planned.get(name := _name(each.context.job)):  # a kill came before its record
+            begun.append(_in_stack(resolve(each), plan | {"slot": plan["members"].index(name)}))
+        else:
             new.append(each)
-    kept = [stack for stack in begun.values() if _can_stay(stack[0])]
-    return kept + (_new_stacks(new) if len(new) > 1 else [])
+    stacks = _grouped(filter(_can_stay, begun), _stack_of)
+    for alike in _grouped(new, lambda each: _outline(each.context.job)):
+        stacks += _new_stacks(alike) if len(alike) > 1 else []
+    return stacks
+
+
+def _stack_of(pending: Pending) -> Hashable:
+    """Names alone would not do: a setting keeps its name when the config is edited."""
+    assert pending.stack is not None
+    setup, differing = pending.draft.setup, pending.stack.get("numbers", ())
+    numbers = numbers_of(setup.model, setup.task).items()
+    shared = tuple(each.value for path, each in numbers if path not in differing)
+    return repr({**pending.stack, "slot": None}), _outline(pending.context.job), repr(shared)
 
 
 def alone(pending: Pending) -> Pending:
@@ -51,35 +110,63 @@ def alone(pending: Pending) -> Pending:
     return replace(pending, stack=None) if pending.stack and not _can_stay(pending) else pending
 
 
-def build_stack(runs: Sequence[Built], cleanup: ExitStack) -> Stack | None:
-    """Of members that have been restored."""
-    members = [(each, each.run.backend) for each in runs if isinstance(each.run.backend, Member)]
-    first, plan = runs[0].run, runs[0].pending.stack
-    # One that has been changed, and goes on alone, cannot stand for the others.
-    setup = next((each.setup for each, member in members if member.takes_part()), None)
-    if not (setup and plan):
+def build_stack(runs: Sequence[Built]) -> Stack | None:
+    """Of members that have been restored. One that has been changed goes on alone."""
+    going = [
+        (each, member)
+        for each in runs
+        if isinstance(member := each.run.backend, Member)
+        if member.takes_part() and not each.run.done
+    ]
+    if not (going and (plan := going[0][0].pending.stack)):
         return None
-    size, step, timeline = len(plan["members"]), first.update, first.timeline
-    kernels = policy.choose_kernels(setup, lambda: True, size)
-    stacked = StackedModel(setup.model, setup.task, size, step.precision, kernels)
-    as_one, joint = replace(setup, model=stacked.model), None
-    if not step.needs_host and step.schedule.patience is None:  # or each has a rate of its own
-        freezer = Freezer(stacked.model, None, timeline)
-        joint = build_step(as_one, timeline, freezer, kernels, cleanup)
-        joint.clip = replace(joint.clip, is_stacked=True)
-        joint.clipped_norm = joint.clipped_norm.new_zeros(size)
-    stack = Stack(
-        stacked,
-        [(each.run.update, member) for each, member in members],
-        joint,
-        plan["seed"],
-        policy.capture_context(as_one),
-        policy.is_captured(setup),
-        policy.undisturbed_steps(setup, first.source, first.cadence, step.freezer.thaws_at),
-    )
-    for each, member in members:
+    first, setups = going[0][0], [each.setup for each, _ in going]
+    setup, numbers, samples = setups[0], plan.get("numbers", ()), _samples(first.run.source)
+    values = [values_of(each, numbers) for each in setups]
+    changed = [tensor for each in setups for tensor in reach_of(each.model).tensors.values()]
+    kernels = policy.choose_kernels(setup, lambda: True)
+    draws = {length_of(x): draws_of(setups, values, x, kernels, changed) for x in samples}
+    entrants = [
+        Entrant(each.run.update, member, values[n], {k: own[n] for k, own in draws.items()})
+        for n, (each, member) in enumerate(going)
+    ]
+    if "seed" in plan:
+        for each, _ in going:
+            each.pending.inexact("an earlier Stoker began its stack, which drew other numbers")
+    shrinks = plan.get("shrinks") and policy.may_shrink(setup, first.compiles)
+    stack = Stack(_blueprint([each for each, _ in going], samples if shrinks else ()), entrants)
+    for each, member in going:
         each.run.parts |= member.parts  # now with the compiler's state that they share
     return stack
+
+
+def _blueprint(members: Sequence[Built], samples: Sequence[Batch]) -> Blueprint:
+    setup, plan = members[0].setup, members[0].pending.stack
+    assert plan is not None
+    whole, model = len(plan["members"]), copy.deepcopy(setup.model)
+    kernels, numbers = policy.choose_kernels(setup, lambda: True, whole), plan.get("numbers", ())
+    by_length = {each.run.timeline.total_steps: each.run for each in members}.values()
+    quiet = [policy.undisturbed_steps(setup, run.source, run.cadence, None) for run in by_length]
+
+    def stacked(size: int) -> StackedModel:
+        routed = replace(kernels, share=Fraction(size, whole))
+        return StackedModel(model, setup.task, size, setup.precision(), routed, numbers)
+
+    return Blueprint(
+        whole,
+        stacked,
+        lambda model: policy.capture_context(replace(setup, model=model)),
+        policy.is_captured(setup),
+        samples,
+        lambda step: all(is_undisturbed(step) for is_undisturbed in quiet),
+    )
+
+
+def _samples(source: BatchSource) -> list[Batch]:
+    """A batch of each length."""
+    assert isinstance(source, IndexedBatches)
+    batches = [source.peek(step)[0] for step in dict.fromkeys([0, source.steps_per_epoch - 1])]
+    return list({length_of(batch): batch for batch in batches}.values())
 
 
 def _can_stay(pending: Pending) -> bool:
@@ -90,15 +177,16 @@ def _can_stay(pending: Pending) -> bool:
 def _in_stack(pending: Pending, plan: Mapping[str, Any]) -> Pending:
     """A stack has work for more threads than one of its members."""
     context, draft = pending.context, pending.draft
-    if context.job.config.threads == "auto" and "threads" not in pending.past.autos:
-        config = draft.setup.config.model_copy(update={"threads": all_threads(context.world)})
+    if context.job.config.threads == "auto":
+        threads = threads_for_stack(draft.setup, len(plan["members"]))
+        config = draft.setup.config.model_copy(update={"threads": threads})
         draft = replace(draft, setup=replace(draft.setup, config=config))
     return replace(pending, draft=draft, stack=plan)
 
 
 def _new_stacks(runs: Sequence[Found]) -> list[list[Pending]]:
     first = resolve(runs[0])
-    draft, insists, parts = first.draft, first.context.job.config.stack is True, []
+    draft, insists = first.draft, first.context.job.config.stack is True
     train, is_entangled = _train(draft), bool(draft.own and draft.own.is_entangled())
     has_changers = bool(draft.own and draft.own.changing)
     reason = policy.why_not_stackable(
@@ -106,30 +194,39 @@ def _new_stacks(runs: Sequence[Found]) -> list[list[Pending]]:
     )
     if not (reason or insists):
         reason = policy.why_stack_is_slower(draft.setup, train, size_of(draft.prepared), len(runs))
+    stacks: list[list[Pending]] = []
     if not reason:
-        alike: dict[Any, list[Pending]] = defaultdict(list)
-        for pending in [first, *map(resolve, runs[1:])]:
-            alike[_likeness(pending.draft)].append(pending)
-        parts = [
-            group[start : start + policy.MOST_MEMBERS]
-            for group in alike.values()
-            for start in range(0, len(group), policy.MOST_MEMBERS)
-        ]
-        trials = (_dry_run([each.draft for each in part]) for part in parts if len(part) > 1)
-        reason = _side_effect(first) or next(filter(None, trials), None)
-    if reason:
-        if insists:
-            raise ConfigError(f"stack is true, but these runs cannot be stacked: {reason}")
-        log.info("The %d runs train in turn, not as a stack: %s.", len(runs), reason)
-        return []
-    stacks = []
-    for part in parts:
-        plan = {"members": list(map(_name, part)), "seed": part[0].context.job.config.seed}
-        if len(part) > 1:
-            stacks.append([_in_stack(each, plan) for each in part])
-    if single := len(parts) - len(stacks):
-        log.info("%d of the runs train alone: no other has a model and data like theirs.", single)
+        pending = [first, *map(resolve, runs[1:])]
+        if not (reason := _side_effect(first)):
+            parts = [part for alike in _grouped(pending, _likeness) for part in _even_parts(alike)]
+            found = [each for part in parts for each in _tried(part)]
+            stacks = [each for each in found if not isinstance(each, str)]
+            reason = next((each for each in found if isinstance(each, str)), None)
+    if reason and insists:
+        raise ConfigError(f"stack is true, but these runs cannot be stacked: {reason}")
+    if (left := len(runs) - sum(map(len, stacks))) and reason:
+        some = f"{left} of the" if stacks else f"The {left}"
+        log.info("%s runs train in turn, not as a stack: %s.", some, reason)
+    elif left:
+        log.info("%d of the runs train alone: no other has a model and data like theirs.", left)
     return stacks
+
+
+def _tried(members: list[Pending]) -> Iterator[list[Pending] | str]:
+    """Stacks, or why there is none. What the pass cannot take apart must be the same in each."""
+    if len(members) < 2:
+        return
+    if not isinstance(plan := _dry_run([each.draft for each in members]), str):
+        plan["members"] = [_name(each.context.job) for each in members]
+        yield [_in_stack(each, plan | {"slot": slot}) for slot, each in enumerate(members)]
+        return
+    for key in (_length, _numbers):
+        if len(parts := _grouped(members, key)) > 1:
+            yield from (each for part in parts for each in _tried(part))
+            if any(len(part) == 1 for part in parts):
+                yield f"they differ in {'length' if key is _length else 'a number'}, and {plan}"
+            return
+    yield plan
 
 
 def _side_effect(first: Pending) -> str | None:
@@ -147,50 +244,72 @@ def _side_effect(first: Pending) -> str | None:
     return None
 
 
-def _dry_run(members: Sequence[Draft]) -> str | None:
-    """On the members themselves, which it leaves as they are."""
-    first, batches = members[0], []
+def _dry_run(members: Sequence[Draft]) -> dict[str, Any] | str:
+    """On the members themselves, which it leaves as they are. Gives their plan, or the reason."""
+    first, setups = members[0], [each.setup for each in members]
+    known = [numbers_of(each.model, each.task) for each in setups]
+    numbers = [path for path in known[0] if len({each[path].value for each in known}) > 1]
     try:
         with ExitStack() as undo:
-            for member in members:
-                undo.enter_context(modes_kept(member.setup.model))
-                freezer = Freezer(member.setup.model, first.setup.config.freeze, Timeline(1, 1))
+            for setup in setups:
+                undo.enter_context(modes_kept(setup.model))
+                freezer = Freezer(setup.model, setup.config.freeze, Timeline(1, 1))
                 undo.callback(freezer.release)
                 freezer.start(0)
-                with closing(member.setup.training_batches(_train(member))) as source:
-                    assert isinstance(source, IndexedBatches)
-                    batches.append(source.peek(0)[0])
-                    if member is first:
-                        last = source.peek(source.steps_per_epoch - 1)[0]
-                        epochs = first.setup.resolved.epochs or 0
-                        steps = first.setup.config.steps or epochs * source.steps_per_epoch
+            source = undo.enter_context(closing(first.setup.training_batches(_train(first))))
+            steps = [count_steps(each, source) for each in setups]
             evaluates = bool(first.prepared.validated) and first.own is not None
-            setups = [each.setup for each in members]
-            require_stackable(setups, batches, last, steps, evaluates=evaluates)
+            is_even = require_stackable(
+                setups, _samples(source), steps, numbers, evaluates=evaluates
+            )
     except StokerError:
         raise
     except Impure as error:
         return str(error)
     except Exception as error:  # a fault in the model itself shows again when it trains alone
         return f"the model cannot be vectorised ({str(error).strip().partition('. ')[0][:200]})"
-    return None
+    return {"numbers": numbers, "steps": min(steps), "shrinks": is_even}
 
 
-def _likeness(draft: Draft) -> Any:
-    """Members differ only in their own tensors' values, so that one's code can stand for all."""
-    setup = draft.setup
+def _likeness(pending: Pending) -> Hashable:
+    """Members differ only in their own tensors and numbers, so one's code can stand for all."""
+    setup = pending.draft.setup
     # A built-in task's other attributes, such as a fold's target scale, serve evaluation alone.
     objective = setup.task.criterion if isinstance(setup.task, Supervised) else setup.task
-    sizes = count_samples(_train(draft)), setup.resolved.batch_size
-    own = Reach({"model": setup.model}, lazy=True).tensors.values()
-    found = fingerprint([setup.model, objective], saved=[setup.model], outlined=own)
-    return object() if found.doubt else (sizes, found.digest)
+    sizes = count_samples(_train(pending.draft)), setup.resolved.batch_size
+    own, numbers = reach_of(setup.model).tensors.values(), numbers_of(setup.model, setup.task)
+    # A rate of zero often switches its part off, and a dropout then draws nothing.
+    masked = [float(bool(x.value) or x.name == "label_smoothing") for x in numbers.values()]
+    with replaced(list(numbers.values()), masked):
+        found = fingerprint([setup.model, objective], saved=[setup.model], outlined=own)
+    return object() if found.doubt else (sizes, tuple(numbers), found.digest)
+
+
+def _numbers(pending: Pending) -> Hashable:
+    setup = pending.draft.setup
+    return tuple(each.value for each in numbers_of(setup.model, setup.task).values())
+
+
+def _length(pending: Pending) -> Hashable:
+    return pending.draft.setup.config.steps, pending.draft.setup.resolved.epochs
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _even_parts(items: list[T]) -> list[list[T]]:
+    size = -(-len(items) // -(-len(items) // policy.MOST_MEMBERS))
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _train(draft: Draft) -> Any:
     return draft.prepared.splits["train"].data
 
 
-def _name(run: Found | Pending) -> str:
-    assert run.context.job.place is not None
-    return str(run.context.job.place.member)
+def _name(job: Job) -> str:
+    assert job.place is not None
+    return f"{job.place.base.name}/{job.place.member}"

@@ -100,12 +100,15 @@ class Pending:
     past: Past
     draft: Draft
     stack: Mapping[str, Any] | None
-    """The `members` and the `seed` of its stack, as the record holds them."""
+    """As the record holds it: the `members`, this one's `slot`, and what the dry run found."""
 
     @property
     def slot(self) -> int | None:
-        place = self.context.job.place
-        return self.stack["members"].index(str(place.member)) if self.stack and place else None
+        if not (self.stack and (place := self.context.job.place)):
+            return None
+        is_old = "slot" not in self.stack  # then it held only the seeds and folds of one setting
+        slot: int = self.stack["members"].index(place.member) if is_old else self.stack["slot"]
+        return slot
 
     def inexact(self, reason: str) -> None:
         if self.context.job.config.deterministic is True:

@@ -69,7 +69,9 @@ _AUTO = {
     "threads": int,
     "compile": bool,
     "pure": bool,
-    "stack": _Entries({}, {"members": [str], "seed": int}, {}),
+    "stack": _Entries(
+        {}, {"members": [str]}, {"slot": int, "numbers": [str], "steps": int, "shrinks": bool}
+    ),
 }
 _RECORD = _Entries(
     always={"format": int, "status": str, "identity": {str: str}},
