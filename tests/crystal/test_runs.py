@@ -183,3 +183,16 @@ def test_init_finds_the_labels(config):
     (result,) = stoker.train("first.yaml", {"epochs": 1}, verbose=0)
     table, found = pd.read_csv("salts.csv").set_index("file"), held_out(result, "test")
     np.testing.assert_allclose(found["target"], table["stiffness"][found["path"]])
+
+
+def test_a_new_file_that_is_missing_is_not_taken_from_the_training_folder(train):
+    Path("new").mkdir()
+    salts(1)[0].write("new/1.vasp")
+    Path("new/table.csv").write_text("file\n1.vasp\n2.vasp\n")
+    Path("names.csv").write_text(
+        "file,stiffness\n" + "".join(f"{n}.vasp,{n}.5\n" for n in range(1, 6))
+    )
+    model = stoker.load(train({"data.train": "names.csv", "data.root": "salts"}).directory)
+    assert len(model.predict("names.csv")) == 5
+    with pytest.raises(stoker.DataError, match=r"new.2\.vasp: there is no such file"):
+        model.predict("new/table.csv")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Final
 
-from pydantic import BeforeValidator, Field, PlainValidator, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from stoker.family.config import (
     INCIDENTAL,
@@ -18,9 +18,7 @@ from stoker.family.config import (
     Section,
     SplitData,
     TargetKind,
-    WrittenAs,
     commented,
-    existing,
     expecting,
     listed,
     path_from,
@@ -53,9 +51,7 @@ class CrystalData(SplitData):
         expecting("a column, or a list of columns"),
     ] = None
     """The column or XYZ key of the labels, or several; by default the only other one."""
-    root: Annotated[
-        Annotated[Path, PlainValidator(existing), WrittenAs(Path)] | None, INCIDENTAL
-    ] = None
+    root: Annotated[PathOrData | None, INCIDENTAL] = None
     """The folder of the listed files, where that is not the table's."""
     header: bool | list[Name] = True
     """False if the first row holds data, and the columns are then 0, 1, 2…; or their names."""
@@ -112,7 +108,7 @@ class CrystalConfig(BatchingConfig):
         if data is not None:
             from stoker.tasks.crystal.source import guessed_labels
 
-            target, others, kind = guessed_labels(CrystalData.model_construct(), data)
+            target, others, kind = guessed_labels(CrystalData.model_construct(train=data), data)
             hint = f"or {', '.join(map(scalar, others[:6]))}, or several" if others else "a column"
             keys = [
                 commented(f"  target: {scalar(target)}", hint),

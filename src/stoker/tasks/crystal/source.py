@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -22,9 +22,11 @@ from stoker.io.folders import left_out, printable, visible_files
 from stoker.io.spreadsheets import PARQUET, TEXTS, WORKBOOKS, table_suffix
 from stoker.io.tables import Table, listed, open_table
 from stoker.io.text import read_json
-from stoker.tasks.crystal.config import CrystalData
 from stoker.tasks.crystal.graphs import Graphs, graph_of
 from stoker.tasks.crystal.structures import XYZ, crystal_of, explaining, frames_in, is_structure
+
+if TYPE_CHECKING:
+    from stoker.tasks.crystal.config import CrystalData
 
 _FORMAT = 1  # of the graphs in the cache
 _PROBES = 32
@@ -39,7 +41,7 @@ class Structures(Source):
 
     items: list[Any]
     """Paths, or what `is_structure` takes."""
-    data: CrystalData
+    data: "CrystalData"
     kind: str = "auto"
     is_kept: bool = False
     """Whether their graphs go into the cache. New data leaves nothing there."""
@@ -104,7 +106,9 @@ class Listing(NamedTuple):
         return [name for name in names if name != self.column and not name.startswith("Unnamed: ")]
 
 
-def open_structures(data: CrystalData, source: Any, kind: str | None, is_kept: bool) -> Structures:
+def open_structures(
+    data: "CrystalData", source: Any, kind: str | None, is_kept: bool
+) -> Structures:
     """With labels of this `kind`, unless it is None."""
     found = _listing(data, source)
     title = str(source) if isinstance(source, str | Path) else "the data"
@@ -135,7 +139,7 @@ def open_structures(data: CrystalData, source: Any, kind: str | None, is_kept: b
     )
 
 
-def guessed_labels(data: CrystalData, source: Path) -> tuple[str, list[str], str]:
+def guessed_labels(data: "CrystalData", source: Path) -> tuple[str, list[str], str]:
     """For a starter: the likeliest column of labels, the others, and its kind."""
     found = _listing(data, source)
     if not found.table or not (others := found.others()):
@@ -155,7 +159,7 @@ def guessed_labels(data: CrystalData, source: Path) -> tuple[str, list[str], str
     return target, [name for name in others if name != target], kind
 
 
-def _listing(data: CrystalData, source: Any) -> Listing:
+def _listing(data: "CrystalData", source: Any) -> Listing:
     if isinstance(source, str | Path):
         return _on_disk(data, Path(source))
     items = [source] if is_structure(source) else source
@@ -169,7 +173,7 @@ def _listing(data: CrystalData, source: Any) -> Listing:
     return Listing(items, items if all(isinstance(each, str) for each in items) else None)
 
 
-def _on_disk(data: CrystalData, path: Path) -> Listing:
+def _on_disk(data: "CrystalData", path: Path) -> Listing:
     if path.is_dir():
         names = list(filter(is_structure, files := visible_files(path)))
         notes = left_out(sorted({*files} - {*names}), f"in {path} that are not structures")
@@ -189,7 +193,7 @@ def _on_disk(data: CrystalData, path: Path) -> Listing:
     return _of_table(data, open_table(path, data.header), path.absolute().parent)
 
 
-def _of_json(data: CrystalData, content: Any, title: str) -> Listing:
+def _of_json(data: "CrystalData", content: Any, title: str) -> Listing:
     """One structure of pymatgen's, or a table in pandas' `split` form (Matbench's) or `records`."""
     if is_structure(content):
         return Listing([content], [title])
@@ -227,7 +231,7 @@ def _is_compound(cell: Any) -> bool:
     return hasattr(cell, "__len__") and not isinstance(cell, str)
 
 
-def _of_columns(data: CrystalData, frame: Any, title: str, folder: Path | None = None) -> Listing:
+def _of_columns(data: "CrystalData", frame: Any, title: str, folder: Path | None = None) -> Listing:
     columns = {str(name): frame[name] for name in getattr(frame, "columns", frame)}
     held = [k for k, v in columns.items() if any(_is_compound(x) and is_structure(x) for x in v)]
     table = _table_of(columns, title)
@@ -237,25 +241,31 @@ def _of_columns(data: CrystalData, frame: Any, title: str, folder: Path | None =
     return Listing(list(columns[name]), None, table, name)
 
 
-def _of_table(data: CrystalData, table: Table, folder: Path) -> Listing:
-    """Paths start from the table's folder, or else from `root`. A bare id stands for its CIF."""
-    roots = [folder, data.root] if data.root else [folder]
+def _of_table(data: "CrystalData", table: Table, folder: Path) -> Listing:
+    """New data is looked for in its table's folder first, and else where training's was."""
+    is_new = data.train is None
+    roots = [folder, data.root or folder] if is_new else [data.root or folder]
 
-    def located(name: str) -> Path:
-        tried = [root / (name.replace("\\", "/") + end) for root in roots for end in ("", ".cif")]
-        return next(filter(os.path.isfile, tried), tried[0])
+    def homes(cells: Sequence[str]) -> list[Path]:
+        return [root for root in roots if any(os.path.isfile(_located(root, x)) for x in cells)]  # noqa: PTH113
 
     def lists_files(name: str) -> bool:
-        cells = [cell.strip() for cell in table.first_cells(name)[:_PROBES]]
-        return any(is_structure(cell) or os.path.isfile(located(cell)) for cell in cells)  # noqa: PTH113
+        cells = table.first_cells(name)[:_PROBES]
+        return any(map(is_structure, cells)) or bool(homes(cells))
 
-    if data.header is True and any(os.path.isfile(located(name)) for name in table.names):  # noqa: PTH113
+    if data.header is True and homes(table.names):
         raise DataError(f"{table.title} has no header. Set data.header to [path, target].")
     found = [data.path] if data.path else list(filter(lists_files, table.names))
     (column,) = table.require([_only(found, table.names, table.title, "path")])
-    cells = table.read([column])[column].cast("string").to_pylist()
-    names = [(cell or "").strip() for cell in cells]
-    return Listing([str(located(name)) if name else None for name in names], names, table, column)
+    names = [(x or "").strip() for x in table.read([column])[column].cast("string").to_pylist()]
+    root = (homes(names) or roots)[0]
+    return Listing([_located(root, name) if name else None for name in names], names, table, column)
+
+
+def _located(root: Path, name: str) -> str:
+    """A bare id stands for its CIF."""
+    path = str(root / name.strip().replace("\\", "/"))
+    return next(filter(os.path.isfile, (path, f"{path}.cif")), path)
 
 
 def _only(found: list[str], names: list[str], title: str, key: str) -> str:
