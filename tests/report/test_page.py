@@ -19,6 +19,7 @@ from stoker.io.files import write_table
 from stoker.report.charts import Scale, band_of
 from stoker.report.classes import calibration, precision_recall
 from stoker.runs.metric_log import Entry
+from stoker.runs.search import Confirmation, Finalist, Search, Trial
 
 
 class Reader(HTMLParser):
@@ -265,3 +266,31 @@ def test_importance_is_drawn_with_its_intervals(write_run):
     for damaged in ("", header, "a,b\n1,2\n"):
         path.write_text(damaged)
         assert "Columns that matter" not in text(page())
+
+
+def test_a_search_shows_its_progress_and_the_key_that_matters(write_run):
+    trials = [Trial("base", {}, 0, "finished", [2.0], 1.5)]
+    write_run("g/base", 1.5)
+    for n in range(1, 21):
+        values = {"noise": n * 7 % 20 / 20, "<lr>": 10 ** (-n / 5), "kind": "ab"[n % 2]}
+        status, score = ("finished", 1 + n / 10) if n <= 8 else ("pruned", None)
+        trials.append(Trial(f"t{n}", values, 0, status, [2.0 + n], score))
+        write_run(f"g/t{n}", score, setting={"lr": str(n)}, status=status)
+    finalists = [Finalist("t1", [1.0, 1.1], -0.5, (-0.6, -0.4)), Finalist("base", [1.5, 1.6])]
+    confirmation = Confirmation(finalists, True, "Tuning helped: t1 leads.")
+    Search("valid", "mae", "min", 21, trials, True, confirmation).write(Path("runs/g"))
+    blocks = {text(each[0]): each for each in page().iter("div") if each.get("class") == "block"}
+    assert len(cells(blocks["Results"])) == 9
+    chart = part(blocks["The search"], "chart")
+    kinds = [each.get("class") for each in chart.iter()]
+    assert (kinds.count("dot c0"), kinds.count("pruned")) == (9, 12)
+    assert [row[0] for row in cells(blocks["The search"])] == ["t1", "base"]
+    titles = [text(each) for each in blocks["Each key's effect"].iter("figcaption")]
+    assert titles == ["<lr>: 93%", "noise: 0%", "kind: 0%"]
+    assert "a (6 pruned)" in text(blocks["Each key's effect"])
+
+
+def test_a_plain_sweep_shows_each_keys_effect(write_run):
+    for n in range(6):
+        write_run(f"g/t{n}", 1.0 + n, setting={"optimizer.lr": f"1e-0{n + 1}"})
+    assert any(text(each).startswith("optimizer.lr: ") for each in page().iter("figcaption"))

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -140,7 +139,9 @@ def calibration(chances: NDArray[Any], true: NDArray[Any]) -> tuple[NDArray[Any]
     return said[kept] / counts[kept], hits[kept] / counts[kept], counts[kept]
 
 
-def _bins(plot: Plot, said: Sequence[float], shares: Sequence[float], counts: Any) -> list[Element]:
+def _bins(
+    plot: Plot, said: NDArray[Any], shares: NDArray[Any], counts: NDArray[Any]
+) -> list[Element]:
     """A point grows with its samples, as one of few may lie anywhere."""
     marks = [tag("polyline", points=plot.points(said, shares))]
     for mean, share, count in zip(said, shares, counts.tolist(), strict=True):
@@ -155,8 +156,8 @@ def each_class(comparison: Comparison) -> Element | None:
     split = comparison.split
     setting = next((each for each in comparison.settings if each.finished), None)
     recorded = setting.finished[0].scores.get(split, {}) if setting else {}
-    pairs = [name.split("/", 1) for name in recorded if "/" in name]
-    pairs = [(metric, part) for metric, part in pairs if metric in recorded]
+    names = (name.partition("/") for name in recorded)
+    pairs = [(metric, part) for metric, _, part in names if part and metric in recorded]
     if setting is None or not pairs:
         return None
     metrics, parts = (list(dict.fromkeys(each)) for each in zip(*pairs, strict=True))

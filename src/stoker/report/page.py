@@ -24,6 +24,8 @@ from stoker.report.importance import importance
 from stoker.report.mistakes import Caption, Thumbnails, mistakes, pictures
 from stoker.report.results import digits_of, results_table, verdict_of
 from stoker.report.settings import Setting, differing_keys, untold_keys
+from stoker.report.trials import effects, search_progress
+from stoker.report.tuning import progress
 from stoker.runs.listing import Run
 from stoker.runs.metric_log import Log, sample_log
 
@@ -38,7 +40,7 @@ def render_page(
     comparisons: Sequence[Comparison], title: str | None, thumbnails: Thumbnails, caption: Caption
 ) -> str:
     title = title or (comparisons[0].title if len(comparisons) == 1 else "Results")
-    settings = [setting for comparison in comparisons for setting in comparison.settings]
+    settings = [setting for each in comparisons for setting in (*each.settings, *each.pruned)]
     runs = [run for setting in settings for run in setting.runs]
     style = Element("style")
     style.text = files("stoker.report").joinpath("style.css").read_text(encoding="utf-8")
@@ -81,6 +83,8 @@ def _parts(
     return [
         tag("div.cards", *_cards(comparison)),
         _results(comparison, colours),
+        search_progress(comparison),
+        effects(comparison),
         score_strips(comparison, colours),
         learning_curves(comparison, logs, colours),
         mistakes(comparison, thumbnails),
@@ -104,9 +108,8 @@ def _cards(comparison: Comparison) -> Iterator[Element]:
     spread = first.spread(split, comparison.metric)
     if spread and (first in comparison.ranks or len(settings) == 1):
         if len(settings) > 1:
-            yield card(
-                "Best on validation", comparison.label(first), f"of {len(settings)} settings"
-            )
+            among = f"of {len(settings)} settings, by {comparison.metric}"
+            yield card("Best on validation", comparison.label(first), among)
         units = counted(first.units, "fold" if first.has_folds else "seed")
         metric = with_class(comparison.metric, first.positive_in(comparison.metric))
         heading = f"{'Its ' * (len(settings) > 1)}{split} {metric}"
@@ -115,6 +118,8 @@ def _cards(comparison: Comparison) -> Iterator[Element]:
         label, ((name, score), *others) = majority
         detail = " · ".join([name, *(f"{other} {digits(value)}" for other, value in others)])
         yield card(f"Always predicting {label}", digits(score), detail)
+    if (search := comparison.search) and search.confirmation:
+        yield card("Search", search.confirmation.verdict.partition(":")[0], progress(search))
     difference = comparison.differences.get(first)
     if comparison.baseline and difference and difference.mean is not None:
         against = f"Against {comparison.label(comparison.baseline)}"
