@@ -8,7 +8,7 @@ from stoker.errors import ConfigError, DataError, StokerError, StorageError, Tra
 from stoker.terminal import EscapingHandler
 
 if TYPE_CHECKING:
-    from stoker.api import resume, train
+    from stoker.api import refit, resume, train
     from stoker.engine.events import Callback, Event
     from stoker.engine.task import Loss, Task
     from stoker.experiment.range_test import find_lr
@@ -41,6 +41,7 @@ __all__ = [
     "compare",
     "find_lr",
     "load",
+    "refit",
     "resume",
     "train",
 ]
@@ -60,6 +61,7 @@ _HOMES = {
     "compare": "report.results",
     "find_lr": "experiment.range_test",
     "load": "inference.load",
+    "refit": "api",
     "resume": "api",
     "train": "api",
 }

@@ -45,10 +45,7 @@ def train(
                 Searcher(searches[0], runner).run(results)
             else:
                 runner.run(jobs, results, smoke=smoke)
-    errors = [result.error for result in results if result.error]
-    if errors and len(errors) == len(results):
-        raise errors[0]
-    return results
+    return _unless_all_failed(results)
 
 
 def resume(
@@ -70,6 +67,35 @@ def resume(
 
         run_jobs([job], results)
     return results[0]
+
+
+def refit(
+    group: str | Path,
+    overrides: Overrides = (),
+    *,
+    runs: str | Path | None = None,
+    trust_code: bool = False,
+    verbose: int = 1,
+) -> list[Result]:
+    """Trains a group's best setting on all the data, for the length that its validation chose.
+
+    There is a run for each of its seeds, in the experiment `refit` of that group. `group` may also
+    name one setting.
+    """
+    from stoker.experiment.runner import run_jobs
+    from stoker.inference.refit import plan_refit
+
+    results: list[Result] = []
+    with speaking(verbose):
+        run_jobs(plan_refit(group, overrides, runs_root(runs), trust_code=trust_code), results)
+    return _unless_all_failed(results)
+
+
+def _unless_all_failed(results: list[Result]) -> list[Result]:
+    errors = [result.error for result in results if result.error]
+    if errors and len(errors) == len(results):
+        raise errors[0]
+    return results
 
 
 def plan_training(

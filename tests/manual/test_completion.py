@@ -35,7 +35,7 @@ def offers(line):
     ("line", "expected"),
     [
         ("tr", ["train"]),
-        ("-q --runs other re", ["resume", "report"]),
+        ("-q --runs other re", ["resume", "refit", "report"]),
         ("init ta", ["tabular"]),
         ("init tabular ", []),
         ("train --sm", ["--smoke"]),

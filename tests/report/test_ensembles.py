@@ -167,7 +167,7 @@ def test_mistakes_are_explained():
         ([*predict, "--interval", "0.5", "--checkpoint", "last"], "only for the checkpoint `best`"),
         (["predict", "houses/bare", "houses.csv", "--interval", "0.9"], "`valid` or `folds`"),
         (["predict", "houses", "houses.csv"], "holds 2 experiments"),
-        (["evaluate", BASE], f"such as {BASE / 'seed0'}"),
+        (["extract", BASE, "-o", "x.npz"], f"such as {BASE / 'seed0'}"),
         (["extract", BASE, "-o", "e.npz"], "no common axes"),
     ]:
         result = cli(*words)

@@ -28,7 +28,7 @@ class _Input(click.Path):
 
 _INPUT = _Input(exists=True, path_type=Path)
 _SPLIT = click.option("--split", metavar="train|valid|test", help="[default: test, or else valid]")
-_LOADING = {"checkpoint", "trust_code", "device"}
+_LOADING = {"best", "ensemble", "checkpoint", "trust_code", "device"}
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +40,16 @@ def _weights_options(function: Callable[..., None]) -> Callable[..., None]:
             import_module("stoker.inference.load")
         function(*arguments, **options)
 
-    return click.option(
-        "--checkpoint", default="best", metavar="best|last|STEP", help="Which weights."
-    )(trust_option(started))
+    decorated: Callable[..., None] = trust_option(started)
+    for option in (
+        click.option("--ensemble", is_flag=True, help="A group's best blend of trials."),
+        click.option("--best", is_flag=True, help="A group's best setting, on validation."),
+        click.option(
+            "--checkpoint", default="best", metavar="best|last|STEP", help="Which weights."
+        ),
+    ):
+        decorated = option(decorated)
+    return decorated
 
 
 def _run_options(function: Callable[..., None]) -> Callable[..., None]:

@@ -87,6 +87,7 @@ main: click.Group = _Commands(
         advice.find_lr,
         training.train,
         training.resume,
+        training.refit,
         inference.evaluate,
         inference.predict,
         inference.extract,

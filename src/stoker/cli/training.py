@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -184,6 +185,23 @@ def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: boo
     with _reporting(shared) as done:
         run_jobs([job], done.results)
     _suggest(shared, _commands_after(shared, [job], done.results))
+
+
+@command
+@click.argument("run", metavar="GROUP")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@trust_option
+def refit(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: bool) -> None:
+    """Train a group's best setting on all the data."""
+    with collector_paused():
+        from stoker.experiment.runner import run_jobs
+        from stoker.inference.refit import plan_refit
+        from stoker.runs.selection import runs_root
+
+    jobs = plan_refit(run, overrides, runs_root(shared.runs), trust_code=trust_code)
+    with _reporting(shared) as done:
+        run_jobs(jobs, done.results)
+    _suggest(shared, islice(_commands_after(shared, jobs, done.results), 1))
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pydantic import (
 from stoker.config.components import NOTHING, Component, NoOptions
 from stoker.config.document import Node
 from stoker.config.durations import Period, PeriodOrTime, Span, Time, parse_duration
-from stoker.config.experiments import Folds, Seeds, SweepSection
+from stoker.config.experiments import Folds, Seeds, Split, SweepSection
 from stoker.config.optimization import OptimizerSpec, PhaseSpec, ScheduleSpec
 from stoker.config.problems import unknown
 from stoker.config.scoring import (
@@ -360,6 +360,15 @@ class ExperimentConfig(TrainingConfig):
     def search_space(self) -> Mapping[str, Any]:
         """What `sweep: auto` tries around this config, written as a sweep's keys are."""
         return NOTHING
+
+    def has_own_data(self, split: str) -> bool:
+        """Whether `valid` or `test` lies apart from `train`, and is not taken from it."""
+        given = getattr(self.data, split, None)
+        return (given.path if isinstance(given, Split) else given) is not None
+
+    def without_splits(self) -> dict[str, Any]:
+        """Overrides with which all of `data.train` trains, and the model has the same inputs."""
+        return {"data.valid": None} | ({} if self.has_own_data("test") else {"data.test": None})
 
     def runs_code_for_data(self) -> bool:
         """Whether the data cannot be read without running the user's code."""

@@ -321,7 +321,7 @@ class FolderRunStore(RunStore):
             "reads": {},
             "left": None,
         }
-        return _blank_record() | own | (self._fork.entries() if self._fork else {})
+        return _blank_record() | own | job.inherited | (self._fork.entries() if self._fork else {})
 
     def _write_setup(self, job: Job, preparation: Preparation) -> None:
         job.sources.copy_to(self.folder.code)

@@ -38,9 +38,12 @@ def config_to_predict(
 
 
 def config_to_resume(
-    folder: RunFolder, overrides: Overrides, *, trust_code: bool
+    folder: RunFolder, overrides: Overrides, *, trust_code: bool, under: Overrides = ()
 ) -> tuple[ExperimentConfig, Sources]:
-    """It names the user's code in its project, with any fixes; or the copy, if that is gone."""
+    """It names the user's code in its project, with any fixes; or the copy, if that is gone.
+
+    `under` holds changes of Stoker's own, which the user's `overrides` are laid over.
+    """
     folder.verify_setup(is_vouched_for=trust_code)
     record, document = folder.read(), read_file(folder.config, Origin(""))
     code, entries = record["code"], _entry_modules(record, document)
@@ -50,7 +53,7 @@ def config_to_resume(
         needed = [file for name, file in found.modules.items() if name in entries]
         if all(file.exists() for file in needed or found.files):
             project = found
-    config = _resolved(folder, record, document, overrides, project)
+    config = _resolved(folder, record, layer(document, read_overrides(under)), overrides, project)
     _check_nothing_is_live(folder, config)
     sources = find_sources(config, project.paths if _references(config, overrides)[0] else [])
     return config, sources if trust_code else _limited(sources, folder, record, config, overrides)

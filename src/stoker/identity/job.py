@@ -34,6 +34,8 @@ class Job:
     """The names of all the runs of its experiment."""
     experiment: object = field(default_factory=object)
     """The same for the seeds and folds of one setting."""
+    inherited: dict[str, Any] = field(default_factory=dict)
+    """Entries for its record, from the runs whose setting it refits."""
     asked_at: float = field(default_factory=time.time, compare=False)
     """From when `time_limit` counts."""
     opened: "LastOpened | None" = field(default=None, compare=False)

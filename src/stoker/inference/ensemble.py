@@ -1,28 +1,41 @@
-"""The seeds and folds of an experiment, predicting as one model."""
+"""Several runs that predict as one model: an experiment's, or a blend of trials."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from itertools import tee
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
-from stoker.config.scoring import Output
+from stoker.config.scoring import Output, metric_kind
+from stoker.data.opened import Part
 from stoker.errors import ConfigError
 from stoker.experiment.console import speaking
-from stoker.inference.trained import TrainedModel, check_output, margins_for
+from stoker.inference.trained import TrainedModel, check_output, margins_for, tell_trained_on
+from stoker.metrics.decisions import Decision
+from stoker.report.comparison import metric_names
+from stoker.report.settings import Setting
+from stoker.runs.listing import Run
+from stoker.runs.predictions import Predictions
+from stoker.runs.rescoring import Outcomes, Unsuited, scorer
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import given_options
-from stoker.tasks.family import Infer
-from stoker.tasks.outputs import joint_form
+from stoker.tasks.family import Infer, Samples
+from stoker.tasks.outputs import OutputForm, joint_form
 from stoker.tasks.supervised import Supervised
 
 _REMARKS = "unfamiliar"
 """A last column that says what is odd about a sample. A table without any remarks lacks it."""
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,9 @@ class Ensemble:
     """Each member prepares the data as it was trained to, and then their answers are averaged."""
 
     members: Sequence[TrainedModel]
+    """One that is there several times has that much more weight."""
+    valid: Predictions | None = field(default=None, repr=False, compare=False)
+    """For one that validation has chosen: as `Blend.valid`."""
 
     def __repr__(self) -> str:
         return f"<Ensemble of {len(self.members)} runs, such as {self.members[0]}>"
@@ -61,11 +77,16 @@ class Ensemble:
         copies = _copies(data, len(self.members) + 1)
         if isinstance(task, Supervised) and self._gives_classes(task, next(copies)):
             return self._classify(copies, output, task)
-        answers = []
+        return _combined(self._each(lambda member: member.predicted(next(copies), output)))
+
+    def _each(self, work: Callable[[TrainedModel], T]) -> list[T]:
+        """Once for each run. The notes on how the data was read come from the first alone."""
+        done: dict[int, T] = {}
         for member in self.members:
-            with self._noting(member):
-                answers.append(member.predicted(next(copies), output))
-        return _combined(answers)
+            if id(member) not in done:
+                with speaking(0) if done else nullcontext():
+                    done[id(member)] = work(member)
+        return [done[id(member)] for member in self.members]
 
     def export(
         self, path: str | Path, example: Any = None, *, raw: bool = False, format: str = "onnx"
@@ -75,18 +96,45 @@ class Ensemble:
 
         return export(self.members, Ensemble, path, example, raw=raw, format=format)
 
-    def evaluate(self, *_: Any, **__: Any) -> NoReturn:
-        self._needs_one("`stoker compare` gives their mean score, and evaluate scores one")
+    def evaluate(self, data: Any = None, *, split: str | None = None) -> dict[str, float]:
+        """As `TrainedModel.evaluate`, in the built-in metrics. On a split, folds keep to theirs."""
+        return self.evaluate_with_counts(data, split=split)[0]
+
+    def evaluate_with_counts(
+        self, data: Any = None, *, split: str | None = None
+    ) -> tuple[dict[str, float], dict[str, int | None]]:
+        copies = _copies(data, len(self.members))
+        records = self._each(lambda member: self._record(member, next(copies), split))
+        folds = defaultdict(list)
+        for record in records:
+            folds[record.run.fold if data is None else None].append(record)
+        means, trained = zip(*map(_averaged, folds.values()), strict=True)
+        predictions, first = Predictions.joined(means), records[0]
+        count = None if None in trained else sum(trained)
+        tell_trained_on(count, len(predictions.table), first.part)
+        if self.valid and first.part.split == "valid":
+            log.warning("These rows chose the ensemble, so its scores on them flatter it.")
+        scores = _scores(Outcomes.of(predictions, first.run.positive), first.run, first.metrics)
+        return scores, {"samples": len(predictions.table), "trained_on": count}
+
+    def _record(self, member: TrainedModel, data: Any, split: str | None) -> "_Record":
+        run = member.folder and Run.read("", member.folder)
+        with member.ready(data, labelled=True, split=split) as (setup, samples):
+            table = member.family.record(samples, setup.infer(samples, labelled=True))
+            try:
+                predictions = None if table is None else Predictions.of(table)
+            except ValueError:  # it is a table of something else, such as ranks
+                predictions = None
+            if not (run and predictions and (part := samples.part) is not None):
+                self._needs_one("only amounts, classes and tags can be scored as an average")
+            decision = Decision.of(dict(member.config), predictions.place_of(run.positive))
+            trained = member.trained_among(part)
+            return _Record(run, part, predictions, decision, trained, list(setup.metrics))
 
     def extract(self, *_: Any, **__: Any) -> NoReturn:
         self._needs_one("their embeddings have no common axes")
 
-    evaluate_with_counts = evaluate
     extract_with_keys = extract
-
-    def _noting(self, member: TrainedModel) -> AbstractContextManager[None]:
-        """The notes on how the data was read come from the first member alone."""
-        return nullcontext() if member is self.members[0] else speaking(0)
 
     def _gives_classes(self, task: Supervised, data: Any) -> bool:
         first = self.members[0]
@@ -98,42 +146,78 @@ class Ensemble:
 
     def _search(self, query: Any, output: Output) -> Any:
         """Embeddings laid end to end have the mean of the members' similarities."""
-        found = []
-        for member in self.members:
-            with self._noting(member), member.ready(query, labelled=False) as (setup, samples):
-                found.append(setup.infer(samples)("raw"))
+
+        def embed(member: TrainedModel) -> tuple[Samples, Any]:
+            with member.ready(query, labelled=False) as (setup, samples):
+                return samples, setup.infer(samples)("raw")
+
+        samples, found = zip(*self._each(embed), strict=True)
         joined = {k: np.hstack([each[k] for each in found]) / len(found) ** 0.5 for k in found[0]}
-        return member.family.predictions(samples, Infer(lambda _: joined), output)
+        return self.members[0].family.predictions(samples[0], Infer(lambda _: joined), output)
 
     def _classify(self, copies: Iterator[Any], output: Output, task: Supervised) -> Any:
-        def answered(member: TrainedModel, samples: Any, chances: Any) -> Any:
-            form = joint_form(forms)
+        def answered(member: TrainedModel, samples: Samples, chances: Any, form: OutputForm) -> Any:
             chosen = form.choose(torch.from_numpy(chances)).numpy()
             answers = {"probabilities": chances, "prediction": chosen}
             infer = Infer(answers.__getitem__, form.decision)
             return member.family.predictions(samples, infer, output)
 
-        remarks, forms = [], []
-        total: Any = 0.0
-        for member in self.members:
-            data = next(copies)
-            with self._noting(member), member.ready(data, labelled=False) as (setup, samples):
+        def classify(member: TrainedModel) -> tuple[Any, OutputForm, Any]:
+            with member.ready(next(copies), labelled=False) as (setup, samples):
                 if getattr(setup.task, "classes", None) != task.classes:
                     self._needs_one("they were trained on different classes")
-                probabilities = setup.infer(samples)("probabilities")
-                forms.append(cast(Supervised, setup.task).output)
-                total = total + probabilities.astype(np.float64)
-                remarks.append(_remarks(answered(member, samples, probabilities)))
-        mean = (total / len(self.members)).astype(probabilities.dtype)
-        return _with_remarks(answered(member, samples, mean), remarks)
+                chances = setup.infer(samples)("probabilities")
+                form, last[:] = cast(Supervised, setup.task).output, [member, samples]
+                return chances, form, _remarks(answered(member, samples, chances, form))
+
+        last: list[Any] = []  # only one member's samples are kept, as they may be large
+        chances, forms, remarks = zip(*self._each(classify), strict=True)
+        total: Any = sum(each.astype(np.float64) for each in chances)
+        mean = (total / len(chances)).astype(chances[0].dtype)
+        return _with_remarks(answered(last[0], last[1], mean, joint_form(forms)), remarks)
 
     def _needs_one(self, reason: str) -> NoReturn:
         folder = self.members[0].folder
         assert folder is not None
         raise ConfigError(
-            f"{folder.path.parent} holds {len(self.members)} runs: {reason}. "
+            f"this is the average of {len(self.members)} runs: {reason}. "
             f"Name one of them, such as {folder.path}."
         )
+
+
+@dataclass(frozen=True)
+class _Record:
+    """What one member has made of labelled samples."""
+
+    run: Run
+    part: Part
+    predictions: Predictions
+    decision: Decision
+    trained: NDArray[np.bool_] | None
+    metrics: list[str]
+
+
+def _averaged(records: Sequence[_Record]) -> tuple[Predictions, int | None]:
+    """With how many of the samples any of them has trained on."""
+    mean = Predictions.mean([each.predictions for each in records], [each.run for each in records])
+    if mean.classes:
+        mean.choose(Decision.mean([each.decision for each in records]))
+    flags = [each.trained for each in records if each.trained is not None]
+    return mean, int(np.any(flags, axis=0).sum()) if len(flags) == len(records) else None
+
+
+def _scores(outcomes: Outcomes, run: Run, metrics: Sequence[str]) -> dict[str, float]:
+    """Those of the run's metrics that a table of predictions gives, with their parts."""
+    setting, scores = Setting("", [run]), {}
+    for name in dict.fromkeys([*metrics, *metric_names([run])]):
+        whole = name.partition("/")[0]
+        if metric_kind(whole) and not setting.definition(name):
+            with suppress(Unsuited):
+                scores[name] = scorer(name)(outcomes)
+    if missing := [name for name in metrics if name not in scores]:
+        log.warning("Only a single run can be scored in %s.", ", ".join(missing))
+    usual = "rmse" if outcomes.probabilities is None else "log_loss"
+    return scores or {usual: scorer(usual)(outcomes)}
 
 
 def _copies(data: Any, count: int) -> Iterator[Any]:

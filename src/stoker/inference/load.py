@@ -2,15 +2,15 @@
 
 import copy
 import logging
-from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.config.compose import Overrides
 from stoker.config.schema import ExperimentConfig
-from stoker.config.scoring import AtLeast
+from stoker.config.scoring import THRESHOLD_METRICS, AtLeast
 from stoker.config.values import is_placeholder
 from stoker.distributed.world import World
 from stoker.engine.position import Position
@@ -23,10 +23,11 @@ from stoker.experiment.saved import config_to_predict
 from stoker.experiment.saved_state import read_inputs, saved_attributes
 from stoker.identity.fingerprint import digest_beside
 from stoker.identity.user_code import UserCode
+from stoker.inference.choosing import best_runs, candidates, find_group, finished_members
 from stoker.inference.ensemble import Ensemble
 from stoker.inference.trained import TrainedModel
 from stoker.runs.folder import RunFolder
-from stoker.runs.listing import Run, members_of
+from stoker.runs.listing import Run
 from stoker.runs.names import locate, only_run, tell_version
 from stoker.runs.out_of_fold import able_to_predict
 from stoker.runs.predictions import Predictions, have_predictions
@@ -37,6 +38,9 @@ from stoker.state.store import CheckpointStore
 from stoker.state.weights import Weights, load_weights
 from stoker.tasks.prepare import restored
 
+if TYPE_CHECKING:
+    from stoker.inference.greedy import Blend
+
 log = logging.getLogger(__name__)
 
 
@@ -44,6 +48,8 @@ def load(
     run: str | Path,
     overrides: Overrides = (),
     *,
+    best: bool = False,
+    ensemble: bool = False,
     checkpoint: str | int = "best",
     model: Any = None,
     trust_code: bool = False,
@@ -53,43 +59,61 @@ def load(
     finished seeds and folds are then averaged. `run` is its path, or a name such as `housing/base`,
     which means the newest finished version below the root `runs`.
 
+    Of a group such as `housing`, `best` takes the setting that is best on validation, and
+    `ensemble` the blend of its trials that is.
+
     `checkpoint` is "best", "last" or a step. `model` is the module, or the function that builds
     it, for a run that was given a live one. `overrides` supplies settings such as `device`, and
     other live objects: a `task`, or a `loss`, which only `evaluate` needs.
     """
-    folders = _folders(run, runs_root(runs))
-    members = [
-        _load(folder, overrides, checkpoint, model, trust_code, is_alone=len(folders) == 1)
-        for folder in folders
-    ]
-    if len(members) == 1:
-        return members[0]
+    root = runs_root(runs)
+    if ensemble:
+        blend = _blend(run, root, best, checkpoint)
+        folders = [each.folder for each in able_to_predict(blend.runs)]
+    elif best:
+        folders = [each.folder for each in able_to_predict(best_runs(run, root))]
+    else:
+        folders = _folders(run, root)
+    is_alone = len(set(folders)) == 1
+    loaded = {
+        folder: _load(folder, overrides, checkpoint, model, trust_code, is_alone=is_alone)
+        for folder in dict.fromkeys(folders)
+    }
+    if ensemble:
+        rule = config_to_predict(folders[0], overrides, trust_code=trust_code)[0].threshold
+        if isinstance(rule, AtLeast) or rule in THRESHOLD_METRICS:
+            fitted = {"threshold": blend.valid.fit_threshold(rule, blend.runs[0].positive)}
+            loaded = {
+                k: replace(v, config=v.config.model_copy(update=fitted)) for k, v in loaded.items()
+            }
+        return Ensemble([loaded[folder] for folder in folders], blend.valid)
+    if is_alone:
+        return loaded[folders[0]]
     log.info("Averaging the %d runs in %s", len(folders), folders[0].path.parent)
-    return Ensemble(members)
+    return Ensemble(list(loaded.values()))
 
 
 def _folders(name: str | Path, root: Path) -> list[RunFolder]:
     """The one run that the name stands for, or an experiment's finished members."""
-    path = locate(name, root)
+    path = locate(name, root, or_else="pass --best (best=True)")
     tell_version(name, path)
-    members = [] if (path / "run.json").exists() else members_of(path)
-    finished = [run for run in members if run.is_finished]
-    if len(members) < 2 or not finished:
-        return [only_run(path)]
-    if odd := next((run for run in finished if run.setting != finished[0].setting), None):
+    finished = [] if (path / "run.json").exists() else finished_members(path)
+    return [run.folder for run in able_to_predict(finished)] if finished else [only_run(path)]
+
+
+def _blend(name: str | Path, root: Path, best: bool, checkpoint: str | int) -> "Blend":
+    from stoker.inference.greedy import Blend
+
+    if best:
+        raise ConfigError("ask for the best setting or for an ensemble, not both")
+    if checkpoint != "best":
+        raise ConfigError("an ensemble is chosen by the predictions of the checkpoint `best`")
+    if not (group := find_group(name, root)):
         raise ConfigError(
-            f"{odd.folder.path} and {finished[0].folder.path} differ in more than their seed and "
-            "fold, so they are not averaged. Name one of them."
+            f"an ensemble is chosen among the settings of a group, and {locate(name, root)} is one "
+            "setting. Its seeds and folds are averaged anyway."
         )
-    if left_out := Counter(run.status for run in members if not run.is_finished):
-        log.warning(
-            "Only %d of the %d runs in %s are finished and used (%s).",
-            len(finished),
-            len(members),
-            path,
-            ", ".join(f"{count} {status}" for status, count in left_out.items()),
-        )
-    return [run.folder for run in able_to_predict(finished)]
+    return Blend.of(candidates(group))
 
 
 def _load(

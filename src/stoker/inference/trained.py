@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -150,23 +152,20 @@ class TrainedModel:
         They are None where that cannot be told.
         """
         with self.ready(data, labelled=True, split=split) as (setup, samples):
-            part = samples.part
-            counts = {"samples": len(part), "trained_on": self._trained_on(part)} if part else {}
-            return setup.score(samples), {"samples": None, "trained_on": None} | counts
+            counts: dict[str, int | None] = {"samples": None, "trained_on": None}
+            if part := samples.part:
+                trained = self.trained_among(part)
+                count = None if trained is None else int(trained.sum())
+                counts = {"samples": len(part), "trained_on": count}
+                tell_trained_on(count, len(part), part)
+            return setup.score(samples), counts
 
-    def _trained_on(self, part: Part) -> int | None:
+    def trained_among(self, part: Part) -> NDArray[np.bool_] | None:
+        """The samples that it has trained on, where that can be told."""
         if part.split == "train":
-            count = len(part)
-        elif (own := self._preparation) and (found := own.has_trained_on(part.source)) is not None:
-            count = int(found[part.index].sum())
-        else:
-            return None
-        what = f"{count:,} of these {len(part):,} {part.source.noun}s were trained on"
-        if count and part.split != "train":
-            log.warning("%s, or are the same as one that was.", what)
-        else:
-            log.info("%s.", what)
-        return count
+            return np.ones(len(part), bool)
+        found = self._preparation.has_trained_on(part.source) if self._preparation else None
+        return None if found is None else found[part.index]
 
     @cached_property
     def _preparation(self) -> Preparation | None:
@@ -255,6 +254,16 @@ def _kernels(setup: Setup, samples: Samples) -> AbstractContextManager[None]:
     is_long = not is_stream(samples.data) and count_samples(samples.data) >= least
     is_plain = setup.device.type == "cpu" and setup.config.precision == "fp32"
     return all_products() if is_long and is_plain and suits_one_dnn() else nullcontext()
+
+
+def tell_trained_on(count: int | None, total: int, part: Part) -> None:
+    if count is None:
+        return
+    what = f"{count:,} of these {total:,} {part.source.noun}s were trained on"
+    if count and part.split != "train":
+        log.warning("%s, or are the same as one that was.", what)
+    else:
+        log.info("%s.", what)
 
 
 def check_output(output: str) -> None:

@@ -81,7 +81,7 @@ def runs_in(path: Path) -> list[Path]:
     return sorted((record.parent for record in found), key=natural_order)
 
 
-def locate(word: str | Path, root: Path, *, to_resume: bool = False) -> Path:
+def locate(word: str | Path, root: Path, *, to_resume: bool = False, or_else: str = "") -> Path:
     """The folder of the run or the experiment that a word stands for.
 
     A group is named after its config, and that after the data: `photos` may well be both a name
@@ -96,7 +96,10 @@ def locate(word: str | Path, root: Path, *, to_resume: bool = False) -> Path:
     bases = list(dict.fromkeys(map(_base_of, dict.fromkeys(homes))))
     if len(bases) > 1:
         names = ", ".join(str(Path(word, base.relative_to(path))) for base in bases[:_MOST_LISTED])
-        raise ConfigError(f"{word} holds {len(bases)} experiments. Name one of them: {names}")
+        other = f"\nOr {or_else}." if or_else else ""
+        raise ConfigError(
+            f"{word} holds {len(bases)} experiments. Name one of them: {names}{other}"
+        )
     if not (bases or runs_in(path)):
         raise ConfigError(f"{word} is not a run folder, nor a name in {root}.{_hint(path, root)}")
     return _newest(bases[0], None, to_resume) if bases else path

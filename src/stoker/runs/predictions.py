@@ -94,6 +94,10 @@ class Predictions:
             first.choose(Decision.of(decision_of(runs), first.place_of(runs[0].positive)))
         return first
 
+    @classmethod
+    def joined(cls, folds: Sequence[Self]) -> Self:
+        return replace(folds[0], table=pd.concat([each.table for each in folds], ignore_index=True))
+
     def choose(self, decision: Decision) -> None:
         """Writes the classes anew, from the probabilities."""
         chances = self.table[self.probabilities].to_numpy()

@@ -355,6 +355,9 @@ class SkeletonConfig(BatchingConfig):
         if given.get("folds") and isinstance(data, dict) and data.get("protocol"):
             yield ("folds",), "each fold is the test data, so remove `data.protocol`"
 
+    def without_splits(self) -> dict[str, Any]:
+        return super().without_splits() | {"data.protocol": None}
+
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Clips are prepared as they were for the run that `weights` names."""

@@ -105,6 +105,13 @@ class TabularConfig(FamilyConfig):
         dropout = {"model.dropout": {"min": 0.0, "max": 0.4}} if self.model.is_built_in else {}
         return self.optimizer_space() | dropout
 
+    def without_splits(self) -> dict[str, Any]:
+        """A column that has only said how to split stays out."""
+        data = self.data
+        groups = {split.groups for split in data.held_out().values()} - {None, data.id}
+        unused = [] if data.features else sorted(map(str, groups - {*data.types, *data.target}))
+        return super().without_splits() | {"data.drop": [*data.drop, *unused]}
+
     @classmethod
     def starter(cls, data: Path | None, folder: Path) -> str:
         from stoker.tasks.tabular.starter import starter  # pyarrow
