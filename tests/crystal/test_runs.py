@@ -105,6 +105,8 @@ def test_every_form_of_a_new_crystal_has_one_prediction(train):
     forms = ["new", "new/POSCAR", "salt.json", ["new/large.xyz", salt], salt, structure]
     found = np.concatenate([model.predict(each)["prediction"] for each in forms])
     np.testing.assert_allclose(found, np.full(11, found[0]), rtol=1e-5)
+    Path("rounded.cif").write_text(ROCK_SALT.replace("0.5 0.5 0.5", "0.5003 0.5 0.5"))
+    assert model.predict("rounded.cif")["prediction"][0] == pytest.approx(found[0], rel=1e-3)
 
 
 def test_one_message_names_each_bad_file_and_its_cause(train):

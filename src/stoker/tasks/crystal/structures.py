@@ -91,7 +91,10 @@ def _cif(text: str) -> Any:
 
     if "_cell_length_a" not in text:
         raise Unreadable("it has no periodic cell (_cell_length_a and the like)")
-    parser = CifParser.from_str(text, occupancy_tolerance=np.inf, check_cif=False)
+    # The images of a site that is given to three decimals must still fall together.
+    parser = CifParser.from_str(
+        text, site_tolerance=2e-3, occupancy_tolerance=np.inf, check_cif=False
+    )
     structure = _only(parser.parse_structures(primitive=False, on_error="raise"))
     names_a_group = re.search(r"space_?group\S*(name_H|number)\S*\s+['\"]?(?!P ?1\b|1\b)\w", text)
     if names_a_group and any("Defaulting to P1" in each for each in parser.warnings):
