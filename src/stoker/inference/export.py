@@ -31,6 +31,7 @@ with needs_extra("export", "exporting"):
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     from stoker.inference.onnx_check import LARGEST_BATCH, Trial, check, difference
+    from stoker.inference.readers import check_reader, reader_path, write_reader
 
 if TYPE_CHECKING:
     from stoker.inference.trained import TrainedModel
@@ -60,6 +61,8 @@ def export(
     members = [_in_full_precision(member) for member in members]
     specs = [member.family.export(member.config) for member in members]
     specs = list(specs[0].aligned([spec.raw() if raw else spec for spec in specs]))
+    reader = specs[0].reader()
+    beside = {"reader": reader_path(path).name} if reader else {}
     log.info("Exporting, which takes from seconds to a minute.")
     # Notes on the data, such as on unseen categories, would be about made-up rows.
     with speaking(0), _devices_kept(members), borrowed_generators():
@@ -68,8 +71,8 @@ def export(
         trials = list(_trials(members[0], join(members), specs[0], sources, example is None))
         if any(spec.contract() != specs[0].contract() for spec in specs):
             raise ConfigError("these runs differ in their inputs or classes. Name one of them.")
-        program, form = _traced(members, specs, sources[0], trials[0])
-        contract = _contract(members, specs[0], program.model) | _threshold(form)
+        program, form = _traced(members, specs, trials[0])
+        contract = _contract(members, specs[0], program.model) | _threshold(form) | beside
         ClearMetadataAndDocStringPass()(program.model)  # torch notes this machine's paths there
         program.model.metadata_props["stoker"] = json.dumps(contract)
         # A folder, because weights past 1.5 GB go in a second file, which the first one names.
@@ -77,11 +80,16 @@ def export(
             program.save(scratch / path.name, external_data=False)
             pairs = functools.partial(decided_pairs, specs[0], form)
             found = check(scratch / path.name, pairs, trials, torch.get_num_threads())
+            if reader:
+                write_reader(scratch / path.name, reader)
+                found["reader"] = check_reader(scratch / path.name, specs[0], pairs, trials)
             contract["check"] = {"data": "made-up" if example is None else "given"} | found
             write_json(contract_path(scratch / path.name), contract)
             for name, text in specs[0].files().items():
                 (scratch / f"{path.name}.{name}").write_text(text, "utf-8")
-            for file in sorted(scratch.iterdir(), reverse=True):  # the model itself last
+            for file in sorted(
+                scratch.iterdir(), key=lambda file: file.name == path.name
+            ):  # the model itself last
                 sync(file)
                 file.replace(path.with_name(file.name))
     _tell(path, contract)
@@ -153,7 +161,7 @@ def _trials(
             with first.ready(data, labelled=False) as (_, samples):
                 inputs = spec.inputs(data, samples)
             predict(spec.output)  # now, so that a fault of the data is not taken for the export's
-        yield Trial(inputs, predict)
+        yield Trial(data, inputs, predict)
 
 
 @contextmanager
@@ -171,11 +179,11 @@ def _doubting(*, is_made_up: bool) -> Iterator[None]:
 
 
 def _traced(
-    members: "Sequence[TrainedModel]", specs: Sequence[ExportSpec], data: Any, trial: Trial
+    members: "Sequence[TrainedModel]", specs: Sequence[ExportSpec], trial: Trial
 ) -> tuple[Any, OutputForm | None]:
     parts = []
     for member, spec in zip(members, specs, strict=True):
-        with member.ready(data, labelled=False) as (setup, samples):
+        with member.ready(trial.data, labelled=False) as (setup, samples):
             if isinstance(setup.task, Supervised) and not setup.output.is_settled:
                 setup.infer(samples)(spec.output)  # which settles it
         parts.append((spec, setup.model, setup.task))
@@ -223,3 +231,7 @@ def _tell(path: Path, contract: dict[str, Any]) -> None:
         ", ".join(map(str, found["batch_sizes"])),
         ", ".join(f"{name} {gap:.2g}" for name, gap in found["largest_differences"].items()),
     )
+    if reader := contract.get("reader"):
+        log.info(
+            "%s predicts from raw data without Stoker, and agrees too.", path.with_name(reader)
+        )

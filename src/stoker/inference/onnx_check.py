@@ -19,6 +19,7 @@ _OF_SPREAD, _OF_SIZE = 1e-3, 1e-5  # the error allowed, as shares of the values'
 
 @dataclass(frozen=True)
 class Trial:
+    data: Any
     inputs: NamedArrays
     predict: Predict
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -25,6 +26,18 @@ Predict = Callable[[Output], Any]
 """What the public `predict` returns for the samples in hand."""
 Comparisons = dict[str, tuple[Any, Any]]
 """For each output, the exported model's values, and those of `predict` that they must be near."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A class that export copies out with all that it uses, none of which may need torch.
+
+    It is made as `kind(path, *arguments)`, and has `predict(data)` and `notes`.
+    """
+
+    kind: type
+    arguments: tuple[Any, ...]  # each is written as its `repr`
+    needs: Sequence[str]  # the libraries to install
 
 
 class ExportSpec(ABC):
@@ -79,6 +92,14 @@ class ExportSpec(ABC):
     def files(self) -> Mapping[str, str]:
         """The text of further files, such as a tokenizer, by what follows the model's name."""
         return {}
+
+    def reader(self) -> Reader | None:
+        """What takes raw data to final predictions, in a file beside the model."""
+        return None
+
+    def reader_outputs(self, answer: Any, predict: Predict) -> NamedArrays:
+        """The reader's answer as `pairs` takes it. It raises if the rest is not as `predict`'s."""
+        raise NotImplementedError
 
     def save_pretrained(self, model: Any, folder: Path) -> None:
         """For `--format hf`: writes what transformers' `from_pretrained` opens."""

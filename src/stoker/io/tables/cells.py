@@ -78,7 +78,7 @@ class Column:
 
 
 Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_] | bool
+_Marked = NDArray[np.bool_] | bool
 
 _NUMERIC = rf"{NUMBER}|[+-]?inf(?:inity)?"
 
@@ -285,7 +285,7 @@ class Cells:
                     units.setdefault(sign, part.start + int(found.argmax()))
         return _Reading(values, words, units)
 
-    def _parse(self) -> tuple[Floats, Flags, Mapping[str, Flags]]:
+    def _parse(self) -> tuple[Floats, _Marked, Mapping[str, _Marked]]:
         """The values, the words, and the cells in each unit. The quickest way that serves."""
         mark = self._decimal_mark()
         if mark == "." and (values := _cast(self.values)) is not None:

@@ -50,7 +50,7 @@ _SPELLINGS = tuple(
         _NAME + r"\.?[- ](?:(?P<day>\d\d?)(?:st|nd|rd|th)?,? )?(?P<year>\d{4})",
     )
 )
-_SHORT = re.compile(r"\d\d-\d\d-\d\d")  # the year may stand at either end
+_SHORT_YEAR = re.compile(r"\d\d-\d\d-\d\d")  # the year may stand at either end
 _EITHER_CENTURY = range(30, 69)  # spreadsheets and POSIX disagree on these years
 _OFFSET = (
     r"(?i)(\d:\d\d[\d:.,]*|^\d{4}-\d\d-\d\d[t ]\d\d)\s*([ap]m)?\s*"
@@ -63,7 +63,7 @@ _DAY_AND_MONTH = r"^\D*\d\d?[-/.] ?\d\d?[-/.]"
 def looks_like_date(text: str) -> bool:
     if re.fullmatch(r"\d{4}-\d\d", text) and int(text[2:4]) + 1 == int(text[5:]):
         return False  # the season 2011-12
-    spelled = text.replace("-", "/") if _SHORT.fullmatch(text) else text
+    spelled = text.replace("-", "/") if _SHORT_YEAR.fullmatch(text) else text
     return any(_moment(_fields(spelled), day_first) is not None for day_first in (True, False))
 
 
@@ -169,7 +169,7 @@ def _spelled_seconds(cells: Cells, trained_order: bool | None) -> Floats:
                 )
         if (moment := _moment(fields, bool(order))) is None:
             which = {None: "", True: " with the day first", False: " with the month first"}[order]
-            which = " with a year of four digits" if _SHORT.fullmatch(text) else which
+            which = " with a year of four digits" if _SHORT_YEAR.fullmatch(text) else which
             raise cells.not_a(levels.first(level), f"a date{which}")
         if int(year := fields["year"]) in _EITHER_CENTURY:
             raise cells.error(

@@ -107,10 +107,10 @@ class TextTable(Table):
             waiting.append(batch.select(places))
             size += waiting[-1].get_total_buffer_size()
             if size >= block_bytes(len(places)):
-                yield _joined(waiting)
+                yield _concatenated(waiting)
                 size = 0
         if waiting:
-            yield _joined(waiting)
+            yield _concatenated(waiting)
 
     def _written_rows(self, wanted: list[int]) -> Iterator[pa.RecordBatch]:
         """The first pass to its end also looks for rows that sum up others."""
@@ -177,7 +177,7 @@ def _without_blank_rows(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
     return batch.filter(pc.invert(blank)), pc.index(blank, True).as_py()
 
 
-def _joined(batches: list[pa.RecordBatch]) -> list[pa.Array]:
+def _concatenated(batches: list[pa.RecordBatch]) -> list[pa.Array]:
     """Empties the list, so that a block is not held twice."""
     columns = [column.combine_chunks() for column in pa.Table.from_batches(batches).columns]
     batches.clear()

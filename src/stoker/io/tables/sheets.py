@@ -26,7 +26,7 @@ class SheetTable(TextTable):
         from python_calamine import CalamineError
 
         try:
-            _check_size(path)
+            _check_packed_size(path)
             sheet, notes = _sheet(path, name)
         except (CalamineError, OSError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
             raise DataError(
@@ -59,7 +59,7 @@ def _fill_merged(grid: list[list[Any]], sheet: Any, rows_above: int) -> None:
                 grid[below][column] = grid[first][column]
 
 
-def _check_size(path: Path) -> None:
+def _check_packed_size(path: Path) -> None:
     if not zipfile.is_zipfile(path):  # .xls is not packed
         return
     with zipfile.ZipFile(path) as archive:

@@ -27,11 +27,11 @@ _UNITS = {
     for word in names.split()
     for name in ((word, f"{word}s", f"{word}n") if len(word) > 1 else (word,))
 }
-_AMOUNT = r"[0-9]{1,15}(?:[.,][0-9]+)?"
+_HOW_MANY = r"[0-9]{1,15}(?:[.,][0-9]+)?"
 _SIXTY = r"[0-5][0-9]"
-_WITH_UNIT = rf"({_AMOUNT}) ?([^\W\d_]+)\.?(?:,? and |[,:]? ?)"
+_WITH_UNIT = rf"({_HOW_MANY}) ?([^\W\d_]+)\.?(?:,? and |[,:]? ?)"
 _IN_UNITS = re.compile(rf"(?:{_WITH_UNIT})+")
-_ISO = re.compile(rf"p((?:{_AMOUNT}[wd])*)(?:t((?:{_AMOUNT}[hms])+))?")
+_ISO = re.compile(rf"p((?:{_HOW_MANY}[wd])*)(?:t((?:{_HOW_MANY}[hms])+))?")
 _HOURS_AND_MINUTES = re.compile(rf"(?<=[0-9])( ?h ?{_SIXTY})$")  # 1h30
 _STOPWATCH = re.compile(
     rf"(?:(?P<days>[0-9]{{1,9}})(?: ?(?:days?|d),? \+?|[.: ](?=[0-9]+:..:)))?"

@@ -45,6 +45,13 @@ class Encoded:
         return len(self.rows)
 
 
+def joined(given: dict[str, Any], predicted: dict[str, Any], index: Any) -> pd.DataFrame:
+    """The rows' own columns, under other names where they clash, and then the predictions."""
+    given = {f"input_{name}" if name in predicted else name: v for name, v in given.items()}
+    table = pd.DataFrame(given | predicted)
+    return table if index is None else table.set_axis(index)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Encoder(Inputs):
     """All that training learned about the columns, and all that prediction needs."""
@@ -143,9 +150,7 @@ class Encoder(Inputs):
             given |= self.target.true(encoded.truth)
         if encoded.unfamiliar is not None:
             predicted[UNFAMILIAR] = encoded.unfamiliar
-        given = {f"input_{name}" if name in predicted else name: v for name, v in given.items()}
-        table = pd.DataFrame(given | predicted)
-        return table if encoded.index is None else table.set_axis(encoded.index)
+        return joined(given, predicted, encoded.index)
 
     @property
     def _inputs(self) -> list[str]:

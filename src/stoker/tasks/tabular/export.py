@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -16,22 +18,30 @@ from stoker.family.export import (
     NamedArrays,
     NamedTensors,
     Predict,
+    Reader,
     mean_of,
 )
 from stoker.family.training import Samples
 from stoker.io.keys import GAPS
-from stoker.io.tables.cells import GAP_WORDS, Cells
+from stoker.io.tables.cells import GAP_WORDS
 from stoker.io.tables.dates import date_parts
-from stoker.tasks.tabular.columns import LARGEST, Category, Quantity, Scaler
+from stoker.io.tables.times import time_parts
+from stoker.tasks.tabular.columns import LARGEST, Quantity, Scaler
 from stoker.tasks.tabular.data import UNFAMILIAR, Encoder
+from stoker.tasks.tabular.feed import PARTS, Feed
 from stoker.tasks.tabular.formulas import ELEMENTS
+from stoker.tasks.tabular.inputs import Inputs, by_kind
+from stoker.tasks.tabular.reader import TableReader
+from stoker.tasks.tabular.widening import Widening
 
-_ELEMENTS = sorted(ELEMENTS)
-_PARTS = {"number": ["value"], "date": [*date_parts(0.0)], "formula": _ELEMENTS}
+_NEEDS = ("onnxruntime", "pandas", "pyarrow", "chardet", "clevercsv", "python-calamine")
+_CYCLES = {"date": date_parts, "time": time_parts}
 _UNSCALED = Scaler(0.0, 1.0, 0.0, 1.0)
 _MEANINGS = {
     "number": "Unscaled, with true as 1, false as 0 and 12% as 0.12. NaN for a gap.",
     "date": "Seconds since 1970, in UTC where the text has an offset. NaN for a gap.",
+    "time": "Seconds since midnight. NaN for a gap.",
+    "duration": "Seconds. NaN for a gap.",
     "formula": "The share of the atoms that each of the `elements` supplies. NaN for a gap.",
 }
 
@@ -46,29 +56,43 @@ class TableExport(ClassExport):
     def aligned(cls, specs: Sequence[Self]) -> Sequence[Self]:
         return [replace(spec, peers=[each.encoder for each in specs]) for spec in specs]
 
+    @cached_property
+    def feed(self) -> Feed:
+        return Feed([Inputs(**by_kind(each.columns)) for each in self.peers or [self.encoder]])
+
     def examples(self, count: int, random: np.random.Generator) -> Any:
-        columns = {q.name: _made_up(q, count, random) for q in self._quantities()}
-        for category in self._categories():
-            columns[category.name] = random.choice(np.array([*category.levels, "unseen"]), count)
+        columns = {q.name: _made_up(q, count, random) for q in self.feed.quantities()}
+        means = {c.name: [*c.means.values][:20] for c in self.encoder.categories if c.means}
+        for category in self.feed.categories:
+            values = [*category.levels, *means.get(category.name, ()), "unseen"]
+            columns[category.name] = random.choice(np.array(values), count)
+        for text in self.feed.texts:
+            columns[text.name] = [*map("".join, random.choice(text.terms, (count, 8)))]
         return pd.DataFrame(columns).mask(random.random((count, len(columns))) < 0.1)
 
     def inputs(self, data: Any, samples: Samples) -> NamedArrays:
-        names = [q.name for q in self._quantities()] + [c.name for c in self._categories()]
-        cells = self.encoder.cells(data, list(dict.fromkeys(names)))
-        inputs = {
-            f"{role}s": np.stack([_unscaled(q, cells[q.name]) for q in self._quantities(role)], 1)
-            for role in _PARTS
-            if self._quantities(role)
-        }
-        if codes := [category.encode(cells[category.name]) for category in self._categories()]:
-            inputs["categories"] = np.stack(codes, 1).astype(np.int64)
-        return inputs
+        return self.feed.arrays(self.encoder.cells(data, self.feed.names))
 
     def batch(self, inputs: NamedTensors) -> Tensor:
-        blocks = [self._scaled(inputs)] if self.encoder.number_count else []
-        if self.encoder.categories:
-            blocks.append(self._one_hot(inputs["categories"]))
-        return torch.cat(blocks, 1)
+        numbers = self._numbers(inputs)
+        if not self.encoder.cardinalities:
+            return numbers
+        return Widening(self.encoder)((numbers, self._codes(inputs)))[0]
+
+    def reader(self) -> Reader:
+        return Reader(TableReader, (self.feed, self.encoder.conventions), _NEEDS)
+
+    def reader_outputs(self, answer: pd.DataFrame, predict: Predict) -> NamedArrays:
+        expected, classes = predict("prediction"), self.encoder.classes
+        amounts = answer.drop(columns=UNFAMILIAR, errors="ignore")
+        amounts = amounts.iloc[:, -len(classes or self.encoder.targets) :]
+        outputs = {"probabilities" if classes else "prediction": amounts.to_numpy()}
+        if classes:
+            outputs["prediction"] = np.array([*map(classes.index, answer["prediction"])])
+        others = [name for name in expected if name not in (*amounts, "prediction")]
+        if list(answer) != list(expected) or not answer[others].equals(expected[others]):
+            raise ValueError("its ids, remarks or column names are not those of predict")
+        return outputs
 
     def forward(self, model: nn.Module, task: Any, inputs: NamedTensors) -> NamedTensors:
         if self.encoder.classes:
@@ -89,16 +113,19 @@ class TableExport(ClassExport):
 
     def contract(self) -> dict[str, Any]:
         inputs: dict[str, Any] = {
-            f"{role}s": {"meaning": meaning, "columns": [q.name for q in self._quantities(role)]}
+            f"{role}s": {
+                "meaning": meaning,
+                "columns": [q.name for q in self.feed.quantities(role)],
+            }
             for role, meaning in _MEANINGS.items()
-            if self._quantities(role)
+            if self.feed.quantities(role)
         }
         if "dates" in inputs:
-            inputs["dates"]["day_first"] = [q.day_first for q in self._quantities("date")]
-            inputs["dates"]["has_offset"] = [q.has_offset for q in self._quantities("date")]
+            inputs["dates"]["day_first"] = [q.day_first for q in self.feed.quantities("date")]
+            inputs["dates"]["has_offset"] = [q.has_offset for q in self.feed.quantities("date")]
         if "formulas" in inputs:
-            inputs["formulas"]["elements"] = _ELEMENTS
-        if categories := self._categories():
+            inputs["formulas"]["elements"] = PARTS["formula"]
+        if categories := self.feed.categories:
             inputs["categories"] = {
                 "meaning": (
                     "A value's place in its column's `levels`, counted from 1; null stands for a "
@@ -111,6 +138,10 @@ class TableExport(ClassExport):
                 "levels": [category.levels for category in categories],
                 "as_codes": [category.as_codes for category in categories],
             }
+        for name, fed in {"descriptors": self.feed.described, "terms": self.feed.texts}.items():
+            if fed:
+                names = [*dict.fromkeys(column.name for column in fed)]
+                inputs[name] = {"meaning": "As the `reader` makes them.", "columns": names}
         encoder = self.encoder
         cells = {
             "meaning": (
@@ -123,7 +154,7 @@ class TableExport(ClassExport):
             "gap_words": list(GAP_WORDS),
             "header": encoder.header,
         }
-        contract: dict[str, Any] = {"inputs": inputs, "cells": cells}
+        contract: dict[str, Any] = {"inputs": inputs, "cells": cells, "columns": self.feed.digest}
         contract |= {"id": encoder.id, "targets": encoder.targets}
         if encoder.classes:
             contract["classes"] = encoder.classes
@@ -131,27 +162,26 @@ class TableExport(ClassExport):
             contract["positive"] = encoder.classes[encoder.target.positive_place]
         return contract
 
-    def _quantities(self, role: str | None = None) -> list[Quantity]:
-        every = (q for encoder in self.peers or [self.encoder] for q in encoder.quantities)
-        return list({(q.name, q.role): q for q in every if role in (None, q.role)}.values())
+    def _numbers(self, inputs: NamedTensors) -> Tensor:
+        """As `Inputs.fill` gives them."""
+        plain = [q for q in self.encoder.quantities if q.role in PARTS]
+        blocks = [self._scaled(inputs, plain)] if plain else []
+        blocks += [inputs["descriptors"]] if self.feed.described else []
+        if not self.encoder.number_count:
+            return torch.zeros(next(iter(inputs.values())).shape[0], 0)
+        held = [*plain, *self.feed.described]
+        own = [*self.encoder.quantities, *(category for category, _ in self.encoder.means())]
+        return _picked(torch.cat(blocks, 1), held, [column.width for column in held], own)
 
-    def _categories(self) -> list[Category]:
-        levels: dict[str, dict[str | None, None]] = {}
-        every = [each for encoder in self.peers or [self.encoder] for each in encoder.categories]
-        for category in every:
-            levels.setdefault(category.name, {}).update(dict.fromkeys(category.levels))
-        coded = {category.name for category in every if category.as_codes}
-        return [Category(k, [*filter(None, seen), None], k in coded) for k, seen in levels.items()]
-
-    def _scaled(self, inputs: NamedTensors) -> Tensor:
+    def _scaled(self, inputs: NamedTensors, quantities: list[Quantity]) -> Tensor:
         """As `Quantity.encode` gives, for all of them at once. In doubles, as dates need."""
-        blocks = [_parts(role, inputs[f"{role}s"]) for role in _PARTS if f"{role}s" in inputs]
-        held = [(q.name, p) for r in _PARTS for q in self._quantities(r) for p in _PARTS[r]]
+        blocks = [_parts(role, inputs[f"{role}s"]) for role in PARTS if f"{role}s" in inputs]
+        held = [(q.name, p) for r in PARTS for q in self.feed.quantities(r) for p in PARTS[r]]
         places = {name: place for place, name in enumerate(held)}
         wanted: list[tuple[int, Scaler, bool]] = []
-        for q in self.encoder.quantities:
+        for q in quantities:
             wanted += [(places[q.name, part], scaler, False) for part, scaler in q.scalers]
-            wanted += [(places[q.name, _PARTS[q.role][0]], _UNSCALED, True)] * q.flags_gaps
+            wanted += [(places[q.name, PARTS[q.role][0]], _UNSCALED, True)] * q.flags_gaps
         index, scalers, is_flag = zip(*wanted, strict=True)
         values = torch.cat(blocks, 1).index_select(1, torch.tensor(index))
         stacked: Any = map(_doubles, zip(*map(astuple, scalers), strict=True))
@@ -159,20 +189,30 @@ class TableExport(ClassExport):
         gaps, flags = values.isnan(), torch.tensor(is_flag)
         return torch.where(gaps | flags, (gaps & flags).float(), scaled.float())
 
-    def _one_hot(self, codes: Tensor) -> Tensor:
-        """From the codes that all runs share, through this run's own, to its columns."""
-        shared = {category.name: (n, category) for n, category in enumerate(self._categories())}
-        hot: list[int] = []
-        index, firsts, width = [], [], 0
-        for own in self.encoder.categories:
-            place, common = shared[own.name]
+    def _codes(self, inputs: NamedTensors) -> Tensor:
+        """This run's own, from those that all runs share."""
+        shared = {category.name: (n, category) for n, category in enumerate(self.feed.categories)}
+        own: list[int] = []
+        index, firsts, blocks = [], [], []
+        for category in self.encoder.categories:
+            place, common = shared[category.name]
             index.append(place)
-            firsts.append(len(hot))
-            hot += [width + code for code in (0, *map(own.code, common.levels))]
-            width += own.cardinality
-        chosen = codes.index_select(1, torch.tensor(index)) + torch.tensor(firsts)
-        matrix = torch.zeros(codes.shape[0], width)
-        return matrix.scatter(1, torch.tensor(hot)[chosen], torch.ones_like(chosen).float())
+            firsts.append(len(own))
+            own += [0, *map(category.code, common.levels)]
+        if index:
+            chosen = inputs["categories"].index_select(1, torch.tensor(index))
+            blocks.append(torch.tensor(own)[chosen + torch.tensor(firsts)])
+        if self.encoder.texts:
+            slots = [text.slots for text in self.feed.texts]
+            blocks.append(_picked(inputs["terms"], self.feed.texts, slots, self.encoder.texts))
+        return torch.cat(blocks, 1)
+
+
+def _picked(values: Tensor, held: Sequence[Any], widths: list[int], own: Sequence[Any]) -> Tensor:
+    """The `own` columns' part of `values`, in which the `held` ones lie side by side."""
+    ends = [0, *accumulate(widths)]
+    index = [n for place in map(held.index, own) for n in range(ends[place], ends[place + 1])]
+    return values.index_select(1, torch.tensor(index))
 
 
 def _doubles(values: Sequence[float]) -> Tensor:
@@ -187,30 +227,25 @@ def _asinh(values: Tensor) -> Tensor:
 
 def _parts(role: str, values: Tensor) -> Tensor:
     """(batch, columns × parts)"""
-    if role == "date":
-        parts = date_parts(values, torch.sin, lambda angle: (angle + _doubles([math.pi / 2])).sin())
+    if cycles := _CYCLES.get(role):
+        parts = cycles(values, torch.sin, lambda angle: (angle + _doubles([math.pi / 2])).sin())
         values = torch.stack([*parts.values()], 2)
     return values.flatten(1)
 
 
-def _unscaled(quantity: Quantity, cells: Cells) -> Any:
-    """What the exported model takes of a column. It derives a date's cycles by itself."""
-    parts, gaps = quantity.parts(cells)
-    if quantity.role != "formula":
-        return parts[_PARTS[quantity.role][0]]
-    absent = np.where(gaps, np.nan, 0)
-    return np.stack([parts.get(element, absent) for element in _ELEMENTS], 1)
-
-
 def _made_up(quantity: Quantity, count: int, random: np.random.Generator) -> Any:
     """Spread as the training values were."""
-    if quantity.role == "formula":
-        known = list(dict(quantity.scalers)) or ["H"]
-        return ["{}2{}3".format(*random.choice(known, 2)) for _ in range(count)]
-    scaler = dict(quantity.scalers).get(_PARTS[quantity.role][0], _UNSCALED)
+    if quantity.role in ("formula", "composition"):
+        known = [part for part in dict(quantity.scalers) if part in ELEMENTS] or ["H"]
+        return ["{}2({}{}4)3".format(*random.choice(known, 3)) for _ in range(count)]
+    scaler = dict(quantity.scalers).get(PARTS[quantity.role][0], _UNSCALED)
     values = scaler.center + scaler.width * random.normal(size=count)
     if quantity.unit == "%":  # whole, so that no decimal mark is in question
         return [f"{100 * value:.0f}%" for value in values]
+    if quantity.role == "time":
+        return pd.to_datetime(values.round(), unit="s").strftime("%H:%M:%S")
+    if quantity.role == "duration":
+        return [f"{value // 60:.0f} min" for value in values]
     if quantity.role == "date":
         return pd.to_datetime(values.round(), unit="s", utc=bool(quantity.has_offset))
     return values

@@ -35,8 +35,7 @@ class Widening:
                 t.to(codes.device) for t in (self._starts, self._weights)
             )
         places = codes + self._starts  # (rows, slots)
-        matrix = numbers.new_zeros(numbers.shape[0], self._width)  # (rows, in_features)
-        matrix[:, : numbers.shape[1]] = numbers
+        matrix = torch.nn.functional.pad(numbers, (0, self._width - numbers.shape[1]))
         if not self._texts:
             return matrix.scatter_(1, places, 1.0), *target
         weights = self._weights[places]

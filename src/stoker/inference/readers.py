@@ -1,0 +1,90 @@
+"""The file beside an exported model that takes raw data to predictions, without Stoker."""
+
+import re
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import stoker
+from stoker.errors import ConfigError, StokerError
+from stoker.inference.bundling import bundle
+from stoker.inference.onnx_check import Trial, difference
+from stoker.io.spreadsheets import write_delimited
+from stoker.tasks.export import Comparisons, ExportSpec, NamedArrays, Predict, Reader
+from stoker.terminal import escaped
+
+_MARK = "# Written by `stoker export`"
+_HEAD = '''{mark} ({version}), from Stoker's own source. Export again rather than edit it.
+"""Predictions from raw data by the ONNX model beside this file, without Stoker or PyTorch.
+
+    pip install {needs}
+
+    python {module}.py DATA > predictions.csv
+
+    import {module}
+    predictions = {module}.load().predict(data)
+"""
+
+'''
+_TAIL = """
+
+def load(path=Path(__file__).with_name({model!a})):
+    return {kind}(path, *{arguments!a})
+
+
+if __name__ == "__main__":
+    command(load)
+"""
+
+
+def reader_path(model: Path) -> Path:
+    """Under a name that can be imported. A file of the user's own is never replaced."""
+    path = model.with_name(re.sub(r"\W|^(?=\d)", "_", f"{model.stem}_reader") + ".py")
+    if path.exists() and not (path.is_file() and path.read_bytes().startswith(_MARK.encode())):
+        raise ConfigError(
+            f"export would replace {path}, which it did not write. Name another file."
+        )
+    return path
+
+
+def write_reader(model: Path, reader: Reader) -> None:
+    path, kind = reader_path(model), reader.kind
+    needs = " ".join(reader.needs)
+    head = _HEAD.format(mark=_MARK, version=stoker.__version__, module=path.stem, needs=needs)
+    code = bundle([(kind.__module__, kind.__name__), (__name__, "command"), (__name__, "Path")])
+    tail = _TAIL.format(model=model.name, kind=kind.__name__, arguments=reader.arguments)
+    path.write_text(head + code + tail, "utf-8")
+
+
+def check_reader(
+    model: Path,
+    spec: ExportSpec,
+    pairs: Callable[[NamedArrays, Predict], Comparisons],
+    trials: Sequence[Trial],
+) -> dict[str, float]:
+    """Runs the file as it was written, on the raw data. Returns the largest differences."""
+    compared: dict[str, list[tuple[Any, Any]]] = {}
+    try:
+        reader = runpy.run_path(str(reader_path(model)))["load"]()
+        for trial in trials:
+            outputs = spec.reader_outputs(reader.predict(trial.data), trial.predict)
+            for name, pair in pairs(outputs, trial.predict).items():
+                compared.setdefault(name, []).append(pair)
+    except Exception as error:
+        raise StokerError(f"the exported reader fails, so nothing is written: {error}") from error
+    return {name: difference(f"the reader's {name}", each) for name, each in compared.items()}
+
+
+def command(load: Callable[[], Any]) -> None:
+    if len(sys.argv) != 2 or sys.argv[1] in ("-h", "--help"):
+        sys.exit(f"Usage: python {sys.argv[0]} DATA > predictions.csv")
+    try:
+        reader = load()
+        predictions = reader.predict(sys.argv[1])
+    except StokerError as error:
+        sys.exit(f"Error: {error}")
+    sys.stderr.writelines(f"{escaped(note)}\n" for note in reader.notes)
+    with open(sys.stdout.fileno(), "w", encoding="utf-8", closefd=False) as output:
+        write_delimited(predictions, output)
