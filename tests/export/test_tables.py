@@ -1,4 +1,6 @@
+import io
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -13,12 +15,19 @@ from support import cli, houses, write_config
 import stoker
 
 ALONE = """
-import sys
-sys.modules.update(dict.fromkeys(["stoker", "torch", "pandas", "pyarrow", "onnx"]))
-import numpy
-from predict_table import predict_table
-numpy.save("found.npy", predict_table("model.onnx", "new.csv"))
+import runpy, sys
+sys.modules.update(dict.fromkeys(["stoker", "torch", "onnx", "pydantic", "pymatgen", "xxhash"]))
+sys.argv = ["model_reader.py", "new.csv"]
+runpy.run_path("model_reader.py", run_name="__main__")
 """
+
+
+def read(data, name="model"):
+    return runpy.run_path(f"{name}_reader.py")["load"]().predict(data)
+
+
+def assert_alike(found, expected):
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-4, atol=1e-6)
 
 
 def untidy(rows=120, seed=0):
@@ -57,15 +66,14 @@ def train():
     return train
 
 
-def test_numpy_and_onnxruntime_alone_reproduce_predict(train, reader):
+def test_the_reader_alone_reproduces_predict(train):
     shutil.move(train(["price", "rent"], ["band"]), "moved")
     result = cli("export", "moved", "-o", "model.onnx", "--json")
     assert result.exit_code == 0 and "agrees with predict" in result.stderr
     assert "Rare or" not in result.stderr
-    reader("predict_table")
-    subprocess.run([sys.executable, "-c", ALONE], check=True)
-    expected = stoker.load("moved").predict("new.csv")[["prediction_price", "prediction_rent"]]
-    np.testing.assert_allclose(np.load("found.npy"), expected, rtol=1e-4)
+    alone = subprocess.run([sys.executable, "-c", ALONE], check=True, capture_output=True)
+    expected = cli("predict", "moved", "new.csv").stdout
+    assert_alike(pd.read_csv(io.BytesIO(alone.stdout)), pd.read_csv(io.StringIO(expected)))
 
     contract = json.loads(Path("model.onnx.json").read_text())
     assert json.loads(result.stdout) == {"output": "model.onnx", "contract": contract}
@@ -76,11 +84,15 @@ def test_numpy_and_onnxruntime_alone_reproduce_predict(train, reader):
     assert [json.loads(p.value) for p in model.metadata_props if p.key == "stoker"] == [contract]
     assert {node.domain for node in model.graph.node} == {""}
     assert str(Path(stoker.__file__).parent).encode() not in Path("model.onnx").read_bytes()
-    assert sorted(path.name for path in Path().glob("*model*")) == ["model.onnx", "model.onnx.json"]
+    assert sorted(path.name for path in Path().glob("*model*")) == [
+        "model.onnx",
+        "model.onnx.json",
+        "model_reader.py",
+    ]
 
 
 @pytest.mark.parametrize("target", ["band", "price"])
-def test_folds_with_their_own_scales_and_levels_are_averaged_in_one_file(train, reader, target):
+def test_folds_with_their_own_scales_and_levels_are_averaged_in_one_file(train, target):
     drop = [name for name in ("band", "price", "rent") if name != target]
     loss = {"loss": "bce"} if target == "band" else {}
     folder = train(target, drop, folds=2, model={"type": "mlp", "hidden": [8]}, **loss).parent
@@ -89,35 +101,70 @@ def test_folds_with_their_own_scales_and_levels_are_averaged_in_one_file(train, 
     assert first != second
     contract = ensemble.export("model.onnx", example="new.csv")
     assert len(contract["runs"]) == 2 and contract["check"]["samples"] == 40
-    found, expected = reader("predict_table")("model.onnx", "new.csv"), ensemble.predict("new.csv")
-    if target == "band":
-        assert found.tolist() == expected["prediction"].tolist()
-    else:
-        np.testing.assert_allclose(found, expected["prediction"], rtol=1e-5)
+    assert_alike(read("new.csv"), ensemble.predict("new.csv"))
 
 
-def test_formulas_and_per_cents(reader):
-    formulas = ["Fe2O3", "NaCl", "Al2O3", "Fe0.9Ni0.1", "Na", None] * 5
-    frame = pd.DataFrame({"alloy": formulas, "strength": np.arange(30.0)})
-    frame.assign(purity=[f"{n}%" for n in range(70, 100)]).to_csv("train.csv", index=False)
-    frame.assign(purity=np.arange(70, 100) / 100).to_csv("plain.csv", index=False)
-    data = {"train": "train.csv", "target": "strength", "types": {"alloy": "formula"}}
-    data["features"] = ["alloy", "purity"]
-    config = {"task": "tabular", "data": data, "epochs": 1, "model": "mlp"}
+def every_type(rows, seed):
+    random = np.random.default_rng(seed)
+    formulas = ["Al2(SO4)3", "NaCl", "K4[Fe(CN)6]", "CuSO4·5H2O", "Fe0.9Ni0.1", "Na", None]
+    table = {name: random.choice(np.array(formulas), rows) for name in ("salt", "alloy")}
+    table["shop"] = [f"s{n}" for n in random.integers(330, size=rows)]
+    table["at"] = [
+        f"{n % 12 + 1}:{n % 60:02} {'AP'[n % 2]}M" for n in random.integers(999, size=rows)
+    ]
+    table["took"] = pd.to_timedelta(random.integers(200_000, size=rows), unit="s")
+    table["note"] = [*map(" ".join, random.choice(["it's", "bent", "很好", "fine!"], (rows, 3)))]
+    table["purity"] = [f"{n}%" for n in random.integers(70, 100, rows)]
+    return pd.DataFrame(table).assign(y=random.choice(["low", "high"], rows))
+
+
+def test_the_reader_takes_every_type_of_column():
+    pytest.importorskip("pymatgen.core")
+    types = {"salt": "formula", "alloy": "composition", "note": "text"}
+    data = {"train": every_type(3000, 0), "target": "y", "types": types}
+    config = {"task": "tabular", "data": data, "steps": 3, "folds": 2}
+    runs = stoker.train(config | {"model": {"type": "mlp", "hidden": [4]}}, verbose=0)
+    model = stoker.load(runs[0].directory.parent)
+    inputs = model.export("2 kinds.onnx")["inputs"]
+    assert {*inputs} >= {"formulas", "times", "durations", "descriptors", "terms"}
+    new = every_type(30, 1).set_axis(range(100, 130))
+    new.loc[100, ["alloy", "shop", "note"]] = ["PtAu", "new", "¿qué?"]
+    new.to_csv("new.csv", index=False, sep=";", encoding="utf-16")
+    for source in (new, "new.csv"):
+        assert_alike(read(source, "_2_kinds"), model.predict(source))
+    with pytest.raises(ValueError, match="row 1, column 'at': '25:00' is not a time"):
+        read(new.assign(at="25:00"), "_2_kinds")
+
+
+def test_a_wrong_reader_is_not_written_nor_used(monkeypatch):
+    config = write_config(model={"type": "mlp", "hidden": [2]})
     model = stoker.load(stoker.train(config, verbose=0)[0].directory)
     model.export("model.onnx")
-    found = reader("predict_table")("model.onnx", "plain.csv")
-    np.testing.assert_allclose(found, model.predict("train.csv")["prediction"], rtol=1e-5)
+    code = Path("model_reader.py").read_text("utf-8")
+    Path("other_reader.py").write_text(code.replace("Quantity(name='area'", "Quantity(name='a'"))
+    with pytest.raises(ValueError, match="is another model"):
+        read("houses.csv", "other")
+
+    Path("mine_reader.py").write_text("print('mine')")
+    with pytest.raises(stoker.ConfigError, match="which it did not write"):
+        model.export("mine.onnx")
+
+    from stoker.inference import readers
+
+    bundle, wrong = readers.bundle, ("cells.numbers(self.unit)}", "cells.numbers(self.unit) * 1.2}")
+    monkeypatch.setattr(readers, "bundle", lambda names: bundle(names).replace(*wrong))
+    with pytest.raises(stoker.StokerError, match="reader"):
+        model.export("model.onnx")
+    assert Path("model_reader.py").read_text("utf-8") == code
 
 
-def test_the_checkpoint_picks_the_weights(reader):
+def test_the_checkpoint_picks_the_weights():
     config = write_config(epochs=3, monitor={"metric": "rmse", "mode": "max"})
     run = stoker.train(config, verbose=0)[0].directory
     assert cli("export", run, "-o", "last.onnx", "--checkpoint", "last").exit_code == 0
     last, best = (stoker.load(run, checkpoint=c).predict("houses.csv") for c in ("last", "best"))
     assert not np.allclose(last["prediction"], best["prediction"], rtol=1e-3)
-    found = reader("predict_table")("last.onnx", "houses.csv")
-    np.testing.assert_allclose(found, last["prediction"], rtol=1e-5)
+    assert_alike(read("houses.csv", "last"), last)
 
 
 def test_mistakes_are_told_before_any_work(monkeypatch):

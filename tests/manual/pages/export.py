@@ -1,5 +1,3 @@
-import runpy
-
 import numpy as np
 from support import houses
 
@@ -13,6 +11,6 @@ def prepare():
 
 
 def check(names):
-    prices = runpy.run_path("predict_table.py")["predict_table"]("houses.onnx", "houses.csv")
+    prices = names["predictions"]["prediction"]
     expected = stoker.load("houses").predict("houses.csv")["prediction"]
     np.testing.assert_allclose(prices, expected, rtol=1e-5)

@@ -61,7 +61,8 @@ def _spread(levels: Levels, truth: NDArray[Any]) -> Floats:
 
 def _cross_fitted(levels: Levels, truth: NDArray[Any]) -> Floats:
     codes, outcomes = levels.codes + 1, _outcomes(truth)
-    folds = np.random.default_rng(0).integers(_FOLDS, size=len(codes))
+    # With a seed that no user's table was made or shuffled by.
+    folds = np.random.default_rng([*b"tabular/means"]).permutation(len(codes)) % _FOLDS
     found = np.empty((len(codes), 1 + outcomes.shape[1]))
     for fold in range(_FOLDS):
         others = folds != fold
