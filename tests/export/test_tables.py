@@ -122,7 +122,7 @@ def test_the_reader_takes_every_type_of_column():
     pytest.importorskip("pymatgen.core")
     types = {"salt": "formula", "alloy": "composition", "note": "text"}
     data = {"train": every_type(3000, 0), "target": "y", "types": types}
-    config = {"task": "tabular", "data": data, "steps": 3, "folds": 2}
+    config = {"task": "tabular", "data": data, "steps": 3, "folds": 2, "threshold": 0.4}
     runs = stoker.train(config | {"model": {"type": "mlp", "hidden": [4]}}, verbose=0)
     model = stoker.load(runs[0].directory.parent)
     inputs = model.export("2 kinds.onnx")["inputs"]

@@ -17,6 +17,7 @@ from stoker.io.tables.cells import Cells
 from stoker.tasks.tabular.widening import Widening
 
 SMALL = {"task": "tabular", "model": {"type": "mlp", "hidden": [16]}, "ema": None}
+SMALL["optimizer"] = {"type": "adam", "lr": 0.03}
 
 
 def trained(table, steps=60, **data):
@@ -79,7 +80,8 @@ def test_text_is_learned_in_any_script(gap, good, bad, others):
     pd.DataFrame({"x": texts, "y": labels}).to_csv("t.csv", index=False)
     cli("init", "tabular", "t.csv")
     assert "types: {x: text}" in Path("t.yaml").read_text()
-    assert trained("t.csv", types={"x": "text"}, test=0.2).metrics["test"]["accuracy"] > 0.95
+    run = trained("t.csv", types={"x": "text"}, test=0.2, valid=None)
+    assert run.metrics["test"]["accuracy"] > 0.95
 
 
 def test_terms_are_weighted_as_by_scikit_learn():

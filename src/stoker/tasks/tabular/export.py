@@ -30,7 +30,7 @@ from stoker.tasks.tabular.columns import LARGEST, Quantity, Scaler
 from stoker.tasks.tabular.data import UNFAMILIAR, Encoder
 from stoker.tasks.tabular.feed import PARTS, Feed
 from stoker.tasks.tabular.formulas import ELEMENTS
-from stoker.tasks.tabular.inputs import Inputs, by_kind
+from stoker.tasks.tabular.inputs import Fitted, Inputs, by_kind
 from stoker.tasks.tabular.reader import TableReader
 from stoker.tasks.tabular.widening import Widening
 
@@ -138,7 +138,11 @@ class TableExport(ClassExport):
                 "levels": [category.levels for category in categories],
                 "as_codes": [category.as_codes for category in categories],
             }
-        for name, fed in {"descriptors": self.feed.described, "terms": self.feed.texts}.items():
+        made: dict[str, Sequence[Fitted]] = {
+            "descriptors": self.feed.described,
+            "terms": self.feed.texts,
+        }
+        for name, fed in made.items():
             if fed:
                 names = [*dict.fromkeys(column.name for column in fed)]
                 inputs[name] = {"meaning": "As the `reader` makes them.", "columns": names}

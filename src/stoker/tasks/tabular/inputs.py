@@ -28,12 +28,12 @@ class Inputs:
 
     @property
     def number_count(self) -> int:
-        return sum(column.width for column in (*self.quantities, *self.categories))
+        return sum(q.width for q in self.quantities) + sum(c.width for c in self.categories)
 
     @property
     def cardinalities(self) -> list[int]:
         """The number of codes of each category and text, 0 included."""
-        return [column.cardinality for column in (*self.categories, *self.texts)]
+        return [c.cardinality for c in self.categories] + [t.cardinality for t in self.texts]
 
     @property
     def width(self) -> int:

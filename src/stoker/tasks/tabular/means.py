@@ -76,16 +76,18 @@ def _outcomes(truth: NDArray[Any]) -> Floats:
     """(rows, outcomes), standardised: the commonest classes, or amounts' ranks. NaN for gaps."""
     if truth.ndim == 1:
         counts = np.bincount(truth)
-        classes = np.argsort(-counts, kind="stable")[: 1 if len(counts) <= 2 else _MOST_CLASSES]
-        outcomes = (truth[:, None] == np.sort(classes if len(counts) > 2 else [1])).astype(float)
+        commonest = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CLASSES])
+        outcomes = (truth[:, None] == (commonest if len(counts) > 2 else [1])).astype(float)
     else:
-        ranks = [
-            sum(np.searchsorted(np.sort(each), each, side) for side in ("left", "right"))
-            for each in truth.T
-        ]
-        outcomes = np.where(np.isnan(truth), np.nan, np.transpose(ranks))
-    centred: Floats = outcomes - np.nanmean(outcomes, axis=0)
-    return centred / np.maximum(np.nanstd(centred, axis=0), 1e-12)
+        outcomes = np.where(np.isnan(truth), np.nan, np.apply_along_axis(_ranks, 0, truth))
+    centred = outcomes - np.nanmean(outcomes, axis=0)
+    return np.asarray(centred / np.maximum(np.nanstd(centred, axis=0), 1e-12))
+
+
+def _ranks(values: Floats) -> Floats:
+    """Ties share one. Unlike the amounts, ranks keep one outlier from speaking for its level."""
+    ordered = np.sort(values)
+    return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / 2
 
 
 def _table(codes: NDArray[Any], outcomes: Floats, size: int) -> Floats:

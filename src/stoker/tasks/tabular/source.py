@@ -262,9 +262,9 @@ def _input_roles(spec: TabularData, table: Table) -> dict[str, str]:
     types = dict(zip(table.require([*spec.types]), spec.types.values(), strict=True))
     names = [name for name in table.names if name not in declared]
     found = first_roles(table, [*spec.target[:1], *names])  # the first is watched for totals
-    types |= {name: "text" for name in names if spec.features and found[name] == "text"} | types
     roles = {name: types.get(name, found[name]) for name in names}
-    return {name: role for name, role in roles.items() if name in types or role not in LEFT_OUT_AS}
+    named = {*types, *(name for name in names if spec.features and found[name] == "text")}
+    return {name: role for name, role in roles.items() if name in named or role not in LEFT_OUT_AS}
 
 
 def _keys(cells: Cells) -> NDArray[Any]:

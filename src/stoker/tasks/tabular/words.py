@@ -46,9 +46,12 @@ class Text:
             for term in terms:
                 counts[term] += rows
                 company[term] += mark
-        # Of terms that always come together, as the pieces of one word may, one says it all.
+        # Of terms that always come together, as the pieces of one word may, one says it all:
+        # the whole word, between its two spaces, if that is among them.
         total, chosen = int(repeats[::step].sum()), dict[int, str]()
-        for term in sorted(counts, key=lambda term: (-counts[term], -len(term), term)):
+        for term in sorted(
+            counts, key=lambda term: (-counts[term], abs(term.count(" ") - 2), term)
+        ):
             if counts[term] < _FEWEST_TEXTS or len(chosen) == min(MOST_TERMS, len(cells) // 2):
                 break
             if counts[term] < total or total < len(cells) // step:
@@ -72,7 +75,7 @@ class Text:
             own = {*filter(None, map(known, _pairs(words))), *chain(*map(of_word, words))}
             row[: len(own)] = sorted(own, reverse=True)[: self.slots]
         if remarks is not None:
-            is_new = ~codes.any(axis=1)[places] & (places >= 0)
+            is_new = (codes[places, 0] == 0) & (places >= 0)
             remarks[is_new] += f"{self.name}: the model has learned none of its words; "
         return codes[places]
 
