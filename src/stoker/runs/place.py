@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -24,6 +26,8 @@ class Choice:
     """None for a new run."""
     why_new: str | None = None
     """For the user, where an earlier run might have been expected to serve."""
+    displaces: bool = False
+    """Whether the folder holds a damaged run, which is to be set aside."""
 
     @property
     def is_finished(self) -> bool:
@@ -55,10 +59,14 @@ class Place:
         """Only looks. The newest folder with this identity, or else a new one."""
         versions, objection = versions_of(self.base), None
         others: list[tuple[RunFolder, Record, dict[str, str]]] = []
+        sibling = cache(self._sibling)  # one look each, as other processes may be adding runs
         for version in reversed(versions):
             folder = self._run(version)
             record = folder.peek()
-            witness = (folder, record) if record else self._sibling(version)
+            if not restart and self._is_the_damaged_one(version, record, identity):
+                news = f"{folder.path} was damaged. It trains anew, and its files are set aside."
+                return Choice(folder, None, news, displaces=True)
+            witness = (folder, record) if record else sibling(version)
             if witness is None or (record is None and folder.contents()):
                 objection = objection or _obstacle(folder)
             elif changes := (
@@ -79,7 +87,7 @@ class Place:
         last = versions[-1] if versions else self.base
         folder = self._run(last)
         is_free = not folder.contents() or _is_stillborn(folder, folder.peek())
-        if not is_free or self._sibling(last):
+        if not is_free or sibling(last):
             folder = self._run(self.base.with_name(f"{self.base.name}@{self._number(last) + 1}"))
         return Choice(folder, None, why_new)
 
@@ -99,7 +107,7 @@ class Place:
                         folder.path.mkdir(exist_ok=True)
                         held.enter_context(own(folder))
                         if choice.record is None:
-                            _clear(folder)
+                            (_set_aside if choice.displaces else _clear)(folder)
                             folder.write(first_record | {"directory": str(folder.path.resolve())})
                             sync(folder.path)
                         break
@@ -125,15 +133,30 @@ class Place:
     def _run(self, version: Path) -> RunFolder:
         return RunFolder(version / self.member if self.member else version)
 
+    def _is_the_damaged_one(self, version: Path, record: Record | None, identity: Identity) -> bool:
+        """Among sound seeds and folds. In a new version, it would draw them all after it."""
+        folder = self._run(version)
+        if not (self.member and (_damage(folder, record) if record else folder.contents())):
+            return False
+        if record and (identity.compare(folder, record) or not identity.starts_as(record)):
+            return False
+        return any(
+            not (identity.compare_with_sibling(theirs) or _objection(identity, run, theirs))
+            and not (identity.outdated and identity.outdated(run, theirs))
+            for run, theirs in self._siblings(version)
+        )
+
     def _sibling(self, version: Path) -> tuple[RunFolder, Record] | None:
-        """Any other run in an experiment's folder."""
+        return next(self._siblings(version), None)
+
+    def _siblings(self, version: Path) -> Iterator[tuple[RunFolder, Record]]:
+        """The other runs in an experiment's folder."""
         names = next(os.walk(version), ("", []))[1] if self.member else []
         for name in sorted(names):  # not a glob, which would look into each of a thousand seeds
             run = RunFolder(version / name)
             record = run.peek() if name != self.member else None
             if record and not _is_stillborn(run, record):
-                return run, record
-        return None
+                yield run, record
 
 
 @contextmanager
@@ -154,6 +177,12 @@ def own(folder: RunFolder) -> Iterator[None]:
 
 
 def _objection(identity: Identity, folder: RunFolder, record: Record) -> str | None:
+    reason = identity.objection(record) if record["status"] == "finished" else None
+    return _damage(folder, record) or (reason and _not_reusable(folder, reason))
+
+
+def _damage(folder: RunFolder, record: Record) -> str | None:
+    """To a finished run, beyond what its checkpoint can mend."""
     if record["status"] != "finished":
         return None
     if obstacle := _obstacle(folder):
@@ -161,8 +190,11 @@ def _objection(identity: Identity, folder: RunFolder, record: Record) -> str | N
     is_lost = not (folder.weights.exists() or folder.saved_step())
     if not (is_lost or folder.saved_step()) and (damaged := folder.damaged(record)):
         return f"A new run, as {damaged[0]} is damaged, and no checkpoint is left."
-    reason = "its weights are gone" if is_lost else identity.objection(record)
-    return reason and f"A new run, as {folder.path} cannot be reused: {reason}."
+    return _not_reusable(folder, "its weights are gone") if is_lost else None
+
+
+def _not_reusable(folder: RunFolder, reason: str) -> str:
+    return f"A new run, as {folder.path} cannot be reused: {reason}."
 
 
 def _obstacle(folder: RunFolder) -> str | None:
@@ -194,6 +226,14 @@ def _is_stillborn(folder: RunFolder, record: Record | None) -> bool:
     has_rows = folder.metrics.exists() and folder.metrics.stat().st_size > 0
     has_own_rows = has_rows and not (record.get("parent") or {}).get("step")
     return not has_own_rows and not folder.weights.exists()
+
+
+def _set_aside(folder: RunFolder) -> None:
+    """The record goes last, so that a kill leaves a folder that is still seen to be damaged."""
+    aside = next(path for n in count(1) if not (path := folder.path / f"damaged-{n}").exists())
+    aside.mkdir()
+    for path in [*folder.path.glob(folder.attributes.name), *folder.contents()]:
+        path.rename(aside / path.name)
 
 
 def _clear(folder: RunFolder) -> None:
