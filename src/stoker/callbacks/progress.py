@@ -15,6 +15,7 @@ from stoker.engine.events import Callback, Event
 from stoker.terminal import printable
 
 _LINE_SECONDS = 5.0
+_SILENT_SECONDS = 6.0  # a little longer, so that a line with scores comes first if one is near
 _WARM_UP_SECONDS = 20.0
 
 log = logging.getLogger(__name__)
@@ -59,11 +60,17 @@ class ProgressLines(Callback):
         self._loss = ""
         self._pace = Pace()
         self._shown: dict[str | None, float] = {}
+        self._spoke = monotonic()
 
     def on_start(self, event: Event) -> None:
-        self._pace = Pace(event.step)
+        self._pace, self._spoke = Pace(event.step), monotonic()
         # Where evaluations come often enough, their lines carry the training loss too.
         self._shown = {"train": monotonic()} if self._monitored else {}
+
+    def on_step(self, event: Event) -> None:
+        """Where steps are so slow that logs and evaluations leave the screen silent."""
+        if not self._hidden and monotonic() - self._spoke >= _SILENT_SECONDS:
+            self._line(event, self._loss, is_due=True)
 
     def on_log(self, event: Event) -> None:
         self._loss = f"loss {number(event.metrics['loss'])}"
@@ -74,16 +81,17 @@ class ProgressLines(Callback):
             scored = f"{printable(str(event.split))} {scores(event.metrics, 4)}"
             self._line(event, f"{self._loss}  |  {scored}".lstrip(" |"))
 
-    def _line(self, event: Event, text: str) -> None:
+    def _line(self, event: Event, text: str, *, is_due: bool = False) -> None:
         now = monotonic()
         wait = _LINE_SECONDS * (2 if event.split == "train" and self._monitored else 1)
-        is_due = now - self._shown.get(event.split, -wait) >= wait and not self._hidden
+        is_due |= now - self._shown.get(event.split, -wait) >= wait and not self._hidden
         if is_due:
             self._shown |= {event.split: now, "train": now}
+            self._spoke = now
         epoch = f"  epoch {event.epoch:.4g}" if event.epoch else ""
         position = f"step {event.step:,}/{event.total_steps:,}{epoch}"
         level = logging.INFO if is_due else logging.DEBUG
-        log.log(level, "%s", f"{position}  {text}  {self._pace.eta(event)}".rstrip())
+        log.log(level, "%s", "  ".join(filter(None, [position, text, self._pace.eta(event)])))
 
 
 class LiveProgress(Callback, ABC):

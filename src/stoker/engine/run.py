@@ -32,6 +32,7 @@ from stoker.state.devices import paths_on_host, put_back
 from stoker.state.store import Store
 from stoker.state.tree import Stateful
 
+_SHOW_SECONDS = 0.05
 _REMEDY = "Lower the learning rate or set clip_norm, and look for a log or a division of zero."
 
 log = logging.getLogger(__name__)
@@ -122,6 +123,7 @@ class Reporter:
     """Seconds spent waiting for data since the last log."""
     _since: tuple[int, float] = field(default=(0, 0.0), init=False)  # step, time
     _logged: Logged = field(default_factory=Logged, init=False)
+    _next_shown: float = field(default=0.0, init=False)
 
     def start(self, step: int) -> None:
         self._since = step, monotonic()
@@ -132,7 +134,7 @@ class Reporter:
 
     def notify(self, hook: str, step: int, **details: Any) -> None:
         hooks = self.callbacks.hooks[hook]
-        if self.display and self.display.hooks[hook]:
+        if self.display and self.display.hooks[hook] and (hook != "on_step" or self._is_shown()):
             hooks = self.display.hooks[hook] + hooks
         if hooks:
             self._call(hooks, step, details, hook in self.changing)
@@ -140,6 +142,12 @@ class Reporter:
                 self._record_logged(hook, step, details.get("split"))
         if self.share and hook in self.changing and hook != "on_checkpoint":  # the leader's alone
             self.share()
+
+    def _is_shown(self) -> bool:
+        """An event for every step would slow a small model by several per cent."""
+        if is_due := (now := monotonic()) >= self._next_shown:
+            self._next_shown = now + _SHOW_SECONDS
+        return is_due
 
     def _call(self, hooks: list[Any], step: int, details: Any, may_change: bool) -> None:
         model, total = self.update.model, self.timeline.total_steps
