@@ -21,6 +21,7 @@ from stoker.distributed.world import World
 from stoker.engine import evaluate
 from stoker.engine.gradients import NOT_DETERMINISTIC, is_about_determinism
 from stoker.errors import ConfigError, TrainingError
+from stoker.experiment.spinning import giving_way
 
 # Left alone it hands activations back to the kernel after every step, and a small convolutional
 # network then spends a fifth of its time on faulting the same pages in again.
@@ -130,6 +131,7 @@ def running_on(device: torch.device, threads: int) -> Iterator[None]:
         with (
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             torch.enable_grad(),
+            giving_way(threads, usable_cores()),
         ):
             yield
     finally:
