@@ -30,7 +30,6 @@ from torch.nn import HuberLoss
 import stoker
 from stoker.config.experiments import Folds, Split
 from stoker.data.splits import split_rows
-from stoker.experiment import runner
 from stoker.experiment.plan import plan, shard
 from stoker.tasks.prepare import OpenData
 
@@ -277,17 +276,6 @@ def test_a_job_array_may_count_from_zero_or_from_one(first):
     assert Path("runs/houses/base/oof.csv").exists()
     assert all(result.reused for result in stoker.train(config))
     assert cli("train", config, "--shard", "3/2").exit_code == 2
-
-
-def test_runs_are_shared_out_over_devices(monkeypatch):
-    config = write_config(seeds=3, stack=False, device="cpu")
-    here = stoker.train(config, runs="here")
-    monkeypatch.setattr(runner, "_spare_gpus", lambda jobs: ["cpu", "cpu"])
-    results = stoker.train(config)
-    assert len({record(result.directory)["owner"]["pid"] for result in results}) == 2
-    assert [weights_bytes(run.directory) for run in results] == [
-        weights_bytes(run.directory) for run in here
-    ]
 
 
 def test_a_killed_sweep_of_stacks_resumes_exactly():

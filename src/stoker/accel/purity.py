@@ -104,7 +104,7 @@ def require_pure(
             [reach.tensors[path] for path in trial.changed(tensors=True)] if tells_writes else []
         )
     require_plain(reach)  # it has grown by what the code names
-    return Pure(reach, frozenset(trial.ran), written, [*trial.library_functions(), *_SWITCHES])
+    return Pure(reach, frozenset(trial.ran), written, [*trial.library_functions(), *SWITCHES])
 
 
 def require_plain(reach: Reach) -> None:
@@ -290,7 +290,7 @@ def _global_hooks() -> list[int]:
     return [len(getattr(nn.modules.module, f"_global{name}")) for name in _HOOKS]
 
 
-_SWITCHES = (
+SWITCHES = (
     _global_hooks,
     torch.is_grad_enabled,
     torch.is_anomaly_enabled,

@@ -53,6 +53,7 @@ S = TypeVar("S", bound=Section)
 
 _TAKEN = ("train", "valid", "test", "callback", "system", "best")  # in the log and the trackers
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "uint8", "int32", "int64", "bool")
+_CLUSTER = r"ray|(ray://)?[\w.:\[\]-]+:[0-9]{1,5}"
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "long": "int64"}
 
 
@@ -85,6 +86,12 @@ def _weights(value: Any, info: ValidationInfo) -> Path | str:
     return existing(value, info)
 
 
+def _cluster(address: str) -> str:
+    if not re.fullmatch(_CLUSTER, address):
+        raise ValueError(f"expected `ray`, or a Ray cluster's HOST:PORT, not {address!r}")
+    return address
+
+
 def _folder_name(name: str) -> str:
     if not name.strip(". ") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode()) > 200:
         raise ValueError(f"{name!r} cannot be the name of one folder")
@@ -97,6 +104,7 @@ _Device = (
 )
 Dtypes = Annotated[Any, PlainValidator(_dtypes), WrittenAs(_Dtype | list[Any] | dict[str, Any])]
 FolderName = Annotated[Name, AfterValidator(_folder_name)]
+Cluster = Annotated[str, AfterValidator(_cluster)]
 
 
 class Freeze(Section):
@@ -338,6 +346,10 @@ class ExperimentConfig(TrainingConfig):
     """Dotted keys with lists or ranges, beside `draws`, `search`, `prune` and `confirm`."""
     stack: Annotated[Switch, INCIDENTAL] = "auto"
     """Train seeds and folds together, as one vectorised model."""
+    jobs: Annotated[CountOrAuto, INCIDENTAL] = "auto"
+    """How many runs or stacks train at once. auto fills the cores or the GPUs, within memory."""
+    cluster: Annotated[Cluster | None, INCIDENTAL] = None
+    """`ray` trains the runs on the Ray cluster of this machine, and HOST:PORT on another."""
     group: Annotated[FolderName | None, INCIDENTAL] = None
     """The folder under the root of the runs; by default the config's file name."""
     name: Annotated[FolderName | None, INCIDENTAL] = None

@@ -1,29 +1,25 @@
 """Processes that run one of Stoker's modules, and never outlive the one that started them."""
 
 import os
-import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 
 
 def start_child(module: str, *arguments: object) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=inherited_variables(),
         stdin=subprocess.PIPE,
         stdout=sys.__stderr__,  # what the user's code prints there is not part of the result
         start_new_session=True,  # so that Ctrl-C reaches the parent alone
     )
 
 
-def ask_to_stop(child: subprocess.Popen[bytes]) -> None:
-    """Through its input: on Windows, a signal that is sent to a process just ends it."""
-    assert child.stdin is not None
-    with suppress(OSError):  # it has ended
-        os.write(child.stdin.fileno(), b"\n")
+def inherited_variables() -> dict[str, str]:
+    """With them, a child imports what this process would."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def end_child(child: subprocess.Popen[bytes]) -> None:
@@ -33,12 +29,15 @@ def end_child(child: subprocess.Popen[bytes]) -> None:
     child.stdin.close()
 
 
-def end_with_parent(tidy_up: Callable[[], object] = lambda: None) -> None:
-    """The parent holds the other end of standard input, and writes only in `ask_to_stop`."""
+def how_it_ended(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+
+
+def end_with_parent(tidy_up: Callable[[], object]) -> None:
+    """The parent holds the other end of standard input, and writes nothing to it."""
 
     def wait() -> None:
-        while os.read(sys.stdin.fileno(), 1):
-            signal.raise_signal(signal.SIGTERM)
+        os.read(sys.stdin.fileno(), 1)
         tidy_up()
         os._exit(1)
 

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from stoker.config.schema import ExperimentConfig
 from stoker.data.own_state import reading_undone
-from stoker.distributed.children import end_child, start_child
+from stoker.distributed.children import end_child, how_it_ended, start_child
 from stoker.distributed.launchers import Launch, launch_of_process
 from stoker.distributed.world import LostProcess, World
 from stoker.errors import ConfigError, StokerError, Terminated, TrainingError
@@ -275,7 +275,6 @@ def _cause(store: Any, followers: Followers) -> Exception | None:
     while not (failure := _reported(store)) and time.monotonic() < deadline:
         for rank, follower in enumerate(followers, start=1):
             if (status := follower.poll()) is not None and not _reported(store):
-                how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
-                return TrainingError(f"process {rank} {how}")
+                return TrainingError(f"process {rank} {how_it_ended(status)}")
         time.sleep(0.02)
     return failure

@@ -3,6 +3,8 @@
 import os
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
 from stoker.errors import Terminated
@@ -42,6 +44,30 @@ class StopSignals:
             self.received = self.received or number
             if number == signal.SIGINT and os.isatty(2):
                 os.write(2, _NOTICE)  # not print, which this handler may have interrupted
+
+
+@contextmanager
+def raising_on_signals() -> Iterator[None]:
+    """Those that would end the process on the spot raise, as Ctrl-C does, so that it can save."""
+    process, is_main = os.getpid(), threading.current_thread() is threading.main_thread()
+    taken = [
+        each for each in stop_signals() if is_main and signal.getsignal(each) == signal.SIG_DFL
+    ]
+
+    def handle(number: int, _frame: object) -> None:
+        if os.getpid() != process:  # a forked child inherited this handler
+            os._exit(128 + number)
+        for each in taken:  # a scheduler may send it again, or to each process
+            signal.signal(each, lambda *_: None)
+        stop_for(number)
+
+    for number in taken:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import (
@@ -17,6 +18,7 @@ from pathlib import Path
 from stoker.terminal import escaped
 
 _LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
+_PROGRESS, _SLOW_SECONDS = "stoker.callbacks.progress", 4.0
 
 
 class _Screen(logging.Handler):
@@ -24,7 +26,7 @@ class _Screen(logging.Handler):
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # a closed pipe is no reason to lose a run
             # sys.stderr is looked up now, as the progress bar swaps it to keep lines above itself.
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            print(f"{prefix}{record.getMessage()}\n", end="", file=sys.stderr, flush=True)
 
 
 class _File(logging.FileHandler):
@@ -50,6 +52,25 @@ def silent() -> Iterator[None]:
 
 
 @contextmanager
+def tersely() -> Iterator[None]:
+    """For a search's many trials: of the usual lines, only those that tell of slow progress."""
+    started = time.time()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        is_slow = record.name == _PROGRESS and record.created - started > _SLOW_SECONDS
+        return is_slow or record.levelno > logging.INFO
+
+    screens = [each for each in _screens() if each.level == logging.INFO]
+    for screen in screens:
+        screen.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        for screen in screens:
+            screen.removeFilter(is_shown)
+
+
+@contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     """Within `speaking` or `silent`. The runs of a stack each have a file open."""
     handler = _File(path, encoding="utf-8", errors="backslashreplace")
@@ -63,15 +84,27 @@ def logging_to(path: Path) -> Iterator[None]:
         handler.close()
 
 
+def announce(level: int, text: str) -> None:
+    """On the screen alone: it is no part of the log of the run that this process is training."""
+    record = logging.makeLogRecord({"levelno": level, "msg": escaped(text)})
+    for screen in _screens():
+        if level >= screen.level:
+            screen.emit(record)
+
+
 def verbosity() -> int:
     """What `speaking` was given."""
-    levels = [each.level for each in logging.getLogger("stoker").handlers if type(each) is _Screen]
+    levels = [each.level for each in _screens()]
     return _LEVELS.index(levels[0]) if levels and levels[0] in _LEVELS else 0
 
 
 def in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
+def _screens() -> list[_Screen]:
+    return [each for each in logging.getLogger("stoker").handlers if isinstance(each, _Screen)]
 
 
 def _plainly() -> AbstractContextManager[object]:
@@ -100,7 +133,7 @@ def _showing(screen: _Screen) -> Iterator[None]:
     """In place of any screen that is attached already."""
     logger = logging.getLogger("stoker")
     level, propagate = logger.level, logger.propagate
-    outer = [each for each in logger.handlers if isinstance(each, _Screen)]
+    outer = _screens()
     logger.handlers = [each for each in logger.handlers if each not in outer] + [screen]
     logger.setLevel(logging.DEBUG)
     logger.propagate = False

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from stoker.config.components import leaves
+from stoker.config.schema import ExperimentConfig
 from stoker.config.values import Given
 from stoker.config.writing import is_live
 from stoker.data.own_state import reach_of, small_values
 from stoker.errors import ConfigError
-from stoker.identity.job import Job
 from stoker.identity.own_code import callback_specs, changing_callbacks, given_data, own_settings
 from stoker.state.attributes import WIDEST
 from stoker.state.reach import Reach
@@ -30,21 +30,23 @@ from stoker.state.tree import Stateful
 _MOST_BYTES = 64 << 20  # of a tensor that is copied in order to be put back
 
 
+def live_values(config: ExperimentConfig) -> dict[str, Any]:
+    """By dotted key, and with the data out of its wrapper."""
+    live = ((key, value) for key, value in leaves(config.written()) if is_live(value))
+    return {key: value.data if isinstance(value, Given) else value for key, value in live}
+
+
 class LiveState:
     """Of the task, the loss, the data, and the callbacks that can change a run.
 
     What the runs have collected in lists and dicts is all there again after the last of them.
     """
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        shared = (
-            list({job.experiment: job.config for job in jobs}.values()) if len(jobs) > 1 else []
-        )
+    def __init__(self, shared: Sequence[ExperimentConfig]) -> None:
         stateful: dict[int, Stateful] = {}
         reach, data = Reach({}, widest=WIDEST), []
         for config in shared:
-            for key, value in leaves(config.written()):
-                live = value.data if isinstance(value, Given) else value
+            for key, live in live_values(config).items():
                 if (
                     isinstance(live, Stateful)
                     and not isinstance(live, type)
@@ -53,7 +55,7 @@ class LiveState:
                     stateful[id(live)] = live
                 elif isinstance(live, Iterator):
                     raise ConfigError(
-                        f"{key}: one run would use up this iterator, and there are {len(jobs)}. "
+                        f"{key}: one run would use up this iterator, and there are several. "
                         "Give the function that makes it."
                     )
             data += given_data(config)
@@ -80,7 +82,7 @@ class LiveState:
         }
         if path := reach.first_iterator():
             raise ConfigError(
-                f"{path} is an iterator, so each of the {len(jobs)} runs would go on where "
+                f"{path} is an iterator, so each run would go on where "
                 "the last one stopped. Make it in the constructor of a class that the config names."
             )
         self._collected: dict[str, list[Any]] = defaultdict(list)

@@ -1,42 +1,39 @@
-"""Works through the runs of a command, so that one's failure does not stop the rest."""
+"""Works through the runs of a command: here, or shared with the workers of a pool."""
 
 import logging
 import math
 import tempfile
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    closing,
-    contextmanager,
-    nullcontext,
-)
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
-from itertools import groupby
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-import torch
-
-from stoker.data.splits import TooManyFolds
 from stoker.distributed.launch import is_launched, leads, processes
-from stoker.distributed.pool import share_out
 from stoker.distributed.world import World
-from stoker.errors import OutOfTime, StokerError
+from stoker.errors import OutOfTime
 from stoker.experiment.data_cache import DataCache
-from stoker.experiment.live_state import LiveState
-from stoker.experiment.model_size import ModelTooLarge
+from stoker.experiment.group import Attempts, Failures, Group, Start
+from stoker.experiment.hardware import usable_cores
+from stoker.experiment.hosts import choose_host
+from stoker.experiment.live_state import LiveState, live_values
 from stoker.experiment.plan import smoke_tests
+from stoker.experiment.pool import Pool
+from stoker.experiment.resolve import all_threads
 from stoker.experiment.result import Result
 from stoker.experiment.run import run
-from stoker.experiment.run_store import FolderRunStore
+from stoker.experiment.spinning import giving_way
+from stoker.experiment.stacking import stack_groups
 from stoker.identity.job import Job
 from stoker.report.formats import Digits
 from stoker.report.statistics import Spread
 from stoker.runs.names import tell_version
 from stoker.runs.out_of_fold import write_out_of_fold
 from stoker.runs.trackers.client import Trackers
+
+_UNPLACED = {"jobs": "auto", "cluster": None}
 
 log = logging.getLogger(__name__)
 
@@ -48,47 +45,144 @@ def run_jobs(jobs: Sequence[Job], results: list[Result], *, smoke: bool = False)
 
 
 class Runner:
-    """Lives for a command, whose calls of `run` share their data and trackers.
+    """Lives for a command, whose calls of `run` share their workers, data and trackers.
 
     `time_limit` ends the `with` block, and raises nothing beyond it.
     """
 
     def __init__(self) -> None:
+        self._cleanup = ExitStack()
+        self._trackers = self._cleanup.enter_context(Trackers())
+        self._failures = Failures()
+        self._live: dict[frozenset[int], LiveState] = {}  # by the ids of their objects
         self._cache: DataCache | None = None
-        self._trackers = Trackers()
+        self._pool: Pool | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: object, _: object) -> bool:
-        is_late = isinstance(error, OutOfTime)
-        self._trackers.__exit__(kind)
-        return is_late
+    def __exit__(self, kind: type[BaseException] | None, error: Any, traceback: Any) -> bool:
+        self._cleanup.__exit__(kind, error, traceback)
+        return isinstance(error, OutOfTime)
 
     def run(
         self, jobs: Sequence[Job], results: list[Result] | None = None, *, smoke: bool = False
     ) -> list[Result]:
-        """In the jobs' order. They are added to `results`, which so has them after a signal too."""
+        """In the jobs' order. They are added to `results`, which so has them after a signal too.
+
+        A run that fails has its error in its result. Only a command's one and only run raises it.
+        """
         results = [] if results is None else results
         earlier = len(results)
         with ExitStack() as cleanup:
             if smoke:
                 jobs = cleanup.enter_context(_smoke_testing(jobs, results))
-            if devices := _spare_gpus(jobs):
-                share_out(jobs, devices, run_jobs, results)
-                return results[earlier:]
-            opened = next((job.opened for job in jobs if job.opened), None)
-            cache = self._cache = self._cache or DataCache(opened)
-            live = cleanup.enter_context(closing(LiveState(jobs)))
-            for _, members in groupby(jobs, lambda job: job.experiment):
-                with _Experiment(list(members), results, is_alone=len(jobs) == 1) as experiment:
-                    for group in experiment.turns():
-                        live.reset()
-                        with experiment.attempt(group) as stores, _processes(group) as world:
-                            experiment.note(group, run(group, stores, world, cache, self._trackers))
-        if not any(job.parent for job in jobs):
+            is_alone = len(jobs) == 1 and not (self._cache or jobs[0].rung)
+            ledger = _Ledger([_unplaced(job) for job in jobs])
+            cleanup.callback(lambda: results.extend(ledger.results()))
+            # Here too, as a short run is over before it has seen that the machine is busy.
+            cleanup.enter_context(giving_way(all_threads(World()), usable_cores()))
+            cache = self._ready(jobs, is_alone=is_alone)
+            pool = None if smoke else self._pool_for(jobs, ledger.groups)
+            sharing = pool.sharing(ledger.groups) if pool else nullcontext(ledger.groups)
+            for group in cleanup.enter_context(sharing):
+                if group:
+                    on_start = partial(pool.note_begun, group) if pool else None
+                    attempts = Attempts(group, self._failures, on_start, is_alone=is_alone)
+                    for turn in attempts.turns():
+                        self._reset_live()
+                        with attempts.attempt(turn) as stores, _processes(turn) as world:
+                            attempts.note(turn, run(turn, stores, world, cache, self._trackers))
+                ledger.conclude()
+        if not any(job.parent or job.rung for job in jobs):
             _tell_of_reuse(results[earlier:])
         return results[earlier:]
+
+    def train(self, group: Group, on_start: Callable[[int, Start], None]) -> None:
+        """In a worker: one group of another runner's."""
+        cache = self._ready(group.jobs, is_alone=False)
+        attempts = Attempts(group, self._failures, on_start)
+        for turn in attempts.turns():
+            self._reset_live()
+            with attempts.attempt(turn) as stores, _processes(turn) as world:
+                attempts.note(turn, run(turn, stores, world, cache, self._trackers))
+
+    def _ready(self, jobs: Sequence[Job], *, is_alone: bool) -> DataCache:
+        """A later call meets the live objects as the first did, and may bring new ones."""
+        self._cache = self._cache or DataCache(next((j.opened for j in jobs if j.opened), None))
+        configs = [] if is_alone else list({job.experiment: job.config for job in jobs}.values())
+        ids = frozenset(id(value) for each in configs for value in live_values(each).values())
+        if not any(ids <= known for known in self._live) and configs:
+            self._reset_live()
+            self._live[ids] = self._cleanup.enter_context(closing(LiveState(configs)))
+        return self._cache
+
+    def _reset_live(self) -> None:
+        for live in reversed(self._live.values()):
+            live.reset()
+
+    def _pool_for(self, jobs: Sequence[Job], groups: Sequence[Group]) -> Pool | None:
+        """None where all is to train here. The first config to say how many, or where, counts."""
+        configs = [job.config for job in jobs]
+        if not jobs or any(job.parent for job in jobs) or any(map(is_launched, configs)):
+            return None
+        most = next((each.jobs for each in configs if isinstance(each.jobs, int)), None)
+        cluster = next((each.cluster for each in configs if each.cluster), None)
+        if not cluster and (len(groups) == 1 or most == 1):
+            return None
+        if self._pool is None and (host := choose_host(configs, most, cluster)):
+            self._pool = self._cleanup.enter_context(Pool(host, most))
+        if self._pool:
+            _keep_order(groups)
+        return self._pool
+
+
+class _Ledger:
+    """The groups of one call, and what they have come to."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._jobs = jobs
+        self.groups = [Group(members) for members in stack_groups(jobs)]
+        self._places = {id(j): (g, n) for g in self.groups for n, j in enumerate(g.jobs)}
+        experiments = defaultdict(list)
+        for job in jobs:
+            experiments[job.experiment].append(job)
+        self._open = deque(experiments.values())
+
+    def results(self) -> list[Result]:
+        return list(filter(None, map(self._result, self._jobs)))
+
+    def conclude(self) -> None:
+        """Sums up, in order, each setting whose seeds and folds have all ended."""
+        while self._open and all(map(self._result, reversed(self._open[0]))):
+            jobs = self._open.popleft()
+            ended = filter(None, map(self._result, jobs))
+            finished = [result for result in ended if result.status == "finished"]
+            if len(jobs[0].planned) > 1 and finished and finished[-1].directory:
+                folder = finished[-1].directory.parent
+                if len(jobs) > 1 and not jobs[0].rung:
+                    _summarise(finished, len(jobs), folder)
+                if leads():
+                    write_out_of_fold(folder)
+
+    def _result(self, job: Job) -> Result | None:
+        group, index = self._places[id(job)]
+        return group.ended.get(index)
+
+
+def _unplaced(job: Job) -> Job:
+    """Where a run trained is no part of it, and a saved config must name no cluster to call."""
+    return replace(job, config=job.config.model_copy(update=_UNPLACED))
+
+
+def _keep_order(groups: Sequence[Group]) -> None:
+    """Settings of one name take `name`, `name@2` and so on in the order in which they begin."""
+    settings = defaultdict(set)
+    for job in (job for group in groups for job in group.jobs):
+        settings[job.place and job.place.base].add(job.experiment)
+    for group in groups:
+        if any(len(settings[job.place and job.place.base]) > 1 for job in group.jobs):
+            group.stays = "several settings have one name, and must be numbered in order"
 
 
 @contextmanager
@@ -110,106 +204,6 @@ def _tell_of_reuse(results: Sequence[Result]) -> None:
     homes = (each.directory.parent for each in results if each.reused and each.directory)
     for home in dict.fromkeys(homes):
         tell_version(home, home)
-
-
-def _spare_gpus(jobs: Sequence[Job]) -> list[str]:
-    is_free = all(
-        job.config.device in ("auto", "cuda")
-        and job.config.devices in ("auto", 1)
-        and not is_launched(job.config)
-        for job in jobs
-    )
-    count = min(torch.cuda.device_count(), len(jobs)) if is_free else 0
-    return [f"cuda:{index}" for index in range(count)] if count > 1 else []
-
-
-class _Experiment:
-    """The seeds and folds of one setting. On leaving, their results are added to `results`."""
-
-    def __init__(self, jobs: list[Job], results: list[Result], *, is_alone: bool) -> None:
-        self._jobs = jobs
-        self._results = results
-        self._is_alone = is_alone
-        self._may_stack = jobs[0].config.stack is not False and not is_launched(jobs[0].config)
-        self._ended: dict[int, Result] = {}  # by the job's id
-        self._explained: set[str] = set()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        ended = [self._ended[id(job)] for job in self._jobs if id(job) in self._ended]
-        self._results += ended
-        finished = [result for result in ended if result.status == "finished"]
-        if kind is None and len(self._jobs[0].planned) > 1 and finished and finished[-1].directory:
-            folder = finished[-1].directory.parent
-            if len(self._jobs) > 1:
-                _summarise(finished, len(self._jobs), folder)
-            if leads():
-                write_out_of_fold(folder)
-
-    def turns(self) -> Iterator[list[Job]]:
-        """All the runs together, so that stacks can form. Then each that is left, alone."""
-        while self._may_stack and len(left := self._left()) > 1:
-            self._may_stack = False
-            yield left
-        while left := self._left():
-            yield left[:1]
-
-    def note(self, group: Sequence[Job], outcomes: Sequence[Result | None]) -> None:
-        self._ended |= {id(job): each for job, each in zip(group, outcomes, strict=True) if each}
-
-    @contextmanager
-    def attempt(self, group: Sequence[Job]) -> Iterator[list[FolderRunStore]]:
-        """Gives each run a store. A failure is noted, and raised only if no other can go on."""
-        stores = [FolderRunStore() for _ in group]
-        try:
-            yield stores
-        except Exception as error:
-            self.note(group, [_blaming(error, store.outcome()) for store in stores])
-            if len(group) == 1:
-                self._run_failed(group[0], error)
-            else:
-                self._stack_failed(stores, error)
-        except BaseException:  # a signal
-            self.note(group, [store.outcome() for store in stores])
-            raise
-
-    def _left(self) -> list[Job]:
-        return [job for job in self._jobs if id(job) not in self._ended]
-
-    def _run_failed(self, job: Job, error: Exception) -> None:
-        without_folder = Result(None, "failed", 0, {}, None, True, error=error)
-        result = self._ended.setdefault(id(job), without_folder)
-        # Under torchrun the other processes may be waiting inside the run that failed.
-        if self._is_alone or is_launched(job.config):
-            raise error
-        self._explain(error)
-        if isinstance(error, TooManyFolds | ModelTooLarge):  # the others would fail alike
-            self._ended |= {id(each): result for each in self._left()}
-
-    def _stack_failed(self, stores: Sequence[FolderRunStore], error: Exception) -> None:
-        if any(store.record["status"] == "failed" for store in stores):
-            self._explain(error)
-            self._may_stack = True  # the runs that are left are looked at again
-        elif self._jobs[0].config.stack is True:
-            raise error
-        else:  # the run at fault meets this again alone, and fails alone
-            log.info("The runs train in turn, not as a stack: one cannot start (%s).", error)
-
-    def _explain(self, error: Exception) -> None:
-        """Once, where every seed and fold meets the same mistake."""
-        is_known = isinstance(error, StokerError)
-        text = str(error) if is_known else "".join(traceback.format_exception(error)).strip()
-        if text not in self._explained:
-            self._explained.add(text)
-            log.warning("A run failed, and the others go on: %s", text)
-
-
-def _blaming(error: Exception, result: Result | None) -> Result | None:
-    if result and result.status != "finished" and not result.error:
-        return replace(result, error=error)
-    return result
 
 
 def _summarise(finished: Sequence[Result], planned: int, folder: Path) -> None:

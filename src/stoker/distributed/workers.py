@@ -1,0 +1,142 @@
+"""Worker processes, and the machine that has room for them. No torch."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from stoker.distributed.children import end_child, how_it_ended
+
+_PROGRAM = "stoker.experiment.worker"
+_MEMORY_SHARE = 0.8  # of what is to be had, as a run may yet grow
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+class Worker(Protocol):
+    """One thread receives, and any may send or end."""
+
+    def send(self, message: bytes | int | None) -> None:
+        """A number is a signal for it to raise, and None asks it to leave."""
+
+    def receive(self) -> bytes | None:
+        """Waits for its next message. None once it has gone."""
+
+    def end(self) -> str:
+        """Kills it if need be, and says how it ended."""
+
+
+class Host(Protocol):
+    """Where workers run: this machine, or a cluster."""
+
+    is_remote: bool
+
+    def room(self, threads: int) -> int:
+        """How many runs of so many threads can train at once with gain."""
+
+    def holds(self) -> float:
+        """How many fit into memory."""
+
+    def start(self, number: int, threads: int) -> Worker:
+        """No two workers have the same number at once. 0 is for the process that starts them."""
+
+    def close(self) -> None: ...
+
+
+class Child:
+    """A worker on this machine. It ends with this process, which holds its standard input."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._sending = threading.Lock()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", _PROGRAM],
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # so that Ctrl-C reaches the parent alone
+        )
+        self.pid = self._process.pid
+
+    def send(self, message: bytes | int | None) -> None:
+        assert self._process.stdin is not None
+        with self._sending, suppress(OSError, ValueError):  # it has gone, as `receive` will say
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+    def receive(self) -> bytes | None:
+        assert self._process.stdout is not None
+        try:
+            message: bytes = pickle.load(self._process.stdout)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            self._process.stdout.close()
+            return None
+        return message
+
+    def end(self) -> str:
+        with suppress(OSError):
+            end_child(self._process)
+        return how_it_ended(self._process.returncode)
+
+
+class ThisMachine:
+    is_remote = False
+
+    def __init__(self, cores: int, gpus: Sequence[int], variables: Mapping[str, str]) -> None:
+        """With `gpus`, each run has one of them to itself."""
+        self._cores, self._gpus, self._variables = min(cores, _core_quota()), gpus, variables
+        self._processes = {0: psutil.Process()}
+        self._peak = 1
+
+    def room(self, threads: int) -> int:
+        return len(self._gpus) or max(self._cores // threads, 1)
+
+    def holds(self) -> float:
+        """Any run may come to need what the largest has."""
+        sizes = []
+        for process in list(self._processes.values()):
+            with suppress(psutil.Error):
+                sizes.append(process.memory_info().rss)
+        self._peak = max(self._peak, *sizes)
+        return (_free_memory() + sum(sizes)) * _MEMORY_SHARE // self._peak
+
+    def start(self, number: int, threads: int) -> Worker:
+        variables = dict(self._variables)
+        if self._gpus:
+            gpu = self._gpus[number % len(self._gpus)]
+            visible = variables.get("CUDA_VISIBLE_DEVICES")
+            variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
+        child = Child(variables)
+        with suppress(psutil.Error, OSError):
+            self._processes[number] = psutil.Process(child.pid)
+            # Where memory does run out, Linux is to kill a worker, whose runs can be tried again.
+            Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
+        return child
+
+    def close(self) -> None:
+        """Its workers are all that it has."""
+
+
+def _core_quota() -> int:
+    """A container may see every core, and have the time of only a few."""
+    with suppress(OSError, ValueError):
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        return max(quota // period, 1)
+    return os.cpu_count() or 1
+
+
+def _free_memory() -> int:
+    """Within the limits of a container or a Slurm job too."""
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+        for group in (_CGROUP / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # there is no limit
+                used = int((group / "memory.stat").read_text().split()[1])  # less the file cache
+                free = min(free, int((group / "memory.max").read_text()) - used)
+    return free
