@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from stoker.api import refit, resume, train
     from stoker.engine.events import Callback, Event
     from stoker.engine.task import Loss, Task
+    from stoker.experiment.baselines import baseline
     from stoker.experiment.range_test import find_lr
     from stoker.experiment.result import Result
     from stoker.inference.ensemble import Ensemble
+    from stoker.inference.importance import explain
     from stoker.inference.load import load
     from stoker.inference.trained import TrainedModel
     from stoker.metrics.base import Metric
@@ -38,7 +40,9 @@ __all__ = [
     "TrainedModel",
     "Trainer",
     "TrainingError",
+    "baseline",
     "compare",
+    "explain",
     "find_lr",
     "load",
     "refit",
@@ -58,7 +62,9 @@ _HOMES = {
     "Task": "engine.task",
     "TrainedModel": "inference.trained",
     "Trainer": "trainer",
+    "baseline": "experiment.baselines",
     "compare": "report.results",
+    "explain": "inference.importance",
     "find_lr": "experiment.range_test",
     "load": "inference.load",
     "refit": "api",

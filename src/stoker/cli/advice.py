@@ -8,7 +8,8 @@ from pathlib import Path
 
 import click
 
-from stoker.cli.shared import Shared, collector_paused, command, show
+from stoker.cli.shared import DataPath, Shared, collector_paused, command, show, trust_option
+from stoker.experiment.console import verbosity
 
 _OUTPUT = click.option("-o", "--output", type=Path, metavar="FILE", help="Write the table here.")
 
@@ -57,3 +58,63 @@ def find_lr(
     kept = (word for word in overrides if not word.startswith("optimizer.lr="))
     words = ["stoker", "train", str(config), *kept, f"optimizer.lr={test.suggestion}"]
     show(f"Suggested rate: {test.suggestion}\nNext: {shlex.join(words)}")
+
+
+@command
+@click.argument("run")
+@click.argument("data", required=False, type=DataPath())
+@click.option("--split", metavar="train|valid|test", help="[default: test, or else valid]")
+@click.option("--metric", metavar="NAME", help="[default: rmse, or log_loss]")
+@trust_option
+@_OUTPUT
+def explain(
+    shared: Shared,
+    run: str,
+    data: Path | None,
+    split: str | None,
+    metric: str | None,
+    trust_code: bool,
+    output: Path | None,
+) -> None:
+    """Show which columns matter, by shuffling each in held-out rows."""
+    with collector_paused():
+        from stoker.cli.outputs import check_target, records, save
+        from stoker.inference import importance, load
+        from stoker.report.formats import Column, Table, as_text, rounded
+
+    check_target(output, data)
+    with redirect_stdout(sys.stderr):  # the user's own prints
+        model = load.load(run, runs=shared.runs, trust_code=trust_code)
+        table = importance.explain(model, data, split=split, metric=metric)
+    if output:
+        save(table, "importance", output)
+    if shared.as_json:
+        shared.emit({"columns": records(table, "importance")})
+        return
+    numbers = (Column(key, [*map(rounded, table[key])], True) for key in table.columns[1:4])
+    verdicts = ["" if low > 0 else "no clear effect" for low in table["low"]]
+    columns = [Column("column", list(table["column"])), *numbers, Column("", verdicts)]
+    title = "How much worse {split} {metric} gets when a column is shuffled".format(**table.iloc[0])
+    note = "Columns that stand in for each other share their importance."
+    show(as_text(Table(columns, title, [note])))
+
+
+@command
+@click.argument("config", type=Path)
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+def baseline(shared: Shared, config: Path, overrides: tuple[str, ...]) -> None:
+    """Score the mean, a linear model and boosted trees on the same splits."""
+    with collector_paused():
+        from stoker.experiment import baselines
+        from stoker.report.comparison import Question, compare_runs
+        from stoker.report.formats import as_text
+        from stoker.report.results import results_table
+        from stoker.runs.selection import runs_root
+
+    with redirect_stdout(sys.stderr):  # the user's own prints
+        results = baselines.baseline(config, overrides, runs=shared.runs, verbose=verbosity())
+    shared.emit({"runs": [result.to_json() for result in results]})
+    if not shared.as_json and (trees := results[-1].directory):
+        question = Question([str(trees.parents[1].absolute())], str(trees.parent.absolute()))
+        for each in compare_runs(runs_root(shared.runs), question):
+            show(as_text(results_table(each)))

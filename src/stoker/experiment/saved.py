@@ -29,6 +29,7 @@ def config_to_predict(
     folder: RunFolder, overrides: Overrides, *, trust_code: bool
 ) -> tuple[ExperimentConfig, Sources]:
     """It names the run's own copy of the user's code."""
+    _check_has_model(folder)
     folder.verify_setup(is_vouched_for=trust_code)
     record, document = folder.read(), read_file(folder.config, Origin("")).without(*_OBSERVERS)
     copies = Sources.from_json(record["code"], folder.code.absolute())
@@ -44,6 +45,7 @@ def config_to_resume(
 
     `under` holds changes of Stoker's own, which the user's `overrides` are laid over.
     """
+    _check_has_model(folder)
     folder.verify_setup(is_vouched_for=trust_code)
     record, document = folder.read(), read_file(folder.config, Origin(""))
     code, entries = record["code"], _entry_modules(record, document)
@@ -57,6 +59,11 @@ def config_to_resume(
     _check_nothing_is_live(folder, config)
     sources = find_sources(config, project.paths if _references(config, overrides)[0] else [])
     return config, sources if trust_code else _limited(sources, folder, record, config, overrides)
+
+
+def _check_has_model(folder: RunFolder) -> None:
+    if folder.read().get("baseline"):
+        raise ConfigError(f"{folder.path} is a baseline, which keeps its scores but no model")
 
 
 def _entry_modules(record: Record, document: Node) -> set[str]:

@@ -8,8 +8,8 @@ import pandas as pd
 
 from stoker.report.charts import Scale, bar, block, strips, zero_line
 from stoker.report.comparison import Comparison
+from stoker.runs.folder import IMPORTANCE
 
-_FILE = "importance.csv"
 _NUMBERS = ["low", "importance", "high"]
 _MOST_COLUMNS = 30
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def importance(comparison: Comparison) -> Element | None:
     """Of the first setting that has been explained, as a whole or in one of its runs."""
     homes = (
-        (comparison.label(setting) + f"/{home.name}" * (home != run.homes[0]), home / _FILE)
+        (comparison.label(setting) + f"/{home.name}" * (home != run.homes[0]), home / IMPORTANCE)
         for setting in comparison.settings
         for run in setting.finished
         for home in run.homes

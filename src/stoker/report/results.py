@@ -262,9 +262,11 @@ def _typed(value: str) -> Any:
 def runs_table(runs: Sequence[Run]) -> Table:
     metrics, changes, named = _headline_metrics(runs), {}, {}
     for settings in _by_group(runs):
-        first, keys = settings[0], untold_keys(settings)
+        first = next((each for each in settings if each.heeds("model")), settings[0])
+        keys = untold_keys(settings)
         for each in settings:
-            own = [f"{k}={each.value(k)}" for k in keys if each.value(k) != first.value(k)]
+            changed = (k for k in keys if each.heeds(k) and each.value(k) != first.value(k))
+            own = [f"{key}={each.value(key)}" for key in changed]
             for run in each.runs:
                 metric, changes[run.name] = metrics[run.name], " ".join(own)
                 named[run.name] = with_class(metric, each.positive_in(metric))

@@ -100,6 +100,10 @@ class Setting:
                     found[key] = text if found.get(key, text) == text else AUTO
         return found
 
+    def heeds(self, key: str) -> bool:
+        """A baseline's name says what it is, and the network's keys mean nothing to it."""
+        return key.startswith("data.") or not self.runs[0].record.get("baseline")
+
     def value(self, key: str) -> str:
         if self.config.get(key, AUTO) != AUTO:
             return self.config[key]
@@ -238,8 +242,8 @@ def differing_keys(settings: Sequence[Setting]) -> list[str]:
     return [
         key
         for key in keys
-        if len({setting.config.get(key) for setting in settings}) > 1
-        and len({setting.value(key) for setting in settings}) > 1
+        if len({each.config.get(key) for each in settings if each.heeds(key)}) > 1
+        and len({each.value(key) for each in settings if each.heeds(key)}) > 1
     ]
 
 
@@ -252,6 +256,7 @@ def untold_keys(settings: Sequence[Setting]) -> list[str]:
         return {
             setting.value(key)
             for setting in settings
+            if setting.heeds(key)
             if setting.value(key) not in re.findall(rf"(?:^|[/,]){word}=([^,@]*)", setting.name)
         }
 

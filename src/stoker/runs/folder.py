@@ -158,6 +158,8 @@ def _type_of(shape: Any) -> type:
 
 FORMAT = 2
 Record = dict[str, Any]
+IMPORTANCE = "importance.csv"
+"""What `stoker explain` has found, in a run's folder or an experiment's."""
 
 _DEEPEST = 100
 _MOST_BYTES = 1 << 30

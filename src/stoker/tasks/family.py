@@ -139,6 +139,8 @@ class Family(ABC, Generic[S]):
     note_level: ClassVar[int] = logging.INFO
     """At which the notes on new data are logged."""
     models: ClassVar[Mapping[str, Callable[..., Any]]] = NOTHING
+    has_columns: ClassVar[bool] = False
+    """Whether a batch is a matrix of numbers and a target, as `baseline` needs it."""
     suits_bf16: ClassVar[bool] = False
     """Whether `precision: auto` may take it for the large ones among `models`, on a GPU."""
 
@@ -292,6 +294,10 @@ class Family(ABC, Generic[S]):
         """What identifies each sample, for `extract`."""
         part: Part = samples.origin
         return part.row_numbers() if part.source.names is None else part.names()
+
+    def shufflers(self, samples: Samples) -> Mapping[str, Callable[[NDArray[Any]], Samples]]:
+        """For `explain`. By input column: the samples, with that one's values in a given order."""
+        return {}
 
     def export(self, config: Any) -> ExportSpec:
         """How a model is exported, with its preprocessing."""

@@ -1,14 +1,16 @@
 """The tabular family: a table's rows as tensors, its task and its predictions."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from stoker.errors import ConfigError, DataError
@@ -48,6 +50,7 @@ class TabularFamily(Family[Encoder]):
     Data = TabularData
     State = Encoder
     models = MODELS
+    has_columns = True
 
     @classmethod
     def open(
@@ -179,6 +182,17 @@ class TabularFamily(Family[Encoder]):
     def keys(self, samples: Samples) -> Any:
         ids = samples.origin.ids
         return samples.origin.rows if ids is None else ids.to_numpy()
+
+    def shufflers(self, samples: Samples) -> dict[str, Callable[[NDArray[Any]], Samples]]:
+        def shuffled(places: tuple[list[int], list[int]], order: NDArray[Any]) -> Samples:
+            fields = list(samples.data.fields)  # the numbers, and then any codes
+            for field, own in enumerate(places):
+                if own:
+                    fields[field] = values = fields[field].clone()
+                    values[:, own] = values[:, own][order]
+            return replace(samples, data=replace(samples.data, fields=tuple(fields)))
+
+        return {name: partial(shuffled, own) for name, own in self.state.places().items()}
 
     def export(self, config: TabularConfig) -> TableExport:
         return TableExport(self.state)

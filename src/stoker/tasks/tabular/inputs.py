@@ -66,6 +66,18 @@ class Inputs:
             part = slice(start, start := start + text.slots)
             codes[:, part] = text.encode(cells[text.name], remarks)
 
+    def places(self) -> dict[str, tuple[list[int], list[int]]]:
+        """Where each of the table's columns lies, among the numbers and among the codes."""
+        numbers = [c.name for c in (*self.quantities, *self.categories) for _ in range(c.width)]
+        codes = [c.name for c in self.categories] + [
+            t.name for t in self.texts for _ in range(t.slots)
+        ]
+        found: dict[str, tuple[list[int], list[int]]] = {c.name: ([], []) for c in self.columns}
+        for side, names in enumerate((numbers, codes)):
+            for place, name in enumerate(names):
+                found[name][side].append(place)
+        return found
+
     def means(self) -> list[tuple[Category, slice]]:
         """The categories that have means, and where those lie among the numbers."""
         start, found = sum(quantity.width for quantity in self.quantities), []

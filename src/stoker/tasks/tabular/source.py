@@ -115,7 +115,7 @@ class LabelledTable(Source):
 
     def groups(self) -> NDArray[Any] | None:
         """The ids. Most are unique, which is quick to see."""
-        return self.column(*self.id) if self._id_repeats else None
+        return self.column(*self.id) if self.spec and self._id_repeats else None
 
     def hashes(self) -> Hashes | None:
         kind, hashes, is_telling = (self.train or self)._signature
