@@ -64,6 +64,22 @@ def test_unseen_elements_are_predicted_without_the_library(salts, monkeypatch):
         encoded_tables(train=salts, target="y", types={"x": "composition"})
 
 
+def test_in_one_family_of_alloys_an_unseen_element_counts_as_its_kin(monkeypatch):
+    pytest.importorskip("pymatgen.core")
+    amounts = np.random.default_rng(0).integers(1, 9, (40, 4))
+    table = {"x": ["Fe70Ni{}Cr{}Nb{}C{}".format(*row) for row in amounts], "y": np.sin(range(40))}
+    encoder = encoded_tables(
+        train=pd.DataFrame(table), target="y", types={"x": "composition"}
+    ).encoder
+    monkeypatch.setattr("stoker.tasks.tabular.columns._MOST_FORMULAS", 1)
+    rows = encoder.encode({"x": ["Fe70Ni4Cr3Nb3C3", "Fe70Ni4Cr3Ta3C3"]}, labelled=False)
+    assert rows.numbers.shape == (2, 5) and np.array_equal(*rows.numbers)
+    assert rows.unfamiliar.tolist() == [
+        "",
+        "x: the model knows only the properties of the element Ta",
+    ]
+
+
 @pytest.mark.parametrize(
     ("gap", "good", "bad", "others"),
     [

@@ -18,7 +18,13 @@ from stoker.io.tables.dates import (
     shared_offset,
 )
 from stoker.io.tables.times import duration_unit, read_durations, read_times, time_parts, time_unit
-from stoker.tasks.tabular.formulas import ELEMENTS, descriptors, element_fractions
+from stoker.tasks.tabular.formulas import (
+    ELEMENTS,
+    are_one_system,
+    descriptors,
+    element_fractions,
+    with_stand_ins,
+)
 from stoker.tasks.tabular.means import Means
 
 LARGEST = 1e150
@@ -74,6 +80,7 @@ class Scaler:
 
 MOST_LEVELS = 256  # each level is an input of the model, once the codes are expanded
 _FAR = 0.5  # of the training range's own width, beyond either end of it
+_MOST_FORMULAS = 16_384  # at once, as each has some 200 parts
 _FEWEST_ROWS = 50  # for an input beside the means. With fewer, the two give away a row's target.
 _UNIT_OF: dict[str, Callable[[Cells], str]] = {
     "number": lambda cells: cells.unit,
@@ -124,6 +131,8 @@ class Quantity:
             span = np.ptp(known["trend"])
             unseen = tuple(cycle for cycle, period in PERIODS.items() if span < 0.8 * period)
             known = {part: values for part, values in known.items() if not part.startswith(unseen)}
+        if properties and are_one_system(shares := {k: known[k] for k in known if k in ELEMENTS}):
+            known = shares
         if "clock" in known and np.ptp(known["clock"]) < 0.8 * PERIODS["day"]:
             known = {"clock": known["clock"]}
         scalers = [(part, Scaler.fit(v)) for part, v in known.items() if v.min() < v.max()]
@@ -155,10 +164,16 @@ class Quantity:
 
     def encode(self, cells: Cells, remarks: Remarks | None = None) -> NDArray[np.float32]:
         """(rows, width), with 0 in place of a gap. It adds to the `remarks`."""
+        if self.properties and len(cells) > _MOST_FORMULAS:
+            starts = range(0, len(cells), _MOST_FORMULAS)
+            views = (None if remarks is None else remarks[n : n + _MOST_FORMULAS] for n in starts)
+            return np.concatenate([*map(self.encode, cells.pieces(_MOST_FORMULAS), views)])
         parts, gaps = self.parts(cells)
         if remarks is not None:
             for rows, remark in self._unfamiliar(parts):
                 remarks[rows] += f"{self.name}: {remark}; "
+        if self.properties:
+            parts = with_stand_ins(parts, self.ranges, self.properties)
         if amounts := dict(self.scalers).get("value"):
             cells.check_size(abs(amounts.center) + amounts.width)
         encoded = np.empty((self.width, len(cells)), dtype=np.float32)

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -131,6 +131,27 @@ def descriptors(
     # Rounding keeps a property that all the elements share from seeming to vary.
     gaps = np.isnan(shares[:, 0])
     return {part: np.where(gaps, np.nan, values.round(9)) for part, values in parts.items()}
+
+
+def are_one_system(fractions: Mapping[str, Floats]) -> bool:
+    """Whether a formula has most of the elements, as in a family of alloys.
+
+    Descriptors then only repeat the largest fractions, and drown out the traces that matter.
+    """
+    return len(fractions) > 4 and bool(np.mean([share > 0 for share in fractions.values()]) > 0.5)
+
+
+def with_stand_ins(
+    parts: Mapping[str, Floats], known: Collection[str], properties: Mapping[str, list[float]]
+) -> dict[str, Floats]:
+    """The share of each element that is not `known` is added to that of the one most like it."""
+    values = np.array([*properties.values()]).T
+    table = dict(zip(SYMBOLS, values / values.std(axis=0), strict=True))
+    kin, merged = [symbol for symbol in SYMBOLS if symbol in known], dict(parts)
+    for new in sorted(ELEMENTS & parts.keys() - {*kin}) if kin else ():
+        nearest = min(kin, key=lambda symbol: np.abs(table[symbol] - table[new]).sum())
+        merged[nearest] = merged.get(nearest, 0) + parts[new]
+    return merged
 
 
 def _properties(element: Any) -> dict[str, Any]:
