@@ -155,6 +155,11 @@ class Capture:
         self._context.seed_played(seed)
         return self._step(True)(batch)
 
+    def end_with(self, update: Update | None) -> None:
+        """In place of the one so far."""
+        self._update = update
+        self._forget()
+
     def _step(self, is_compiled: bool) -> ForwardBackward:
         passes = self._compiled if is_compiled and self._compiled else self._passes
         return partial(self._update.after, passes) if self._update else passes

@@ -8,7 +8,7 @@ A member's bits are those of its slot in the stack that it began in. A smaller s
 one's place only after it has given the same bits.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.accel.audit import LossAndGradients
-from stoker.accel.capture import Capture, CaptureContext
+from stoker.accel.capture import Capture, CaptureContext, Update
 from stoker.accel.compiling import Compilation
 from stoker.accel.draws import Draws, make_draws
 from stoker.accel.kernels import Remainders
@@ -48,8 +48,13 @@ class Member(Backend):
         self.tensors: dict[str, Tensor] = {}
         self.loss: Loss | None = None
         """Of the step that the stack has just taken for it."""
+        self.is_updated = False
+        """Whether the stack has applied the gradients too."""
         self._is_unchanged: Callable[[], bool] = lambda: True
         self._has_left = False
+
+    def whole_step(self, batch: Batch, number: int) -> Loss | None:
+        return self.loss if self.is_updated else None
 
     def found_gradients(self) -> Loss | None:
         return self.loss
@@ -116,6 +121,7 @@ class Stack:
         self._shared = [each for each in reach.tensors.values() if id(each) not in own]
         self._versions, self._shares_the_same = self._writes(), Snapshot(reach).watch()
         self._inside: set[Step] = set()
+        self._updated: set[Step] = set()
         self._used: list[bool] = []
         self._idle, self._tried = 0, blueprint.size  # steps of empty slots; members at the last try
         self._use(whole, {each.step: each.member.slot for each in entrants})
@@ -146,10 +152,14 @@ class Stack:
         arrived = batches.keys() - self._inside
         for step in arrived:
             self._take_in(step)
-        loss, found = self._take_step(self._inputs(batches, self._slots, self.size, number), number)
+        if self._updated and self._updated != self._inside:
+            self._record_updates(())
+        inputs = self._inputs(batches, self._slots, self.size, number)
+        (loss, found), is_updated = self._take_step(inputs, number)
         losses, self._versions = _unstacked(loss, self.size), self._writes()
         for step in batches:
-            self._going[step].member.loss = losses[self._slots[step]]
+            member = self._going[step].member
+            member.loss, member.is_updated = losses[self._slots[step]], is_updated
         # A parameter that this step did not use must have no gradient, or its optimiser moves it.
         used, before = [gradient is not None for gradient in found], self._used
         self._used = used
@@ -174,12 +184,24 @@ class Stack:
         own = [(self._going[x].draws[length], x.seed_of(x.phases[0], number)) for x in steps]
         return (stacked, *make_draws(own, self._seed_device))
 
-    def _take_step(self, inputs: tuple[Any, ...], number: int) -> LossAndGradients:
+    def _take_step(self, inputs: tuple[Any, ...], number: int) -> tuple[LossAndGradients, bool]:
+        """Also says whether the members have been updated."""
+        for step in self._updated:
+            step.schedule.set_rates(number)
+            step.load_scalars()
         seed = derive_seed(0, "stack", number)  # only a callback may yet draw
         if self._capture and (played := self._capture(inputs, seed, undisturbed=True)):
-            return played
+            return played, bool(self._updated)
         self._context.seed_all(seed)
-        return self._stacked.forward_backward(inputs)
+        return self._stacked.forward_backward(inputs), False
+
+    def _record_updates(self, entrants: Collection[Entrant]) -> None:
+        """With the pass, for as long as just these take part. It saves their Python."""
+        is_possible = self._capture and not any(each.step.needs_host for each in entrants)
+        self._updated = {each.step for each in entrants} if is_possible else set()
+        if self._capture:
+            update = _update(entrants, self._stacked, self._slots) if self._updated else None
+            self._capture.end_with(update)
 
     def _writes(self) -> list[int]:
         return [tensor._version for tensor in self._shared]
@@ -222,6 +244,7 @@ class Stack:
             slots = {step: slot for slot, step in enumerate(self._going)}
             if self._gives_the_same_bits(smaller, slots):
                 self._use(smaller, slots)
+        self._record_updates(self._going.values())
 
     def _gives_the_same_bits(self, smaller: StackedModel, slots: Mapping[Step, int]) -> bool:
         """As the whole stack. Kernels choose how they add up by their tensors' sizes."""
@@ -253,6 +276,23 @@ class Stack:
                     if remainders.round_otherwise or not all(map(_same, found, expected)):
                         return False
         return True
+
+
+def _update(
+    entrants: Iterable[Entrant], stacked: StackedModel, slots: Mapping[Step, int]
+) -> Update:
+    """Each member's own. An optimiser has the parameters in the order of its groups."""
+    orders = {}
+    for each in entrants:
+        places = {each.member.tensors[path]: n for n, path in enumerate(stacked.gradients)}
+        orders[each.step] = [places.get(parameter) for parameter in each.step.phases[0].parameters]
+
+    def apply(gradients: Sequence[Tensor | None]) -> None:
+        for step, order in orders.items():
+            found = (None if place is None else gradients[place] for place in order)
+            step.apply([None if each is None else each[slots[step]] for each in found])
+
+    return Update(apply, lambda: [tensor for step in orders for tensor in step.tensors()])
 
 
 def _same(one: Any, other: Any) -> bool:
