@@ -1,6 +1,8 @@
-"""Sixteen seeds of the small MLP: Stoker's stack against running them in turn.
+"""Sixteen seeds, or sixteen settings, of the small MLP: Stoker's stack against running in turn.
 
-python -m benchmarks.seeds [--seeds 16] [--epochs 10] [--repeats 2]
+python -m benchmarks.seeds [--vary seeds settings] [--runs 16] [--epochs 10] [--repeats 2]
+
+The settings are learning rates from 0.0001 to 0.01, on one seed.
 """
 
 import argparse
@@ -19,8 +21,16 @@ import stoker
 from benchmarks.contenders import ignite, tuned
 from benchmarks.workloads import WORKLOADS, Job, Pair, Workload
 
+VARIED = ("seeds", "settings")
 
-def with_stoker(workload: Workload, data: Pair, seeds: int, folder: Path, stack: object) -> list:
+
+def rates(count: int) -> list[float]:
+    return [float(f"{rate:.3g}") for rate in torch.logspace(-4, -2, count)]
+
+
+def with_stoker(
+    workload: Workload, data: Pair, vary: str, count: int, folder: Path, stack: object
+) -> list:
     config = {
         "task": "custom",
         "data": {"train": data},
@@ -31,16 +41,18 @@ def with_stoker(workload: Workload, data: Pair, seeds: int, folder: Path, stack:
         "batch_size": workload.batch_size,
         "device": workload.device,
     }
-    results = stoker.train(config, {"seeds": seeds, "stack": stack}, runs=folder, verbose=0)
+    config |= {"seeds": count} if vary == "seeds" else {"sweep": {"optimizer.lr": rates(count)}}
+    results = stoker.train(config | {"stack": stack}, runs=folder, verbose=0)
     return [load_file(result.directory / "model.safetensors") for result in results]
 
 
-def in_turn(contender, workload: Workload, data: Pair, seeds: int, folder: Path) -> list:
+def in_turn(contender, workload: Workload, data: Pair, vary: str, count: int, folder: Path) -> list:
     states = []
-    for seed in range(seeds):
-        torch.manual_seed(seed)
+    for number, rate in enumerate(rates(count)):
+        torch.manual_seed(number if vary == "seeds" else 0)
         model = workload.model().to(workload.device)
-        contender.fit(Job(workload, model, data, folder))
+        own = workload if vary == "seeds" else replace(workload, lr=rate)
+        contender.fit(Job(own, model, data, folder))
         states.append(model.state_dict())
     return states
 
@@ -57,7 +69,8 @@ def mean_loss(workload: Workload, data: Pair, states: list) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="mlp")
-    parser.add_argument("--seeds", type=int, default=16)
+    parser.add_argument("--vary", nargs="+", choices=VARIED, default=VARIED)
+    parser.add_argument("--runs", type=int, default=16)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--device", default="cpu")
@@ -72,17 +85,21 @@ def main() -> None:
     }
     contenders = {"stoker": partial(with_stoker, stack="auto")}
     contenders |= {f"{name}, in turn": others[name] for name in options.only}
-    times, losses = {name: [] for name in contenders}, {}
-    for _ in range(options.repeats):
-        for name, fit in contenders.items():
-            with tempfile.TemporaryDirectory() as folder:
-                started = perf_counter()
-                states = fit(workload, data, options.seeds, Path(folder))
-                times[name].append(perf_counter() - started)
-                losses[name] = mean_loss(workload, data, states)
-    for name, seconds in times.items():
-        ratio = min(seconds) / min(times["stoker"])
-        print(f"{name:<16} {min(seconds):6.2f} s  {ratio:5.2f}×  mean loss {losses[name]:.4f}")
+    for vary in options.vary:
+        print(f"{options.runs} {vary}")
+        times, losses = {name: [] for name in contenders}, {}
+        for _ in range(options.repeats):
+            for name, fit in contenders.items():
+                with tempfile.TemporaryDirectory() as folder:
+                    started = perf_counter()
+                    states = fit(workload, data, vary, options.runs, Path(folder))
+                    times[name].append(perf_counter() - started)
+                    losses[name] = mean_loss(workload, data, states)
+        for name, seconds in times.items():
+            ratio = min(seconds) / min(times["stoker"])
+            print(
+                f"  {name:<16} {min(seconds):6.2f} s  {ratio:5.2f}×  mean loss {losses[name]:.4f}"
+            )
 
 
 if __name__ == "__main__":
