@@ -9,6 +9,9 @@ from ruamel.yaml import YAML
 from stoker.config.components import Reference
 from stoker.config.durations import Duration
 from stoker.config.section import Section
+from stoker.config.values import Given
+
+_MOST_FIELDS = 64
 
 
 def plain_config(config: Section) -> Any:
@@ -31,6 +34,16 @@ def plain(value: Any) -> Any:
 def is_live(value: Any) -> bool:
     simple = (str, Path, Duration, Reference, bool, int, float, type(None))
     return not isinstance(value, simple) and type(value) not in (dict, list)
+
+
+def live_key(value: Any) -> Any:
+    """Which object it is. Each setting of a sweep has its own tuple of the same tensors."""
+    value = value.data if isinstance(value, Given) else value
+    if type(value) is tuple and len(value) <= _MOST_FIELDS:
+        return tuple(map(live_key, value))
+    if type(value) is dict and len(value) <= _MOST_FIELDS:
+        return tuple((key, live_key(each)) for key, each in value.items())
+    return id(value)
 
 
 def to_yaml(values: Any, *, inline: bool = True) -> str:

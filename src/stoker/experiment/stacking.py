@@ -16,8 +16,7 @@ from stoker.accel.stack import Blueprint, Entrant, Member, Stack
 from stoker.accel.stacked_model import StackedModel, numbers_of, reach_of, replaced
 from stoker.config.components import Reference, leaves
 from stoker.config.durations import Timeline
-from stoker.config.values import Given
-from stoker.config.writing import is_live
+from stoker.config.writing import is_live, live_key
 from stoker.data.batches import Batch, length_of
 from stoker.data.loaders import count_samples
 from stoker.data.sources import BatchSource, IndexedBatches
@@ -71,8 +70,7 @@ def _outline(job: Job) -> Hashable:
         is_rate = type(value) is float or (type(value) is int and value == 0)
         if key.endswith(".fold") or (is_rate and key.startswith(("model.", "loss.", "task."))):
             continue
-        given = value.data if isinstance(value, Given) else value
-        outline[key] = id(given) if is_live(value) else repr(value)
+        outline[key] = live_key(value) if is_live(value) else repr(value)
     return frozenset(outline.items())
 
 

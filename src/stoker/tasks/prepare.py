@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stoker.config.components import leaves
 from stoker.config.experiments import Split
 from stoker.config.section import written
-from stoker.config.writing import is_live
+from stoker.config.writing import is_live, live_key
 from stoker.data.opened import Index, Part, Source
 from stoker.data.splits import Ties, identical_notes, is_any_among, require_untrained, split_rows
 from stoker.errors import DataError
@@ -273,7 +273,7 @@ def data_key(config: Any, data: Any, *more: Any) -> str:
     family = config.task.type if is_plugin else type(data)
     data = data if is_plugin else config.family_data(data)  # which may add keys of the model's
     values = [("family", family), *leaves(data.written()), *leaves(written([*more]))]
-    return repr([(key, id(value) if is_live(value) else value) for key, value in values])
+    return repr([(key, live_key(value) if is_live(value) else value) for key, value in values])
 
 
 def restored(config: Any, inputs: Mapping[str, Any]) -> Family[Any]:
