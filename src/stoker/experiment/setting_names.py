@@ -135,13 +135,16 @@ def _are_equal(one: Path, other: Path) -> bool:
 def _name(
     given: Sequence[tuple[str, Any]], kept: Mapping[str, str], brief: Mapping[str, str]
 ) -> str:
-    """The `kept` paths stay whole."""
+    """The `kept` paths stay whole, and the keys with a `brief` form come last."""
     words = (
-        f"{brief.get(key, key.removesuffix('.type'))}="
-        + "-".join(kept.get(place) or _word(leaf) for place, leaf in leaves(value, key))
+        (
+            key in brief,
+            f"{brief.get(key, key.removesuffix('.type'))}="
+            + "-".join(kept.get(place) or _word(leaf) for place, leaf in leaves(value, key)),
+        )
         for key, value in given
     )
-    text = ",".join(sorted(words))
+    text = ",".join(word for _, word in sorted(words))
     name = re.sub(r"[^\w.,=%+-]+", "_", text)
     if len(name) > _LONGEST_NAME:
         return f"{name[: _LONGEST_NAME - 9]}~{digest_text(text)[:8]}"
