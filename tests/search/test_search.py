@@ -33,7 +33,7 @@ def small_rounds(monkeypatch):
 
 
 def searching(**more):
-    settings = {"epochs": 4, "batch_size": 64, "data": {"test": 0.1}, "jobs": 1}
+    settings = {"epochs": 4, "batch_size": 64, "data": {"test": 0.1}}
     sweep = SWEEP | more.pop("sweep", {})
     return write_config(sweep=sweep, **settings | more)
 
@@ -169,12 +169,12 @@ def _is_at_work(since):
 
 def test_failed_trials_do_not_end_it_and_a_diverged_one_is_not_tried_again():
     sweep = {"prune": "halving", "confirm": 0, "optimizer.lr": [1e20, 0.01]}
-    sweep |= {"micro_batch": [1, 64], "model.batch_norm": [True]}  # which 1 does not go with
-    config = write_config(optimizer={"type": "sgd", "lr": 0.1}, epochs=3, sweep=sweep, jobs=1)
+    sweep |= {"batch_size": [32, 1], "model.batch_norm": [True, False]}  # 1 and true conflict
+    config = write_config(optimizer={"type": "sgd", "lr": 0.1}, epochs=None, steps=3, sweep=sweep)
     assert cli("train", config).exit_code == 0
     trials = read_search(GROUP).trials
-    assert sorted(trial.status for trial in trials) == ["failed"] * 3 + ["finished"] * 2
-    (diverged,) = GROUP.glob("*1e+20*/seed0/run.json")
+    assert len(trials) == 9 and sum(trial.status == "failed" for trial in trials) == 5
+    diverged = next(GROUP.glob("*1e+20*/seed0/run.json"))
     before = diverged.read_text()
     stoker.train(config, verbose=0)
     assert diverged.read_text() == before and read_search(GROUP).trials == trials
@@ -189,7 +189,7 @@ def test_a_locked_trial_stops_the_search_and_does_not_steer_it(monkeypatch):
 
 def test_trials_with_different_losses_are_ranked_by_a_metric():
     sweep = {"search": "random", "confirm": 0, "loss": ["mse", "mae"]}
-    stoker.train(write_config(sweep=sweep, loss="huber", jobs=1), verbose=0)
+    stoker.train(write_config(sweep=sweep, loss="huber"), verbose=0)
     assert read_search(GROUP).metric == "rmse"
 
 
@@ -205,7 +205,7 @@ def test_with_folds_trials_are_ranked_on_validation():
 def test_data_that_cannot_be_dealt_into_folds_never_shows_that_tuning_helped():
     data = {"train": DataLoader(TensorDataset(*regression()), 48), "valid": regression(seed=1)}
     sweep = {"search": "random", "confirm": 3, "optimizer.lr": [0.05]}
-    config = {"task": "custom", "data": data, "model": lambda: mlp(), "epochs": 3, "jobs": 1}
+    config = {"task": "custom", "data": data, "model": lambda: mlp(), "epochs": 3}
     stoker.train(config | {"sweep": sweep}, verbose=0)
     confirmation = read_search(Path("runs/default")).confirmation
     assert confirmation.helped is None and "3 fresh seeds" in confirmation.verdict

@@ -1,0 +1,362 @@
+"""Stoker's search against Optuna's, and its verdict on tables of pure noise.
+
+python -m benchmarks.search race concrete.csv airfoil.csv abalone.csv
+python -m benchmarks.search noise
+"""
+
+import logging
+import multiprocessing
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import ceil, inf
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import click
+import numpy as np
+import optuna
+import pandas as pd
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+import stoker
+from benchmarks.workloads import Pair, mlp
+from stoker.experiment.build import prepare_data
+from stoker.experiment.plan import resolve
+from stoker.runs.folder import RunFolder
+from stoker.runs.search import read_search
+
+TRIALS, MOST_DRAWS, EPOCHS, STEPS_PER_EPOCH, HIDDEN = 64, 128, 27, 24, [64, 64]
+SPACE = {
+    "optimizer.lr": {"min": 1e-4, "max": 1e-1, "log": True},
+    "optimizer.weight_decay": {"min": 1e-4, "max": 1.0, "log": True},
+    "model.dropout": {"min": 0.0, "max": 0.5},
+}
+PRUNERS: dict[str, Callable[[], Any]] = {
+    "median": lambda: optuna.pruners.MedianPruner(n_warmup_steps=3),
+    "halving": lambda: optuna.pruners.SuccessiveHalvingPruner(3, reduction_factor=3),
+    "hyperband": lambda: optuna.pruners.HyperbandPruner(3, EPOCHS, reduction_factor=3),
+}
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A regression on a table's last column. Everyone gets the tensors that Stoker makes of it."""
+
+    config: dict[str, Any]
+    splits: dict[str, Pair]
+
+    @classmethod
+    def of(cls, file: Path) -> "Problem":
+        table = pd.read_csv(file)
+        data = {"train": str(file), "target": table.columns[-1], "kind": "regression"}
+        config = {
+            "task": "tabular",
+            "data": data | {"valid": 0.15, "test": 0.15},
+            "model": {"type": "mlp", "hidden": HIDDEN},
+            "loss": "mse",
+            "optimizer": {"type": "adamw", "lr": 1e-3, "weight_decay": 0.01},
+            "schedule": {"type": "cosine"},
+            "ema": None,
+            "epochs": EPOCHS,
+            "batch_size": ceil(0.7 * len(table) / STEPS_PER_EPOCH) + 1,
+            "device": "cpu",
+        }
+        splits = prepare_data(resolve(config)).splits
+        rows = {
+            name: [each.data[n] for n in range(len(each.data))] for name, each in splits.items()
+        }
+        pairs = {name: default_collate(each) for name, each in rows.items()}
+        return cls(config, {name: (x, y.reshape(-1, 1)) for name, (x, y) in pairs.items()})
+
+    def build(self, trial: optuna.Trial, **more: bool) -> tuple[nn.Module, Any, Any]:
+        lr, decay, dropout = (
+            trial.suggest_float(key, axis["min"], axis["max"], log=axis.get("log", False))
+            for key, axis in SPACE.items()
+        )
+        x, _ = self.splits["train"]
+        model = mlp(x.shape[1], *HIDDEN, 1, dropout=dropout)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=decay, **more)
+        steps = EPOCHS * ceil(len(x) / self.config["batch_size"])
+        return model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+
+    @torch.no_grad()
+    def loss(self, model: nn.Module, split: str) -> float:
+        x, y = self.splits[split]
+        loss = nn.functional.mse_loss(model.eval()(x), y).nan_to_num(inf).item()
+        model.train()
+        return loss
+
+
+@dataclass
+class Tracker:
+    """Keeps a trial's best epoch, as Stoker does, and tells the pruner of it."""
+
+    problem: Problem
+    trial: optuna.Trial
+    best: float = inf
+    test: float = inf
+
+    def should_stop(self, model: nn.Module, epoch: int, loss: float) -> bool:
+        if loss < self.best:
+            self.best, self.test = loss, self.problem.loss(model, "test")
+        self.trial.report(self.best, epoch + 1)
+        return epoch + 1 < EPOCHS and self.trial.should_prune()
+
+    def result(self) -> float:
+        self.trial.set_user_attr("test", self.test)
+        return self.best
+
+
+def hand_tuned(problem: Problem, trial: optuna.Trial) -> float:
+    """As `contenders/tuned.py`: resident tensors, one gather for each epoch, a fused optimiser."""
+    model, optimizer, schedule = problem.build(trial, fused=True)
+    (x, y), size = problem.splits["train"], problem.config["batch_size"]
+    tracker = Tracker(problem, trial)
+    for epoch in range(EPOCHS):
+        order = torch.randperm(len(x))
+        for inputs, target in zip(x[order].split(size), y[order].split(size), strict=True):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(inputs), target).backward()
+            optimizer.step()
+            schedule.step()
+        if tracker.should_stop(model, epoch, problem.loss(model, "valid")):
+            raise optuna.TrialPruned
+    return tracker.result()
+
+
+def with_lightning(problem: Problem, trial: optuna.Trial) -> float:
+    """With its default logger and checkpoints, but no progress bar."""
+    import lightning
+
+    model, optimizer, schedule = problem.build(trial)
+    tracker = Tracker(problem, trial)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch: Pair, _: int) -> torch.Tensor:
+            self.log("train_loss", loss := nn.functional.mse_loss(self.net(batch[0]), batch[1]))
+            return loss
+
+        def validation_step(self, batch: Pair, _: int) -> None:
+            self.log("valid_loss", loss := nn.functional.mse_loss(self.net(batch[0]), batch[1]))
+            if tracker.should_stop(self.net, self.current_epoch, loss.item()):
+                raise optuna.TrialPruned
+
+        def configure_optimizers(self) -> Any:
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    module = Module()
+    module.net = model
+    train, valid = (TensorDataset(*problem.splits[name]) for name in ("train", "valid"))
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+    with tempfile.TemporaryDirectory() as folder:
+        lightning.Trainer(
+            max_epochs=EPOCHS, accelerator="cpu", default_root_dir=folder, **quiet
+        ).fit(
+            module,
+            DataLoader(train, problem.config["batch_size"], shuffle=True),
+            DataLoader(valid, len(valid)),
+        )
+    return tracker.result()
+
+
+@dataclass(frozen=True)
+class Found:
+    """A whole trial, and the time at which it was known."""
+
+    seconds: float
+    valid: float
+    test: float
+
+    @classmethod
+    def median(cls, found: Sequence["Found"]) -> "Found":
+        return cls(*(median(each) for each in zip(*(vars(f).values() for f in found), strict=True)))
+
+    def __str__(self) -> str:
+        return f"{self.seconds:6.2f} s  valid {self.valid:.4f}  test {self.test:.4f}"
+
+
+def optuna_search(problem: Problem, loop: Any, pruner: str, seed: int) -> Found:
+    """A process on each core. They are forked, so their imports are not timed."""
+
+    def study(folder: str, worker: int) -> optuna.Study:
+        journal = optuna.storages.journal.JournalFileBackend(f"{folder}/journal.log")
+        return optuna.create_study(
+            storage=optuna.storages.JournalStorage(journal),
+            sampler=optuna.samplers.TPESampler(seed=seed * 100 + worker, multivariate=True),
+            pruner=PRUNERS[pruner](),
+            study_name="race",
+            load_if_exists=True,
+        )
+
+    def work(folder: str, worker: int) -> None:
+        torch.set_num_threads(1)
+        torch.manual_seed(seed * 100 + worker)
+        own = study(folder, worker)
+        while len(own.get_trials(deepcopy=False)) < TRIALS:
+            own.optimize(lambda trial: loop(problem, trial), n_trials=1)
+
+    with tempfile.TemporaryDirectory() as folder:
+        started, fork = time.time(), multiprocessing.get_context("fork")
+        study(folder, 0)
+        workers = [fork.Process(target=work, args=(folder, n)) for n in range(CORES)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        seconds, best = time.time() - started, study(folder, 0).best_trial
+    return Found(seconds, best.value, best.user_attrs["test"])
+
+
+class Enough(BaseException):
+    pass
+
+
+def stoker_search(problem: Problem, seed: int, target: float) -> tuple[list[Found], Found]:
+    """Each whole trial, until one has reached the target; and the best of the first 64 draws."""
+    sweep = {"draws": MOST_DRAWS, "search": "tpe", "prune": "halving", "confirm": 0, **SPACE}
+    found: dict[str, Found] = {}
+    first: list[Found] = []
+
+    class Watcher(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if not record.getMessage().startswith("Searched"):
+                return
+            search = read_search(group := Path(folder, "default"))
+            for trial in (each for each in search.ranked if each.name not in found):
+                run = RunFolder(group / trial.name / f"seed{seed}")
+                seconds = (run.path / "run.json").stat().st_mtime - started
+                found[trial.name] = Found(
+                    seconds, trial.score, run.read()["metrics"]["test"]["loss"]
+                )
+            best = found[search.ranked[0].name]
+            if len(search.trials) == TRIALS:
+                first.append(Found(time.time() - started, best.valid, best.test))
+            if first and best.valid <= target:
+                raise Enough
+
+    logger = logging.getLogger("stoker.experiment.search")
+    logger.addHandler(watcher := Watcher())
+    with tempfile.TemporaryDirectory() as folder, suppress(Enough):
+        started = time.time()
+        stoker.train(problem.config, {"sweep": sweep, "seed": seed}, runs=folder, verbose=0)
+    logger.removeHandler(watcher)
+    return sorted(found.values(), key=lambda each: each.seconds), first[0]
+
+
+def in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that this one stays free of threads, and can fork."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    fork = multiprocessing.get_context("fork")
+    process = fork.Process(target=lambda: sender.send(function(*arguments)))
+    process.start()
+    sender.close()
+    result = receiver.recv()
+    process.join()
+    return result
+
+
+def told(label: str, found: Found) -> Found:
+    click.echo(f"  {label:<44}{found}")
+    return found
+
+
+def race_on(problem: Problem, seeds: range, has_lightning: bool) -> None:
+    def peer(name: str, loop: Any, pruner: str) -> Found:
+        name = f"Optuna, {pruner}, {name}"
+        each = [told(f"{name}, seed {s}", optuna_search(problem, loop, pruner, s)) for s in seeds]
+        return told(f"{name}: median", Found.median(each))
+
+    def reaching(peer: Found) -> Found:
+        never = Found(inf, inf, inf)
+        return Found.median(
+            [next((f for f in found if f.valid <= peer.valid), never) for found, _ in ours]
+        )
+
+    tuned = {pruner: peer("hand-tuned", hand_tuned, pruner) for pruner in PRUNERS}
+    peers = {f"{pruner}, hand-tuned": found for pruner, found in tuned.items()}
+    if has_lightning:
+        fastest = min(tuned, key=lambda pruner: tuned[pruner].seconds)
+        peers[f"{fastest}, Lightning"] = peer("Lightning", with_lightning, fastest)
+    ours = []
+    for seed in seeds:
+        ours.append(
+            in_a_process(stoker_search, problem, seed, min(p.valid for p in peers.values()))
+        )
+        told(f"Stoker, {TRIALS} draws, seed {seed}", ours[-1][1])
+    told(f"Stoker, {TRIALS} draws: median", Found.median([first for _, first in ours]))
+    for name, found in peers.items():
+        reached = reaching(found)
+        click.echo(f"  Stoker reaches {name + ':':<29}{reached}", nl=False)
+        click.echo(f"  {reached.seconds / found.seconds:.2f} of the time")
+
+
+@click.group(context_settings={"show_default": True})
+def main() -> None:
+    warnings.simplefilter("ignore")
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+@main.command()
+@click.argument("tables", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--searches", default=5, help="Of each kind, on each table.")
+@click.option("--lightning/--no-lightning", "has_lightning", default=True)
+def race(tables: Sequence[Path], searches: int, has_lightning: bool) -> None:
+    """How soon Stoker reaches the median validation loss of 64 trials of Optuna.
+
+    Losses are the mean squared error of the standardised target. Nobody's imports are timed, nor
+    is Stoker's confirmation, which Optuna has not. Stoker gives up after 128 draws.
+    """
+    import lightning  # noqa: F401
+
+    import stoker.experiment.search  # noqa: F401
+
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a pool of threads would not survive a fork
+    problems = {table.stem: Problem.of(table.absolute()) for table in tables}
+    torch.optim.AdamW(nn.Linear(1, 1).parameters()).step()  # its first step imports much
+    torch.set_num_threads(threads)
+    for name, problem in problems.items():
+        click.echo(name)
+        race_on(problem, range(searches), has_lightning)
+
+
+@main.command()
+@click.option("--searches", default=40)
+@click.option("--signal", default=0.0, help="Above 0, there is something to learn.")
+def noise(searches: int, signal: float) -> None:
+    """How often real searches on random labels say that tuning helped.
+
+    Every model's true AUC is then 0.5. With a signal, the default's rate is too low to learn it.
+    """
+    config = {
+        "task": "tabular",
+        "model": {"type": "mlp", "hidden": [16]},
+        "optimizer": {"lr": 1e-4},
+    }
+    config |= {"monitor": "auc", "epochs": 9, "batch_size": 64, "ema": None}
+    config["sweep"] = {"draws": 16, "search": "random", "prune": "halving", **SPACE}
+    helped = 0
+    for number in range(searches):
+        random = np.random.default_rng(number)
+        table = pd.DataFrame(random.normal(size=(400, 6))).add_prefix("x")
+        table["y"] = signal * (table.x0 - table.x1) + random.normal(size=400) > 0
+        with tempfile.TemporaryDirectory() as folder:
+            stoker.train(config | {"data": {"train": table, "target": "y"}}, runs=folder, verbose=0)
+            confirmation = read_search(Path(folder, "default")).confirmation
+        helped += bool(confirmation.helped)
+        click.echo(f"{helped} of {number + 1}. {confirmation.verdict}")
+
+
+if __name__ == "__main__":
+    main()
