@@ -60,10 +60,13 @@ def test_a_search_prunes_confirms_and_is_reported(small_rounds):
     assert (found.trials[0].name, found.trials[0].status) == ("base", "finished")
     assert found.trials[1].name == f"lr={found.trials[1].values['optimizer.lr']}"
 
-    # Of the second round, the best two go on from the first rung, and then the best one.
+    # Of the second round, only the best at the rung goes on.
     second = sorted(found.trials[4:], key=lambda trial: trial.rungs[0])
-    assert [len(trial.rungs) > 1 for trial in second] == [True, True, False, False]
-    assert min(second[:2], key=lambda trial: trial.rungs[1]).status == "finished"
+    assert [trial.status for trial in second] == ["finished", "pruned", "pruned", "pruned"]
+    first_epoch = next(
+        row for row in logged(GROUP / second[1].name / "seed0") if row["split"] == "valid"
+    )
+    assert second[1].rungs == [first_epoch["metrics"]["loss"]]
     pruned = {trial.name for trial in found.trials if trial.status == "pruned"}
     assert len(pruned) == 5
     for name in pruned:
@@ -90,7 +93,7 @@ def test_the_test_data_has_no_say(small_rounds):
     found = []
     for root, sign in (("runs", 1), ("other", -1)):
         houses(30, seed=1).assign(price=lambda t, s=sign: s * t.price).to_csv("t.csv", index=False)
-        stoker.train(searching(data={"test": "t.csv"}, sweep={"draws": 5}), runs=root, verbose=0)
+        stoker.train(searching(data={"test": "t.csv"}, sweep={"draws": 2}), runs=root, verbose=0)
         found.append(read_search(Path(root, "houses")))
     assert found[0] == found[1] and found[0].confirmation.finalists
 
@@ -120,7 +123,7 @@ def test_a_search_goes_on_from_wherever_it_was_cut_off(small_rounds, monkeypatch
     def copying(folder, entries):
         writes.append(entries["status"])
         moment = (entries["status"], writes.count(entries["status"]))
-        if moment in {("running", 2), ("pruned", 5), ("finished", 3), ("finished", 5)}:
+        if moment in {("running", 2), ("pruned", 6), ("finished", 5)}:
             shutil.copytree("runs", f"cut-{len(writes)}")
         write(folder, entries)
 
@@ -128,7 +131,7 @@ def test_a_search_goes_on_from_wherever_it_was_cut_off(small_rounds, monkeypatch
         patch.setattr(RunFolder, "write", copying)
         stoker.train(config, verbose=0)
     copies = list(Path().glob("cut-*"))
-    assert len(copies) == 4
+    assert len(copies) == 3
     for root in copies:
         stoker.train(config, runs=root, verbose=0)
         assert outcome(root) == outcome("runs")

@@ -25,7 +25,7 @@ def planned(*overrides, **settings):
 def test_ranges_inside_a_section_apply_only_where_it_is_chosen():
     plan = planned(sweep={"draws": 30, "search": "tpe", "optimizer": OPTIMIZERS})
     drawn = list(islice(plan.space.random(0), 16))
-    proposed = plan.space.proposed(0, [(point, [n]) for n, point in enumerate(drawn)], 1)
+    proposed = plan.space.proposed(0, [(point, n) for n, point in enumerate(drawn)])
     sections = [point.values["optimizer"] for point in (*drawn, *islice(proposed, 8))]
     assert {section["type"] for section in sections} == {"sgd", "adamw"}
     for section in sections:
@@ -39,9 +39,9 @@ def test_ranges_inside_a_section_apply_only_where_it_is_chosen():
 def test_tpe_goes_where_the_costs_are_low_and_repeats_itself():
     space = Space({"x": Range(min=1e-4, max=1.0, log=True), "n": Range(min=1, max=9)})
     drawn = list(islice(space.random(0), 32))
-    history = [(point, [abs(math.log10(point.values["x"]) + 3)]) for point in drawn]
-    history += [(point, [math.inf]) for point in islice(space.random(1), 2)]
-    first, again = ([p.values for p in islice(space.proposed(5, history, 1), n)] for n in (8, 3))
+    drawn.sort(key=lambda point: abs(math.log10(point.values["x"]) + 3))
+    standings = [(point, place) for place, point in enumerate(drawn)]
+    first, again = ([p.values for p in islice(space.proposed(5, standings), n)] for n in (8, 3))
     assert first[:3] == again
     assert all(type(values["n"]) is int for values in first)
     assert sum(abs(math.log10(values["x"]) + 3) for values in first) / 8 < 0.5  # at random, 1.25

@@ -125,7 +125,7 @@ class SweepOptions(Section):
     search: Literal["random", "tpe"] | None = None
     """How they are drawn. A search also tries the default setting, and confirms its finalists."""
     prune: Literal["none", "halving"] = "none"
-    """`halving` trains only the best third of a search's trials on, at each of two rungs."""
+    """`halving` stops three quarters of a search's trials after a fifth of their steps."""
     confirm: Annotated[
         Literal[0] | Annotated[int, Field(ge=3, le=100)], expecting("from 3 to 100 folds, or 0")
     ] = _USUAL_FOLDS

@@ -6,7 +6,7 @@ the test data are dealt into new folds, and each fold validates one run of each 
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -46,12 +46,18 @@ def confirm(
     results = train(folds)
     if folds and all(isinstance(each.error, ConfigError | DataError) for each in results[:count]):
         results = train(folds := None)  # a loader, say, cannot be dealt into folds
-    for error in (each.error for each in results if isinstance(each.error, StorageError)):
-        raise error
+    check_storage(results)
     scores = {
         name: _scores(results[place * count :][:count], goal) for place, name in enumerate(trials)
     }
     return confirmed(scores, default, goal.mode, on_folds=folds is not None)
+
+
+def check_storage(results: Sequence[Result]) -> None:
+    """A lock or a full disk says nothing of a setting, and so must not steer a search."""
+    for result in results:
+        if isinstance(result.error, StorageError):
+            raise result.error
 
 
 def validations(folder: RunFolder, split: str) -> list[tuple[int, dict[str, float]]]:

@@ -59,10 +59,8 @@ class Space:
         picks = (_at_end(end, place) for place in range(longest) for end in ("min", "max"))
         return [self._point(pick).values for pick in picks]
 
-    def proposed(
-        self, seed: int, history: Sequence[tuple[Point, Sequence[float]]], rungs: int
-    ) -> Iterator[Point]:
-        """Optuna's, given each earlier point with its cost at each rung that it reached.
+    def proposed(self, seed: int, standings: Sequence[tuple[Point, int]]) -> Iterator[Point]:
+        """Optuna's, given each earlier point with its place. TPE needs no more of a score.
 
         The sampler is new each time, as it has no state worth saving. It keeps away from the
         points that it has just proposed, which it takes to be running.
@@ -70,10 +68,14 @@ class Space:
         optuna = import_optuna()
         with _quietly(optuna):
             sampler = optuna.samplers.TPESampler(
-                seed=seed % 2**32, n_startup_trials=0, multivariate=True, group=True
+                seed=seed % 2**32,
+                n_startup_trials=0,
+                multivariate=True,
+                group=True,
+                constant_liar=True,
             )
             study = optuna.create_study(sampler=sampler)
-            study.add_trials(_told(optuna, point, costs, rungs) for point, costs in history)
+            study.add_trials(_told(optuna, point, place) for point, place in standings)
         for _ in range(_TRIES):
             with _quietly(optuna):
                 point = self._point(_suggested_by(study.ask()))
@@ -153,9 +155,8 @@ def _suggested_by(trial: Any) -> Pick:
     return pick
 
 
-def _told(optuna: Any, point: Point, costs: Sequence[float], rungs: int) -> Any:
-    """TPE ranks whole trials first, and the others by how far they came and then by their cost."""
-    kinds, states = optuna.distributions, optuna.trial.TrialState
+def _told(optuna: Any, point: Point, place: int) -> Any:
+    kinds = optuna.distributions
 
     def distribution(axis: Axis) -> Any:
         if not isinstance(axis, Range):
@@ -163,12 +164,8 @@ def _told(optuna: Any, point: Point, costs: Sequence[float], rungs: int) -> Any:
         kind = kinds.IntDistribution if axis.is_whole else kinds.FloatDistribution
         return kind(axis.min, axis.max, log=axis.log)
 
-    sound = [cost for cost in costs if math.isfinite(cost)]
-    is_whole = len(sound) == rungs
     return optuna.trial.create_trial(
-        state=states.COMPLETE if is_whole else states.PRUNED,
-        value=sound[-1] if is_whole else None,
+        value=place,
         params={name: value for name, (_, value) in point.picks.items()},
         distributions={name: distribution(axis) for name, (axis, _) in point.picks.items()},
-        intermediate_values=dict(enumerate(sound)) if len(sound) == len(costs) else {},
     )

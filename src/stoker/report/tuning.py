@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import get_args
 
-from stoker.report.formats import Column, Digits, Table, counted
+from stoker.report.formats import Column, Digits, Table, counted, rounded
 from stoker.report.statistics import CONFIDENCE, Spread, average, paired_interval
-from stoker.runs.search import Confirmation, Finalist, Search
+from stoker.runs.search import Confirmation, Finalist, Search, Status
 
 Curve = Sequence[tuple[float, float]]
 """At each validation of a run: the cost that picks its weights, and the search's score."""
@@ -72,14 +73,18 @@ def _digits(finalists: Sequence[Finalist]) -> Digits:
     return Digits.for_spreads(Spread.of(each.scores) for each in finalists)
 
 
+def so_far(search: Search) -> str:
+    scores = (rounded(trial.score) for trial in search.ranked if trial.score is not None)
+    best = next((f" The best {search.split} {search.metric} is {each}." for each in scores), "")
+    return f"Searched {progress(search)}.{best}"
+
+
 def progress(search: Search) -> str:
     counts = Counter(trial.status for trial in search.trials)
-    statuses = (
-        f"{counts[each]} {each}" for each in ("finished", "pruned", "failed") if counts[each]
-    )
-    tried = f"{len(search.trials)} of " * (not search.is_done)
-    total = counted(len(search.trials) if search.is_done else search.draws, "trial")
-    return f"{tried}{total} ({', '.join(statuses)})"
+    statuses = ", ".join(f"{counts[each]} {each}" for each in get_args(Status) if counts[each])
+    if search.is_done:
+        return f"{counted(len(search.trials), 'trial')} ({statuses})"
+    return f"{len(search.trials)} of {counted(search.draws, 'trial')} ({statuses})"
 
 
 def search_notes(search: Search) -> Iterator[str]:
@@ -88,7 +93,7 @@ def search_notes(search: Search) -> Iterator[str]:
     elif search.confirmation:
         yield f"The search made {progress(search)}. {search.confirmation.verdict}"
     else:
-        yield f"The search made {progress(search)}. Unconfirmed, the best score flatters its trial."
+        yield f"The search made {progress(search)}. Unconfirmed, its best score is flattering."
 
 
 def finalists_table(search: Search) -> Table:

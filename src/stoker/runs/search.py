@@ -16,6 +16,8 @@ SEARCH_FILE = "search.json"
 CONFIRMATION = "confirmation"
 """The folder, in a group, of the runs that confirm its search."""
 
+Status = Literal["finished", "running", "pruned", "failed"]
+
 log = logging.getLogger(__name__)
 
 
@@ -26,9 +28,9 @@ class Trial:
     values: dict[str, Any]
     """By dotted key. The default setting has none."""
     round: int
-    status: Literal["finished", "pruned", "failed"]
+    status: Status
     rungs: list[float | None]
-    """Its best validation score at each rung that it was trained for, or None where it failed."""
+    """Its best validation score at the rung, and at the end if it was kept. None is a failure."""
     score: float | None
     """On validation, if it is finished."""
 
@@ -61,7 +63,7 @@ class Confirmation:
 class Search:
     split: str
     metric: str
-    mode: Literal["min", "max"]
+    mode: str
     draws: int
     trials: list[Trial]
     """In the order of their drawing. The first is the default setting."""
