@@ -148,8 +148,8 @@ def train(
     if not files:
         raise click.UsageError("name a config file")
     root = runs_root(shared.runs)
-    jobs, searches = plan_training(files, overrides, root, restart=restart, smoke=smoke)
-    jobs, own = shard(jobs, *part), shard(searches, *part)
+    known, searches = plan_training(files, overrides, root, restart=restart, smoke=smoke)
+    jobs, own = shard(known, *part), shard(searches, *part)
     for other in (plan for plan in searches if plan not in own):
         log.info("The search in %s is another shard's. To share it out, set `jobs`.", other.group)
     with collector_paused():  # torch, once the configs are known to be good

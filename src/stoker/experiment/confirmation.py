@@ -75,7 +75,7 @@ def _fresh_folds(data: Any, goal: Goal, count: int) -> Folds | None:
         return None
     if latest := next((rule.ordered_by for rule in rules if rule.ordered_by), None):
         return Folds(count=count, latest=latest)
-    groups = (rule.by or (rule.folds and rule.folds.by) for rule in rules)
+    groups = (rule.by or (rule.folds.by if rule.folds else None) for rule in rules)
     return Folds(count=count, by=next(filter(None, groups), None))
 
 

@@ -179,7 +179,7 @@ class Searcher:
                     "the sweep changes the loss, so trials cannot be ranked by it. Name a metric "
                     "as `monitor`."
                 )
-            self._goal = Goal(*directed[0], self._goal.split)
+            self._goal = replace(self._goal, metric=directed[0][0], mode=directed[0][1])
         return self._goal
 
     def _summary(self) -> Search:

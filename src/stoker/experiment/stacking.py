@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 def stack_groups(jobs: Sequence[Job]) -> list[list[Job]]:
     """Those that may share a stack, going by their configs. Each job is in one group."""
     groups = []
-    for alike in _grouped(jobs, lambda job: _outline(job) if _may_stack(job) else id(job)):
+    for alike in _grouped(jobs, lambda j: (_outline(j), j.rung) if _may_stack(j) else id(j)):
         # Where there are too many, those of one fold stay together: they have the same shapes.
         by_fold = _grouped(alike, lambda job: getattr(job.config.data.test, "fold", None))
         groups += _even_parts([job for fold in by_fold for job in fold])

@@ -1,6 +1,6 @@
 from support import write_config
 
-QUICK = ["sweep.draws=3", "sweep.confirm=3"]
+QUICK = {"housing.yaml": {}, "tuned.yaml": {"sweep.draws": 3, "sweep.confirm": 3}}
 
 
 def prepare():
