@@ -126,7 +126,7 @@ class Ensemble:
             except ValueError:  # it is a table of something else, such as ranks
                 predictions = None
             if not (run and predictions and (part := samples.part) is not None):
-                self._needs_one("only amounts, classes and tags can be scored as an average")
+                self._needs_one("`stoker compare` gives their mean score, and evaluate scores one")
             decision = Decision.of(dict(member.config), predictions.place_of(run.positive))
             trained = member.trained_among(part)
             return _Record(run, part, predictions, decision, trained, list(setup.metrics))

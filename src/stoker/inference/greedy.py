@@ -14,12 +14,14 @@ from stoker.errors import ConfigError
 from stoker.metrics.formulas import LEAST_PROBABILITY, Floats
 from stoker.report.settings import Setting
 from stoker.runs.listing import Run
+from stoker.runs.out_of_fold import able_to_predict
 from stoker.runs.predictions import Predictions, is_table_of_predictions
 from stoker.runs.rescoring import Outcomes
 
 _MOST_TRIALS = 50
 _PICKS = 20
 _PARTS = 5
+_NEAR = 1.001  # a blend's loss, over the least, that is not worth more members
 
 Trial = Sequence[Run]
 """One seed of a setting: a run, or a run for each fold."""
@@ -54,11 +56,14 @@ class Blend:
         picks = greedy(terms, loss)
         shares = (f"{_name(trials[n])} ({k / len(picks):.0%})" for n, k in Counter(picks).items())
         log.info("Of %d trials, validation chose %s.", len(trials), ", ".join(shares))
-        return cls([run for pick in picks for run in trials[pick]], replace(first, table=table))
+        runs = able_to_predict(picked := [run for pick in picks for run in trials[pick]])
+        if len(runs) < len(picked):  # the last fold alone, whose rows come last
+            table = table.tail(runs[0].section("samples")["valid"]).reset_index(drop=True)
+        return cls(runs, replace(first, table=table))
 
 
 def greedy(terms: Floats, loss: Loss) -> list[int]:
-    """Adds the trial that helps most, again and again, and keeps the best blend that it meets.
+    """Adds the trial that helps most, again and again, and keeps the first blend near the best.
 
     `terms` is (trials, rows, targets), and `loss` takes their mean over a blend. A trial may be
     picked several times, which gives it more weight.
@@ -69,7 +74,7 @@ def greedy(terms: Floats, loss: Loss) -> list[int]:
         picks.append(pick := int(np.argmin(each)))
         losses.append(each[pick])
         total += terms[pick]
-    counts = Counter(picks[: 1 + int(np.argmin(losses))])
+    counts = Counter(picks[: 1 + int(np.argmax(np.array(losses) <= _NEAR * min(losses)))])
     divisor = math.gcd(*counts.values())
     return [pick for pick, count in counts.most_common() for _ in range(count // divisor)]
 

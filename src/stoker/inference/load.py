@@ -69,7 +69,7 @@ def load(
     root = runs_root(runs)
     if ensemble:
         blend = _blend(run, root, best, checkpoint)
-        folders = [each.folder for each in able_to_predict(blend.runs)]
+        folders = [each.folder for each in blend.runs]
     elif best:
         folders = [each.folder for each in able_to_predict(best_runs(run, root))]
     else:

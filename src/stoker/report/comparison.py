@@ -239,6 +239,7 @@ def compare_runs(root: Path, question: Question) -> list[Comparison]:
     if not runs:
         raise ConfigError(f"there are no runs in {root}. Name their folder with --runs.")
     runs = _without_confirmations(runs) or runs
+    runs = [run for run in runs if run.scores or "refit_of" not in run.record] or runs
     if question.baseline and not _named(question.baseline, gather(runs), root):
         added = _baseline_runs(question.baseline, everything, root)
         runs = list({run.name: run for run in (*runs, *added)}.values())

@@ -4,7 +4,8 @@ import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from statistics import median
 from typing import Any
@@ -24,6 +25,7 @@ _FEWEST_SETTINGS = 6
 _MOST_KEYS = 12
 _MOST_CHOICES = 12
 _BINS = 4
+_ROOM = 0.08
 _APART = "Pruned trials have no final score, and are the ticks along the top."
 
 
@@ -36,7 +38,7 @@ class _Scores:
     sign: int
     """1 where lower is better."""
 
-    @property
+    @cached_property
     def scale(self) -> Scale:
         """A trial that diverged would flatten the rest, so it is drawn at the edge."""
         costs = [self.sign * each.score for each in self.trials if each.score is not None]
@@ -45,11 +47,20 @@ class _Scores:
         kept = [cost for cost in costs if cost <= limit or limit == best]
         return Scale.over((self.sign * cost for cost in kept), may_be_log=True)
 
+    def plot(self, x: Scale, width: int, height: int) -> Plot:
+        """With room above the scores for the pruned trials."""
+        y = self.scale
+        high = y.high * (y.high / y.low) ** _ROOM if y.is_log else y.high + _ROOM * (y.high - y.low)
+        return Plot(x, replace(y, high=high), width, height)
+
+    def drawn(self, score: float) -> float:
+        return min(max(score, self.scale.low), self.scale.high)
+
     def marks(self, plot: Plot, places: Sequence[tuple[float, Trial]]) -> list[Element]:
         made = []
         for place, trial in places:
             if trial.score is not None:
-                x, y = plot.at(place, min(max(trial.score, plot.y.low), plot.y.high))
+                x, y = plot.at(place, self.drawn(trial.score))
                 hint = tag("title", f"{trial.name}: {rounded(trial.score)}")
                 made.append(tag("circle.dot.c0", hint, cx=x, cy=y, r=3.5))
             elif trial.status == "pruned":
@@ -105,14 +116,16 @@ def search_progress(comparison: Comparison) -> Element | None:
     if not ((search := comparison.search) and (scores := _scores_of(comparison))):
         return None
     numbered, count = list(enumerate(search.trials, 1)), len(search.trials)
-    plot = Plot(Scale(0, count + 1), scores.scale, 380, 220)
+    plot = scores.plot(Scale(0, count + 1), 380, 220)
     xs, ys = zip(*((n, each.score) for n, each in numbered if each.score is not None), strict=True)
     best = list(accumulate(ys, min if search.mode == "min" else max))
     steps = plot.points([*np.repeat(xs, 2)[1:], count + 1], np.repeat(best, 2))
     marks = [tag("g.curve.c1", tag("polyline", points=steps)), *scores.marks(plot, numbered)]
     caption = "A dot is a whole trial, and the line is the best so far."
     if (default := search.trials[0].score) is not None:
-        marks.insert(0, tag("polyline.zero", points=plot.points((0, count + 1), [default] * 2)))
+        marks.insert(
+            0, tag("polyline.zero", points=plot.points((0, count + 1), [scores.drawn(default)] * 2))
+        )
         caption += " The dashed line is the default setting."
     parts = [plot.draw(marks, scores.name, "trial")]
     if search.confirmation and search.confirmation.finalists:
@@ -146,12 +159,12 @@ def _effect(scores: _Scores, key: str, title: str) -> Element:
     pairs = [(trial.values[key], trial) for trial in scores.trials if key in trial.values]
     values, scale = [value for value, _ in pairs], scores.scale
     if _is_range(values):
-        plot = Plot(Scale.over(values, may_be_log=True), scale, height=150)
+        plot = scores.plot(Scale.over(values, may_be_log=True), 270, 150)
         return plot.draw(scores.marks(plot, pairs), title, key)
     labels, marks = {}, {}
     for text in list(dict.fromkeys(map(_text, _in_order(values))))[:_MOST_CHOICES]:
         own = [trial for value, trial in pairs if _text(value) == text]
-        whole = [min(max(t.score, scale.low), scale.high) for t in own if t.score is not None]
+        whole = [scores.drawn(each.score) for each in own if each.score is not None]
         pruned = sum(trial.status == "pruned" for trial in own)
         labels[text] = text + f" ({pruned} pruned)" * bool(pruned)
         marks[text] = dots(whole, scale, "c0") if whole else []
