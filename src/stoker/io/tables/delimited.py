@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -215,6 +217,10 @@ class DelimitedTable(TextTable):
                 with arrow.open_csv(stream, read, parse, convert) as reader:
                     yield from filter(len, reader)
             except pa.ArrowInvalid as error:
+                # Arrow's thread lets go of the handler later, and aborts a Python that is exiting.
+                weakref.finalize(on_ragged, (released := threading.Event()).set)
+                on_ragged = parse = reader = None  # type: ignore[assignment]
+                released.wait(1)
                 if ragged:
                     number = ragged[0].number - self._lines_above
                     raise self._ragged(number, ragged[0].actual_columns, ragged[0].text) from None

@@ -110,8 +110,11 @@ def are_merged_codes(cells: Cells) -> bool:
         padded = cells.values.filter(pc.starts_with(cells.values, "0"))
         if not pc.any(pc.match_substring_regex(padded, r"^0\d+$")).as_py():
             return False
-    is_number, levels = ~np.isnan(values), cells.levels()
+    is_number = ~np.isnan(values)
     count = len(np.unique(values[is_number]))
+    if len(cells.values.filter(is_number).unique()) == count:  # each is spelled in one way
+        return False
+    levels = cells.levels()
     return levels.as_codes and len(np.unique(levels.codes[is_number])) > count
 
 
@@ -176,8 +179,9 @@ def _are_dates(numbers: Floats) -> bool:
 
 
 def _has_leading_zeros(cells: Cells) -> bool:
-    texts = cells.values[:_EXAMINED].to_pylist()
-    return any(isinstance(text, str) and re.fullmatch(r"0\d\d+", text) for text in texts)
+    if not pa.types.is_string(cells.values.type):
+        return False
+    return bool(pc.any(pc.match_substring_regex(cells.values[:_EXAMINED], r"^0\d\d+$")).as_py())
 
 
 def _most(flags: list[bool]) -> bool:
