@@ -163,3 +163,11 @@ def test_starting_weights_keep_their_words_and_get_new_means():
         [each.categories[0].means.values[f"shop {n}"][1] for n in range(9)] for each in (old, new)
     ]
     assert np.corrcoef(means)[0, 1] < -0.9
+
+
+def test_texts_are_widened_on_the_device(device):
+    table = pd.DataFrame({"x": ["sold well", "sold badly", None] * 9, "y": np.sin(range(27))})
+    data = {"train": table, "target": "y", "types": {"x": "text"}}
+    (run,) = stoker.train(SMALL | {"data": data, "steps": 3, "device": device}, verbose=0)
+    found = stoker.load(run.directory).predict(table[:3])["prediction"]
+    assert len({*found}) == 3

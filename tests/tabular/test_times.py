@@ -82,6 +82,8 @@ def test_roles():
     assert role(clock, "lap_time") == role([*clock, "31:00"]) == "duration"
     assert role([f"{n} min" for n in range(30)]) == role([f"{n}h" for n in range(23)]) == "duration"
     assert role(["1:10", "1:20", "1:50"] * 9) == role(["3 days", "5 days"] * 9) == "category"
+    assert role(["08:00-10:00", "10:00-12:00"] * 9) == "category"
+    assert role([f"1.{n}.10" for n in range(20, 50)] * 3) == "category"
     assert role([f"{n} m" for n in range(30)]) == "number"  # metres, which then stop at the unit
 
 

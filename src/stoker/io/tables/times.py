@@ -61,14 +61,15 @@ def clock_role(name: str, texts: Sequence[str]) -> Literal["time", "duration"] |
     """What most of these distinct texts are, if either."""
     texts = [_normal(text) for text in texts]
     spans = [span for text in texts if (span := _span(text))]
-    times = [text for text in texts if not re.fullmatch(NUMBER, text) and _time(text) is not None]
+    # Digits and points alone are more often a code or a version.
+    times = [text for text in texts if re.search(r"[^\d.]", text) and _time(text) is not None]
     if max(len(spans), len(times)) < max(0.8 * len(texts), 1):
         return None
     is_plain = any(re.search(r"^0\d:|:\d\d:|\d ?[ap]\.?m|^pt?\d", text) for text in texts)
     if len(texts) <= _FEWEST and not is_plain:
         return None
-    if {unit for text in texts for _, unit in re.findall(_WITH_UNIT, text)} == {"m"}:
-        return None  # metres
+    if {unit for text in texts for _, unit in re.findall(_WITH_UNIT, text)} & {*_UNITS} == {"m"}:
+        return None  # metres, or millions
     if len(times) > len(spans):
         return "time"
     # A stopwatch leaves out the hour, and pads neither it nor the minutes. A clock is regular.
@@ -122,9 +123,9 @@ def read_times(cells: Cells, unit: str) -> Floats:
 def duration_unit(cells: Cells) -> str:
     """What the column shows 3:45 to be: `m:ss`, `h:mm` for want of anything else, or ""."""
     texts = [*map(_normal, cells.levels(gap_words=True).spellings)]
-    spans = [(span, text) for text in texts if (span := _span(text))]
-    pairs = [abs(span.seconds) for span, _ in spans if span.form == "pair"]
-    triples = [abs(span.seconds) for span, _ in spans if span.form == "triple"]
+    spans = [*filter(None, map(_span, texts))]
+    pairs = [abs(span.seconds) for span in spans if span.form == "pair"]
+    triples = [abs(span.seconds) for span in spans if span.form == "triple"]
     if not pairs:
         return ""
     if any(re.fullmatch(r"-?\d+:\d\d[.,]\d+", text) for text in texts):
@@ -147,7 +148,7 @@ def read_durations(cells: Cells, unit: str) -> Floats:
         if span is None:
             what = "a duration such as 1:30:00 or 90 min"
             raise cells.not_a(levels.first(level), what + " (it has no unit)" * text.isdigit())
-        if span.form == "pair" and not pair and not _is_minutes(pair := duration_unit(cells)):
+        if span.form == "pair" and not pair and (pair := duration_unit(cells)) != "m:ss":
             raise cells.error(
                 levels.first(level),
                 "is ambiguous: it may be hours and minutes, or minutes and seconds. Write all as "
@@ -160,12 +161,8 @@ def read_durations(cells: Cells, unit: str) -> Floats:
                 "has seconds, where training's durations were like 3:45, and were taken for hours "
                 "and minutes. Write it as those were, or train on hours:minutes:seconds.",
             )
-        seconds[level] = span.seconds / (60 if span.form == "pair" and _is_minutes(pair) else 1)
+        seconds[level] = span.seconds / (60 if span.form == "pair" and pair == "m:ss" else 1)
     return seconds[levels.codes]
-
-
-def _is_minutes(unit: str) -> bool:
-    return unit == "m:ss"
 
 
 def _holds_seconds(cells: Cells) -> bool:
@@ -184,8 +181,9 @@ def _time(text: str) -> float | None:
     if not (match := _CLOCK.fullmatch(_NAMED_TIMES.get(text, text))):
         return None
     hour, half = int(match["hour"]), match["before"] or match["after"]
-    if (match["zone"] and not match["minute"]) or (half and hour > 12):
-        return None  # 10-20 is a range
+    is_range = (match["zone"] or "").startswith("-") and not match["second"]  # 8:00-10:00
+    if is_range or (match["zone"] and not match["minute"]) or (half and hour > 12):
+        return None
     if half:
         hour = hour % 12 + 12 * bool(re.fullmatch(_AFTERNOON, half))
     seconds = hour * _HOUR + _amount(match["minute"]) * _MINUTE + _amount(match["second"])

@@ -41,8 +41,8 @@ class Text:
         pieces = cache(_pieces)
         found = [{*_pairs(words), *chain(*map(pieces, words))} for words in texts[::step]]
         counts, company = Counter[str](), defaultdict[str, int](int)
-        for place, (terms, rows) in enumerate(zip(found, repeats[::step].tolist(), strict=True)):
-            mark = hash((place, rows))
+        marks = np.random.default_rng(0).integers(2**62, size=len(found)).tolist()
+        for terms, rows, mark in zip(found, repeats[::step].tolist(), marks, strict=True):
             for term in terms:
                 counts[term] += rows
                 company[term] += mark
@@ -59,7 +59,7 @@ class Text:
         terms = {*chosen.values()}
         weights = [round(1 + math.log(total / counts[term]), 3) for term in chosen.values()]
         longest = max((len(each & terms) for each in found), default=0)
-        return cls(cells.name, [*chosen.values()], weights, min(2 * longest, _MOST_SLOTS))
+        return cls(cells.name, [*chosen.values()], weights, min(longest + 8, _MOST_SLOTS))
 
     @property
     def cardinality(self) -> int:
