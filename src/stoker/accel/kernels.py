@@ -18,12 +18,13 @@ from stoker.engine.flops import KernelWatcher
 # processors with AMX, and `keeps_precision` makes sure.
 WIDE = 1_500_000  # multiply-adds, above which oneDNN repays its set-up
 _NARROWEST = 16
-_WHOLE = Fraction(1)
+_CACHE_LINE = 64  # bytes
 
 _setting = partial(torch._C._get_fp32_precision_getter, "mkldnn", "matmul")
 _set = partial(torch._C._set_fp32_precision_setter, "mkldnn", "matmul")
 _aten = torch.ops.aten
 _PRODUCTS = frozenset(op.default for op in (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm))
+_BATCHED = (_aten.bmm.default, _aten.baddbmm.default)
 
 
 @contextmanager
@@ -37,12 +38,12 @@ def all_products() -> Iterator[None]:
         _set(before)
 
 
-def is_wide_product(kernel: Any, args: Any, share: Fraction = _WHOLE) -> bool:
+def is_wide_product(kernel: Any, args: Any, share: Fraction | None = None) -> bool:
     if kernel not in _PRODUCTS:
         return False
     left, right = args[-2:]
     sides = (*left.shape[-2:], right.shape[-1])
-    return bool(min(sides) >= _NARROWEST and left.numel() * sides[-1] >= WIDE * share)
+    return bool(min(sides) >= _NARROWEST and left.numel() * sides[-1] >= WIDE * (share or 1))
 
 
 def is_routed(kernel: Any) -> bool:
@@ -85,11 +86,11 @@ class Kernels:
     """Which go to oneDNN."""
     masks: bool = False
     """Whether dropout draws four values at a time."""
-    share: Fraction = _WHOLE
-    """Of a stack that has shrunk, whose products must go where they went before."""
+    share: Fraction | None = None
+    """Of its first size, for a stack that may shrink. Its products must round as they did."""
 
     def __call__(self) -> AbstractContextManager[Any]:
-        if self.masks or self.products == "wide":
+        if self.masks or self.products == "wide" or (self.share and self.products == "none"):
             return _Substituting(self)
         return self.unwatched()
 
@@ -111,9 +112,32 @@ class _Substituting(KernelWatcher):
             if func is torch.ops.aten.addmm.default and not kwargs:  # oneDNN adds a bias slowly
                 return through_one_dnn(torch.mm)(*args[1:]).add_(args[0])
             func = through_one_dnn(func)
+        elif self._kernels.share and func in _BATCHED:
+            return _aligned_product(func, *args, **(kwargs or {}))
         else:
             func = self._kernels.for_draw(func, args, kwargs)
         return func(*args, **(kwargs or {}))
+
+
+def aligned_slots(like: Tensor, size: int) -> Tensor:
+    """Room for so many such tensors, each starting a cache line. The rounding of a small product
+    follows where its matrices start, and so would differ from slot to slot."""
+    step = like.numel() + -like.numel() % max(_CACHE_LINE // like.element_size(), 1)
+    strides = torch.empty_like(like, device="meta").stride()
+    return like.new_empty_strided((size, *like.shape), (step, *strides))
+
+
+def _aligned_product(kernel: Any, *operands: Tensor, **factors: Any) -> Any:
+    def aligned(each: Tensor) -> Tensor:
+        is_aligned = each.stride(0) * each.element_size() % _CACHE_LINE == 0
+        return each if is_aligned else aligned_slots(each[0], len(each)).copy_(each)
+
+    *bias, left, right = operands
+    shape, operands = (left.shape[1], right.shape[2]), (*bias, aligned(left), aligned(right))
+    if shape[0] * shape[1] * left.element_size() % _CACHE_LINE == 0:
+        return kernel(*operands, **factors)
+    result = aligned_slots(left.new_empty(shape), len(left))
+    return kernel.overloadpacket.out(*operands, **factors, out=result).contiguous()
 
 
 class MasksInOrder(KernelWatcher):

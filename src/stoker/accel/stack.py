@@ -259,7 +259,7 @@ class Stack:
                 stacked.load(at[step], each.member.tensors, each.numbers)
             torch.default_generator.manual_seed(n)
             for parameter in stacked.trained:  # other values at each try, and none of zeros
-                parameter.data.add_(torch.randn(parameter.shape[1:]), alpha=0.02)
+                parameter.data.add_(0.02 * torch.randn(parameter.shape[1:]))
             inputs = self._inputs(dict.fromkeys(self._going, batch), at, stacked.size, n)
             with remainders if stacked is smaller and not n else nullcontext():
                 loss, gradients = stacked.forward_backward(inputs)

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from stoker.accel.audit import LossAndGradients
 from stoker.accel.draws import Supplying
-from stoker.accel.kernels import Kernels
+from stoker.accel.kernels import Kernels, aligned_slots
 from stoker.accel.purity import Impure
 from stoker.data.batches import Batch
 from stoker.engine.gradients import detached, mean_gradients
@@ -30,7 +30,6 @@ from stoker.engine.task import Loss, Task, modules_of, training_loss
 from stoker.state.reach import Reach
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
-_CACHE_LINE = 64  # bytes
 
 
 class StackedLinear(TorchFunctionMode):
@@ -168,7 +167,7 @@ class StackedModel:
             tensor.data = _slots(tensor, size)
         paths = {tensor: path for path, tensor in self.tensors.items()}
         self.trained = [each for each in self.model.parameters() if each.requires_grad]
-        self.gradients = {paths[each]: _slots(each.data[0], size) for each in self.trained}
+        self.gradients = {paths[each]: torch.zeros_like(each) for each in self.trained}
         known, like = numbers_of(self.model, task), self.trained[0].detach()
         self._numbers = [known[path] for path in numbers]
         dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
@@ -221,13 +220,11 @@ class StackedModel:
 
 def _slots(tensor: Tensor, size: int) -> Tensor:
     """Each is laid out as the member's own, as its optimiser's moments are."""
-    step = tensor.numel()
-    if isinstance(tensor, nn.Parameter) and tensor.ndim > 1:
-        # A product's rounding can follow its alignment, and a member is scored in its slot.
-        step += -step % max(_CACHE_LINE // tensor.element_size(), 1)
     own = tensor.detach()
-    slots = own.new_empty_strided((size, *own.shape), (step, *torch.empty_like(own).stride()))
-    return slots.copy_(own)
+    if isinstance(tensor, nn.Parameter) and own.ndim > 1:  # a member is scored in its slot
+        return aligned_slots(own, size).copy_(own)
+    strides = own.numel(), *torch.empty_like(own).stride()
+    return own.new_empty_strided((size, *own.shape), strides).copy_(own)
 
 
 def reach_of(model: nn.Module) -> Reach:

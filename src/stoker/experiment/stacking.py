@@ -147,7 +147,7 @@ def _blueprint(members: Sequence[Built], samples: Sequence[Batch]) -> Blueprint:
     quiet = [policy.undisturbed_steps(setup, run.source, run.cadence, None) for run in by_length]
 
     def stacked(size: int) -> StackedModel:
-        routed = replace(kernels, share=Fraction(size, whole))
+        routed = replace(kernels, share=Fraction(size, whole) if samples else None)
         return StackedModel(model, setup.task, size, setup.precision(), routed, numbers)
 
     return Blueprint(
