@@ -98,11 +98,14 @@ def slots(monkeypatch):
 @pytest.mark.parametrize(
     ("activation", "width", "shrinks"), [("ReLU", 32, True), ("SiLU", 5, False)]
 )
-def test_a_member_keeps_its_bits_whoever_is_left(monkeypatch, slots, activation, width, shrinks):
+def test_a_member_keeps_its_bits_whoever_is_left(
+    monkeypatch, capsys, slots, activation, width, shrinks
+):
     model = {"type": net, "activation": activation, "width": width}
     settings = {"model": model, "sweep": {"epochs": [2, 4, 3, 5]}, "ema": 0.5}
     unbroken = train("unbroken", **settings)
     assert slots == ([4] * 8 + [3] * 4 + [2] * 8 if shrinks else [4] * 20)
+    assert "eagerly" not in capsys.readouterr().err
 
     with monkeypatch.context() as patch, pytest.raises(Terminated):
         log = Run.log

@@ -123,7 +123,7 @@ def aligned_slots(like: Tensor, size: int) -> Tensor:
     """Room for so many such tensors, each starting a cache line. The rounding of a small product
     follows where its matrices start, and so would differ from slot to slot."""
     step = like.numel() + -like.numel() % max(_CACHE_LINE // like.element_size(), 1)
-    strides = torch.empty_like(like, device="meta").stride()
+    strides = torch.empty_like(like).stride()
     return like.new_empty_strided((size, *like.shape), (step, *strides))
 
 

@@ -79,7 +79,9 @@ class _Writer:
             views = call.kernel(*args, **kwargs)
             pairs = zip(call.results, views if call.has_several_results else [views], strict=True)
             self._fixed |= {value: view for value, view in pairs if value}
-        elif not is_view or any(value in self._last_use for value in call.results):
+        elif not (is_view or _is_allocation(call)) or any(
+            value in self._last_use for value in call.results
+        ):
             self._lines.append(self._line(call, dying))
         for owner in dying:
             if owner in self._fixed:
@@ -138,6 +140,10 @@ class _Writer:
         name = f"c{len(self._scope)}"
         self._scope[name] = map_leaves(self._tensor, value)
         return name
+
+
+def _is_allocation(call: Call) -> bool:
+    return bool(call.kernel.name().startswith(("aten::empty", "aten::new_empty")))
 
 
 @cache
