@@ -90,7 +90,7 @@ def test_runs_that_follow_their_progress_stack_only_with_their_own_length():
 def slots(monkeypatch):
     """The stack's size at each step. It shrinks as soon as it can."""
     seen, step = [], Stack.step
-    monkeypatch.setattr("stoker.accel.stack._SHRINKING_STEPS", 0)
+    monkeypatch.setattr("stoker.accel.policy.idle_steps_worth_shrinking", lambda *_: 0)
     monkeypatch.setattr(Stack, "step", lambda *each: (step(*each), seen.append(each[0].size)))
     return seen
 

@@ -110,7 +110,9 @@ class Capture:
         context: CaptureContext,
         compilation: Compilation | None = None,
         update: Update | None = None,
+        watch_after: int = _WATCH_AFTER,
     ) -> None:
+        self._watch_after = watch_after
         self._compiled = Compiled(passes, context.prove, compilation) if compilation else None
         self._passes, self._context, self._update = passes, context, update
         self._on_gpu = context.device.type == "cuda"
@@ -148,7 +150,7 @@ class Capture:
                 self._give_up(Impure("its batches are not made of separate tensors alone"))
             elif len(self._seen) > _MOST_SHAPES:
                 self._give_up(Impure("its batches come in many shapes"))
-            elif self._seen[shape] >= _WATCH_AFTER:
+            elif self._seen[shape] >= self._watch_after:
                 self._learn(batch, seed, is_compiled)
         if not is_compiled:
             return None

@@ -50,6 +50,8 @@ MOST_MEMBERS = 32
 _MOST_BYTES = 2 << 30  # of data, over all members
 # Parameters × samples in one member's step, above which the arithmetic sets the pace anyway.
 _MOST_WORK = {"cpu": 8e6, "cuda": 2e9, "mps": 2e8}
+_SHRINKING_COST = 0.1, 20  # seconds, and passes of the whole stack
+_SLOT_COST = 4e-6, 3e-11  # seconds of a step: in any case, and for each parameter and sample
 
 log = logging.getLogger(__name__)
 
@@ -262,6 +264,12 @@ def why_stack_is_slower(subject: Subject, train: Any, data_bytes: int, members: 
 def may_shrink(subject: Subject, compiles: bool) -> bool:
     """An idle slot costs a GPU little, and compiling again would cost much."""
     return subject.device.type == "cpu" and not compiles
+
+
+def idle_steps_worth_shrinking(subject: Subject, slots: int) -> float:
+    work = count_weights(subject.model) * (subject.resolved.batch_size or 1)
+    (seconds, passes), (each, by_work) = _SHRINKING_COST, _SLOT_COST
+    return seconds / (each + by_work * work) + passes * slots
 
 
 def _first(obstacles: Mapping[str, object]) -> str | None:

@@ -33,7 +33,7 @@ from stoker.state.reach import Reach
 from stoker.state.seeds import derive_seed
 from stoker.state.snapshot import Snapshot
 
-_SHRINKING_STEPS = 50  # of the whole stack take as long as trying and recording a smaller one
+_WATCH_AFTER = 2  # batches of one shape: it will come again, and vmap is slow
 _TRIES = 3
 
 
@@ -102,6 +102,10 @@ class Blueprint:
     is_captured: bool
     samples: Sequence[Batch]
     """A batch of each length, on which a smaller stack is tried. With none, it never shrinks."""
+    steps: int
+    """That the members have left, at most."""
+    idle_steps: float
+    """So many steps of empty slots cost as much as trying and recording a smaller stack."""
     is_undisturbed: Callable[[int], bool]
 
 
@@ -125,7 +129,9 @@ class Stack:
         self._used: list[bool] = []
         self._idle, self._tried = 0, blueprint.size  # steps of empty slots; members at the last try
         self._use(whole, {each.step: each.member.slot for each in entrants})
-        self._shrink()
+        if (self.size - len(entrants)) * blueprint.steps > blueprint.idle_steps:
+            self._shrink()
+        self._record_updates(entrants)
 
     def step(self, due: Sequence[tuple[Step, Batch]], number: int) -> None:
         """For these members. The other slots go along, and are not looked at."""
@@ -147,8 +153,9 @@ class Stack:
             return
         POSITION.set(Position(number, due[0][0].total_steps))
         self._idle += self._tried - len(self._going)
-        if self._idle > _SHRINKING_STEPS * self.size:
+        if self._idle > self._blueprint.idle_steps:
             self._shrink()
+            self._record_updates(self._going.values())
         arrived = batches.keys() - self._inside
         for step in arrived:
             self._take_in(step)
@@ -234,7 +241,9 @@ class Stack:
         self._capture: Capture | None = None
         if self._blueprint.is_captured:
             context = self._blueprint.context(stacked.model)
-            self._capture = Capture(stacked.forward_backward, context, self._compilation)
+            self._capture = Capture(
+                stacked.forward_backward, context, self._compilation, watch_after=_WATCH_AFTER
+            )
 
     def _shrink(self) -> None:
         self._idle, self._tried = 0, len(self._going)
@@ -244,7 +253,6 @@ class Stack:
             slots = {step: slot for slot, step in enumerate(self._going)}
             if self._gives_the_same_bits(smaller, slots):
                 self._use(smaller, slots)
-        self._record_updates(self._going.values())
 
     def _gives_the_same_bits(self, smaller: StackedModel, slots: Mapping[Step, int]) -> bool:
         """As the whole stack. Kernels choose how they add up by their tensors' sizes."""

@@ -1,6 +1,8 @@
 """A validated config as plain values and as YAML."""
 
 import io
+import json
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,17 @@ def live_key(value: Any) -> Any:
     if type(value) is dict and len(value) <= _MOST_FIELDS:
         return tuple((key, live_key(each)) for key, each in value.items())
     return id(value)
+
+
+def config_yaml(config: Section) -> str:
+    """The runs of a sweep share nearly every entry, and the YAML writer is slow."""
+    return "".join(_entry(key, json.dumps(value)) for key, value in plain_config(config).items())
+
+
+@lru_cache(maxsize=512)
+def _entry(key: str, as_json: str) -> str:
+    value = json.loads(as_json)
+    return to_yaml({key: value}, inline=type(value) in (dict, list))
 
 
 def to_yaml(values: Any, *, inline: bool = True) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, Self
 
-from stoker.config.writing import plain_config, to_yaml
+from stoker.config.writing import config_yaml
 from stoker.errors import ConfigError, StokerError, StorageError, Terminated, TrainingError
 from stoker.experiment.console import logging_to
 from stoker.experiment.hardware import git_commit
@@ -325,7 +325,7 @@ class FolderRunStore(RunStore):
 
     def _write_setup(self, job: Job, preparation: Preparation) -> None:
         job.sources.copy_to(self.folder.code)
-        write_text(self.folder.config, to_yaml(plain_config(job.config)))
+        write_text(self.folder.config, config_yaml(job.config))
         write_preparation(self.folder, preparation)
         self.record["checksums"] = self.folder.checksums(finished=False)
         if code_named_by(job.config):

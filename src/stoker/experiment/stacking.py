@@ -143,7 +143,8 @@ def _blueprint(members: Sequence[Built], samples: Sequence[Batch]) -> Blueprint:
     assert plan is not None
     whole, model = len(plan["members"]), copy.deepcopy(setup.model)
     kernels, numbers = policy.choose_kernels(setup, lambda: True, whole), plan.get("numbers", ())
-    by_length = {each.run.timeline.total_steps: each.run for each in members}.values()
+    runs = [each.run for each in members]
+    by_length = {run.timeline.total_steps: run for run in runs}.values()
     quiet = [policy.undisturbed_steps(setup, run.source, run.cadence, None) for run in by_length]
 
     def stacked(size: int) -> StackedModel:
@@ -156,6 +157,8 @@ def _blueprint(members: Sequence[Built], samples: Sequence[Batch]) -> Blueprint:
         lambda model: policy.capture_context(replace(setup, model=model)),
         policy.is_captured(setup),
         samples,
+        max(int(min(x.timeline.total_steps, x.pause_step)) - x.step for x in runs),
+        policy.idle_steps_worth_shrinking(setup, whole),
         lambda step: all(is_undisturbed(step) for is_undisturbed in quiet),
     )
 
