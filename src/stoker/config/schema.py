@@ -345,7 +345,7 @@ class ExperimentConfig(TrainingConfig):
     sweep: Annotated[SweepSection | None, INCIDENTAL] = None
     """Dotted keys with lists or ranges, beside `draws`, `search`, `prune` and `confirm`."""
     stack: Annotated[Switch, INCIDENTAL] = "auto"
-    """Train seeds and folds together, as one vectorised model."""
+    """Train seeds, folds and like settings together, as one vectorised model."""
     jobs: Annotated[CountOrAuto, INCIDENTAL] = "auto"
     """How many runs or stacks train at once. auto fills the cores or the GPUs, within memory."""
     cluster: Annotated[Cluster | None, INCIDENTAL] = None
