@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from itertools import chain
@@ -182,6 +182,17 @@ def report_end(context: Context, seconds: float) -> None:
     _report_scores(record["metrics"])
     if directory and not context.job.most_batches:
         log.info("Results are in %s", directory)
+
+
+def report_settings(members: Sequence[Context]) -> None:
+    """Of a stack. A setting with more runs has a summary of its own, and so has a search."""
+    for each in members:
+        record, directory = each.store.record, each.store.directory
+        is_single = len(each.job.planned) == 1 and not each.job.rung
+        if is_single and directory and record["status"] == "finished":
+            how, steps = _ENDINGS[record["stopped_by"]], f"{record['steps']:,}"
+            log.info("%s after %s steps: %s", how, steps, directory)
+            _report_scores(record["metrics"])
 
 
 def _report_scores(metrics: Mapping[str, Mapping[str, float]]) -> None:

@@ -2,10 +2,12 @@
 
 import logging
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from time import monotonic, time
 
 from stoker.callbacks.progress import build_display
@@ -17,7 +19,7 @@ from stoker.experiment import hardware
 from stoker.experiment.assembly import Built, build
 from stoker.experiment.console import in_notebook, silent, verbosity
 from stoker.experiment.data_cache import DataCache
-from stoker.experiment.finish import describe_model, finish, report_end, reuse
+from stoker.experiment.finish import describe_model, finish, report_end, report_settings, reuse
 from stoker.experiment.restore import restore
 from stoker.experiment.result import Result
 from stoker.experiment.run_store import RunStore
@@ -80,6 +82,8 @@ def run(
                     finish(member, is_alone=len(members) == 1)
                 if len(members) == 1:
                     report_end(group[0].context, monotonic() - started)
+                else:
+                    report_settings([each.context for each in group])
         return world.from_leader(lambda: [store.outcome() for store in stores])
 
 
@@ -149,7 +153,8 @@ def _loop(members: Sequence[Built], cleanup: ExitStack) -> Loop:
 
 
 def _announce(members: Sequence[Built]) -> None:
-    first, step = members[0], min(each.run.step for each in members)
+    first = max(members, key=lambda each: each.run.timeline.total_steps)
+    step = min(each.run.step for each in members)
     total, epoch = first.run.timeline.total_steps, first.run.timeline.steps_per_epoch
     epochs = f" ({total / epoch:.4g} epoch{'s' * (total != epoch)})" if epoch else ""
     verb = f"Continuing from step {step:,} of" if step else "Training for"
@@ -158,7 +163,8 @@ def _announce(members: Sequence[Built]) -> None:
     what += f"{size} × {device.type}" if size > 1 else str(device)
     where = first.store.directory
     if len(members) > 1 and where:
-        what, where = f"a stack of {len(members)} runs, each of {what}", where.parent
+        what = f"a stack of {len(members)} runs, each of {what}"
+        where = Path(os.path.commonpath([each.store.directory or where for each in members]))
     log.info(
         "%s %s steps%s: %s%s", verb, f"{total:,}", epochs, what, f", in {where}" if where else ""
     )
