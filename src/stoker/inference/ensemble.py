@@ -63,10 +63,10 @@ class Ensemble:
         margins = margins_for(self.members, output, interval)
         first = self.members[0]
         options = given_options(first.config, options)
-        mean = self._mean(first.query(data, output, options), output)
-        return first.answer(margins.around(mean) if margins else mean, options)
+        mean = self._mean(first.query(data, output, options), output, margins)
+        return first.answer(margins.clipped(mean) if margins else mean, options)
 
-    def _mean(self, data: Any, output: Output) -> Any:
+    def _mean(self, data: Any, output: Output, margins: Any = None) -> Any:
         first = self.members[0]
         with first.code.active(), borrowed_generators():
             task = first.family.task(first.config)
@@ -77,7 +77,8 @@ class Ensemble:
         copies = _copies(data, len(self.members) + 1)
         if isinstance(task, Supervised) and self._gives_classes(task, next(copies)):
             return self._classify(copies, output, task)
-        return _combined(self._each(lambda member: member.predicted(next(copies), output)))
+        own = {id(each): margins and margins.of_run(n) for n, each in enumerate(self.members)}
+        return _combined(self._each(lambda run: run.predicted(next(copies), output, own[id(run)])))
 
     def _each(self, work: Callable[[TrainedModel], T]) -> list[T]:
         """Once for each run. The notes on how the data was read come from the first alone."""

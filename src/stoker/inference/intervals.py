@@ -1,108 +1,93 @@
-"""Bounds around regression predictions, from the errors on held-out samples (split conformal)."""
+"""The errors that finished runs made on their held-out samples, which intervals come from."""
 
-import logging
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from stoker.errors import ConfigError
+from stoker.metrics.error_sizes import ErrorSize
+from stoker.metrics.formulas import Floats
+from stoker.metrics.margins import Errors
+from stoker.runs.folder import read_json, understanding
 from stoker.runs.listing import Run
-from stoker.runs.predictions import Predictions, have_predictions
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Margins:
-    widths: dict[str, float]
-    """How far each column of predictions may be from the truth, either way."""
-
-    @classmethod
-    def of(cls, runs: Sequence[Run], level: float) -> Self:
-        """From the test folds, or else from validation, so that a test set can check the result.
-
-        Under a split by time the test rows are the most like those to come, so they count too.
-        """
-        if not 0 < level < 1:
-            raise ConfigError(
-                f"interval: expected a share between 0 and 1, such as 0.9, not {level}"
-            )
-        has_folds = any(run.fold is not None for run in runs)
-        splits = ["test"] if has_folds else ["valid", "test"]
-        split = next((each for each in splits if have_predictions(runs, each)), None)
-        if split is None:
-            raise ConfigError(
-                "interval: this needs the held-out predictions that a finished regression keeps in "
-                "its folder, and there are none. Train with `valid` or `folds`."
-            )
-        errors = _errors(runs, split)
-        tests = _errors(runs, "test") if split == "valid" and have_predictions(runs, "test") else {}
-        is_by_time = runs[0].setting.get("data.test.latest", "null") != "null"
-        widths = {}
-        for name, own in errors.items():
-            source, tested = "out-of-fold" if has_folds else split, tests.get(name, own[:0])
-            width = widths[name] = _width(own, level)
-            held = float((tested <= width).mean()) if len(tested) else 1.0
-            chance = math.sqrt(level * (1 - level) * (1 / len(own) + 1 / max(len(tested), 1)))
-            is_short = held < level - 2 * chance
-            if is_by_time and held < level and _place(len(tested), level) <= len(tested):
-                source, own, widths[name] = "test", tested, _width(tested, level)
-                if is_short:  # the rows to come lie as much further on again
-                    widths[name] += widths[name] - width
-            of = f" of {name}" * (len(errors) > 1)
-            log.info(
-                "The bounds%s come from the errors on %s %s rows.", of, f"{len(own):,}", source
-            )
-            if is_short:
-                log.warning(
-                    "Bounds%s from the valid rows hold only %.0f%% of the test rows, so %s.",
-                    *(of, 100 * held),
-                    "the errors grow with time. The bounds allow for as much again, and no more"
-                    if is_by_time
-                    else "they are too narrow for data like those",
-                )
-        return cls(widths)
-
-    def around(self, predictions: Any) -> pd.DataFrame:
-        """`lower` and `upper` follow `prediction`, with its ending where there are several."""
-        if not isinstance(predictions, pd.DataFrame):
-            amounts = np.reshape(predictions, (len(predictions), -1))
-            predictions = pd.DataFrame(amounts, columns=list(self.widths))
-        bounds = {
-            name.replace("prediction", side, 1): predictions[name] + sign * width
-            for name, width in self.widths.items()
-            for side, sign in (("lower", -1), ("upper", 1))
-        }
-        clashes = {name: f"input_{name}" for name in bounds}
-        table = predictions.rename(columns=clashes)
-        after = 1 + max(map(list(table).index, self.widths))
-        return pd.concat([table.iloc[:, :after].assign(**bounds), table.iloc[:, after:]], axis=1)
+from stoker.runs.predictions import ERROR_SIZES, Predictions, have_predictions
+from stoker.tasks.family import from_json
 
 
-def _errors(runs: Sequence[Run], split: str) -> dict[str, Any]:
-    """By column of predictions, the absolute errors of the rows that have that target."""
-    held_out = Predictions.pooled(runs, split)
-    if held_out.classes:
-        raise ConfigError("interval: this is for regression. Classes have their probabilities.")
-    errors = np.abs(held_out.residuals())  # (rows, targets)
-    known = np.asarray(held_out.table[held_out.targets].notna())
-    return {name: errors[known[:, n], n] for n, name in enumerate(held_out.predicted)}
+def held_out_errors(runs: Sequence[Run], valid: Predictions | None = None) -> dict[str, Errors]:
+    """From the test folds, or else from validation, so that a test set can check the result.
 
-
-def _place(count: int, level: float) -> int:
-    """A new error is as likely to take any place among n earlier ones, and there are n + 1."""
-    return math.ceil(round((count + 1) * level, 9))
-
-
-def _width(errors: Any, level: float) -> float:
-    if (place := _place(len(errors), level)) > len(errors):
-        needed = math.ceil(round(level / (1 - level), 9))
+    `valid` stands in for the mean of the runs' own predictions there.
+    """
+    if runs and all("intervals" in run.record for run in runs):
+        kept = [_understood(run, dict[str, Errors], run.record["intervals"]) for run in runs]
+        return {name: Errors.mean([each[name] for each in kept]) for name in kept[0]}
+    has_folds = any(run.fold is not None for run in runs)
+    splits = ["test"] if has_folds else ["valid", "test"]
+    if not (splits := [each for each in splits if have_predictions(runs, each)]):
         raise ConfigError(
-            f"interval: {level:g} needs at least {needed:,} held-out rows, and there are "
-            f"{len(errors):,}. Ask for less, or train with `folds`, which holds out every row."
+            "interval: this needs the held-out predictions that a finished regression keeps in "
+            "its folder, and there are none. Train with `valid` or `folds`."
         )
-    return float(np.sort(errors)[place - 1])
+    tables = [
+        valid if valid and each == "valid" else Predictions.pooled(runs, each) for each in splits
+    ]
+    if tables[0].classes:
+        raise ConfigError("interval: this is for regression. Classes have their probabilities.")
+    errors, names = [each.residuals() for each in tables], tables[0].predicted
+    sizes = {name: [ErrorSize()] * len(runs) for name in names}
+    # Older runs have no sizes, and so give all rows one width.
+    if all(_sizes_file(run, part).is_file() for run in runs for part in (None, *splits)):
+        files = [run.folder.verified(_sizes_file(run)) for run in runs]
+        own = [
+            _understood(r, dict[str, ErrorSize], read_json(f))
+            for r, f in zip(runs, files, strict=True)
+        ]
+        sizes = {name: [each[name] for each in own] for name in names}
+        errors = [e / _sizes(runs, s, t) for e, s, t in zip(errors, splits, tables, strict=True)]
+    truths = [each.table[each.targets].to_numpy() for each in tables]  # (rows, targets)
+    is_by_time = runs[0].setting.get("data.test.latest", "null") != "null"
+    found = {}
+    for n, name in enumerate(names):
+        known = [e[~np.isnan(t[:, n]), n].tolist() for e, t in zip(errors, truths, strict=True)]
+        found[name] = Errors(
+            sizes[name],
+            "out-of-fold" if has_folds else splits[0],
+            known[0],
+            known[1] if known[1:] else [],
+            is_by_time,
+            may_be_negative=bool((truths[0][:, n] < 0).any()),
+        )
+    return found
+
+
+def kept_intervals(runs: Sequence[Run]) -> dict[str, Any] | None:
+    """As `intervals` in the record of a run without held-out samples, these runs' serve for it."""
+    try:
+        errors = held_out_errors(runs)
+    except ConfigError:
+        return None
+    is_finite = all(np.isfinite(each.own + each.tested).all() for each in errors.values())
+    return {k: asdict(Errors.mean([each])) for k, each in errors.items()} if is_finite else None
+
+
+def _understood(run: Run, kind: Any, saved: Any) -> Any:
+    with understanding(run.folder.path):
+        return from_json(kind, saved)
+
+
+def _sizes_file(run: Run, split: str | None = None) -> Path:
+    if split is None:
+        return run.folder.predictions(ERROR_SIZES).with_suffix(".json")
+    return run.folder.predictions(f"{split}-{ERROR_SIZES}")
+
+
+def _sizes(runs: Sequence[Run], split: str, held_out: Predictions) -> Floats:
+    """(rows, targets), as the runs that held each row out put it without having seen its error."""
+    files = [run.folder.verified(_sizes_file(run, split)) for run in runs]
+    sizes = pd.concat([pd.read_csv(file, index_col=0) for file in files]).groupby(level=0).mean()
+    return np.asarray(sizes.loc[held_out.table.iloc[:, 0]], float)

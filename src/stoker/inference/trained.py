@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -95,7 +95,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 if TYPE_CHECKING:
-    from stoker.inference.intervals import Margins
+    from stoker.metrics.margins import Margins
 
 _LONG_PASS = 100_000  # samples. A shorter one has little to gain, and keeps the bits of validation.
 
@@ -137,8 +137,8 @@ class TrainedModel:
         check_output(output)
         margins = margins_for([self], output, interval)
         options = given_options(self.config, options)
-        predictions = self.predicted(self.query(data, output, options), output)
-        return self.answer(margins.around(predictions) if margins else predictions, options)
+        predictions = self.predicted(self.query(data, output, options), output, margins)
+        return self.answer(margins.clipped(predictions) if margins else predictions, options)
 
     def evaluate(self, data: Any = None, *, split: str | None = None) -> dict[str, float]:
         """Scores labelled data, or one of the run's splits: by default test, or else valid."""
@@ -206,9 +206,11 @@ class TrainedModel:
         with self.code.active():
             return self.family.query(data, output, options, lambda: self._split(None))
 
-    def predicted(self, query: Any, output: Output) -> Any:
+    def predicted(self, query: Any, output: Output, margins: "Margins | None" = None) -> Any:
         with self.ready(query, labelled=False) as (setup, samples):
-            return self.family.predictions(samples, setup.infer(samples), output)
+            found = self.family.predictions(samples, setup.infer(samples), output)
+            covariates = partial(self.family.covariates, samples)
+            return margins.around(found, covariates) if margins else found
 
     def answer(self, predictions: Any, options: Options) -> Any:
         with self.code.active():
@@ -272,16 +274,17 @@ def check_output(output: str) -> None:
 
 
 def margins_for(
-    models: Sequence[TrainedModel], output: Output, level: float | None
+    models: Sequence[TrainedModel], output: Output, level: float | None, valid: Any = None
 ) -> "Margins | None":
     """For the mean of these models' predictions. Asked for first, as it may well be refused."""
     if level is None:
         return None
-    from stoker.inference.intervals import Margins
+    from stoker.inference.intervals import held_out_errors
+    from stoker.metrics.margins import Margins
 
     if output != "prediction":
         raise ConfigError(f"interval: this goes with predictions, and not with {output!r}")
     if not all(model.has_chosen_weights for model in models):
         raise ConfigError("interval: held-out errors are known only for the checkpoint `best`")
     runs = [Run.read("", model.folder) for model in models if model.folder]
-    return Margins.of([run for run in runs if run and run.is_finished], level)
+    return Margins.of(held_out_errors([r for r in runs if r and r.is_finished], valid), level)

@@ -3,7 +3,7 @@
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -285,6 +285,10 @@ class Family(ABC, Generic[S]):
         if output != "prediction" or self.target is None:
             return infer(output)
         return _table({"path": samples.origin.names()} | self.target.predicted(infer))
+
+    def covariates(self, samples: Samples) -> Iterable[tuple[str, NDArray[Any]]]:
+        """Numbers by name, one for each sample, that the width of an interval may follow."""
+        return ()
 
     def answer(self, predictions: Any, options: Options) -> Any:
         """Applies the family's own options to the predictions of a run or an ensemble."""

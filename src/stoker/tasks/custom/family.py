@@ -1,7 +1,7 @@
 """The family for the user's own data, model and Task."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -201,6 +201,15 @@ class CustomFamily(Family[CustomState]):
         if classes and output == "prediction" and getattr(values, "dtype", None) == np.int64:
             return np.asarray(classes)[values]
         return values
+
+    def covariates(self, samples: Samples) -> Iterator[tuple[str, Any]]:
+        """The columns of a first input that is a matrix in memory."""
+        tensors = None if picks_samples(samples.data) else as_tensors(samples.data)
+        first = tensors.fields if tensors and not tensors.expand else None
+        first = first[0] if isinstance(first, tuple | list) else first
+        if isinstance(first, Tensor) and first.ndim == 2 and first.is_floating_point():
+            for place, column in enumerate(first.T):
+                yield str(place), column.float().numpy(force=True)
 
     def record(self, samples: Samples, infer: Infer) -> Any:
         if self._recorded is None:

@@ -1,7 +1,7 @@
 """The tabular family: a table's rows as tensors, its task and its predictions."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -162,6 +162,9 @@ class TabularFamily(Family[Encoder]):
         if output != "prediction":
             return infer(output)
         return self.state.frame(samples.origin, infer)
+
+    def covariates(self, samples: Samples) -> Iterator[tuple[str, Any]]:
+        return self.state.named(samples.origin.numbers, samples.origin.codes)
 
     def answer(self, predictions: Any, options: Mapping[str, Any]) -> Any:
         if isinstance(predictions, pd.DataFrame) and predictions.columns[-1] == UNFAMILIAR:

@@ -1,6 +1,6 @@
 """All of a table's input columns together: from their cells to scaled numbers and codes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,6 +77,19 @@ class Inputs:
             for place, name in enumerate(names):
                 found[name][side].append(place)
         return found
+
+    def named(self, numbers: NDArray[Any], codes: NDArray[Any]) -> Iterator[tuple[str, Any]]:
+        """The numbers and the categories' flags, under names that hold from one run to another."""
+        names = [
+            f"{quantity.name}:{part}"
+            for quantity in self.quantities
+            for part in [*dict(quantity.scalers), *["gap"] * quantity.flags_gaps]
+        ]
+        names += [f"{each.name}:{n}" for each in self.categories for n in range(each.width)]
+        yield from zip(names, numbers.T, strict=True)
+        for category, own in zip(self.categories, codes.T, strict=False):
+            for code, level in enumerate(category.levels, 1):
+                yield f"{category.name}={level}", own == code
 
     def means(self) -> list[tuple[Category, slice]]:
         """The categories that have means, and where those lie among the numbers."""
