@@ -12,6 +12,9 @@ from support import classification, cli, houses, mlp, record, regression, write_
 from torch import nn
 
 import stoker
+from stoker.inference.intervals import kept_intervals
+from stoker.metrics.error_sizes import fit_error_size
+from stoker.runs.listing import members_of
 from stoker.runs.out_of_fold import write_out_of_fold
 
 BASE = Path("runs/houses/base")
@@ -138,13 +141,48 @@ def test_intervals_cover_new_rows(members):
     noisy(4000, 0).to_csv("rows.csv", index=False)
     config = {"task": "tabular", "data": {"train": "rows.csv", "target": "y", "valid": 0.4}}
     results = stoker.train(
-        config | {"model": {"type": "mlp", "hidden": [8]}, "epochs": 3} | members
+        config
+        | {
+            "model": {"type": "mlp", "hidden": [8]},
+            "epochs": 5,
+            "ema": None,
+            "optimizer": {"lr": 0.1},
+        }
+        | members
     )
     model, new = stoker.load(results[0].directory.parent), noisy(20_000, 1)
     for level in (0.5, 0.9):
         bounds = model.predict(new, interval=level)
         covered = new["y"].between(bounds["lower"], bounds["upper"]).mean()
         assert covered == pytest.approx(level, abs=0.03)
+    widths, is_held = (
+        bounds["upper"] - bounds["lower"],
+        new["y"].between(*bounds.iloc[:, 1:3].T.values),
+    )
+    assert np.corrcoef(widths, new["x"])[0, 1] > 0.9
+    assert is_held.groupby(pd.qcut(widths, 3), observed=True).mean().min() > 0.85
+    assert bounds["lower"].min() >= 0
+
+
+def test_a_run_without_held_out_rows_keeps_the_intervals_of_others():
+    config = {"task": "tabular", "data": {"train": "rows.csv", "target": "y", "valid": 0.5}}
+    noisy(1000, 0).to_csv("rows.csv", index=False)
+    (result,) = stoker.train(config | {"model": {"type": "mlp", "hidden": [8]}, "epochs": 3})
+    before = stoker.load(result.directory).predict("rows.csv", interval=0.9)
+    kept = {"intervals": kept_intervals(members_of(result.directory.parent))}
+    (result.directory / "run.json").write_text(json.dumps(record(result.directory) | kept))
+    shutil.rmtree(result.directory / "predictions")
+    after = stoker.load(result.directory).predict("rows.csv", interval=0.9)
+    pd.testing.assert_frame_equal(after, before)
+    assert (after["upper"] - after["lower"]).std() > 10
+
+
+def test_even_noise_among_many_columns_gets_honest_sizes():
+    random = np.random.default_rng(0)
+    for _ in range(5):
+        columns, errors = random.normal(size=(100, 200)), random.normal(size=200)
+        sizes = fit_error_size(zip(map(str, range(100)), columns, strict=True), errors)[1]
+        assert np.log(sizes).std() < 0.15
 
 
 def test_the_bound_is_the_conformal_quantile_of_a_trainers_validation_errors():

@@ -60,7 +60,7 @@ class Ensemble:
     ) -> Any:
         """As `TrainedModel.predict`. A class is that with the highest mean probability."""
         check_output(output)
-        margins = margins_for(self.members, output, interval)
+        margins = margins_for(self.members, output, interval, self.valid)
         first = self.members[0]
         options = given_options(first.config, options)
         mean = self._mean(first.query(data, output, options), output, margins)
