@@ -120,7 +120,7 @@ def test_one_message_names_each_bad_file_and_its_cause(train):
         "two.cif": (ROCK_SALT + ROCK_SALT.replace("data_", "data_2"), "holds 2 structures"),
         "small.cif": (ROCK_SALT.replace("5.640", "0.564"), "ångströms"),
         "cut.vasp": (poscar[:-70], "damaged"),
-        "empty.vasp": ("", "damaged"),
+        "empty.vasp": ("", "it is empty"),
     }
     for name, (text, _) in texts.items():
         Path(name).write_text(text)

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -162,9 +162,9 @@ def guessed_labels(data: "CrystalData", source: Path) -> tuple[str, list[str], s
 def _listing(data: "CrystalData", source: Any) -> Listing:
     if isinstance(source, str | Path):
         return _on_disk(data, Path(source))
-    items = [source] if is_structure(source) else source
-    if isinstance(items, Mapping) or hasattr(items, "columns"):
-        return _of_columns(data, items, "the data")
+    if not is_structure(source) and (isinstance(source, Mapping) or hasattr(source, "columns")):
+        return _of_columns(data, source, "the data")
+    items = source if isinstance(source, Iterable) and not is_structure(source) else [source]
     items = [os.fspath(each) if isinstance(each, Path) else each for each in items]
     if items and isinstance(items[0], Mapping) and not is_structure(items[0]):
         return _of_columns(data, _by_column(items), "the data")

@@ -60,6 +60,8 @@ def frames_in(path: Path) -> list[Atoms]:
 def crystal_of(item: Any) -> Atoms:
     if item is None:
         raise Unreadable("its cell in the table is empty")
+    if not (isinstance(item, str) or is_structure(item)):
+        raise Unreadable(f"expected a path, Atoms or a Structure, not {item!r:.60}")
     with explaining():
         atoms = _atoms_of(_read(Path(item)) if isinstance(item, str) else item)
     if not (len(atoms) and atoms.numbers.all()):
@@ -79,6 +81,8 @@ def _read(path: Path) -> Any:
     if table_suffix(path) in XYZ:
         return _only(frames_in(path))
     text = "\n".join(read_text(path, _MOST_BYTES, "structure").splitlines()) + "\n"
+    if not text.strip():
+        raise Unreadable("it is empty")
     if text.lstrip().startswith("{"):
         return json.loads(text)
     if re.search(r"^\s*(data_|loop_|_cell_)", text.partition("\n")[2], re.M):
