@@ -101,16 +101,18 @@ def test_every_form_of_a_new_crystal_has_one_prediction(train):
     Path("new/notes.txt").write_text("no structure")
     for name in ("POSCAR", "CONTCAR.gz", "large.xyz"):
         salt.repeat((2, 1, 3)).write(f"new/{name}")
+    salt.write("new/vasp4.vasp", vasp5=False)
     (structure := AseAtomsAdaptor.get_structure(salt)).to("salt.json")
     forms = ["new", "new/POSCAR", "salt.json", ["new/large.xyz", salt], salt, structure]
     found = np.concatenate([model.predict(each)["prediction"] for each in forms])
-    np.testing.assert_allclose(found, np.full(11, found[0]), rtol=1e-5)
+    np.testing.assert_allclose(found, np.full(12, found[0]), rtol=1e-5)
     Path("rounded.cif").write_text(ROCK_SALT.replace("0.5 0.5 0.5", "0.5003 0.5 0.5"))
     assert model.predict("rounded.cif")["prediction"][0] == pytest.approx(found[0], rel=1e-3)
 
 
 def test_one_message_names_each_bad_file_and_its_cause(train):
     poscar = Path("salts/1.vasp").read_text()
+    lines = poscar.splitlines(keepends=True)
     texts = {
         "mixed.cif": (ROCK_SALT.replace("0 0 0 1.0", "0 0 0 0.5\nK1 K 0 0 0 0.5"), "Na 0.5, K 0.5"),
         "vacant.cif": (ROCK_SALT.replace("0 0 0 1.0", "0 0 0 0.9"), "partial occupancy (Na 0.9)"),
@@ -120,6 +122,7 @@ def test_one_message_names_each_bad_file_and_its_cause(train):
         "two.cif": (ROCK_SALT + ROCK_SALT.replace("data_", "data_2"), "holds 2 structures"),
         "small.cif": (ROCK_SALT.replace("5.640", "0.564"), "ångströms"),
         "cut.vasp": (poscar[:-70], "damaged"),
+        "old.vasp": ("In Paris\n" + "".join(lines[1:5] + lines[6:]), "names no elements"),
         "empty.vasp": ("", "it is empty"),
     }
     for name, (text, _) in texts.items():

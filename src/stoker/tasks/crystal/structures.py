@@ -87,6 +87,16 @@ def _read(path: Path) -> Any:
         return json.loads(text)
     if re.search(r"^\s*(data_|loop_|_cell_)", text.partition("\n")[2], re.M):
         return _cif(text)
+    return _poscar(text)
+
+
+def _poscar(text: str) -> Any:
+    """VASP 4 has no line of elements, and ASE would find some in any comment."""
+    comment, *lines = text.splitlines()
+    if len(lines) > 4 and (counts := lines[4].split()) and counts[0].isdigit():
+        symbols = rf"(\s*[A-Z][a-z]?\d*){{{len(counts)}}}\s*"
+        if not re.fullmatch(symbols, comment):
+            raise Unreadable("it names no elements. Add them in a line above their counts")
     return ase.io.read(io.StringIO(text), format="vasp")
 
 
