@@ -52,7 +52,7 @@ NEEDING = {
     "train image.yaml": "vision",
     "predict image new": "vision",
     "init detection cells": "detection",
-    "init crystal houses.csv": "materials",
+    "init crystal houses.csv -o crystals.yaml": "materials",
     "train boxes.yaml": "detection",
     "train texts.yaml": "text",
     "train clips.yaml": "arrays",
