@@ -25,11 +25,11 @@ class Hold:
 
 
 def holding():
-    """The settings of runs that wait at step 5, one step after a checkpoint."""
+    """Of runs that wait at step 5, just after a checkpoint. `micro_batch` keeps them unstacked."""
     Path("holding.py").write_text(_HOLDING)
     model = {"type": "mlp", "hidden": [8], "dropout": 0.2}
     saving = {"checkpoint": {"every": "4 steps"}, "callbacks": ["holding.py:Hold"]}
-    return saving | {"model": model, "epochs": 4, "stack": False}
+    return saving | {"model": model, "epochs": 4, "micro_batch": 16}
 
 
 def held(member):
@@ -38,7 +38,7 @@ def held(member):
     return int(Path(f"at-{member}").read_text())
 
 
-def wait_until(condition, patience=240):
+def wait_until(condition, patience=90):
     deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline

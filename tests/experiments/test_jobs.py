@@ -165,7 +165,7 @@ def test_each_worker_sees_one_gpu_of_those_that_are_visible(monkeypatch):
 
 
 def test_a_killed_workers_run_goes_on_in_another_and_keeps_its_folder(capsys):
-    config = write_config(seeds=2, **holding())
+    config = write_config(seeds=2, **holding())  # one group, until it turns out not to stack
     unbroken = stoker.train(config, {"jobs": 1})
     for file in Path().glob("at-*"):
         file.unlink()

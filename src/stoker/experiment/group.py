@@ -32,6 +32,7 @@ class Start(NamedTuple):
     threads: int = 0
     cores: int = 0
     """How many it keeps busy."""
+    step: int = 0
 
 
 @dataclass(eq=False)
@@ -44,7 +45,17 @@ class Group:
     stays: str | None = None
     """Why no worker can train it."""
     losses: int = 0
-    """How many workers have died with it."""
+    """How many workers have died with it, since it last got any further."""
+    parts: dict[int, "Group"] = field(default_factory=dict)
+
+    def split(self) -> list["Group"]:
+        """The runs that no stack has taken, which may now train side by side."""
+        left = [index for index in range(len(self.jobs)) if index not in self.ended]
+        self.parts = {index: Group([self.jobs[index]], stays=self.stays) for index in left}
+        return list(self.parts.values())
+
+    def result(self, index: int) -> Result | None:
+        return self.parts[index].result(0) if index in self.parts else self.ended.get(index)
 
 
 @dataclass
@@ -65,7 +76,7 @@ class Failures:
 
 
 class Attempts:
-    """At a group: all its runs together, so that stacks can form, and then each that is left."""
+    """At a group: at all its runs together, for as long as stacks may form, or at its only one."""
 
     def __init__(
         self,
@@ -79,14 +90,12 @@ class Attempts:
         self._group, self._failures, self._is_alone = group, failures, is_alone
         self._on_start = on_start or (lambda *_: None)
         self._indices = {id(job): index for index, job in enumerate(group.jobs)}
-        self._may_stack = not is_launched(group.jobs[0].config)
+        self._goes_on = True
 
     def turns(self) -> Iterator[list[Job]]:
-        while self._may_stack and len(left := self._left()) > 1:
-            self._may_stack = False
+        while self._goes_on and len(left := self._left()) >= min(len(self._group.jobs), 2):
+            self._goes_on = False
             yield left
-        while left := self._left():
-            yield left[:1]
 
     def note(self, turn: Sequence[Job], outcomes: Sequence[Result | None]) -> None:
         pairs = zip(turn, outcomes, strict=True)
@@ -103,7 +112,7 @@ class Attempts:
             owners = [job for job, store in zip(turn, stores, strict=True) if store.fault is error]
             if owners and len(turn) > 1:  # the others have not begun, and are not to blame
                 self._run_failed(owners[0], error)
-                self._may_stack = True
+                self._goes_on = True
                 return
             self.note(turn, [_blaming(error, store.outcome()) for store in stores])
             if len(turn) == 1:
@@ -133,7 +142,7 @@ class Attempts:
     def _stack_failed(self, stores: Sequence[FolderRunStore], error: Exception) -> None:
         if any(store.record["status"] == "failed" for store in stores):
             self._failures.explain(error)
-            self._may_stack = True  # the runs that are left are looked at again
+            self._goes_on = True  # the runs that are left are looked at again
         elif self._group.jobs[0].config.stack is True:
             raise error
         else:  # the run at fault meets this again alone, and fails alone
@@ -170,7 +179,7 @@ class _WatchedStore(FolderRunStore):
             threads = entries["hardware"]["threads"]
             # A small model's step is half Python, while all its threads but one are waiting.
             cores = math.ceil(threads / 2) if self.record["parameters"] < SMALL_MODEL else threads
-            self._on_start(Start(self.folder.path, threads, cores))
+            self._on_start(Start(self.folder.path, threads, cores, self.record["steps"]))
 
     @contextmanager
     def _noting_fault(self) -> Iterator[None]:

@@ -43,7 +43,11 @@ class _Lane:
     number: int
     worker: Worker | None = None
     thread: threading.Thread | None = None
+    false_starts: int = 0
+    """In a row, before this one's."""
     is_ready: bool = False
+    has_answered: bool = False
+    """Whether it was still alive when it was given its group."""
     is_cold: bool = True
     group: Group | None = None
     since: float = 0.0
@@ -61,7 +65,7 @@ class Pool:
         self._own = _Lane(0, is_ready=True, is_cold=False)
         self._lanes = [self._own]
         self._queue: deque[Group] = deque()
-        self._ended: list[Group] = []
+        self._has_news = False  # whether a worker's group has ended
         self._marks: list[Path] = []
         self._latest: Start | None = None
         self._holds = host.holds()
@@ -110,10 +114,8 @@ class Pool:
             try:
                 with self._changed:
                     self._queue, self._calls = deque(groups), self._calls + 1
-                    if not self._host.is_remote:
-                        self._take(self._own, groups[0])
+                    self._take_next(self._own)
                     self._start_workers()
-                    self._changed.notify_all()
                 manager.start()
                 yield self._own_share()
             except BaseException as error:
@@ -124,9 +126,10 @@ class Pool:
 
     def note_begun(self, group: Group, index: int, start: Start) -> None:
         with self._changed:
-            group.begun[index] = start
+            before = group.begun.setdefault(index, start)
             if start.threads:
-                self._latest = start
+                group.losses = min(group.losses, 1) if start.step > before.step else group.losses
+                group.begun[index] = self._latest = start
 
     def _own_share(self) -> Iterator[Group | None]:
         own = self._own
@@ -135,13 +138,14 @@ class Pool:
                 yield own.group
             with self._changed:
                 self._release(own)
-                while not (self._error or self._ended or self._take_next(own)):
+                while not (self._error or self._has_news or self._take_next(own)):
                     if not (self._queue or self._busy()):
                         return
                     self._changed.wait(_TICK_SECONDS)
                 if self._error:
                     raise self._error
-                has_news, self._ended = bool(self._ended), []
+                has_news, self._has_news = self._has_news, False
+                self._start_workers()
             if has_news:
                 yield None
 
@@ -150,7 +154,6 @@ class Pool:
         number = signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM
         with self._changed:
             self._error, self._own.group = self._error or error, None
-            self._queue.clear()
             training = [(lane, lane.group) for lane in self._busy() if lane.is_ready]
         for lane, group in training:
             if lane.worker and not (is_late and group and group.jobs[0].config.time_limit):
@@ -218,11 +221,12 @@ class Pool:
 
     def _take(self, lane: _Lane, group: Group) -> None:
         self._queue.remove(group)
-        lane.group, lane.since = group, monotonic()
+        lane.group, lane.since, lane.has_answered = group, monotonic(), False
 
     def _release(self, lane: _Lane) -> None:
         if lane.group:
-            self._seconds.append(monotonic() - lane.since)
+            self._seconds.extend([monotonic() - lane.since] if lane.group.begun else [])
+            self._queue.extendleft(reversed(lane.group.split()))
             lane.group, lane.is_cold = None, False
             self._changed.notify_all()
 
@@ -238,8 +242,13 @@ class Pool:
         elif not (self._is_urgent() or self._is_worth_a_start()):
             return
         for group in waiting[: max(min(places, len(waiting) - idle), 0)]:
-            lane = _Lane(next(n for n in count() if all(n != e.number for e in self._lanes)))
-            lane.worker = self._host.start(lane.number, self._cores())
+            number = next(n for n in count() if all(n != e.number for e in self._lanes))
+            try:
+                worker = self._host.start(number, self._cores())
+            except OSError as error:
+                self._give_up(f"no worker can be started ({error})")
+                return
+            lane = _Lane(number, worker, false_starts=self._false_starts)
             if self._most and not self._host.is_remote and len(self._busy()) < self._most:
                 self._take(lane, group)
             lane.thread = threading.Thread(target=self._serve, args=[lane], daemon=True)
@@ -270,7 +279,7 @@ class Pool:
         failed = Result(None, "failed", 0, {}, None, True, error=error)
         group.ended = dict.fromkeys(range(len(group.jobs)), failed)
         group.ended |= {n: replace(failed, directory=s.directory) for n, s in group.begun.items()}
-        self._ended.append(group)
+        self._has_news = True
 
     def _lose(self, lane: _Lane, how: str) -> None:
         """Its runs go on from their checkpoints, in another worker."""
@@ -279,12 +288,13 @@ class Pool:
         if self._error or self._is_closed:
             return
         if not lane.is_ready:
-            self._false_starts += 1
+            # Those that started at once, and were lost with their machine, count as one.
+            self._false_starts = max(self._false_starts, lane.false_starts + 1)
             self._queue.extendleft([group] if group else [])
             if self._false_starts >= _MOST_LOSSES:
                 self._give_up(f"no worker can be started: the last {how}")
         elif group:
-            group.losses += 1
+            group.losses = max(group.losses + (lane.is_cold or lane.has_answered), 1)
             if group.losses < _MOST_LOSSES and not self._obstacle:
                 again = f"The worker for {_title(group.jobs)} {how}. Another goes on from there."
                 announce(logging.WARNING, again)
@@ -301,8 +311,8 @@ class Pool:
                 try:
                     self._holds = self._host.holds()
                     self._start_workers()
-                except Exception as error:
-                    self._give_up(f"no worker can be started ({error})")
+                except Exception as error:  # as when a cluster has gone
+                    self._error = self._error or error
 
     def _serve(self, lane: _Lane) -> None:
         worker = lane.worker
@@ -359,10 +369,11 @@ class Pool:
                 case "refused", reason:
                     group.stays = f"they cannot be sent to a worker ({reason})"
                     self._queue.appendleft(group)
+                    lane.group = None
                 case "ended", ended, error if self._error or not _is_signal(error):
                     fresh = {n: replace(each, reused=False) for n, each in ended.items()}
                     group.ended = ended | {n: fresh[n] for n in begun & fresh.keys()}
-                    self._ended.append(group)
+                    self._has_news = True
                     self._error = self._error or error
                 case _:  # it has died, or was told by someone else to stop
                     return False
@@ -372,6 +383,7 @@ class Pool:
     def _hear(self, lane: _Lane, worker: Worker) -> Any:
         """Its next message but for what it prints, which is shown under the name of its runs."""
         while packed := worker.receive():
+            lane.has_answered = True
             match message := pickle.loads(packed):
                 case "stdout", line:
                     with suppress(OSError):

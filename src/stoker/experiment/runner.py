@@ -84,7 +84,7 @@ class Runner:
             cleanup.enter_context(giving_way(all_threads(World()), usable_cores()))
             cache = self._ready(jobs, is_alone=is_alone)
             pool = None if smoke else self._pool_for(jobs, ledger.groups)
-            sharing = pool.sharing(ledger.groups) if pool else nullcontext(ledger.groups)
+            sharing = pool.sharing(ledger.groups) if pool else nullcontext(_in_turn(ledger.groups))
             for group in cleanup.enter_context(sharing):
                 if group:
                     on_start = partial(pool.note_begun, group) if pool else None
@@ -128,7 +128,7 @@ class Runner:
             return None
         most = next((each.jobs for each in configs if isinstance(each.jobs, int)), None)
         cluster = next((each.cluster for each in configs if each.cluster), None)
-        if not cluster and (len(groups) == 1 or most == 1):
+        if not cluster and (len(jobs) == 1 or most == 1):
             return None
         if self._pool is None and (host := choose_host(configs, most, cluster)):
             self._pool = self._cleanup.enter_context(Pool(host, most))
@@ -167,7 +167,13 @@ class _Ledger:
 
     def _result(self, job: Job) -> Result | None:
         group, index = self._places[id(job)]
-        return group.ended.get(index)
+        return group.result(index)
+
+
+def _in_turn(groups: Sequence[Group]) -> Iterator[Group]:
+    for group in groups:
+        yield group
+        yield from group.split()
 
 
 def _unplaced(job: Job) -> Job:
