@@ -1,10 +1,10 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-import yaml
 from sklearn.metrics import f1_score, mean_absolute_error, recall_score, roc_auc_score
 from support import cli, houses, record, weights_bytes, write_config
 
@@ -23,10 +23,6 @@ def train(data=None, **settings):
 
 def change(folder, **entries):
     (folder / "run.json").write_text(json.dumps(record(folder) | entries))
-
-
-def saved(folder):
-    return yaml.safe_load((folder / "config.yaml").read_text())
 
 
 def test_the_best_is_chosen_on_validation_among_whole_settings():
@@ -131,3 +127,13 @@ def test_a_refit_keeps_the_threshold_and_a_test_file_that_it_has_not_seen():
     assert record(result.directory)["samples"] == {"train": 120, "test": 40}
     (other,) = stoker.refit("houses/base", ["data.train=houses.csv", "name=all"])
     assert other.metrics == {}
+
+
+def test_a_refit_has_the_intervals_of_its_folds_once_those_are_gone():
+    train(folds=3)
+    stoker.refit("houses")
+    table, oof = houses(seed=1), pd.read_csv(GROUP / "base/oof.csv")
+    shutil.rmtree(GROUP / "base")
+    said = stoker.load("houses/refit").predict(table, interval=0.8)
+    low, high = np.quantile(oof["price"] - oof["prediction"], [0.1, 0.9])
+    assert (said["upper"] - said["lower"]).mean() == pytest.approx(high - low, rel=0.1)

@@ -86,5 +86,9 @@ def test_an_experiment_tests_the_later_rows_and_predicts_with_its_last_fold():
     valid = pd.read_csv(results[1].directory / "predictions/valid.csv")["row"]
     assert valid.tolist() == list(range(60, 60 + len(valid)))
     last = stoker.load(results[2].directory).predict(table, interval=0.8)
+    assert (
+        "30 test rows"
+        in cli("predict", "houses", "houses.csv", "--ensemble", "--interval", 0.5).stderr
+    )
     pd.testing.assert_frame_equal(stoker.load("houses/base").predict(table, interval=0.8), last)
     assert "goes only with `count`" in cli("check", config, "folds.by=street").stderr

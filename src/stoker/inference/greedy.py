@@ -12,6 +12,7 @@ import pandas as pd
 
 from stoker.errors import ConfigError
 from stoker.metrics.formulas import LEAST_PROBABILITY, Floats
+from stoker.report.formats import counted
 from stoker.report.settings import Setting
 from stoker.runs.listing import Run
 from stoker.runs.out_of_fold import able_to_predict
@@ -55,7 +56,7 @@ class Blend:
         table[numbers] = unseen
         picks = greedy(terms, loss)
         shares = (f"{_name(trials[n])} ({k / len(picks):.0%})" for n, k in Counter(picks).items())
-        log.info("Of %d trials, validation chose %s.", len(trials), ", ".join(shares))
+        log.info("Of %s, validation chose %s.", counted(len(trials), "trial"), ", ".join(shares))
         runs = able_to_predict(picked := [run for pick in picks for run in trials[pick]])
         if len(runs) < len(picked):  # the last fold alone, whose rows come last
             table = table.tail(runs[0].section("samples")["valid"]).reset_index(drop=True)

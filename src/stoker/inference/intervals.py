@@ -26,7 +26,9 @@ def held_out_errors(runs: Sequence[Run], valid: Predictions | None = None) -> di
     if runs and all("intervals" in run.record for run in runs):
         kept = [_understood(run, dict[str, Errors], run.record["intervals"]) for run in runs]
         return {name: Errors.mean([each[name] for each in kept]) for name in kept[0]}
-    has_folds = any(run.fold is not None for run in runs)
+    times = ("data.test.latest", "data.test.folds.latest")  # a forward fold is a split by time
+    is_by_time = any(run.setting.get(key, "null") != "null" for run in runs for key in times)
+    has_folds = not is_by_time and any(run.fold is not None for run in runs)
     splits = ["test"] if has_folds else ["valid", "test"]
     if not (splits := [each for each in splits if have_predictions(runs, each)]):
         raise ConfigError(
@@ -50,7 +52,6 @@ def held_out_errors(runs: Sequence[Run], valid: Predictions | None = None) -> di
         sizes = {name: [each[name] for each in own] for name in names}
         errors = [e / _sizes(runs, s, t) for e, s, t in zip(errors, splits, tables, strict=True)]
     truths = [each.table[each.targets].to_numpy() for each in tables]  # (rows, targets)
-    is_by_time = runs[0].setting.get("data.test.latest", "null") != "null"
     found = {}
     for n, name in enumerate(names):
         known = [e[~np.isnan(t[:, n]), n].tolist() for e, t in zip(errors, truths, strict=True)]

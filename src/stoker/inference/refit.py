@@ -16,6 +16,7 @@ from stoker.errors import ConfigError
 from stoker.experiment.saved import config_to_predict, config_to_resume
 from stoker.identity.job import Job
 from stoker.inference.choosing import best_runs
+from stoker.inference.intervals import kept_intervals
 from stoker.runs.listing import Run
 from stoker.runs.out_of_fold import able_to_predict
 from stoker.runs.place import Place
@@ -50,7 +51,9 @@ def plan_refit(
     seeds = {run.seed: f"seed{run.seed}" for run in runs}
     base, experiment, jobs = first.homes[0].parent / str(config.name), object(), []
     for seed, member in seeds.items():
-        entries = {"refit_of": str(first.homes[0].resolve())}
+        entries: dict[str, Any] = {"refit_of": str(first.homes[0].resolve())}
+        if intervals := kept_intervals([run for run in runs if run.seed == seed]):
+            entries["intervals"] = intervals
         jobs.append(
             Job(
                 config.model_copy(update={"seed": seed}),
