@@ -293,6 +293,14 @@ def test_a_folder_that_another_machine_lacks_is_named(monkeypatch):
     assert "does not see the runs folder" in why_not_shared([Path("runs/a/.shared-1")])
 
 
+@pytest.mark.slow
+def test_a_search_is_the_same_with_any_number_of_jobs():
+    space = {"optimizer.lr": {"min": 1e-3, "max": 0.1, "log": True}, "model.hidden": [[4], [8]]}
+    config = write_config(epochs=9, sweep={"draws": 8, "prune": "halving", **space})
+    one, two = (stoker.train(config, {"jobs": n}, runs=f"runs{n}") for n in (1, 2))
+    assert products(one) == products(two) and len(set(owners(two))) == 2
+
+
 def test_a_cluster_is_ray_or_an_address():
     assert cli("check", write_config(), "cluster=head.local:6379").exit_code == 0
     assert "expected `ray`" in cli("check", write_config(), "cluster=slurm").stderr
