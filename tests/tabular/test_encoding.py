@@ -8,7 +8,7 @@ from encoded_tables import encoded_tables
 from sklearn.preprocessing import StandardScaler
 
 from stoker.errors import DataError
-from stoker.tasks.family import from_json, to_json
+from stoker.tasks.family import Infer, from_json, to_json
 from stoker.tasks.tabular.data import Encoder
 
 
@@ -79,7 +79,8 @@ def test_targets_are_standardised_and_predictions_restored(frame, tmp_path):
     expected = StandardScaler().fit_transform(rows[["price", "size"]])
     np.testing.assert_allclose(train.target, expected, atol=1e-5)
     valid = found.splits["valid"]
-    table, rows = found.encoder.frame(valid, valid.target, with_target=True), frame.iloc[valid.rows]
+    table = found.encoder.frame(valid, Infer(lambda _: valid.truth), with_target=True)
+    rows = frame.iloc[valid.rows]
     assert list(table) == ["id", "price", "size", "prediction_price", "prediction_size"]
     assert table["id"].tolist() == rows["id"].tolist()
     assert table["price"].tolist() == rows["price"].tolist()
@@ -105,7 +106,7 @@ def test_unseen_categories_gaps_and_missing_columns(frame):
 def test_class_predictions_keep_the_labels_type(frame):
     found = prepared(frame, "new")
     valid = found.splits["valid"]
-    table = found.encoder.frame(valid, np.eye(2)[valid.target])
+    table = found.encoder.frame(valid, Infer(lambda _: np.eye(2)[valid.target]))
     assert list(table) == ["prediction", "probability_False", "probability_True"]
     assert table["prediction"].dtype == bool
     assert table["prediction"].tolist() == frame["new"][valid.rows].tolist()

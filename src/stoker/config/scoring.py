@@ -76,6 +76,7 @@ Mode = Literal["min", "max"]
 Output = Literal["prediction", "probabilities", "raw"]
 Kind = Literal["regression", "binary", "multilabel", "multiclass"]
 MeanOver = Literal["labels", "samples", "unknown"]
+Link = Literal["identity", "log", "sqrt"]
 Values = Literal["logits", "probabilities", "probabilities_in_eval"]
 
 
@@ -96,6 +97,8 @@ class OutputSpec(Section):
     """1 where each position predicts the next of the `labels`, as in a causal language model."""
     mean_over: MeanOver | None = None
     """What a model's own loss divides by: the labels that are not ignored, or the samples."""
+    link: Link | None = None
+    """Whether a table's model gives a skewed, positive target, or its logarithm or root."""
 
 
 THRESHOLD_METRICS = ("f1", "balanced_accuracy", "accuracy", "mcc", "dice", "iou")

@@ -40,7 +40,7 @@ from stoker.tasks.losses import Criterion, TorchLoss
 from stoker.tasks.outputs import OutputForm
 from stoker.tasks.prepare import OpenData, with_valid_sets
 from stoker.tasks.scoring import build_metrics, reading, wants_classes
-from stoker.tasks.supervised import Supervised
+from stoker.tasks.supervised import Skewed, Supervised
 
 
 def prepare_data(config: ExperimentConfig) -> Prepared:
@@ -106,6 +106,8 @@ class Setup:
         output = (task.stated if isinstance(task, Supervised) else OutputForm()).under(
             config.output
         )
+        if output.link not in (None, "identity") and not isinstance(task, Skewed):
+            raise ConfigError("output.link is for a table's skewed, positive targets. Remove it.")
         if isinstance(task, Supervised):
             output = replace(output, decision=Decision.of(dict(config), task.positive) or None)
             task.read_as(output)
@@ -175,6 +177,8 @@ class Setup:
         notes, form = self.task.notes() if isinstance(self.task, Labelled) else [], self.output
         if (positive := self.positive()) is not None:
             notes.append(f"The positive class, which binary metrics are about, is {positive!r}.")
+        if form.link not in (None, "identity"):
+            notes.append(f"The target is skewed and never negative, so it has a {form.link} link.")
         loss = self.task.criterion if isinstance(self.task, Supervised) else None
         takes_logits = isinstance(loss, TorchLoss) and not loss.says(form.kind).values
         if isinstance(loss, TorchLoss) and takes_logits and form.values == "probabilities":

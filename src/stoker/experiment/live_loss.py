@@ -24,8 +24,12 @@ def note_output(config: ExperimentConfig, setup: Setup) -> dict[str, Any]:
     notes: dict[str, Any] = {}
     if (positive := setup.positive()) is not None:
         notes["positive"] = positive
-    if setup.output.is_settled:
-        notes["output"] = {k: v for k, v in vars(setup.output).items() if k != "decision"}
+    if setup.output.link:
+        notes["output"] = {"link": setup.output.link}
+    elif setup.output.is_settled:
+        notes["output"] = {
+            k: v for k, v in vars(setup.output).items() if k not in ("link", "decision")
+        }
         if setup.output.mean_over is None:  # these two are for batches with `labels`
             del notes["output"]["shift"], notes["output"]["mean_over"]
     criterion = getattr(setup.task, "criterion", None)

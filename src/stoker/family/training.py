@@ -42,7 +42,7 @@ from stoker.tasks.labelled import Labelled
 from stoker.tasks.layers import use_channels_last
 from stoker.tasks.losses import Criterion, build_criterion
 from stoker.tasks.outputs import OutputForm
-from stoker.tasks.supervised import Regression, Supervised, shaped
+from stoker.tasks.supervised import Regression, Skewed, Supervised, shaped
 from stoker.tasks.targets import Amounts, Classes, Tags, amount_columns, class_columns
 
 __all__ = [
@@ -71,6 +71,7 @@ __all__ = [
     "RowBuffer",
     "Samples",
     "Shard",
+    "Skewed",
     "Supervised",
     "Tags",
     "Task",

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.config.scoring import Kind, MeanOver, Output, OutputSpec, Values
+from stoker.config.scoring import Kind, Link, MeanOver, Output, OutputSpec, Values
 from stoker.data.batches import parts_of
 from stoker.data.cached import onto
 from stoker.engine.task import aligned
@@ -30,6 +30,7 @@ class OutputForm:
     part: str | int | None = None
     shift: int | None = None
     mean_over: MeanOver | None = None
+    link: Link | None = None
     decision: Decision | None = None
     """The config's `calibration` and `threshold`, once they are numbers."""
 

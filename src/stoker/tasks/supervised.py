@@ -1,13 +1,16 @@
 """The task of predicting a target from inputs."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from stoker.config.scoring import Kind, Output
+from stoker.config.scoring import Kind, Link, Output
 from stoker.data.batches import Batch, call, inputs_and_target
 from stoker.data.cached import onto
 from stoker.engine.gradients import Undivided
@@ -15,6 +18,8 @@ from stoker.engine.task import Loss, Task
 from stoker.errors import ConfigError
 from stoker.tasks.losses import Criterion, Elementwise
 from stoker.tasks.outputs import OutputForm
+
+_LEAST = 1e-12  # of the mean, so that an amount has a logarithm
 
 
 class Supervised(Task):
@@ -90,7 +95,11 @@ class Regression(Supervised):
     def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
         inputs, target = inputs_and_target(batch)  # the target is (batch, targets)
         output = shaped(call(model, inputs), target.shape[0], len(self._mean))
-        target = target if target.ndim > 1 else target[:, None]
+        return self._compared(
+            output, target if target.ndim > 1 else target[:, None], model.training
+        )
+
+    def _compared(self, output: Tensor, target: Tensor, is_training: bool) -> Loss:
         if not self._several:  # a row without its one target was left out
             return self.criterion.forward(output, target)
         known = ~target.isnan()
@@ -110,11 +119,79 @@ class Regression(Supervised):
     def outcome(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._unscaled(output), self._unscaled(inputs_and_target(batch)[1])
 
-    def _unscaled(self, values: Tensor) -> Tensor:
+    def _unscaled(self, values: Tensor, *line: Any) -> Tensor:
+        """By the targets' mean and scale, or else by this offset and factor."""
         dtype = np.float32 if values.is_mps else np.float64
-        mean, scale = onto(np.array([self._mean, self._scale], dtype), values.device)
+        mean, scale = onto(np.array(line or [self._mean, self._scale], dtype), values.device)
         amounts = torch.addcmul(mean, values.to(mean.dtype).reshape(-1, len(mean)), scale)
         return amounts if self._several else amounts[:, 0]
+
+
+class Skewed(Regression):
+    """For amounts from 0 up with a long tail, such as prices and counts.
+
+    The output passes through a link, so it is positive, and inputs act as factors. The loss
+    compares it with the amounts themselves, and so there is no transform whose undoing would bias
+    it: the deviance and `mse` are least at the mean, and `mae` at the median.
+    """
+
+    def __init__(
+        self, *arguments: Any, highest: Sequence[float], link: Link, has_deviance: bool
+    ) -> None:
+        super().__init__(*arguments)
+        self.stated = replace(self.stated, link=link)
+        self.read_as(self.stated)
+        self._has_deviance = has_deviance
+        self.links = nn.ModuleList(map(_Link, self._mean, self._scale, highest))
+
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        if self.output.link == "identity":
+            return super().predict(model, batch)
+        output = self.raw(model, batch).reshape(-1, len(self.links))
+        ratios = self._by_target(lambda link, own: link.ratios(own, self.output.link), output)
+        return self._unscaled(ratios, [0.0] * len(self.links), self._mean)
+
+    def _compared(self, output: Tensor, target: Tensor, is_training: bool) -> Loss:
+        if self.output.link == "identity":
+            return super()._compared(output, target, is_training)
+        ratios = self._by_target(lambda link, own: link.ratios(own, self.output.link), output)
+        standard = self._by_target(_Link.standardised, ratios)
+        if not (is_training and self._has_deviance):  # so `loss` scores as for any other model
+            return super()._compared(standard, target, is_training)
+        each = self._by_target(_Link.deviance, ratios, target)
+        count = (~target.isnan()).sum() if self._several else each.numel()
+        return Loss(each.sum(), count, None, standard)
+
+    def _by_target(self, function: Callable[..., Tensor], *matrices: Tensor) -> Tensor:
+        columns = zip(self.links, *(each.split(1, 1) for each in matrices), strict=True)
+        return torch.cat([function(*each) for each in columns], 1)
+
+
+class _Link(nn.Module):
+    """Of one target. Its numbers are a module's floats, in which a stack's folds may differ."""
+
+    def __init__(self, mean: float, scale: float, highest: float) -> None:
+        super().__init__()
+        self.variation, self.mean = scale / mean, mean / scale  # the mean is in deviations
+        self.pace = math.sqrt(math.log1p(self.variation**2))  # a log-normal's sigma
+        self.top = math.log(highest / mean)
+
+    def ratios(self, output: Tensor, link: Link | None) -> Tensor:
+        """To the mean. An output of 0 gives 1, and beyond all training amounts they grow evenly."""
+        logs = output.to(torch.promote_types(output.dtype, torch.float32)) * self.pace
+        if link == "sqrt":  # with the same value and slope at 0
+            return F.softplus(logs * (0.5 / (1 - 1 / math.e)) + math.log(math.e - 1)).square()
+        excess = (logs - self.top).relu()
+        return (logs - excess).exp() * (1 + excess) + _LEAST
+
+    def standardised(self, ratios: Tensor) -> Tensor:
+        return (ratios - 1) * self.mean
+
+    def deviance(self, ratios: Tensor, target: Tensor) -> Tensor:
+        """Poisson's, which is the squared error near the mean, and heeds large amounts less."""
+        true = (target * self.variation + 1).clamp(min=_LEAST)
+        true = true.where(~target.isnan(), ratios.detach())  # a gap costs nothing
+        return (true * (true / ratios).log() - true + ratios) * self.mean * self.mean * 2
 
 
 def shaped(output: Any, count: int, width: int) -> Tensor:

@@ -136,13 +136,12 @@ class Encoder(Inputs):
 
     def frame(self, encoded: Encoded, infer: Infer, with_target: bool = False) -> pd.DataFrame:
         """Predictions in the original units and labels, after the rows' ids."""
-        values = infer("probabilities" if self.classes else "raw")
+        values = infer("probabilities" if self.classes else "prediction")
         values = np.asarray(values).reshape(len(encoded), len(self.classes or self.targets))
         if self.classes:
             predicted = class_columns(self.classes, values, infer.choose)
         else:
-            amounts = values.astype(np.float64) * self.target.scale + self.target.mean
-            predicted = amount_columns("prediction", amounts, self.targets)
+            predicted = amount_columns("prediction", values.astype(np.float64), self.targets)
         given = {}
         if encoded.ids is not None:
             given[str(self.id)] = encoded.ids.to_pandas(integer_object_nulls=True)

@@ -24,6 +24,7 @@ from stoker.family.training import (
     Loss,
     Regression,
     Samples,
+    Skewed,
     Supervised,
     Tensors,
     build_criterion,
@@ -146,7 +147,15 @@ class TabularFamily(Family[Encoder]):
         criterion = build_criterion(spec, facts, (0, max(count - 1, 0)))
         if count:
             return _Classification(criterion, encoder.classes, encoder.target.positive_place)
-        return Regression(criterion, encoder.targets, encoder.target.mean, encoder.target.scale)
+        target = encoder.target
+        scaling = criterion, target.names, target.mean, target.scale
+        if not target.highest:
+            return Regression(*scaling)
+        # A link makes `mse` fall short of the mean, and the user's own code expects none.
+        links: dict[Any, Any] = {None: "log", "mae": "sqrt"}
+        name = config.loss and (config.loss.is_built_in and config.loss.type)
+        link = links.get(name if config.model.type == "ensemble" else False, "identity")
+        return Skewed(*scaling, highest=target.highest, link=link, has_deviance=not config.loss)
 
     def read(self, source: Any, *, labelled: bool) -> Samples:
         rows = self.state.encode(source, labelled)

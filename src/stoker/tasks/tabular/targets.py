@@ -55,6 +55,7 @@ class TargetColumns:
     units: dict[str, str] = field(default_factory=dict)  # per cent and currency signs, by name
     as_codes: bool = False  # whether labels match as they are written, so that 0117 is not 117
     positive: Label | None = None  # of two classes. None stands for the second.
+    highest: list[float] = field(default_factory=list)  # if all are skewed, and never negative
 
     @property
     def positive_place(self) -> int:
@@ -184,16 +185,19 @@ def doubt_about_kind(cells: Cells) -> TwoReadings | None:
 
 def fit_scale(target: TargetColumns, truth: Floats) -> TargetColumns:
     """The regression target, standardised on these training values."""
-    means, scales = [], []
+    means, scales, highest = [], [], []
     for name, values in zip(target.names, truth.T, strict=True):
         values = values[~np.isnan(values)]
         if len(values) == 0:
             raise DataError(f"The target {name!r} has no value in any training row.")
         if max(-values.min(), values.max()) > 1e150:  # its square would overflow
             raise DataError(f"The target {name!r} is too large to standardise. Rescale it.")
-        means.append(float(values.mean()))
-        scales.append(float(values.std()) if values.min() < values.max() else 1.0)
-    return replace(target, mean=means, scale=scales)
+        means.append(mean := float(values.mean()))
+        scales.append(scale := float(values.std()) if values.min() < values.max() else 1.0)
+        # Where the spread is small beside the mean, factors are as good as sums.
+        if values.min() >= 0 and scale > 0.8 * mean and (((values - mean) / scale) ** 3).mean() > 1:
+            highest.append(float(values.max()))
+    return replace(target, mean=means, scale=scales, highest=highest * (len(highest) == len(means)))
 
 
 def _labels(

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from stoker.errors import DataError
@@ -55,6 +56,17 @@ def refit_encoder(spec: TabularData, train: Part, source: Encoder) -> Encoder:
         places = places_among(target.names, source.targets)
         mean = kept(source.target.mean, target.mean, places)
         target = replace(target, mean=mean, scale=kept(source.target.scale, target.scale, places))
+        if max(places) >= 0:  # those outputs go on through the link that they had, if they can
+            lowest, highest = (
+                f(train.source.truth[train.index], 0) for f in (np.nanmin, np.nanmax)
+            )
+            is_linked = bool(source.target.highest) and lowest.min() >= 0 and min(mean) > 0
+            tops = (
+                np.maximum(kept(source.target.highest, highest, places), highest)
+                if is_linked
+                else ()
+            )
+            target = replace(target, highest=list(map(float, tops)))
     return replace(
         fitted,
         **by_kind(inputs),
