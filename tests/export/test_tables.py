@@ -17,13 +17,13 @@ import stoker
 ALONE = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["stoker", "torch", "onnx", "pydantic", "pymatgen", "xxhash"]))
-sys.argv = ["model_reader.py", "new.csv"]
+sys.argv = ["model_reader.py", "new.csv", "--interval", "0.8"]
 runpy.run_path("model_reader.py", run_name="__main__")
 """
 
 
-def read(data, name="model"):
-    return runpy.run_path(f"{name}_reader.py")["load"]().predict(data)
+def read(data, name="model", interval=None):
+    return runpy.run_path(f"{name}_reader.py")["load"]().predict(data, interval)
 
 
 def assert_alike(found, expected):
@@ -72,7 +72,7 @@ def test_the_reader_alone_reproduces_predict(train):
     assert result.exit_code == 0 and "agrees with predict" in result.stderr
     assert "Rare or" not in result.stderr
     alone = subprocess.run([sys.executable, "-c", ALONE], check=True, capture_output=True)
-    expected = cli("predict", "moved", "new.csv").stdout
+    expected = cli("predict", "moved", "new.csv", "--interval", "0.8").stdout
     assert_alike(pd.read_csv(io.BytesIO(alone.stdout)), pd.read_csv(io.StringIO(expected)))
 
     contract = json.loads(Path("model.onnx.json").read_text())
@@ -102,6 +102,11 @@ def test_folds_with_their_own_scales_and_levels_are_averaged_in_one_file(train, 
     contract = ensemble.export("model.onnx", example="new.csv")
     assert len(contract["runs"]) == 2 and contract["check"]["samples"] == 40
     assert_alike(read("new.csv"), ensemble.predict("new.csv"))
+    if target == "price":
+        assert_alike(read("new.csv", interval=0.9), ensemble.predict("new.csv", interval=0.9))
+    else:
+        with pytest.raises(ValueError, match="is for a regression"):
+            read("new.csv", interval=0.9)
 
 
 def every_type(rows, seed):

@@ -1,5 +1,6 @@
 """For exporting a family's models."""
 
+from stoker.metrics.margins import Errors, Margins
 from stoker.tasks.export import (
     ClassExport,
     Comparisons,
@@ -20,7 +21,9 @@ from stoker.tasks.export import (
 __all__ = [
     "ClassExport",
     "Comparisons",
+    "Errors",
     "ExportSpec",
+    "Margins",
     "NamedArrays",
     "NamedTensors",
     "Predict",

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import tee
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
@@ -95,7 +96,8 @@ class Ensemble:
         """As `TrainedModel.export`. One file holds all the members, and gives their average."""
         from stoker.inference.export import export
 
-        return export(self.members, Ensemble, path, example, raw=raw, format=format)
+        join = partial(Ensemble, valid=self.valid)
+        return export(self.members, join, path, example, raw=raw, format=format)
 
     def evaluate(self, data: Any = None, *, split: str | None = None) -> dict[str, float]:
         """As `TrainedModel.evaluate`, in the built-in metrics. On a split, folds keep to theirs."""

@@ -17,8 +17,11 @@ from stoker.config.problems import unknown
 from stoker.engine.position import at
 from stoker.errors import ConfigError, needs_extra
 from stoker.experiment.console import speaking
+from stoker.inference.intervals import held_out_errors
 from stoker.inference.tracing import hushed, trace
 from stoker.io.files import check_folder_of, scratch_folder, sync, write_json, writing
+from stoker.metrics.margins import Errors
+from stoker.runs.listing import Run
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.catalog import family_name
 from stoker.tasks.export import ExportSpec, decided_pairs, thresholded
@@ -61,14 +64,15 @@ def export(
     members = [_in_full_precision(member) for member in members]
     specs = [member.family.export(member.config) for member in members]
     specs = list(specs[0].aligned([spec.raw() if raw else spec for spec in specs]))
-    reader = specs[0].reader()
+    predictor = join(members)
+    reader = specs[0].reader(functools.partial(_held_out_errors, members, predictor))
     beside = {"reader": reader_path(path).name} if reader else {}
     log.info("Exporting, which takes from seconds to a minute.")
     # Notes on the data, such as on unseen categories, would be about made-up rows.
     with speaking(0), _devices_kept(members), borrowed_generators():
         with members[0].code.active():
             sources = specs[0].trials(example, _COUNTS, np.random.default_rng(0))
-        trials = list(_trials(members[0], join(members), specs[0], sources, example is None))
+        trials = list(_trials(members[0], predictor, specs[0], sources, example is None))
         if any(spec.contract() != specs[0].contract() for spec in specs):
             raise ConfigError("these runs differ in their inputs or classes. Name one of them.")
         program, form = _traced(members, specs, trials[0])
@@ -87,9 +91,8 @@ def export(
             write_json(contract_path(scratch / path.name), contract)
             for name, text in specs[0].files().items():
                 (scratch / f"{path.name}.{name}").write_text(text, "utf-8")
-            for file in sorted(
-                scratch.iterdir(), key=lambda file: file.name == path.name
-            ):  # the model itself last
+            model = scratch / path.name
+            for file in [*sorted({*scratch.iterdir()} - {model}), model]:
                 sync(file)
                 file.replace(path.with_name(file.name))
     _tell(path, contract)
@@ -150,6 +153,17 @@ def _devices_kept(members: "Sequence[TrainedModel]") -> Iterator[None]:
             if (weight := next(model.parameters(), None)) is not None:
                 stack.callback(model.to, weight.device)
         yield
+
+
+def _held_out_errors(members: "Sequence[TrainedModel]", predictor: Any) -> dict[str, Errors]:
+    if not all(member.has_chosen_weights for member in members):
+        return {}
+    runs = [Run.read("", member.folder) for member in members if member.folder]
+    try:
+        finished = [run for run in runs if run and run.is_finished]
+        return held_out_errors(finished, getattr(predictor, "valid", None))
+    except ConfigError:
+        return {}
 
 
 def _trials(

@@ -21,7 +21,7 @@ _OF_SPREAD, _OF_SIZE = 1e-3, 1e-5  # the error allowed, as shares of the values'
 class Trial:
     data: Any
     inputs: NamedArrays
-    predict: Predict
+    predict: Callable[..., Any]  # a `Predict`, which also takes `interval`
 
     def __len__(self) -> int:
         return max(map(len, self.inputs.values()))

@@ -18,6 +18,7 @@ from stoker.tasks.outputs import OutputForm, joint_form
 from stoker.tasks.supervised import Supervised
 
 if TYPE_CHECKING:
+    from stoker.metrics.margins import Errors
     from stoker.tasks.family import Samples
 
 NamedArrays = dict[str, NDArray[Any]]
@@ -32,7 +33,7 @@ Comparisons = dict[str, tuple[Any, Any]]
 class Reader:
     """A class that export copies out with all that it uses, none of which may need torch.
 
-    It is made as `kind(path, *arguments)`, and has `predict(data)` and `notes`.
+    It is made as `kind(path, *arguments)`, and has `predict(data, interval)`, `errors` and `notes`.
     """
 
     kind: type
@@ -93,8 +94,11 @@ class ExportSpec(ABC):
         """The text of further files, such as a tokenizer, by what follows the model's name."""
         return {}
 
-    def reader(self) -> Reader | None:
-        """What takes raw data to final predictions, in a file beside the model."""
+    def reader(self, errors: Callable[[], "dict[str, Errors]"]) -> Reader | None:
+        """What takes raw data to final predictions, in a file beside the model.
+
+        `errors` gives what intervals come from, which is nothing where the runs have none.
+        """
         return None
 
     def reader_outputs(self, answer: Any, predict: Predict) -> NamedArrays:

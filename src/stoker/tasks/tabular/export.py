@@ -1,7 +1,7 @@
 """A table's model as it is exported: unscaled columns in, and the target's own units out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from stoker.family.export import (
     ClassExport,
     Comparisons,
+    Errors,
     NamedArrays,
     NamedTensors,
     Predict,
@@ -79,8 +80,9 @@ class TableExport(ClassExport):
             return numbers
         return Widening(self.encoder)((numbers, self._codes(inputs)))[0]
 
-    def reader(self) -> Reader:
-        return Reader(TableReader, (self.feed, self.encoder.conventions), _NEEDS)
+    def reader(self, errors: Callable[[], dict[str, Errors]]) -> Reader:
+        known = {} if self.encoder.classes else errors()
+        return Reader(TableReader, (self.feed, self.encoder.conventions, known), _NEEDS)
 
     def reader_outputs(self, answer: pd.DataFrame, predict: Predict) -> NamedArrays:
         expected, classes = predict("prediction"), self.encoder.classes
@@ -100,7 +102,10 @@ class TableExport(ClassExport):
         return {"prediction": task.predict(model, self.batch(inputs))}
 
     def average(self, members: Sequence[NamedTensors]) -> NamedTensors:
-        return super().average(members) if self.encoder.classes else mean_of(members)
+        if self.encoder.classes:
+            return super().average(members)
+        # The runs' own are for intervals, as each run has its bounds.
+        return mean_of(members) | {"runs": torch.stack([m["prediction"] for m in members], 1)}
 
     def pairs(self, outputs: NamedArrays, predict: Predict) -> Comparisons:
         if self.encoder.classes:
