@@ -132,6 +132,12 @@ def test_auto_starts_no_worker_for_reused_runs_or_without_memory(two_cores, star
     assert all(result.reused for result in stoker.train(config)) and not started
 
 
+def test_a_number_of_jobs_is_kept_within_memory(started, monkeypatch, capsys):
+    monkeypatch.setattr(workers, "_free_memory", lambda: 0)
+    stoker.train(write_config(seeds=2, stack=False, jobs=8))
+    assert "jobs is 8, but memory holds 1." in capsys.readouterr().err and not started
+
+
 def test_a_worker_that_is_still_starting_is_not_waited_for(two_cores, started, monkeypatch):
     monkeypatch.setattr(pool, "_START_SECONDS", 0)
     monkeypatch.setattr(pool, "_TICK_SECONDS", 0.002)

@@ -42,7 +42,7 @@ class StopSignals:
             raise KeyboardInterrupt
         else:
             self.received = self.received or number
-            if number == signal.SIGINT and os.isatty(2):
+            if number == signal.SIGINT and os.isatty(0) and os.isatty(2):  # not in a worker
                 os.write(2, _NOTICE)  # not print, which this handler may have interrupted
 
 

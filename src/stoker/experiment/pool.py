@@ -108,6 +108,8 @@ class Pool:
             group.stays = next(filter(None, reasons), None)
         if (self._most or self._host.is_remote) and (kept := [g.stays for g in groups if g.stays]):
             announce(logging.WARNING, f"Some runs stay in this process: {kept[0]}.")
+        if self._most and self._holds < self._most and not self._calls:
+            announce(logging.WARNING, f"jobs is {self._most}, but memory holds {self._room()}.")
         is_over = threading.Event()
         manager = threading.Thread(target=self._manage, args=[is_over], daemon=True)
         with raising_on_signals(), self._marking(groups):
