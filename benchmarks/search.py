@@ -11,8 +11,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, inf
 from pathlib import Path
 from statistics import median
@@ -30,7 +29,6 @@ import stoker
 from benchmarks.workloads import Pair, mlp
 from stoker.experiment.build import prepare_data
 from stoker.experiment.plan import resolve
-from stoker.runs.folder import RunFolder
 from stoker.runs.search import read_search
 
 TRIALS, MOST_DRAWS, EPOCHS, STEPS_PER_EPOCH, HIDDEN = 64, 128, 27, 24, [64, 64]
@@ -204,7 +202,10 @@ def optuna_search(problem: Problem, loop: Any, pruner: str, seed: int) -> Found:
         while len(own.get_trials(deepcopy=False)) < TRIALS:
             own.optimize(lambda trial: loop(problem, trial), n_trials=1)
 
-    with tempfile.TemporaryDirectory() as folder:
+    # In memory where possible, as the journal waits for the disk after each epoch.
+    with tempfile.TemporaryDirectory(
+        dir="/dev/shm" if Path("/dev/shm").is_dir() else None
+    ) as folder:
         started, fork = time.time(), multiprocessing.get_context("fork")
         study(folder, 0)
         workers = [fork.Process(target=work, args=(folder, n)) for n in range(CORES)]
@@ -216,40 +217,26 @@ def optuna_search(problem: Problem, loop: Any, pruner: str, seed: int) -> Found:
     return Found(seconds, best.value, best.user_attrs["test"])
 
 
-class Enough(BaseException):
-    pass
-
-
 def stoker_search(problem: Problem, seed: int, target: float) -> tuple[list[Found], Found]:
-    """Each whole trial, until one has reached the target; and the best of the first 64 draws."""
-    sweep = {"draws": MOST_DRAWS, "search": "tpe", "prune": "halving", "confirm": 0, **SPACE}
-    found: dict[str, Found] = {}
-    first: list[Found] = []
-
-    class Watcher(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if not record.getMessage().startswith("Searched"):
-                return
-            search = read_search(group := Path(folder, "default"))
-            for trial in (each for each in search.ranked if each.name not in found):
-                run = RunFolder(group / trial.name / f"seed{seed}")
-                seconds = (run.path / "run.json").stat().st_mtime - started
-                found[trial.name] = Found(
-                    seconds, trial.score, run.read()["metrics"]["test"]["loss"]
+    """Each whole trial as it came, and the best of 64 draws. Short of the target, it goes on."""
+    sweep = {"search": "tpe", "prune": "halving", "confirm": 0, **SPACE}
+    with tempfile.TemporaryDirectory() as folder:
+        started, bests = time.time(), []
+        for draws in (TRIALS, MOST_DRAWS):
+            overrides = {"sweep": sweep | {"draws": draws}, "seed": seed}
+            found = [
+                Found(
+                    (result.directory / "run.json").stat().st_mtime - started,
+                    *(result.metrics[split]["loss"] for split in ("valid", "test")),
                 )
-            best = found[search.ranked[0].name]
-            if len(search.trials) == TRIALS:
-                first.append(Found(time.time() - started, best.valid, best.test))
-            if first and best.valid <= target:
-                raise Enough
-
-    logger = logging.getLogger("stoker.experiment.search")
-    logger.addHandler(watcher := Watcher())
-    with tempfile.TemporaryDirectory() as folder, suppress(Enough):
-        started = time.time()
-        stoker.train(problem.config, {"sweep": sweep, "seed": seed}, runs=folder, verbose=0)
-    logger.removeHandler(watcher)
-    return sorted(found.values(), key=lambda each: each.seconds), first[0]
+                for result in stoker.train(problem.config, overrides, runs=folder, verbose=0)
+                if result.status == "finished"
+            ]
+            best = min(found, key=lambda each: each.valid)
+            bests.append(replace(best, seconds=time.time() - started))
+            if best.valid <= target:
+                break
+    return sorted(found, key=lambda each: each.seconds), bests[0]
 
 
 def in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
