@@ -49,7 +49,7 @@ def test_the_interval_is_the_corrected_t_interval_for_all_finalists():
     pairs = np.subtract(scores["a"], scores["base"])
     error = pairs.std(ddof=1) * np.sqrt(1 / 4 + 1 / 3)
     assert [each.name for each in found.finalists] == ["a", "base", "b"] and found.helped
-    expected = stats.t.interval(1 - 0.05 / 2, 3, pairs.mean(), error)
+    expected = stats.t.interval(1 - 0.1 / 2, 3, pairs.mean(), error)
     assert found.finalists[0].interval == pytest.approx(expected)
 
 

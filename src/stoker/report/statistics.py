@@ -43,7 +43,11 @@ def variance(values: Sequence[float]) -> float:
 
 
 def paired_interval(
-    differences: Sequence[float], *, comparisons: int = 1, test_share: float = 0.0
+    differences: Sequence[float],
+    *,
+    comparisons: int = 1,
+    test_share: float = 0.0,
+    confidence: float = CONFIDENCE,
 ) -> Interval:
     """The t-interval of the mean difference. The differences must vary.
 
@@ -54,7 +58,7 @@ def paired_interval(
     count, spread = len(differences), Spread.of(differences)
     assert spread.std
     error = spread.std * math.sqrt(1 / count + test_share)
-    margin = error * critical_t((1 - CONFIDENCE) / comparisons, count - 1)
+    margin = error * critical_t((1 - confidence) / comparisons, count - 1)
     p = min(1.0, comparisons * two_sided_p(spread.mean / error, count - 1))
     return Interval(spread.mean - margin, spread.mean + margin, p)
 

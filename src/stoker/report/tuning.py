@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
 from stoker.report.formats import Column, Digits, Table, counted, rounded
-from stoker.report.statistics import CONFIDENCE, Spread, average, paired_interval
+from stoker.report.statistics import Spread, average, paired_interval
 from stoker.runs.search import Confirmation, Finalist, Search, Status
 
 Curve = Sequence[tuple[float, float]]
 """At each validation of a run: the cost that picks its weights, and the search's score."""
 
+_CONFIDENCE = 0.9  # only a gain is ever claimed, so luck passes for one in at most 5% of searches
 _ROUNDING = 1e-12
 
 
@@ -65,7 +66,10 @@ def _against(
     pairs = [ours - theirs for ours, theirs in zip(own, default, strict=True)]
     if not on_folds or max(pairs) - min(pairs) <= _ROUNDING * max(map(abs, default)):
         return Finalist(name, own, average(pairs))
-    found = paired_interval(pairs, comparisons=comparisons, test_share=1 / (len(pairs) - 1))
+    share = 1 / (len(pairs) - 1)
+    found = paired_interval(
+        pairs, comparisons=comparisons, test_share=share, confidence=_CONFIDENCE
+    )
     return Finalist(name, own, average(pairs), (found.low, found.high))
 
 
@@ -113,6 +117,6 @@ def finalists_table(search: Search) -> Table:
         Column("setting", [each.name for each in finalists]),
         Column(heading, [digits(found[each.name] or 0) for each in finalists], True),
         Column("confirmed", [digits.spread(Spread.of(each.scores)) for each in finalists], True),
-        Column(f"difference [{CONFIDENCE:.0%}]", list(map(difference, finalists)), True),
+        Column(f"difference [{_CONFIDENCE:.0%}]", list(map(difference, finalists)), True),
     ]
     return Table(columns, notes=list(search_notes(search)))
