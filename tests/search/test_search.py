@@ -79,6 +79,7 @@ def test_a_search_prunes_confirms_and_is_reported(small_rounds):
     assert len(table) == 3 and table.name[0] == f"houses/{found.winner}"
     assert found.confirmation.verdict in cli("compare", "houses").stdout
     assert cli("report", "houses").exit_code == 0
+    assert "was pruned" in cli("compare", "houses", "--baseline", min(pruned)).stderr
 
     def rows(run, split):
         return set(pd.read_csv(run / "predictions" / f"{split}.csv").row)
@@ -212,6 +213,12 @@ def test_data_that_cannot_be_dealt_into_folds_never_shows_that_tuning_helped():
     stoker.train(config | {"sweep": sweep}, verbose=0)
     confirmation = read_search(Path("runs/default")).confirmation
     assert confirmation.helped is None and "3 fresh seeds" in confirmation.verdict
+
+
+def test_a_note_on_the_data_is_shown_once():
+    config = searching(sweep={"draws": 3, "confirm": 0}, data={"valid": "seen.csv"}, stack=False)
+    houses().head(20).to_csv("seen.csv", index=False)
+    assert cli("train", config).stderr.count("also in train") == 1
 
 
 def test_a_time_limit_stops_it_and_the_same_command_goes_on():

@@ -62,6 +62,12 @@ def test_auto_is_the_familys_space_and_takes_options_and_pins():
     }
 
 
+def test_an_override_moves_one_end_of_a_range():
+    sweep = {"draws": 3, "optimizer.lr": {"min": 0.1, "max": 0.2}}
+    plan = planned("sweep.optimizer.lr.max=0.5", sweep=sweep)
+    assert plan.space.axes == {"optimizer.lr": Range(min=0.1, max=0.5)}
+
+
 def test_check_spells_out_a_config_that_means_the_same():
     Path("checked.yaml").write_text(cli("check", write_config(sweep="auto")).stdout)
     assert "optimizer.lr" in YAML().load(Path("checked.yaml"))["sweep"]

@@ -183,7 +183,9 @@ def _sweep(value: Any) -> Any:
         raise ValueError(
             "expected auto, or settings and their values, as in {optimizer.lr: [1e-3, 3e-3]}"
         )
-    values = {} if value == "auto" else dict(_dotted(value))
+    values: dict[str, Any] = {}
+    for key, own in () if value == "auto" else _dotted(value):  # sweep.model.dropout.max=0.3 adds
+        values[key] = values[key] | own if type(values.get(key)) is type(own) is dict else own
     given = {key: values.pop(key) for key in SweepOptions.model_fields if key in values}
     options = {key: option for key, option in given.items() if option is not None}
     if not values:

@@ -21,8 +21,18 @@ _LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
 _PROGRESS, _SLOW_SECONDS = "stoker.callbacks.progress", 4.0
 
 
+NOTE = {"is_note": True}
+"""As a line's `extra`: it is about the data, and so is shown once even among a search's trials."""
+
+
 class _Screen(logging.Handler):
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self.notes: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if hasattr(record, "is_note"):
+            self.notes.add(record.getMessage())
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # a closed pipe is no reason to lose a run
             # sys.stderr is looked up now, as the progress bar swaps it to keep lines above itself.
@@ -53,12 +63,13 @@ def silent() -> Iterator[None]:
 
 @contextmanager
 def tersely() -> Iterator[None]:
-    """For a search's many trials: of the usual lines, only those that tell of slow progress."""
+    """For a search's many trials: of the usual lines, only new notes and slow progress."""
     started = time.time()
 
     def is_shown(record: logging.LogRecord) -> bool:
         is_slow = record.name == _PROGRESS and record.created - started > _SLOW_SECONDS
-        return is_slow or record.levelno > logging.INFO
+        is_news = hasattr(record, "is_note") and record.getMessage() not in screens[0].notes
+        return is_slow or is_news or record.levelno > logging.INFO
 
     screens = [each for each in _screens() if each.level == logging.INFO]
     for screen in screens:

@@ -76,7 +76,9 @@ class Plan:
         self.sweep = config.sweep
         self.space = _space(config, read_overrides(overrides))
         self.is_search = bool(self.sweep and self.sweep.search)
-        size = self.space.size + self.is_search  # a search also tries the default
+        size = self.space.size + bool(
+            self.is_search and self.space.axes
+        )  # it tries the default too
         count = min(size, (self.sweep and self.sweep.draws) or math.inf)
         if count > _MOST_SETTINGS:
             raise ConfigError(

@@ -17,7 +17,7 @@ from stoker.engine.loop import Loop, SaveClock
 from stoker.engine.run import Run
 from stoker.experiment import hardware
 from stoker.experiment.assembly import Built, build
-from stoker.experiment.console import in_notebook, silent, verbosity
+from stoker.experiment.console import NOTE, in_notebook, silent, verbosity
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.finish import describe_model, finish, report_end, report_settings, reuse
 from stoker.experiment.restore import restore
@@ -124,7 +124,7 @@ def _open(group: Sequence[Pending], cleanup: ExitStack) -> None:
     cleanup.enter_context(hardware.advising_on_memory(setup.config))
     notes = (note for each in group for note in (*each.draft.prepared.notes, *each.draft.notes))
     for note in dict.fromkeys(notes):
-        log.info("%s", note)
+        log.info("%s", note, extra=NOTE)
 
 
 def _loop(members: Sequence[Built], cleanup: ExitStack) -> Loop:

@@ -8,6 +8,7 @@ import logging
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
@@ -19,6 +20,7 @@ from stoker.distributed.launch import leads
 from stoker.engine.selection import Goal
 from stoker.errors import ConfigError, TrainingError
 from stoker.experiment.confirmation import check_storage, confirm, validations
+from stoker.experiment.console import silent
 from stoker.experiment.plan import Plan
 from stoker.experiment.result import Result
 from stoker.experiment.runner import Runner
@@ -74,6 +76,16 @@ class Searcher:
 
     def run(self, results: list[Result]) -> Search:
         """The trials' runs are added to `results`, which so has them after a signal too."""
+        with nullcontext() if leads() else silent():
+            self._run_rounds(results)
+            search = self._write(replace(self._confirmed(self._summary()), is_done=True))
+            if search.confirmation and search.confirmation.finalists:
+                log.info("\n%s", as_text(finalists_table(search)))
+            else:
+                log.info("%s", *search_notes(search))
+        return search
+
+    def _run_rounds(self, results: list[Result]) -> None:
         try:
             while (new := self._next_round()) or self._kept:
                 self._trials += new
@@ -87,12 +99,6 @@ class Searcher:
                 *self._stopped,
             )
             results += {result.directory or id(result): result for result in known}.values()
-        search = self._write(replace(self._confirmed(self._summary()), is_done=True))
-        if search.confirmation and search.confirmation.finalists:
-            log.info("\n%s", as_text(finalists_table(search)))
-        else:
-            log.info("%s", *search_notes(search))
-        return search
 
     def _next_round(self) -> list[_Trial]:
         """Its first trials do not depend on how many follow."""

@@ -392,6 +392,8 @@ def _compare(settings: list[Setting], question: Question, root: Path) -> Compari
     if question.baseline is None:
         return comparison
     match _named(question.baseline, settings, root):
+        case [] if _named(question.baseline, pruned, root):
+            raise ConfigError(f"the baseline {question.baseline} was pruned. Name a finished one.")
         case []:
             apart = dict.fromkeys(settings, Difference(obstacle=OTHER_DATA))
             return replace(comparison, differences=apart)

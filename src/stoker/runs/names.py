@@ -49,6 +49,8 @@ class _Version:
         if not any(run.is_finished for run in runs):
             if any(run.status in _TO_COME for run in runs):
                 return "it is not finished"
+            if any(run.status == "pruned" for run in runs):
+                return "it was pruned"
             return "it cannot be read" if self.is_damaged(member) else "it has failed"
         if {run.fold for run in runs} != {run.fold for run in runs if run.status not in _TO_COME}:
             return "some of its folds are not finished"
