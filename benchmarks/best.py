@@ -19,7 +19,7 @@ _SWEEP = {
 @click.argument("table", type=click.Path(exists=True, dir_okay=False))
 @click.argument("target")
 @click.option("--rows", default=2000, help="To train and validate on. The rest are tested.")
-@click.option("--repeats", default=8)
+@click.option("--repeats", default=24)
 def main(table: str, target: str, rows: int, repeats: int) -> None:
     """The RMSE, and the share of the rows inside their 90% intervals."""
     found = []

@@ -130,10 +130,12 @@ def test_a_refit_keeps_the_threshold_and_a_test_file_that_it_has_not_seen():
 
 
 def test_a_refit_has_the_intervals_of_its_folds_once_those_are_gone():
+    def width(name):
+        said = stoker.load(name).predict(houses(seed=1), interval=0.8)
+        return (said["upper"] - said["lower"]).mean()
+
     train(folds=3)
     stoker.refit("houses")
-    table, oof = houses(seed=1), pd.read_csv(GROUP / "base/oof.csv")
+    expected = width("houses/base")
     shutil.rmtree(GROUP / "base")
-    said = stoker.load("houses/refit").predict(table, interval=0.8)
-    low, high = np.quantile(oof["price"] - oof["prediction"], [0.1, 0.9])
-    assert (said["upper"] - said["lower"]).mean() == pytest.approx(high - low, rel=0.1)
+    assert width("houses/refit") == pytest.approx(expected, rel=0.1)
