@@ -7,7 +7,6 @@ import signal
 import stat
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -15,8 +14,8 @@ import torch
 from by_hand import fit
 from support import mlp, record, regression
 
-from stoker.distributed import follower
-from stoker.distributed.children import ask_to_stop, end_child, start_child
+from stoker.distributed import follower, workers
+from stoker.distributed.children import inherited_variables
 from stoker.distributed.world import World
 from stoker.errors import StorageError
 from stoker.experiment import hardware, resolve
@@ -103,24 +102,24 @@ def test_a_follower_needs_no_sigusr1(monkeypatch):
 
 def test_a_child_is_asked_to_stop_with_no_signal_sent(monkeypatch):
     Path("child.py").write_text(
-        "import pathlib, time\n"
+        "import time\n"
         "from stoker.engine.signals import StopSignals\n"
-        "from stoker.distributed.children import end_with_parent\n"
-        "end_with_parent()\n"
+        "from stoker.experiment.worker import _Channel\n"
+        "channel = _Channel()\n"
         "with StopSignals() as signals:\n"
-        "    pathlib.Path('ready').touch()\n"
+        "    channel.send('ready')\n"
         "    while not signals.received:\n"
         "        time.sleep(0.01)\n"
     )
     monkeypatch.syspath_prepend(Path.cwd())
-    child = start_child("child")
+    monkeypatch.setattr(workers, "_PROGRAM", "child")
+    child = workers.Child(inherited_variables())
     try:
-        while not Path("ready").exists() and child.poll() is None:
-            time.sleep(0.01)
-        ask_to_stop(child)
-        assert child.wait(300) == 128 + signal.SIGTERM
+        assert child.receive()
+        child.send(int(signal.SIGTERM))
+        assert child._process.wait(300) == 128 + signal.SIGTERM
     finally:
-        end_child(child)
+        child.end()
 
 
 def refusing(monkeypatch, number, kind):
