@@ -65,6 +65,7 @@ def find_lr(
 @click.argument("data", required=False, type=DataPath())
 @click.option("--split", metavar="train|valid|test", help="[default: test, or else valid]")
 @click.option("--metric", metavar="NAME", help="[default: rmse, or log_loss]")
+@click.option("--best", is_flag=True, help="A group's best setting, on validation.")
 @trust_option
 @_OUTPUT
 def explain(
@@ -73,6 +74,7 @@ def explain(
     data: Path | None,
     split: str | None,
     metric: str | None,
+    best: bool,
     trust_code: bool,
     output: Path | None,
 ) -> None:
@@ -84,7 +86,7 @@ def explain(
 
     check_target(output, data)
     with redirect_stdout(sys.stderr):  # the user's own prints
-        model = load.load(run, runs=shared.runs, trust_code=trust_code)
+        model = load.load(run, best=best, runs=shared.runs, trust_code=trust_code)
         table = importance.explain(model, data, split=split, metric=metric)
     if output:
         save(table, "importance", output)
