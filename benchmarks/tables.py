@@ -1,4 +1,4 @@
-"""The tabular task through the command: scores on real tables, and peak memory on a large one."""
+"""The tabular task: scores and time beside CatBoost on real tables, and memory on a large one."""
 
 import json
 import multiprocessing
@@ -7,40 +7,142 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 _BLOCK_ROWS = 250_000
+
+
+@dataclass(frozen=True)
+class _Table:
+    name: str
+    path: str
+    target: str
+    kind: str
+    drop: tuple[str, ...] = ()
+    """Names, ids and other targets, which neither is given."""
+    header: int | None = 0
+
+    @property
+    def has_classes(self) -> bool:
+        return self.kind != "regression"
+
+    def read(self) -> Any:
+        import pandas as pd
+
+        frame = pd.read_csv(self.path, header=self.header, skipinitialspace=True, na_values="?")
+        frame = frame.rename(columns=str).drop(columns=list(self.drop))
+        if self.has_classes:  # numbered, so that both order their probabilities alike
+            frame[self.target] = pd.factorize(frame[self.target], sort=True)[0]
+        return frame
+
+    def score(self, truth: Any, predicted: Any) -> float:
+        from sklearn.metrics import log_loss, root_mean_squared_error
+
+        return float((log_loss if self.has_classes else root_mean_squared_error)(truth, predicted))
+
+
+_OTHER_TABLES = (
+    _Table("california", "california_housing/housing.csv", "median_house_value", "regression"),
+    _Table("adult", "adult/adult-train.csv", "14", "classification", header=None),
+    _Table("concrete", "concrete/concrete.csv", "strength", "regression"),
+    _Table(
+        *("steel_strength", "steel_strength/steel_strength.csv", "yield strength", "regression"),
+        drop=("formula", "tensile strength", "elongation"),
+    ),
+    _Table(
+        *("titanic", "titanic/train.csv", "Survived", "classification"),
+        drop=("PassengerId", "Name", "Ticket", "Cabin"),
+    ),
+    _Table(
+        *("telco_churn", "telco_churn/Telco-Customer-Churn.csv", "Churn", "classification"),
+        drop=("customerID",),
+    ),
+)
 
 
 @click.group(context_settings={"show_default": True})
 def main() -> None:
-    """Each figure comes from `stoker train` in a process of its own, with the default settings."""
+    """Each figure is that of Stoker's default settings."""
 
 
 @main.command()
-@click.argument("housing", type=_FILE)
-def california(housing: Path) -> None:
-    """The test RMSE on every fifth row of Géron's housing.csv."""
-    header, *rows = housing.read_text().splitlines(keepends=True)
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("settings", nargs=-1)
+@click.option("--splits", default=3, help="Of each table, each with a quarter as test rows.")
+@click.option("--only", multiple=True, help="A table's name.")
+def catboost(folder: Path, settings: tuple[str, ...], splits: int, only: tuple[str, ...]) -> None:
+    """Test RMSE or log loss, and seconds to fit and predict, beside those of default CatBoost.
+
+    FOLDER holds `suite/index.json`, which lists a `name`, `target` and `kind` for each CSV file
+    beside it, and any of the folders in `_OTHER_TABLES`. Both get the same frames, in this process.
+    SETTINGS, as `key=value`, change Stoker's defaults.
+    """
+    import numpy as np
+    from sklearn.model_selection import train_test_split
+
+    rivals, ratios, totals = (partial(_stoker, settings=settings), _catboost), [], np.zeros(2)
+    click.echo(f"{'':18}{'rows':>7}{'Stoker':>11}{'CatBoost':>11}{'ratio':>7}{'seconds':>15}")
+    for table in _tables(folder):
+        if only and table.name not in only:
+            continue
+        frame = table.read()
+        classes = frame[table.target] if table.has_classes else None
+        scores, seconds = np.zeros(2), np.zeros(2)
+        for seed in range(splits):
+            train, test = train_test_split(frame, random_state=seed, stratify=classes)
+            for place, rival in enumerate(rivals):
+                started = time.perf_counter()
+                predicted = rival(table, train, test.drop(columns=table.target))
+                seconds[place] += time.perf_counter() - started
+                scores[place] += table.score(test[table.target], predicted) / splits
+        ratios.append(scores[0] / scores[1])
+        totals += seconds
+        click.echo(
+            f"{table.name:18}{len(frame):7,}{scores[0]:11.5g}{scores[1]:11.5g}{ratios[-1]:7.3f}"
+            f"{seconds[0]:8.1f}{seconds[1]:7.1f}"
+        )
+    click.echo(
+        f"Stoker is better on {sum(ratio < 1 for ratio in ratios)} of {len(ratios)} tables, its "
+        f"worst ratio is {max(ratios):.3f}, and it took {totals[0]:.0f} s to {totals[1]:.0f} s."
+    )
+
+
+def _tables(folder: Path) -> list[_Table]:
+    suite = [
+        _Table(each["name"], f"suite/{each['name']}.csv", each["target"], each["kind"])
+        for each in json.loads((folder / "suite/index.json").read_text())
+    ]
+    tables = [replace(each, path=str(folder / each.path)) for each in (*suite, *_OTHER_TABLES)]
+    return [each for each in tables if Path(each.path).exists()]
+
+
+def _stoker(table: _Table, train: Any, inputs: Any, settings: tuple[str, ...]) -> Any:
+    import stoker
+
+    kind = "regression"
+    if table.has_classes:
+        kind = "binary" if train[table.target].nunique() == 2 else "multiclass"
+    config = {"task": "tabular", "data": {"train": train, "target": table.target, "kind": kind}}
     with tempfile.TemporaryDirectory() as folder:
-        train, test = Path(folder, "train.csv"), Path(folder, "test.csv")
-        train.write_text("".join([header, *(row for n, row in enumerate(rows) if n % 5)]))
-        test.write_text("".join([header, *rows[::5]]))
-        _score({"train": str(train), "test": str(test), "target": "median_house_value"}, "rmse")
+        (result,) = stoker.train(config, list(settings), runs=folder, verbose=0)
+        predicted = stoker.load(result.directory).predict(inputs)
+    return predicted.filter(like="probability_") if table.has_classes else predicted["prediction"]
 
 
-@main.command()
-@click.argument("train", type=_FILE)
-@click.argument("test", type=_FILE)
-def adult(train: Path, test: Path) -> None:
-    """The test accuracy on UCI's two files, which have no header."""
-    labels = {"<=50K.": "<=50K", ">50K.": ">50K"}
-    data = {"train": str(train), "test": str(test), "header": False, "labels": labels}
-    _score(data | {"target": "14"}, "accuracy")
+def _catboost(table: _Table, train: Any, inputs: Any) -> Any:
+    from catboost import CatBoostClassifier, CatBoostRegressor
+
+    words = list(inputs.select_dtypes(exclude=["number", "bool"]))
+    filled = dict.fromkeys(words, "?")  # it takes no gap among categories
+    kind = CatBoostClassifier if table.has_classes else CatBoostRegressor
+    model = kind(cat_features=words, verbose=0, allow_writing_files=False)
+    model.fit(train[list(inputs)].fillna(filled), train[table.target])
+    return (model.predict_proba if table.has_classes else model.predict)(inputs.fillna(filled))
 
 
 @main.command()
@@ -77,11 +179,6 @@ def _write_table(path: Path, rows: int, columns: int) -> None:
         for start in range(0, rows, _BLOCK_ROWS):
             inputs = random.standard_normal((columns, min(_BLOCK_ROWS, rows - start)), np.float32)
             writer.write_table(pa.table([*inputs, np.sin(inputs[0]) + inputs[-1]], schema=schema))
-
-
-def _score(data: dict[str, Any], metric: str) -> None:
-    run, seconds, _ = _train(data)
-    click.echo(f"test {metric} {run['metrics']['test'][metric]:,.5g}, in {seconds:.1f} s")
 
 
 def _train(data: dict[str, Any], **settings: Any) -> tuple[Any, float, int]:
