@@ -212,6 +212,8 @@ class Part:
     """A family adds what the user should be told about this split of the data."""
     roles: dict[str, str] = field(default_factory=dict)
     """A family adds, to the training part, what `check --data` shows."""
+    bags: NDArray[np.int8] | None = None
+    """Of the training part, if it is bagged: the bag from 1 up that holds each out, or -1."""
 
     def __len__(self) -> int:
         return len(self.index)

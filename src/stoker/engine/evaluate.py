@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 from typing import Any
@@ -178,6 +178,8 @@ class Validation:
     schedule: Schedule
     patience: Patience | None
     position_after: Callable[[int], Position]
+    bags: Sequence[Pass] = ()
+    """What each bag of members after the first holds out, in the place of `valid`."""
 
     def judge(self, step: int) -> tuple[dict[str, dict[str, float]], bool]:
         """The scores by split, and whether it is time to stop."""
@@ -185,10 +187,17 @@ class Validation:
             scores = {name: self.evaluator.score(each) for name, each in self.sources.items()}
             if (metrics := scores.get(self.best.goal.split)) is None:
                 return scores, False
-            self.best.consider(step, metrics)
+            self.best.consider(step, metrics, self._other_costs())
         cost = self.best.goal.cost(metrics)
         self.schedule.observe(cost, step)
         return scores, self.patience is not None and self.patience.runs_out(cost, step)
+
+    def _other_costs(self) -> list[float]:
+        goal = self.best.goal
+        if not self.bags or goal.split != "valid":
+            return []
+        metrics = {k: v for k, v in self.evaluator.metrics.items() if goal.metric.startswith(k)}
+        return [goal.cost(replace(self.evaluator, metrics=metrics).score(bag)) for bag in self.bags]
 
     def reopen(self, step: int, *, was_stopped: bool) -> None:
         """After a fork, whose code or metrics may score the parent's best weights differently."""
@@ -201,6 +210,7 @@ class Validation:
         self.weights.load_state_dict(self.best.weights)
         with at(self.position_after(self.best.step or 0)):
             self.best.metrics = self.evaluator.score(source)
+            self.best.other_costs = self._other_costs()
         self.weights.load_state_dict(live)
         comparable = before == self.best.metrics.get(self.best.goal.metric) and self.best.same_goal
         for patience in filter(None, (self.patience, self.schedule.patience)):

@@ -1,6 +1,6 @@
 """Wires a pending run into one that the loop can drive."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -43,7 +43,7 @@ from stoker.state.randomness import seeder
 from stoker.state.seeds import derive_seed
 from stoker.state.tree import Stateful, take_apart
 from stoker.state.weights import Weights
-from stoker.tasks.family import Samples
+from stoker.tasks.family import Prepared, Samples
 from stoker.tasks.scoring import find_goal
 
 _CALLBACKS = {"profiler": Profiler}
@@ -92,7 +92,7 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
     kernels, is_pure = policy.choose_arithmetic(setup, source, shortest, known, cleanup)
     halving = _halving(setup, source, store) if config.micro_batch == "auto" else None
     step = _build_step(setup, timeline, freezer, kernels, cleanup, halving)
-    validation = _validation(setup, sets, step, timeline, store, cleanup)
+    validation = _validation(setup, pending.draft.prepared, step, timeline, store, cleanup)
 
     callbacks, changers = _callbacks(pending, cleanup)
     hooks = {hook for hook in HOOKS for each in changers.values() if implements(each, hook)}
@@ -278,13 +278,13 @@ def _halving(setup: Setup, source: BatchSource, store: RunStore) -> Halving:
 
 def _validation(
     setup: Setup,
-    sets: Mapping[str, Samples],
+    prepared: Prepared,
     step: Step,
     timeline: Timeline,
     store: RunStore,
     cleanup: ExitStack,
 ) -> Validation | None:
-    if not sets:
+    if not (sets := prepared.validated):
         return None
     config, weights, patience = setup.config, Weights(setup.model), None
     if stopping := config.early_stopping:
@@ -308,6 +308,7 @@ def _validation(
         step.schedule,
         patience,
         step.position_after,
+        [cleanup.enter_context(closing(one_pass(each))) for each in prepared.bags],
     )
 
 

@@ -26,7 +26,7 @@ from stoker.tasks.family import Family
 
 C = TypeVar("C", bound=TrainingConfig)
 
-_UNSET_IS_AUTO = ("epochs", "loss", "metrics", "monitor")
+_UNSET_IS_AUTO = ("epochs", "loss", "metrics", "monitor", "eval_every", "log_every")
 _ONE_THREAD_WORK = 10_000_000  # parameters × samples, below which threads cost more than they save
 
 

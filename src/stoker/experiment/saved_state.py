@@ -41,7 +41,7 @@ def read_preparation(folder: RunFolder, inputs: dict[str, Any]) -> Preparation:
         if not folder.is_intact(folder.samples, folder.peek() or {}):
             raise StorageError(f"{folder.samples} is missing. Train the same run again to get it.")
         return Preparation(inputs)
-    groups: dict[str, dict[str, Any]] = {"splits": {}, "trained": {}}
+    groups: dict[str, dict[str, Any]] = {"splits": {}, "trained": {}, "spared": {}}
     with understanding(folder.samples):
         for key, tensor in read_tensors(folder.verified(folder.samples))[0].items():
             group, name = key.split("/", 1)
@@ -87,5 +87,6 @@ def prepare_again(folder: RunFolder, config: ExperimentConfig, inputs: dict[str,
 def write_preparation(folder: RunFolder, preparation: Preparation) -> None:
     write_json(folder.inputs, preparation.inputs)
     groups: dict[str, Any] = {"splits": preparation.splits, "trained": preparation.trained}
+    groups["spared"] = preparation.spared
     arrays = {f"{group}/{k}": v for group, each in groups.items() for k, v in each.items()}
     save_weights({key: torch.from_numpy(array) for key, array in arrays.items()}, folder.samples)

@@ -164,7 +164,9 @@ class TrainedModel:
         """The samples that it has trained on, where that can be told."""
         if part.split == "train":
             return np.ones(len(part), bool)
-        found = self._preparation.has_trained_on(part.source) if self._preparation else None
+        found = (
+            self._preparation.has_trained_on(part.source, part.split) if self._preparation else None
+        )
         return None if found is None else found[part.index]
 
     @cached_property

@@ -19,7 +19,7 @@ from stoker.config.scoring import Output
 from stoker.config.section import Section
 from stoker.data.loaders import count_samples
 from stoker.data.opened import Part, Source
-from stoker.data.splits import is_any_among
+from stoker.data.splits import is_among, is_any_among
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, DataError
 from stoker.metrics.decisions import Decision
@@ -32,6 +32,8 @@ S = TypeVar("S")
 
 SPLITS = ("train", "valid", "test")
 
+Signatures = Mapping[str, NDArray[np.uint64]]
+"""Sorted hashes of samples, by kind."""
 Options = Mapping[str, Any]
 """Those of the family's own options of `predict` that were given."""
 
@@ -75,12 +77,19 @@ class Preparation:
     """From which `Family.restore` works."""
     splits: Mapping[str, NDArray[np.int8]] | None = None
     """For each source, each sample's place in `SPLITS`, or -1. Runs from 0.1.0 have none."""
-    trained: Mapping[str, NDArray[np.uint64]] = field(default_factory=dict)
+    trained: Signatures = field(default_factory=dict)
     """The sorted signatures of all that its weights have learned from, in earlier runs too."""
+    spared: Signatures = field(default_factory=dict)
+    """Those among `trained` that the first bag of members has not learned from."""
 
-    def has_trained_on(self, source: Source) -> NDArray[np.bool_] | None:
-        """For each sample; or None where that cannot be told."""
-        return is_any_among(source.signatures(self.trained) if self.trained else {}, self.trained)
+    def trained_by(self, *, first_bag: bool) -> Signatures:
+        spared = self.spared if first_bag else {}
+        return {k: v[~is_among(v, spared.get(k, v[:0]))] for k, v in self.trained.items()}
+
+    def has_trained_on(self, source: Source, split: str | None = None) -> NDArray[np.bool_] | None:
+        """For each sample; or None where that cannot be told. The first bag scores `valid`."""
+        known = self.trained_by(first_bag=split == "valid")
+        return is_any_among(source.signatures(known) if known else {}, known)
 
     def is_like(self, other: Self) -> bool:
         return self.inputs == other.inputs and self.has_splits_of(other)
@@ -112,6 +121,8 @@ class Prepared:
     """Data that came from code and not from files, before any split, for the run's identity."""
     source: "Family[Any] | None" = None
     """That of the run which `weights` names."""
+    bags: Sequence[Samples] = ()
+    """What each bag of members after the first holds out, to choose its weights on."""
 
     @property
     def validated(self) -> dict[str, Samples]:
@@ -184,6 +195,11 @@ class Family(ABC, Generic[S]):
         return {k: v for k, v in rules.items() if isinstance(v, Split) and v.path is None}
 
     @classmethod
+    def count_bags(cls, data: Any) -> int:
+        """Into how many bags its model's members fall. See `tasks.bags`."""
+        return 1
+
+    @classmethod
     def fit(cls, data: Any, train: Part) -> Any:
         """The `State`: all that is learned before the model is. A run that goes on skips this."""
         return None
@@ -211,6 +227,17 @@ class Family(ABC, Generic[S]):
                     f"the {len(each.origin):,} of its part. Source.usable can leave samples out."
                 )
         return made
+
+    @property
+    def bags(self) -> int:
+        """How many there turned out to be."""
+        return 1
+
+    def bagged(
+        self, held_by: NDArray[np.int8], samples: Mapping[str, Samples]
+    ) -> tuple[Samples, Sequence[Samples]]:
+        """From `Part.bags`: all that any bag trains on, and what each holds out."""
+        raise ConfigError(f"{type(self).__name__} has `count_bags`, and so needs `bagged`")
 
     def hashes(self, part: Part, samples: Samples) -> dict[str, NDArray[np.uint64]]:
         """Equal for equal samples, by what to call those that turn up in two splits."""

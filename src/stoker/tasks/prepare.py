@@ -1,6 +1,7 @@
 """From a config's `data` to the data sets of a run, the same way for every family."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,16 +14,25 @@ from stoker.config.experiments import Split
 from stoker.config.section import written
 from stoker.config.writing import is_live, live_key
 from stoker.data.opened import Index, Part, Source
-from stoker.data.splits import Ties, identical_notes, is_any_among, require_untrained, split_rows
+from stoker.data.splits import (
+    Ties,
+    identical_notes,
+    is_among,
+    is_any_among,
+    require_untrained,
+    split_rows,
+)
 from stoker.errors import DataError
 from stoker.state.randomness import seed_host
 from stoker.state.seeds import derive_seed
+from stoker.tasks.bags import draw_bags
 from stoker.tasks.family import (
     SPLITS,
     Family,
     Preparation,
     Prepared,
     Samples,
+    Signatures,
     as_restored,
     labels_of,
 )
@@ -46,10 +56,10 @@ class SourceRun:
             return None
 
     def among(
-        self, source: Source, *, is_split: bool
+        self, source: Source, *, is_split: bool, first_bag: bool = False
     ) -> tuple[NDArray[np.bool_] | None, list[str]]:
         """The samples that it has trained on, with notes."""
-        known, nouns = self.preparation.trained, f"{source.noun}s"
+        known, nouns = self.preparation.trained_by(first_bag=first_bag), f"{source.noun}s"
         found = source.signatures(known) if known else {}
         # As when columns are missing here. An id that both have may yet be spelled otherwise.
         if found.keys() <= source.id_kinds() and (part := self.training_part()):
@@ -120,7 +130,17 @@ class OpenData:
         target = before.target if before else target_for(kind.Target, data, sources)
         labels: dict[str, Any] = {name: labels_of(each, target) for name, each in sources.items()}
         strata = partial(target.strata, labels["train"]) if target else sources["train"].strata
-        splits, split_notes = self._split(data, sources, strata, own, start)
+        split, again = partial(self._split, data, sources, strata, own, start), None
+        if start and source and source.bags == kind.count_bags(data) > 1:
+            # On the source's own data, its first bag may go on being scored on the same samples.
+            with suppress(DataError):
+                again = split(first_bag=True)
+            again = (
+                again
+                if again and Preparation({}, again[0]).has_splits_of(start.preparation)
+                else None
+            )
+        splits, split_notes = again or split()
         places = {
             name: (home, rows)
             for number, name in enumerate(SPLITS)
@@ -135,7 +155,9 @@ class OpenData:
         for name, (home, rows) in places.items():
             targets = target.encoded(labels[home][rows]) if target else None
             parts[name] = Part(sources[home], rows, targets, name, training and name == "train")
-        train = parts["train"]
+        train, valid = parts["train"], parts.get("valid")
+        bags = draw_bags(data, kind.count_bags(data), train, valid, strata)
+        train = parts["train"] = replace(train, bags=bags)
         if before:
             state = before.state
         else:
@@ -149,16 +171,26 @@ class OpenData:
         notes += _leaks(family, parts, samples)
         notes += target.notes(train.source.noun) if target else []
         roles = train.roles | (target.roles() if target else {})
-        trained = own.trained if own and own.trained else signatures_of(train, start)
+        held_out: Sequence[Samples] = ()
+        if bags is not None:
+            pooled, (samples["valid"], *held_out) = family.bagged(bags, samples)
+            samples["train"] = pooled if training else samples["train"]
+        if own and own.trained:
+            trained, spared = own.trained, own.spared
+        elif valid and bags is not None:
+            trained, spared = _signatures_of_bags(train, valid, start)
+        else:
+            trained, spared = signatures_of(train, start), {}
         return Prepared(
             family,
-            Preparation(family.inputs(), splits, trained),
+            Preparation(family.inputs(), splits, trained, spared),
             # A run lets go of its sources, which may hold all of a table.
             {k: replace(samples[k], part=None if training else part) for k, part in parts.items()},
             list(dict.fromkeys(notes)),
             roles,
             family.built(sources),
             source,
+            held_out,
         )
 
     def _split(
@@ -168,6 +200,8 @@ class OpenData:
         strata: Callable[[], Any],
         own: Preparation | None,
         start: SourceRun | None,
+        *,
+        first_bag: bool = False,
     ) -> tuple[Mapping[str, NDArray[np.int8]], list[str]]:
         """As `Preparation.splits`, with notes."""
         train = sources["train"]
@@ -179,7 +213,8 @@ class OpenData:
         for name, each in sources.items():
             rows, seen = each.usable(), None
             if start and not own and (rules or name != "train"):
-                seen, said = start.among(each, is_split=name == "train")
+                is_split = name == "train"
+                seen, said = start.among(each, is_split=is_split, first_bag=first_bag and is_split)
                 notes += said
             seen, found = None if seen is None else seen[rows], {name: rows}
             if name != "train" and seen is not None:
@@ -237,13 +272,26 @@ def _column(source: Source, rows: Index, name: str) -> NDArray[Any]:
     return source.column(name)[rows]
 
 
-def signatures_of(train: Part, start: SourceRun | None = None) -> dict[str, NDArray[np.uint64]]:
+def signatures_of(train: Part, start: SourceRun | None = None) -> Signatures:
     """As `Preparation.trained`."""
     trained = dict(start.preparation.trained) if start else {}
     for kind, hashes in train.source.signatures().items():
         trained[kind] = np.append(hashes[train.index], trained.get(kind, hashes[:0]))
         trained[kind].sort()
     return trained
+
+
+def _signatures_of_bags(
+    train: Part, valid: Part, start: SourceRun | None
+) -> tuple[Signatures, Signatures]:
+    """As `Preparation.trained` and `spared`."""
+    before = start.preparation.trained_by(first_bag=True) if start else {}
+    spared = {}
+    for kind, hashes in train.source.signatures().items():
+        seen = np.sort(np.append(hashes[train.index], before.get(kind, hashes[:0])))
+        held = np.sort(hashes[valid.index])
+        spared[kind] = held[~is_among(held, seen)]
+    return signatures_of(replace(train, index=np.append(train.index, valid.index)), start), spared
 
 
 class LastOpened:

@@ -23,6 +23,7 @@ DEFAULTS: Final[dict[str, Any]] = {
     "schedule": {"type": "cosine", "warmup": "5%"},
     "ema": 0.98,
 }
+_FEWEST_UPDATES = 300
 
 
 def sized_defaults(num_samples: int, in_features: int) -> dict[str, int]:
@@ -37,13 +38,24 @@ def sized_defaults(num_samples: int, in_features: int) -> dict[str, int]:
     return {"epochs": min(max(epochs, 3), 150), "batch_size": min(max(batch_size, 256), 4096)}
 
 
-def label_smoothing(num_samples: int) -> float:
-    """The smoothing for cross-entropy: as if ten rows had random labels, and at most 0.05.
+def ensemble_defaults(num_samples: int, in_features: int, members: int) -> dict[str, int]:
+    """As `sized_defaults`. A row trains one member at a time, so both grow with the members."""
+    passes = min(max(1500 / math.sqrt(num_samples * max(in_features / 128, 1)), 0.75), 20)
+    rows_each = min(max(2 * math.sqrt(num_samples), 64), 1024)
+    steps = math.ceil(num_samples / (members * rows_each))  # in an epoch, all of about one size
+    # Rounded up, so that folds which differ by a row agree, and can be stacked.
+    batch_size = 8 * members * math.ceil(num_samples / (8 * members * steps))
+    epochs = max(round(members * passes), math.ceil(_FEWEST_UPDATES / steps))
+    return {"epochs": epochs, "batch_size": batch_size}
+
+
+def label_smoothing(num_samples: int, doubted: int = 10) -> float:
+    """The smoothing for cross-entropy: as if so many rows had random labels, and at most 0.05.
 
     A small table is soon separated perfectly, and its probabilities would then grow overconfident.
     On a large one this is too slight to bias the probability of a rare class.
     """
-    return min(10 / num_samples, 0.05)
+    return min(doubted / num_samples, 0.05)
 
 
 Activation = Literal["relu", "gelu", "silu", "tanh", "elu", "selu", "mish", "leaky_relu"]
@@ -63,11 +75,11 @@ class MLPOptions(Section):
 
 
 class EnsembleOptions(Section):
-    """Small MLPs in one module, which see each number through a periodic embedding."""
+    """Small MLPs in one module, which see each number through waves and ramps."""
 
     hidden: Annotated[list[Count], BeforeValidator(listed)] = Field([128, 128, 128])
     """The width of each hidden layer."""
-    members: Count = 4
+    members: Count = 8
     """How many MLPs are averaged."""
     dropout: Fraction = 0.0
     """The chance that a unit is dropped in training."""
@@ -99,6 +111,17 @@ class TabularConfig(FamilyConfig):
         for key in ("batch_size", "micro_batch"):
             if isinstance(model, dict) and model.get("batch_norm") is True and given.get(key) == 1:
                 yield (key,), "`model.batch_norm` needs at least 2 rows in a forward pass"
+
+    def family_data(self, data: Any, *, saved: bool = False) -> Any:
+        """Only the ensemble has members, and each bag needs one."""
+        members = self.model.arguments["members"] if self.model.type == "ensemble" else 1
+        return data if data.bags <= members else data.model_copy(update={"bags": members})
+
+    def cadence(self) -> dict[str, Any]:
+        """For many short epochs. A noisy table is at its best early. Patience needs each."""
+        if self.early_stopping or (self.schedule and self.schedule.type == "plateau"):
+            return {}
+        return {"log_every": "2%", "eval_every": {"every": "2%", "after": "20%", "then": "5%"}}
 
     def search_space(self) -> Mapping[str, Any]:
         """Numbers that leave the shapes alone, so that a round of trials is one stack."""

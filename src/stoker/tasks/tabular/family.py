@@ -30,7 +30,12 @@ from stoker.family.training import (
     build_criterion,
     shaped,
 )
-from stoker.tasks.tabular.config import TabularConfig, label_smoothing, sized_defaults
+from stoker.tasks.tabular.config import (
+    TabularConfig,
+    ensemble_defaults,
+    label_smoothing,
+    sized_defaults,
+)
 from stoker.tasks.tabular.data import (
     UNFAMILIAR,
     Encoded,
@@ -38,7 +43,7 @@ from stoker.tasks.tabular.data import (
 )
 from stoker.tasks.tabular.export import TableExport
 from stoker.tasks.tabular.fitting import fit_encoder
-from stoker.tasks.tabular.model import MLP, MODELS, usual_embedding_width
+from stoker.tasks.tabular.model import MLP, MODELS, quantiles, usual_embedding_width
 from stoker.tasks.tabular.source import LabelledTable, open_held_out, open_training
 from stoker.tasks.tabular.spec import TabularData
 from stoker.tasks.tabular.transfer import carry, refit_encoder
@@ -51,6 +56,8 @@ class TabularFamily(Family[Encoder]):
     Data = TabularData
     State = Encoder
     models = MODELS
+    _quantiles: torch.Tensor | None = None  # of the training rows, while there is a model to build
+    _pooled_rows = 0  # those that any bag trains on
     has_columns = True
 
     @classmethod
@@ -72,6 +79,10 @@ class TabularFamily(Family[Encoder]):
     def digests(cls, data: TabularData, opened: Any) -> dict[str, str]:
         """A table is its file or frame, so a finished run is found without reading a cell."""
         return {}
+
+    @classmethod
+    def count_bags(cls, data: TabularData) -> int:
+        return data.bags
 
     @classmethod
     def fit(cls, data: TabularData, train: Part) -> Encoder:
@@ -96,8 +107,30 @@ class TabularFamily(Family[Encoder]):
         train = encoded["train"]
         ids = None if parts["train"].training else train.ids
         encoded["train"] = replace(train, truth=None, ids=ids)
+        if parts["train"].training:
+            self._quantiles = quantiles(torch.from_numpy(train.numbers))
         pa.default_memory_pool().release_unused()
         return {name: self._samples(rows) for name, rows in encoded.items()}
+
+    @property
+    def bags(self) -> int:
+        return self.state.bags or 1
+
+    def bagged(
+        self, held_by: NDArray[np.int8], samples: Mapping[str, Samples]
+    ) -> tuple[Samples, Sequence[Samples]]:
+        """The bag that holds a row out becomes its last input."""
+        own, valid = samples["train"], samples["valid"]
+        *inputs, target = map(torch.cat, zip(own.data.fields, valid.data.fields, strict=True))
+        bags = torch.from_numpy(np.append(held_by, np.zeros(len(valid.data), np.int8)))
+        pooled = replace(own.data, fields=(*inputs, bags, target))
+        self._pooled_rows = len(pooled)
+        held_out = [
+            replace(pooled, fields=tuple(field[bags == bag] for field in pooled.fields))
+            for bag in range(self.bags)
+        ]
+        first, *others = held_out
+        return replace(own, data=pooled), [replace(valid, data=first), *map(Samples, others)]
 
     def facts(self, config: TabularConfig) -> dict[str, Any]:
         encoder = self.state
@@ -107,6 +140,8 @@ class TabularFamily(Family[Encoder]):
             "num_numbers": encoder.number_count,
             "num_samples": encoder.training_rows,
         }
+        if config.model.type == "ensemble":
+            facts["bags"] = encoder.bags
         if encoder.first_number_count:
             facts["embedding_width"] = usual_embedding_width(encoder.first_number_count)
         if encoder.classes:
@@ -116,13 +151,24 @@ class TabularFamily(Family[Encoder]):
         return facts
 
     def defaults(self, config: TabularConfig) -> dict[str, Any]:
-        sizes: dict[str, Any] = sized_defaults(self.state.training_rows, self.state.width)
-        if config.model.type == "ensemble" and config.micro_batch is None:
-            sizes["eval_batch_size"] = 1024  # every member sees every row, unlike in training
-        if not self.state.classes:
-            return sizes
-        smoothing = label_smoothing(self.state.training_rows)
-        return sizes | {"loss": {"type": "cross_entropy", "label_smoothing": smoothing}}
+        rows, width = self.state.training_rows, self.state.width
+        found: dict[str, Any] = sized_defaults(rows, width)
+        smoothing = label_smoothing(rows)
+        if config.model.type == "ensemble":
+            pooled = self._pooled_rows or rows
+            found = ensemble_defaults(pooled, width, config.model.arguments["members"])
+            smoothing = label_smoothing(rows, doubted=2)  # the mean of many is seldom too sure
+            if config.micro_batch is None:
+                found["eval_batch_size"] = 1024  # every member sees every row, unlike in training
+            if config.epochs is None and config.steps is None and found["epochs"] > 30:
+                found |= config.cadence()
+        if self.state.classes:
+            found["loss"] = {"type": "cross_entropy", "label_smoothing": smoothing}
+        return found
+
+    def adapt(self, config: TabularConfig, model: Any) -> None:
+        if config.model.type == "ensemble" and self.state.bags and self._quantiles is not None:
+            model.embed.place_ramps(self._quantiles)
 
     def outputs(self) -> Sequence[Any]:
         return self.state.classes or self.state.targets
@@ -225,8 +271,8 @@ class _Classification(Supervised):
         self._width = 1 if self.kind == "binary" else len(classes)
 
     def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
-        inputs, labels = batch  # (batch, in_features), (batch,)
-        return self.criterion.forward(shaped(model(inputs), inputs.shape[0], self._width), labels)
+        *inputs, labels = batch  # (batch, in_features), any bags, (batch,)
+        return self.criterion.forward(shaped(model(*inputs), labels.shape[0], self._width), labels)
 
     def metrics(self) -> Sequence[str]:
         return ("accuracy", "f1", "auc")

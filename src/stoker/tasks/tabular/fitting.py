@@ -58,6 +58,7 @@ def fit_encoder(spec: TabularData, train: Part, known: Collection[str] = ()) -> 
         header=header_of(spec, source.table),
         training_rows=len(train),
         class_counts=counts,
+        bags=1 if train.bags is None else spec.bags,
     )
 
 

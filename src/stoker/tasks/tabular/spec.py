@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from stoker.family.config import (
     Name,
@@ -47,6 +47,15 @@ class TabularData(SplitData):
     """Whether 01/02/2024 is in February, where no other date in its column shows it."""
     labels: dict[str, Name] = Field({})
     """A renaming of class labels."""
+    bags: Annotated[int, Field(ge=1, le=100)] = 1
+    """How many different shares the ensemble's members hold out, of which `valid` is the first; by
+    default 4, or 1 where `valid` is given."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bag_unless_told(cls, given: Any) -> Any:
+        """Rows that the user has set aside are never trained on."""
+        return {"bags": 4} | given if isinstance(given, dict) and "valid" not in given else given
 
     def held_out(self) -> dict[str, Split]:
         splits = {"valid": self.valid, "test": self.test}
