@@ -60,8 +60,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         (values, weight), (gradient,), wanted = ctx.saved_tensors, gradients, ctx.needs_input_grad
+        product = torch.mul if weight.shape[-2] == 1 else torch.matmul  # the same, with one output
         return (
-            gradient @ weight if wanted[0] else None,
+            product(gradient, weight) if wanted[0] else None,
             gradient.mT @ values if wanted[1] else None,
             gradient.sum(-2) if wanted[2] else None,
         )
