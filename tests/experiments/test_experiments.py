@@ -280,7 +280,7 @@ def test_a_job_array_may_count_from_zero_or_from_one(first):
 
 def test_a_killed_sweep_of_stacks_resumes_exactly():
     config = write_config(
-        sweep={"optimizer.lr": [0.01, 0.02, 0.03]},
+        sweep={"model.hidden.0": [8, 12], "optimizer.lr": [0.01, 0.02]},
         seeds=2,
         model={"type": "mlp", "hidden": [8], "dropout": 0.2, "batch_norm": True},
         epochs=40,
@@ -288,7 +288,7 @@ def test_a_killed_sweep_of_stacks_resumes_exactly():
     )
     unbroken = stoker.train(config, runs="unbroken")
     with subprocess.Popen([*STOKER, "train", config, "-q"]) as process:
-        while process.poll() is None and not list(Path("runs").glob("*/*0.02/seed0/*/step-*")):
+        while process.poll() is None and not list(Path("runs").glob("*/*=12,*/seed0/*/step-*")):
             time.sleep(0.002)
         process.kill()
     assert process.returncode == -signal.SIGKILL

@@ -1,6 +1,8 @@
 """Settings of a sweep in one stack, and stacks that shrink."""
 
+import json
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -117,3 +119,14 @@ def test_a_member_keeps_its_bits_whoever_is_left(
     for one, other in zip(train(**settings), unbroken, strict=True):
         assert weights_bytes(one.directory) == weights_bytes(other.directory)
         assert logged(one.directory) == logged(other.directory) and one.exact
+
+
+def test_a_stack_of_an_earlier_release_goes_on_and_is_not_called_exact(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Terminated):
+        patch.setattr(Run, "log", lambda run: signal.raise_signal(signal.SIGTERM))
+        train(seeds=2)
+    for path in Path("runs").glob("*/*/*/run.json"):
+        entries = json.loads(path.read_text())
+        entries["auto"]["stack"] = {"members": ["seed0", "seed1"], "seed": 0}
+        path.write_text(json.dumps(entries))
+    assert [(each.status, each.exact) for each in train(seeds=2)] == [("finished", False)] * 2

@@ -207,7 +207,7 @@ def _new_stacks(runs: Sequence[Found]) -> list[list[Pending]]:
         raise ConfigError(f"stack is true, but these runs cannot be stacked: {reason}")
     if (left := len(runs) - sum(map(len, stacks))) and reason:
         some = f"{left} of the" if stacks else f"The {left}"
-        log.info("%s runs train in turn, not as a stack: %s.", some, reason)
+        log.info("%s runs train one by one, not as a stack: %s.", some, reason)
     elif left:
         log.info("%d of the runs train alone: no other has a model and data like theirs.", left)
     return stacks
