@@ -51,6 +51,8 @@ class Problem:
 
     config: dict[str, Any]
     splits: dict[str, Pair]
+    reseeds: bool = False
+    """Whether each of Optuna's trials has a seed of its own, and so can win by that."""
 
     @classmethod
     def of(cls, file: Path) -> "Problem":
@@ -200,6 +202,8 @@ def optuna_search(problem: Problem, loop: Any, pruner: str, seed: int) -> Found:
         torch.manual_seed(seed * 100 + worker)
         own = study(folder, worker)
         while len(own.get_trials(deepcopy=False)) < TRIALS:
+            if not problem.reseeds:
+                torch.manual_seed(seed)
             own.optimize(lambda trial: loop(problem, trial), n_trials=1)
 
     # In memory where possible, as the journal waits for the disk after each epoch.
@@ -296,7 +300,8 @@ def main() -> None:
 @click.argument("tables", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--searches", default=5, help="Of each kind, on each table.")
 @click.option("--lightning/--no-lightning", "has_lightning", default=True)
-def race(tables: Sequence[Path], searches: int, has_lightning: bool) -> None:
+@click.option("--reseed", "reseeds", is_flag=True, help="Give each of Optuna's trials a new seed.")
+def race(tables: Sequence[Path], searches: int, has_lightning: bool, reseeds: bool) -> None:
     """How soon Stoker reaches the median validation loss of 64 trials of Optuna.
 
     Losses are the mean squared error of the standardised target. Nobody's imports are timed, nor
@@ -315,7 +320,7 @@ def race(tables: Sequence[Path], searches: int, has_lightning: bool) -> None:
     torch.set_num_threads(threads)
     for name, problem in problems.items():
         click.echo(name)
-        race_on(problem, range(searches), has_lightning)
+        race_on(replace(problem, reseeds=reseeds), range(searches), has_lightning)
 
 
 @main.command()
