@@ -68,7 +68,8 @@ class Inputs:
 
     def places(self) -> dict[str, tuple[list[int], list[int]]]:
         """Where each of the table's columns lies, among the numbers and among the codes."""
-        numbers = [c.name for c in (*self.quantities, *self.categories) for _ in range(c.width)]
+        scaled: list[Quantity | Category] = [*self.quantities, *self.categories]
+        numbers = [c.name for c in scaled for _ in range(c.width)]
         codes = [c.name for c in self.categories] + [
             t.name for t in self.texts for _ in range(t.slots)
         ]

@@ -130,7 +130,7 @@ def starter(data: Path | None, folder: Path) -> str:
             f"  train: {path_from(folder, data) if data else 'table.csv'}", "CSV, Excel or Parquet"
         ),
         commented(f"  target: {scalar(found.target) if found else 'price'}", "a guess: check it"),
-        commented("  valid: 0.1", "picks the weights"),
+        commented("  # valid: valid.csv", "picks the weights; by default, shares of `train` do"),
         commented("  test: 0.1", "scored once, at the end; a file serves too"),
     ]
     if found is None:
