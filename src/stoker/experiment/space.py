@@ -18,6 +18,7 @@ Pick = Callable[[str, Axis], float]
 """Given an axis and its name: a number in the range, or a place in the list."""
 
 _TRIES = 100
+_CANDIDATES = 400  # for each proposal. With Optuna's 24, much of a large round lands far off.
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Space:
                 multivariate=True,
                 group=True,
                 constant_liar=True,
+                n_ei_candidates=_CANDIDATES,
             )
             study = optuna.create_study(sampler=sampler)
             study.add_trials(_told(optuna, point, place) for point, place in standings)
