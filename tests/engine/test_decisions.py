@@ -204,3 +204,12 @@ def test_one_threshold_does_not_suit_three_classes():
     inputs = rare(60)[0]
     with pytest.raises(ConfigError, match="3 classes"):
         stoker.Trainer(linear(3), threshold=0.3).fit((inputs, np.arange(60) % 3))
+
+
+def test_fractions_are_not_rounded_in_silence(capsys):
+    inputs, labels, chances = rare(40)
+    for target, is_told in ((chances, True), (0.1 + 0.8 * labels, False)):
+        trainer = stoker.Trainer(linear(1), loss="bce", epochs=1, verbose=0)
+        trainer.fit((inputs, target))
+        trainer.predict(inputs)
+        assert ("`probabilities`" in capsys.readouterr().err) == is_told

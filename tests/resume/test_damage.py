@@ -42,6 +42,12 @@ def assert_named(done, file):
     assert str(file) in done.stderr
 
 
+def test_new_data_is_scored_without_the_record_of_samples(whole):
+    (RUN / "samples.safetensors").unlink()
+    done = cli("evaluate", RUN, "houses.csv")
+    assert done.exit_code == 0 and "samples.safetensors is missing" in done.stderr
+
+
 @pytest.mark.parametrize(
     "name", ["model.safetensors", "inputs.json", "config.yaml", "predictions/valid.csv"]
 )

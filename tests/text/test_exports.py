@@ -34,6 +34,26 @@ def test_a_pipeline_gives_what_predict_does(train, checkpoint, architecture, tar
         model.export("folder", format="hf")
 
 
+@pytest.mark.parametrize(
+    ("target", "threshold"), [("topic", [0.1, 0.5, 0.9]), ("tags", [0.1, 0.5, 0.9])]
+)
+def test_a_pipeline_gives_the_calibrated_probabilities(train, target, threshold):
+    calibration = {"scale": 2.0, "offset": [0.5, 0.0, -0.5]}
+    settings = {"data.target": target, "calibration": calibration, "threshold": threshold}
+    model = stoker.load(train(settings).directory)
+    model.export("folder", format="hf")
+    pipeline = transformers.pipeline("text-classification", "folder", top_k=None)
+    found = [
+        [x["score"] for x in sorted(row, key=lambda x: x["label"])]
+        for row in pipeline(list(NEW["text"]))
+    ]
+    np.testing.assert_allclose(found, model.predict(NEW, "probabilities"), rtol=1e-4)
+    assert pipeline.model.config.threshold == threshold
+    said, above = model.predict(NEW).filter(like="prediction"), np.divide(found, threshold)
+    labels = np.array(["food", "sport", "weather"])[above.argmax(1), None]
+    np.testing.assert_array_equal(said, labels if target == "topic" else above > 1)
+
+
 def test_onnx_gives_what_predict_does_with_the_tokenizer_beside_it(train):
     onnxruntime = pytest.importorskip("onnxruntime")
     model = stoker.load(train({"data.text": ["text", "title"]}).directory)

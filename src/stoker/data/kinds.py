@@ -202,3 +202,17 @@ def _kind_of_rows(title: str, labels: Sequence[Any]) -> Kind:
             "regression" if 0 in found else "multilabel",
         )
     return "regression"
+
+
+def mean_and_scale(amounts: NDArray[Any], names: Sequence[str]) -> tuple[list[float], list[float]]:
+    """What standardises each column of these training targets, in which NaN is a gap."""
+    means, scales = [], []
+    for name, values in zip(names, amounts.T, strict=True):
+        values = values[~np.isnan(values)]
+        if len(values) == 0:
+            raise DataError(f"no training sample has a value for {name!r}")
+        if max(-values.min(), values.max()) > 1e150:  # its square would overflow
+            raise DataError(f"The target {name!r} is too large to standardise. Rescale it.")
+        means.append(float(values.mean()))
+        scales.append(float(values.std()) if values.min() < values.max() else 1.0)
+    return means, scales

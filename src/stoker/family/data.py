@@ -21,6 +21,7 @@ from stoker.data.kinds import (
     kind_of,
     kind_of_labels,
     kind_of_numbers,
+    mean_and_scale,
     two_readings,
 )
 from stoker.data.opened import Decodable, Files, Index, Part, Source
@@ -53,6 +54,7 @@ __all__ = [
     "kind_of_labels",
     "kind_of_numbers",
     "lookalike_notes",
+    "mean_and_scale",
     "passing_rows",
     "positive_class",
     "singles_out",

@@ -164,14 +164,16 @@ class TrainedModel:
         """The samples that it has trained on, where that can be told."""
         if part.split == "train":
             return np.ones(len(part), bool)
-        found = (
-            self._preparation.has_trained_on(part.source, part.split) if self._preparation else None
-        )
-        return None if found is None else found[part.index]
+        return self._preparation.trained_among(part) if self._preparation else None
 
     @cached_property
     def _preparation(self) -> Preparation | None:
-        return trained_preparation(self.folder) if self.folder else self.preparation
+        if (folder := self.folder) is None:
+            return self.preparation
+        if not (folder.samples.exists() or folder.is_intact(folder.samples, folder.read())):
+            log.warning("%s is missing, so samples that were trained on go unseen.", folder.samples)
+            return None
+        return trained_preparation(folder)
 
     def extract(
         self, data: Any = None, layer: str | None = None, *, split: str | None = None

@@ -17,6 +17,7 @@ _KNOTS = (0.002, 0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.998)
 _FOLDS = 5
 _FEWEST_ROWS, _MOST_ROWS, _MOST_COVARIATES = 50, 6000, 300
 _MOST_ROUNDS, _PATIENCE, _RATE = 300, 25, 0.25
+_STRETCH = 1.07  # stopping early flattens the curves, which would leave the widest bounds short
 
 
 @dataclass(frozen=True)
@@ -117,4 +118,4 @@ def _boost(basis: NDArray[np.float32], sizes: Floats) -> tuple[Floats, Floats]:
             lowest, best, since = deviance, (weights[-1].copy(), held - weights[folds, 0]), 0
         elif (since := since + 1) == _PATIENCE:
             break
-    return best
+    return _STRETCH * best[0], _STRETCH * best[1]

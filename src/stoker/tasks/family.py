@@ -91,6 +91,10 @@ class Preparation:
         known = self.trained_by(first_bag=split == "valid")
         return is_any_among(source.signatures(known) if known else {}, known)
 
+    def trained_among(self, part: Part) -> NDArray[np.bool_] | None:
+        found = self.has_trained_on(part.source, part.split)
+        return None if found is None else found[part.index]
+
     def is_like(self, other: Self) -> bool:
         return self.inputs == other.inputs and self.has_splits_of(other)
 

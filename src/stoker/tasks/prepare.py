@@ -264,8 +264,8 @@ def with_valid_sets(prepared: Prepared, config: Any, start: SourceRun | None = N
 
 
 def _count_trained(preparation: Preparation, part: Part) -> int:
-    found = preparation.has_trained_on(part.source)
-    return 0 if found is None else int(found[part.index].sum())
+    found = preparation.trained_among(part)
+    return 0 if found is None else int(found.sum())
 
 
 def _column(source: Source, rows: Index, name: str) -> NDArray[Any]:

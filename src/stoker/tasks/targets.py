@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 
 from stoker.config.scoring import LossSpec
 from stoker.data.classes import ClassMap, check_renaming, lookalike_notes, with_typos
-from stoker.data.kinds import Kind, are_lists_of_tags, kind_of, number_rows, separator_of, tags_in
+from stoker.data.kinds import (
+    Kind,
+    are_lists_of_tags,
+    kind_of,
+    mean_and_scale,
+    number_rows,
+    separator_of,
+    tags_in,
+)
 from stoker.data.opened import Part, Source, as_list
 from stoker.data.positive import positive_class
 from stoker.errors import ConfigError, DataError
@@ -345,11 +353,7 @@ class Amounts(Target):
         return values
 
     def fitted(self, values: NDArray[Any]) -> Self:
-        if (empty := np.isnan(values).all(0)).any():
-            raise DataError(f"no training sample has a value for {self.names()[empty.argmax()]!r}")
-        varies = np.nanmax(values, 0) > np.nanmin(values, 0)
-        mean, scale = np.nanmean(values, 0), np.where(varies, np.nanstd(values, 0), 1.0)
-        return type(self)(mean.tolist(), scale.tolist(), len(values), self.target_names)
+        return type(self)(*mean_and_scale(values, self.names()), len(values), self.target_names)
 
     def scaled_like(self, source: Any) -> Self:
         if not isinstance(source, Amounts):

@@ -1,6 +1,7 @@
 """The family for the user's own data, model and Task."""
 
 import inspect
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -48,6 +49,8 @@ from stoker.tasks.custom.outline import Outline
 _SIZES = ("out_features", "num_classes")
 _MOST_TARGETS = 64
 _MOST_CELLS = 20_000_000
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -198,9 +201,15 @@ class CustomFamily(Family[CustomState]):
         values, classes = infer(output), self.state.vocabulary.classes
         if self.state.outline.columns and isinstance(values, list) and _are_alike(values):
             return np.stack(values)
-        if classes and output == "prediction" and getattr(values, "dtype", None) == np.int64:
-            return np.asarray(classes)[values]
-        return values
+        if output != "prediction" or getattr(values, "dtype", None) != np.int64:
+            return values
+        shape = self.state.outline.target_shape or ()
+        if self.state.outline.has_fractions and values[:1].size == np.prod(shape):
+            log.warning(
+                "The targets were fractions, and these predictions are 0 or 1. For the fractions, "
+                "ask for the output `probabilities`."
+            )
+        return np.asarray(classes)[values] if classes else values
 
     def covariates(self, samples: Samples) -> Iterator[tuple[str, Any]]:
         """The columns of a first input that is a matrix in memory."""

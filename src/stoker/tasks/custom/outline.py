@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -85,6 +86,8 @@ class Outline:
     """By column, where the target is a row of 0 and 1."""
     columns: list[str] = field(default_factory=list)
     """Of rows that have `labels`, or that may hold more than the model takes."""
+    has_fractions: bool = False
+    """Whether the targets take more values than two smoothed labels would."""
 
     @classmethod
     def of(cls, train: Any, whole: Any) -> Self:
@@ -114,7 +117,9 @@ class Outline:
         facts["out_features"] = target.shape[-1] if target.ndim else 1
         if is_whole(target) and target.numel() == 1:
             facts |= _class_facts(train, whole)
-        return cls(facts, list(target.shape), is_whole(target), specimen, *_counts(train))
+        outline = cls(facts, list(target.shape), is_whole(target), specimen, *_counts(train))
+        seen = {*chain(*(np.ravel(torch.as_tensor(each).tolist())[:100] for each in targets))}
+        return replace(outline, has_fractions=sum(0 < value < 1 for value in seen) > 2)
 
     def counted(self, *, by_label: bool, ignored: int | None) -> dict[str, Any]:
         """The facts from which a loss balances its classes."""

@@ -18,6 +18,7 @@ from stoker.family.data import (
     TwoReadings,
     are_class_numbers,
     is_even_run,
+    mean_and_scale,
     positive_class,
     two_readings,
 )
@@ -185,19 +186,16 @@ def doubt_about_kind(cells: Cells) -> TwoReadings | None:
 
 def fit_scale(target: TargetColumns, truth: Floats) -> TargetColumns:
     """The regression target, standardised on these training values."""
-    means, scales, highest = [], [], []
-    for name, values in zip(target.names, truth.T, strict=True):
-        values = values[~np.isnan(values)]
-        if len(values) == 0:
-            raise DataError(f"The target {name!r} has no value in any training row.")
-        if max(-values.min(), values.max()) > 1e150:  # its square would overflow
-            raise DataError(f"The target {name!r} is too large to standardise. Rescale it.")
-        means.append(mean := float(values.mean()))
-        scales.append(scale := float(values.std()) if values.min() < values.max() else 1.0)
-        # Where the spread is small beside the mean, factors are as good as sums.
-        if values.min() >= 0 and scale > 0.8 * mean and (((values - mean) / scale) ** 3).mean() > 1:
-            highest.append(float(values.max()))
-    return replace(target, mean=means, scale=scales, highest=highest * (len(highest) == len(means)))
+    mean, scale = mean_and_scale(truth, target.names)
+    # Where the spread is small beside the mean, factors are as good as sums.
+    is_skewed = all(
+        np.nanmin(values) >= 0
+        and deviation > 0.8 * centre
+        and np.nanmean(((values - centre) / deviation) ** 3) > 1
+        for values, centre, deviation in zip(truth.T, mean, scale, strict=True)
+    )
+    highest = np.nanmax(truth, 0).tolist() if is_skewed else []
+    return replace(target, mean=mean, scale=scale, highest=highest)
 
 
 def _labels(
