@@ -124,6 +124,32 @@ def test_every_kind_of_metric_obeys(loss, outputs, positive):
     assert trainer.evaluate((inputs, labels)) == pytest.approx(scores)
 
 
+@pytest.mark.parametrize("loss", ["cross_entropy", "bce"])
+def test_each_position_of_a_mask_counts(loss):
+    inputs, labels, chances = rare(4000)
+    inputs, labels = inputs.reshape(-1, 10, 2).transpose(0, 2, 1), labels.reshape(-1, 10)
+    weighted = (
+        {"type": loss, "weight": [1, 9]} if loss != "bce" else {"type": loss, "pos_weight": 9}
+    )
+    labels = labels[:, None].astype(np.float32) if loss == "bce" else labels
+    model, how = nn.Conv1d(2, 1 if loss == "bce" else 2, 1), {"threshold": "f1", "metrics": ["f1"]}
+    trainer = stoker.Trainer(model, loss=weighted, **how, **QUICK | {"epochs": 25})
+    f1 = trainer.fit((inputs, labels), (inputs, labels)).metrics["valid"]["f1"]
+    assert f1 == pytest.approx(sk.f1_score(labels.ravel(), trainer.predict(inputs).ravel()))
+    assert np.abs(trainer.predict(inputs, "probabilities")[:, -1].ravel() - chances).mean() < 0.03
+
+
+@pytest.mark.slow
+def test_two_processes_fit_what_one_does():
+    (*train, _), (*valid, _), found = rare(1000), rare(1001, 1), []
+    how = {"loss": {"weight": "balanced"}, "threshold": "f1", "eval_batch_size": 100}
+    for devices in (1, 2):
+        trainer = stoker.Trainer(linear(2), devices=devices, **how, **QUICK)
+        trainer.fit(tuple(train), tuple(valid))
+        found.append([trainer.predict(valid[0], "probabilities")[:, 1], trainer.predict(valid[0])])
+    np.testing.assert_allclose(*found, atol=1e-4)
+
+
 def test_the_users_own_metric_is_maximised():
     inputs, labels, _ = rare(120)
     f4 = partial(sk.fbeta_score, beta=4)
@@ -206,10 +232,11 @@ def test_one_threshold_does_not_suit_three_classes():
         stoker.Trainer(linear(3), threshold=0.3).fit((inputs, np.arange(60) % 3))
 
 
-def test_fractions_are_not_rounded_in_silence(capsys):
+def test_fractions_are_not_rounded_in_silence(caplog):
     inputs, labels, chances = rare(40)
     for target, is_told in ((chances, True), (0.1 + 0.8 * labels, False)):
         trainer = stoker.Trainer(linear(1), loss="bce", epochs=1, verbose=0)
         trainer.fit((inputs, target))
+        caplog.clear()
         trainer.predict(inputs)
-        assert ("`probabilities`" in capsys.readouterr().err) == is_told
+        assert ("`probabilities`" in caplog.text) == is_told

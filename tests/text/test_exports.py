@@ -35,10 +35,10 @@ def test_a_pipeline_gives_what_predict_does(train, checkpoint, architecture, tar
 
 
 @pytest.mark.parametrize(
-    ("target", "threshold"), [("topic", [0.1, 0.5, 0.9]), ("tags", [0.1, 0.5, 0.9])]
+    ("target", "threshold"), [("topic", [0.1, 0.5, 0.9]), ("tags", [0.1, 0.3, 0.5, 0.7, 0.9])]
 )
 def test_a_pipeline_gives_the_calibrated_probabilities(train, target, threshold):
-    calibration = {"scale": 2.0, "offset": [0.5, 0.0, -0.5]}
+    calibration = {"scale": 2.0, "offset": np.linspace(0.5, -0.5, len(threshold)).tolist()}
     settings = {"data.target": target, "calibration": calibration, "threshold": threshold}
     model = stoker.load(train(settings).directory)
     model.export("folder", format="hf")
@@ -50,7 +50,7 @@ def test_a_pipeline_gives_the_calibrated_probabilities(train, target, threshold)
     np.testing.assert_allclose(found, model.predict(NEW, "probabilities"), rtol=1e-4)
     assert pipeline.model.config.threshold == threshold
     said, above = model.predict(NEW).filter(like="prediction"), np.divide(found, threshold)
-    labels = np.array(["food", "sport", "weather"])[above.argmax(1), None]
+    labels = np.array(model.family.target.classes)[above.argmax(1), None]
     np.testing.assert_array_equal(said, labels if target == "topic" else above > 1)
 
 

@@ -28,7 +28,7 @@ class _Input(click.Path):
 
 _INPUT = _Input(exists=True, path_type=Path)
 _SPLIT = click.option("--split", metavar="train|valid|test", help="[default: test, or else valid]")
-_LOADING = {"best", "ensemble", "checkpoint", "trust_code", "device"}
+_LOADING = {"best", "ensemble", "checkpoint", "trust_code", "device", "threshold"}
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,9 @@ def _weights_options(function: Callable[..., None]) -> Callable[..., None]:
 
     decorated: Callable[..., None] = trust_option(started)
     for option in (
+        click.option(
+            "--threshold", metavar="RULE", help="In place of the run's: 0.3, f1, '{recall: 0.9}'."
+        ),
         click.option("--ensemble", is_flag=True, help="A group's best blend of trials."),
         click.option("--best", is_flag=True, help="A group's best setting, on validation."),
         click.option(
@@ -113,8 +116,10 @@ def _using(
 ) -> Any:
     from stoker.inference.load import load
 
+    given = {key: options.pop(key) for key in ("device", "threshold")}
+    overrides = [f"{key}={value}" for key, value in given.items() if value is not None]
     with redirect_stdout(sys.stderr):  # what the user's code prints is not part of the result
-        return use(load(run, {"device": options.pop("device")}, runs=shared.runs, **options))
+        return use(load(run, overrides, runs=shared.runs, **options))
 
 
 @command

@@ -15,8 +15,7 @@ from stoker.config.problems import unknown
 from stoker.config.scoring import THRESHOLD_METRICS, AtLeast, Calibration, metric_kind
 from stoker.errors import ConfigError
 from stoker.experiment.build import Setup
-from stoker.metrics.base import Metric, RowBuffer
-from stoker.metrics.catalog import Adapted
+from stoker.metrics.base import Counts, Metric, RowBuffer
 from stoker.metrics.classification import IGNORED, many_labels_each, one_label_each
 from stoker.metrics.decisions import (
     Decision,
@@ -69,7 +68,7 @@ def decide(setup: Setup, valid: Samples | None) -> Setup:
     """The setup that predicts and scores as the finished run will."""
     if not isinstance(task := setup.task, Supervised) or not task.output.has_classes:
         return setup
-    config, form, weights = setup.config, task.output, _class_weights(task)
+    config, weights = setup.config, _class_weights(task)
     is_usual = config.model.is_built_in or weights is not None
     calibrates = config.calibration is True or (config.calibration == "auto" and is_usual)
     rule = config.threshold if isinstance(config.threshold, str | AtLeast) else None
@@ -77,12 +76,22 @@ def decide(setup: Setup, valid: Samples | None) -> Setup:
         if calibrates and weights is not None:
             log.info("The class weights tilt the probabilities. With `valid` they are calibrated.")
         return setup
-    held = _held_out(setup, form, valid)
-    if held is None:
-        return setup
-    decision, exclusive = form.decision or Decision(), form.kind == "multiclass"
-    decision = replace(decision, positive=task.positive)
-    if calibrates:
+    kept: list[_Logits] = []  # in the first process alone
+    with closing(setup.one_pass(valid)) as source:
+        replace(setup.evaluator(), metrics={"rows": _Logits(task.output, kept)}).score(source)
+    decision = setup.world.from_leader(lambda: _fitted(setup, task, kept[0], calibrates, rule))
+    return setup.deciding(decision) if decision else setup
+
+
+def _fitted(
+    setup: Setup, task: Supervised, seen: "_Logits", calibrates: bool, rule: str | AtLeast | None
+) -> Decision | None:
+    if (held := seen.rows()) is None:
+        return None
+    config, form, exclusive = setup.config, task.output, task.kind == "multiclass"
+    decision = replace(form.decision or Decision(), positive=task.positive)
+    if calibrates and not seen.fractions.fetch():  # rounded labels would make it too sure
+        weights = _class_weights(task)
         found = _calibration(*held, weights, exclusive, may_shift=config.calibration is True)
         decision = replace(decision, calibration=found)
     if config.threshold is None or rule:
@@ -90,7 +99,7 @@ def decide(setup: Setup, valid: Samples | None) -> Setup:
     if rule:
         plain = OutputForm(form.kind, "logits", 1, decision=decision)
         decision = replace(decision, threshold=_threshold(setup, task, plain, rule, *held))
-    return setup.deciding(decision) if decision else setup
+    return decision
 
 
 def tell_of_decision(record: Mapping[str, Any]) -> None:
@@ -106,14 +115,17 @@ def tell_of_decision(record: Mapping[str, Any]) -> None:
 class _Logits(Metric):
     """Keeps the rows, or every second, fourth and so on where there would be too many."""
 
-    def __init__(self, form: OutputForm, kept: list[Tensor]) -> None:
-        self._form, self._kept, self._every = form, kept, 1
+    def __init__(self, form: OutputForm, kept: list[Self]) -> None:
+        self._form, self._kept, self._every = replace(form, decision=None), kept, 1
+        self.fractions = Counts()
         self._logits, self._labels = RowBuffer(), RowBuffer()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(self._form, self._kept)
 
-    def update(self, output: Tensor, target: Tensor) -> None:
+    def update(self, output: Any, target: Tensor) -> None:
+        self.fractions.add(((target > 0) & (target < 1)).sum())
+        output, target = as_logits(self._form, "threshold", True, False, output, target)
         if self._form.kind == "multiclass":
             logits, labels = one_label_each(output, target)
         elif self._form.has_tags(output):
@@ -131,24 +143,19 @@ class _Logits(Metric):
     def merge(self, other: Self) -> None:
         self._logits.merge(other._logits)
         self._labels.merge(other._labels)
+        self.fractions.merge(other.fractions)
 
     def compute(self) -> float:
-        self._kept += [self._logits.join().double(), self._labels.join()]
-        return len(self._kept[0])
+        self._kept.append(self)
+        return 0
 
-
-def _held_out(setup: Setup, form: OutputForm, valid: Samples) -> tuple[Tensor, Tensor] | None:
-    """Logits (rows, classes) before any calibration, with labels (rows,) or else like them."""
-    kept: list[Tensor] = []
-    bare = replace(form, decision=None)
-    keeper = Adapted(_Logits(bare, kept), partial(as_logits, bare, "threshold", True, False))
-    with closing(setup.one_pass(valid)) as source:
-        replace(setup.evaluator(), metrics={"rows": keeper}).score(source)
-    logits, labels = kept
-    if form.kind == "multiclass":
-        logits, labels = logits[labels != IGNORED], labels[labels != IGNORED]
-    is_usable = len(labels) and not logits.isnan().any()
-    return (logits.clamp(-1e4, 1e4), labels) if is_usable else None
+    def rows(self) -> tuple[Tensor, Tensor] | None:
+        """Logits (rows, classes) before any calibration, with labels (rows,) or else like them."""
+        logits, labels = self._logits.join().double(), self._labels.join()
+        if self._form.kind == "multiclass":
+            logits, labels = logits[labels != IGNORED], labels[labels != IGNORED]
+        is_usable = len(labels) and not logits.isnan().any()
+        return (logits.clamp(-1e4, 1e4), labels) if is_usable else None
 
 
 def _class_weights(task: Supervised) -> Floats | None:

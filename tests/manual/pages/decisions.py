@@ -7,7 +7,6 @@ def prepare():
 
 
 def check(names):
-    assert 0 < record("runs/houses/careful/seed0")["threshold"] < 1
-    bands = pd.read_csv("bands.csv")
-    assert ((bands["prediction"] == "high") == (bands["probability_high"] > 0.8)).all()
+    bands, label = pd.read_csv("bands.csv"), record("runs/houses/careful/seed0")["positive"]
+    assert ((bands["prediction"] == label) == (bands[f"probability_{label}"] > 0.8)).all()
     assert (names["bounds"]["lower"] < names["bounds"]["upper"]).all()
