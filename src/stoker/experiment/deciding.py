@@ -115,7 +115,7 @@ def tell_of_decision(record: Mapping[str, Any]) -> None:
 class _Logits(Metric):
     """Keeps the rows, or every second, fourth and so on where there would be too many."""
 
-    def __init__(self, form: OutputForm, kept: list[Self]) -> None:
+    def __init__(self, form: OutputForm, kept: "list[_Logits]") -> None:
         self._form, self._kept, self._every = replace(form, decision=None), kept, 1
         self.fractions = Counts()
         self._logits, self._labels = RowBuffer(), RowBuffer()
