@@ -52,7 +52,7 @@ def _error_sizes(setup: Setup, prepared: Prepared, tables: dict[str, Any]) -> di
         each = zip(*(setup.family.covariates(prepared.splits[n]) for n in splits), strict=True)
         joined = ((parts[0][0], np.concatenate([v for _, v in parts])) for parts in each)
         model, found = fit_error_size(chain([("", whole.table[name].to_numpy())], joined), own)
-        models[name], sizes[name] = asdict(model), found.astype(np.float32)
+        models[name], sizes[name] = asdict(model), found.round(5).clip(min=1e-5)
     parts = zip(splits, (sizes[:count], sizes[count:]), strict=False)
-    files: dict[str, Any] = {f"{split}-{ERROR_SIZES}": part for split, part in parts}
-    return files | {f"{ERROR_SIZES}.json": json.dumps(models).encode()}
+    saved = {"models": models, "sizes": {split: part.to_dict("list") for split, part in parts}}
+    return {ERROR_SIZES: json.dumps(saved).encode()}

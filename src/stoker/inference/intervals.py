@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ def held_out_errors(runs: Sequence[Run], valid: Predictions | None = None) -> di
     `valid` stands in for the mean of the runs' own predictions there.
     """
     if runs and all("intervals" in run.record for run in runs):
-        kept = [_understood(run, dict[str, Errors], run.record["intervals"]) for run in runs]
+        kept = list(map(_kept, runs))
         return {name: Errors.mean([each[name] for each in kept]) for name in kept[0]}
     times = ("data.test.latest", "data.test.folds.latest")  # a forward fold is a split by time
     is_by_time = any(run.setting.get(key, "null") != "null" for run in runs for key in times)
@@ -43,14 +42,13 @@ def held_out_errors(runs: Sequence[Run], valid: Predictions | None = None) -> di
     errors, names = [each.residuals() for each in tables], tables[0].predicted
     sizes = {name: [ErrorSize()] * len(runs) for name in names}
     # Older runs have no sizes, and so give all rows one width.
-    if all(_sizes_file(run, part).is_file() for run in runs for part in (None, *splits)):
-        files = [run.folder.verified(_sizes_file(run)) for run in runs]
-        own = [
-            _understood(r, dict[str, ErrorSize], read_json(f))
-            for r, f in zip(runs, files, strict=True)
-        ]
-        sizes = {name: [each[name] for each in own] for name in names}
-        errors = [e / _sizes(runs, s, t) for e, s, t in zip(errors, splits, tables, strict=True)]
+    files = [run.folder.predictions(splits[0]).with_name(ERROR_SIZES) for run in runs]
+    if all(file.is_file() for file in files):
+        saved = [read_json(run.folder.verified(f)) for run, f in zip(runs, files, strict=True)]
+        with understanding(files[0]):
+            sizes = {k: [from_json(ErrorSize, each["models"][k]) for each in saved] for k in names}
+            parts = zip(errors, splits, tables, strict=True)
+            errors = [own / _sizes(saved, split, table) for own, split, table in parts]
     truths = [each.table[each.targets].to_numpy() for each in tables]  # (rows, targets)
     found = {}
     for n, name in enumerate(names):
@@ -76,19 +74,13 @@ def kept_intervals(runs: Sequence[Run]) -> dict[str, Any] | None:
     return {k: asdict(Errors.mean([each])) for k, each in errors.items()} if is_finite else None
 
 
-def _understood(run: Run, kind: Any, saved: Any) -> Any:
-    with understanding(run.folder.path):
-        return from_json(kind, saved)
+def _kept(run: Run) -> dict[str, Errors]:
+    with understanding(run.folder.path / "run.json"):
+        return {name: from_json(Errors, each) for name, each in run.record["intervals"].items()}
 
 
-def _sizes_file(run: Run, split: str | None = None) -> Path:
-    if split is None:
-        return run.folder.predictions(ERROR_SIZES).with_suffix(".json")
-    return run.folder.predictions(f"{split}-{ERROR_SIZES}")
-
-
-def _sizes(runs: Sequence[Run], split: str, held_out: Predictions) -> Floats:
+def _sizes(saved: Sequence[Any], split: str, held_out: Predictions) -> Floats:
     """(rows, targets), as the runs that held each row out put it without having seen its error."""
-    files = [run.folder.verified(_sizes_file(run, split)) for run in runs]
-    sizes = pd.concat([pd.read_csv(file, index_col=0) for file in files]).groupby(level=0).mean()
-    return np.asarray(sizes.loc[held_out.table.iloc[:, 0]], float)
+    rows = held_out.table.iloc[:, 0]
+    sizes = pd.concat([pd.DataFrame(each["sizes"][split]) for each in saved])
+    return np.asarray(sizes.groupby(rows.name).mean().loc[rows], float)

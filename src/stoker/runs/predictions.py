@@ -16,8 +16,8 @@ from stoker.io.spreadsheets import escape_formula
 from stoker.metrics.decisions import Decision, fit_threshold, unsuited_threshold
 from stoker.runs.listing import PROBABILITY, Run
 
-ERROR_SIZES = "error-sizes"
-"""Beside a regression's predictions: a model of them as JSON, and a table for each split."""
+ERROR_SIZES = "error-sizes.json"
+"""Beside a regression's predictions: by column, their `models` and, by split, the rows' `sizes`."""
 
 
 @dataclass(frozen=True)
