@@ -81,7 +81,8 @@ def test_a_starter_notices_a_missing_header():
     assert json.loads(cli("init", "tabular", "bare.csv", "--json").stdout) == {
         "config": "bare.yaml"
     }
-    assert sum(checked("bare.yaml", "--data")["data"]["splits"].values()) == 120
+    splits = checked("bare.yaml", "--data")["data"]["splits"]
+    assert splits["train"] + splits["test"] == 120  # some members train on `valid` too
 
 
 def test_the_gradient_is_eight_calls_below_the_command(monkeypatch):

@@ -109,7 +109,8 @@ def _extended(old: Fitted, new: Any) -> Fitted:
         weights = dict(zip(old.terms, old.weights, strict=True))
         weights = weights | dict(zip(new.terms, new.weights, strict=True)) | weights
         terms = [*weights][: 4 * MOST_TERMS]
-        return Text(old.name, terms, [weights[t] for t in terms], max(old.slots, new.slots))
+        slots = max(old.slots, new.slots)
+        return replace(old, terms=terms, weights=[weights[t] for t in terms], slots=slots)
     parts = [*old.scalers, *(each for each in new.scalers if each[0] not in dict(old.scalers))]
     ranges = dict(old.ranges)
     # Without the source's range, that of this table alone would flag what the source knew.

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from stoker.tasks.tabular.inputs import Inputs
 
-_TEXT_LENGTH = 4.0  # of a text's terms as a vector, where a category's is 1
-
 
 class Widening:
     """From rows of numbers, codes and any targets to the model's matrix and those targets."""
@@ -19,7 +17,7 @@ class Widening:
             weights += [1.0] * category.cardinality
         self._texts = []
         for text in inputs.texts:
-            self._texts.append(slice(len(starts), len(starts) + text.slots))
+            self._texts.append((slice(len(starts), len(starts) + text.slots), text.length))
             starts += [len(weights)] * text.slots
             weights += [0.0, *text.weights]
         self._starts = torch.tensor(starts, dtype=torch.int64)
@@ -39,8 +37,8 @@ class Widening:
         if not self._texts:
             return matrix.scatter_(1, places, 1.0), *target
         weights = self._weights[places]
-        blocks = [weights[:, : self._texts[0].start]]
-        for slots in self._texts:
+        blocks = [weights[:, : self._texts[0][0].start]]
+        for slots, wanted in self._texts:
             length = weights[:, slots].square().sum(1, keepdim=True).sqrt().clamp(min=1)
-            blocks.append(weights[:, slots] * (_TEXT_LENGTH / length))
+            blocks.append(weights[:, slots] * (wanted / length))
         return matrix.scatter_(1, places, torch.cat(blocks, 1).to(matrix.dtype)), *target

@@ -31,6 +31,7 @@ class Text:
     terms: list[str]  # the commonest first
     weights: list[float]  # of each term: the rarer, the more it says
     slots: int
+    length: float  # of a row's weights as a vector, where a category's is 1
 
     @classmethod
     def fit(cls, cells: Cells) -> Self:
@@ -59,7 +60,9 @@ class Text:
         terms = {*chosen.values()}
         weights = [round(1 + math.log(total / counts[term]), 3) for term in chosen.values()]
         longest = max((len(each & terms) for each in found), default=0)
-        return cls(cells.name, [*chosen.values()], weights, min(longest + 8, _MOST_SLOTS))
+        # With few rows, loud words would be learned by heart before the other columns are heard.
+        length = round(min(max(math.sqrt(len(cells) / 200), 1.5), 4), 1)
+        return cls(cells.name, [*chosen.values()], weights, min(longest + 8, _MOST_SLOTS), length)
 
     @property
     def cardinality(self) -> int:
