@@ -5,7 +5,6 @@ task: tabular
 data:
   train: steels_yield.csv
   target: target
-  valid: null                      # 31 rows are worth more to train on than to choose weights with
+  types: {formula: composition}    # needs the extra `materials`
 folds: {count: 5, seed: 18012019}  # Matbench's own
 loss: mae                          # what the benchmark scores
-batch_size: 64
