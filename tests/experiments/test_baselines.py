@@ -63,3 +63,21 @@ def test_other_tasks_are_refused():
     config = {"task": "custom", "model": "torch.nn:Identity", "data": {"train": ([1.0], [1.0])}}
     with pytest.raises(stoker.ConfigError, match="columns of a table"):
         stoker.baseline(config | {"loss": "mse"})
+
+
+def test_bags_change_no_test_rows():
+    config = write_config(data={"test": 0.2}, seeds=3)
+    for bags in (1, 4):
+        stoker.baseline(config, {"data.bags": bags})
+    table = stoker.compare(baseline="mean,data.bags=1")
+    assert not table["verdict"].str.contains("different").any()
+
+
+def test_they_learn_from_valid_too_where_the_network_may():
+    table = houses()
+    data = {"train": table[["area", "price"]], "target": "price", "test": 0.2}
+    mean = by_name(stoker.baseline({"task": "tabular", "data": data}))["mean"]
+    valid, test = predictions(mean, "valid"), predictions(mean, "test")
+    rest = table["price"].drop(test["row"])
+    assert test["prediction"][0] == pytest.approx(rest.mean())
+    assert valid["prediction"][0] == pytest.approx(rest.drop(valid["row"]).mean())

@@ -92,6 +92,12 @@ class Baseline(nn.Module):
                 for place, own in enumerate(train)
             ]
 
+    def fit_again(self, *parts: Sequence[Rows]) -> None:
+        """On all these rows, with the penalty or the number of trees that was chosen."""
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            for model, *rows in zip(self._models, *parts, strict=True):
+                model.fit(*map(np.concatenate, zip(*rows, strict=True)))
+
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.numpy()
         if not self._classes:

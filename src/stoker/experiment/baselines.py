@@ -1,7 +1,7 @@
 """`stoker baseline`: simple models on a config's own splits, kept as runs that can be compared."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -30,6 +30,7 @@ from stoker.identity.job import Job
 from stoker.identity.user_code import UserCode
 from stoker.runs.identity import Identity
 from stoker.runs.out_of_fold import write_out_of_fold
+from stoker.runs.predictions import ERROR_SIZES
 from stoker.runs.selection import runs_root
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.config import FamilyConfig
@@ -112,16 +113,14 @@ def _run(job: Job, cache: DataCache) -> Result:
         train, valid = (_rows(setup, splits.get(split)) for split in ("train", "valid"))
         model.fit(name, train, valid, config.seed)
         setup = decide(setup, splits.get("valid"))
-        # Their loss would not be the one that the network was given.
-        scores = {
-            split: {key: value for key, value in setup.score(samples).items() if key != "loss"}
-            for split, samples in splits.items()
-            if split != "train"
-        }
-        store.keep({}, None, held_out_files(setup, prepared))
+        scores, files = _scored(setup, prepared, ["valid"] if valid else [])
+        if valid and prepared.family.count_bags(config.data) > 1:  # the network's bags do as much
+            model.fit_again(train, valid)
+        more, others = _scored(setup, prepared, [s for s in splits if s not in ("train", "valid")])
+        store.keep({}, None, files | others)
         store.update(
             status="finished",
-            metrics=scores,
+            metrics=scores | more,
             samples={split: count_samples(samples.data) for split, samples in splits.items()},
             directions={key: metric.direction for key, metric in setup.metrics.items()},
             monitor=asdict(find_goal(setup.config.monitor, setup.metrics)),
@@ -131,6 +130,19 @@ def _run(job: Job, cache: DataCache) -> Result:
         )
     log.info("Scored %s", store.directory)
     return store.result()
+
+
+def _scored(
+    setup: Setup, prepared: Prepared, names: Sequence[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """These splits' scores and files. The loss would not be the one that the network was given."""
+    splits = {name: prepared.splits[name] for name in names}
+    scores = {
+        name: {key: value for key, value in setup.score(samples).items() if key != "loss"}
+        for name, samples in splits.items()
+    }
+    files = held_out_files(setup, replace(prepared, splits=splits))
+    return scores, {name: table for name, table in files.items() if name != ERROR_SIZES}
 
 
 def _set_up(config: ExperimentConfig, prepared: Prepared, model: Baseline) -> Setup:

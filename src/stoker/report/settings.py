@@ -18,7 +18,7 @@ from stoker.runs.versions import split_version
 
 UNSET, AUTO = "–", "auto"
 _INPUT_KEYS = (
-    *("features", "drop", "types", "missing", "header", "id", "positive"),
+    *("features", "drop", "types", "missing", "header", "id", "positive", "bags"),
     *("size", "channels", "fit", "like", "augment", "scales"),
     *("frames", "bodies", "layout", "normalise", "inputs"),
     *("standardise", "max_steps", "add_stop_frame"),
