@@ -31,6 +31,7 @@ from stoker.identity.user_code import UserCode
 from stoker.inference.trained import TrainedModel
 from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
+from stoker.runs.remote_url import local_folder
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.config import FamilyConfig
 from stoker.tasks.family import Family, Preparation
@@ -115,7 +116,7 @@ class Trainer:
             raise ConfigError(f"Trainer takes a built torch.nn.Module, not {model!r}")
         self.model = model
         self._verbose = verbose
-        self._place = None if directory is None else Place.at(Path(directory).expanduser())
+        self._place = None if directory is None else Place.at(local_folder(directory))
         self._settings = {
             "task": CUSTOM if task is None else task,
             "model": model,

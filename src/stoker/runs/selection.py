@@ -14,6 +14,7 @@ from stoker.errors import ConfigError, DataError
 from stoker.io.text import read_text
 from stoker.runs.listing import Run, find_runs
 from stoker.runs.names import with_successors
+from stoker.runs.remote_url import local_folder
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _MOST_BYTES = 10_000_000
 
 
 def runs_root(given: str | Path | None = None) -> Path:
-    return Path(given or os.environ.get("STOKER_RUNS") or "runs").expanduser()
+    return local_folder(given or os.environ.get("STOKER_RUNS") or "runs")
 
 
 def read_patterns(file: Path) -> list[str]:
