@@ -71,6 +71,14 @@ def test_it_agrees_with_scikit_learn_and_its_intervals_hold():
     assert misses <= 1 and not list(Path("runs").rglob("importance.csv"))
 
 
+def test_folds_of_one_group_each_are_pooled():
+    table = planted(250, 0).assign(site=[*"vwxyz"] * 50)
+    table.to_csv("t.csv", index=False)
+    trained("t.csv", folds={"by": "site", "count": 5}, epochs=6)
+    found = stoker.explain("planted/base").set_index("column")
+    assert 0 < found["low"]["strong"] < found["high"]["strong"] < 2 * found["importance"]["strong"]
+
+
 def test_mistakes_are_explained():
     planted(100, 0).to_csv("t.csv", index=False)
     planted(50, 1).to_csv("u.csv", index=False)

@@ -54,7 +54,7 @@ def explain(
     if metric and not (rescoring.can_compute(metric) and rescoring.direction(metric)):
         raise ConfigError(unknown("metric", metric, METRIC_KINDS))
     harms: list[pd.DataFrame] = []
-    sizes = np.zeros(_BLOCKS, int)
+    units: dict[int, int] = {}
     for member in members:
         with member.ready(data, labelled=True, split=split) as (setup, samples):
             if samples.part is None or not member.family.shufflers(samples):
@@ -62,12 +62,16 @@ def explain(
             trained = None if data is None or harms else member.trained_among(samples.part)
             if trained is not None and trained.any():
                 tell_trained_on(int(trained.sum()), len(trained), samples.part)
-            metric, blocks = metric or _usual(setup), _blocks(member, samples.part)
+            metric, blocks = metric or _usual(setup), _blocks(member, samples.part, units)
             shuffles = min(math.ceil(_ENOUGH_ROWS / len(blocks) / len(members)), _MOST_SHUFFLES)
             harms.append(_harms(setup, samples, metric, blocks, shuffles))
-            sizes += np.bincount(blocks, minlength=_BLOCKS)
             name = samples.part.split or "new"
-    table = _with_intervals(harms, sizes > 0).assign(metric=metric, split=name)
+    if len(units) < _FEWEST_BLOCKS:
+        raise DataError(
+            f"explain needs {_FEWEST_BLOCKS} rows or groups, and there are {len(units)}. Give it "
+            "more labelled data, or train with `folds`."
+        )
+    table = _with_intervals(harms, min(len(units), _BLOCKS)).assign(metric=metric, split=name)
     if data is None and all(each.has_chosen_weights for each in members):
         _keep(table, members)
     return table
@@ -86,26 +90,30 @@ def _usual(setup: Setup) -> str:
     return "rmse" if len(setup.family.outputs() or ()) < 2 else "r2"
 
 
-def _blocks(model: TrainedModel, part: Part) -> NDArray[np.int64]:
-    """For each row. Rows of one group share a block, which is the same for all seeds."""
+def _blocks(model: TrainedModel, part: Part, met: dict[int, int]) -> NDArray[np.int64]:
+    """For each row. Rows of one group share a block, which is the same for all seeds and folds.
+
+    `met` has the block of each row or group so far, and gains this part's.
+    """
     rule = getattr(model.config.data, part.split or "", None)
     by = getattr(rule, "groups", None)
     groups = part.source.column(by) if by else part.source.groups()
-    units = np.arange(len(part.source)) if groups is None else pd.factorize(groups)[0]
-    blocks = np.random.default_rng(0).permutation(units.max() + 1)[units[part.index]]
-    return np.unique(blocks, return_inverse=True)[1] % _BLOCKS
+    units = part.index if groups is None else pd.factorize(groups)[0][part.index]
+    for unit in np.random.default_rng(0).permutation(np.unique(units)).tolist():
+        met.setdefault(unit, len(met) % _BLOCKS)
+    return np.array([met[unit] for unit in units.tolist()])
 
 
 def _harms(
     setup: Setup, samples: Samples, metric: str, blocks: NDArray[Any], shuffles: int
 ) -> pd.DataFrame:
-    """(1 + blocks, columns): over all the rows, and then without each block."""
+    """(1 + blocks, columns): over all the rows, as -1, and without each block that leaves any."""
     score, sign = rescoring.scorer(metric), 1 if rescoring.direction(metric) == "min" else -1
-    kept = [blocks != block for block in range(-1, _BLOCKS)]
+    kept = {block: rows for block in range(-1, _BLOCKS) if (rows := blocks != block).any()}
 
     def scores(of: Samples) -> NDArray[Any]:
         outcomes = _outcomes(setup, of)
-        return np.array([sign * score(outcomes[rows]) for rows in kept])
+        return np.array([sign * score(outcomes[rows]) for rows in kept.values()])
 
     random = np.random.default_rng(derive_seed(setup.config.seed, "shuffle"))
     orders, usual = [random.permutation(len(blocks)) for _ in range(shuffles)], scores(samples)
@@ -115,17 +123,17 @@ def _harms(
         {
             column: np.mean([scores(shuffled(order)) - usual for order in orders], axis=0)
             for column, shuffled in setup.family.shufflers(samples).items()
-        }
+        },
+        index=list(kept),
     )
 
 
-def _with_intervals(harms: Sequence[pd.DataFrame], is_used: NDArray[np.bool]) -> pd.DataFrame:
-    """By the jackknife over blocks. A column that a fold has left out does it no harm."""
+def _with_intervals(harms: Sequence[pd.DataFrame], count: int) -> pd.DataFrame:
+    """By the jackknife over `count` blocks. A column that a fold has left out does it no harm."""
     columns = list(dict.fromkeys(name for each in harms for name in each))
-    mean = np.mean([each.reindex(columns=columns, fill_value=0.0) for each in harms], axis=0)
-    whole, without, count = mean[0], mean[1:][is_used], int(is_used.sum())
-    if count < _FEWEST_BLOCKS:
-        raise DataError(f"explain needs {_FEWEST_BLOCKS} rows or groups, and there are {count}")
+    every = pd.concat([each.reindex(columns=columns, fill_value=0.0) for each in harms])
+    mean = np.array([every.loc[[block]].to_numpy().mean(0) for block in range(-1, count)])
+    whole, without = mean[0], mean[1:]
     error = np.sqrt((count - 1) * without.var(0))
     margin = error * critical_t((1 - CONFIDENCE) / len(columns), count - 1)
     numbers = {"importance": whole, "low": whole - margin, "high": whole + margin}
