@@ -165,6 +165,17 @@ def test_starting_weights_keep_their_words_and_get_new_means():
     assert np.corrcoef(means)[0, 1] < -0.9
 
 
+@pytest.mark.parametrize("rows", [100, 1500])  # too few for means of their own, and enough
+def test_starting_weights_keep_their_means_for_a_smaller_table(rows):
+    table = shops(effect=2, rows=4500, count=300)
+    first = trained(table[:3000], 20)
+    data = {"train": table[-rows:], "target": "y"}
+    still = {"data": data, "steps": 1, "optimizer": {"lr": 0}, "weights": first.directory}
+    (run,) = stoker.train(SMALL | still, verbose=0)
+    old, new = (stoker.load(each.directory).predict(table)["prediction"] for each in (first, run))
+    assert np.allclose(old, new, atol=1e-4)
+
+
 def test_texts_are_widened_on_the_device(device):
     table = pd.DataFrame({"x": ["sold well", "sold badly", None] * 9, "y": np.sin(range(27))})
     data = {"train": table, "target": "y", "types": {"x": "text"}}

@@ -123,6 +123,8 @@ class Encoder(Inputs):
                 self._fill(columns, picked, rows[part], numbers[name][part], codes[name][part])
                 ids[name] += picked[len(columns) :]
         for category, part in self.means() if "train" in selections else ():
+            if category.means and category.means.source_rows:
+                continue
             (cells,) = read_cells(table, [category.name], self.conventions, selections["train"])
             levels = cells.levels(as_codes=category.as_codes)
             numbers["train"][:, part] = held_out_means(levels, source.truth[indices["train"]])

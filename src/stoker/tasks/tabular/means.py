@@ -23,6 +23,8 @@ _MOST_VALUES = 200_000
 class Means:
     values: dict[str, list[float]]
     """By level, with "" for a gap: how common it is, then its means. An unseen one has zeros."""
+    source_rows: int = 0
+    """If they came with the starting weights, the number of rows that they were fitted on."""
 
     @classmethod
     def fit(cls, levels: Levels, truth: NDArray[Any]) -> Self:

@@ -34,7 +34,15 @@ def refit_encoder(spec: TabularData, train: Part, source: Encoder) -> Encoder:
     roles = {name: _role(column) for name, column in old.items()}
     fitted = fit_encoder(spec.model_copy(update={"types": types | roles}), train, known=old)
     new = {column.name: column for column in fitted.columns}
-    inputs = [_extended(column, new.pop(name, None)) for name, column in old.items()]
+    is_same = min(places_among(fitted.targets, source.targets)) >= 0
+    inputs = []
+    for name, column in old.items():
+        extended = _extended(column, new.pop(name, None))
+        if isinstance(column, Category) and isinstance(extended, Category) and column.means:
+            rows = column.means.source_rows or source.training_rows
+            if not extended.means or (is_same and rows > len(train)):  # the source's know more
+                extended = replace(extended, means=replace(column.means, source_rows=rows))
+        inputs.append(extended)
     inputs += new.values()
     if lost := [each.name for each in source.columns if table.find(each.name) not in old]:
         train.notes.append(f"The starting weights must do without their inputs {listed(lost)}.")
@@ -42,7 +50,6 @@ def refit_encoder(spec: TabularData, train: Part, source: Encoder) -> Encoder:
         train.notes.append(f"The inputs {listed([*new])} are new to the starting weights.")
 
     target = fitted.target
-    is_same = min(places_among(target.names, source.targets)) >= 0
     if is_same and spec.kind == "auto" and bool(target.classes) != bool(source.classes):
         raise DataError(
             f"{table.title}: the target {listed(target.names)} looks {target.kind} here, and was "
