@@ -74,6 +74,21 @@ def test_other_shapes_and_no_dropout_form_stacks_of_their_own():
     assert sizes(results) == [1, 2, 2] * 2
 
 
+class Cap(nn.Module):
+    def __init__(self, limit):
+        super().__init__()
+        self.limit, self.capped = limit, lambda values: values.clamp(max=self.limit)
+
+    def forward(self, values):
+        return self.capped(values)
+
+
+def test_a_number_that_a_closure_reads_is_not_stacked():
+    model = {"type": lambda limit: nn.Sequential(nn.Linear(4, 1), Cap(limit))}
+    results = train(model=model, sweep={"model.limit": [50.0, 90.0]}, epochs=1, seeds=2)
+    assert sizes(results) == [2] * 4
+
+
 class Fading(stoker.Task):
     def loss(self, model, batch):
         inputs, target = batch

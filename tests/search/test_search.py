@@ -191,6 +191,18 @@ def test_a_locked_trial_stops_the_search_and_does_not_steer_it(monkeypatch):
         stoker.train(searching(sweep={"draws": 2}), verbose=0)
 
 
+def test_a_search_after_an_edit_supersedes_the_earlier_trials():
+    def search_with(epochs, rates):
+        sweep = {"prune": "halving", "confirm": 0, "optimizer.lr": rates}
+        stoker.train(write_config(epochs=epochs, sweep=sweep), verbose=0)
+        return {each.name.rpartition("/")[2] for each in ranked_settings(GROUP)}
+
+    assert search_with(5, [0.02, 1e-6]) == {"base", "lr=0.02"}
+    assert "was pruned" in cli("evaluate", "houses/lr=1e-06").stderr
+    assert search_with(5, [0.01]) == {"base", "lr=0.02", "lr=0.01"}
+    assert search_with(1, [1e-4]) == {"base@2", "lr=0.0001"}
+
+
 def test_trials_with_different_losses_are_ranked_by_a_metric():
     sweep = {"search": "random", "confirm": 0, "loss": ["mse", "mae"]}
     stoker.train(write_config(sweep=sweep, loss="huber"), verbose=0)

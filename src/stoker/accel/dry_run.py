@@ -136,7 +136,8 @@ def require_stackable(
     precision, size = Precision("fp32", first.device), len(members)
     stack = StackedModel(first.model, first.task, size, precision, Kernels(), numbers)
     own = [reach_of(each.model).tensors for each in members]
-    _require_apart(stack, first.task, own, trials)
+    _require_apart(stack, own, trials)
+    _require_own_numbers(stack, members, numbers, trials)
     reached = (each for trial in trials for each in trial.tensors)
     tensors = list(dict.fromkeys([*reached, *(each for held in own for each in held.values())]))
     values = [values_of(each, numbers) for each in members]
@@ -240,7 +241,7 @@ def _compare_gradients(
 
 
 def _require_apart(
-    stack: StackedModel, task: Task, own: Sequence[Mapping[str, Tensor]], trials: Sequence[Pure]
+    stack: StackedModel, own: Sequence[Mapping[str, Tensor]], trials: Sequence[Pure]
 ) -> None:
     """Each tensor has one slot, and the copy no way to a member, as by a closure over `self`."""
     first: dict[Any, str] = {}
@@ -253,13 +254,31 @@ def _require_apart(
         for path, tensor in trial.reach.tensors.items():
             if id(tensor) in written and holders[memory_of(tensor)] != 1:
                 raise Impure(f"the step changes {path}, which all the runs share")
-    reach = Reach({"model": stack.model, "task": task}, lazy=True)
+    for path, tensor in _reach_in_pass(stack, trials).tensors.items():
+        if 0 < holders[memory_of(tensor)] < len(own):
+            raise Impure(f"{path} would be one member's for all")
+
+
+def _require_own_numbers(
+    stack: StackedModel, members: Sequence[Subject], numbers: Sequence[str], trials: Sequence[Pure]
+) -> None:
+    """The gradients would not show another's number until it matters, as a limit does late."""
+    if not numbers:
+        return
+    reached = {id(names.owner) for names in _reach_in_pass(stack, trials).names}
+    lent = numbers_of(stack.model, stack.task)
+    for own in (numbers_of(each.model, each.task) for each in members):
+        for path in numbers:
+            if own[path].holder is not lent[path].holder and id(own[path].holder) in reached:
+                raise Impure(f"{path} would be one member's for all")
+
+
+def _reach_in_pass(stack: StackedModel, trials: Sequence[Pure]) -> Reach:
+    reach = Reach({"model": stack.model, "task": stack.task}, lazy=True)
     for function in reach.functions:  # which grows meanwhile
         if any(function.__code__ in trial.code for trial in trials):
             reach.open(function)
-    for path, tensor in reach.tensors.items():
-        if 0 < holders[memory_of(tensor)] < len(own):
-            raise Impure(f"{path} would be one member's for all")
+    return reach
 
 
 def _first_difference(

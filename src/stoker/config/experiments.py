@@ -17,7 +17,8 @@ _USUAL_FOLDS = 5
 _AUTO = {"draws": 32, "search": "tpe", "prune": "halving"}
 _OF_THE_SCORE = (
     *("monitor", "metrics", "valid_sets"),
-    *(f"data.{key}" for key in ("train", "valid", "test", "target", "positive", "split_seed")),
+    *(f"data.{key}" for key in ("train", "valid", "test", "split_seed")),
+    *(f"data.{key}" for key in ("target", "kind", "labels", "positive")),
 )
 
 

@@ -38,7 +38,7 @@ ROUND = 16
 RUNG = 1 / 5
 """The share of its steps after which a trial is judged. Any sooner favours fast learners."""
 _KEPT = 1 / 4
-_OF_THE_LOSS = ("loss", "task", "data.target_")
+_OF_THE_LOSS = ("loss", "task")
 
 log = logging.getLogger(__name__)
 

@@ -98,7 +98,11 @@ def _folders(name: str | Path, root: Path) -> list[RunFolder]:
     path = locate(name, root, or_else="pass --best (best=True)")
     tell_version(name, path)
     finished = [] if (path / "run.json").exists() else finished_members(path)
-    return [run.folder for run in able_to_predict(finished)] if finished else [only_run(path)]
+    if finished:
+        return [run.folder for run in able_to_predict(finished)]
+    if (folder := only_run(path)).read()["status"] == "pruned":
+        log.warning("%s was pruned, so these weights are only partly trained.", folder.path)
+    return [folder]
 
 
 def _blend(name: str | Path, root: Path, best: bool, checkpoint: str | int) -> "Blend":

@@ -15,6 +15,7 @@ from stoker.config.problems import suggestion
 from stoker.errors import ConfigError
 from stoker.runs.folder import RunFolder
 from stoker.runs.listing import Run, find_runs, natural_order, runs_of
+from stoker.runs.search import is_confirming, read_search
 from stoker.runs.versions import numbered_in, split_version, versions_of
 
 _TO_COME = ("running", "interrupted", "pending")
@@ -95,6 +96,7 @@ def locate(word: str | Path, root: Path, *, to_resume: bool = False, or_else: st
     if os.path.isfile(path / "run.json") or runs_of(path):
         return path
     homes = [_split_member(run.folder.path, run.is_member)[0] for run in find_runs(path)]
+    homes = [home for home in homes if not is_confirming(home)] or homes
     bases = list(dict.fromkeys(map(_base_of, dict.fromkeys(homes))))
     if len(bases) > 1:
         names = ", ".join(str(Path(word, base.relative_to(path))) for base in bases[:_MOST_LISTED])
@@ -181,6 +183,11 @@ def with_successors(runs: Sequence[Run]) -> list[Run]:
             for run in homes.get(path, ()) if path != newest.path else ():
                 successor = _successor(run, counted[place + 1 :])
                 changed[run.name] = replace(run, is_newest=False, successor=successor)
+    for group in {home.parent for home in homes}:
+        outdated = search.outdated if (search := read_search(group)) else {}
+        for name, default in outdated.items():
+            for run in (changed.get(run.name, run) for run in homes.get(group / name, ())):
+                changed[run.name] = replace(run, successor=run.successor or default)
     return [changed.get(run.name, run) for run in runs]
 
 

@@ -4,13 +4,14 @@ It is written for readers. A search that goes on works it all out again from the
 """
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from stoker.errors import StorageError
 from stoker.io.files import write_json, writing
 from stoker.runs.folder import as_json, read_json
+from stoker.runs.versions import split_version
 
 SEARCH_FILE = "search.json"
 CONFIRMATION = "confirmation"
@@ -69,6 +70,21 @@ class Search:
     """In the order of their drawing. The first is the default setting."""
     is_done: bool = False
     confirmation: Confirmation | None = None
+    earlier: dict[str, str] = field(default_factory=dict)
+    """The trials of the group's earlier searches, each with that search's default."""
+
+    @property
+    def outdated(self) -> dict[str, str]:
+        """Earlier trials whose default has a newer version, as after an edit, each with that one.
+
+        A search draws other numbers then, so most would have no newer version of their own.
+        """
+        if not self.is_done:
+            return {}
+        defaults = [*sorted(self.earlier.values(), key=split_version), self.trials[0].name]
+        newest = {split_version(name)[0]: name for name in defaults}
+        found = {trial: newest[split_version(name)[0]] for trial, name in self.earlier.items()}
+        return {trial: name for trial, name in found.items() if name != self.earlier[trial]}
 
     @property
     def ranked(self) -> list[Trial]:
@@ -88,7 +104,11 @@ class Search:
     def write(self, group: Path) -> None:
         with writing(group):
             group.mkdir(parents=True, exist_ok=True)
-        write_json(group / SEARCH_FILE, self.to_json())
+        known, own = {}, {trial.name for trial in self.trials}
+        if last := read_search(group):
+            known = last.earlier | {trial.name: last.trials[0].name for trial in last.trials}
+        earlier = {name: default for name, default in known.items() if name and name not in own}
+        write_json(group / SEARCH_FILE, replace(self, earlier=earlier).to_json())
 
 
 def read_search(group: Path) -> Search | None:
