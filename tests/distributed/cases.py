@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -12,9 +13,12 @@ from stopping import Stopper, fitting, interrupt
 from support import classification, cli, mlp, regression, write_config
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
 
 import stoker
+from stoker.distributed import world
+from stoker.engine.gradients import Strictness
 from stoker.family.training import LoaderFactory, Placement, Shard
 
 TRAIN, VALID = regression(97), regression(101, seed=1)  # the last batch is of one sample
@@ -73,6 +77,52 @@ class Branches(nn.Module):
         return output + is_rare * self.rare(inputs) if is_rare.any() else output
 
 
+class Twice(nn.Module):
+    """Under reentrant checkpointing, the layer's gradient arrives in two parts."""
+
+    def __init__(self, *, is_reentrant):
+        super().__init__()
+        self.layer, self.is_reentrant = mlp(8, 8), is_reentrant
+
+    def forward(self, values):
+        for _ in range(2):
+            if self.training:
+                values = checkpoint(self.layer, values, use_reentrant=self.is_reentrant)
+            else:
+                values = self.layer(values)
+        return values
+
+
+class Trap(nn.Module):
+    """Calls `spring` in the middle of each backward pass, after later layers have been sent."""
+
+    def __init__(self, spring):
+        super().__init__()
+        self.spring = spring
+
+    def forward(self, values):
+        if values.requires_grad:
+            values.register_hook(self.spring)
+        return values
+
+
+def run_out_of_memory(gradient):
+    if os.environ.get("RANK") == "1" and len(gradient) > 4:
+        raise torch.OutOfMemoryError
+
+
+def refuse_to_be_exact(gradient):
+    is_strict = not torch.is_deterministic_algorithms_warn_only_enabled()
+    if os.environ.get("RANK") == "1" and is_strict:
+        raise RuntimeError("this kernel has no deterministic implementation")
+
+
+def channels_last():
+    torch.manual_seed(0)
+    image = [nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 8, 2), nn.Flatten()]
+    return mlp(4, 1, *image).to(memory_format=torch.channels_last)
+
+
 class NormAndGate(nn.BatchNorm2d):
     def forward(self, values):
         return super().forward(values).sigmoid()
@@ -121,6 +171,16 @@ def cases():
         "rivals": (nn.ModuleDict({"maker": mlp(4, 4), "critic": mlp()}), TRAIN, VALID, rivalry),
         "sync_bn": (normalised().double(), regression(101), VALID, {"sync_bn": True}),
         "unused": (Branches(), TRAIN, VALID, unused),
+        "twice": (mlp(4, 1, Twice(is_reentrant=False)), TRAIN, VALID, {}),
+        "reentrant": (mlp(4, 1, Twice(is_reentrant=True)), TRAIN, VALID, {"micro_batch": 7}),
+        "halved": (mlp(4, 1, Trap(run_out_of_memory)), TRAIN, VALID, {"micro_batch": "auto"}),
+        "redone": (
+            mlp(4, 1, Trap(refuse_to_be_exact), Twice(is_reentrant=True)),
+            TRAIN,
+            VALID,
+            {"micro_batch": 7},
+        ),
+        "channels last": (channels_last(), TRAIN, VALID, {"optimizer": "adamw"}),
         "frozen": (mlp(), TRAIN, VALID, {"freeze": {"params": "0.*", "until": "3 steps"}}),
     }
 
@@ -128,7 +188,10 @@ def cases():
 def outcomes():
     found = {}
     for name, (model, train, valid, settings) in cases().items():
-        result = fit(model, train, valid, **settings)
+        # As on a GPU, where a pass that is refused is done again.
+        attempts = Strictness._strictly_first if name == "redone" else Strictness.attempts
+        with mock.patch.object(Strictness, "attempts", attempts):
+            result = fit(model, train, valid, **settings)
         logs = {metric: values(result, metric) for metric in ("loss", "lr")}
         found[name] = {"weights": model.state_dict(), "valid": result.metrics["valid"], **logs}
     return found
@@ -145,6 +208,13 @@ def dropout_masks():
     model[1].register_forward_hook(lambda _, inputs, output: masks.append(output == 0))
     fit(model, TRAIN, steps=2, batch_size=30)
     return masks
+
+
+def buckets_sent_in_mid_pass():
+    counts, begin = [], world.World.begin_adding_up
+    with mock.patch.object(world.World, "begin_adding_up", autospec=True, side_effect=begin) as spy:
+        fit(mlp(4, 1, Trap(lambda _: counts.append(spy.call_count))), TRAIN, steps=1, micro_batch=9)
+    return counts
 
 
 def stops_anywhere_with_everything():
@@ -168,7 +238,8 @@ def gathered(value):
 
 def main():
     rank = int(os.environ["RANK"])
-    found = {"outcomes": outcomes(), "masks": dropout_masks()}
+    world._BUCKET_BYTES = 40  # so that these small models overlap their exchange
+    found = {"outcomes": outcomes(), "masks": dropout_masks(), "sent": buckets_sent_in_mid_pass()}
 
     torch.manual_seed(rank)
     fit(unlike := nn.Linear(4, 1), TRAIN, precision="fp16", epochs=3)

@@ -65,6 +65,7 @@ def test_a_launch(tmp_path, nodes, each):
     check_against_one_process(ranks[0]["outcomes"])
     check_that_all_hold_one_model(ranks)
     check_that_a_checkpoint_opens_with_any_count()
+    assert all(rank["sent"] == [0, 1] for rank in ranks)  # in the last micro-batch alone
     assert_same_run("broken/run", "unbroken/run")
     assert record("broken/run")["exact"]
 

@@ -1,9 +1,9 @@
-"""Data parallelism: gradients, gathered rows and BatchNorm statistics over all processes.
+"""Data parallelism: gathered rows and BatchNorm statistics over all processes.
 
 The model is not wrapped, so a task may call any part of it, any number of times.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -15,43 +15,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from stoker.distributed.world import World
-from stoker.errors import ConfigError
-
-
-def add_up_gradients(
-    parameters: Mapping[str, Tensor],
-    count: Any,
-    world: World,
-    has_samples: bool,
-    allow_unused: bool,
-) -> Tensor:
-    """Sums `.grad` and the loss's count over the processes, in one exchange. Returns the count."""
-    trained = {name: p for name, p in parameters.items() if p.requires_grad}
-    if not trained:
-        return torch.ones(())
-    if allow_unused:
-        # What no process used keeps no gradient, and so stands still as it would on one device.
-        used = world.greatest(*(parameter.grad is not None for parameter in trained.values()))
-        trained = {name: p for (name, p), seen in zip(trained.items(), used, strict=True) if seen}
-    elif has_samples and (unused := [name for name, p in trained.items() if p.grad is None]):
-        raise ConfigError(
-            f"{', '.join(unused[:5])} got no gradient in process {world.rank}. If the model "
-            "leaves parts out on purpose, set find_unused_parameters: true."
-        )
-    gradients = []
-    for parameter in trained.values():
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        elif parameter.grad.is_sparse:
-            raise ConfigError(
-                "several devices need dense gradients. Build embeddings without sparse."
-            )
-        gradients.append(parameter.grad)
-    first = next(iter(parameters.values()))
-    dtype = torch.promote_types(first.dtype, torch.float32)
-    total = torch.as_tensor(count, device=first.device).detach().to(dtype, copy=True)
-    world.add_up([*gradients, total])
-    return total
 
 
 def join_rows(world: World, rows: Tensor) -> Tensor:

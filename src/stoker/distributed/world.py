@@ -70,7 +70,7 @@ def _pickled(value: Any, stand_in: Callable[[Any], int | None]) -> bytes:
 
 T = TypeVar("T")
 
-_BUCKET_BYTES = 64 * 2**20
+_BUCKET_BYTES = 25 * 2**20
 
 
 class LostProcess(TrainingError):
@@ -127,6 +127,16 @@ class World:
         """Replaces each tensor with its sum over the processes."""
         self._in_buckets(tensors, dist.all_reduce)
 
+    def begin_adding_up(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Sums it in place, beside other work. Gives a function that waits for that."""
+        work = self._exchange(dist.all_reduce, tensor, group=self._group_for(tensor), async_op=True)
+
+        def wait() -> Tensor:
+            self._exchange(work.wait)
+            return tensor
+
+        return wait
+
     def follow_leader(self, tensors: Sequence[Tensor]) -> None:
         """Replaces each tensor with the first process's. Sparse ones are taken as constant."""
         dense = [tensor for tensor in tensors if tensor.layout is torch.strided]
@@ -136,7 +146,10 @@ class World:
         if self.size == 1:
             return
         with torch.no_grad():
-            for members in _buckets(tensors):
+            for members in buckets(tensors):
+                if len(members) == 1 and members[0].is_contiguous():
+                    self._exchange(operation, members[0], group=self._group_for(members[0]), **how)
+                    continue
                 bucket = torch.cat([tensor.reshape(-1) for tensor in members])
                 self._exchange(operation, bucket, group=self._group_for(bucket), **how)
                 if operation is dist.broadcast and self.leads:
@@ -148,14 +161,14 @@ class World:
     def _group_for(self, tensor: Tensor) -> Any:
         return self.host_group if tensor.is_cpu else None
 
-    def _exchange(self, operation: Any, *arguments: Any, **how: Any) -> None:
+    def _exchange(self, operation: Any, *arguments: Any, **how: Any) -> Any:
         try:
-            operation(*arguments, **how)
+            return operation(*arguments, **how)
         except RuntimeError as error:
             raise self.cause() or LostProcess(f"another process is gone: {error}") from None
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Few exchanges, with little memory beside the tensors themselves."""
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         members: list[Tensor] = []

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.data.batches import Batch, at_own_start
-from stoker.distributed.exchange import add_up_gradients
+from stoker.distributed.gradients import GradientSum
 from stoker.distributed.world import World
 from stoker.engine.averaging import MovingAverage
 from stoker.engine.freezing import Freezer
@@ -29,7 +29,7 @@ from stoker.engine.gradients import (
     run_backward,
     weighting,
 )
-from stoker.engine.halving import Halving
+from stoker.engine.halving import Attempts, Halving
 from stoker.engine.optim import FusedOptimizer, Phase
 from stoker.engine.position import POSITION, Position, Skipped, with_logged
 from stoker.engine.precision import Precision
@@ -100,6 +100,8 @@ class Step:
     clipped_norm: Tensor
     """The gradient's before it was last clipped. A recording writes it here too."""
     halving: Halving | None = None
+    overlaps: bool = False
+    """Whether gradients may be sent during a pass, which must then exchange nothing else."""
     updates: int = 0
     """Steps that changed the weights, which fp16 does not always do."""
     skipped: Skipped = field(default_factory=Skipped, init=False)
@@ -153,7 +155,9 @@ class Step:
         """Leaves the gradient of the whole update's mean loss in `.grad`."""
         if found := backend.found_gradients():
             return [found]
-        attempts = partial(self.strictly.attempts, self.model)
+        attempts: Callable[[], Attempts] = partial(self.strictly.attempts, self.model)
+        if shared := self._gradient_sum(phase):
+            attempts = partial(shared.over, attempts)
         for attempt in self.halving.attempts(attempts) if self.halving else attempts():
             with attempt:
                 for parameter in phase.parameters:
@@ -162,27 +166,42 @@ class Step:
                 for place, batch in enumerate(micro_batches):
                     seed = self.seed_of(phase, number, place)
                     loss = backend.add_gradients(phase, batch, seed)
-                    losses.append(loss or self._add_gradients(phase, batch, seed, backend))
+                    sends = shared if place == len(micro_batches) - 1 else None
+                    losses.append(loss or self._add_gradients(phase, batch, seed, backend, sends))
         if self.nominal_count is None and not self.precision.scales:
             return losses
         correction: Any = 1 / self.precision.scale
         if self.nominal_count is not None:
             count = sum(dividing(loss.count) for loss in losses)
-            if self.world.size > 1:
-                named = dict(zip(phase.names, phase.parameters, strict=True))
-                count = add_up_gradients(named, count, self.world, bool(losses), self.allow_unused)
+            if shared:
+                count = shared.finish(
+                    count, has_samples=bool(losses), allow_unused=self.allow_unused
+                )
             correction = correction * self.nominal_count / divisor(count)
         if gradients := gradients_of(phase):
             torch._foreach_mul_(gradients, correction)
         return losses
 
-    def _add_gradients(self, phase: Phase, batch: Batch, seed: int, backend: Backend) -> Loss:
+    def _gradient_sum(self, phase: Phase) -> GradientSum | None:
+        if self.world.size == 1:
+            return None
+        named = dict(zip(phase.names, phase.parameters, strict=True))
+        return GradientSum(named, self.world, self.model.parameters() if self.overlaps else None)
+
+    def _add_gradients(
+        self,
+        phase: Phase,
+        batch: Batch,
+        seed: int,
+        backend: Backend,
+        sends: GradientSum | None = None,
+    ) -> Loss:
         self.seed_all(seed)
         only = tuple(p for p in phase.parameters if p.requires_grad) if len(self.phases) > 1 else ()
         with self.kernels():
             loss = self._forward(phase, batch)
             weight = self.precision.scale / divisor(self.nominal_count or loss.count)
-            with self.precision.exemptions():
+            with self.precision.exemptions(), sends.overlapping() if sends else nullcontext():
                 run_backward(loss.total, self._start(loss.total, weight), only, accumulate=True)
         if backend.records or loss.terms:
             return detached(loss)

@@ -262,6 +262,7 @@ def _build_step(
         lambda step: cadence.logs(step) or cadence.evaluates(step) or step == steps,
         torch.zeros((), device=setup.device),
         halving,
+        overlaps=not (config.sync_bn or setup.task.compares_samples),
     )
 
 
