@@ -1,14 +1,17 @@
 """What saving costs under default settings, and whether resuming slows down as a run grows.
 
 python -m benchmarks.saving share
+python -m benchmarks.saving stall
 python -m benchmarks.saving resuming
 python -m benchmarks.saving lora
 """
 
+import math
 import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -22,6 +25,7 @@ from torch import nn
 import stoker
 from stoker.engine.run import Run
 from stoker.experiment.run_store import FolderRunStore
+from stoker.state import background
 
 _WRITERS = ((Run, "save"), (FolderRunStore, "keep"), (FolderRunStore, "update"))
 """Checkpoints, the final weights and predictions, and the record."""
@@ -49,6 +53,14 @@ class InterruptAt(stoker.Callback):
         if event.step >= self.step:
             self.reached = perf_counter()
             signal.raise_signal(signal.SIGINT)
+
+
+class Clock(stoker.Callback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_step(self, event: stoker.Event) -> None:
+        self.ends.append(perf_counter())
 
 
 class NextToken(stoker.Task):
@@ -80,6 +92,11 @@ def _data(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     return inputs, inputs.sum(1).sin()
 
 
+def _wide(width: int) -> nn.Module:
+    first, second, last = nn.Linear(16, width), nn.Linear(width, width), nn.Linear(width, 1)
+    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last)
+
+
 @click.group(context_settings={"show_default": True})
 def main() -> None:
     pass
@@ -90,14 +107,7 @@ def main() -> None:
 @click.option("--seconds", default=100.0, help="How long to train.")
 def share(width: int, seconds: float) -> None:
     """The share of a run that goes on saving, with AdamW's moments and the best weights."""
-    layers = (
-        nn.Linear(16, width),
-        nn.ReLU(),
-        nn.Linear(width, width),
-        nn.ReLU(),
-        nn.Linear(width, 1),
-    )
-    model = nn.Sequential(*layers)
+    model = _wide(width)
     with tempfile.TemporaryDirectory() as folder, timing_writes() as spent:
         settings: dict[str, Any] = {"epochs": 10**6, "callbacks": [StopAfter(seconds)]}
         started = perf_counter()
@@ -105,6 +115,24 @@ def share(width: int, seconds: float) -> None:
         whole = perf_counter() - started
     size = sum(parameter.nbytes for parameter in model.parameters()) / 1e6
     click.echo(f"{size:.1f} MB: {sum(spent):.3f} s of {whole:.1f} s, {sum(spent) / whole:.2%}")
+
+
+@main.command()
+@click.option("--width", default=5000, help="5000 makes a checkpoint of 300 MB.")
+@click.option("--every", default=25, help="Steps between checkpoints.")
+@click.option("--saves", default=4)
+def stall(width: int, every: int, saves: int) -> None:
+    """What a checkpoint adds to training, if it is waited for and if it is written meanwhile."""
+    for title, fewest in {"waited for": math.inf, "in the background": 0}.items():
+        clock, patch = Clock(), mock.patch.object(background, "_FEWEST_BYTES", fewest)
+        settings: dict[str, Any] = {"steps": every * (saves + 1), "batch_size": 64, "threads": 1}
+        settings |= {"checkpoint": {"every": f"{every} steps"}, "callbacks": [clock], "verbose": 0}
+        with tempfile.TemporaryDirectory() as folder, patch:
+            stoker.Trainer(_wide(width), directory=folder, **settings).fit(_data(4096))
+        steps = [later - end for end, later in pairwise(clock.ends)]
+        usual, rest = median(steps[: every - 1]), steps[every - 1 :]  # before any is saved
+        pause, lost = median(rest[::every]) - usual, sum(rest) / saves - every * usual
+        click.echo(f"{title}: a pause of {pause:.2f} s, and {lost:.2f} s with the steps after it")
 
 
 @main.command()

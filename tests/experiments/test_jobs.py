@@ -127,13 +127,13 @@ def test_auto_starts_no_worker_for_reused_runs_or_without_memory(two_cores, star
     monkeypatch.setattr(pool, "_TICK_SECONDS", 0.002)
     config = write_config(seeds=3, stack=False)
     with monkeypatch.context() as short:
-        short.setattr(workers, "_free_memory", lambda: psutil.Process().memory_info().rss)
+        short.setattr(workers, "free_memory", lambda: psutil.Process().memory_info().rss)
         stoker.train(config)
     assert all(result.reused for result in stoker.train(config)) and not started
 
 
 def test_a_number_of_jobs_is_kept_within_memory(started, monkeypatch, capsys):
-    monkeypatch.setattr(workers, "_free_memory", lambda: 0)
+    monkeypatch.setattr(workers, "free_memory", lambda: 0)
     stoker.train(write_config(seeds=2, stack=False, jobs=8))
     assert "jobs is 8, but memory holds 1." in capsys.readouterr().err and not started
 

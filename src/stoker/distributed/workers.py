@@ -13,10 +13,10 @@ from typing import Protocol
 import psutil
 
 from stoker.distributed.children import end_child, how_it_ended
+from stoker.io.memory import CGROUP, free_memory
 
 _PROGRAM = "stoker.experiment.worker"
 _MEMORY_SHARE = 0.8  # of what is to be had, as a run may yet grow
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Worker(Protocol):
@@ -103,7 +103,7 @@ class ThisMachine:
             with suppress(psutil.Error):
                 sizes.append(process.memory_info().rss)
         self._peak = max(self._peak, *sizes)
-        return (_free_memory() + sum(sizes)) * _MEMORY_SHARE // self._peak
+        return (free_memory() + sum(sizes)) * _MEMORY_SHARE // self._peak
 
     def start(self, number: int, threads: int) -> Worker:
         variables = dict(self._variables)
@@ -125,18 +125,6 @@ class ThisMachine:
 def _core_quota() -> int:
     """A container may see every core, and have the time of only a few."""
     with suppress(OSError, ValueError):
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        quota, period = map(int, (CGROUP / "cpu.max").read_text().split())
         return max(quota // period, 1)
     return os.cpu_count() or 1
-
-
-def _free_memory() -> int:
-    """Within the limits of a container or a Slurm job too."""
-    free: int = psutil.virtual_memory().available
-    with suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
-        for group in (_CGROUP / each for each in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # there is no limit
-                used = int((group / "memory.stat").read_text().split()[1])  # less the file cache
-                free = min(free, int((group / "memory.max").read_text()) - used)
-    return free

@@ -7,8 +7,9 @@ import logging
 import math
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -75,7 +76,7 @@ class Loop:
     def run(self) -> None:
         """A run that diverges gets an `error`, and the others go on."""
         next_check = 0.0
-        with StopSignals() as signals:
+        with StopSignals() as signals, self._finishing_saves():
             self._start()
             while due := self._due():
                 if due[0].step:
@@ -86,6 +87,8 @@ class Loop:
 
                 for run in due:
                     try:
+                        if run.writing and run.writing.has_ended:
+                            run.finish_saving()
                         run.reporter.notify("on_step", run.step)
                         if run.cadence.logs(run.step):
                             run.log()
@@ -107,6 +110,7 @@ class Loop:
                     if stop_asked and not run.has_ended:
                         run.stopped_by = "callback"
                     if (run.done or check_due or save_due or received) and not run.error:
+                        run.is_stopping = bool(received or is_late)
                         self._settle(run, save=bool(save_due or received))
                 if save_due or received:
                     self.world.wait_for_all()
@@ -120,6 +124,14 @@ class Loop:
                 if is_late and not all(run.done for run in self.runs):
                     log.warning("Stopped by time_limit at step %d. The same command goes on.", step)
                     raise OutOfTime
+
+    @contextmanager
+    def _finishing_saves(self) -> Iterator[None]:
+        """However the loop ends, no write outlives it, and with it the hold on the folder."""
+        with ExitStack() as waits:
+            for run in self.runs:
+                waits.push(partial(_finish_saving, run))
+            yield
 
     def _start(self) -> None:
         self.runs[0].reporter.display = self.display
@@ -166,3 +178,12 @@ class Loop:
                 run.save()
         except TrainingError as error:
             run.error = error
+
+
+def _finish_saving(run: Run, kind: type[BaseException] | None, *_: object) -> None:
+    try:
+        run.finish_saving()
+    except Exception as error:
+        if kind is None:
+            raise
+        log.warning("While stopping: %s", error)  # the error in hand matters more

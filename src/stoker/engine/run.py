@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from torch import nn
 
@@ -28,9 +28,12 @@ from stoker.engine.precision import all_finite
 from stoker.engine.scalars import LossMeter
 from stoker.engine.step import Backend, Step
 from stoker.errors import ConfigError, TrainingError
+from stoker.state.background import Write
 from stoker.state.devices import paths_on_host, put_back
-from stoker.state.store import Store
+from stoker.state.store import MemoryStore, Store
 from stoker.state.tree import Stateful
+
+T = TypeVar("T")
 
 _SHOW_SECONDS = 0.05
 _REMEDY = "Lower the learning rate or set clip_norm, and look for a log or a division of zero."
@@ -253,6 +256,10 @@ class Run:
     """Where it is saved and left, for a search to decide whether it goes on."""
     _batches: Generator[list[Batch], None, None] = field(init=False)
     _after_start: Callable[[], None] | None = field(default=None, init=False)
+    writing: Write | None = field(default=None, init=False)
+    """The checkpoint that is on its way to the disk."""
+    is_stopping: bool = field(default=False, init=False)
+    """For a signal or the time limit."""
 
     @property
     def has_ended(self) -> bool:
@@ -307,7 +314,24 @@ class Run:
             self.evaluate()
 
     def save(self) -> None:
-        self._announce(self._write())
+        """If training goes on, a large checkpoint is written meanwhile, unless a callback is
+        to find the model as it was saved."""
+        self.finish_saving()
+        if self.has_ended and isinstance(self.store, MemoryStore):
+            fused = (phase.optimizer for phase in self.update.phases if phase.is_fused)
+            self.store.take_over(moment for each in fused for moment in each.tensors())
+        waits = self.done or self.is_stopping or self.reporter.may_change("on_checkpoint")
+        saved = self._write(self.store.save if waits else self.store.begin_saving)
+        if isinstance(saved, Write):
+            self.writing = saved
+        else:
+            self._announce(saved, self.step)
+
+    def finish_saving(self) -> None:
+        if write := self.writing:
+            write.wait()
+            self.writing = None
+            self._announce(write.result(), write.step)
 
     def state_dict(self) -> dict[str, Any]:
         learned = {name: part.state_dict() for name, part in self.parts.items()}
@@ -337,7 +361,7 @@ class Run:
 
     def branch_off(self) -> None:
         """From here on a fork needs nothing of its parent. Callbacks hear of it once started."""
-        self._after_start = partial(self._announce, self._write())
+        self._after_start = partial(self._announce, self._write(self.store.save), self.step)
 
     def _reopen(self) -> None:
         was_stopped, self.stopped_by = self.stopped_by is not None, None
@@ -371,7 +395,7 @@ class Run:
             saved = put_back(state[name], on_host[name], device) if name in on_host else state[name]
             self.parts[name].load_state_dict(saved)
 
-    def _write(self) -> Path | None:
+    def _write(self, save: Callable[[int, Any, int | None], T]) -> T | None:
         self.finite.check_all(self.step)
         if self.own:
             self.own.collect()
@@ -379,8 +403,8 @@ class Run:
             return None
         self.before_save()
         best_step = self.validation.best.step if self.validation else None
-        return self.store.save(self.step, self.state_dict(), best_step)
+        return save(self.step, self.state_dict(), best_step)
 
-    def _announce(self, path: Path | None) -> None:
+    def _announce(self, path: Path | None, step: int) -> None:
         if path:
-            self.reporter.notify("on_checkpoint", self.step, checkpoint=path)
+            self.reporter.notify("on_checkpoint", step, checkpoint=path)

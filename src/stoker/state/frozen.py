@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from torch import Tensor
@@ -75,6 +76,8 @@ class FrozenFiles(Frozen):
         super().__init__()
         self._directory = directory
         self._contents: dict[Path, set[str]] = {}
+        self.drafting = Lock()
+        """Guards the folder of drafts, which a checkpoint may be using in the background."""
 
     def files(self) -> list[Path]:
         return sorted(self._directory.glob("frozen-*.safetensors"))
@@ -125,7 +128,7 @@ class FrozenFiles(Frozen):
     def _hold(self, tensors: Mapping[str, Tensor]) -> None:
         file = self._directory / f"frozen-{digest_text(repr(sorted(tensors)))[:16]}.safetensors"
         if tensors:
-            with writing(file), scratch_folder(self._directory / DRAFT) as draft:
+            with self.drafting, writing(file), scratch_folder(self._directory / DRAFT) as draft:
                 write_tensors(tensors, draft / file.name)
                 sync(draft / file.name)
                 (draft / file.name).replace(file)

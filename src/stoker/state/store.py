@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from stoker.errors import StorageError
 from stoker.io.files import scratch_folder, sync, writing
+from stoker.state.background import Write, copies_to_write
 from stoker.state.checkpoints import DRAFT, FORMAT, TENSORS, TREE, CheckpointFolder, checksum_of
 from stoker.state.frozen import Frozen, FrozenFiles, digests_in
 from stoker.state.tree import put_together, take_apart
@@ -23,6 +25,9 @@ class Store(Protocol):
 
     def save(self, step: int, state: Any, best_step: int | None) -> Path | None: ...
 
+    def begin_saving(self, step: int, state: Any, best_step: int | None) -> Path | Write | None:
+        """As `save`, or else the write goes on from a copy. Nothing is saved until it has ended."""
+
     def newest(self, built: Collection[Any] = ()) -> Any | None: ...
 
 
@@ -32,11 +37,19 @@ class MemoryStore:
     def __init__(self) -> None:
         self.frozen = Frozen()
         self._saved: tuple[Any, dict[str, Tensor]] = None, {}
+        self._given: set[int] = set()
+
+    def take_over(self, tensors: Iterable[Tensor]) -> None:
+        """Nothing will change these again, so the next save need not copy them."""
+        self._given = {tensor.data_ptr() for tensor in tensors if tensor.is_cpu}
 
     def save(self, step: int, state: Any, best_step: int | None) -> None:
         skeleton, tensors, digests = _split(state, self.frozen)
-        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        given, self._given = self._given, set()
+        copies = {k: v.to("cpu", copy=v.data_ptr() not in given) for k, v in tensors.items()}
         self._saved = skeleton, copies | self.frozen.find(digests)
+
+    begin_saving = save
 
     def newest(self, built: Collection[Any] = ()) -> Any | None:
         return put_together(*self._saved)
@@ -50,9 +63,24 @@ class CheckpointStore(CheckpointFolder):
         self._draft = directory / DRAFT
 
     def save(self, step: int, state: Any, best_step: int | None) -> Path:
+        return self._commit(step, *_split(state, self.frozen), best_step)
+
+    def begin_saving(self, step: int, state: Any, best_step: int | None) -> Path | Write:
         skeleton, tensors, digests = _split(state, self.frozen)
+        if (copies := copies_to_write(tensors)) is None:
+            return self._commit(step, skeleton, tensors, digests, best_step)
+        return Write(step, partial(self._commit, step, skeleton, copies, digests, best_step))
+
+    def _commit(
+        self,
+        step: int,
+        skeleton: Any,
+        tensors: dict[str, Tensor],
+        digests: dict[str, str],
+        best_step: int | None,
+    ) -> Path:
         target, tree = self.path(step), {"format": FORMAT, "state": skeleton, "frozen": digests}
-        with writing(target), scratch_folder(self._draft) as draft:
+        with self.frozen.drafting, writing(target), scratch_folder(self._draft) as draft:
             write_tensors(tensors, draft / TENSORS)
             (draft / TREE).write_text(json.dumps({"checksum": checksum_of(draft, tree)} | tree))
             for written in (draft / TENSORS, draft / TREE, draft):
