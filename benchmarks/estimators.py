@@ -66,8 +66,8 @@ def equal_work():
 def defaults():
     """scikit-learn's MLP is given the scaling that Stoker's does itself."""
     scaled = make_pipeline(StandardScaler(), MLPRegressor(random_state=0))
-    regressors = Regressor(), TransformedTargetRegressor(scaled, transformer=StandardScaler())
-    classifiers = Classifier(), make_pipeline(StandardScaler(), MLPClassifier(random_state=0))
+    regressors = Regressor("mlp"), TransformedTargetRegressor(scaled, transformer=StandardScaler())
+    classifiers = Classifier("mlp"), make_pipeline(StandardScaler(), MLPClassifier(random_state=0))
     problems = {
         "diabetes": (datasets.load_diabetes(return_X_y=True), regressors),
         "friedman1": (datasets.make_friedman1(5000, noise=1, random_state=0), regressors),

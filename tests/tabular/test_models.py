@@ -68,6 +68,20 @@ def test_a_row_meets_one_member_in_training_and_all_in_evaluation():
         torch.testing.assert_close(outputs[~repeats].mean(0), expected)
 
 
+@pytest.mark.parametrize("num_classes", [0, 2])
+def test_a_bag_neither_learns_from_its_rows_nor_lets_another_predict_them(num_classes):
+    model, x = ensemble(200, bags=4, num_classes=num_classes), torch.randn(64, 200)
+    model(x, torch.full([64], 2)).square().sum().backward()
+    for parameter in model.parameters():
+        assert parameter.grad.flatten(1).any(1).tolist() == [True, True, False, True] * 2
+
+    bags = torch.arange(64) % 4
+    before = model.eval()(x, bags)
+    for parameter in model.parameters():
+        parameter.data[1::4] += 0.1
+    assert (model(x, bags) != before).all(1).tolist() == (bags == 1).tolist()
+
+
 def test_the_state_dict_holds_the_whole_ensemble():
     saved, loaded, x = ensemble().eval(), ensemble().eval(), torch.randn(4, 5)
     loaded.load_state_dict(saved.state_dict())

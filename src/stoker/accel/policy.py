@@ -86,8 +86,10 @@ def choose_kernels(subject: Subject, is_pure: Callable[[], bool], members: int =
     rows = members * (subject.resolved.micro_batch or subject.resolved.batch_size or 1)
     if subject.task.has_many_tokens or any(isinstance(m, nn.MultiheadAttention) for m in modules):
         rows = _MOSTLY_WIDE
-    layers = [module for module in modules if type(module) is nn.Linear]
-    widest = rows * max((layer.weight.numel() for layer in layers), default=0)
+    layers: list[Any] = [
+        m for m in modules if type(m) is nn.Linear or hasattr(type(m), "is_dealt_linear")
+    ]
+    widest = rows * max((layer.in_features * layer.out_features for layer in layers), default=0)
     routes = widest >= WIDE and suits_one_dnn()
     drops = any(type(module) is nn.Dropout and module.p for module in modules)
     masks = drops and any(rows * layer.out_features >= LARGE_MASK for layer in layers)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal, Self
@@ -23,14 +23,24 @@ from stoker.config.scoring import Kind, Output
 from stoker.data.batches import Batch, call
 from stoker.data.positive import positive_class
 from stoker.data.resident import Tensors
+from stoker.data.splits import plain_folds, stratified_folds
 from stoker.engine.task import Loss
 from stoker.errors import ConfigError, DataError
 from stoker.state.randomness import borrowed_generators, seed_host
 from stoker.state.seeds import derive_seed
+from stoker.tasks.bags import MOST_SAMPLES
 from stoker.tasks.losses import Criterion, TorchLoss, build_criterion
 from stoker.tasks.supervised import Supervised
-from stoker.tasks.tabular.config import TabularModel, label_smoothing
-from stoker.tasks.tabular.model import MODELS
+from stoker.tasks.tabular.columns import Scaler
+from stoker.tasks.tabular.config import (
+    CADENCE,
+    DEFAULTS,
+    TabularModel,
+    ensemble_defaults,
+    label_smoothing,
+)
+from stoker.tasks.tabular.model import MODELS, PeriodicEnsemble, quantiles
+from stoker.tasks.tabular.spec import BAGS
 from stoker.trainer import Trainer, TrainingKeywords, Typed
 
 KEYWORDS = tuple(key for key in TrainingKeywords.__annotations__ if key != "seed")
@@ -48,7 +58,7 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
 
     def __init__(
         self,
-        model: Typed = "mlp",
+        model: Typed = None,
         *,
         loss: Typed = None,
         optimizer: Typed = None,
@@ -112,6 +122,14 @@ def _with(section: Any, keys: list[str], value: Any) -> Any:
     return {**section, keys[0]: _with(section.get(keys[0]), keys[1:], value)}
 
 
+def _varies(values: Any) -> Any:
+    """Along the second axis, and by more than rounding."""
+    axes = (0, *range(2, values.ndim))
+    size = np.abs(values.mean(axes, np.float64, keepdims=True))
+    rounding = 4 * np.finfo(np.result_type(values, np.float32)).eps * size
+    return np.ptp(values, axes, keepdims=True) > rounding
+
+
 @dataclass(frozen=True)
 class Scaling:
     """Along the second axis: a table's columns, or an image's channels."""
@@ -126,9 +144,7 @@ class Scaling:
             return cls(0.0, np.where(largest > 0, largest, 1))
         axes = (0, *range(2, values.ndim))
         mean = values.mean(axes, np.float64, keepdims=True)
-        rounding = 4 * np.finfo(np.result_type(values, np.float32)).eps * np.abs(mean)
-        varies = np.ptp(values, axes, keepdims=True) > rounding
-        return cls(mean, np.where(varies, values.std(axes, np.float64, keepdims=True), 1))
+        return cls(mean, np.where(_varies(values), values.std(axes, np.float64, keepdims=True), 1))
 
     def __call__(self, values: Any) -> Any:
         scaled = np.subtract(values, self.mean, dtype=np.float64)
@@ -139,7 +155,23 @@ class Scaling:
         return values.astype(np.float64) * self.scale + self.mean
 
 
-def batches_of(inputs: Any, scaling: Scaling | None, *target: Any) -> Any:
+@dataclass(frozen=True)
+class TableScaling:
+    """Each column as the tabular task scales a number, which tames its outliers."""
+
+    scalers: list[Scaler]
+
+    @classmethod
+    def of(cls, values: Any) -> Self:
+        columns = zip(values.T.astype(np.float64), _varies(values)[0], strict=True)
+        return cls([Scaler.fit(column if varies else column[:1]) for column, varies in columns])
+
+    def __call__(self, values: Any) -> Any:
+        columns = zip(self.scalers, values.T.astype(np.float64), strict=True)
+        return np.stack([scaler.apply(column, np.arcsinh) for scaler, column in columns], axis=1)
+
+
+def batches_of(inputs: Any, scaling: Callable[[Any], Any] | None, *target: Any) -> Any:
     """The data for `Trainer`."""
     if not issparse(inputs):
         return inputs if scaling is None else scaling(inputs), *target
@@ -156,14 +188,17 @@ _MLP = {"type": "mlp", "hidden": [128, 128]}
 
 
 def model_of(given: Any) -> Any:
-    section = given if isinstance(given, Mapping) else {"type": "mlp" if given is None else given}
-    return {**_MLP, **section} if section.get("type", "mlp") == "mlp" else section
+    """The ensemble, unless an option is given that only the plain network has."""
+    section = given if isinstance(given, Mapping) else {} if given is None else {"type": given}
+    section = {"type": "mlp" if "batch_norm" in section else "ensemble", **section}
+    return _MLP | section if section["type"] == "mlp" else section
 
 
 def with_defaults(
-    given: Mapping[str, Any], rows: int, loss: str, *, is_built_in: bool
+    given: Mapping[str, Any], shape: tuple[int, ...], loss: str, model: TabularModel
 ) -> dict[str, Any]:
     """The work and the batch grow as the root of the rows. Nothing regularises a user's model."""
+    rows = shape[0]
     defaults: dict[str, Any] = {
         "device": "cpu",
         "loss": {"type": loss},
@@ -172,14 +207,18 @@ def with_defaults(
         "optimizer": {"type": "adamw", "lr": 5e-3, "betas": [0.9, 0.95]},
         "schedule": {"type": "cosine", "warmup": "5%"},
     }
-    if is_built_in:
+    if model.type == "ensemble":
+        defaults |= DEFAULTS | ensemble_defaults(rows, shape[1], model.arguments["members"])
+        if loss == "cross_entropy":
+            defaults["loss"]["label_smoothing"] = label_smoothing(rows, is_ensemble=True)
+    elif model.is_built_in:
         # No rows are held out to stop on, so a small table is kept from being memorised this way.
         defaults["optimizer"]["weight_decay"] = min(1.5 * (1000 / rows) ** 0.75, 3)
         if loss == "cross_entropy":
             defaults["loss"]["label_smoothing"] = label_smoothing(rows)
-    for key, rival in (("epochs", "steps"), ("optimizer", "optimizers")):
+    for key, rival in (("epochs", "steps"), ("optimizer", "optimizers"), ("ema", "swa")):
         if rival in given:
-            del defaults[key]
+            defaults.pop(key, None)
     return defaults | {key: _completed(value, defaults.get(key)) for key, value in given.items()}
 
 
@@ -187,6 +226,15 @@ def _completed(given: Any, usual: Any) -> Any:
     """A section that names no `type` changes some keys of the default."""
     is_partial = isinstance(given, Mapping) and isinstance(usual, Mapping) and "type" not in given
     return {**usual, **given} if is_partial else given
+
+
+def draw_bags(target: Any, count: int, seed: int, *, has_classes: bool) -> Any:
+    """For each row, the bag of members that holds it out. Each takes a tenth."""
+    seed %= 2**32
+    folds = (
+        stratified_folds(target, 10, seed) if has_classes else plain_folds(len(target), 10, seed)
+    )
+    return np.where(folds < count, folds, -1)
 
 
 def criterion_of(loss: Any, facts: Mapping[str, Any]) -> Criterion:
@@ -207,13 +255,14 @@ class Weighted(Supervised):
         super().__init__(criterion, kind, **options)
 
     def loss(self, model: nn.Module, batch: Batch, phase: str | None = None) -> Loss:
-        inputs, weights, target = batch
-        each = self.criterion.each(call(model, (inputs,)), target)
+        *inputs, weights, target = batch
+        each = self.criterion.each(call(model, inputs), target)
         by_sample: Tensor = each.total.reshape(len(weights), -1).sum(1)
         return each._replace(total=(by_sample * weights).sum())
 
 
 _LOSSES = {"regression": "mse", "multiclass": "cross_entropy", "multilabel": "bce"}
+_FEWEST_TO_BAG = 20
 
 
 class _Estimator(Parameters):
@@ -241,12 +290,12 @@ class _Estimator(Parameters):
             )
         return self._spec().is_built_in if self.standardize == "auto" else self.standardize
 
-    def _settings(self, rows: int, loss: str) -> dict[str, Any]:
+    def _settings(self, shape: tuple[int, ...], loss: str) -> dict[str, Any]:
         seed = self.random_state
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
         given = self._given() | {"seed": int(seed)}
-        return with_defaults(given, rows, loss, is_built_in=self._spec().is_built_in)
+        return with_defaults(given, shape, loss, self._spec())
 
     def _weighed(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
         """Without the rows that weigh nothing, which should not reach the scaling either."""
@@ -271,9 +320,15 @@ class _Estimator(Parameters):
         if not isinstance(self.valid, Real | None):
             raise ConfigError("valid: expected a share of the rows that fit is given, such as 0.1")
         spec, rows = self._spec(), X.shape[0]
-        settings = self._settings(rows, _LOSSES[kind])
+        settings = self._settings(X.shape, _LOSSES[kind])
         facts |= {"in_features": X.shape[-1], "in_channels": X.shape[1]}
         facts |= {"num_numbers": X.shape[-1], "num_samples": rows}
+        is_ensemble, bags = spec.type == "ensemble", 1
+        if is_ensemble:
+            if self.valid is None and _FEWEST_TO_BAG <= rows <= MOST_SAMPLES:
+                bags = min(BAGS, spec.arguments["members"])
+            # The columns of a sparse matrix are many, and seldom measurements.
+            facts |= {"bags": bags, "num_numbers": 0 if issparse(X) else X.shape[1]}
         criterion = criterion_of(settings.pop("loss"), facts)
         if kind == "multiclass" and criterion.kind == "binary":
             kind, facts["out_features"] = "binary", 1
@@ -290,10 +345,16 @@ class _Estimator(Parameters):
             model = spec.build(MODELS, facts)
         if isinstance(spec.type, nn.Module):
             model = copy.deepcopy(model)  # or else each fold would start from what the last learned
-        self._scaling = Scaling.of(X) if self._standardizes() else None
+        self._scaling = self._fit_scaling(X, model if is_ensemble else None)
+        fields, valid = (target,) if weights is None else (weights, target), self.valid
+        if bags > 1:  # each row that is held out is scored by its own bag alone
+            held_by = draw_bags(target, bags, settings["seed"], has_classes="class_counts" in facts)
+            fields, held = (held_by, *fields), held_by >= 0
+            valid = batches_of(X[held], self._scaling, *(field[held] for field in fields))
+            is_timed = self._given().keys() & {"epochs", "steps", "early_stopping", "schedule"}
+            settings = settings if is_timed or settings["epochs"] <= 30 else CADENCE | settings
         trainer = Trainer(model, task=task, verbose=self.verbose, **settings)
-        fields = (target,) if weights is None else (weights, target)
-        self.result_ = trainer.fit(batches_of(X, self._scaling, *fields), self.valid)
+        self.result_ = trainer.fit(batches_of(X, self._scaling, *fields), valid)
         if spec.is_built_in and X.dtype == np.float64 and settings["device"] == "cpu":
             model.double()  # so that a row's prediction does not depend on its neighbours
         outputs = np.size(trainer.predict(batches_of(X[:1], self._scaling), "raw"))
@@ -304,6 +365,17 @@ class _Estimator(Parameters):
         # A pickle need not hold a hash of each training row.
         self._trained, self.model_ = replace(trainer.trained(), preparation=None), model
 
+    def _fit_scaling(
+        self, X: Any, ensemble: PeriodicEnsemble | None
+    ) -> Callable[[Any], Any] | None:
+        if ensemble is None or issparse(X):
+            return Scaling.of(X) if self._standardizes() else None
+        scaling = None
+        if self._standardizes():
+            scaling = TableScaling.of(X)
+        ensemble.embed.place_ramps(quantiles(torch.tensor(scaling(X) if scaling else X).float()))
+        return scaling
+
     def _infer(self, X: Any, output: Output) -> Any:
         check_is_fitted(self)
         inputs = self._validated(X, reset=False)
@@ -313,7 +385,7 @@ class _Estimator(Parameters):
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     """A neural network for one target or several.
 
-    `model` is "mlp", "ensemble", a mapping of their options, or your own module, class or function.
+    `model` is "ensemble" by default, "mlp", their options, or your own module, class or function.
     `standardize` scales inputs and targets; "auto" does so for the built-in models. `valid` is a
     share that is held out to pick the weights. Any other keyword is `stoker.Trainer`'s.
     """

@@ -21,9 +21,14 @@ from stoker.tasks.tabular.spec import TabularData
 DEFAULTS: Final[dict[str, Any]] = {
     "optimizer": {"type": "adamw", "lr": 5e-3, "weight_decay": 0.5, "betas": [0.9, 0.95]},
     "schedule": {"type": "cosine", "warmup": "5%"},
-    "ema": 0.98,
+    "ema": 0.995,
 }
-_FEWEST_UPDATES = 300
+CADENCE: Final[dict[str, Any]] = {
+    "log_every": "2%",
+    "eval_every": {"every": "2%", "after": "20%", "then": "5%"},
+}
+"""For many short epochs. A noisy table is at its best early."""
+_FEWEST_UPDATES = 400
 
 
 def sized_defaults(num_samples: int, in_features: int) -> dict[str, int]:
@@ -49,12 +54,13 @@ def ensemble_defaults(num_samples: int, in_features: int, members: int) -> dict[
     return {"epochs": epochs, "batch_size": batch_size}
 
 
-def label_smoothing(num_samples: int, doubted: int = 10) -> float:
-    """The smoothing for cross-entropy: as if so many rows had random labels, and at most 0.05.
+def label_smoothing(num_samples: int, *, is_ensemble: bool = False) -> float:
+    """The smoothing for cross-entropy: as if ten rows had random labels, and at most 0.05.
 
     A small table is soon separated perfectly, and its probabilities would then grow overconfident.
     On a large one this is too slight to bias the probability of a rare class.
     """
+    doubted = 2 if is_ensemble else 10  # whose members stop before they are too sure
     return min(doubted / num_samples, 0.05)
 
 
@@ -118,10 +124,10 @@ class TabularConfig(FamilyConfig):
         return data if data.bags <= members else data.model_copy(update={"bags": members})
 
     def cadence(self) -> dict[str, Any]:
-        """For many short epochs. A noisy table is at its best early. Patience needs each."""
+        """Patience counts on an evaluation in each epoch."""
         if self.early_stopping or (self.schedule and self.schedule.type == "plateau"):
             return {}
-        return {"log_every": "2%", "eval_every": {"every": "2%", "after": "20%", "then": "5%"}}
+        return CADENCE
 
     def search_space(self) -> Mapping[str, Any]:
         """Numbers that leave the shapes alone, so that a round of trials is one stack."""

@@ -66,6 +66,7 @@ class Encoder(Inputs):
     class_counts: list[int]
     first_number_count: int = 0  # of the run that its weights began in, if that is another
     bags: int | None = None  # None in runs from before there were any
+    is_varied: bool = False  # as the ensemble is not in those runs, nor in any that start from one
 
     def __post_init__(self) -> None:
         scaled = len(self.targets) if self.target.kind == "regression" else 0

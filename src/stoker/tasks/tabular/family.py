@@ -141,7 +141,7 @@ class TabularFamily(Family[Encoder]):
             "num_samples": encoder.training_rows,
         }
         if config.model.type == "ensemble":
-            facts["bags"] = encoder.bags
+            facts |= {"bags": encoder.bags, "is_varied": encoder.is_varied}
         if encoder.first_number_count:
             facts["embedding_width"] = usual_embedding_width(encoder.first_number_count)
         if encoder.classes:
@@ -157,7 +157,7 @@ class TabularFamily(Family[Encoder]):
         if config.model.type == "ensemble":
             pooled = self._pooled_rows or rows
             found = ensemble_defaults(pooled, width, config.model.arguments["members"])
-            smoothing = label_smoothing(rows, doubted=2)  # the mean of many is seldom too sure
+            smoothing = label_smoothing(rows, is_ensemble=True)
             if config.micro_batch is None:
                 found["eval_batch_size"] = 1024  # every member sees every row, unlike in training
             if config.epochs is None and config.steps is None and found["epochs"] > 30:
@@ -167,7 +167,7 @@ class TabularFamily(Family[Encoder]):
         return found
 
     def adapt(self, config: TabularConfig, model: Any) -> None:
-        if config.model.type == "ensemble" and self.state.bags and self._quantiles is not None:
+        if config.model.type == "ensemble" and self._quantiles is not None:
             model.embed.place_ramps(self._quantiles)
 
     def outputs(self) -> Sequence[Any]:

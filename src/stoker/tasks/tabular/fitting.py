@@ -59,6 +59,7 @@ def fit_encoder(spec: TabularData, train: Part, known: Collection[str] = ()) -> 
         training_rows=len(train),
         class_counts=counts,
         bags=1 if train.bags is None else spec.bags,
+        is_varied=True,
     )
 
 

@@ -6,9 +6,11 @@ them, and returns (batch, out_features): standardised targets or logits.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker.family.training import in_full_precision, rebound, with_outputs
@@ -58,13 +60,20 @@ class PeriodicEnsemble(nn.Module):
     under any loss, and a step costs about what one network's would.
 
     Member m is in bag m % `bags`. A row may come with the bag that holds it out: that bag learns
-    nothing from it, and in evaluation alone predicts it. With `bags=None` this is the model of runs
-    from before there were bags, which has no ramps, and one weighting of the columns for all.
+    nothing from it, and in evaluation alone predicts it. `bags=None` is for runs from before
+    there were bags, whose members share one weighting of the columns. Nor are those `is_varied`:
+    they have no ramps, and all their members are alike.
+
+    Every second four members are more guarded than the others, as unlike members make a better
+    mean: for classes they see fewer of their inputs, and for amounts they normalise their layers.
 
     Both embeddings are after Gorishniy et al. (2022), "On Embeddings for Numerical Features in
     Tabular Deep Learning". Learned column weights and rates set by a layer's width follow RealMLP
     (Holzmüller et al., 2024); an ensemble inside one module follows TabM (Gorishniy et al., 2025).
     """
+
+    input_dropout: Tensor | None
+    normalised: Tensor | None
 
     def __init__(
         self,
@@ -78,6 +87,8 @@ class PeriodicEnsemble(nn.Module):
         activation: str = "relu",
         embedding_width: int | None = None,
         bags: int | None = 1,
+        is_varied: bool = True,
+        num_classes: int = 0,
     ) -> None:
         super().__init__()
         self.members, self.bags = members, bags or 1
@@ -86,7 +97,7 @@ class PeriodicEnsemble(nn.Module):
         width = embedding_width or usual_embedding_width(num_numbers)
 
         self.relevance = _Relevance((members, in_features) if bags else (in_features,))
-        self.embed = _Embedding(members, num_numbers, width, num_samples, has_ramps=bool(bags))
+        self.embed = _Embedding(members, num_numbers, width, num_samples, has_ramps=is_varied)
         widths = [in_features + num_numbers * self.embed.width, *hidden]
         layers: list[nn.Module] = []
         for fan_in, fan_out in pairwise(widths):
@@ -96,33 +107,32 @@ class PeriodicEnsemble(nn.Module):
         self.body = nn.Sequential(*layers)
         self.head = _Linears(members, widths[-1], out_features, pace)
 
+        guarded = (torch.arange(members) // 4 % 2 * is_varied).float()[:, None, None]
+        # Among a few inputs each may be indispensable, and among many they stand in for each other.
+        chance = (min(in_features / 400, 0.3) - 0.2 * (1 - guarded)).clamp(min=0)
+        drops = is_varied and num_classes
+        self.register_buffer("input_dropout", chance if drops else None, persistent=False)
+        normalises = guarded.any() and not num_classes
+        self.register_buffer("normalised", guarded if normalises else None, persistent=False)
+        if normalises:  # their features start large, so their head starts small
+            self.head.weight.data.mul_(1 - 0.99 * guarded)
+
     def forward(self, x: Tensor, bag: Tensor | None = None) -> Tensor:
         if not self.training:
-            outputs = self.each(x)
-            if bag is None:
-                return outputs.mean(0)
-            is_held = self.holds_out(bag)
-            return outputs.where(is_held, 0).sum(0) / is_held.sum(0)
+            return self._run_members(x).mean(0) if bag is None else self._run_bags(x, bag)
         # Slots are drawn at random, so that unshuffled or tiny batches still reach every member.
         # Spare slots take a repeated row, whose output is dropped.
         rows = x.shape[0]
         slots = self.members * math.ceil(rows / self.members)
         row_of_slot = torch.rand(slots, device=x.device).argsort()
         dealt = (row_of_slot % rows).unflatten(0, (self.members, -1))
-        outputs = self.each(x[dealt])
+        outputs = self._run_members(x[dealt])
         if bag is not None:
-            outputs = torch.where(self.holds_out(bag[dealt]), outputs.detach(), outputs)
+            own = torch.arange(self.members, device=x.device) % self.bags
+            outputs = torch.where(
+                (bag[dealt] == own[:, None])[..., None], outputs.detach(), outputs
+            )
         return outputs.flatten(0, 1)[row_of_slot.argsort()[:rows]]
-
-    def each(self, x: Tensor) -> Tensor:
-        """([members,] rows, in_features) -> (members, rows, out_features)"""
-        outputs: Tensor = in_full_precision(self.head, self._hidden(x))
-        return outputs
-
-    def holds_out(self, bag: Tensor) -> Tensor:
-        """([members,] rows) -> (members, rows, 1)"""
-        own = torch.arange(self.members, device=bag.device) % self.bags
-        return (bag == own[:, None])[..., None]
 
     def carried(
         self, weights: Mapping[str, Tensor], inputs: list[int], outputs: list[int], samples: int
@@ -133,15 +143,15 @@ class PeriodicEnsemble(nn.Module):
         stored at scales that follow from a table's size, so all of them are converted.
         """
         own, given = self.state_dict(), dict(weights)
-        if "embed.bounds" not in given and "embed.phase" in given:  # from before there were bags
-            given["embed.bounds"] = _unbounded(given["embed.phase"])
-            given["relevance.offset"] = given["relevance.offset"].expand(
-                len(given["head.bias"]), -1
-            )
-        if given.keys() != own.keys() or self.members % len(given["head.bias"]):
+        if given.keys() != own.keys():
             return given
-        for name, _ in self.named_parameters():  # copies of each member leave the mean as it was
-            given[name] = torch.cat([given[name]] * (self.members // len(given[name])))
+        if given["relevance.offset"].ndim == 1:  # of a run from before there were bags
+            count = len(given["head.bias"])
+            given["relevance.offset"] = given["relevance.offset"].expand(count, -1)
+            for name, _ in self.named_parameters():  # copies of each leave the mean as it was
+                given[name] = torch.cat([given[name]] * max(self.members // count, 1))
+        if len(given["head.bias"]) != self.members:
+            return given
         slower = _pace(samples) / self.pace
         for name, layer in self.named_modules():
             if isinstance(layer, _Linears):
@@ -172,12 +182,35 @@ class PeriodicEnsemble(nn.Module):
         """The members' last hidden layers, side by side: (rows, members × width)."""
         return self._hidden(x).transpose(0, 1).flatten(1)
 
-    def _hidden(self, x: Tensor) -> Tensor:
+    def _run_bags(self, x: Tensor, bag: Tensor) -> Tensor:
+        means = [
+            self._run_members(x[bag == each], slice(each, None, self.bags)).mean(0)
+            for each in sorted(set(bag.tolist()))
+        ]
+        return torch.cat(means)[bag.argsort(stable=True).argsort()]
+
+    def _run_members(self, x: Tensor, members: slice | None = None) -> Tensor:
+        head = partial(self.head, members=members)
+        outputs: Tensor = in_full_precision(head, self._hidden(x, members))
+        return outputs  # (members, rows, out_features)
+
+    def _hidden(self, x: Tensor, members: slice | None = None) -> Tensor:
         """([members,] rows, in_features) -> (members, rows, width)"""
-        relevance = self.relevance()[..., None, :]  # ([members,] 1, in_features)
-        plain = (x * relevance).expand(self.members, -1, -1)
-        embedded = self.embed(x[..., : self.num_numbers], relevance[..., : self.num_numbers])
-        hidden: Tensor = self.body(torch.cat([plain, embedded], dim=2))
+        x, relevance = x.mT, _of(members, self.relevance())[..., None]  # with the rows last
+        numbers = slice(self.num_numbers)
+        embedded = self.embed(x[..., numbers, :], relevance[..., numbers, :], members)
+        plain = (x * relevance).expand(embedded.shape[0], -1, -1)
+        hidden = torch.cat([plain, embedded], dim=1)
+        if self.training and self.input_dropout is not None:
+            draws = torch.rand(hidden.shape[1:], device=x.device)  # the members' rows differ anyway
+            hidden = hidden * ((draws >= self.input_dropout) / (1 - self.input_dropout))
+        hidden = hidden.mT
+        for layer in self.body:
+            is_linear = isinstance(layer, _Linears)
+            hidden = layer(hidden, members) if is_linear else layer(hidden)
+            if is_linear and self.normalised is not None:
+                normal = F.layer_norm(hidden, hidden.shape[-1:])
+                hidden = hidden.lerp(normal.to(hidden), _of(members, self.normalised).to(hidden))
         return hidden
 
 
@@ -219,84 +252,76 @@ def _normaliser(factor: Tensor) -> Tensor:
 
 
 class _Embedding(nn.Module):
-    """A few learned functions of each number, each a weighted sum of fixed cosine waves.
+    """A few learned functions of each number, each a weighted sum of fixed waves and ramps.
 
     An MLP alone is slow to learn the sharp steps that trees find at once. Short waves supply fine
-    detail. Every second wave is cut to half a period, which makes a ramp for a threshold.
+    detail, and ramps supply thresholds.
     """
 
     frequency: Tensor
     phase: Tensor
     amplitude: Tensor
-    bounds: Tensor | None
 
     def __init__(
         self, members: int, columns: int, width: int, num_samples: int, *, has_ramps: bool
     ) -> None:
         super().__init__()
-        waves, pace = 6 * width, _pace(num_samples)
-        self.width = width
+        terms, pace = 6 * width, _pace(num_samples)
+        self.width, self.waves = width, terms // 2 if has_ramps else terms
         self.gain_pace = 5 * pace
 
         # Fine detail takes many rows to tell from noise, and many waves to cover without holes.
-        highest = min(1.25 * math.sqrt(num_samples), 4 * waves)
-        jitter = 1 + 0.1 * torch.randn(columns, waves)
-        frequency = torch.logspace(0, math.log10(highest), waves) * jitter
-        self.register_buffer("frequency", frequency)
-        self.register_buffer("phase", 2 * math.pi * torch.rand_like(frequency))
+        highest = min(1.25 * math.sqrt(num_samples), 4 * terms)
+        jitter = 1 + 0.1 * torch.randn(columns, self.waves)
+        frequency = torch.logspace(0, math.log10(highest), self.waves) * jitter
         # Short waves are fainter, so the smooth shape of a function is learned before its detail.
-        self.register_buffer("amplitude", 1.4 * pace / (1 + 7.5 * frequency / highest))
-        self.register_buffer("bounds", _unbounded(frequency) if has_ramps else None)
-        if self.bounds is not None:
-            self.amplitude[:, 1::2] = 0.7 * pace
-            self.bounds[0, :, 1::2], self.bounds[1, :, 1::2] = 0, math.pi
-            self.place_ramps(torch.linspace(-2, 2, waves + 1)[:, None].expand(-1, columns))
+        amplitude = 1.4 * pace / (1 + 7.5 * frequency / highest)
+        ramps = (0, terms - self.waves)  # which follow the waves
+        self.register_buffer("frequency", F.pad(frequency, ramps))
+        self.register_buffer("phase", 2 * math.pi * torch.rand_like(self.frequency))
+        self.register_buffer("amplitude", F.pad(amplitude, ramps, value=0.7 * pace))
+        self.place_ramps(torch.linspace(-2, 2, _MARKS)[:, None].expand(-1, columns))
 
-        spread = 0.1 / (pace * math.sqrt(waves))
-        self.weight = nn.Parameter(spread * torch.randn(members, width, columns, waves))
+        spread = 0.1 / (pace * math.sqrt(terms))
+        self.weight = nn.Parameter(spread * torch.randn(members, width, columns, terms))
         # How much a column's embedding counts beside its plain value, as an offset from 1.
         self.gain = nn.Parameter(torch.zeros(members, 1, columns, 1))
 
     def place_ramps(self, ordered: Tensor) -> None:
         """So that each spans as many of these values: (values, columns), each column sorted."""
-        places = torch.linspace(0, len(ordered) - 1, 6 * self.width + 1).round().long()
+        ramps = self.frequency.shape[1] - self.waves
+        places = torch.linspace(0, len(ordered) - 1, 2 * ramps + 1).round().long()
         marks = ordered[places].T  # (columns, 2 × ramps + 1): an edge, a centre, an edge…
-        span = 1.6 * (marks[:, 2::2] - marks[:, :-2:2]).clamp(min=0.05)  # neighbours overlap
-        self.frequency[:, 1::2] = math.pi / span
-        self.phase[:, 1::2] = math.pi * (0.5 - marks[:, 1::2] / span)
+        reach = 0.6 * (marks[:, 2::2] - marks[:, :-2:2]).clamp(min=0.05)  # neighbours overlap
+        self.frequency[:, self.waves :] = 1 / reach
+        self.phase[:, self.waves :] = -marks[:, 1::2] / reach
 
-    def forward(self, x: Tensor, relevance: Tensor) -> Tensor:
-        """([members,] rows, columns) -> (members, rows, columns * width)"""
-        x = x.transpose(-1, -2).contiguous()[..., None]  # ([members,] columns, rows, 1)
-        angles = torch.addcmul(self.phase[:, None], x, self.frequency[:, None])
-        if self.bounds is not None:
-            angles = angles.maximum(self.bounds[0, :, None]).minimum(self.bounds[1, :, None])
-        waves = angles.cos()
-        gain = relevance[..., None] * (1 + self.gain_pace * self.gain)
-        weight = gain * self.amplitude * self.weight  # (members, width, columns, waves)
+    def forward(self, x: Tensor, relevance: Tensor, members: slice | None) -> Tensor:
+        """([members,] columns, rows) -> (members, columns × width, rows)
+
+        With the rows last, the products are three times as quick.
+        """
+        x = x.contiguous()[..., None, :]
+        angles = torch.addcmul(self.phase[..., None], x, self.frequency[..., None])
+        waves, ramps = angles[..., : self.waves, :], angles[..., self.waves :, :]
+        terms = torch.cat(
+            [waves.cos(), ramps.clamp(-1, 1)], -2
+        )  # ([members,] columns, terms, rows)
+        gain = relevance[..., None, :, :] * (1 + self.gain_pace * _of(members, self.gain))
+        weight = gain * self.amplitude * _of(members, self.weight)
         # Rows that all members share are turned into waves only once.
-        equation = "crw,mdcw->mrcd" if waves.ndim == 3 else "mcrw,mdcw->mrcd"
-        return torch.einsum(equation, waves, weight).flatten(2)
-
-
-def _unbounded(waves: Tensor) -> Tensor:
-    """The lowest and highest angle of each: (2, columns, waves)."""
-    highest = torch.full_like(waves, torch.finfo(torch.float32).max)
-    return torch.stack([-highest, highest])
+        equation = "mdct,ctr->mcdr" if terms.ndim == 3 else "mdct,mctr->mcdr"
+        return torch.einsum(equation, weight, terms).flatten(1, 2)
 
 
 def quantiles(numbers: Tensor) -> Tensor:
-    """(rows, columns) -> (marks, columns). A value that fills a column counts for little, so that
-    the ramps go where it varies."""
-    sample = numbers[:: len(numbers) // 16384 + 1]
-    marks = sample.new_empty(_MARKS, sample.shape[1])
-    for place, column in enumerate(sample.T):
-        values, counts = column.unique(return_counts=True)
-        ends = counts.clamp(max=len(sample) // 100 + 1).cumsum(0)
-        marks[:, place] = values[
-            torch.searchsorted(ends, torch.arange(_MARKS) * ends[-1] // (_MARKS - 1))
-        ]
-    return marks
+    """Enough of each column, in order, for `place_ramps`."""
+    ordered = numbers[:: len(numbers) // 8192 + 1].sort(0).values
+    return ordered[torch.linspace(0, len(ordered) - 1, _MARKS).round().long()]
+
+
+def _of(members: slice | None, weights: Tensor) -> Tensor:
+    return weights if members is None else weights[members]
 
 
 class _Linears(nn.Module):
@@ -306,15 +331,19 @@ class _Linears(nn.Module):
     `scale` learn `scale` times as fast. Each layer gets its own rate without parameter groups.
     """
 
+    is_dealt_linear = True  # to the rule that chooses kernels, as each row meets one matrix
+
     def __init__(self, members: int, fan_in: int, fan_out: int, pace: float) -> None:
         super().__init__()
+        self.in_features, self.out_features = fan_in, fan_out
         self.scale = pace * math.sqrt(128 / fan_in)
         bound = 1 / math.sqrt(fan_in) / self.scale  # so it starts as `nn.Linear` does
         self.weight = nn.Parameter(torch.empty(members, fan_in, fan_out).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(members, 1, fan_out).uniform_(-bound, bound))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight, beta=self.scale, alpha=self.scale)
+    def forward(self, x: Tensor, members: slice | None = None) -> Tensor:
+        bias, weight = _of(members, self.bias), _of(members, self.weight)
+        return torch.baddbmm(bias, x, weight, beta=self.scale, alpha=self.scale)
 
 
 MODELS: Mapping[str, Callable[..., nn.Module]] = {"ensemble": PeriodicEnsemble, "mlp": MLP}

@@ -21,6 +21,8 @@ ColumnType = Literal[
     "number", "category", "date", "time", "duration", "formula", "composition", "text"
 ]
 
+BAGS = 4
+
 
 class TabularData(SplitData):
     train: PathOrData
@@ -55,7 +57,7 @@ class TabularData(SplitData):
     @classmethod
     def _bag_unless_told(cls, given: Any) -> Any:
         """Rows that the user has set aside are never trained on."""
-        return {"bags": 4} | given if isinstance(given, dict) and "valid" not in given else given
+        return {"bags": BAGS} | given if isinstance(given, dict) and "valid" not in given else given
 
     def held_out(self) -> dict[str, Split]:
         splits = {"valid": self.valid, "test": self.test}

@@ -79,6 +79,7 @@ def refit_encoder(spec: TabularData, train: Part, source: Encoder) -> Encoder:
         **by_kind(inputs),
         target=target,
         first_number_count=source.first_number_count or source.number_count,
+        is_varied=source.is_varied,
     )
 
 
