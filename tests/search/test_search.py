@@ -201,6 +201,7 @@ def test_a_search_after_an_edit_supersedes_the_earlier_trials():
     assert "was pruned" in cli("evaluate", "houses/lr=1e-06").stderr
     assert search_with(5, [0.01]) == {"base", "lr=0.02", "lr=0.01"}
     assert search_with(1, [1e-4]) == {"base@2", "lr=0.0001"}
+    assert search_with(5, [0.01]) == {"base", "lr=0.02", "lr=0.01"}
 
 
 def test_trials_with_different_losses_are_ranked_by_a_metric():
@@ -216,6 +217,17 @@ def test_with_folds_trials_are_ranked_on_validation():
         each.metrics["valid"]["loss"] for each in results if each.directory.parent.name == "base"
     ]
     assert read_search(GROUP).trials[0].score == pytest.approx(sum(own) / 2)
+
+
+def test_fresh_folds_keep_the_groups_of_valid_where_the_test_rows_are_the_latest():
+    data = {"valid": {"share": 0.2, "by": "street"}, "test": {"share": 0.1, "latest": "day"}}
+    config = searching(data=data | {"train": "streets.csv"}, epochs=1, sweep={"draws": 2})
+    table = houses().assign(street=lambda t: t.index % 12, day=lambda t: t.index * 7 % 50)
+    table.to_csv("streets.csv", index=False)
+    stoker.train(config, verbose=0)
+    folds = GROUP.glob("confirmation/base/*/predictions/valid.csv")
+    streets = [street for each in folds for street in set(table.street[pd.read_csv(each).row])]
+    assert sorted(streets) == list(range(12))
 
 
 def test_data_that_cannot_be_dealt_into_folds_never_shows_that_tuning_helped():

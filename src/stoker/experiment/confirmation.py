@@ -45,7 +45,8 @@ def confirm(
     folds = _fresh_folds(next(iter(trials.values())).config.data, goal, count)
     results = train(folds)
     if folds and all(isinstance(each.error, ConfigError | DataError) for each in results[:count]):
-        results = train(folds := None)  # a loader, say, cannot be dealt into folds
+        log.warning("This data cannot be dealt into the %d folds of `sweep.confirm`.", count)
+        results = train(folds := None)
     check_storage(results)
     scores = {
         name: _scores(results[place * count :][:count], goal) for place, name in enumerate(trials)
@@ -73,10 +74,10 @@ def _fresh_folds(data: Any, goal: Goal, count: int) -> Folds | None:
     is_stated = isinstance(valid, Split) and valid.where
     if valid is None or goal.split != "valid" or is_stated:
         return None
-    if latest := next((rule.ordered_by for rule in rules if rule.ordered_by), None):
-        return Folds(count=count, latest=latest)
-    groups = (rule.by or (rule.folds.by if rule.folds else None) for rule in rules)
-    return Folds(count=count, by=next(filter(None, groups), None))
+    for rule in rules:  # a plain `valid` share follows the test rows
+        if (by := rule.by or (rule.folds.by if rule.folds else None)) or rule.ordered_by:
+            return Folds(count=count, by=by, latest=rule.ordered_by)
+    return Folds(count=count)
 
 
 def _afresh(job: Job, first_seed: int, count: int, folds: Folds | None) -> list[Job]:

@@ -183,12 +183,18 @@ def with_successors(runs: Sequence[Run]) -> list[Run]:
             for run in homes.get(path, ()) if path != newest.path else ():
                 successor = _successor(run, counted[place + 1 :])
                 changed[run.name] = replace(run, is_newest=False, successor=successor)
-    for group in {home.parent for home in homes}:
-        outdated = search.outdated if (search := read_search(group)) else {}
-        for name, default in outdated.items():
-            for run in (changed.get(run.name, run) for run in homes.get(group / name, ())):
-                changed[run.name] = replace(run, successor=run.successor or default)
+    searches = {group: read_search(group) for group in {home.parent for home in homes}}
+    outdated = {group: search.outdated for group, search in searches.items() if search}
+    for home, own in homes.items():
+        for run in own if outdated.get(home.parent) else ():
+            changed[run.name] = _after_search(changed.get(run.name, run), outdated[home.parent])
     return [changed.get(run.name, run) for run in runs]
+
+
+def _after_search(run: Run, outdated: Mapping[str, str]) -> Run:
+    """An outdated trial takes no other's place, as it would once a config is changed back."""
+    successor = None if run.successor in outdated else run.successor
+    return replace(run, successor=successor or outdated.get(run.homes[0].name))
 
 
 def _successor(run: Run, later: Sequence[_Version]) -> str | None:
