@@ -79,8 +79,9 @@ def saved(root):
     return CheckpointStore(Path(root, "run/checkpoints")).steps()
 
 
-def test_it_stops_anywhere():
-    stops_anywhere(fitting(mlp, regression(), 0.25, steps=5, eval_every="2 steps"), save_every=2)
+def test_it_stops_anywhere(device):
+    settings = {"steps": 5, "eval_every": "2 steps", "device": device}
+    stops_anywhere(fitting(mlp, regression(), 0.25, **settings), save_every=2)
 
 
 def test_a_write_has_the_state_of_its_step_and_prunes_and_tells_only_after(slow_disk, monkeypatch):
