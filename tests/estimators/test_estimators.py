@@ -29,35 +29,36 @@ def inexact(estimator):
     return dict.fromkeys(names, "repeated rows fall into other batches than weighted ones")
 
 
-@parametrize_with_checks([Regressor("mlp"), Classifier("mlp")], expected_failed_checks=inexact)
+@parametrize_with_checks([Regressor(), Classifier()], expected_failed_checks=inexact)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
 
 @pytest.mark.slow
 @parametrize_with_checks(
-    [Regressor(epochs=40), Classifier(epochs=40)], expected_failed_checks=inexact
+    [Regressor("ensemble", epochs=40), Classifier("ensemble", epochs=40)],
+    expected_failed_checks=inexact,
 )
 def test_scikit_learns_own_checks_on_the_ensemble(estimator, check):
     check(estimator)
 
 
-def test_the_default_scores_each_row_by_members_that_did_not_train_on_it():
+def test_the_ensemble_scores_each_row_by_members_that_did_not_train_on_it():
     noise = np.random.default_rng(0).normal(size=100)
-    fitted = Regressor(model__hidden=[32], epochs=300, eval_every="100%").fit(X[:100], noise)
+    estimator = Regressor("ensemble", model__hidden=[32], epochs=300, eval_every="100%")
+    fitted = estimator.fit(X[:100], noise)
     assert fitted.score(X[:100], noise) > 0.7 and fitted.result_.metrics["valid"]["loss"] > 0.8
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-9, 0), (1e7, 1e13)])
 def test_the_default_is_good_at_any_scale(scale, offset):
     inputs, target = X * 10.0 ** np.arange(-4, 6), Y * scale + offset
-    fitted = Regressor(model__hidden=[32]).fit(inputs[:300], target[:300])
-    assert fitted.score(inputs[300:], target[300:]) > 0.85
+    assert Regressor().fit(inputs[:300], target[:300]).score(inputs[300:], target[300:]) > 0.85
 
 
 def test_predictions_are_shaped_like_the_targets():
     targets = np.stack([Y, 1e6 - 1e3 * Y, np.full(len(Y), 7.0)], 1)
-    found = Regressor("mlp").fit(X, targets).predict(X)
+    found = Regressor().fit(X, targets).predict(X)
     assert np.abs((found - targets) / [1, 1e3, 1]).mean(0).max() < 1
     assert Regressor(epochs=1).fit(X, Y[:, None]).predict(X[:1]).shape == (1, 1)
     assert Regressor(epochs=1).fit(X, Y).predict(X[:1]).shape == (1,)
@@ -78,16 +79,14 @@ def test_labels_come_back_as_they_were_given(labels):
 
 def test_a_matrix_of_labels():
     inputs, labels = make_multilabel_classification(random_state=0)
-    fitted = Classifier("mlp").fit(inputs, labels)
+    fitted = Classifier().fit(inputs, labels)
     assert (fitted.predict(inputs) == labels).mean() > 0.9
     assert ((fitted.predict_proba(inputs) > 0.5) == fitted.predict(inputs)).all()
 
 
 def test_your_own_loss_for_a_matrix_of_labels():
     inputs, labels = make_multilabel_classification(random_state=0)
-    own = Classifier(
-        "mlp", loss=lambda out, y: nn.functional.binary_cross_entropy_with_logits(out, y)
-    )
+    own = Classifier(loss=lambda out, y: nn.functional.binary_cross_entropy_with_logits(out, y))
     assert (own.fit(inputs, labels).predict(inputs) == labels).mean() > 0.9
 
 
@@ -103,7 +102,7 @@ def test_your_own_loss_for_a_matrix_of_labels():
 def test_in_one_batch_a_weight_is_a_repeat(kind, target, loss, form):
     weights, inputs = np.random.default_rng(0).integers(4, size=60), X[:60]
     settings = {"optimizer": {"type": "sgd", "lr": 0.02}, "epochs": 20, "batch_size": 256}
-    estimator = kind("mlp", loss=loss, standardize=False, **settings)
+    estimator = kind(loss=loss, standardize=False, **settings)
     if kind is Classifier and loss is None:
         estimator.set_params(loss__label_smoothing=0.1)
     method = "predict_proba" if kind is Classifier else "predict"
@@ -132,7 +131,7 @@ def test_a_model_with_outputs_to_spare_is_refused():
 
 def test_a_grid_search_in_other_processes_equals_one_in_this():
     grid = {"regressor__optimizer__lr": [1e-6, 1e-2], "regressor__model__hidden": [(4,), [16]]}
-    pipeline = make_pipeline(StandardScaler(), Regressor("mlp", epochs=5))
+    pipeline = make_pipeline(StandardScaler(), Regressor(epochs=5))
     here, there = (GridSearchCV(pipeline, grid, cv=2, n_jobs=n).fit(X, Y) for n in (1, 2))
     scores = here.cv_results_["mean_test_score"]
     np.testing.assert_array_equal(scores, there.cv_results_["mean_test_score"])
@@ -144,7 +143,7 @@ def test_a_grid_search_in_other_processes_equals_one_in_this():
 def test_numpys_numbers_serve_as_parameters_and_an_estimator_shows_in_a_notebook():
     settings = {"epochs": np.int64(1), "valid": np.float32(0.25), "random_state": np.uint8(1)}
     settings |= {"optimizer__lr": np.float64(0.1), "model__hidden": [np.int32(3), np.int64(4)]}
-    fitted = Classifier("mlp", loss__weight="balanced", ema=0.5, **settings).fit(FLOWERS, SPECIES)
+    fitted = Classifier(loss__weight="balanced", ema=0.5, **settings).fit(FLOWERS, SPECIES)
     assert fitted.model_[-1].in_features == 4 and "valid" in fitted.result_.metrics
     assert "ema=0.5" in repr(fitted) and "ema" in fitted._repr_html_()
 
@@ -152,11 +151,11 @@ def test_numpys_numbers_serve_as_parameters_and_an_estimator_shows_in_a_notebook
 def test_one_hot_columns_may_stay_sparse():
     words = np.random.default_rng(0).integers(40, size=(400, 2))
     pipeline = make_pipeline(
-        OneHotEncoder(handle_unknown="ignore"), Classifier(epochs=80, valid=0.2)
+        OneHotEncoder(handle_unknown="ignore"), Classifier(epochs=20, valid=0.2)
     )
     assert cross_val_score(pipeline, words, words[:, 0] % 3, cv=2).min() > 0.9
     dense, thin = (
-        Regressor("mlp", epochs=2, standardize=False).fit(form(X), Y).predict(form(X))
+        Regressor(epochs=2, standardize=False).fit(form(X), Y).predict(form(X))
         for form in (np.asarray, sparse.coo_matrix)
     )
     np.testing.assert_array_equal(dense, thin)
@@ -191,9 +190,7 @@ def test_your_own_class_gets_the_datas_sizes_and_its_own_arguments():
 
 def test_a_pickle_holds_no_data_and_predicts_alike():
     inputs = np.random.default_rng(0).normal(size=(20_000, 10))
-    fitted = Regressor("mlp", model__hidden=[4], steps=3, ema=0.9, valid=0.1).fit(
-        inputs, inputs[:, 0]
-    )
+    fitted = Regressor(model__hidden=[4], steps=3, ema=0.9, valid=0.1).fit(inputs, inputs[:, 0])
     saved = pickle.dumps(fitted)
     assert len(saved) < 20_000
     np.testing.assert_array_equal(pickle.loads(saved).predict(X), fitted.predict(X))
@@ -219,7 +216,7 @@ def test_the_random_state_decides_the_fit():
         ({"loss": "bce"}, "binary loss does not suit a regression"),
         ({"model__hiden": [3]}, "hidden"),
         ({"optimizer__rate": 0.1}, "rate"),
-        ({"model": "mlp", "early_stopping": "2 epochs"}, "valid"),
+        ({"early_stopping": "2 epochs"}, "valid"),
         ({"standardize": "yes"}, "auto, True or False"),
     ],
 )
@@ -237,7 +234,7 @@ def test_the_extra_is_named():
 @pytest.mark.gpu
 @pytest.mark.emulated(waits="sparse rows are looked up on the host, many batches at a time")
 def test_on_the_gpu():
-    fitted = Classifier("mlp", device="cuda").fit(sparse.csr_matrix(FLOWERS), SPECIES)
+    fitted = Classifier(device="cuda").fit(sparse.csr_matrix(FLOWERS), SPECIES)
     assert next(fitted.model_.parameters()).is_cuda and fitted.score(FLOWERS, SPECIES) > 0.9
 
 

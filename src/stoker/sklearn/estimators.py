@@ -58,7 +58,7 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
 
     def __init__(
         self,
-        model: Typed = None,
+        model: Typed = "mlp",
         *,
         loss: Typed = None,
         optimizer: Typed = None,
@@ -188,10 +188,8 @@ _MLP = {"type": "mlp", "hidden": [128, 128]}
 
 
 def model_of(given: Any) -> Any:
-    """The ensemble, unless an option is given that only the plain network has."""
-    section = given if isinstance(given, Mapping) else {} if given is None else {"type": given}
-    section = {"type": "mlp" if "batch_norm" in section else "ensemble", **section}
-    return _MLP | section if section["type"] == "mlp" else section
+    section = given if isinstance(given, Mapping) else {"type": "mlp" if given is None else given}
+    return {**_MLP, **section} if section.get("type", "mlp") == "mlp" else section
 
 
 def with_defaults(
@@ -385,7 +383,7 @@ class _Estimator(Parameters):
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     """A neural network for one target or several.
 
-    `model` is "ensemble" by default, "mlp", their options, or your own module, class or function.
+    `model` is "mlp", "ensemble", a mapping of their options, or your own module, class or function.
     `standardize` scales inputs and targets; "auto" does so for the built-in models. `valid` is a
     share that is held out to pick the weights. Any other keyword is `stoker.Trainer`'s.
     """
