@@ -12,6 +12,7 @@ from torch import nn
 
 import stoker
 from stoker.accel.stack import Stack
+from stoker.accel.stacked_update import _Joint
 from stoker.engine.run import Run
 from stoker.errors import Terminated
 
@@ -106,7 +107,13 @@ def test_runs_that_follow_their_progress_stack_only_with_their_own_length():
 @pytest.fixture
 def slots(monkeypatch):
     """The stack's size at each step. It shrinks as soon as it can."""
-    seen, step = [], Stack.step
+    seen, step, run_ahead = [], Stack.step, Stack.run_ahead
+
+    def noting(stack, *arguments):
+        seen.extend([stack.size] * (taken := run_ahead(stack, *arguments)))
+        return taken
+
+    monkeypatch.setattr(Stack, "run_ahead", noting)
     monkeypatch.setattr("stoker.accel.policy.idle_steps_worth_shrinking", lambda *_: 0)
     monkeypatch.setattr(Stack, "step", lambda *each: (step(*each), seen.append(each[0].size)))
     return seen
@@ -134,6 +141,51 @@ def test_a_member_keeps_its_bits_whoever_is_left(
     for one, other in zip(train(**settings), unbroken, strict=True):
         assert weights_bytes(one.directory) == weights_bytes(other.directory)
         assert logged(one.directory) == logged(other.directory) and one.exact
+
+
+class Branching(nn.Module):
+    """Its tensors fill whole cache lines or leave a rest, and one has no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.unused = nn.Parameter(torch.ones(16))
+        self.body = nn.Sequential(nn.Linear(4, 32), nn.Dropout(0.2), nn.Linear(32, 21), nn.ReLU())
+        self.head = nn.Linear(21, 1)
+
+    def forward(self, inputs):
+        return self.head(self.body(inputs))
+
+
+PLATEAU = {"type": "plateau", "patience": "1 epoch", "min_delta": 0.02}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "more", "joined"),
+    [
+        (
+            {"type": "adamw", "groups": [{"params": "head.*", "lr": 0.02}]},
+            {"schedule": "cosine"},
+            1,
+        ),
+        ({"type": "sgd", "momentum": 0.9}, {"sweep": {"optimizer.lr": [0.01, 0.02]}}, 2),
+        ({"type": "adam", "lr": 0.03, "amsgrad": True}, {"schedule": PLATEAU, "epochs": 6}, 1),
+    ],
+)
+def test_shared_updates_and_steps_run_ahead_give_the_eager_bits(
+    monkeypatch, capsys, optimizer, more, joined
+):
+    joints, ahead, start, run_ahead = [], [], _Joint.__init__, Stack.run_ahead
+    monkeypatch.setattr(_Joint, "__init__", lambda *each: joints.append(start(*each)))
+    monkeypatch.setattr(Stack, "run_ahead", lambda *x: ahead.append(run_ahead(*x)) or ahead[-1])
+    settings = {"model": {"type": Branching}, "optimizer": optimizer, "seeds": 3, "batch_size": 6}
+    settings |= {"log_every": "7 steps"} | more
+    replayed = train(**settings)
+    assert len(joints) == joined and max(ahead) > 3 and "eagerly" not in capsys.readouterr().err
+    for one, other in zip(replayed, train("eager", compile=False, **settings), strict=True):
+        assert weights_bytes(one.directory) == weights_bytes(other.directory)
+        assert logged(one.directory) == logged(other.directory)
+    rates = {tuple(run.history.query("metric == 'lr'").value) for run in replayed[:3]}
+    assert (len(rates) > 1) == (more.get("schedule") is PLATEAU)
 
 
 def test_a_stack_of_an_earlier_release_goes_on_and_is_not_called_exact(monkeypatch):

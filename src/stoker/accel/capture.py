@@ -118,22 +118,22 @@ class Capture:
         self._on_gpu = context.device.type == "cuda"
         self._seen: Counter[Any] = Counter()
         self._changes = self._passes_made = self._branches = 0
-        self._given_up = self._has_played = False
+        self._given_up = self.has_played = False
         self._forget()
 
     def __call__(
-        self, batch: Batch, seed: int, *, undisturbed: bool = False
+        self, batch: Batch, seed: int, *, undisturbed: bool = False, only_replays: bool = False
     ) -> LossAndGradients | None:
         """None, where the caller must take the step eagerly.
 
         The model is `undisturbed` if no code but Stoker's own has run since the last step.
         """
         inputs, shape = take_apart(batch)
-        if not (undisturbed and self._has_played) and not all(map(call, self._watches)):
+        if not (undisturbed and self.has_played) and not all(map(call, self._watches)):
             self._start_over()
         self._passes_made += 1
         trusted = _for_this_step(self._trusted.get(shape, ()))
-        self._has_played = trusted is not None
+        self.has_played = trusted is not None
         if trusted:
             self._context.seed_played(seed)
             try:
@@ -142,6 +142,8 @@ class Capture:
                 if self._on_gpu:
                     raise
                 return None  # the eager pass fails too, and with a better message
+        if only_replays:
+            return None
         is_compiled = self._compiled is not None and self._compiled.takes(batch, shape)
         # A CPU's recording cannot see into compiled code, and has nothing to add to it.
         if not self._given_up and (self._on_gpu or not is_compiled):

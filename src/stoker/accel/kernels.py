@@ -18,7 +18,7 @@ from stoker.engine.flops import KernelWatcher
 # processors with AMX, and `keeps_precision` makes sure.
 WIDE = 1_500_000  # multiply-adds, above which oneDNN repays its set-up
 _NARROWEST = 16
-_CACHE_LINE = 64  # bytes
+CACHE_LINE = 64  # bytes
 
 _setting = partial(torch._C._get_fp32_precision_getter, "mkldnn", "matmul")
 _set = partial(torch._C._set_fp32_precision_setter, "mkldnn", "matmul")
@@ -122,19 +122,19 @@ class _Substituting(KernelWatcher):
 def aligned_slots(like: Tensor, size: int) -> Tensor:
     """Room for so many such tensors, each starting a cache line. The rounding of a small product
     follows where its matrices start, and so would differ from slot to slot."""
-    step = like.numel() + -like.numel() % max(_CACHE_LINE // like.element_size(), 1)
+    step = like.numel() + -like.numel() % max(CACHE_LINE // like.element_size(), 1)
     strides = torch.empty_like(like).stride()
     return like.new_empty_strided((size, *like.shape), (step, *strides))
 
 
 def _aligned_product(kernel: Any, *operands: Tensor, **factors: Any) -> Any:
     def aligned(each: Tensor) -> Tensor:
-        is_aligned = each.stride(0) * each.element_size() % _CACHE_LINE == 0
+        is_aligned = each.stride(0) * each.element_size() % CACHE_LINE == 0
         return each if is_aligned else aligned_slots(each[0], len(each)).copy_(each)
 
     *bias, left, right = operands
     shape, operands = (left.shape[1], right.shape[2]), (*bias, aligned(left), aligned(right))
-    if shape[0] * shape[1] * left.element_size() % _CACHE_LINE == 0:
+    if shape[0] * shape[1] * left.element_size() % CACHE_LINE == 0:
         return kernel(*operands, **factors)
     result = aligned_slots(left.new_empty(shape), len(left))
     return kernel.overloadpacket.out(*operands, **factors, out=result).contiguous()

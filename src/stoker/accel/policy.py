@@ -52,6 +52,7 @@ _MOST_BYTES = 2 << 30  # of data, over all members
 _MOST_WORK = {"cpu": 8e6, "cuda": 2e9, "mps": 2e8}
 _SHRINKING_COST = 0.1, 20  # seconds, and passes of the whole stack
 _SLOT_COST = 4e-6, 3e-11  # seconds of a step: in any case, and for each parameter and sample
+_MOST_AHEAD = 0.05, 32  # seconds and steps, that a stack takes before the loop looks up
 
 log = logging.getLogger(__name__)
 
@@ -269,9 +270,18 @@ def may_shrink(subject: Subject, compiles: bool) -> bool:
 
 
 def idle_steps_worth_shrinking(subject: Subject, slots: int) -> float:
-    work = count_weights(subject.model) * (subject.resolved.batch_size or 1)
-    (seconds, passes), (each, by_work) = _SHRINKING_COST, _SLOT_COST
-    return seconds / (each + by_work * work) + passes * slots
+    seconds, passes = _SHRINKING_COST
+    return seconds / _slot_seconds(subject) + passes * slots
+
+
+def most_steps_ahead(subject: Subject, slots: int) -> int:
+    seconds, steps = _MOST_AHEAD
+    return min(int(seconds / (slots * _slot_seconds(subject))), steps)
+
+
+def _slot_seconds(subject: Subject) -> float:
+    each, by_work = _SLOT_COST
+    return each + by_work * count_weights(subject.model) * (subject.resolved.batch_size or 1)
 
 
 def _first(obstacles: Mapping[str, object]) -> str | None:

@@ -1,6 +1,6 @@
 """Several runs of one architecture, whose forward and backward passes are taken as one.
 
-Each member keeps its own model, optimiser, schedule and folder, and makes its own update. Its
+Each member keeps its own model, optimiser, schedule and folder, and has its own update. Its
 tensors just live in one slot of the stack's while it takes part. Nothing in a slot touches
 another, so members may stop, leave, diverge or catch up after a kill on their own.
 
@@ -11,6 +11,8 @@ one's place only after it has given the same bits.
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import filterfalse
+from operator import is_
 from typing import Any
 
 import torch
@@ -22,7 +24,8 @@ from stoker.accel.compiling import Compilation
 from stoker.accel.draws import Draws, make_draws
 from stoker.accel.kernels import Remainders
 from stoker.accel.stacked_model import StackedModel, reach_of, stack_batches
-from stoker.data.batches import Batch, length_of
+from stoker.accel.stacked_update import Seat, StackedUpdate
+from stoker.data.batches import Batch, length_of, tensors_of
 from stoker.engine.position import POSITION, Position
 from stoker.engine.step import Backend, Step
 from stoker.engine.task import Loss
@@ -35,6 +38,7 @@ from stoker.state.snapshot import Snapshot
 
 _WATCH_AFTER = 2  # batches of one shape: it will come again, and vmap is slow
 _TRIES = 3
+_AHEAD_BYTES = 8 << 20  # of batches that wait
 
 
 class Member(Backend):
@@ -107,6 +111,8 @@ class Blueprint:
     idle_steps: float
     """So many steps of empty slots cost as much as trying and recording a smaller stack."""
     is_undisturbed: Callable[[int], bool]
+    most_ahead: int
+    """So many steps take a moment, for which a signal or the clock may wait."""
 
 
 class Stack:
@@ -126,7 +132,8 @@ class Stack:
         self._versions, self._shares_the_same = self._writes(), Snapshot(reach).watch()
         self._inside: set[Step] = set()
         self._updated: set[Step] = set()
-        self._used: list[bool] = []
+        self._may_join, self._most_ahead = True, 0
+        self._shown: list[Tensor | None] = []  # a recording gives the same tensors each time
         self._idle, self._tried = 0, blueprint.size  # steps of empty slots; members at the last try
         self._use(whole, {each.step: each.member.slot for each in entrants})
         if (self.size - len(entrants)) * blueprint.steps > blueprint.idle_steps:
@@ -164,16 +171,49 @@ class Stack:
         inputs = self._inputs(batches, self._slots, self.size, number)
         (loss, found), is_updated = self._take_step(inputs, number)
         losses, self._versions = _unstacked(loss, self.size), self._writes()
+        fitting = _AHEAD_BYTES // max(sum(each.nbytes for each in tensors_of(inputs)), 1)
+        self._most_ahead = min(fitting, self._blueprint.most_ahead)
         for step in batches:
             member = self._going[step].member
             member.loss, member.is_updated = losses[self._slots[step]], is_updated
         # A parameter that this step did not use must have no gradient, or its optimiser moves it.
-        used, before = [gradient is not None for gradient in found], self._used
-        self._used = used
-        for step in arrived if used == before and is_undisturbed else batches:
-            tensors, gradients = self._going[step].member.tensors, self._stacked.gradients.items()
-            for (path, gradient), is_used in zip(gradients, used, strict=True):
-                tensors[path].grad = gradient[self._slots[step]] if is_used else None
+        is_shown = is_undisturbed and self._shown and all(map(is_, found, self._shown))
+        self._shown = found
+        for step in arrived if is_shown else batches:
+            tensors = self._going[step].member.tensors
+            for path, gradient in zip(self._stacked.trained_paths, found, strict=True):
+                tensors[path].grad = None if gradient is None else gradient[self._slots[step]]
+
+    def steps_ahead(self, due: Collection[Step], number: int) -> int:
+        if not (self._capture and self._capture.has_played) or self._updated != set(due):
+            return 0
+        steps = range(number, number + self._most_ahead)
+        return next(filterfalse(self._blueprint.is_undisturbed, steps), steps.stop) - number
+
+    def run_ahead(self, due: Mapping[Step, Sequence[Batch]], first: int) -> int:
+        """The members hear of these steps afterwards, while their Python is in the cache."""
+        assert self._capture
+        ready = [
+            self._inputs(dict(zip(due, batches, strict=True)), self._slots, self.size, number)
+            for number, batches in enumerate(zip(*due.values(), strict=True), first)
+        ]
+        losses, total = [], next(iter(due)).total_steps
+        for number, inputs in enumerate(ready, first):
+            POSITION.set(Position(number, total))
+            self._load_scalars(number)
+            seed = derive_seed(0, "stack", number)
+            if not (played := self._capture(inputs, seed, undisturbed=True, only_replays=True)):
+                break
+            losses.append(played[0])
+            for step in due:
+                step.updates += 1
+        for number, loss in enumerate(losses, first):
+            own = _unstacked(loss, self.size)
+            for step in due:
+                step.meter.add(number, step.phases[0].label, own[self._slots[step]])
+        self._idle += len(losses) * (self._tried - len(self._going))
+        self._versions = self._writes()
+        return len(losses)
 
     def _inputs(
         self, batches: Mapping[Step, Batch], slots: Mapping[Step, int], size: int, number: int
@@ -193,22 +233,38 @@ class Stack:
 
     def _take_step(self, inputs: tuple[Any, ...], number: int) -> tuple[LossAndGradients, bool]:
         """Also says whether the members have been updated."""
-        for step in self._updated:
-            step.schedule.set_rates(number)
-            step.load_scalars()
+        self._load_scalars(number)
         seed = derive_seed(0, "stack", number)  # only a callback may yet draw
         if self._capture and (played := self._capture(inputs, seed, undisturbed=True)):
             return played, bool(self._updated)
         self._context.seed_all(seed)
         return self._stacked.forward_backward(inputs), False
 
+    def _load_scalars(self, number: int) -> None:
+        for step in self._updated:
+            step.schedule.set_rates(number)
+        if self._update and not self._update.load_scalars():
+            self._may_join = False
+            self._record_updates([self._going[step] for step in self._updated])
+            self._load_scalars(number)
+
     def _record_updates(self, entrants: Collection[Entrant]) -> None:
         """With the pass, for as long as just these take part. It saves their Python."""
         is_possible = self._capture and not any(each.step.needs_host for each in entrants)
         self._updated = {each.step for each in entrants} if is_possible else set()
+        self._update: StackedUpdate | None = None
+        if self._updated:
+            seats = sorted(map(self._seat, entrants), key=lambda seat: seat.slot)
+            self._update = StackedUpdate(seats, self._stacked.trained, may_join=self._may_join)
         if self._capture:
-            update = _update(entrants, self._stacked, self._slots) if self._updated else None
-            self._capture.end_with(update)
+            update = self._update
+            self._capture.end_with(Update(update.apply, update.tensors) if update else None)
+
+    def _seat(self, entrant: Entrant) -> Seat:
+        """An optimiser has the parameters in the order of its groups."""
+        step, own = entrant.step, entrant.member.tensors
+        places = {own[path]: place for place, path in enumerate(self._stacked.trained_paths)}
+        return Seat(step, self._slots[step], tuple(map(places.get, step.phases[0].parameters)))
 
     def _writes(self) -> list[int]:
         return [tensor._version for tensor in self._shared]
@@ -284,23 +340,6 @@ class Stack:
                     if remainders.round_otherwise or not all(map(_same, found, expected)):
                         return False
         return True
-
-
-def _update(
-    entrants: Iterable[Entrant], stacked: StackedModel, slots: Mapping[Step, int]
-) -> Update:
-    """Each member's own. An optimiser has the parameters in the order of its groups."""
-    orders = {}
-    for each in entrants:
-        places = {each.member.tensors[path]: n for n, path in enumerate(stacked.gradients)}
-        orders[each.step] = [places.get(parameter) for parameter in each.step.phases[0].parameters]
-
-    def apply(gradients: Sequence[Tensor | None]) -> None:
-        for step, order in orders.items():
-            found = (None if place is None else gradients[place] for place in order)
-            step.apply([None if each is None else each[slots[step]] for each in found])
-
-    return Update(apply, lambda: [tensor for step in orders for tensor in step.tensors()])
 
 
 def _same(one: Any, other: Any) -> bool:

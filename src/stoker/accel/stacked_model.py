@@ -24,7 +24,7 @@ from stoker.accel.draws import Supplying
 from stoker.accel.kernels import Kernels, aligned_slots
 from stoker.accel.purity import Impure
 from stoker.data.batches import Batch
-from stoker.engine.gradients import detached, mean_gradients
+from stoker.engine.gradients import as_backward_leaves_them, detached, mean_gradients
 from stoker.engine.precision import Precision
 from stoker.engine.task import Loss, Task, modules_of, training_loss
 from stoker.state.reach import Reach
@@ -168,7 +168,7 @@ class StackedModel:
             tensor.data = _slots(tensor, size)
         paths = {tensor: path for path, tensor in self.tensors.items()}
         self.trained = [each for each in self.model.parameters() if each.requires_grad]
-        self.gradients = {paths[each]: torch.zeros_like(each) for each in self.trained}
+        self.trained_paths = [paths[each] for each in self.trained]
         known, like = numbers_of(self.model, task), self.trained[0].detach()
         self._numbers = [known[path] for path in numbers]
         dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
@@ -211,8 +211,7 @@ class StackedModel:
             sums.update(varying)
             loss = Loss(total, sums.pop(None), sums)
             found = mean_gradients(loss, self.trained)
-        pairs = zip(self.gradients.values(), found, strict=True)
-        return detached(loss), [None if new is None else kept.copy_(new) for kept, new in pairs]
+        return detached(loss), list(as_backward_leaves_them(found, self.trained))
 
     def _lend(self, tensors: Mapping[str, Tensor]) -> None:
         for put, path in self._places:

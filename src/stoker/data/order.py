@@ -123,12 +123,16 @@ class Shard:
     """A process gets this many samples or none."""
     every_rank: bool = False
 
+    @property
+    def is_whole(self) -> bool:
+        return self.ranks == 1 and self.micro_batch is None
+
     def cut_to(self, micro_batch: int | None) -> Self:
         return replace(self, micro_batch=micro_batch or self.micro_batch)
 
     def micro_batches(self, count: int) -> list[slice]:
         """Pieces are as even as can be. There are none if the samples do not go round."""
-        if self.ranks == 1 and self.micro_batch is None:
+        if self.is_whole:
             return [slice(0, count)]
         if self.every_rank and count < self.ranks:
             raise DataError(

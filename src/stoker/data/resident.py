@@ -62,6 +62,9 @@ class ResidentReader:
     def read(self, updates: Iterable[Update], shard: Shard) -> Generator[list[Batch], None, None]:
         updates = iter(updates)
         while block := list(islice(updates, self._block_steps)):
+            if shard.is_whole:
+                yield from [[batch] for batch in self._gather([u.indices for u in block])]
+                continue
             parts = [
                 [u.indices[part] for part in shard.micro_batches(len(u.indices))] for u in block
             ]

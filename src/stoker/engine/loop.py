@@ -6,7 +6,7 @@ It drives one run, or the members of a stack side by side.
 import logging
 import math
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -45,6 +45,9 @@ class SaveClock:
     def is_due(self, step: int, now: float) -> bool:
         return now >= self._next or (self._steps is not None and step % self._steps == 0)
 
+    def steps_until_due(self, step: int) -> float:
+        return self._steps - step % self._steps if self._steps else math.inf
+
     def saved(self, started: float) -> None:
         now = monotonic()
         self._wait(now, now - started)
@@ -58,6 +61,12 @@ class Stack(Protocol):
 
     def step(self, due: Sequence[tuple[Step, Batch]], number: int) -> None:
         """Does at once what each of these steps would then ask of its backend."""
+
+    def steps_ahead(self, due: Collection[Step], number: int) -> int:
+        """How many it could now take on its own."""
+
+    def run_ahead(self, due: Mapping[Step, Sequence[Batch]], first: int) -> int:
+        """Takes whole steps, one for each batch for as long as it can. Says how many."""
 
 
 @dataclass
@@ -151,7 +160,25 @@ class Loop:
         return going
 
     def _step(self, due: Sequence[Run]) -> None:
-        batches = [run.next_batch() for run in due]
+        if self.stack:
+            self._run_ahead(self.stack, due)
+        self._train_on(due, [run.next_batch() for run in due])
+
+    def _run_ahead(self, stack: Stack, due: Sequence[Run]) -> None:
+        """Through steps that nobody looks at. Python for each member would set their pace."""
+        first = due[0].step
+        count = stack.steps_ahead([run.update for run in due], first)
+        count = int(min(count, self.save_clock.steps_until_due(first) - 1))
+        if not (count and (count := min(run.quiet_steps(count) for run in due))):
+            return
+        batches = {run.update: run.next_batches(count) for run in due}
+        taken = stack.run_ahead(batches, first)
+        for run in due:
+            run.step += taken
+        for place in range(taken, count):
+            self._train_on(due, [[each[place]] for each in batches.values()])
+
+    def _train_on(self, due: Sequence[Run], batches: Sequence[Sequence[Batch]]) -> None:
         if self.stack:
             members = zip(due, batches, strict=True)
             self.stack.step([(run.update, batch) for run, (batch,) in members], due[0].step)

@@ -80,6 +80,13 @@ class FusedOptimizer:
                 if parameter in places:
                     moment.copy_(old[key][places[parameter]])
 
+    def move_moments(self, number: int, steps: Tensor, columns: dict[str, list[Tensor]]) -> None:
+        """From now on a group keeps them in these tensors."""
+        state = self.state_dict()
+        columns = {key: columns.get(key) or list(steps.unbind()) for key in state[number]}
+        self._moments[number] = _Moments(steps, torch.ones_like(steps), columns)
+        self.load_state_dict(state)
+
     def step(self) -> None:
         rates = self.load_rates()
         for group, moments, rate in zip(self.param_groups, self._moments, rates, strict=True):
@@ -97,9 +104,9 @@ class FusedOptimizer:
             else:
                 continue
             with torch._C._AutoDispatchBelowAutograd():  # no_grad, at a fifth of its cost
-                self._update(group, rate, parameters, gradients, columns)
+                self.update(group, rate, parameters, gradients, columns)
 
-    def _update(
+    def update(
         self,
         group: Mapping[str, Any],
         rate: Tensor,
@@ -107,6 +114,7 @@ class FusedOptimizer:
         gradients: list[Tensor],
         columns: Mapping[str, list[Tensor]],
     ) -> None:
+        """The kernel alone. `columns` has the moments, and counts that include this step."""
         if self.name == "sgd":
             # Without dampening, a buffer of zeros makes the first step like any other.
             torch._fused_sgd_(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from time import monotonic
 from types import MappingProxyType
@@ -61,12 +62,15 @@ class Cadence:
     def logs(self, step: int) -> bool:
         return step % self._log_every == 0
 
+    def next_log(self, step: int) -> int:
+        return step + self._log_every - step % self._log_every
+
     def evaluates(self, step: int) -> bool:
         every = self._denser_every if step > self._denser_after else self._eval_every
         return self._validates and step % every == 0
 
     def first_evaluation(self, start: int, stop: int) -> int:
-        return next(filter(self.evaluates, range(start, stop)), stop)
+        return next(filter(self.evaluates, range(start, stop)), stop) if self._validates else stop
 
 
 @dataclass(frozen=True)
@@ -291,6 +295,21 @@ class Run:
         micro_batches = next(self._batches)
         self.reporter.waited += monotonic() - asked
         return micro_batches
+
+    def next_batches(self, count: int) -> list[Batch]:
+        """For so many steps, of a run that has no micro-batches."""
+        asked = monotonic()
+        batches = [batch for (batch,) in islice(self._batches, count)]
+        self.reporter.waited += monotonic() - asked
+        return batches
+
+    def quiet_steps(self, most: int) -> int:
+        """How many it can take now, after none of which it has anything to do or to tell."""
+        if self.reporter.callbacks.hooks["on_step"]:
+            return 0
+        stop = int(min(self.step + most + 1, self.timeline.total_steps, self.pause_step))
+        stop = min(stop, self.cadence.next_log(self.step))
+        return self.cadence.first_evaluation(self.step + 1, stop) - self.step - 1
 
     def log(self) -> None:
         self.finite.check_losses()

@@ -160,6 +160,7 @@ def _blueprint(members: Sequence[Built], samples: Sequence[Batch]) -> Blueprint:
         max(int(min(x.timeline.total_steps, x.pause_step)) - x.step for x in runs),
         policy.idle_steps_worth_shrinking(setup, whole),
         lambda step: all(is_undisturbed(step) for is_undisturbed in quiet),
+        policy.most_steps_ahead(setup, whole),
     )
 
 
