@@ -246,3 +246,10 @@ def test_binary_metrics_are_about_the_rarer_class(weights):
     model = Classifier(sure, epochs=1, valid=0.25, metrics=["f1"]).fit(X, labels, weights)
     assert set(model.predict(X)) == {"fine"}
     assert model.result_.metrics["valid"]["f1"] == 0
+
+
+@pytest.mark.parametrize("settings", [{"model__members": 1}, {"input_dtype": "float32"}])
+def test_the_ensemble_picks_its_weights_on_held_out_rows(settings):
+    X = np.random.default_rng(0).normal(size=(40, 3))
+    fitted = Regressor(epochs=2, **settings).fit(X, X[:, 0])
+    assert np.isfinite(fitted.result_.metrics["valid"]["loss"])

@@ -321,10 +321,10 @@ class _Estimator(Parameters):
         settings = self._settings(X.shape, _LOSSES[kind])
         facts |= {"in_features": X.shape[-1], "in_channels": X.shape[1]}
         facts |= {"num_numbers": X.shape[-1], "num_samples": rows}
-        is_ensemble, bags = spec.type == "ensemble", 1
+        is_ensemble = spec.type == "ensemble"
+        is_bagged = is_ensemble and self.valid is None and _FEWEST_TO_BAG <= rows <= MOST_SAMPLES
+        bags = min(BAGS, spec.arguments["members"]) if is_bagged else 1
         if is_ensemble:
-            if self.valid is None and _FEWEST_TO_BAG <= rows <= MOST_SAMPLES:
-                bags = min(BAGS, spec.arguments["members"])
             # The columns of a sparse matrix are many, and seldom measurements.
             facts |= {"bags": bags, "num_numbers": 0 if issparse(X) else X.shape[1]}
         criterion = criterion_of(settings.pop("loss"), facts)
@@ -345,7 +345,7 @@ class _Estimator(Parameters):
             model = copy.deepcopy(model)  # or else each fold would start from what the last learned
         self._scaling = self._fit_scaling(X, model if is_ensemble else None)
         fields, valid = (target,) if weights is None else (weights, target), self.valid
-        if bags > 1:  # each row that is held out is scored by its own bag alone
+        if is_bagged:  # each row that is held out is scored by its own bag alone
             held_by = draw_bags(target, bags, settings["seed"], has_classes="class_counts" in facts)
             fields, held = (held_by, *fields), held_by >= 0
             valid = batches_of(X[held], self._scaling, *(field[held] for field in fields))

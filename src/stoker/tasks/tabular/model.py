@@ -185,7 +185,7 @@ class PeriodicEnsemble(nn.Module):
     def _run_bags(self, x: Tensor, bag: Tensor) -> Tensor:
         means = [
             self._run_members(x[bag == each], slice(each, None, self.bags)).mean(0)
-            for each in sorted(set(bag.tolist()))
+            for each in sorted(set(bag.long().tolist()))
         ]
         return torch.cat(means)[bag.argsort(stable=True).argsort()]
 
