@@ -134,12 +134,9 @@ class OpenData:
         if start and source and source.bags == kind.count_bags(data) > 1:
             # On the source's own data, its first bag may go on being scored on the same samples.
             with suppress(DataError):
-                again = split(first_bag=True)
-            again = (
-                again
-                if again and Preparation({}, again[0]).has_splits_of(start.preparation)
-                else None
-            )
+                drawn, said = split(first_bag=True)
+                if Preparation({}, drawn).has_splits_of(start.preparation):
+                    again = drawn, said
         splits, split_notes = again or split()
         places = {
             name: (home, rows)
