@@ -48,7 +48,7 @@ class StackedUpdate:
             joint.apply(gradients)
 
     def tensors(self) -> list[Tensor]:
-        owners = [*(seat.step for seat in self._single), *self._joints]
+        owners: list[Step | _Joint] = [*(seat.step for seat in self._single), *self._joints]
         return [tensor for owner in owners for tensor in owner.tensors()]
 
 
