@@ -82,6 +82,7 @@ class TrainingKeywords(TypedDict, total=False):
     checkpoint: Section
     device: Any
     devices: int | Auto
+    fsdp: bool | str | Sequence[str]
     find_unused_parameters: bool
     workers: int | Auto
     threads: int | Auto

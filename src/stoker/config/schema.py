@@ -276,6 +276,9 @@ class TrainingConfig(Section):
     """Where to train. `auto` takes a GPU if there is one."""
     devices: Annotated[CountOrAuto, INCIDENTAL] = "auto"
     """The number of processes; by default one, or what torchrun started."""
+    fsdp: Annotated[bool | Names, expecting("true, false or names of blocks"), INCIDENTAL] = False
+    """Shards the parameters, gradients and optimiser state over the devices. In place of true,
+    name the blocks that are gathered one at a time: classes, or patterns such as `layers.*`."""
     find_unused_parameters: Annotated[bool, INCIDENTAL] = False
     """Allow a parameter to get no gradient on some devices."""
     workers: Annotated[

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
@@ -15,6 +15,7 @@ from stoker.data.batches import Batch, cut, length_of, map_leaves, tensors_of
 from stoker.data.joining import Joined, count_of
 from stoker.data.own_state import reading_undone
 from stoker.data.sources import IndexedBatches, Pass
+from stoker.distributed.sharding import Sharding
 from stoker.distributed.world import World
 from stoker.engine.position import Position, at
 from stoker.engine.precision import Precision, widened
@@ -46,17 +47,17 @@ class Evaluator:
     seed: int
     world: World
     most_batches: int | None = None
+    sharding: Sharding | None = None
 
     def score(self, source: Pass) -> dict[str, float]:
         """Over the whole set, however it is batched and shared out."""
         meter, metrics = LossMeter(self.world), copy.deepcopy(self.metrics)
         device = None
         with self.evaluating():
-            for number, batch in self._batches(source):
+            for number, batch in self._in_step(self._batches(source)):
                 output = None
                 for phase in self.phases or [""]:
-                    with self.precision.autocast():
-                        loss = checked(self.task.loss(self.model, batch, *filter(None, [phase])))
+                    loss = checked(self._call(self.task.loss, batch, *filter(None, [phase])))
                     meter.add(number, f"loss/{phase}" if phase else "loss", loss)
                     output = output if loss.output is None else loss.output
                 if metrics:
@@ -87,8 +88,7 @@ class Evaluator:
         results, first = Joined(), None
 
         def result_of(batch: Batch) -> Any:
-            with self.precision.autocast():
-                return map_leaves(_to_host, function(self.model, batch))
+            return map_leaves(_to_host, self._call(function, batch))
 
         @cache
         def trial() -> Any:
@@ -108,6 +108,23 @@ class Evaluator:
                 raise DataError("there is nothing to predict: the data is empty")
             whole = results.whole(trial)
         return map_leaves(lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, whole)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self.precision.autocast():
+            if self.sharding:
+                return self.sharding.call(function, self.model, *arguments)
+            return function(self.model, *arguments)
+
+    def _in_step(self, batches: Iterator[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
+        """A process that has run out of batches must still lend the others its shards."""
+        if self.sharding is None:
+            yield from batches
+            return
+        for (number, batch), counts in self.sharding.in_step(batches):
+            if counts:
+                yield number, batch
+            else:
+                self._call(self.task.loss, batch)
 
     def _outcome(self, output: Any, batch: Batch) -> tuple[Any, Any]:
         if output is None:
@@ -135,7 +152,7 @@ class Evaluator:
         for module in held:
             module.training = False
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self.sharding.engaged() if self.sharding else nullcontext():
                 yield
         finally:
             with torch.no_grad():

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 from torch.linalg import vector_norm
 
+from stoker.distributed.world import World
 from stoker.engine.optim import Phase
 from stoker.engine.task import Loss
 from stoker.state.snapshot import is_writable
 
 NOT_DETERMINISTIC = ("deterministic implementation", "non-deterministic", "not deterministic")
 _AS_THEY_ARE = (nullcontext(),)
+_ALONE = World()
 
 
 class Undivided(int):
@@ -103,31 +105,36 @@ def _laid_out_alike(one: Tensor, other: Tensor) -> bool:
 class Clipping:
     value: float | None
     norm: float | None
+    shards: World = _ALONE
+    """The processes that each have a part of every gradient."""
 
     def __bool__(self) -> bool:
         return bool(self.value or self.norm)
 
     def __call__(self, gradients: list[Tensor]) -> Tensor:
         """Returns the norm that they had."""
-        before = norm = _norm(gradients)
+        before = norm = _norm(gradients, self.shards)
         if self.value:
             torch._foreach_clamp_min_(gradients, -self.value)
             torch._foreach_clamp_max_(gradients, self.value)
-            norm = _norm(gradients) if self.norm else norm
+            norm = _norm(gradients, self.shards) if self.norm else norm
         if self.norm:
             torch._foreach_mul_(gradients, (self.norm / (norm + 1e-6)).clamp_(max=1.0))
         return before
 
 
-def gradient_norm(phase: Phase) -> Tensor:
+def gradient_norm(phase: Phase, shards: World = _ALONE) -> Tensor:
     """It leaves a sparse gradient as it is, since adding up its rows would change the rounding."""
     found = [each.grad for each in phase.parameters if each.grad is not None]
     dense = [each.coalesce()._values() if each.is_sparse else each for each in found]
-    return _norm(dense).detach() if dense else torch.zeros(())
+    return _norm(dense, shards).detach() if dense else torch.zeros(())
 
 
-def _norm(gradients: list[Tensor]) -> Tensor:
+def _norm(gradients: list[Tensor], shards: World) -> Tensor:
     whole: Tensor = vector_norm(torch.stack(torch._foreach_norm(gradients)), dim=0)
+    if shards.size > 1:
+        shards.add_up([squares := whole.double().square()])
+        return squares.sqrt().to(whole)
     return whole
 
 

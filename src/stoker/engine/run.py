@@ -27,6 +27,7 @@ from stoker.engine.logged import Logged
 from stoker.engine.own_state import OwnState
 from stoker.engine.precision import all_finite
 from stoker.engine.scalars import LossMeter
+from stoker.engine.sharded import ShardedState
 from stoker.engine.step import Backend, Step
 from stoker.errors import ConfigError, TrainingError
 from stoker.state.background import Write
@@ -80,6 +81,8 @@ class FiniteCheck:
     """The losses that are trained on, as against their terms."""
     parameters: Mapping[str, nn.Parameter]
     source: BatchSource
+    shards: World
+    """The processes that each have a part of every parameter."""
 
     def check_losses(self) -> None:
         for step, name, value in self.meter.fetch():
@@ -89,8 +92,10 @@ class FiniteCheck:
 
     def check_all(self, step: int) -> None:
         self.check_losses()
+        name = None
         if not all_finite(list(self.parameters.values())):
             name = next(name for name, value in self.parameters.items() if not all_finite([value]))
+        if name := next(filter(None, self.shards.gather(name)), None):
             raise TrainingError(f"{name} holds NaN or infinity after step {step}. {_REMEDY}")
 
     def _cause(self, step: int) -> str:
@@ -253,6 +258,7 @@ class Run:
     own: OwnState | None
     """None where the run has no code of the user's."""
     before_save: Callable[[], None]
+    sharded: ShardedState | None = None
     step: int = 0
     stopped_by: str | None = None
     error: TrainingError | None = None
@@ -380,7 +386,8 @@ class Run:
 
     def branch_off(self) -> None:
         """From here on a fork needs nothing of its parent. Callbacks hear of it once started."""
-        self._after_start = partial(self._announce, self._write(self.store.save), self.step)
+        written = self._write(self.store.save)
+        self._after_start = partial(self._announce, written, self.step)
 
     def _reopen(self) -> None:
         was_stopped, self.stopped_by = self.stopped_by is not None, None
@@ -414,14 +421,16 @@ class Run:
             saved = put_back(state[name], on_host[name], device) if name in on_host else state[name]
             self.parts[name].load_state_dict(saved)
 
-    def _write(self, save: Callable[[int, Any, int | None], T]) -> T | None:
+    def _write(self, save: Callable[[int, Any, int | None], T]) -> T | Path | None:
         self.finite.check_all(self.step)
         if self.own:
             self.own.collect()
-        if not self.world.leads:
+        if not (self.world.leads or self.sharded):
             return None
         self.before_save()
         best_step = self.validation.best.step if self.validation else None
+        if self.sharded:
+            return self.sharded.save(self.store, self.step, self.state_dict(), best_step)
         return save(self.step, self.state_dict(), best_step)
 
     def _announce(self, path: Path | None, step: int) -> None:

@@ -259,7 +259,9 @@ class Step:
 
     def _note_norm(self, phase: Phase, number: int) -> None:
         if self.is_reported(number + 1):
-            norm = self.clipped_norm.clone() if self.clip else gradient_norm(phase)
+            norm = (
+                self.clipped_norm.clone() if self.clip else gradient_norm(phase, self.clip.shards)
+            )
             self.meter.latest["/".join(("grad_norm", *phase.arguments))] = norm
 
     def _take_in_thawed(self) -> None:

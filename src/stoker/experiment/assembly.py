@@ -31,9 +31,11 @@ from stoker.engine.run import Cadence, FiniteCheck, Reporter, Run
 from stoker.engine.scalars import LossMeter
 from stoker.engine.schedules import build_schedule, wraps_optimizer
 from stoker.engine.selection import Best, Patience
+from stoker.engine.sharded import ShardedState, ShardedStep
 from stoker.engine.step import Step
 from stoker.engine.task import Loss, Task, TaskBuffers, after_step_of, modules_of
 from stoker.errors import ConfigError
+from stoker.experiment.blocks import check_shared
 from stoker.experiment.build import Setup
 from stoker.experiment.run_store import RunStore
 from stoker.experiment.stages import Pending
@@ -90,6 +92,8 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
     known = began.get("pure", True if pending.stack else None)  # by its dry run
     shortest = pending.stack.get("steps", steps) if pending.stack else steps  # so members agree
     kernels, is_pure = policy.choose_arithmetic(setup, source, shortest, known, cleanup)
+    if setup.sharding:
+        cleanup.enter_context(setup.sharding.applied(is_lent=setup.model is config.model.type))
     halving = _halving(setup, source, store) if config.micro_batch == "auto" else None
     step = _build_step(setup, timeline, freezer, kernels, cleanup, halving)
     validation = _validation(setup, pending.draft.prepared, step, timeline, store, cleanup)
@@ -126,12 +130,15 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
     reporter = Reporter(
         step, timeline, samples, store.log, callbacks, gauges, store.directory, changing, share
     )
+    weights, sharded = Weights(setup.model).parameters(), None
+    if isinstance(step, ShardedStep):
+        sharded = ShardedState(step, has_folder=check_shared(store.directory, world))
     run = Run(
         source,
         step,
         backend,
         validation,
-        FiniteCheck(step.meter, labels, Weights(setup.model).parameters(), source),
+        FiniteCheck(step.meter, labels, weights, source, step.clip.shards),
         reporter,
         store.checkpoints,
         parts | backend.parts,
@@ -140,6 +147,7 @@ def build(pending: Pending, cleanup: ExitStack) -> Built:
         world,
         state,
         traces.before_save,
+        sharded,
     )
     return Built(pending, run, traces, compiles, is_pure)
 
@@ -240,7 +248,8 @@ def _build_step(
         cleanup.enter_context(shared_statistics(model, setup.world))
     is_split = config.micro_batch or setup.world.size > 1
     cadence, steps = Cadence(config, timeline, validates=True), timeline.total_steps
-    return Step(
+    kind = partial(ShardedStep, sharding=setup.sharding) if setup.sharding else Step
+    return kind(
         model,
         with_early_pooling(_gathering_loss(setup.task, setup.world), model),
         phases,
@@ -248,7 +257,7 @@ def _build_step(
         setup.precision(),
         freezer,
         average,
-        Clipping(config.clip_value, config.clip_norm),
+        Clipping(config.clip_value, config.clip_norm, setup.world if setup.sharding else World()),
         LossMeter(setup.world),
         setup.world,
         config.seed,

@@ -20,6 +20,7 @@ from stoker.data.order import Shard
 from stoker.data.own_state import reading_undone
 from stoker.data.sources import BatchSource, LoaderFactory, Pass
 from stoker.distributed.exchange import batch_norms
+from stoker.distributed.sharding import Sharding
 from stoker.distributed.world import World
 from stoker.engine.evaluate import Evaluator
 from stoker.engine.precision import Precision
@@ -31,6 +32,7 @@ from stoker.experiment.start_weights import read_start
 from stoker.metrics.base import Metric
 from stoker.metrics.decisions import Decision
 from stoker.state.devices import move_attributes
+from stoker.state.paging import paged_parameters
 from stoker.state.randomness import borrowed_generators, seed_host, seeder
 from stoker.state.seeds import derive_seed
 from stoker.tasks.family import Family, Infer, Prepared, Samples
@@ -49,19 +51,22 @@ def prepare_data(config: ExperimentConfig) -> Prepared:
 
 
 def build_model(
-    config: ExperimentConfig, family: Family[Any], trains_on: torch.device | None = None
+    config: ExperimentConfig,
+    family: Family[Any],
+    trains_on: torch.device | None = None,
+    shards: int = 1,
 ) -> nn.Module:
     # Folds that shared a start would share its luck, which their spread could not show.
     fold = getattr(config.data.test, "fold", None)
     seed_host(derive_seed(config.seed, "weights", *([] if fold is None else [fold])))
     facts = family.facts(config)
-    with within_memory(config, trains_on):
+    with paged_parameters() if shards > 1 else within_memory(config, trains_on):
         model = config.model.build(family.models, facts)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model: expected a torch.nn.Module, not a {type(model).__name__}")
     family.adapt(config, model)
     if trains_on is not None:
-        check_trainable(config, model, trains_on)
+        check_trainable(config, model, trains_on, shards)
     return model
 
 
@@ -81,6 +86,7 @@ class Setup:
     world: World
     most_batches: int | None = None
     sharing: Sharing = field(default_factory=Sharing)
+    sharding: Sharding | None = None
 
     @classmethod
     def of(
@@ -97,11 +103,9 @@ class Setup:
         if isinstance(task, Labelled):
             task.meet(model)
         model.to(device)
-        is_mixed = config.precision != "fp32"
-        if is_mixed and config.model.is_built_in:
+        if config.precision != "fp32" and config.model.is_built_in:
             keep_in_full_precision(family.output_layers(model))
-        floats = _float_dtype(model)
-        _move(task, device, torch.promote_types(floats, torch.float32) if is_mixed else floats)
+        _move(task, device, _float_dtype(model), config)
         metrics = build_metrics(config, task, family.facts(config), _positive(family, task))
         output = (task.stated if isinstance(task, Supervised) else OutputForm()).under(
             config.output
@@ -112,6 +116,11 @@ class Setup:
             output = replace(output, decision=Decision.of(dict(config), task.positive) or None)
             task.read_as(output)
         return cls(config, family, model, task, metrics, output, device, world, most_batches)
+
+    def on(self, device: torch.device) -> "Setup":
+        """The task moves there. The model is left for its sharding to move."""
+        _move(self.task, device, _float_dtype(self.model), self.config)
+        return replace(self, device=device)
 
     def observed(self, splits: Mapping[str, Samples]) -> "Setup":
         """With the output settled by a first batch. No stream is read, unless it is `valid`."""
@@ -255,6 +264,10 @@ class Setup:
         exempts = recurs or not self.config.model.is_built_in
         return Precision(self.config.precision, self.device, exempts=exempts)
 
+    def whole_shapes(self) -> AbstractContextManager[None]:
+        """For a while the parameters have them, even if they are sharded."""
+        return self.sharding.engaged() if self.sharding else nullcontext()
+
     def lend_loss(self) -> AbstractContextManager[None]:
         """For as long as it trains, a loss of torch's has its weights on the device."""
         criterion = getattr(self.task, "criterion", None)
@@ -271,6 +284,7 @@ class Setup:
             self.config.seed,
             self.world,
             self.most_batches,
+            self.sharding,
         )
 
     def score(self, samples: Samples) -> dict[str, float]:
@@ -317,8 +331,10 @@ def _float_dtype(model: nn.Module) -> torch.dtype:
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
 
-def _move(task: Task, device: torch.device, floats: torch.dtype) -> None:
+def _move(task: Task, device: torch.device, floats: torch.dtype, config: ExperimentConfig) -> None:
     """A task never names a device, so the tensors and modules that it holds are moved for it."""
+    if config.precision != "fp32":
+        floats = torch.promote_types(floats, torch.float32)
     criteria = [held for held in vars(task).values() if isinstance(held, Criterion)]
     for criterion in criteria:
         if not isinstance(criterion, TorchLoss):

@@ -117,8 +117,12 @@ def _keep(built: Built, *, is_validated: bool) -> None:
         metrics["test"] = setup.score(prepared.splits["test"])
         run.reporter.report_evaluation(run.step, "test", metrics["test"])
     store.log.state_dict()  # on the disk before the record says so
-    predictions = held_out_files(setup, prepared) if store.directory else {}
-    store.keep(Weights(setup.model).to_save(), any(attributes.values()) and attributes, predictions)
+    has_folder, sharding = store.directory is not None, setup.sharding
+    if sharding:  # the first process cannot predict without the others
+        has_folder = any(run.world.greatest(has_folder))
+    predictions = held_out_files(setup, prepared) if has_folder else {}
+    weights = sharding.gather_weights() if sharding else Weights(setup.model).to_save()
+    store.keep(weights, any(attributes.values()) and attributes, predictions)
     for key in ("threshold", "calibration"):  # a fork's are its parent's
         store.record.pop(key, None)
     store.record |= setup.output.decision.written() if setup.output.decision else {}

@@ -169,9 +169,9 @@ class _WatchedStore(FolderRunStore):
             self._on_start(Start(self.folder.path))
             yield
 
-    def starting_state(self, built: Collection[Any] = ()) -> Any | None:
+    def starting_state(self, built: Collection[Any] = (), in_place: bool = False) -> Any | None:
         with self._noting_fault():
-            return super().starting_state(built)
+            return super().starting_state(built, in_place)
 
     def update(self, **entries: Any) -> None:
         super().update(**entries)

@@ -29,10 +29,12 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _USUAL_BLOCK = 32 << 20  # the ceiling to which glibc itself raises the threshold as it runs
 _LARGEST_BLOCK = 256 << 20  # an older glibc refuses this, and stays at the usual one
 _MOST_KEPT = 1 << 30
+# Blocks that are gathered and freed in turn leave holes in the heap, as large as the model in all.
+_SPARING_BLOCK = 1 << 20
 
 
 @contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def keeping_freed_memory(*, sparingly: bool = False) -> Iterator[None]:
     """On leaving, what was kept is given back. A user's own tuning is left as it is."""
     is_tuned = any(name.endswith(("_THRESHOLD_", "GLIBC_TUNABLES")) for name in os.environ)
     if is_tuned or platform.libc_ver()[0] != "glibc":
@@ -40,7 +42,7 @@ def keeping_freed_memory() -> Iterator[None]:
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_THRESHOLD, _USUAL_BLOCK)
-    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK)
+    libc.mallopt(_MMAP_THRESHOLD, _SPARING_BLOCK if sparingly else _LARGEST_BLOCK)
     libc.mallopt(_TRIM_THRESHOLD, _MOST_KEPT)
     try:
         yield

@@ -55,10 +55,12 @@ def within_memory(config: ExperimentConfig, device: torch.device | None) -> Iter
         ) from None
 
 
-def check_trainable(config: ExperimentConfig, model: nn.Module, device: torch.device) -> None:
+def check_trainable(
+    config: ExperimentConfig, model: nn.Module, device: torch.device, shards: int = 1
+) -> None:
     """Whether a model that is built, and so has its weights, leaves room for the rest."""
     parameters = Weights(model).parameters()
-    sizes = {key: _bytes(value) for key, value in parameters.items()}
+    sizes = {key: _bytes(value) // shards for key, value in parameters.items()}
     frozen = {key for key, value in parameters.items() if not value.requires_grad}
     if config.freeze and not config.freeze.until:
         frozen.update(select(parameters, config.freeze.params, "freeze.params"))

@@ -14,6 +14,7 @@ from stoker.experiment.assembly import Built
 from stoker.experiment.hardware import hardware
 from stoker.experiment.live_loss import note_output
 from stoker.experiment.resolve import resolved_values
+from stoker.experiment.run_store import RunStore
 from stoker.identity.machine import versions
 from stoker.identity.matching import OwnCodeIdentity
 from stoker.state.tree import Constant, take_apart
@@ -24,9 +25,7 @@ log = logging.getLogger(__name__)
 
 def restore(built: Built) -> None:
     run, store, pending = built.run, built.store, built.pending
-    tensors, frozen = _tensors(run), store.checkpoints.frozen
-    state, is_fork = run.world.from_leader(lambda: (store.starting_state(tensors), store.is_fork))
-    frozen.expect(tensors if state is None else _frozen_weights(run, state if is_fork else None))
+    state, is_fork = _starting_state(run, store)
     if run.source.inexact:
         pending.inexact(run.source.inexact)
     if state is not None:
@@ -43,6 +42,19 @@ def restore(built: Built) -> None:
     _tell_of_modes(run.update.freezer)
     if is_fork:
         run.branch_off()
+
+
+def _starting_state(run: Run, store: RunStore) -> tuple[Any, bool]:
+    """Also whether it is the parent's, of a fork."""
+    tensors, sharded = _tensors(run), run.sharded
+    state, is_fork = run.world.from_leader(
+        lambda: (store.starting_state(tensors, bool(sharded)), store.is_fork)
+    )
+    if sharded:  # whose checkpoints hold the frozen rows too
+        return state and sharded.opened(state), is_fork
+    unchanged = tensors if state is None else _frozen_weights(run, state if is_fork else None)
+    store.checkpoints.frozen.expect(unchanged)
+    return state, is_fork
 
 
 def _tensors(run: Run) -> list[Tensor]:
@@ -70,6 +82,7 @@ def _differences(built: Built, state: dict[str, Any]) -> list[str]:
         f"it was resumed with a change of {', '.join(changes)}": changes,
         "it began in a stack and goes on alone": "stack" in autos and not built.pending.stack,
         "it was resumed with a change of `compile`": autos.get("compile", False) != built.compiles,
+        "it was resumed with a change of `fsdp`": ("sharded" in autos) != bool(built.run.sharded),
         "an earlier Stoker began it, which averaged a loss that sums": "modes" not in state
         and getattr(loss, "reduction", None) == "sum",
     }
@@ -92,6 +105,8 @@ def _particulars(built: Built) -> dict[str, Any]:
     pending, setup, timeline = built.pending, built.setup, built.run.timeline
     job, splits = pending.context.job, pending.draft.prepared.splits
     weights = job.config.weights
+    with setup.whole_shapes():
+        parameters = sum(parameter.numel() for parameter in setup.model.parameters())
     return {
         "steps": built.run.step,
         "total_steps": timeline.total_steps,
@@ -99,11 +114,12 @@ def _particulars(built: Built) -> dict[str, Any]:
         "auto": resolved_values(job.config, setup.config)
         | {"device": setup.device.type, "compile": built.compiles}
         | ({"pure": built.is_pure} if built.is_pure is not None else {})
+        | ({"sharded": True} if setup.sharding else {})
         | ({"stack": pending.stack} if pending.stack else {}),
         "hub": {weights: pending.context.weights} if isinstance(weights, str) else {},
         "versions": versions(),
         "hardware": _machine(built),
-        "parameters": sum(parameter.numel() for parameter in setup.model.parameters()),
+        "parameters": parameters,
         "samples": {
             name: count_samples(split.data)
             for name, split in splits.items()

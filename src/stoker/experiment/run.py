@@ -13,6 +13,7 @@ from time import monotonic, time
 from stoker.callbacks.progress import build_display
 from stoker.distributed.world import World
 from stoker.engine.events import Callbacks
+from stoker.engine.flops import count_weights
 from stoker.engine.loop import Loop, SaveClock
 from stoker.engine.run import Run
 from stoker.experiment import hardware
@@ -32,6 +33,8 @@ from stoker.identity.user_code import UserCode
 from stoker.runs.live import telling_steps
 from stoker.runs.trackers.client import Trackers, check_trackers
 from stoker.state.randomness import borrowed_generators
+
+_MANY_WEIGHTS = 50_000_000
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +122,8 @@ def _open(group: Sequence[Pending], cleanup: ExitStack) -> None:
     setup = group[0].draft.setup
     cleanup.enter_context(hardware.running_on(setup.device, setup.resolved.threads))
     if setup.device.type == "cpu":
-        cleanup.enter_context(hardware.keeping_freed_memory())
+        is_tight = bool(setup.sharding) and count_weights(setup.model) > _MANY_WEIGHTS
+        cleanup.enter_context(hardware.keeping_freed_memory(sparingly=is_tight))
     cleanup.enter_context(hardware.deterministic_kernels(setup.config.deterministic, inexact))
     cleanup.enter_context(hardware.advising_on_memory(setup.config))
     notes = (note for each in group for note in (*each.draft.prepared.notes, *each.draft.notes))
@@ -140,7 +144,8 @@ def _loop(members: Sequence[Built], cleanup: ExitStack) -> Loop:
     cleanup.enter_context(telling_steps(steps))
 
     def describe(run: Run, flops: int) -> None:
-        stores[run].describe_model(describe_model(run.update.model, flops))
+        with first.setup.whole_shapes():
+            stores[run].describe_model(describe_model(run.update.model, flops))
 
     every, has_folder = first.setup.config.checkpoint.every, first.store.directory is not None
     models = (run.update.model for run in stores)  # what is frozen is written only once

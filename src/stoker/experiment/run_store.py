@@ -148,7 +148,7 @@ class RunStore:
     def opened(self, job: Job, preparation: Preparation) -> Iterator[None]:
         yield
 
-    def starting_state(self, built: Collection[Any] = ()) -> Any | None:
+    def starting_state(self, built: Collection[Any] = (), in_place: bool = False) -> Any | None:
         """`built` has the run's tensors as they are now."""
         return self.checkpoints.newest(built)
 
@@ -249,12 +249,12 @@ class FolderRunStore(RunStore):
             self.checkpoints = CheckpointStore(folder.checkpoints, None if keep == "all" else keep)
             yield
 
-    def starting_state(self, built: Collection[Any] = ()) -> Any | None:
-        state, parent = self.checkpoints.newest(built), self.record["parent"]
+    def starting_state(self, built: Collection[Any] = (), in_place: bool = False) -> Any | None:
+        state, parent = self.checkpoints.newest(built, in_place=in_place), self.record["parent"]
         if state is None and parent and parent["step"]:
             source, self.is_fork = RunFolder(Path(parent["directory"])), True
             parents = CheckpointStore(source.checkpoints)
-            state = parents.load(parent["step"], parent["checksum"], built)
+            state = parents.load(parent["step"], parent["checksum"], built, in_place=in_place)
             self.checkpoints.frozen.expect_as(parents.frozen)
             if not source.is_intact(source.metrics, source.peek() or {}):
                 log.warning("%s is damaged, so rows may be missing or wrong.", source.metrics)

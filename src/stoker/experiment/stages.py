@@ -17,6 +17,7 @@ from stoker.distributed.world import World
 from stoker.engine.flops import count_weights
 from stoker.engine.freezing import select
 from stoker.errors import ConfigError
+from stoker.experiment.blocks import sharded
 from stoker.experiment.build import Setup, build_model
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.deciding import check_decision
@@ -201,13 +202,16 @@ def _set_up(context: Context, past: Past, prepared: Prepared | None, before: Dra
     if before and (config, device) == (before.setup.config, before.setup.device):
         return before
 
-    setup = Setup.of(config, family, model, device, world, job.most_batches)
+    is_sharded = _shards(context) > 1
+    setup = Setup.of(config, family, model, CPU if is_sharded else device, world, job.most_batches)
     setup = setup.observed(prepared.splits)
     check_decision(setup, prepared.splits)
     notes = tuple(dict.fromkeys((*notes, *setup.notes())))
-    if not has_own_code(given):
+    own = OwnCode.of(job, model, setup.task, prepared) if has_own_code(given) else None
+    if is_sharded:
+        setup = sharded(setup, prepared, own, device)
+    if own is None:
         return Draft(prepared, setup, None, notes)
-    own = OwnCode.of(job, model, setup.task, prepared)
     context.reads.ignored_code.update(own.observers_code())
     return Draft(prepared, replace(setup, sharing=own.sharing), own if own.decides else None, notes)
 
@@ -215,7 +219,7 @@ def _set_up(context: Context, past: Past, prepared: Prepared | None, before: Dra
 def new_model(
     context: Context, config: ExperimentConfig, prepared: Prepared, device: torch.device
 ) -> nn.Module:
-    model, freeze = build_model(config, prepared.family, device), config.freeze
+    model, freeze = build_model(config, prepared.family, device, _shards(context)), config.freeze
     parameters = Weights(model).parameters()
     frozen: Collection[str] = ()
     if freeze and not freeze.until:
@@ -230,6 +234,10 @@ def new_model(
         source = context.weights if isinstance(context.weights, str) else config.weights
         start_from(source, model, prepared)
     return model
+
+
+def _shards(context: Context) -> int:
+    return context.world.size if context.job.config.fsdp else 1
 
 
 def _check_splits(config: ExperimentConfig, prepared: Prepared) -> None:

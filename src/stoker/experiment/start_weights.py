@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +74,7 @@ def _read(path: Path) -> Mapping[str, Any]:
     try:
         if path.suffix == ".safetensors":
             return load_weights(RunFolder(path.parent).verified(path))
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
     except (StorageError, OSError, RuntimeError, EOFError) as error:
         raise ConfigError(f"weights: cannot read {path}: {error}") from None
     except (pickle.UnpicklingError, LookupError, ValueError):

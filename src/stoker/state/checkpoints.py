@@ -9,7 +9,7 @@ from typing import Any
 from stoker.errors import ConfigError, StorageError
 from stoker.io.files import digest_file, digest_text
 
-FORMAT = 2
+FORMAT, SHARDED_FORMAT = 2, 3
 TENSORS, TREE, DRAFT = "state.safetensors", "state.json", ".partial"
 
 log = logging.getLogger(__name__)
@@ -53,9 +53,10 @@ class CheckpointFolder:
             raise ConfigError(f"{self.directory} has no step {step}. The steps kept: {kept}.")
         try:
             tree = self._tree(step)
-            if tree["format"] > FORMAT:
+            if tree["format"] > SHARDED_FORMAT:
                 raise StorageError(f"{path} was written by a newer Stoker. Upgrade to open it.")
-            if tree["checksum"] == (checksum := checksum_of(path, tree)):
+            parts = {name: digest_file(path / name) for name in part_names(tree)}
+            if tree["checksum"] == (checksum := checksum_of(path, tree | {"parts": parts})):
                 return checksum
             fault = "its checksum is wrong"
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
@@ -73,5 +74,16 @@ class CheckpointFolder:
 
 
 def checksum_of(checkpoint: Path, tree: Any) -> str:
-    frozen = json.dumps(tree["frozen"]) if tree["format"] > 1 else ""
-    return digest_text(digest_file(checkpoint / TENSORS) + json.dumps(tree["state"]) + frozen)
+    """The tree's `parts`, if it has any, has the digest of each."""
+    rest = json.dumps(tree["frozen"]) if tree["format"] > 1 else ""
+    rest += json.dumps(tree["parts"]) if tree.get("parts") else ""
+    return digest_text(digest_file(checkpoint / TENSORS) + json.dumps(tree["state"]) + rest)
+
+
+def part_name(rank: int) -> str:
+    return f"part-{rank:05d}.safetensors"
+
+
+def part_names(tree: Any) -> list[str]:
+    """The files in which the processes of a sharded run have written their rows."""
+    return [part_name(rank) for rank in range(len(tree.get("parts", ())))]

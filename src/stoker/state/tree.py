@@ -25,6 +25,13 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+@dataclass(frozen=True)
+class Elsewhere:
+    """Stands for a tensor that is saved apart from the tree, under this name."""
+
+    name: str
+
+
 def take_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
     """JSON in which `{"$tensor": name}` stands for each tensor, and the tensors by name."""
     encoder = _Encoder()
@@ -71,6 +78,8 @@ class _Encoder:
                 return value
             case Tensor():
                 return self._tensor(value.detach(), path)
+            case Elsewhere():
+                return {"$tensor": value.name}
             case bytes():
                 return {"$bytes": value.hex()}
             case list():
@@ -96,9 +105,9 @@ class _Encoder:
         )
 
 
-def put_together(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """No tensor of the tree shares memory with another, or with those given."""
-    decode = partial(put_together, tensors=tensors)
+def put_together(skeleton: Any, tensors: Mapping[str, Tensor], *, copy: bool = True) -> Any:
+    """With `copy`, no tensor of the tree shares memory with another, or with those given."""
+    decode = partial(put_together, tensors=tensors, copy=copy)
     match skeleton:
         case list():
             return [decode(item) for item in skeleton]
@@ -106,7 +115,7 @@ def put_together(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
             saved = tensors[name]
             return torch.empty_permuted(saved.shape, order, dtype=saved.dtype).copy_(saved)
         case {"$tensor": name}:
-            return tensors[name].to("cpu", copy=True)
+            return tensors[name].to("cpu", copy=copy)
         case {"$complex": parts}:
             return torch.complex(*decode(parts))
         case {"$sparse": parts}:

@@ -51,8 +51,9 @@ class Weights:
                 key = prefix + key.removeprefix(f"{prefix}{inner}.")
         return key
 
-    def parameters(self) -> dict[str, nn.Parameter]:
-        return {self.plain(name): value for name, value in self._model.named_parameters()}
+    def parameters(self, *, with_ties: bool = False) -> dict[str, nn.Parameter]:
+        named = self._model.named_parameters(remove_duplicate=not with_ties)
+        return {self.plain(name): value for name, value in named}
 
     def state_dict(self) -> dict[str, Any]:
         return {self.plain(key): value for key, value in self._model.state_dict().items()}
