@@ -31,7 +31,7 @@ from stoker.identity.user_code import UserCode
 from stoker.inference.trained import TrainedModel
 from stoker.runs.folder import RunFolder
 from stoker.runs.place import Place
-from stoker.runs.remote_url import local_folder
+from stoker.runs.remote.mirror import local_folder
 from stoker.state.randomness import borrowed_generators
 from stoker.tasks.config import FamilyConfig
 from stoker.tasks.family import Family, Preparation

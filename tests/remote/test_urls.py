@@ -9,8 +9,11 @@ from stoker.cli.main import main
 from stoker.errors import ConfigError
 
 
-@pytest.mark.parametrize("url", ["ftp://me:hunter2@host/runs", "https://host/runs", "file:///runs"])
-def test_a_url_that_cannot_be_served_is_an_error(url, monkeypatch):
+@pytest.mark.parametrize(
+    "url",
+    ["ftp://me:hunter2@host/runs", "file:///runs", "s3://me:hunter2@bucket/runs", "s3://b/../up"],
+)
+def test_a_url_that_cannot_be_served_is_an_error(url):
     told = [CliRunner().invoke(main, ["list", "--runs", url])]
     told.append(CliRunner().invoke(main, ["list"], env={"STOKER_RUNS": url}))
     assert [each.exit_code for each in told] == [2, 2]

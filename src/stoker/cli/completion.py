@@ -67,7 +67,7 @@ def _items(parameter: click.Parameter, context: click.Context, typed: str) -> li
     return [CompletionItem(word, help=about) for word, about in offers.items()]
 
 
-def _values(parameter: click.Parameter, typed: str, root: Path | None) -> Sequence[str]:
+def _values(parameter: click.Parameter, typed: str, root: str | None) -> Sequence[str]:
     match parameter.name:
         case "task":
             from stoker.tasks.catalog import family_names
@@ -85,14 +85,20 @@ def _values(parameter: click.Parameter, typed: str, root: Path | None) -> Sequen
             from stoker.runs.listing import find_runs
             from stoker.runs.selection import runs_root
 
-            return sorted({name for run in find_runs(runs_root(root)) for name in run.tags.names})
+            return sorted(
+                {
+                    name
+                    for run in find_runs(runs_root(root, offline=True))
+                    for name in run.tags.names
+                }
+            )
         case "config":
             return _paths(typed, _CONFIGS)
     choices = (parameter.metavar or "").split("|")  # such as best|last|STEP
     return [choice for choice in choices if len(choices) > 1 and choice.islower()]
 
 
-def _settings(given: dict[str, Any], typed: str, root: Path | None) -> Offers:
+def _settings(given: dict[str, Any], typed: str, root: str | None) -> Offers:
     """For `resume`, `check` or `train`, of which the last takes further configs too."""
     if "words" not in given:
         config = _saved_config(given["run"], root) if "run" in given else given["config"]
@@ -104,12 +110,12 @@ def _settings(given: dict[str, Any], typed: str, root: Path | None) -> Offers:
     return files | _overrides(next(iter(configs), None), overrides, typed)
 
 
-def _saved_config(run: str, root: Path | None) -> Path | None:
+def _saved_config(run: str, root: str | None) -> Path | None:
     from stoker.runs.names import find_run
     from stoker.runs.selection import runs_root
 
     try:
-        return find_run(run, runs_root(root), to_resume=True).config
+        return find_run(run, runs_root(root, offline=True), to_resume=True).config
     except StokerError:
         return None
 
@@ -195,11 +201,11 @@ def _paths(typed: str, endings: tuple[str, ...] = ("",)) -> list[str]:
     ]
 
 
-def _run_folders(typed: str, given_root: Path | None) -> list[str]:
+def _run_folders(typed: str, given_root: str | None) -> list[str]:
     """By their names below the root, or by their paths. Nothing inside a run is offered."""
     from stoker.runs.selection import runs_root
 
-    root = runs_root(given_root)
+    root = runs_root(given_root, offline=True)
     by_path = [pair for pair in _entries(Path(), typed) if "/" in typed or pair[1] == root]
     return [
         word + "/" * (not _is_run(path))

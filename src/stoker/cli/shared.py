@@ -29,7 +29,7 @@ def show_error(message: str) -> None:
 
 @dataclass(frozen=True)
 class Shared:
-    runs: Path | None
+    runs: str | None
     as_json: bool
 
     def emit(self, document: Any) -> None:
@@ -52,9 +52,9 @@ def _options() -> list[click.Option]:
     return [
         click.Option(
             ["--runs"],
-            type=Path,
+            type=click.Path(),
             metavar="DIR",
-            help="The root of the run folders. [default: $STOKER_RUNS or runs]",
+            help="The root of the run folders, or s3://BUCKET/PREFIX. [default: $STOKER_RUNS or runs]",
         ),
         click.Option(
             ["--json", "as_json"], is_flag=True, help="Print one JSON document on stdout."

@@ -236,10 +236,12 @@ def _suggest(shared: Shared, commands: Iterable[Sequence[str]]) -> None:
     from subprocess import list2cmdline
 
     from stoker.distributed.launch import leads
+    from stoker.runs.remote.mirror import is_mirrored
     from stoker.runs.selection import runs_root
 
-    is_usual = runs_root(shared.runs).absolute() == runs_root().absolute()
-    root = [] if is_usual else ["--runs", str(runs_root(shared.runs))]
+    given, usual = (runs_root(each, offline=True) for each in (shared.runs, None))
+    word = shared.runs if is_mirrored(given) else given
+    root = [] if given.absolute() == usual.absolute() else ["--runs", str(word)]
     join = list2cmdline if os.name == "nt" else shlex.join
     for lead, words in zip(("Next:", "  or:"), commands if leads() else (), strict=False):
         log.info("%s %s", lead, join(["stoker", *words, *root]))
@@ -254,7 +256,8 @@ def _commands_after(
     from stoker.runs.selection import runs_root
     from stoker.runs.versions import split_version
 
-    root, folders = runs_root(shared.runs), [each.directory for each in results if each.directory]
+    root = runs_root(shared.runs, offline=True)
+    folders = [each.directory for each in results if each.directory]
     has_members = all(job.place and job.place.member for job in jobs)
     experiments = list(dict.fromkeys(each.parent if has_members else each for each in folders))
     if any(each.status != "finished" for each in results):

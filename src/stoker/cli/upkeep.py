@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from stoker.runs.listing import Run
 
 _PLAIN_SECONDS = 5.0
+_NOT_IN_BUCKETS = (
+    "clean does not work on s3://. To remove a run, delete all that lies under its address with "
+    "the store's own tools."
+)
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +81,12 @@ def watch(
     from stoker.runs.folder import as_json
     from stoker.runs.selection import runs_root, runs_under, select
 
-    root, words, console = runs_root(shared.runs), patterns_of(patterns, file, tags), Console()
+    root = runs_root(shared.runs, offline=True)
+    words, console = patterns_of(patterns, file, tags), Console()
     is_live = sys.stdout.isatty() and console.is_interactive and not shared.as_json
 
     def find() -> "Sequence[Run]":
-        return select(runs_under(root), words, root)
+        return select(runs_under(runs_root(shared.runs)), words, root)
 
     if not (runs := find()):
         log.info("There are no runs in %s.", root)
@@ -121,16 +126,22 @@ def clean(
 ) -> None:
     """Remove old checkpoints or whole runs, after showing what would go."""
     from stoker.runs import cleaning
+    from stoker.runs.remote.mirror import is_mirrored
     from stoker.runs.selection import runs_root, runs_under, select
     from stoker.runs.tags import Tags
 
     wanted = cleaning.Wanted([kind for kind in kinds if kinds[kind]], all_checkpoints)
     if wanted.kinds and all_checkpoints:
         raise ConfigError("remove either whole runs or checkpoints, with a command for each")
-    root, words = runs_root(shared.runs), patterns_of(patterns, file, tags)
+    root, words = runs_root(shared.runs, offline=True), patterns_of(patterns, file, tags)
+
+    if is_mirrored(root):
+        raise ConfigError(_NOT_IN_BUCKETS)
 
     def plan() -> "list[Removal]":
         chosen = select(known := runs_under(root), words, root)
+        if any(is_mirrored(run.folder.path) for run in chosen):
+            raise ConfigError(_NOT_IN_BUCKETS)
         for run in chosen if any("tag:" in word for word in words) else ():
             for folder in run.homes:  # a tag that cannot be read may be the one that spares it
                 Tags.read(folder)

@@ -20,11 +20,10 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
-from platformdirs import user_cache_path
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_intdigest, xxh3_128
 
 from stoker.errors import DataError, StorageError, Unreadable
-from stoker.io.files import digest_text, replacing
+from stoker.io.files import cache_folder, digest_text, replacing
 
 UNREADABLE = 0
 
@@ -106,10 +105,6 @@ _CAN_ADVISE = hasattr(mmap, "MADV_DONTNEED")  # not on Windows
 Arrays = dict[str, NDArray[Any]]
 
 log = logging.getLogger(__name__)
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("STOKER_CACHE") or user_cache_path("stoker")).expanduser()
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ from stoker.runs.identity import DIGEST, MEMBER_KEYS, PARENT, Identity, digest_o
 from stoker.runs.media import copy_media
 from stoker.runs.metric_log import MemoryLog, MetricLog
 from stoker.runs.place import Choice, own
+from stoker.runs.remote.lease import Lease
+from stoker.runs.remote.mirror import fetch, refresh_versions
 from stoker.state.store import CheckpointStore, MemoryStore, Store
 from stoker.state.weights import save_weights
 from stoker.tasks.family import Preparation
@@ -182,11 +184,15 @@ class RunStore:
 class FolderRunStore(RunStore):
     folder: RunFolder
     checkpoints: CheckpointStore
+    _lease: Lease | None
 
     def look(self, job: Job, identity: Identity) -> Past:
         """Finds the run's folder, and writes nothing yet: bad data should leave none behind."""
+        assert job.place is not None
         self._fork, self._identity = None, identity
+        refresh_versions(job.place.base)
         if job.parent:
+            fetch(job.parent.path, checkpoints=True)
             resumed, changes = identity.resuming(job.parent, parents := job.parent.read())
             self._fork = Fork.needed(job.parent, parents, changes)
             self._identity = self._fork.identity(resumed) if self._fork else resumed
@@ -199,6 +205,8 @@ class FolderRunStore(RunStore):
         if record and job.rung and _has_been_tried(record, job.rung):
             error = TrainingError(record["error"]) if record["status"] == "failed" else None
             return Past(finished=Result.of(folder, record, reused=True, error=error))
+        if record:
+            fetch(folder.path, checkpoints=True)
         past, source = Past(autos=record["auto"] if record else {}), folder
         if record and _has_preparation(folder, record):
             past = Past(None, _preparation(folder, job), record["auto"])
@@ -219,13 +227,13 @@ class FolderRunStore(RunStore):
         first = self._first_record(job) | {"held_out": preparation.held_out()}
         with ExitStack() as held:
             if self._in_place:
-                held.enter_context(own(self._in_place))
-                choice = self._choose(job)
+                lease = held.enter_context(own(self._in_place))
+                choice = replace(self._choose(job), lease=lease)
             else:
                 claim = job.place.claim(self._identity, first, restart=job.restart)
                 choice = held.enter_context(claim)
             self.folder = folder = choice.folder
-            self.record = choice.record or first
+            self.record, self._lease = choice.record or first, choice.lease
             self._opened, self._seconds = monotonic(), self.record["seconds"]
             held.enter_context(self._recording_the_end())
             folder.set_aside_damage(self.record)
@@ -247,12 +255,15 @@ class FolderRunStore(RunStore):
             self.log = held.enter_context(closing(MetricLog(folder.metrics)))
             keep = job.config.checkpoint.keep
             self.checkpoints = CheckpointStore(folder.checkpoints, None if keep == "all" else keep)
+            self.checkpoints.on_commit = self._push
+            self._push()
             yield
 
     def starting_state(self, built: Collection[Any] = (), in_place: bool = False) -> Any | None:
         state, parent = self.checkpoints.newest(built, in_place=in_place), self.record["parent"]
         if state is None and parent and parent["step"]:
             source, self.is_fork = RunFolder(Path(parent["directory"])), True
+            fetch(source.path, checkpoints=True)
             parents = CheckpointStore(source.checkpoints)
             state = parents.load(parent["step"], parent["checksum"], built, in_place=in_place)
             self.checkpoints.frozen.expect_as(parents.frozen)
@@ -275,6 +286,8 @@ class FolderRunStore(RunStore):
             entries["diverged"] = True
         self.record |= entries | {"seconds": round(self._seconds + monotonic() - self._opened, 3)}
         self.folder.write(self.record)
+        if "hardware" in entries:  # the record is now as it stays until the end
+            self._push()
 
     def describe_model(self, text: str) -> None:
         write_text(self.folder.summary, text)
@@ -297,6 +310,10 @@ class FolderRunStore(RunStore):
         with writing(self.folder.path):
             sync(self.folder.path)  # on the disk before the record says that they are
         self.record["checksums"] = self.folder.checksums(finished=True)
+
+    def _push(self) -> None:
+        if self._lease:
+            self._lease.push()
 
     def _choose(self, job: Job) -> Choice:
         assert job.place is not None

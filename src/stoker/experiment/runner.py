@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from stoker.distributed.launch import is_launched, leads, processes
 from stoker.distributed.world import World
-from stoker.errors import OutOfTime
+from stoker.errors import ConfigError, OutOfTime
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.group import Attempts, Failures, Group, Start
 from stoker.experiment.hardware import usable_cores
@@ -31,6 +31,7 @@ from stoker.report.formats import Digits
 from stoker.report.statistics import Spread
 from stoker.runs.names import tell_version
 from stoker.runs.out_of_fold import write_out_of_fold
+from stoker.runs.remote.mirror import is_mirrored
 from stoker.runs.trackers.client import Trackers
 
 _UNPLACED = {"jobs": "auto", "cluster": None}
@@ -128,6 +129,11 @@ class Runner:
             return None
         most = next((each.jobs for each in configs if isinstance(each.jobs, int)), None)
         cluster = next((each.cluster for each in configs if each.cluster), None)
+        if cluster and any(job.place and is_mirrored(job.place.base) for job in jobs):
+            raise ConfigError(
+                "cluster needs a folder of runs that its machines share. With s3://, start the "
+                "command on each machine with --shard."
+            )
         if not cluster and (len(jobs) == 1 or most == 1):
             return None
         if self._pool is None and (host := choose_host(configs, most, cluster)):

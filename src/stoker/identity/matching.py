@@ -10,6 +10,7 @@ from stoker.identity.reads import changed_reads
 from stoker.identity.start import BUILT, Start
 from stoker.runs.folder import Record, RunFolder
 from stoker.runs.identity import MEMBER_KEYS, PARENT, Identity
+from stoker.runs.remote.mirror import fetch
 from stoker.state.store import CheckpointStore
 
 WEIGHTS = "the weights"
@@ -101,6 +102,7 @@ class OwnCodeIdentity(Identity):
         is_settled = not rest and (has_its_weights or record["start"] == self.start_digest)
         # A checkpoint is read only where its start may decide the matter.
         if not is_settled and (keeps_weights or rest <= start.outlines.keys()):
+            fetch(folder.path, checkpoints=True)
             earlier = CheckpointStore(folder.checkpoints).newest_entry("start")
             if earlier:
                 moved = _has_moved(record)

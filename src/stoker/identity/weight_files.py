@@ -12,6 +12,7 @@ from stoker.io.files import digest_file
 from stoker.runs.folder import Record
 from stoker.runs.identity import digest_of
 from stoker.runs.names import find_run
+from stoker.runs.remote.mirror import fetch
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -57,7 +58,10 @@ def _earlier_records(job: Job) -> Iterator[Record]:
 def _first_in(folder: Path) -> Path:
     """Of a run, an experiment of one run, or a model saved for the hub."""
     own = (path for path in (folder / _WHOLE, folder / _INDEX) if path.exists())
-    return next(own, None) or find_run(folder, Path()).weights
+    if first := next(own, None):
+        return first
+    fetch((run := find_run(folder, Path())).path)
+    return run.weights
 
 
 def _first_on_hub(source: str) -> Path:

@@ -23,6 +23,7 @@ from stoker.report.statistics import CONFIDENCE, critical_t
 from stoker.runs import rescoring
 from stoker.runs.folder import IMPORTANCE
 from stoker.runs.predictions import Predictions
+from stoker.runs.remote.mirror import publish
 from stoker.runs.rescoring import Outcomes
 from stoker.state.seeds import derive_seed
 from stoker.tasks.family import Samples
@@ -147,6 +148,7 @@ def _keep(table: pd.DataFrame, members: Sequence[TrainedModel]) -> None:
     homes = {folder.parent for folder in folders} if len(folders) > 1 else set(folders)
     try:
         if len(homes) == 1:
-            write_table(table, homes.pop() / IMPORTANCE)
+            write_table(table, path := homes.pop() / IMPORTANCE)
+            publish(path)
     except StorageError as error:
         log.warning("The report will not show this: %s", error)

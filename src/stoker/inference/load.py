@@ -31,6 +31,7 @@ from stoker.runs.listing import Run
 from stoker.runs.names import locate, only_run, tell_version
 from stoker.runs.out_of_fold import able_to_predict
 from stoker.runs.predictions import Predictions, have_predictions
+from stoker.runs.remote.mirror import fetch
 from stoker.runs.selection import runs_root
 from stoker.state.attributes import Changes, restore_model
 from stoker.state.randomness import borrowed_generators
@@ -129,6 +130,7 @@ def _load(
     *,
     is_alone: bool,
 ) -> TrainedModel:
+    fetch(folder.path)
     config, sources = config_to_predict(folder, overrides, trust_code=trust_code)
     config = _for_this_machine(config, folder.read()["auto"], overrides)
     config = _with_asked_threshold(with_stand_in(config, folder.read()), config, folder, overrides)
@@ -198,6 +200,7 @@ def _state(
     if checkpoint == "best" and folder.weights.exists():
         chosen = load_weights(folder.verified(folder.weights))
         return chosen, saved_attributes(folder), Position.of(record)
+    fetch(folder.path, checkpoints=True)
     store = CheckpointStore(folder.checkpoints)
     if checkpoint in ("best", "last"):
         state = store.newest(built, repair=False)

@@ -11,6 +11,7 @@ from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
 from xxhash import xxh3_128
 
 from stoker.errors import ConfigError, StokerError, StorageError
@@ -27,6 +28,10 @@ _REMEDIES = {
     (errno.EMFILE, errno.ENFILE): "Raise the limit on open files (`ulimit -n`)",
     _CANNOT_SYNC: "Choose a name and a file system that allow this",
 }
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("STOKER_CACHE") or user_cache_path("stoker")).expanduser()
 
 
 def check_folder_of(path: Path) -> None:

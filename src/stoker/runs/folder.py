@@ -4,8 +4,9 @@ import json
 import logging
 import math
 import re
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from xxhash import xxh3_128
 from stoker.errors import ConfigError, StokerError, StorageError
 from stoker.io.files import digest_file, write_json, writing
 
+ELSEWHERE = ".elsewhere"
+"""In a mirror. Its time is that until which another machine holds the run."""
 _NAME = ".lock"
 _PATIENCE = 2.0  # seconds: a look at the status holds the lock too, for a moment
 
@@ -25,10 +28,10 @@ class Busy(Exception):
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[None]:
+def holding(folder: Path, patience: float = _PATIENCE) -> Iterator[None]:
     lock = FileLock(folder / _NAME)
     try:
-        lock.acquire(timeout=_PATIENCE)
+        lock.acquire(timeout=patience)
     except Timeout:
         raise Busy from None
     try:
@@ -39,6 +42,9 @@ def holding(folder: Path) -> Iterator[None]:
 
 def is_held(folder: Path) -> bool:
     """Where that cannot be found out, as in someone else's folder, it is taken to be."""
+    with suppress(OSError):
+        if (folder / ELSEWHERE).stat().st_mtime > time.time():
+            return True
     try:
         with FileLock(folder / _NAME, timeout=0):
             return False

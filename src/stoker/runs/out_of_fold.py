@@ -10,6 +10,7 @@ from stoker.errors import StorageError
 from stoker.io.files import write_table, writing
 from stoker.runs.listing import Run, folds_of, members_of
 from stoker.runs.predictions import Predictions, have_predictions
+from stoker.runs.remote.mirror import publish
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def write_out_of_fold(experiment: Path) -> Path | None:
             log.warning("%s is not written: %s.", path, error)
             return None
         write_table(predictions.table, path)
+        publish(path)
     share = (
         "" if len(finished) == len(members) else f", from {len(finished)} of {len(members)} runs"
     )

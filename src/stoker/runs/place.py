@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -12,10 +12,12 @@ from typing import Self
 
 from filelock import FileLock
 
-from stoker.errors import StorageError
+from stoker.errors import ConfigError, StorageError
 from stoker.io.files import sync, writing
 from stoker.runs.folder import Busy, Record, RunFolder, holding
 from stoker.runs.identity import Identity
+from stoker.runs.remote.lease import Changed, Lease
+from stoker.runs.remote.mirror import fetch, is_mirrored, leasing, refresh_versions
 from stoker.runs.versions import split_version, versions_of
 
 
@@ -28,12 +30,15 @@ class Choice:
     """For the user, where an earlier run might have been expected to serve."""
     displaces: bool = False
     """Whether the folder holds a damaged run, which is to be set aside."""
+    lease: Lease | None = None
+    """Once it is claimed, if it is kept in a bucket."""
 
     @property
     def is_finished(self) -> bool:
         """A run whose files are lost or damaged is not: its last checkpoint can give them back."""
         if self.record is None or self.record["status"] != "finished":
             return False
+        fetch(self.folder.path)
         return self.folder.weights.exists() and not self.folder.damaged(self.record)
 
 
@@ -46,6 +51,8 @@ class Place:
     @classmethod
     def at(cls, directory: Path) -> Self:
         """For a run that has a folder to itself. `name@2` needs a name, which `.` has not."""
+        if is_mirrored(directory) and not is_mirrored(directory.parent):
+            raise ConfigError("a run needs a name in its bucket, as in s3://BUCKET/NAME")
         return cls(directory.resolve() if directory.name in ("", "..") else directory)
 
     @classmethod
@@ -96,6 +103,7 @@ class Place:
         """Chooses, and holds the run's lock. A new run has its record before anyone else looks."""
         with ExitStack() as held:
             while True:
+                refresh_versions(self.base)
                 folder = self.choose(identity, restart=restart).folder
                 version = folder.path.parent if self.member else folder.path
                 with writing(folder.path):
@@ -105,7 +113,10 @@ class Place:
                         if choice.folder != folder:
                             continue  # another process took it first
                         folder.path.mkdir(exist_ok=True)
-                        held.enter_context(own(folder))
+                        try:
+                            choice = replace(choice, lease=held.enter_context(own(folder)))
+                        except Changed:
+                            continue  # or another machine did
                         if choice.record is None:
                             (_set_aside if choice.displaces else _clear)(folder)
                             folder.write(first_record | {"directory": str(folder.path.resolve())})
@@ -114,6 +125,7 @@ class Place:
             yield choice
 
     def newest(self) -> RunFolder | None:
+        refresh_versions(self.base)
         for run in map(self._run, reversed(versions_of(self.base))):
             if (record := run.peek()) and not _is_stillborn(run, record):
                 return run
@@ -160,7 +172,7 @@ class Place:
 
 
 @contextmanager
-def own(folder: RunFolder) -> Iterator[None]:
+def own(folder: RunFolder) -> Iterator[Lease | None]:
     with ExitStack() as held:
         try:
             with writing(folder.path):
@@ -173,7 +185,7 @@ def own(folder: RunFolder) -> Iterator[None]:
             raise StorageError(
                 f"{folder.path} is locked: {who} is training it. Wait for it to end, or stop it."
             ) from None
-        yield
+        yield held.enter_context(leasing(folder.path))
 
 
 def _objection(identity: Identity, folder: RunFolder, record: Record) -> str | None:
@@ -187,6 +199,8 @@ def _damage(folder: RunFolder, record: Record) -> str | None:
         return None
     if obstacle := _obstacle(folder):
         return obstacle
+    if not folder.saved_step():
+        fetch(folder.path)
     is_lost = not (folder.weights.exists() or folder.saved_step())
     if not (is_lost or folder.saved_step()) and (damaged := folder.damaged(record)):
         return f"A new run, as {damaged[0]} is damaged, and no checkpoint is left."

@@ -12,6 +12,7 @@ from stoker.errors import StorageError
 from stoker.io.files import write_json, writing
 from stoker.runs.folder import as_json, read_json
 from stoker.runs.versions import split_version
+from stoker.runs.remote.mirror import publish
 
 SEARCH_FILE = "search.json"
 CONFIRMATION = "confirmation"
@@ -109,6 +110,7 @@ class Search:
             known = last.earlier | {trial.name: last.trials[0].name for trial in last.trials}
         earlier = {name: default for name, default in known.items() if name and name not in own}
         write_json(group / SEARCH_FILE, replace(self, earlier=earlier).to_json())
+        publish(group / SEARCH_FILE)
 
 
 def read_search(group: Path) -> Search | None:

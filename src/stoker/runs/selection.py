@@ -14,7 +14,7 @@ from stoker.errors import ConfigError, DataError
 from stoker.io.text import read_text
 from stoker.runs.listing import Run, find_runs
 from stoker.runs.names import with_successors
-from stoker.runs.remote_url import local_folder
+from stoker.runs.remote.mirror import local_folder, refresh
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,12 @@ TAG = "tag:"
 _MOST_BYTES = 10_000_000
 
 
-def runs_root(given: str | Path | None = None) -> Path:
-    return local_folder(given or os.environ.get("STOKER_RUNS") or "runs")
+def runs_root(given: str | Path | None = None, *, offline: bool = False) -> Path:
+    """For a URL, its mirror. That is first brought up to date, unless `offline`."""
+    root = local_folder(given or os.environ.get("STOKER_RUNS") or "runs")
+    if not offline:
+        refresh(root)
+    return root
 
 
 def read_patterns(file: Path) -> list[str]:

@@ -13,6 +13,7 @@ from filelock import FileLock
 from stoker.errors import ConfigError, StorageError
 from stoker.io.files import write_json, writing
 from stoker.runs.folder import read_json
+from stoker.runs.remote.mirror import publish
 
 _TAG = re.compile(r"[^\s,!-][^\s,]{0,63}")
 
@@ -61,4 +62,5 @@ def change_tags(
         names = [name for name in dict.fromkeys([*old.names, *added]) if name not in removed]
         note = old.note if note is None else note.encode(errors="backslashreplace").decode()
         write_json(path, {"tags": names, "note": note})
+        publish(path)
     return Tags(tuple(names), note)

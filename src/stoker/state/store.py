@@ -72,6 +72,8 @@ class CheckpointStore(CheckpointFolder):
     def __init__(self, directory: Path, keep: int | None = None) -> None:
         super().__init__(directory)
         self.frozen = FrozenFiles(directory)
+        self.on_commit: Callable[[], None] = lambda: None
+        """Called after each save, by the thread that saved."""
         self._keep = keep
         self._draft = directory / DRAFT
 
@@ -109,6 +111,7 @@ class CheckpointStore(CheckpointFolder):
             for old in self.steps()[: -self._keep] if self._keep else ():
                 if old not in (best_step, step):
                     shutil.rmtree(self.path(old).rename(draft))  # never seen half deleted
+        self.on_commit()
         return target
 
     def newest(
