@@ -38,11 +38,12 @@ def train(order):
     home = Path(order["home"])
     home.mkdir()
     os.environ.update(STOKER_CACHE=str(home / "cache"), XDG_STATE_HOME=str(home / "state"))
+    os.environ["STOKER_LEASE"] = str(order.get("lease", 1))
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Tanh(), nn.Linear(8, 1))
     inputs = torch.randn(80, 4)
     settings = {"epochs": order["epochs"], "batch_size": 16, "ema": 0.9, "verbose": 0}
-    every = {"every": 1 if "kill" in order else 20}
+    every = {"every": "1 steps" if "kill" in order else "20 steps"}
     trainer = stoker.Trainer(
         model, directory=order["name"], callbacks=[Fate(order)], checkpoint=every, **settings
     )

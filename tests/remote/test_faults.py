@@ -49,10 +49,9 @@ class Machine:
 
 
 @pytest.fixture
-def start(store, monkeypatch):
+def start(store):
     if not hasattr(os, "fork"):
         pytest.skip("needs fork")
-    monkeypatch.setenv("STOKER_LEASE", "1")
     words, numbers, started = [sys.executable, Path(__file__).with_name("machines.py")], count(), []
 
     def machine(**order):
@@ -90,10 +89,10 @@ def test_kills_that_each_take_the_disk_end_in_the_same_bytes(store, start, kills
 
 
 @slow
-def test_of_two_racing_writers_one_wins(store, start, monkeypatch):
+def test_of_two_racing_writers_one_wins(store, start):
     for number in range(10):
         go = Path(f"go{number}").absolute()
-        rivals = [start(name=f"{store.url}/run{number}", hold=str(go)) for _ in range(2)]
+        rivals = [start(name=f"{store.url}/run{number}", hold=str(go), lease=8) for _ in range(2)]
         until(lambda: not all(each.process.is_running() for each in rivals))  # noqa: B023
         go.touch()
         loser, winner = sorted(rivals, key=lambda each: "directory" in each.told())
@@ -118,7 +117,12 @@ def test_an_owner_that_was_taken_over_can_commit_no_more(store, start):
 
 
 def fit(directory, *callbacks, **more):
-    settings = {"epochs": 2, "batch_size": 32, "checkpoint": {"every": 1}, "verbose": 0} | more
+    settings = {
+        "epochs": 2,
+        "batch_size": 32,
+        "checkpoint": {"every": "1 steps"},
+        "verbose": 0,
+    } | more
     trainer = stoker.Trainer(mlp(), directory=directory, callbacks=list(callbacks), **settings)
     return trainer.fit(regression())
 

@@ -54,7 +54,7 @@ def _options() -> list[click.Option]:
             ["--runs"],
             type=click.Path(),
             metavar="DIR",
-            help="The root of the run folders, or s3://BUCKET/PREFIX. [default: $STOKER_RUNS or runs]",
+            help="The root of the runs, or an s3:// address. [default: $STOKER_RUNS or runs]",
         ),
         click.Option(
             ["--json", "as_json"], is_flag=True, help="Print one JSON document on stdout."
