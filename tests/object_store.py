@@ -101,6 +101,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.target, self.port = target, self.server_address[1]
         self.share, self.dropped, self.chance = 0.0, 0, random.Random(0)
+        self.change = lambda data: data
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def __exit__(self, *_):
@@ -118,4 +119,4 @@ class _Relay(socketserver.BaseRequestHandler):
                     proxy.dropped += 1
                     sink.sendall(data[: proxy.chance.randrange(len(data))])
                     return
-                sink.sendall(data)
+                sink.sendall(proxy.change(data))

@@ -119,7 +119,7 @@ def test_resume_and_named_weights_find_their_files(store):
     [
         {"seeds": 2, "folds": 2},
         {"seeds": 2, "jobs": 2, "sweep": {"optimizer.lr": [0.01, 0.02]}},
-        {"sweep": {"trials": 4, "optimizer.lr": {"low": 0.001, "high": 0.1, "log": True}}},
+        {"sweep": {"draws": 4, "prune": "halving", "optimizer.lr": {"min": 0.001, "max": 0.1}}},
     ],
     ids=["folds", "jobs", "search"],
 )

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from itertools import count
@@ -14,11 +15,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from stopping import Stopper
-from support import logged, mlp, regression, weights_bytes
+from stopping import Crash, Stopper, crash
+from support import cli, logged, mlp, regression, weights_bytes
 
 import stoker
 from stoker.errors import StorageError
+from stoker.state.store import CheckpointStore
 
 slow = pytest.mark.slow
 
@@ -116,7 +118,7 @@ def test_an_owner_that_was_taken_over_can_commit_no_more(store, start):
     assert later.outcome() == truth
 
 
-def fit(directory, *callbacks, **more):
+def fit(directory, *callbacks):
     settings = {
         "epochs": 2,
         "batch_size": 32,
@@ -127,9 +129,9 @@ def fit(directory, *callbacks, **more):
     return trainer.fit(regression())
 
 
-def assert_whole(store, **more):
+def assert_whole(store):
     store.new_machine()
-    found, truth = fit(f"{store.url}/run", Stopper(), **more), fit("unbroken", Stopper(), **more)
+    found, truth = fit(f"{store.url}/run"), fit("unbroken")
     assert found.reused
     assert weights_bytes(found.directory) == weights_bytes(truth.directory)
     assert logged(found.directory) == logged(truth.directory)
@@ -138,19 +140,48 @@ def assert_whole(store, **more):
 @pytest.mark.parametrize("share", [0.05, pytest.param(0.3, marks=slow)])
 def test_dropped_connections_lose_nothing(store, share):
     store.proxy.share = share
-    fit(f"{store.url}/run", Stopper())
+    fit(f"{store.url}/run")
     assert_whole(store)
     assert store.proxy.dropped
 
 
 @slow
-def test_training_goes_on_through_an_outage_and_is_uploaded_later(store, monkeypatch, capsys):
-    monkeypatch.setenv("STOKER_PATIENCE", "2")
-    cut = Stopper(2, lambda: setattr(store.proxy, "share", 1))
-    with pytest.raises(StorageError, match="The next command with this address"):
-        fit(f"{store.url}/run", cut)
-    assert cut.last == 6
+@pytest.mark.parametrize("ends_in_time", [True, False])
+def test_training_goes_on_through_an_outage(store, monkeypatch, capsys, ends_in_time):
+    def cut_off(*_):
+        saved(*_)
+        store.proxy.share = 1
+
+    saved, url = CheckpointStore.save, f"{store.url}/run"
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointStore, "save", cut_off)
+        patch.setenv("STOKER_PATIENCE", "60" if ends_in_time else "2")
+        if ends_in_time:
+            threading.Timer(8, setattr, [store.proxy, "share", 0]).start()
+            fit(url)
+        else:
+            with pytest.raises(StorageError, match="The next command with this address"):
+                fit(url)
+            store.proxy.share = 0
+            assert "finished" in cli("list", "--runs", store.url).stdout
     assert "cannot be reached (no answer). Trying again." in capsys.readouterr().err
-    store.proxy.share = 0
-    assert fit(f"{store.url}/run", Stopper()).reused
     assert_whole(store)
+
+
+@slow
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(store):
+    with pytest.raises(Crash):
+        fit(url := f"{store.url}/run", Stopper(5, crash))
+    (key,) = (key for key in store.objects() if "/manifest-" in key)
+    entry = json.loads(store.read(key))["files"]["checkpoints/step-000000004/state.safetensors"]
+    store.write(f"team/runs/run/.stoker/{entry['upload']}", bytes(entry["size"]))
+    store.new_machine()
+    result = fit(url, watcher := Stopper())
+    assert watcher.starts == [3]
+    assert weights_bytes(result.directory) == weights_bytes(fit("unbroken").directory)
+
+
+def test_a_store_that_lets_every_writer_win_is_refused(store):
+    store.proxy.change = lambda data: data.replace(b"if-none-match:", b"x-is-not-heard:")
+    with pytest.raises(StorageError, match=r"ignores If-None-Match|refuses a request"):
+        fit(f"{store.url}/run")

@@ -11,8 +11,8 @@ from typing import Any, Literal
 from stoker.errors import StorageError
 from stoker.io.files import write_json, writing
 from stoker.runs.folder import as_json, read_json
-from stoker.runs.versions import split_version
 from stoker.runs.remote.mirror import publish
+from stoker.runs.versions import split_version
 
 SEARCH_FILE = "search.json"
 CONFIRMATION = "confirmation"

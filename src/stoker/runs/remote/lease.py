@@ -30,6 +30,7 @@ from stoker.runs.remote.manifest import (
     number_of,
 )
 from stoker.runs.remote.run_copy import LARGE, Depth, RunCopy, State, stamp_of, version_of
+from stoker.state.checkpoints import DRAFT
 
 _OUTBOX = ".outbox"
 _BEATS = 4  # in the length of a lease
@@ -205,7 +206,7 @@ class Lease:
                     if file.suffix == ".safetensors":
                         packed.hardlink_to(file)
                 if not packed.exists():
-                    shutil.copyfile(file, packed)
+                    shutil.copyfile(file, self._outbox / DRAFT).replace(packed)
         except FileNotFoundError:
             return None
         return stamp
