@@ -124,7 +124,7 @@ def fit(directory, *callbacks):
         "batch_size": 32,
         "checkpoint": {"every": "1 steps"},
         "verbose": 0,
-    } | more
+    }
     trainer = stoker.Trainer(mlp(), directory=directory, callbacks=list(callbacks), **settings)
     return trainer.fit(regression())
 

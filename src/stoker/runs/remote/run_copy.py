@@ -167,7 +167,7 @@ class RunCopy:
 
 def version_of(head: Object | None) -> str | None:
     """The number alone would not do, as a run that is deleted and trained anew counts from 1."""
-    return head and f"{head.key} {head.etag}"
+    return f"{head.key} {head.etag}" if head else None
 
 
 def stamp_of(file: Path) -> str:
