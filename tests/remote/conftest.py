@@ -42,7 +42,7 @@ class Store:
             shutil.rmtree(os.environ[variable], ignore_errors=True)
 
     def mirrored(self, pattern):
-        return sorted(Path(os.environ["STOKER_CACHE"], "remote").rglob(pattern))
+        return sorted(Path(os.environ["STOKER_CACHE"], "s3-mirror").rglob(pattern))
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ _SETTINGS = "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOI
 _PASSING = ("408", "409", "429", "RequestTimeout", "IncompleteBody", "NoSuchUpload")
 _PIECE = 32 << 20
 _SLOW_SECONDS = 10.0
+_FIRST_PATIENCE = 10.0
 _MOST_DELETED = 1000
 
 log = logging.getLogger(__name__)
@@ -97,13 +98,22 @@ class Bucket:
     @classmethod
     def behind(cls, path: Path) -> Self | None:
         """None for a path that is in no mirror."""
-        path, mirrors = Path(os.path.realpath(path)), _mirrors()
+        try:
+            path, mirrors = Path(os.path.realpath(path)), _mirrors()
+        except (RuntimeError, ValueError):  # the user has no home, or no file has such a name
+            return None
         parts = path.relative_to(mirrors).parts if path.is_relative_to(mirrors) else ()
         if len(parts) < 2:
             return None
         if parts[0] != _store_name():
             raise ConfigError(f"{path} mirrors another store than AWS_ENDPOINT_URL now names")
         return cls(mirrors.joinpath(*parts[:2]))
+
+    def in_haste(self) -> Self:
+        """For a first request, which more likely fails for a wrong address than for an outage."""
+        hasty = type(self)(self.mirror)
+        hasty.patience = min(self.patience, _FIRST_PATIENCE)
+        return hasty
 
     def key(self, path: Path) -> str:
         return "/".join(Path(os.path.realpath(path)).relative_to(self.mirror).parts)
@@ -225,7 +235,7 @@ class Bucket:
 
 
 def _mirrors() -> Path:
-    return Path(os.path.realpath(cache_folder() / "remote"))
+    return Path(os.path.realpath(cache_folder() / "s3-mirror"))
 
 
 def _endpoint() -> str:

@@ -17,7 +17,6 @@ from stoker.runs.remote.manifest import OBJECTS, newest_in
 from stoker.runs.remote.run_copy import LOOSE, STATE, Depth, RunCopy, version_of
 from stoker.runs.versions import split_version
 
-_FIRST_PATIENCE = 10.0  # seconds: before any work is done, a wrong address is the likelier cause
 _DOWNLOADERS = 8
 
 log = logging.getLogger(__name__)
@@ -35,16 +34,14 @@ def is_mirrored(path: Path) -> bool:
 def refresh(folder: Path) -> None:
     """The records and results of all the runs below it, without weights or checkpoints."""
     if bucket := Bucket.behind(folder):
-        patience, bucket.patience = bucket.patience, min(bucket.patience, _FIRST_PATIENCE)
-        objects = bucket.objects(bucket.key(folder))
-        bucket.patience = patience
-        _refresh(bucket, folder, objects)
+        _refresh(bucket, folder, bucket.in_haste().objects(bucket.key(folder)))
 
 
 def refresh_versions(base: Path) -> None:
     """The same for `base`, `base@2` and so on."""
     if bucket := Bucket.behind(base.parent):
-        there = (key.rpartition("/")[2] for key in bucket.folders(bucket.key(base.parent)))
+        asked = bucket if bucket.mirror.exists() else bucket.in_haste()
+        there = (key.rpartition("/")[2] for key in asked.folders(bucket.key(base.parent)))
         for name in {*there, *next(os.walk(base.parent), ("", []))[1]}:
             if base.name in (name, split_version(name)[0]):
                 folder = base.with_name(name)
