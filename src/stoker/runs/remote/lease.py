@@ -5,6 +5,7 @@ it. Clocks only decide when to try for a run, so a wrong one cannot let two writ
 """
 
 import logging
+import math
 import os
 import shutil
 import socket
@@ -136,8 +137,8 @@ class Lease:
         """Until the lease has run out, or the manifest is no longer the newest."""
         deadline = time.monotonic() + last.seconds - max(self._store_time() - head.written - 1, 0)
         if (left := deadline - time.monotonic()) > 0:
-            text = "%s is held by %s. Waiting up to %.0f s to see whether that is still alive."
-            log.warning(text, self._copy.url, last.owner, left)
+            text = "%s is held by %s. Waiting up to %d s to see whether that is still alive."
+            log.warning(text, self._copy.url, last.owner, math.ceil(left))
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, last.seconds / _CHECKS, 2))
             newest, now = self._copy.newest()
