@@ -47,6 +47,18 @@ def test_tpe_goes_where_the_costs_are_low_and_repeats_itself():
     assert sum(abs(math.log10(values["x"]) + 3) for values in first) / 8 < 0.5  # at random, 1.25
 
 
+@pytest.mark.parametrize("best", [0.0, 0.3])
+def test_tpe_finds_out_whether_a_part_is_best_switched_off(best):
+    space = Space({"dropout": Range(min=0, max=0.5), "x": Range(min=1.0, max=2.0)})
+    assert all(point.values["dropout"] for point in islice(space.random(0), 32))
+    drawn = list(islice(space.random(0, tries_off=True), 32))
+    assert 10 <= sum(repr(point.values["dropout"]) == "0.0" for point in drawn) <= 22
+    drawn.sort(key=lambda point: abs(point.values["dropout"] - best))
+    standings = [(point, place) for place, point in enumerate(drawn)]
+    proposed = [point.values["dropout"] for point in islice(space.proposed(5, standings), 8)]
+    assert min(proposed) >= 0 and sum(abs(each - best) for each in proposed) / 8 < 0.1
+
+
 def test_draws_end_when_the_space_is_used_up():
     assert len(list(Space({"a": [1, 2, 3], "b": Range(min=0, max=3)}).random(0))) == 12
 

@@ -67,7 +67,7 @@ class Searcher:
         self._rung = RUNG if self._sweep.prune == "halving" else 1.0
         self._trials: list[_Trial] = []
         self._kept: list[_Trial] = []  # of the last round, and yet to be trained to the end
-        self._random = plan.space.random(plan.config.seed)
+        self._random = plan.space.random(plan.config.seed, tries_off=self._sweep.search == "tpe")
         self._seen: set[str] = set()
         self._stopped: list[Result] = []  # of a call that did not return
         self._goal: Goal | None = None

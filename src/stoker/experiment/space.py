@@ -18,7 +18,8 @@ Pick = Callable[[str, Axis], float]
 """Given an axis and its name: a number in the range, or a place in the list."""
 
 _TRIES = 100
-_CANDIDATES = 400  # for each proposal. With Optuna's 24, much of a large round lands far off.
+_CANDIDATES = 100  # for each proposal. With Optuna's 24, much of a large round lands far off.
+_OFF = 0.5  # TPE's range goes on below 0 by this share of its width, and all that part means 0
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,14 @@ class Space:
     def grid(self) -> list[dict[str, Any]]:
         return [dict(zip(self.axes, each, strict=True)) for each in product(*self.axes.values())]
 
-    def random(self, seed: int) -> Iterator[Point]:
-        """Different points, for as long as new ones turn up."""
+    def random(self, seed: int, *, tries_off: bool = False) -> Iterator[Point]:
+        """Different points, for as long as new ones turn up.
+
+        With `tries_off`, what can be switched off is so in half of them.
+        """
         seen, misses, patience = set(), 0, _TRIES * min(self.size, _TRIES)
         for draw in count():
-            point = self._point(_at_random(seed, draw))
+            point = self._point(_at_random(seed, draw, tries_off))
             misses = misses + 1 if (key := choice_key(point.values)) in seen else 0
             if not misses:
                 seen.add(key)
@@ -101,17 +105,24 @@ class Space:
         return Point({key: along(key, axis) for key, axis in self.axes.items()}, picks)
 
 
-def _at_random(seed: int, draw: int) -> Pick:
+def _at_random(seed: int, draw: int, tries_off: bool) -> Pick:
     """A function of the axis and the draw alone, so more draws keep the earlier ones."""
 
     def pick(name: str, axis: Axis) -> float:
         share = (derive_seed(seed, f"sweep/{name}", draw) >> 11) / 2**53
         if not isinstance(axis, Range):
             return int(share * len(axis))
+        if tries_off and _can_be_off(name, axis):
+            return max(0.0, (2 * share - 1) * axis.max)
         low, high = axis.min, axis.max + axis.is_whole
         return float(low * (high / low) ** share if axis.log else low + (high - low) * share)
 
     return pick
+
+
+def _can_be_off(name: str, axis: Range) -> bool:
+    """No dropout, decay or smoothing is often the best, and an even draw would never try it."""
+    return axis.min == 0 and not axis.is_whole and not name.endswith(".lr")
 
 
 def _at_end(end: str, place: int) -> Pick:
@@ -151,6 +162,8 @@ def _suggested_by(trial: Any) -> Pick:
     def pick(name: str, axis: Axis) -> Any:
         if not isinstance(axis, Range):
             return trial.suggest_categorical(name, range(len(axis)))
+        if _can_be_off(name, axis):
+            return max(0.0, trial.suggest_float(name, -_OFF * axis.max, axis.max))
         suggest = trial.suggest_int if axis.is_whole else trial.suggest_float
         return suggest(name, axis.min, axis.max, log=axis.log)
 
@@ -160,14 +173,18 @@ def _suggested_by(trial: Any) -> Pick:
 def _told(optuna: Any, point: Point, place: int) -> Any:
     kinds = optuna.distributions
 
-    def distribution(axis: Axis) -> Any:
+    def described(name: str, axis: Axis, value: float) -> tuple[float, Any]:
         if not isinstance(axis, Range):
-            return kinds.CategoricalDistribution(range(len(axis)))
+            return value, kinds.CategoricalDistribution(range(len(axis)))
+        if _can_be_off(name, axis):
+            lowest = -_OFF * axis.max
+            return value or lowest / 2, kinds.FloatDistribution(lowest, axis.max)
         kind = kinds.IntDistribution if axis.is_whole else kinds.FloatDistribution
-        return kind(axis.min, axis.max, log=axis.log)
+        return value, kind(axis.min, axis.max, log=axis.log)
 
+    told = {name: described(name, *pick) for name, pick in point.picks.items()}
     return optuna.trial.create_trial(
         value=place,
-        params={name: value for name, (_, value) in point.picks.items()},
-        distributions={name: distribution(axis) for name, (axis, _) in point.picks.items()},
+        params={name: value for name, (value, _) in told.items()},
+        distributions={name: kind for name, (_, kind) in told.items()},
     )
