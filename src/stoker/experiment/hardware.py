@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +115,9 @@ def hardware(device: torch.device, world: World, threads: int) -> dict[str, Any]
     return found | ({"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {})
 
 
-def git_commit(folder: Path) -> str | None:
+@lru_cache(maxsize=1)
+def git_commit(folder: Path, asked_at: float) -> str | None:
+    """Git is asked once for all the runs of a command, which `asked_at` stands for."""
     if not any((place / ".git").exists() for place in (folder, *folder.parents)):
         return None
     try:

@@ -329,7 +329,7 @@ class FolderRunStore(RunStore):
             "parent": None,
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "owner": {"pid": os.getpid(), "host": socket.gethostname(), "user": _user()},
-            "git_commit": git_commit(next(iter(job.sources.paths), Path.cwd())),
+            "git_commit": git_commit(next(iter(job.sources.paths), Path.cwd()), job.asked_at),
             "data_fingerprint": data_fingerprint(self._identity),
             "identity": dict(self._identity.parts),
             "callbacks": self._identity.callbacks,
