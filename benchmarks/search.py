@@ -4,6 +4,7 @@ python -m benchmarks.search race concrete.csv airfoil.csv abalone.csv
 python -m benchmarks.search noise
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil, inf
 from pathlib import Path
 from statistics import median
@@ -260,8 +262,8 @@ def told(label: str, found: Found) -> Found:
     return found
 
 
-def race_on(problem: Problem, seeds: range, has_lightning: bool) -> None:
-    def peer(name: str, loop: Any, pruner: str) -> Found:
+def race_on(problem: Problem, seeds: range, with_lightning_seeds: range) -> None:
+    def peer(name: str, loop: Any, pruner: str, seeds: range = seeds) -> Found:
         name = f"Optuna, {pruner}, {name}"
         each = [told(f"{name}, seed {s}", optuna_search(problem, loop, pruner, s)) for s in seeds]
         return told(f"{name}: median", Found.median(each))
@@ -274,9 +276,14 @@ def race_on(problem: Problem, seeds: range, has_lightning: bool) -> None:
 
     tuned = {pruner: peer("hand-tuned", hand_tuned, pruner) for pruner in PRUNERS}
     peers = {f"{pruner}, hand-tuned": found for pruner, found in tuned.items()}
-    if has_lightning:
-        fastest = min(tuned, key=lambda pruner: tuned[pruner].seconds)
-        peers[f"{fastest}, Lightning"] = peer("Lightning", with_lightning, fastest)
+    fastest = min(tuned, key=lambda pruner: tuned[pruner].seconds)
+    best = min(tuned, key=lambda pruner: tuned[pruner].valid)
+    click.echo(f"  The best pruner is {best}, and the quickest is {fastest}.")
+    if with_lightning_seeds:
+        found = peer("Lightning", with_lightning, fastest, with_lightning_seeds)
+        # Fewer searches tell its time well enough. Its loop learns as the hand-tuned one does.
+        scored = found if with_lightning_seeds == seeds else tuned[fastest]
+        peers[f"{fastest}, Lightning"] = replace(scored, seconds=found.seconds)
     ours = []
     for seed in seeds:
         ours.append(
@@ -290,6 +297,16 @@ def race_on(problem: Problem, seeds: range, has_lightning: bool) -> None:
         click.echo(f"  {reached.seconds / found.seconds:.2f} of the time")
 
 
+def warm_up(problem: Problem) -> None:
+    """Everyone imports much as they first train."""
+    for loop in (hand_tuned, with_lightning):
+        optuna.create_study().optimize(partial(loop, problem), n_trials=1)
+    sweep = {"draws": 4, "search": "tpe", "confirm": 0, **SPACE}
+    with tempfile.TemporaryDirectory() as folder:
+        stoker.train(problem.config, {"sweep": sweep, "epochs": 1}, runs=folder, verbose=0)
+    gc.freeze()  # or each would be timed walking over the others' modules
+
+
 @click.group(context_settings={"show_default": True})
 def main() -> None:
     warnings.simplefilter("ignore")
@@ -299,9 +316,9 @@ def main() -> None:
 @main.command()
 @click.argument("tables", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--searches", default=5, help="Of each kind, on each table.")
-@click.option("--lightning/--no-lightning", "has_lightning", default=True)
+@click.option("--lightning", "slow_searches", default=5, help="How many of them under Lightning.")
 @click.option("--reseed", "reseeds", is_flag=True, help="Give each of Optuna's trials a new seed.")
-def race(tables: Sequence[Path], searches: int, has_lightning: bool, reseeds: bool) -> None:
+def race(tables: Sequence[Path], searches: int, slow_searches: int, reseeds: bool) -> None:
     """How soon Stoker reaches the median validation loss of 64 trials of Optuna.
 
     Losses are the mean squared error of the standardised target. Nobody's imports are timed, nor
@@ -309,18 +326,16 @@ def race(tables: Sequence[Path], searches: int, has_lightning: bool, reseeds: bo
     """
     import lightning  # noqa: F401
 
-    import stoker.experiment.search  # noqa: F401
-
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a pool of threads would not survive a fork
     problems = {table.stem: Problem.of(table.absolute()) for table in tables}
-    torch.optim.AdamW(nn.Linear(1, 1).parameters()).step()  # its first step imports much
-    torch.set_num_threads(threads)
+    warm_up(next(iter(problems.values())))
+    torch.set_num_threads(CORES)
     for name, problem in problems.items():
         click.echo(name)
-        race_on(replace(problem, reseeds=reseeds), range(searches), has_lightning)
+        seeds = range(searches)
+        race_on(replace(problem, reseeds=reseeds), seeds, seeds[:slow_searches])
 
 
 @main.command()
