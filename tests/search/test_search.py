@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from support import STOKER, cli, houses, logged, mlp, record, regression, write_config
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -265,3 +266,24 @@ def test_a_missing_optuna_is_named_before_anything_trains(monkeypatch):
     with pytest.raises(stoker.ConfigError, match="extra `search`"):
         stoker.train(write_config(sweep="auto"))
     assert not Path("runs").exists()
+
+
+_FORKING = """
+import sys, torch, stoker
+torch.set_num_threads(2)
+torch.ones(1 << 20).sum()  # OpenMP now has threads, which a copy must not wait for
+sys.executable = "none"  # so no worker can be started anew
+for jobs in (1, 2):
+    stoker.train(sys.argv[1], {"jobs": jobs}, runs=f"jobs{jobs}", verbose=0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="it forks")
+def test_a_forked_worker_shares_a_search_and_changes_no_byte():
+    sweep = {"draws": 4, "confirm": 0, "search": "random", "optimizer.lr": [0.01]}
+    sweep |= {"model.hidden": [[1024], [1025], [1026]]}
+    config = searching(sweep=sweep, threads=2, model={"type": "mlp", "dropout": 0.1})
+    subprocess.run([sys.executable, "-c", _FORKING, config], check=True, timeout=300)
+    assert outcome("jobs1") == outcome("jobs2")
+    owners = {record(run)["owner"]["pid"] for run in Path("jobs2").glob("houses/*/seed0")}
+    assert len(owners) == 2

@@ -6,6 +6,8 @@ import sys
 import threading
 from collections.abc import Callable
 
+from stoker.distributed.copies import Copy
+
 
 def start_child(module: str, *arguments: object) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
@@ -22,7 +24,7 @@ def inherited_variables() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
-def end_child(child: subprocess.Popen[bytes]) -> None:
+def end_child(child: subprocess.Popen[bytes] | Copy) -> None:
     assert child.stdin is not None
     child.kill()
     child.wait()

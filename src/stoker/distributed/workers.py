@@ -5,7 +5,7 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +13,7 @@ from typing import Protocol
 import psutil
 
 from stoker.distributed.children import end_child, how_it_ended
+from stoker.distributed.copies import Copy
 from stoker.io.memory import CGROUP, free_memory
 
 _PROGRAM = "stoker.experiment.worker"
@@ -52,9 +53,9 @@ class Host(Protocol):
 class Child:
     """A worker on this machine. It ends with this process, which holds its standard input."""
 
-    def __init__(self, variables: Mapping[str, str]) -> None:
+    def __init__(self, variables: Mapping[str, str], copy: Copy | None = None) -> None:
         self._sending = threading.Lock()
-        self._process = subprocess.Popen(
+        self._process = copy or subprocess.Popen(
             [sys.executable, "-P", "-m", _PROGRAM],
             env=variables,
             stdin=subprocess.PIPE,
@@ -81,7 +82,7 @@ class Child:
     def end(self) -> str:
         with suppress(OSError):
             end_child(self._process)
-        return how_it_ended(self._process.returncode)
+        return how_it_ended(self._process.returncode or 0)
 
 
 class ThisMachine:
@@ -91,19 +92,21 @@ class ThisMachine:
         """With `gpus`, each run has one of them to itself."""
         self._cores, self._gpus, self._variables = min(cores, _core_quota()), gpus, variables
         self._processes = {0: psutil.Process()}
+        self._copies: set[psutil.Process] = set()
         self._peak = 1
 
     def room(self, threads: int) -> int:
         return len(self._gpus) or max(self._cores // threads, 1)
 
     def holds(self) -> float:
-        """Any run may come to need what the largest has."""
-        sizes = []
+        """Any run may come to need what the largest has. Much of a copy's is this process's."""
+        sizes = {}
         for process in list(self._processes.values()):
             with suppress(psutil.Error):
-                sizes.append(process.memory_info().rss)
-        self._peak = max(self._peak, *sizes)
-        return (free_memory() + sum(sizes)) * _MEMORY_SHARE // self._peak
+                sizes[process] = process.memory_info().rss
+        self._peak = max(self._peak, *sizes.values())
+        own = sum(size for process, size in sizes.items() if process not in self._copies)
+        return (free_memory() + own) * _MEMORY_SHARE // self._peak
 
     def start(self, number: int, threads: int) -> Worker:
         variables = dict(self._variables)
@@ -111,7 +114,15 @@ class ThisMachine:
             gpu = self._gpus[number % len(self._gpus)]
             visible = variables.get("CUDA_VISIBLE_DEVICES")
             variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
-        child = Child(variables)
+        return self._watched(number, Child(variables))
+
+    def copy(self, number: int, program: Callable[[], object]) -> Worker:
+        """In place of `start`, where this process `can_be_copied`."""
+        child = self._watched(number, Child({}, Copy(program)))
+        self._copies.update(each for each in self._processes.values() if each.pid == child.pid)
+        return child
+
+    def _watched(self, number: int, child: Child) -> Child:
         with suppress(psutil.Error, OSError):
             self._processes[number] = psutil.Process(child.pid)
             # Where memory does run out, Linux is to kill a worker, whose runs can be tried again.

@@ -49,6 +49,7 @@ class _Lane:
     has_answered: bool = False
     """Whether it was still alive when it was given its group."""
     is_cold: bool = True
+    is_copy: bool = False
     group: Group | None = None
     since: float = 0.0
     sent: set[int] = field(default_factory=set)
@@ -95,6 +96,16 @@ class Pool:
                     lane.thread.join(1)
             self._host.close()
 
+    @property
+    def has_workers(self) -> bool:
+        return len(self._lanes) > 1
+
+    def adopt(self, workers: Sequence[Worker]) -> None:
+        """Its first ones, which have nothing to import, and so take a group however small."""
+        with self._changed:
+            for number, worker in enumerate(workers, 1):
+                self._add(_Lane(number, worker, is_copy=True))
+
     @contextmanager
     def sharing(self, groups: Sequence[Group]) -> Iterator[Iterator[Group | None]]:
         """Gives the groups that this process is to train, and None when a worker has ended one.
@@ -118,6 +129,7 @@ class Pool:
                     self._queue, self._calls = deque(groups), self._calls + 1
                     self._take_next(self._own)
                     self._start_workers()
+                    self._changed.notify_all()
                 manager.start()
                 yield self._own_share()
             except BaseException as error:
@@ -132,6 +144,7 @@ class Pool:
             if start.threads:
                 group.losses = min(group.losses, 1) if start.step > before.step else group.losses
                 group.begun[index] = self._latest = start
+                self._changed.notify_all()  # there may be room for more
 
     def _own_share(self) -> Iterator[Group | None]:
         own = self._own
@@ -208,7 +221,7 @@ class Pool:
         if lane is self._own:
             is_free = not self._host.is_remote
             fitting = (g for g in self._queue if g.stays or (is_free and not g.losses))
-        elif lane.is_cold and not (self._is_urgent() or self._repays_a_cold_worker()):
+        elif lane.is_cold and not (lane.is_copy or self._is_urgent() or self._repays_a_cold_one()):
             return False
         else:
             fitting = (group for group in self._queue if not group.stays)
@@ -217,7 +230,7 @@ class Pool:
             self._take(lane, group)
         return lane.group is not None
 
-    def _repays_a_cold_worker(self) -> bool:
+    def _repays_a_cold_one(self) -> bool:
         has_rounds = self._calls > 1  # and so most likely more to come
         return has_rounds or self._backlog() > _COLD_SECONDS or any(g.losses for g in self._queue)
 
@@ -253,9 +266,12 @@ class Pool:
             lane = _Lane(number, worker, false_starts=self._false_starts)
             if self._most and not self._host.is_remote and len(self._busy()) < self._most:
                 self._take(lane, group)
-            lane.thread = threading.Thread(target=self._serve, args=[lane], daemon=True)
-            self._lanes.append(lane)
-            lane.thread.start()
+            self._add(lane)
+
+    def _add(self, lane: _Lane) -> None:
+        lane.thread = threading.Thread(target=self._serve, args=[lane], daemon=True)
+        self._lanes.append(lane)
+        lane.thread.start()
 
     def _is_worth_a_start(self) -> bool:
         """As with renting or buying: by the time that was lost, and that still would be."""

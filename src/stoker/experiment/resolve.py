@@ -146,6 +146,13 @@ def threads_for_stack(setup: Setup, members: int) -> int:
     return min(max(work // _ONE_THREAD_WORK, setup.resolved.threads), all_threads(setup.world))
 
 
+def threads_for_trial(setup: Setup) -> int:
+    """A search has four or more to train side by side, which serves a small model better."""
+    if not (is_light(setup.model) and setup.device.type == "cpu" and setup.world.size == 1):
+        return setup.resolved.threads
+    return min(setup.resolved.threads, max(all_threads(setup.world) // 4, 1))
+
+
 def all_threads(world: World) -> int:
     return min(torch.get_num_threads(), _cores(world))
 

@@ -11,13 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from stoker.distributed.copies import collector_spared
 from stoker.distributed.launch import is_launched, leads, processes
 from stoker.distributed.world import World
 from stoker.errors import ConfigError, OutOfTime
+from stoker.experiment import worker
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.group import Attempts, Failures, Group, Start
 from stoker.experiment.hardware import usable_cores
-from stoker.experiment.hosts import choose_host
+from stoker.experiment.hosts import choose_host, copy_workers
 from stoker.experiment.live_state import LiveState, live_values
 from stoker.experiment.plan import smoke_tests
 from stoker.experiment.pool import Pool
@@ -81,10 +83,10 @@ class Runner:
             is_alone = len(jobs) == 1 and not (self._cache or jobs[0].rung)
             ledger = _Ledger([_unplaced(job) for job in jobs])
             cleanup.callback(lambda: results.extend(ledger.results()))
-            # Here too, as a short run is over before it has seen that the machine is busy.
-            cleanup.enter_context(giving_way(all_threads(World()), usable_cores()))
             cache = self._ready(jobs, is_alone=is_alone)
             pool = None if smoke else self._pool_for(jobs, ledger.groups)
+            # Here too, as a short run is over before it has seen that the machine is busy.
+            cleanup.enter_context(_giving_way(is_crowded=bool(pool and pool.has_workers)))
             sharing = pool.sharing(ledger.groups) if pool else nullcontext(_in_turn(ledger.groups))
             for group in cleanup.enter_context(sharing):
                 if group:
@@ -103,10 +105,11 @@ class Runner:
         """In a worker: one group of another runner's."""
         cache = self._ready(group.jobs, is_alone=False)
         attempts = Attempts(group, self._failures, on_start)
-        for turn in attempts.turns():
-            self._reset_live()
-            with attempts.attempt(turn) as stores, _processes(turn) as world:
-                attempts.note(turn, run(turn, stores, world, cache, self._trackers))
+        with _giving_way(is_crowded=True):
+            for turn in attempts.turns():
+                self._reset_live()
+                with attempts.attempt(turn) as stores, _processes(turn) as world:
+                    attempts.note(turn, run(turn, stores, world, cache, self._trackers))
 
     def _ready(self, jobs: Sequence[Job], *, is_alone: bool) -> DataCache:
         """A later call meets the live objects as the first did, and may bring new ones."""
@@ -138,6 +141,10 @@ class Runner:
             return None
         if self._pool is None and (host := choose_host(configs, most, cluster)):
             self._pool = self._cleanup.enter_context(Pool(host, most))
+            # A search has work for them in every round.
+            if jobs[0].rung and (copies := copy_workers(host, configs, most, worker.main)):
+                self._pool.adopt(copies)
+                self._cleanup.enter_context(collector_spared())
         if self._pool:
             _keep_order(groups)
         return self._pool
@@ -174,6 +181,10 @@ class _Ledger:
     def _result(self, job: Job) -> Result | None:
         group, index = self._places[id(job)]
         return group.result(index)
+
+
+def _giving_way(*, is_crowded: bool) -> AbstractContextManager[None]:
+    return giving_way(all_threads(World()), usable_cores(), is_crowded=is_crowded)
 
 
 def _in_turn(groups: Sequence[Group]) -> Iterator[Group]:

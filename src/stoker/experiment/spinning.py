@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import psutil
@@ -24,14 +25,18 @@ _SOFT_PAUSE = 1  # omp_pause_soft, from omp.h
 
 
 @contextmanager
-def giving_way(threads: int, cores: Collection[int]) -> Iterator[None]:
-    """Around work on so many `threads`. A user's own choice of how they wait is left as it is."""
+def giving_way(threads: int, cores: Collection[int], *, is_crowded: bool = False) -> Iterator[None]:
+    """Around work on so many `threads`. A user's own choice of how they wait is left as it is.
+
+    Where it is known that the machine `is_crowded`, they give way from the start.
+    """
     is_tuned = not os.environ.keys().isdisjoint(["OMP_WAIT_POLICY", "GOMP_SPINCOUNT"])
     if threads == 1 or is_tuned or not (openmp := _gnu_openmp()):
         yield
         return
     done = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(openmp, threads, cores, done), daemon=True)
+    watch = partial(_watch, openmp, threads, cores, done, is_crowded)
+    watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
         yield
@@ -49,19 +54,23 @@ def _gnu_openmp() -> Any:
     return library if hasattr(library, "omp_pause_resource_all") else None
 
 
-def _watch(openmp: Any, threads: int, cores: Collection[int], done: threading.Event) -> None:
+def _watch(
+    openmp: Any, threads: int, cores: Collection[int], done: threading.Event, is_crowded: bool
+) -> None:
     """The sleepers are this thread's own team, and end with it."""
     spare, calm = len(cores) - threads, _CALM_LOOKS
     then, before = time.monotonic(), _others_seconds(cores)
-    while not done.wait(_LOOK_SECONDS):
-        now, after = time.monotonic(), _others_seconds(cores)
-        is_crowded = (after - before) / (now - then) > spare + _TOLERATED
+    while True:
         if is_crowded and calm >= _CALM_LOOKS:
             # Each runs a function that does nothing.
             openmp.GOMP_parallel(openmp.omp_get_level, None, max(spare, 0) + 2, 0)
         calm = 0 if is_crowded else calm + 1
         if calm == _CALM_LOOKS:
             openmp.omp_pause_resource_all(_SOFT_PAUSE)
+        if done.wait(_LOOK_SECONDS):
+            return
+        now, after = time.monotonic(), _others_seconds(cores)
+        is_crowded = (after - before) / (now - then) > spare + _TOLERATED
         then, before = now, after
 
 

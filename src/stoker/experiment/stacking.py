@@ -25,11 +25,12 @@ from stoker.engine.freezing import Freezer, modes_kept
 from stoker.errors import ConfigError, StokerError
 from stoker.experiment.assembly import Built, count_steps
 from stoker.experiment.data_cache import size_of
-from stoker.experiment.resolve import threads_for_stack
+from stoker.experiment.resolve import threads_for_stack, threads_for_trial
 from stoker.experiment.stages import Draft, Found, Pending, new_model, resolve
 from stoker.identity.fingerprint import fingerprint
 from stoker.identity.job import Job
 from stoker.identity.matching import OwnCodeIdentity
+from stoker.identity.own_code import has_own_code
 from stoker.identity.start import digest_weights
 from stoker.tasks.supervised import Supervised
 
@@ -44,7 +45,7 @@ log = logging.getLogger(__name__)
 def stack_groups(jobs: Sequence[Job]) -> list[list[Job]]:
     """Those that may share a stack, going by their configs. Each job is in one group."""
     groups = []
-    for alike in _grouped(jobs, lambda j: (_outline(j), j.rung) if _may_stack(j) else id(j)):
+    for alike in _grouped(jobs, lambda j: (_outline(j), _stage(j)) if _may_stack(j) else id(j)):
         # Where there are too many, those of one fold stay together: they have the same shapes.
         by_fold = _grouped(alike, lambda job: getattr(job.config.data.test, "fold", None))
         groups += _even_parts([job for fold in by_fold for job in fold])
@@ -55,6 +56,12 @@ def stack_groups(jobs: Sequence[Job]) -> list[list[Job]]:
 
 def _may_stack(job: Job) -> bool:
     return bool(job.place) and job.config.stack is not False and not is_launched(job.config)
+
+
+def _stage(job: Job) -> Hashable:
+    """Trials with and without dropout make two stacks, which can so train side by side."""
+    model = leaves(dict(job.config.model.arguments)) if job.rung else ()
+    return job.rung, frozenset(key for key, value in model if type(value) is float and not value)
 
 
 def _outline(job: Job) -> Hashable:
@@ -105,7 +112,12 @@ def _stack_of(pending: Pending) -> Hashable:
 
 def alone(pending: Pending) -> Pending:
     """One that began in a stack goes on in its slot, if it can, and so keeps its bits."""
-    return replace(pending, stack=None) if pending.stack and not _can_stay(pending) else pending
+    if pending.stack:
+        return pending if _can_stay(pending) else replace(pending, stack=None)
+    job = pending.context.job
+    if job.rung and not has_own_code(job.config):
+        return _on_threads(pending, threads_for_trial(pending.draft.setup))
+    return pending
 
 
 def build_stack(runs: Sequence[Built]) -> Stack | None:
@@ -178,12 +190,16 @@ def _can_stay(pending: Pending) -> bool:
 
 def _in_stack(pending: Pending, plan: Mapping[str, Any]) -> Pending:
     """A stack has work for more threads than one of its members."""
-    context, draft = pending.context, pending.draft
-    if context.job.config.threads == "auto":
-        threads = threads_for_stack(draft.setup, len(plan["members"]))
-        config = draft.setup.config.model_copy(update={"threads": threads})
-        draft = replace(draft, setup=replace(draft.setup, config=config))
-    return replace(pending, draft=draft, stack=plan)
+    threads = threads_for_stack(pending.draft.setup, len(plan["members"]))
+    return replace(_on_threads(pending, threads), stack=plan)
+
+
+def _on_threads(pending: Pending, threads: int) -> Pending:
+    if pending.context.job.config.threads != "auto":
+        return pending
+    setup = pending.draft.setup
+    setup = replace(setup, config=setup.config.model_copy(update={"threads": threads}))
+    return replace(pending, draft=replace(pending.draft, setup=setup))
 
 
 def _new_stacks(runs: Sequence[Found]) -> list[list[Pending]]:
