@@ -9,7 +9,7 @@ from rich.console import Console
 
 from benchmarks.gpu_workloads import GPU_WORKLOADS
 from benchmarks.images import IMAGE_WORKLOADS
-from benchmarks.race import race
+from benchmarks.race import processes_for, race
 from benchmarks.report import machine, summarise, table
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -44,8 +44,8 @@ def main(
     results, progress, failed = {}, Console(stderr=True), False
     for name in workloads or ON_CPU:
         workload = replace(ALL[name], epochs=epochs or ALL[name].epochs)
-        with progress.status(name) as status:
-            standings = race(workload, _contenders(workload, only), repeats, tell=status.update)
+        with processes_for(_contenders(workload, only)) as ready, progress.status(name) as status:
+            standings = race(workload, ready, repeats, tell=status.update)
         results[name] = summarise(standings)
         Console().print(table(name, results[name]))
         for standing in standings:

@@ -2,9 +2,9 @@
 
 import math
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from statistics import median
 from time import perf_counter
@@ -34,26 +34,33 @@ class Standing:
         return min(1e6 * fit.seconds / fit.expected_updates for fit in self.fits[1:])
 
 
+@contextmanager
+def processes_for(contenders: Sequence[str]) -> Iterator[dict[str, ProcessPoolExecutor]]:
+    """Each starts at its first call, so the first cold round pays for it."""
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        yield {
+            contender: stack.enter_context(ProcessPoolExecutor(1, spawn, prepare_process))
+            for contender in contenders
+        }
+
+
 def race(
-    workload: Workload, contenders: Sequence[str], repeats: int, tell: Callable[[str], None]
+    workload: Workload,
+    processes: Mapping[str, ProcessPoolExecutor],
+    repeats: int,
+    tell: Callable[[str], None],
 ) -> list[Standing]:
     """One cold round and `repeats` warm ones.
 
     A machine's speed drifts, so each contender waits in a process of its own and they take turns.
     """
-    standings = [Standing(contender) for contender in contenders]
-    with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        # An executor starts its process at the first call, so the cold round pays for it.
-        processes = {
-            contender: stack.enter_context(ProcessPoolExecutor(1, spawn, prepare_process))
-            for contender in contenders
-        }
-        for lap in range(1 + repeats):
-            for standing in standings:
-                if not standing.faults:
-                    tell(f"{standing.contender}, " + (f"warm {lap}/{repeats}" if lap else "cold"))
-                    _take_turn(standing, processes[standing.contender], workload)
+    standings = [Standing(contender) for contender in processes]
+    for lap in range(1 + repeats):
+        for standing in standings:
+            if not standing.faults:
+                tell(f"{standing.contender}, " + (f"warm {lap}/{repeats}" if lap else "cold"))
+                _take_turn(standing, processes[standing.contender], workload)
     _check_work([standing for standing in standings if not standing.faults])
     return standings
 

@@ -9,10 +9,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
-from benchmarks.workloads import Job, Pair, Workload
+from benchmarks.workloads import Job, Workload
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def prepare_process() -> None:
     multiprocessing.set_start_method(None, force=True)
 
 
-def time_fit(contender: str, workload: Workload) -> Fit:
+def time_fit(contender: str, workload: Workload, **more: Any) -> Fit:
     fit = importlib.import_module(f"{workload.package}.{contender}").fit
     entered = perf_counter()
     tensors = workload.data()
@@ -48,7 +50,7 @@ def time_fit(contender: str, workload: Workload) -> Fit:
         workload.write_files(job.directory)
         gc.collect()
         started = perf_counter()
-        updates = fit(job)
+        updates = fit(job, **more)
         torch.get_device_module(workload.device).synchronize()
         seconds = perf_counter() - started
     return Fit(
@@ -61,9 +63,14 @@ def time_fit(contender: str, workload: Workload) -> Fit:
     )
 
 
-@torch.no_grad()
-def _loss(workload: Workload, model: torch.nn.Module, tensors: Pair) -> float:
-    x, y = tensors
-    model.to(workload.device).eval()
-    outputs = [model(part.to(workload.device)) for part in x.split(workload.batch_size)]
-    return float(workload.criterion()(torch.cat(outputs).cpu(), y))
+def _loss(workload: Workload, model: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> float:
+    batches: Any = zip(*(each.split(workload.batch_size) for each in tensors), strict=True)
+    if workload.dataset and workload.collate:
+        dataset = workload.dataset(*tensors)
+        batches = DataLoader(dataset, workload.batch_size, collate_fn=workload.collate)
+    objective, model, total = workload.objective(), model.to(workload.device).eval(), 0.0
+    for batch in batches:
+        with torch.set_grad_enabled(callable(workload.loss)):  # which may take derivatives
+            mean = objective(model, *(each.to(workload.device) for each in batch))
+        total += mean.item() * len(batch[-1])
+    return total / len(tensors[0])

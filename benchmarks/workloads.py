@@ -8,13 +8,15 @@ from itertools import pairwise
 from pathlib import Path
 from pkgutil import iter_modules
 from types import MappingProxyType
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 Pair = tuple[Tensor, Tensor]
+Objective = Callable[..., Tensor]
+"""From the model and a batch's tensors to their mean loss."""
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,15 @@ class Workload:
     """Holds a module for each contender."""
 
     model: Callable[[], nn.Module]
-    data: Callable[[], Pair]
-    loss: Literal["mse", "cross_entropy"]
+    data: Callable[[], tuple[Tensor, ...]]
+    """Each tensor has a row for each sample."""
+    loss: Literal["mse", "cross_entropy"] | Objective
     batch_size: int
     epochs: int
     lr: float = 1e-3
-    dataset: Callable[[Tensor, Tensor], Dataset[Pair]] | None = None
+    dataset: Callable[..., Dataset[Any]] | None = None
     """If given, the contenders reach the data through this class alone."""
+    collate: Callable[[list[Any]], tuple[Tensor, ...]] | None = None
     device: str = "cpu"
     precision: Literal["fp32", "bf16"] = "fp32"
     only: tuple[str, ...] = ()
@@ -38,6 +42,12 @@ class Workload:
     @property
     def criterion(self) -> type[nn.Module]:
         return nn.MSELoss if self.loss == "mse" else nn.CrossEntropyLoss
+
+    def objective(self) -> Objective:
+        if callable(self.loss):
+            return self.loss
+        criterion = self.criterion()
+        return lambda model, x, y: criterion(model(x), y)
 
     @property
     def contenders(self) -> list[str]:
@@ -53,14 +63,19 @@ class Job:
 
     workload: Workload
     model: nn.Module
-    data: Pair | Dataset[Pair]
+    data: tuple[Tensor, ...] | Dataset[Any]
     directory: Path
 
-    def loader(self) -> DataLoader[Pair]:
+    def loader(self) -> DataLoader[Any]:
         """The data as PyTorch's tutorials feed it."""
         dataset = TensorDataset(*self.data) if isinstance(self.data, tuple) else self.data
-        pins = self.workload.device == "cuda"
-        return DataLoader(dataset, self.workload.batch_size, shuffle=True, pin_memory=pins)
+        return DataLoader(
+            dataset,
+            self.workload.batch_size,
+            shuffle=True,
+            collate_fn=self.workload.collate,
+            pin_memory=self.workload.device == "cuda",
+        )
 
 
 class Samples(Dataset[Pair]):

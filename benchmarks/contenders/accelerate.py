@@ -8,12 +8,12 @@ from benchmarks.workloads import Job
 
 
 def fit(job: Job) -> int:
-    accelerator, criterion = Accelerator(cpu=job.workload.device == "cpu"), job.workload.criterion()
+    accelerator, objective = Accelerator(cpu=job.workload.device == "cpu"), job.workload.objective()
     optimizer = torch.optim.AdamW(job.model.parameters(), lr=job.workload.lr)
     model, optimizer, loader = accelerator.prepare(job.model, optimizer, job.loader())
     for _ in range(job.workload.epochs):
-        for x, y in loader:
+        for batch in loader:
             optimizer.zero_grad()
-            accelerator.backward(criterion(model(x), y))
+            accelerator.backward(objective(model, *batch))
             optimizer.step()
     return updates_made(optimizer)
