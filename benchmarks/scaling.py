@@ -28,6 +28,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+import pandas as pd
 import torch
 from click.testing import CliRunner
 from torch import nn
@@ -57,7 +58,7 @@ def saved(config: dict) -> str:
 
 
 def train(config: dict, *overrides: str, **more: object) -> Work:
-    return command("train", saved(config | more), *overrides)
+    return command("train", saved({"jobs": 1} | config | more), *overrides)  # no other's CPU time
 
 
 def read(config: dict) -> Work:
@@ -117,13 +118,34 @@ def sweep(count: int) -> Work:
     return train(table(), sweep={"optimizer.lr": np.geomspace(1e-4, 1e-2, count).tolist()})
 
 
+def search(draws: int) -> Work:
+    space = {"optimizer.lr": {"min": 1e-4, "max": 1e-1, "log": True}}
+    rounds = {"draws": draws, "search": "tpe", "prune": "halving"}
+    return train(table(), steps=10, sweep=space | rounds)
+
+
+def trained(config: dict, *words: str, **more: object) -> Work:
+    return after(train(config, **more), command(*words))
+
+
+def from_python(rows: int, call: Callable[[pd.DataFrame], object]) -> Work:
+    train(table(rows))()
+    return partial(call, pd.read_csv("table.csv"))
+
+
 def estimators(count: int) -> Work:
     x = np.random.default_rng(0).standard_normal((200, 8))
     estimator = stoker.sklearn.Regressor(epochs=1)
     return lambda: [estimator.fit(x, x.sum(1)).predict(x) for _ in range(count)]
 
 
-_IMPORTED_LATE = ("tasks.image.family", "tasks.detection.family", "sklearn")
+_IMPORTED_LATE = (
+    "tasks.image.family",
+    "tasks.detection.family",
+    "tasks.text.family",
+    "tasks.crystal.family",
+    "sklearn",
+)
 PROCESSES = (
     "-c 'import torch'",
     "-m stoker check c.yaml",
@@ -139,6 +161,16 @@ FEATURES: dict[str, tuple[int, Callable[[int], Work]]] = {
     "train: categories": (10_000, lambda n: train(table(3 * n, 1, categories=n))),
     "train: classes": (200, lambda n: train(table(30_000, classes=n))),
     "train: rows with long ids": (50_000, lambda n: train(table(n, 1, ids=True))),
+    "train: rows, default model": (50_000, lambda n: train(table(n), "model=ensemble")),
+    "train: rows with a text": (10_000, lambda n: train(inputs.typed_column(n, "text"))),
+    "train: rows with a formula": (10_000, lambda n: train(inputs.typed_column(n, "composition"))),
+    "train: rows with a time": (30_000, lambda n: train(inputs.typed_column(n, "time"))),
+    "train: rows, with a threshold": (
+        100_000,
+        lambda n: train(table(n, classes=2), "threshold=f1"),
+    ),
+    "train: texts": (10_000, lambda n: train(inputs.texts(n))),
+    "train: crystals": (200, lambda n: train(inputs.crystals(n))),
     "train: retrieval pairs": (5_000, lambda n: train(inputs.pairs(n))),
     "read: images": (1_000, lambda n: read(inputs.image_folder(n))),
     "read: images, one changed": (1_000, lambda n: one_changed(inputs.image_folder(n))),
@@ -152,19 +184,62 @@ FEATURES: dict[str, tuple[int, Callable[[int], Work]]] = {
     "fit: logged steps": (1_000, lambda n: fit(steps=n, log_every=_EACH_STEP)),
     "fit: validations": (300, lambda n: fit(steps=n, eval_every=_EACH_STEP)),
     "fit: checkpoints": (30, lambda n: fit(steps=n, checkpoint={"every": _EACH_STEP})),
+    "fit: steps, with swa": (1_000, lambda n: fit(steps=n, swa={"after": "50%"})),
+    "fit: steps, with TensorBoard": (
+        300,
+        lambda n: fit(steps=n, log_every=_EACH_STEP, trackers=["tensorboard"]),
+    ),
     "evaluate: rows, with AUC": (300_000, evaluate),
     "evaluate: classes, with AUC": (100, lambda n: evaluate(20_000, classes=n)),
     "runs: seeds": (20, lambda n: train(table(), seeds=n)),
     "runs: folds": (5, lambda n: train(table(), "data.test=null", folds=n)),
     "runs: settings of a sweep": (20, sweep),
     "runs: settings, all finished": (20, lambda n: after(sweep(n), sweep(n))),
+    "runs: trials of a search": (16, search),
+    "runs: rows, folds in time": (
+        10_000,
+        lambda n: train(inputs.typed_column(n, "date"), "data.test=null", "folds.latest=extra"),
+    ),
     "runs: scikit-learn fits": (10, estimators),
     "resume: logged steps": (2_000, lambda n: long_log(n, "resume", RUN, f"steps={n + 1}")),
     "predict: rows": (100_000, lambda n: infer("predict", n, "out.csv")),
     "predict: calls of one row": (50, single_rows),
+    "predict: rows, with intervals": (
+        50_000,
+        lambda n: trained(
+            table(n), "predict", RUN, "table.csv", "--interval", "0.9", "-o", "out.csv"
+        ),
+    ),
+    "predict: frame, with intervals": (
+        50_000,
+        lambda n: from_python(n, lambda frame: stoker.load(RUN).predict(frame, interval=0.9)),
+    ),
+    "predict: settings, --ensemble": (
+        10,
+        lambda n: after(
+            sweep(n), command("predict", "c", "table.csv", "--ensemble", "-o", "out.csv")
+        ),
+    ),
+    "refit: rows": (50_000, lambda n: trained(table(n), "refit", "c")),
+    "baseline: rows": (5_000, lambda n: command("baseline", saved(table(n)))),
+    "baseline: rows, from Python": (5_000, lambda n: partial(stoker.baseline, table(n), verbose=0)),
+    "explain: rows": (20_000, lambda n: trained(table(n), "explain", RUN)),
+    "explain: columns": (30, lambda n: trained(table(2000, n), "explain", RUN)),
+    "explain: frame": (5_000, lambda n: from_python(n, partial(stoker.explain, RUN))),
+    "find-lr: rows": (50_000, lambda n: command("find-lr", saved(table(n)))),
+    "export: columns, with the reader": (
+        30,
+        lambda n: trained(table(500, n), "export", RUN, "-o", "m.onnx"),
+    ),
     "extract: rows": (100_000, lambda n: infer("extract", n, "out.npy")),
     "list: runs": (200, lambda n: many_runs(n, "list")),
     "compare: runs": (200, lambda n: many_runs(n, "compare", "--baseline", "lr=0")),
+    "compare: rows, --metric": (
+        50_000,
+        lambda n: trained(table(n), "compare", "--metric", "mape", seeds=3),
+    ),
+    "tag: runs": (200, lambda n: many_runs(n, "tag", "sweep", "paper")),
+    "clean: runs": (200, lambda n: many_runs(n, "clean", "--all-checkpoints", "--yes")),
     "report: runs": (100, lambda n: many_runs(n, "report")),
     "report: logged steps": (2_000, lambda n: long_log(n, "report")),
 }

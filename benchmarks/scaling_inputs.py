@@ -33,6 +33,62 @@ def table(rows=2000, columns=8, *, classes=0, categories=0, ids=False, name="tab
     return {"task": "tabular", "data": data, "model": {"type": "mlp", "hidden": [32]}} | SHORT
 
 
+def _sentences(count: int) -> list[str]:
+    words = np.random.default_rng(0).zipf(1.3, (count, 12)) % 20_000
+    return [" ".join(f"w{word}" for word in row) for row in words]
+
+
+def typed_column(rows: int, kind: str) -> dict:
+    """A table with one more column, `extra`, of a type that takes work to read."""
+    config, random = table(rows), np.random.default_rng(0)
+    elements = ["Li", "O", "Na", "Mg", "Al", "Si", "S", "Ca", "Ti", "Fe", "Cu", "Zn"]
+    parts = np.char.add(
+        random.choice(elements, (rows, 3)), random.integers(1, 9, (rows, 3)).astype(str)
+    )
+    moments = pd.to_datetime(random.integers(1.5e9, 1.7e9, rows), unit="s")
+    cells = {
+        "text": lambda: _sentences(rows),
+        "composition": lambda: ["".join(row) for row in parts],
+        "time": lambda: moments.strftime("%H:%M:%S"),
+        "date": lambda: moments.strftime("%Y-%m-%d"),
+    }[kind]()
+    pd.read_csv("table.csv").assign(extra=cells).to_csv("table.csv", index=False)
+    config["data"]["types"] = {"extra": kind}
+    return config
+
+
+def texts(rows: int) -> dict:
+    import tokenizers
+    import transformers
+
+    words = ["[PAD]", "[UNK]", *(f"w{n}" for n in range(1000))]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "[UNK]")
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]")
+    tokenizer.save_pretrained("bert")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
+    transformers.BertModel(config).save_pretrained("bert")
+    frame = pd.DataFrame({"text": _sentences(rows), "y": [f"topic {n % 5}" for n in range(rows)]})
+    frame.to_csv("texts.csv", index=False)
+    data = {"train": "texts.csv", "text": "text", "target": "y"}
+    return {"task": "text", "data": data, "model": "bert"} | SHORT
+
+
+def crystals(count: int) -> dict:
+    from ase.build import bulk
+
+    random, pairs = np.random.default_rng(0), ("NaCl", "MgO", "KBr", "CaS")
+    Path("crystals").mkdir()
+    files, sides = [f"crystals/{n}.cif" for n in range(count)], random.uniform(4, 7, count)
+    for file, side in zip(files, sides, strict=True):
+        bulk(random.choice(pairs), "rocksalt", a=side, cubic=True).write(file)
+    pd.DataFrame({"file": files, "y": sides**-2}).to_csv("crystals.csv", index=False)
+    return {"task": "crystal", "data": {"train": "crystals.csv", "target": "y"}} | SHORT
+
+
 def pictures(paths: list[Path]) -> None:
     random, files = np.random.default_rng(0), []
     for _ in range(_DISTINCT):
