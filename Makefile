@@ -8,7 +8,9 @@ demo: .venv/installed
 	$(BIN)/stoker train examples/digits/digits.yaml
 
 # Three processes even on two cores, as many tests wait for a child.
+# Each child would compile Stoker again where Python is told to write no bytecode.
 test: .venv/installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 3 -q
 	$(MAKE) emulated
 

@@ -250,6 +250,14 @@ def test_binary_metrics_are_about_the_rarer_class(weights):
 
 @pytest.mark.parametrize("settings", [{"model__members": 1}, {"input_dtype": "float32"}])
 def test_the_ensemble_picks_its_weights_on_held_out_rows(settings):
+    settings = {"model": "ensemble"} | settings
     X = np.random.default_rng(0).normal(size=(40, 3))
     fitted = Regressor(epochs=2, **settings).fit(X, X[:, 0])
     assert np.isfinite(fitted.result_.metrics["valid"]["loss"])
+
+
+def test_a_built_in_model_takes_doubles_as_the_dtype_that_is_named():
+    X = np.random.default_rng(0).normal(size=(40, 3))
+    named = Regressor(epochs=2, random_state=0, input_dtype="float32").fit(X, X[:, 0])
+    plain = Regressor(epochs=2, random_state=0).fit(X, X[:, 0])
+    assert named.predict(X) == pytest.approx(plain.predict(X), abs=1e-5)

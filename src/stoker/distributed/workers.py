@@ -5,8 +5,9 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Protocol
 
@@ -116,9 +117,9 @@ class ThisMachine:
             variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
         return self._watched(number, Child(variables))
 
-    def copy(self, number: int, program: Callable[[], object]) -> Worker:
+    def copy(self, number: int) -> Worker:
         """In place of `start`, where this process `can_be_copied`."""
-        child = self._watched(number, Child({}, Copy(program)))
+        child = self._watched(number, Child({}, Copy(import_module(_PROGRAM).main)))
         self._copies.update(each for each in self._processes.values() if each.pid == child.pid)
         return child
 

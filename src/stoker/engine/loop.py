@@ -160,31 +160,30 @@ class Loop:
         return going
 
     def _step(self, due: Sequence[Run]) -> None:
-        if self.stack:
-            self._run_ahead(self.stack, due)
-        self._train_on(due, [run.next_batch() for run in due])
+        left = self._run_ahead(self.stack, due) if self.stack else []
+        for batches in [*left, [run.next_batch() for run in due]]:
+            if self.stack:
+                members = zip(due, batches, strict=True)
+                self.stack.step([(run.update, batch) for run, (batch,) in members], due[0].step)
+            for run, micro_batches in zip(due, batches, strict=True):
+                run.update(micro_batches, run.step, run.backend)
+                run.step += 1
 
-    def _run_ahead(self, stack: Stack, due: Sequence[Run]) -> None:
-        """Through steps that nobody looks at. Python for each member would set their pace."""
+    def _run_ahead(self, stack: Stack, due: Sequence[Run]) -> list[list[Sequence[Batch]]]:
+        """Through steps that nobody looks at. Python for each member would set their pace.
+
+        Returns the members' batches for each of those steps that the stack did not take.
+        """
         first = due[0].step
         count = stack.steps_ahead([run.update for run in due], first)
         count = int(min(count, self.save_clock.steps_until_due(first) - 1))
         if not (count and (count := min(run.quiet_steps(count) for run in due))):
-            return
+            return []
         batches = {run.update: run.next_batches(count) for run in due}
         taken = stack.run_ahead(batches, first)
         for run in due:
             run.step += taken
-        for place in range(taken, count):
-            self._train_on(due, [[each[place]] for each in batches.values()])
-
-    def _train_on(self, due: Sequence[Run], batches: Sequence[Sequence[Batch]]) -> None:
-        if self.stack:
-            members = zip(due, batches, strict=True)
-            self.stack.step([(run.update, batch) for run, (batch,) in members], due[0].step)
-        for run, micro_batches in zip(due, batches, strict=True):
-            run.update(micro_batches, run.step, run.backend)
-            run.step += 1
+        return [[[each[place]] for each in batches.values()] for place in range(taken, count)]
 
     @contextmanager
     def _counting_flops(self, due: Sequence[Run]) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Where a command's runs can train side by side: on its cores, on its GPUs, or on a cluster."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -38,9 +38,7 @@ def choose_host(
     )
 
 
-def copy_workers(
-    host: Host, configs: Sequence[ExperimentConfig], most: int | None, program: Callable[[], object]
-) -> list[Worker]:
+def copy_workers(host: Host, configs: Sequence[ExperimentConfig], most: int | None) -> list[Worker]:
     """They are ready at once, and numbered from 1. A device or own code may not survive a fork."""
     is_plain = not (_has_accelerator() or any(map(has_own_code, configs)))
     workers: list[Worker] = []
@@ -48,7 +46,7 @@ def copy_workers(
         room = int(min(most or host.room(1), host.holds(), _MOST_COPIES + 1))
         with suppress(OSError):  # the pool starts others, or says why it cannot
             for number in range(1, room):
-                workers.append(host.copy(number, program))
+                workers.append(host.copy(number))
     return workers
 
 

@@ -15,7 +15,6 @@ from stoker.distributed.copies import collector_spared
 from stoker.distributed.launch import is_launched, leads, processes
 from stoker.distributed.world import World
 from stoker.errors import ConfigError, OutOfTime
-from stoker.experiment import worker
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.group import Attempts, Failures, Group, Start
 from stoker.experiment.hardware import usable_cores
@@ -142,7 +141,7 @@ class Runner:
         if self._pool is None and (host := choose_host(configs, most, cluster)):
             self._pool = self._cleanup.enter_context(Pool(host, most))
             # A search has work for them in every round.
-            if jobs[0].rung and (copies := copy_workers(host, configs, most, worker.main)):
+            if jobs[0].rung and (copies := copy_workers(host, configs, most)):
                 self._pool.adopt(copies)
                 self._cleanup.enter_context(collector_spared())
         if self._pool:

@@ -353,7 +353,8 @@ class _Estimator(Parameters):
             settings = settings if is_timed or settings["epochs"] <= 30 else CADENCE | settings
         trainer = Trainer(model, task=task, verbose=self.verbose, **settings)
         self.result_ = trainer.fit(batches_of(X, self._scaling, *fields), valid)
-        if spec.is_built_in and X.dtype == np.float64 and settings["device"] == "cpu":
+        is_double = X.dtype == np.float64 and not settings.get("input_dtype")
+        if spec.is_built_in and is_double and settings["device"] == "cpu":
             model.double()  # so that a row's prediction does not depend on its neighbours
         outputs = np.size(trainer.predict(batches_of(X[:1], self._scaling), "raw"))
         if kind != "regression" and outputs != facts["out_features"]:
