@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 from support import cli, houses, write_config
 
 from stoker.engine import step
@@ -37,6 +38,19 @@ def test_what_check_prints_is_the_same_config():
     config = write_config(schedule={"type": "step", "every": "1 epoch"})
     Path("printed.yaml").write_text(cli("check", config, "optimizer.lr=1e-2", "--data").stdout)
     assert checked("printed.yaml") == checked(config, "optimizer.lr=0.01")
+
+
+def test_check_begins_with_the_roles_and_hides_unset_keys():
+    config = write_config(ema=None, schedule="cosine", metrics=["mae"])
+    text = cli("check", config, "--data").stdout
+    assert text.startswith("# roles:\n#   id: id\n")
+    shown, everything = YAML().load(text), YAML().load(cli("check", config, "--all").stdout)
+    assert everything == checked(config)["config"]
+    assert {"steps", "device", "callbacks"} <= everything.keys() - shown.keys()
+    assert {"test", "types", "split_seed"} <= everything["data"].keys() - shown["data"].keys()
+    assert shown["optimizer"]["weight_decay"] == everything["optimizer"]["weight_decay"]
+    assert shown["metrics"] == [{"type": "mae"}]
+    assert [line for line in text.splitlines() if "null" in line] == ["ema: null"]
 
 
 def test_check_shows_roles_and_splits():

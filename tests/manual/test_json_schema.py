@@ -12,6 +12,7 @@ from support import ROOT, cli, houses
 from stoker.config.components import Component
 from stoker.config.keys import keys_of, sections_in
 from stoker.config.section import problems_of
+from stoker.experiment.plan import resolve
 from stoker.tasks.catalog import schemas
 
 TABLE = "task: tabular\ndata: {train: houses.csv, target: price}\n"
@@ -67,6 +68,13 @@ GOOD = [
     IMAGE % "augment: flip, channels: 3, valid: houses.csv" + "loss: {weight: balanced}",
     BOXES % "augment: strong, scales: 320" + "model: facebook/detr-resnet-50",
     BOXES % "augment: {flip: 0}" + "model: {backbone: resnet50}",
+    BOXES % "augment: none" + "clip_norm: null",
+    "task: skeleton\ndata: {train: ., layout: utd20, augment: none}",
+    "task: skeleton\ndata: {train: ., layout: [[0, 1]], augment: {crop: 0}}",
+    "task: retrieval\ndata: {train: {views: {a: houses.csv, b: 'houses.csv:0'}, keys: houses.csv}}",
+    "task: text\ndata: {train: houses.csv, text: a, target: b}\nmodel: owner/name\nlora: 4",
+    "task: crystal\ndata: {train: houses.csv}\nswa: 50%",
+    OWN % "valid: null" + "collate: {type: own.py:join, padding: null}",
     OWN % "valid: 0.1, test: {type: own.py:rows, count: 3}",
     OWN % "valid: {share: 0.1, by: subject}, test: houses.csv",
 ]
@@ -143,6 +151,8 @@ def verdicts(validator, text):
 @pytest.mark.parametrize("text", GOOD)
 def test_every_way_to_write_a_config_is_accepted(validator, text):
     assert verdicts(validator, text) == (True, 0)
+    Path("printed.yaml").write_text(cli("check", "config.yaml").stdout)  # without the unset keys
+    assert resolve("printed.yaml").written() == resolve("config.yaml").written()
 
 
 @pytest.mark.parametrize("text", BAD)
@@ -169,7 +179,7 @@ def test_a_starter_points_to_a_schema_beside_it_which_accepts_it(task):
 def test_what_check_prints_is_accepted(validator):
     houses().to_csv("houses.csv")
     Path("config.yaml").write_text(TABLE + "schedule: plateau\nfolds: 3\nmetrics: [f1]")
-    validator.validate(YAML(typ="safe").load(cli("check", "config.yaml").stdout))
+    validator.validate(YAML(typ="safe").load(cli("check", "config.yaml", "--all").stdout))
 
 
 def all_sections():

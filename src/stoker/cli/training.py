@@ -63,11 +63,17 @@ def init(shared: Shared, task: str, data: Path | None, output: Path | None) -> N
 @click.argument("config", type=Path)
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--data", "with_data", is_flag=True, help="Read the data too: roles and split sizes.")
-def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: bool) -> None:
-    """Validate a config and print it resolved. None of your code is run."""
+@click.option("--all", "with_unset", is_flag=True, help="Show unset keys too, as --json does.")
+def check(
+    shared: Shared, config: Path, overrides: tuple[str, ...], with_data: bool, with_unset: bool
+) -> None:
+    """Validate a config and print it resolved. None of your code is run.
+
+    It shows the keys that you or the task have set. With --data, each column's role comes first.
+    """
     with collector_paused():
         from stoker.config.section import written
-        from stoker.config.writing import plain, plain_config, to_yaml
+        from stoker.config.writing import plain, plain_config, to_yaml, without_unset
         from stoker.experiment.plan import Plan
         from stoker.runs.selection import runs_root
 
@@ -84,10 +90,10 @@ def check(shared: Shared, config: Path, overrides: tuple[str, ...], with_data: b
     if shared.as_json:
         shared.emit({"config": values} | ({"data": found} if found else {}))
         return
-    show(to_yaml(values), end="")
     if found:  # as comments, so that the output is still a config
-        lines = to_yaml(found, inline=False).splitlines()
-        show("\n".join(["", *(f"# {line}" for line in lines)]))
+        lines = to_yaml({k: v for k, v in found.items() if v}, inline=False).splitlines()
+        show("".join(f"# {line}\n" for line in lines))
+    show(to_yaml(values if with_unset else without_unset(values, plan.config)), end="")
 
 
 def _survey(job: "Job") -> dict[str, Any]:
@@ -98,7 +104,7 @@ def _survey(job: "Job") -> dict[str, Any]:
 
     prepared = prepare_data(job.config)
     sizes = {name: count_samples(samples.data) for name, samples in prepared.splits.items()}
-    return {"splits": sizes, "roles": prepared.roles, "notes": prepared.notes}
+    return {"roles": prepared.roles, "splits": sizes, "notes": prepared.notes}
 
 
 @click.command()
@@ -138,7 +144,10 @@ def _shard(_context: click.Context, _option: click.Parameter, text: str | None) 
 def train(
     shared: Shared, words: tuple[str, ...], restart: bool, smoke: bool, part: tuple[int, int]
 ) -> None:
-    """Train each config. The same command again continues, or reuses, its runs."""
+    """Train each config. The same command again continues, or reuses, its runs.
+
+    With --json it prints `runs`, each with its directory, status, steps and metrics.
+    """
     with collector_paused():
         from stoker.api import plan_training
         from stoker.experiment.plan import shard
@@ -174,7 +183,11 @@ def train(
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @trust_option
 def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: bool) -> None:
-    """Continue a run: with more epochs, another rate, or fixed code."""
+    """Continue a run: with more epochs, another rate, or fixed code.
+
+    A change that decides the result forks a new folder. Another optimiser starts with fresh
+    moments, and a run that stopped early gets its patience again.
+    """
     from stoker.api import plan_resume
     from stoker.runs.selection import runs_root
 
@@ -192,7 +205,12 @@ def resume(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: boo
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @trust_option
 def refit(shared: Shared, run: str, overrides: tuple[str, ...], trust_code: bool) -> None:
-    """Train a group's best setting on all the data."""
+    """Train a group's best setting on all the data.
+
+    GROUP/SETTING names another. The runs go to GROUP/refit, and last for the setting's median best
+    epoch. A test file of its own is still held out, and a valid file is not used: to learn from
+    that too, join it with the rest and pass data.train=all.csv.
+    """
     with collector_paused():
         from stoker.experiment.runner import run_jobs
         from stoker.inference.refit import plan_refit

@@ -8,7 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from stoker.config.components import Reference
+from stoker.config.components import Component, Reference
 from stoker.config.durations import Duration
 from stoker.config.section import Section
 from stoker.config.values import Given
@@ -18,6 +18,35 @@ _MOST_FIELDS = 64
 
 def plain_config(config: Section) -> Any:
     return plain(config.written())
+
+
+def without_unset(values: Any, config: Any, *, whole: bool = False) -> Any:
+    """The config's plain `values`, less the keys that neither the user nor the task has set.
+
+    A section that was set stays `whole` but for its empty keys: a preset's may not be left out.
+    """
+    if type(values) is list and type(config) is list:
+        pairs = zip(values, config, strict=True)
+        return [without_unset(value, each, whole=True) for value, each in pairs]
+    if type(values) is not dict or not isinstance(config, Section | dict):
+        return values
+    parts: Any = config
+    unset: set[str] = set()
+    if isinstance(config, Section):  # `iter`, or one with a key `keys` would pass for a mapping
+        parts, unset = dict(iter(config)), _unset(config)
+    return {
+        key: without_unset(value, parts.get(key), whole=whole or key != "data")
+        for key, value in values.items()
+        if key not in unset or (whole and value not in (None, [], {}))
+    }
+
+
+def _unset(section: Section) -> set[str]:
+    keys = type(section).model_fields.keys() - section.model_fields_set
+    if isinstance(section, Component) and section.is_built_in:  # its options were all filled in
+        options = section.built_in.get(section.type, Section).model_fields
+        keys |= {key for key, field in options.items() if field.default is None}
+    return keys
 
 
 def plain(value: Any) -> Any:
