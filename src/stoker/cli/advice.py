@@ -30,7 +30,11 @@ def find_lr(
     steps: int,
     output: Path | None,
 ) -> None:
-    """Try a rising learning rate for a few steps, and suggest one."""
+    """Try a rising learning rate for a few steps, and suggest one.
+
+    That is a tenth of the rate at which the loss was lowest. It needs one optimiser, and leaves no
+    run.
+    """
     with collector_paused():
         from stoker.cli.outputs import check_target, save
         from stoker.experiment import range_test
@@ -78,7 +82,11 @@ def explain(
     trust_code: bool,
     output: Path | None,
 ) -> None:
-    """Show which columns matter, by shuffling each in held-out rows."""
+    """Show which columns matter, by shuffling each in held-out rows.
+
+    The 95% intervals hold for all columns at once. They allow for which rows were held out, and not
+    for what another training would learn.
+    """
     with collector_paused():
         from stoker.cli.outputs import check_target, records, save
         from stoker.inference import importance, load
@@ -105,7 +113,11 @@ def explain(
 @click.argument("config", type=Path)
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 def baseline(shared: Shared, config: Path, overrides: tuple[str, ...]) -> None:
-    """Score the mean, a linear model and boosted trees on the same splits."""
+    """Score the mean, a linear model and boosted trees on the same splits.
+
+    They get the config's splits, seeds, encoded columns, metrics and threshold, and `valid` chooses
+    the penalty and the number of trees. Their scores and predictions are kept, but not the models.
+    """
     with collector_paused():
         from stoker.experiment import baselines
         from stoker.report.comparison import Question, compare_runs

@@ -130,7 +130,11 @@ def _using(
 def evaluate(
     shared: Shared, run: str, data: Path | None, split: str | None, **options: Any
 ) -> None:
-    """Score one of a run's splits, or new labelled DATA."""
+    """Score one of a run's splits, or new labelled DATA.
+
+    For an experiment or an ensemble it scores the averaged predictions, by the built-in metrics.
+    The loss and your own metrics need one run.
+    """
     from stoker.runs.folder import as_json
 
     metrics, counts = _using(
@@ -197,7 +201,12 @@ def extract(
     split: str | None,
     **options: Any,
 ) -> None:
-    """Save embeddings, or a layer's output, for INPUT or a split."""
+    """Save embeddings, or a layer's output, for INPUT or a split.
+
+    The embeddings are what the model's extract_features gives, or else the input of its last layer.
+    A model whose layers see several rows for each sample may define by_sample(output, samples) to
+    regroup them.
+    """
     from stoker.cli import outputs
 
     outputs.check_target(output, source)
@@ -241,6 +250,10 @@ def export(
 
     FILE.json, beside it, says how raw data becomes its inputs. RUN may be an experiment's folder,
     whose finished seeds and folds are then averaged inside the one model.
+
+    The file uses opset 18, with the weights in FILE.data if they pass 1.5 GB. The check runs in
+    fp32 on the CPU, and lets an amount differ by 0.1% of the outputs' range. An axis whose length
+    differs between the samples may have any length, though not for an LSTM or a GRU on torch 2.10.
     """
     options["device"] = "cpu"
     contract = _using(

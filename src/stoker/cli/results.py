@@ -83,7 +83,12 @@ def list_runs(
     statuses: Sequence[str],
     form: str,
 ) -> None:
-    """Show runs and their status. PATTERNs are gitignore-style, or paths."""
+    """Show runs and their status. PATTERNs are gitignore-style, or paths.
+
+    A run is running, finished, failed, interrupted, pruned by a search, pending (asked for, and not
+    started) or unreadable. A pattern that starts with ! takes runs away, and tag:NAME keeps those
+    with that tag.
+    """
     from stoker.config.problems import unknown
     from stoker.report import formats, results
     from stoker.runs.folder import as_json
@@ -114,7 +119,20 @@ list_runs.name = "list"
 @_FORMAT
 @collector_paused()
 def compare(shared: Shared, form: str, **asked: Any) -> None:
-    """Show a row for each setting, and which differences are real."""
+    """Show a row for each setting, and which differences are real.
+
+    Rows are ranked on validation and reported on test. A verdict needs --baseline, and three shared
+    seeds or folds with the same test data and the same definition of the metric. With seeds and
+    folds, it must also survive the luck that a seed brings to all its folds.
+
+    --metric takes a built-in name, such as mcc or f1/cat, or a function of (target, prediction) as
+    file.py:name. That gets classes as numbers, with 1 for the positive one, and probabilities if
+    its second argument is called y_prob or y_score. --epoch last reports validation, since test
+    data is scored only with the chosen weights.
+
+    With --json, each of `settings` has its name, config, rank, n, and metrics by split, as mean and
+    std.
+    """
     from stoker.report import formats, results
     from stoker.report.comparison import compare_runs
     from stoker.report.settings import untold_keys
@@ -142,7 +160,11 @@ def compare(shared: Shared, form: str, **asked: Any) -> None:
 @click.option("-o", "--output", type=Path, default="report.html", metavar="FILE", show_default=True)
 @click.option("--title", help="[default: the groups' names]")
 def report(shared: Shared, output: Path, title: str | None, **asked: Any) -> None:
-    """Write one HTML page of results, which needs no network."""
+    """Write one HTML page of results, which needs no network.
+
+    Where a class is rare, it ranks by average_precision or balanced_accuracy in place of accuracy,
+    unless you pass --metric.
+    """
     from stoker.inference.previews import caption, thumbnails
     from stoker.io.files import check_folder_of, write_text
     from stoker.report.classes import compare_fittingly

@@ -35,7 +35,10 @@ log = logging.getLogger(__name__)
 def tag(
     shared: Shared, run: str, added: Sequence[str], removed: Sequence[str], note: str | None
 ) -> None:
-    """Tag a run or an experiment, or show its tags and note."""
+    """Tag a run or an experiment, or show its tags and note.
+
+    A run has its experiment's tags too. They stay with that version, and a fork starts with none.
+    """
     from stoker.runs.names import locate, tell_version
     from stoker.runs.selection import runs_root
     from stoker.runs.tags import Tags, change_tags
@@ -72,7 +75,11 @@ def watch(
     metrics: Sequence[str],
     every: float | None,
 ) -> None:
-    """Show the status and curves of running runs, until they end."""
+    """Show the status and curves of running runs, until they end.
+
+    Into a pipe it writes a line for each run that has changed. With --json it prints only their
+    last state, so a script can wait on it.
+    """
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -124,7 +131,12 @@ def clean(
     yes: bool,
     **kinds: bool,
 ) -> None:
-    """Remove old checkpoints or whole runs, after showing what would go."""
+    """Remove old checkpoints or whole runs, after showing what would go.
+
+    By default it removes every checkpoint but the newest. Outside a terminal it removes nothing
+    without --yes. It keeps running runs, links, your own files, and what an unfinished run needs,
+    if that run lies under the root or is named.
+    """
     from stoker.runs import cleaning
     from stoker.runs.remote.mirror import is_mirrored
     from stoker.runs.selection import runs_root, runs_under, select

@@ -52,7 +52,8 @@ class Folds(Section):
     column: Name | None = None
     """A column that names each row's fold."""
     latest: Name | None = None
-    """A column of dates or numbers. Each fold trains only on the rows before its own."""
+    """A column of dates or numbers. Each fold trains only on the rows before its own. They are
+    `TimeSeriesSplit`'s, but never part equal dates or ids."""
 
     @property
     def stated_count(self) -> int | None:

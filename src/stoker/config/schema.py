@@ -153,7 +153,8 @@ SetName = Annotated[str, AfterValidator(_set_name)]
 
 class Checkpoints(Section):
     every: PeriodOrTime | None = None
-    """By default a minute, or longer where saving would take over 1% of the time."""
+    """By default a minute, or longer where saving would take over 1% of the time. From 64 MiB,
+    training goes on while one is written."""
     keep: Annotated[Count | Literal["all"], expecting("a whole number above 0, or all")] = 2
     """How many of the newest to keep, besides that of the best step."""
 
@@ -209,10 +210,12 @@ class TrainingConfig(Section):
     metrics: Metrics | None = None
     """Scores besides the loss, as a list or by name; by default the task's."""
     threshold: Threshold | None = None
-    """The probability above which the positive class, or a tag, is predicted: a number, a metric
-    to maximise on `valid`, or such as `{recall: 0.95}`."""
+    """The probability above which the positive class, or a tag, is predicted: a number, a metric to
+    maximise on `valid`, or such as `{recall: 0.95}`. A list has a number for each tag or class."""
     calibration: Calibrating = "auto"
-    """Corrects the probabilities on `valid`; `auto` does for built-in models and class weights."""
+    """Corrects the probabilities on `valid`; `auto` does for built-in models and class weights.
+    `true` may also shift them, as after a weighted sampler. `raw`, `loss` and the choice of weights
+    do not see it."""
     optimizer: OptimizerSpec | None = None
     """Any class of `torch.optim` by name, with its own arguments; by default the task's."""
     optimizers: Annotated[dict[str, PhaseSpec], Field(min_length=1)] | None = None
@@ -226,7 +229,8 @@ class TrainingConfig(Section):
     batch_size: CountOrAuto = "auto"
     """Samples per update, over all devices; by default the task's, or 32."""
     micro_batch: CountOrAuto | None = None
-    """The most samples in one forward pass on one device. `auto` halves when memory runs out."""
+    """The most samples in one forward pass on one device. `auto` halves when memory runs out.
+    BatchNorm and dropout see the split. On a CPU, Linux may kill the process before it is told."""
     eval_batch_size: CountOrAuto = "auto"
     """Samples per pass in evaluation and prediction."""
     shuffle: Switch = "auto"
@@ -244,13 +248,18 @@ class TrainingConfig(Section):
     clip_value: Positive | None = None
     """The most that each value of the gradient may be. It applies before `clip_norm`."""
     ema: Share | None = None
-    """The decay of a moving average of the weights, which is what gets evaluated and kept."""
+    """The decay of a moving average of the weights, which is what gets evaluated and kept. After n
+    updates it is at most (1 + n) / (10 + n)."""
     swa: Averaging | None = None
-    """A plain average of the weights late in the run, which is evaluated and kept."""
+    """A plain average of the weights late in the run, which is evaluated and kept. BatchNorm's
+    statistics are then measured anew."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The type of the forward pass; `auto` takes bf16 only for large built-in models on a GPU."""
+    """The type of the forward pass; `auto` takes bf16 only for large built-in models on a GPU. Your
+    model's last layer is autocast too, so standardise amounts and prefer logits. fp16 skips an
+    update that overflows."""
     weights: Annotated[Path | str, PlainValidator(_weights)] | None = None
-    """Where to start from: a run's name or folder, a safetensors or .pt file, or a hub model."""
+    """Where to start from: a run's name or folder, a safetensors or .pt file, or a hub model. A
+    file or folder comes before a name, and a name before the hub, which `hf:` forces."""
     freeze: Freeze | None = None
     """Parameters that are not trained, for a while or at all."""
     valid_sets: dict[SetName, PathOrData] | None = None
@@ -264,29 +273,34 @@ class TrainingConfig(Section):
     seed: int = 0
     """Decides the initial weights, order, augmentation and dropout, but never the splits."""
     sync_bn: bool = False
-    """BatchNorm takes its statistics over all devices."""
+    """BatchNorm takes its statistics over all devices. Without it, the running ones are the first
+    process's."""
 
     log_every: Annotated[Period | None, INCIDENTAL] = None
     """By default each epoch, or 100 steps where an epoch has over 500."""
     time_limit: Annotated[Time | None, INCIDENTAL] = None
-    """Saves and stops once the command has run this long. The same command goes on."""
+    """Saves and stops once the command has run this long. The same command goes on. Leave time for
+    a step, a validation and a save."""
     checkpoint: Annotated[Checkpoints, INCIDENTAL] = Field(default_factory=Checkpoints)
     """How often the run is saved, and how many checkpoints stay."""
     device: Annotated[str, PlainValidator(_device), WrittenAs(_Device), INCIDENTAL] = "auto"
-    """Where to train. `auto` takes a GPU if there is one."""
+    """Where to train. `auto` takes a GPU if there is one. With `cuda:2`, several processes take
+    GPUs 2, 3 and so on."""
     devices: Annotated[CountOrAuto, INCIDENTAL] = "auto"
     """The number of processes; by default one, or what torchrun started."""
     fsdp: Annotated[bool | Names, expecting("true, false or names of blocks"), INCIDENTAL] = False
-    """Shards the parameters, gradients and optimiser state over the devices. In place of true,
-    name the blocks that are gathered one at a time: classes, or patterns such as `layers.*`."""
+    """Shards the parameters, gradients and optimiser state over the devices. In place of true, name
+    the blocks that are gathered one at a time: classes, or patterns such as `layers.*`. A block's
+    parameters may be used only in its own `forward`."""
     find_unused_parameters: Annotated[bool, INCIDENTAL] = False
     """Allow a parameter to get no gradient on some devices."""
     workers: Annotated[
         Annotated[int, Field(ge=0)] | Auto, expecting("a whole number, or auto"), INCIDENTAL
     ] = "auto"
-    """Processes that load data."""
+    """Processes that load data. Streams, and data sets that keep state, are read without them."""
     threads: Annotated[CountOrAuto, INCIDENTAL] = "auto"
-    """The threads that torch computes with."""
+    """The threads that torch computes with. On a busy Linux machine they sleep between kernels,
+    unless `OMP_WAIT_POLICY` or `GOMP_SPINCOUNT` is set."""
     compile: Annotated[Switch, INCIDENTAL] = "auto"
     """auto captures the step, and compiles it if the run is long enough to repay that. true
     compiles it at any length, and false runs the model's Python on every step."""
@@ -295,7 +309,8 @@ class TrainingConfig(Section):
     callbacks: Annotated[Several[CallbackSpec], INCIDENTAL] = Field([])
     """Observers of the run: your own, or `profiler`."""
     trackers: Annotated[Several[TrackerSpec], INCIDENTAL] = Field([])
-    """Where the metrics go besides `metrics.jsonl`."""
+    """Where the metrics go besides `metrics.jsonl`. To send a run anew, delete its `trackers/`.
+    Give offline folders to `wandb sync` in order."""
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
@@ -344,15 +359,20 @@ class ExperimentConfig(TrainingConfig):
     seeds: Annotated[Seeds | None, INCIDENTAL] = None
     """How many seeds to run, counting up from `seed`, or a list of them."""
     folds: Annotated[Folds | None, INCIDENTAL] = None
-    """Cross-validation. Each run gets its fold as `data.test`, which does decide the result."""
+    """Cross-validation. Each run gets its fold as `data.test`, which does decide the result. Plain
+    folds of amounts are those of scikit-learn's shuffled `KFold`."""
     sweep: Annotated[SweepSection | None, INCIDENTAL] = None
     """Dotted keys with lists or ranges, beside `draws`, `search`, `prune` and `confirm`."""
     stack: Annotated[Switch, INCIDENTAL] = "auto"
-    """Train seeds, folds and like settings together, as one vectorised model."""
+    """Train seeds, folds and like settings together, as one vectorised model. `auto` does for small
+    models whose data is held in tensors. `collate`, `micro_batch`, `optimizers`, fp16, several
+    devices and `freeze.until` rule it out."""
     jobs: Annotated[CountOrAuto, INCIDENTAL] = "auto"
-    """How many runs or stacks train at once. auto fills the cores or the GPUs, within memory."""
+    """How many runs or stacks train at once. auto fills the cores or the GPUs, within memory. It
+    keeps within `OMP_NUM_THREADS`."""
     cluster: Annotated[Cluster | None, INCIDENTAL] = None
-    """`ray` trains the runs on the Ray cluster of this machine, and HOST:PORT on another."""
+    """`ray` trains the runs on the Ray cluster of this machine, and HOST:PORT on another. Each
+    takes a GPU, or else cores, and `devices` must be 1."""
     group: Annotated[FolderName | None, INCIDENTAL] = None
     """The folder under the root of the runs; by default the config's file name."""
     name: Annotated[FolderName | None, INCIDENTAL] = None

@@ -59,7 +59,13 @@ class Event:
 class Callback:
     """Override any of these. With `state_dict` and `load_state_dict`, a callback is saved too.
 
-    Callbacks run in the first process alone.
+    Callbacks run in the first process alone, which sends the others any weights and attributes that
+    they change. One that only reads `event.parameters()` and logs is an observer, and adding it
+    makes no new run. One that uses `event.model`, `event.stop` or torch is part of the run's
+    identity.
+
+    A resumed run drops what was logged after its checkpoint, and logs it again. So what `on_start`
+    logs counts only at step 0, and `on_checkpoint` cannot log.
     """
 
     def on_start(self, event: Event) -> None:
@@ -75,7 +81,7 @@ class Callback:
         """With the metrics of `event.split`."""
 
     def on_checkpoint(self, event: Event) -> None:
-        """Once `event.checkpoint` is safely on disk."""
+        """Once `event.checkpoint` is safely on disk. A large one may be some steps late."""
 
     def on_end(self, event: Event) -> None:
         """When the run has finished, with the chosen weights in the model."""

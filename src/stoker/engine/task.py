@@ -26,7 +26,11 @@ class Loss(NamedTuple):
 
 
 class Task(ABC):
-    """The mathematics of a problem. Batches arrive on the model's device, and may be ragged."""
+    """The mathematics of a problem. Batches arrive on the model's device, and may be ragged.
+
+    Whatever trains belongs in the model. The task's own tensors and modules are moved for it, and
+    what it changes as it trains is saved with the run, as is any `state_dict`.
+    """
 
     has_many_tokens = False
     """Whether linear layers see hundreds of rows a sample, so that faster kernels for them pay."""
@@ -41,7 +45,11 @@ class Task(ABC):
     """Whether `predict` gives embeddings, which are then what `extract` saves."""
 
     step: int = FromPosition()  # type: ignore[assignment]
-    """The updates made so far. In evaluation, those behind the weights that are scored."""
+    """The updates made so far. In evaluation, those behind the weights that are scored.
+
+    Micro-batches and several optimisers make one update, and a step that fp16 skips makes none.
+    Data is read ahead of the step, so a data set should follow `set_epoch` instead.
+    """
     progress: float = FromPosition()  # type: ignore[assignment]
     """`step` as a share of the run's steps."""
 
@@ -49,10 +57,17 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
-        """With several `optimizers`, this takes the optimiser's name as a third argument."""
+        """With several `optimizers`, this takes the optimiser's name as a third argument.
+
+        It also runs in evaluation, in eval mode and without gradients. If it takes derivatives,
+        decorate it with `@torch.enable_grad()`.
+        """
 
     def after_step(self, model: nn.Module) -> None:  # noqa: B027
-        """Runs after each update, in every process, without gradients. `step` counts it already."""
+        """Runs after each update, in every process, without gradients. `step` counts it already.
+
+        Change tensors in place: `p.data = …` keeps the step from being captured or stacked.
+        """
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Adds a mean to the training row, from `loss` or `after_step`. Evaluation ignores it.

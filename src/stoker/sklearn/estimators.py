@@ -387,6 +387,11 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     `model` is "mlp", "ensemble", a mapping of their options, or your own module, class or function.
     `standardize` scales inputs and targets; "auto" does so for the built-in models. `valid` is a
     share that is held out to pick the weights. Any other keyword is `stoker.Trainer`'s.
+
+    Without `valid`, from 20 to 100,000 rows, the members of "ensemble" hold out random tenths,
+    which does not suit grouped or timed rows. `sample_weight` weighs the loss, and not the metrics.
+    After `fit`, `model_` is the module and `result_` has the history. With `n_jobs`, keep to
+    processes: threads share torch's generator, so their results do not repeat.
     """
 
     def __sklearn_tags__(self) -> Any:

@@ -179,7 +179,8 @@ class ImageData(LabelledData):
     ] = "auto"
     """As stored; by default 1 if the images are grey, and else 3."""
     fit: Literal["crop", "pad", "stretch", "auto"] = "crop"
-    """What is done to an image of other proportions. Wide ones get `pad`, others a model's way."""
+    """What is done to an image of other proportions. Wide ones get `pad`, others a model's way.
+    Images with tags or amounts are kept whole too, unless you write `crop`."""
     like: Annotated[str, Field(pattern=f"^{TIMM}.")] | None = None
     """A timm model, whose way of preparing images to use; by default the one that is trained."""
     augment: Augmentation = "light"  # type: ignore[assignment]

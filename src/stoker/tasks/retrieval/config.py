@@ -171,7 +171,9 @@ class TwoTowerOptions(Attending):
 
 
 class CootOptions(Attending):
-    """COOT's hierarchy of clips within videos, and sentences within paragraphs."""
+    """COOT's hierarchy of clips within videos, and sentences within paragraphs. Unlike the
+    original, it masks all padding, takes the cycle term over all clips, and thins a long video
+    alike in every epoch."""
 
     width: Count = 384
     """The size of a clip's embedding. A video's is twice that."""
