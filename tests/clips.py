@@ -1,6 +1,6 @@
-"""The family of docs/families.md, and tones for it to tell apart."""
+"""The family of examples/sounds, and tones for it to tell apart."""
 
-import re
+import shutil
 import wave
 from pathlib import Path
 
@@ -12,9 +12,8 @@ RATE = 2000
 
 
 def write_examples(folder="."):
-    page = (ROOT / "docs/families.md").read_text(encoding="utf-8")
-    for text, name in re.findall(r"^```\w+\n(# (\w+\.\w+)\n.*?)^```", page, re.DOTALL | re.M):
-        Path(folder, name).write_text(text, encoding="utf-8")
+    for file in (ROOT / "examples/sounds").glob("*.*"):
+        shutil.copy(file, folder)
 
 
 def write_tone(path, hertz, seed=0):

@@ -38,6 +38,19 @@ _atom_site_occupancy
 Na1 Na1+ 0 0 0 1.0
 Cl1 Cl1- 0.5 0.5 0.5 1.0
 """
+BONDS = """
+from torch import nn
+
+class Bonds(nn.Module):
+    def __init__(self, out_features, width=16):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(119, width), nn.Linear(width, out_features)
+
+    def forward(self, graph):
+        states = self.embedding(graph.elements)
+        messages = states[graph.neighbours] / graph.distances[:, None] ** 2
+        return self.head(graph.mean(states * graph.gathered(messages)))
+"""
 
 
 def held_out(result, split="valid"):
@@ -58,6 +71,16 @@ def test_it_learns_and_predicts_on_its_own(train, model, device):
 @pytest.mark.parametrize("model", ["mpnn", "cgcnn"])
 def test_it_stops_anywhere(config, model):
     stops_anywhere(training(config, {"model.type": model, "epochs": 2}))
+
+
+def test_the_folds_of_your_own_model_predict_with_intervals(config):
+    Path("bonds.py").write_text(BONDS)
+    first, *_ = stoker.train(config | {"model": "bonds.py:Bonds", "folds": 3}, verbose=0)
+    model = stoker.load(first.directory.parent)
+    cell = bulk("NaCl", "rocksalt", a=5.64)
+    found = model.predict([cell, cell * (2, 1, 1)], interval=0.8)
+    assert found.eval("lower < prediction < upper").all()
+    assert found["prediction"][1] == pytest.approx(found["prediction"][0], rel=1e-5)
 
 
 def test_classes_and_several_targets(train):

@@ -20,7 +20,7 @@ def flat(num_classes):
     ("model", "normalise"),
     [("own.py:flat", "view"), pytest.param("efficientgcn", "origin", marks=pytest.mark.slow)],
 )
-def test_the_manuals_reader_gives_a_skeleton_models_probabilities(reader, model, normalise):
+def test_the_example_reader_gives_a_skeleton_models_probabilities(reader, model, normalise):
     random = np.random.default_rng(0)
     Path("clips").mkdir()
     Path("own.py").write_text(FLAT)

@@ -47,7 +47,7 @@ def photos(folder, count=8):
         ({"fit": "stretch", "size": [400, 352]}, {}),  # stored smaller, and enlarged inside
     ],
 )
-def test_the_manuals_reader_gives_a_classifiers_probabilities(reader, data, settings):
+def test_the_example_reader_gives_a_classifiers_probabilities(reader, data, settings):
     paths = photos("photos")
     config = {"task": "image", "data": {"train": "photos", "valid": 0.25, "size": [24, 32]} | data}
     config |= {"model": {"type": "cnn", "channels": [4], "hidden": []}, "epochs": 1} | settings
@@ -80,7 +80,7 @@ def assert_same_boxes(found, contract, expected, best):
             assert contract["classes"][found["labels"][image, place.argmin()]] == box["category"]
 
 
-def test_the_manuals_reader_gives_a_detectors_boxes(reader, detector):
+def test_the_example_reader_gives_a_detectors_boxes(reader, detector):
     run = stoker.train(detector | {"seeds": 2}, verbose=0)[0].directory
     model, paths = stoker.load(run), sorted(Path("yolo/images").iterdir())
     contract = model.export("model.onnx")

@@ -1,4 +1,4 @@
-"""The families of docs/families.md, as files and as an installed package."""
+"""The families of examples/sounds, as files and as an installed package."""
 
 import ast
 import json
@@ -156,7 +156,8 @@ def test_amounts_are_scored_and_predicted_in_their_own_units():
     assert truth.room[kept.row].nunique() == 1
     error = np.sqrt(np.mean((kept.prediction - kept.target) ** 2))
     assert result.metrics["test"]["rmse"] == pytest.approx(error, rel=1e-3) and error < 50
-    found = stoker.load(result.directory).predict("pitch.csv")
+    found = stoker.load(result.directory).predict("pitch.csv", interval=0.8)
+    assert list(found) == ["path", "prediction", "lower", "upper"]
     np.testing.assert_allclose(found.prediction[kept.row], kept.prediction, rtol=1e-5)
 
 

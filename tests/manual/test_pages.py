@@ -84,8 +84,9 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_the_index_lists_every_page():
-    listed = re.findall(r"\]\(([\w-]+\.md)", (ROOT / "docs/README.md").read_text(encoding="utf-8"))
+@pytest.mark.parametrize("index", ["README.md", "docs/README.md"])
+def test_the_index_lists_every_page(index):
+    listed = re.findall(r"[(/]([\w-]+\.md)", (ROOT / index).read_text(encoding="utf-8"))
     assert {page.name for page in PAGES} - {"README.md"} <= set(listed)
 
 

@@ -6,8 +6,7 @@ QUICK = {"epochs": 3}
 
 
 def prepare():
-    for seed, name in enumerate(["housing.csv", "housing-test.csv"]):
-        houses(seed=seed).rename(columns={"price": "median_house_value"}).to_csv(name, index=False)
+    houses().to_csv("housing.csv", index=False)
 
 
 def check(names):

@@ -10,7 +10,4 @@ def prepare():
 
 
 def check(names):
-    assert names["table"].columns.tolist() == ["prediction"]
-    bounds = pd.read_csv("bounds.csv")
-    assert bounds["path"].tolist() == ["0.cif", "1.vasp", "2.vasp", "3.vasp"]
-    assert (bounds["lower"] < bounds["prediction"]).all()
+    assert pd.read_csv("stiffness.csv")["path"].tolist() == ["0.cif", "1.vasp", "2.vasp", "3.vasp"]

@@ -9,4 +9,4 @@ def prepare():
 def check(names):
     bands, label = pd.read_csv("bands.csv"), record("runs/houses/careful/seed0")["positive"]
     assert ((bands["prediction"] == label) == (bands[f"probability_{label}"] > 0.8)).all()
-    assert (names["bounds"]["lower"] < names["bounds"]["upper"]).all()
+    assert pd.read_csv("prices.csv").eval("lower < upper").all()

@@ -1,13 +1,11 @@
 import numpy as np
-from support import houses
+from support import write_config
 
 import stoker
 
-QUICK = {"epochs": 1, "model": {"type": "mlp", "hidden": [4]}}
-
 
 def prepare():
-    houses().to_csv("houses.csv", index=False)
+    write_config()
 
 
 def check(names):

@@ -9,4 +9,4 @@ def prepare():
 
 def check(names):
     runs = [record(run) for run in Path("runs/houses").glob("*/seed0")]
-    assert sorted(run["steps"] for run in runs) == [8, 8, 240]
+    assert sorted(run["steps"] for run in runs) == [8, 8, 16]

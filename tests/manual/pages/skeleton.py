@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from scipy.io import savemat
 
 QUICK = {"epochs": 1, "data.frames": 4}
@@ -16,6 +17,5 @@ def prepare():
 
 
 def check(names):
-    assert names["table"]["prediction"].tolist() in ([1], [2])
-    assert names["inside"]["activation"].shape == (1, 4, 20, 1)
-    assert np.load("inside.npz")["embeddings"].shape == (8, 128)
+    assert pd.read_csv("predictions.csv")["prediction"].isin([1, 2]).sum() == 16
+    assert np.load("inside.npz")["activation"].shape == (8, 4, 20, 1)

@@ -10,3 +10,4 @@ def prepare():
 def check(names):
     assert len(list(Path("runs").rglob("model.safetensors"))) == 2
     assert not list(Path("runs").rglob("checkpoints"))
+    assert list(Path("runs/housing/base/seed0/tensorboard").iterdir())
