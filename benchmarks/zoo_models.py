@@ -250,8 +250,8 @@ def padded_sentences(rows: int, vocabulary: int, length: int, classes: int) -> t
 def gpt2(vocabulary: int) -> nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    sizes = {"n_positions": 64, "n_embd": 64, "n_layer": 2, "n_head": 4}
-    return GPT2LMHeadModel(GPT2Config(vocabulary, bos_token_id=0, eos_token_id=0, **sizes))
+    sizes = {"vocab_size": vocabulary, "n_positions": 64, "n_embd": 64, "n_layer": 2, "n_head": 4}
+    return GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
 
 
 def next_token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
