@@ -33,25 +33,26 @@ class ShardedStep(Step):
     ) -> list[Loss]:
         assert self.nominal_count is not None
         losses = []
-        phase.show([None] * len(phase.parameters))
-        with self.sharding.engaged():
+        with self.sharding.finding_gradients():
             for place, (batch, counts) in enumerate(self.sharding.in_step(micro_batches)):
                 self.seed_all(self.seed_of(phase, number, place))
                 with self.kernels():
-                    loss = self.sharding.call(self._forward, phase, batch)
-                    kept = detached(loss)  # before the backward pass frees a term that is a weight
-                    weight = counts / divisor(self.nominal_count)
+                    total, loss = self.sharding.call(self._total_and_loss, phase, batch)
+                    start = self._start(total, counts / divisor(self.nominal_count))
                     with self.precision.exemptions():
-                        start = self._start(loss.total, weight)
-                        run_backward(loss.total, start, (), accumulate=True)
-                losses += [kept] * counts
-        self.sharding.collect_gradients()
-        count = sum(dividing(loss.count) for loss in losses)
-        total = torch.as_tensor(count, device=self.precision.device).to(torch.float64, copy=True)
-        self.world.add_up([total])
+                        run_backward(total, start, (), accumulate=True)
+                losses += [loss] * counts
+        own = sum(dividing(loss.count) for loss in losses)
+        count = torch.as_tensor(own, device=self.precision.device).to(torch.float64, copy=True)
+        self.world.add_up([count])
         if gradients := gradients_of(phase):
-            torch._foreach_mul_(gradients, self.nominal_count / divisor(total))
+            torch._foreach_mul_(gradients, self.nominal_count / divisor(count))
         return losses
+
+    def _total_and_loss(self, phase: Phase, batch: Batch) -> tuple[Tensor, Loss]:
+        """FSDP2 watches all that has a gradient, so only the total keeps one."""
+        loss = self._forward(phase, batch)
+        return loss.total, detached(loss)
 
 
 Change = Callable[[str, nn.Parameter, Tensor], Any]
@@ -64,7 +65,7 @@ class ShardedState:
     def __init__(self, step: ShardedStep, *, has_folder: bool) -> None:
         self._sharding, self._world, self._has_folder = step.sharding, step.world, has_folder
         weights = Weights(step.model)
-        self._parameters = weights.parameters(with_ties=True)
+        self._parameters = weights.parameters(with_ties=True) | step.sharding.in_state
         self._first_names = {parameter: name for name, parameter in weights.parameters().items()}
 
     def save(self, store: Store, step: int, state: Any, best_step: int | None) -> Path | None:

@@ -18,6 +18,7 @@ from stoker.engine.task import after_step_of
 from stoker.errors import ConfigError, StorageError
 from stoker.experiment.build import Setup
 from stoker.identity.own_code import OwnCode
+from stoker.state.reach import is_dense
 from stoker.state.weights import Weights
 from stoker.tasks.family import Prepared
 
@@ -30,7 +31,7 @@ _ELEMENTWISE = (
 
 def sharded(setup: Setup, prepared: Prepared, own: OwnCode | None, device: torch.device) -> Setup:
     """Of a setup on the host. The model stays whole, and there, until the run is built."""
-    if reason := _obstacle(setup, prepared, own):
+    if reason := _unfit_parameter(setup.model) or _obstacle(setup, prepared, own):
         raise ConfigError(f"fsdp: this run cannot be sharded, as {reason}.")
     named = setup.config.fsdp
     blocks = find_blocks(setup.model, named if isinstance(named, list) else ())
@@ -86,22 +87,32 @@ def _owners(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(each for part in module.modules() for each in part.parameters(recurse=False))
 
 
-def _obstacle(setup: Setup, prepared: Prepared, own: OwnCode | None) -> str | None:
-    from torch.distributed.fsdp import FSDPModule
-
-    config, model, optimizer = setup.config, setup.model, setup.config.optimizer
-    parameters = Weights(model).parameters()
+def _unfit_parameter(model: nn.Module) -> str | None:
+    weights = Weights(model)
+    parameters = weights.parameters()
     for name, parameter in parameters.items():
         if nn.parameter.is_lazy(parameter):
             return f"{name} is lazy. Give its layer a size"
-        if type(parameter) is not nn.Parameter or not parameter.is_floating_point():
+        is_plain = type(parameter) is nn.Parameter and is_dense(parameter)
+        if not (is_plain and parameter.is_floating_point()):
             return f"{name} is not a plain parameter of real numbers"
         if not parameter.ndim:
             return f"{name} has no axis to cut. Give it the shape (1,)"
+    tensors = filter(is_dense, (*model.parameters(), *model.buffers()))
+    addresses = Counter(each.data_ptr() for each in tensors)
+    saved, state = set(weights.parameters_in_state().values()), weights.state_dict()
+    has_copies = any(is_dense(each) and each.data_ptr() not in addresses for each in state.values())
+    for name, parameter in parameters.items():
+        if parameter.numel() and addresses[parameter.data_ptr()] > 1:
+            return f"{name} shares its memory with another tensor. Use one parameter in both places"
+        if parameter not in saved and (has_copies or parameter.requires_grad):
+            return f"the model's state_dict does not hold {name} as it is"
+    return None
+
+
+def _obstacle(setup: Setup, prepared: Prepared, own: OwnCode | None) -> str | None:
+    config, model, optimizer = setup.config, setup.model, setup.config.optimizer
     obstacles = {
-        "this torch's FSDP2 is too old. Upgrade torch": not hasattr(
-            FSDPModule, "set_reduce_scatter_unused_params"
-        ),
         "it has several optimizers": optimizer is None,
         f"its optimizer may need whole tensors. Use one of {', '.join(_ELEMENTWISE)}": optimizer
         and not (optimizer.is_built_in and optimizer.type in _ELEMENTWISE),
@@ -110,7 +121,7 @@ def _obstacle(setup: Setup, prepared: Prepared, own: OwnCode | None) -> str | No
             config.micro_batch == "auto"
         ),
         "the parameters that train differ in dtype": (
-            len({each.dtype for each in parameters.values() if each.requires_grad}) > 1
+            len({each.dtype for each in model.parameters() if each.requires_grad}) > 1
         ),
         "an embedding is sparse, or rescales its own rows": any(
             module.sparse or module.max_norm

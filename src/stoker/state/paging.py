@@ -91,14 +91,34 @@ class _PagedClones(TorchFunctionMode):
 def paged_parameters() -> Iterator[None]:
     """A model that is built inside runs its own code on real values, so it starts as ever."""
 
-    def page(module: nn.Module, name: str, parameter: Tensor) -> None:
-        # One that cannot be resized is mapped already, as a tied or a pretrained one is.
-        if _is_plain(parameter) and parameter.untyped_storage().resizable():
-            parameter.data = pager.copy_of(parameter.data)
+    waiting: list[Tensor] = []
+
+    def page() -> None:
+        """Not one whose memory another tensor shares: the model may yet write through that."""
+        for parameter in waiting:
+            if _is_resident(parameter) and not _is_shared(parameter):
+                parameter.data = pager.copy_of(parameter.data)
+        waiting[:] = filter(_is_resident, waiting)
+
+    def note(module: nn.Module, name: str, parameter: Tensor) -> None:
+        waiting.append(parameter)
+        page()
 
     register = nn.modules.module.register_module_parameter_registration_hook
-    with Pager() as pager, register(page), _PagedClones(pager):
+    with Pager() as pager, register(note), _PagedClones(pager):
         yield
+        page()
+
+
+def _is_resident(tensor: Tensor) -> bool:
+    """One that cannot be resized is mapped already, as a tied or a pretrained one is."""
+    is_large = _is_plain(tensor) and tensor.nbytes >= _SMALLEST
+    return is_large and tensor.untyped_storage().resizable()
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor's own use, and `storage`
 
 
 def _is_plain(tensor: Any) -> bool:

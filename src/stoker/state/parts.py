@@ -14,6 +14,8 @@ from stoker.state.weights import read_tensors, write_tensors
 def write_part(tensors: Mapping[str, Tensor], draft: Path, rank: int) -> dict[str, str]:
     """Returns the file's name with its digest, once it is on the disk."""
     file = draft / part_name(rank)
+    # NFS may remember the name as an earlier draft's, which is a checkpoint by now.
+    list(draft.parent.iterdir())
     write_tensors(tensors, file)
     sync(file)
     return {file.name: digest_file(file)}

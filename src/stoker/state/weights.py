@@ -58,6 +58,12 @@ class Weights:
     def state_dict(self) -> dict[str, Any]:
         return {self.plain(key): value for key, value in self._model.state_dict().items()}
 
+    def parameters_in_state(self) -> dict[str, nn.Parameter]:
+        """By their keys there, which a hook may have changed, as `checkpoint_wrapper`'s does."""
+        own = {_view(parameter): parameter for parameter in self._model.parameters()}
+        views = {key: _view(each) for key, each in self.state_dict().items() if _is_storable(each)}
+        return {key: own[view] for key, view in views.items() if view in own}
+
     def to_save(self) -> dict[str, Any]:
         """The state, in which a large frozen weight that is tied has only its first key."""
         state, firsts = self.state_dict(), dict[Tensor, str]()
@@ -77,6 +83,10 @@ class Weights:
         for key in own:
             own[key] = state[self.plain(key)]
         self._model.load_state_dict(own)
+
+
+def _view(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def differences(own: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
