@@ -8,9 +8,11 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
+import psutil
 import pytest
 import torch
 from support import STOKER, cli, houses, logged, mlp, record, regression, write_config
@@ -20,7 +22,7 @@ import stoker
 from stoker.experiment import search
 from stoker.io.files import digest_file
 from stoker.report.comparison import ranked_settings
-from stoker.runs.folder import RunFolder, holding
+from stoker.runs.folder import RunFolder, holding, is_held
 from stoker.runs.search import read_search
 
 RATES = {"optimizer.lr": {"min": 1e-3, "max": 0.3, "log": True}}
@@ -287,3 +289,47 @@ def test_a_forked_worker_shares_a_search_and_changes_no_byte():
     assert outcome("jobs1") == outcome("jobs2")
     owners = {record(run)["owner"]["pid"] for run in Path("jobs2").glob("houses/*/seed0")}
     assert len(owners) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="it forks")
+def test_no_signal_leaves_a_forked_worker_or_a_lock_behind():
+    sweep = {"draws": 24, "confirm": 0, "model.hidden": [[8], [9], [10]]}
+    config = searching(sweep=sweep, epochs=18, checkpoint={"every": "7 steps"})
+
+    def until(condition):
+        deadline = time.monotonic() + 60
+        while not (found := condition()):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return found
+
+    def a_busy_copy(parent):
+        with suppress(OSError):
+            records = [record(file.parent) for file in GROUP.glob("*/*/run.json")]
+            owners = {each["owner"]["pid"] for each in records if each["status"] == "running"}
+            copies = (each for each in parent.children() if each.cmdline() == parent.cmdline())
+            return next((each for each in copies if each.pid in owners), None)
+
+    def has_gone(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+        for hits_worker in (False, True):
+            with psutil.Popen([*STOKER, "train", config, "jobs=3", "-q"]) as parent:
+                worker, children = until(partial(a_busy_copy, parent)), parent.children()
+                if hits_worker:
+                    worker.send_signal(number)
+                    until(partial(has_gone, worker))
+                    assert parent.poll() is None
+                    children += parent.children()
+                parent.send_signal(number)
+                assert parent.wait(60) in (-number, 128 + number)
+            for child in children:
+                until(partial(has_gone, child))
+            assert not any(is_held(run.parent) for run in GROUP.rglob("run.json"))
+    for runs in ("runs", "unbroken"):
+        stoker.train(config, {"jobs": 1}, runs=runs, verbose=0)
+    assert outcome("runs") == outcome("unbroken")

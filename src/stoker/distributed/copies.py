@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 # A run may call these, and would wait for ever for threads of theirs that a copy has not.
-_WITH_THREADS = ("obstore", "hf_xet")
+_WITH_THREADS = ("hf_xet", "obstore", "polars", "tokenizers")
 
 
 def can_be_copied() -> bool:
