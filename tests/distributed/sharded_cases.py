@@ -4,11 +4,13 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -67,6 +69,89 @@ class Reaching(Tied):
         return self.head(self.blocks[0].narrow(self.blocks[1].wide(self.embed(words))).mean(1))
 
 
+class Dropping(Tied):
+    def forward(self, words):
+        values = self.embed(words)
+        for block in self.blocks[: 1 + RANK]:
+            values = block(values)
+        return self.head(values.mean(1))
+
+
+class Choosing(Tied):
+    def forward(self, words):
+        return self.head([block(self.embed(words)) for block in self.blocks][RANK % 2].mean(1))
+
+
+class Holding(Tied):
+    def __init__(self):
+        super().__init__()
+        self.decayed = [self.embed.weight]
+
+    def forward(self, words):
+        return super().forward(words) * self.decayed[0].square().sum()
+
+
+class Stashing(Block):
+    def forward(self, values):
+        output = super().forward(values)
+        self.extra = self.wide(values).square().mean()
+        return output
+
+
+class Stashed(Tied):
+    def __init__(self):
+        super().__init__()
+        self.blocks[1] = Stashing()
+
+    def forward(self, words):
+        return super().forward(words) * vars(self.blocks[1]).pop("extra")
+
+
+class Aliased(Tied):
+    def __init__(self):
+        super().__init__()
+        self.head.weight = nn.Parameter(self.embed.weight.data)
+
+
+class Halving(Tied):
+    def state_dict(self, **how):
+        return {key: value.half() for key, value in super().state_dict(**how).items()}
+
+
+class Constrained(Block):
+    """It changes its own weights, and has one that only some samples use."""
+
+    def __init__(self):
+        super().__init__()
+        self.rare = nn.Parameter(torch.ones(8))
+
+    def forward(self, values, words):
+        self.wide.weight.data.clamp_(-0.2, 0.2)
+        self.narrow.weight.data = self.narrow.weight.data.clamp(-0.1, 0.1)
+        self.norm.requires_grad_(True)
+        values, is_rare = super().forward(values), words[:, :1, None] == 0
+        return {"values": (values + is_rare * self.rare if is_rare.any() else values)[:]}
+
+
+class Positions(nn.Embedding):
+    def forward(self):
+        return self.weight
+
+
+class Habits(Tied):
+    def __init__(self):
+        super().__init__()
+        self.blocks[0] = checkpoint_wrapper(self.blocks[0])  # whose state has other keys
+        self.odd = nn.ModuleList([Positions(5, 8), Constrained()])
+        self.odd[1].norm.requires_grad_(False)
+        self.odd[1].wide.bias.register_hook(lambda gradient: gradient * (torch.arange(13) % 2))
+
+    def forward(self, words):
+        values = self.odd[1](self.embed(words) + self.odd[0](), words)["values"].relu_()
+        values = checkpoint(self.blocks[1], self.blocks[0](values), use_reentrant=self.training)
+        return self.head(values.mean(1))
+
+
 class Recurrent(Tied):
     def __init__(self):
         super().__init__()
@@ -74,6 +159,27 @@ class Recurrent(Tied):
 
     def forward(self, words):
         return self.head(self.memory(self.embed(words))[0].mean(1))
+
+
+class Attending(Tied):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 9, dropout=0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2)
+        nn.utils.parametrizations.weight_norm(self.last[0])
+
+    def forward(self, words):
+        is_padding = torch.arange(5) > 1 + words[:, :1] % 4
+        values = self.encoder(self.embed(words), src_key_padding_mask=is_padding)
+        return self.head(self.last(values[:, 0]))
+
+
+REFUSED = {
+    **dict.fromkeys([Reaching, Holding, Stashed], "outside the `forward` of its block"),
+    **dict.fromkeys([Skipping, Dropping, Choosing], "run different blocks"),
+    Aliased: "shares its memory",
+    Halving: "state_dict does not hold embed.weight",
+}
 
 
 def made(kind=Tied, *arguments):
@@ -115,6 +221,7 @@ def outcomes(extent):
         "torch's optimiser": outcome(made(), optimizer=groups, freeze="embed", fsdp="blocks.*"),
         "large steps": outcome(made(), optimizer={"type": "sgd", "lr": 0.2}, epochs=4),
         "recurrent": outcome(made(Recurrent)),
+        "attending": outcome(made(Attending)),
         "bf16": outcome(made(), precision="bf16", optimizer={"type": "sgd", "lr": 0.01}),
         "llama": language_model(False),
         "lora": language_model(True),
@@ -131,7 +238,7 @@ def kept(directory, stop_at=None, by=signal.SIGINT, **options):
     os.environ.update(STOP_AT=str(stop_at), STOP_WITH=str(int(by)))
     saving = {"checkpoint": {"every": "3 steps"}, "callbacks": [Stop()], "ema": 0.8}
     try:
-        return outcome(made(), directory=directory, **saving, **options)
+        return outcome(made(Habits), directory=directory, **saving, **options)
     except KeyboardInterrupt:
         return None
 
@@ -152,6 +259,11 @@ def copy(source, target):
 
 def main(extent):
     found = {"outcomes": outcomes(extent)}
+    if extent == "all":
+        from torch.distributed.fsdp import FSDPModule
+
+        with suppress(AttributeError):  # the rest is as on an older torch
+            del FSDPModule.set_reduce_scatter_unused_params
     found["unbroken"] = kept(f"unbroken on {SIZE}")
     kept(f"stopped on {SIZE}", stop_at=5)
     copy(f"stopped on {SIZE}", f"resumed on {SIZE}")
@@ -165,14 +277,21 @@ def main(extent):
     found["refusals"] = {
         "optimizer": refusal(made(), optimizer="lbfgs"),
         "name": refusal(made(), fsdp="Blok"),
-        "reaching": refusal(made(Reaching)),
-        "skipping": refusal(made(Skipping)),
+        **{kind.__name__: refusal(made(kind)) for kind in REFUSED},
     }
     torch.save(found, f"{RANK} of {SIZE}.pt")
 
 
+def families():
+    for config in sorted(Path().glob("*.yaml")):
+        for runs, fsdp in {"whole": False, "cut": True}.items():
+            stoker.train(config, {"fsdp": fsdp}, runs=runs, verbose=0)
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "killed":
+    if sys.argv[1] == "families":
+        families()
+    elif sys.argv[1] == "killed":
         kept("killed", stop_at=5 * (not Path("killed").exists()), by=signal.SIGKILL)
     else:
         main(sys.argv[1])

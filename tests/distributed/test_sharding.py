@@ -1,6 +1,7 @@
 """`fsdp` on two and three processes, against one process and plain PyTorch."""
 
 import copy
+import json
 import os
 import runpy
 import shutil
@@ -10,12 +11,13 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 from stopping import assert_same_run
-from support import record
+from support import cli, houses, record, write_config
 from torch import nn
 
 import stoker
@@ -94,12 +96,13 @@ def check_a_launch(size, extent):
     shutil.copytree(f"stopped on {size}", f"from {size} to 1")
     assert_close(shared.kept(f"from {size} to 1"), whole, "continued in one process")
     check_that_a_damaged_part_is_noticed(Path(f"stopped on {size}/checkpoints"), size)
+    check_that_parts_are_cleaned(f"resumed on {size}")
 
     refusals = first["refusals"]
     assert "may need whole tensors" in refusals["optimizer"]
     assert "no module matches 'Blok'" in refusals["name"] and "Block" in refusals["name"]
-    assert "outside the `forward` of its block" in refusals["reaching"]
-    assert "run different blocks" in refusals["skipping"]
+    for kind, reason in shared.REFUSED.items():
+        assert reason in (refusals[kind.__name__] or ""), kind
     return first
 
 
@@ -110,6 +113,11 @@ def check_that_a_damaged_part_is_noticed(folder, size):
     content = parts[-1].read_bytes()
     parts[-1].write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     assert store.newest_step() == 3
+
+
+def check_that_parts_are_cleaned(run):
+    assert cli("clean", run, "--all-checkpoints", "--yes").exit_code == 0
+    assert not list(Path(run).glob("checkpoints/*"))
 
 
 def test_two_processes_give_what_one_does():
@@ -125,6 +133,58 @@ def test_three_processes_and_then_two_with_transformers():
     assert CheckpointStore(Path("killed/checkpoints")).steps() == [3]
     assert launch(2, "killed") == [0, 0]
     assert_same_run("killed", "unbroken on 2")
+
+
+@pytest.mark.slow
+def test_a_config_is_sharded_and_its_weights_predict_in_one_process():
+    model = {"type": "mlp", "hidden": [300, 300], "dropout": 0}
+    config = write_config(model=model, optimizer={"type": "sgd", "lr": 0.01}, seeds=2)
+    answers = []
+    for runs, more in {"whole": [], "cut": ["devices=2", "fsdp=true"]}.items():
+        for words in (["train", config, *more], ["resume", "houses/base/seed0", "epochs=3"]):
+            assert (done := cli(*words, "--runs", runs)).exit_code == 0, done.stderr
+        predictor = stoker.load(f"{runs}/houses/base@2/seed0")
+        answers.append(predictor.predict("houses.csv"))
+    assert list(Path("cut").rglob("part-00001.safetensors"))
+    torch.testing.assert_close(*(torch.tensor(each) for each in answers), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_families_give_what_they_do_unsharded():
+    from crystals import write_salts
+    from tiny_text import reviews, save_checkpoint
+
+    random = np.random.default_rng(0)
+    np.savez("pairs.npz", image=random.normal(size=(40, 7)), text=random.normal(size=(40, 5)))
+    images = random.integers(256, size=(30, 12, 12, 3), dtype=np.uint8)
+    np.savez("photos.npz", images=images, labels=np.arange(30) % 3)
+    reviews().to_csv("reviews.csv", index=False)
+    houses().to_csv("houses.csv", index=False)
+    write_salts()
+    texts = {"train": "reviews.csv", "text": "text", "target": "topic"}
+    text = {"task": "text", "data": texts, "model": str(save_checkpoint(Path("bert").absolute()))}
+    table = {"task": "tabular", "data": {"train": "houses.csv", "target": "price"}}
+    configs = {
+        "text": text,
+        "lora": text | {"lora": {"rank": 2}},
+        "table": table,
+        "image": {"task": "image", "data": {"train": "photos.npz"}, "sync_bn": True}
+        | {"model": {"type": "cnn", "channels": [4, 5]}},
+        "retrieval": {"task": "retrieval", "data": {"train": "pairs.npz"}}
+        | {"model": {"type": "two_tower", "hidden": [16], "dim": 8}},
+        "crystal": {"task": "crystal", "data": {"train": "salts.csv", "target": "stiffness"}}
+        | {"model": {"width": 16, "layers": 2}},
+    }
+    quick = {"epochs": 2, "batch_size": 11, "optimizer": {"type": "sgd", "lr": 0.01}}
+    for name, config in configs.items():
+        data = {"data": config["data"] | {"valid": 0.25}}
+        Path(f"{name}.yaml").write_text(json.dumps(config | data | quick))
+    assert launch(2, "families") == [0, 0]
+    for name in configs:
+        whole, cut = (Path(runs, name, "base/seed0") for runs in ("whole", "cut"))
+        assert record(cut)["auto"]["sharded"]
+        assert_close(*(load_file(run / "model.safetensors") for run in (cut, whole)), name)
+        assert_close(*(record(run)["metrics"] for run in (cut, whole)), name)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5, 9])
@@ -143,6 +203,9 @@ def test_a_model_that_is_built_in_files_has_the_same_weights():
         model = nn.Sequential(first, copy.deepcopy(first), nn.Linear(300, 300), nn.Linear(300, 300))
         model[3].weight = model[2].weight
         nn.init.orthogonal_(model[1].weight)
+        model[0].weight = nn.Parameter(values := torch.zeros(300, 300))
+        values.normal_()
+        del values
         return model
 
     with paged_parameters():

@@ -47,12 +47,38 @@ def test_a_new_machine_lists_tags_predicts_and_reuses(store):
     secrets = (object_store.KEY.encode(), object_store.SECRET.encode())
     assert not any(secret in text for text in texts for secret in secrets)
 
-    assert "clean does not work on s3://" in cli("clean", *there).stderr
     assert "cluster needs a folder" in cli("train", config, "cluster=ray", *there).stderr
     for key in store.objects():
         store.delete(key)
     assert json.loads(said("list", "--json", *there).stdout)["runs"] == []
     assert not store.mirrored("tags.json")
+
+
+@pytest.mark.slow
+def test_clean_removes_what_it_would_in_a_folder(store):
+    def cleaned(runs, *words):
+        store.new_machine()
+        found = json.loads(said("clean", *words, "--yes", "--json", "--runs", runs).stdout)["runs"]
+        return [
+            (each["name"], each["whole"], len(each["files"]), each["removed"]) for each in found
+        ]
+
+    config = write_config(checkpoint={"every": "1 epochs", "keep": "all"}, epochs=3)
+    for runs in ("runs", store.url):
+        stoker.train(config, runs=runs)
+        said("tag", "houses/base", "old", "--runs", runs)
+    assert cleaned("runs") == cleaned(store.url) == [("houses/base/seed0", False, 4, True)]
+    assert len(store.mirrored("state.safetensors")) == 1  # what went was never downloaded
+    assert len(store.objects()) == len(manifest_of(store)[1]["files"]) + 2
+    longer = [stoker.resume("houses/base", ["epochs=4"], runs=r) for r in ("runs", store.url)]
+    assert weights_bytes(longer[0].directory) == weights_bytes(longer[1].directory)
+    for words in ("--superseded", "--all-checkpoints"):
+        assert cleaned(store.url, words) == cleaned("runs", words) != []
+    (left,) = (key for key in store.objects() if "/base/" in key)
+    assert json.loads(store.read(left))["files"] == {}
+    store.new_machine()
+    predict = ["predict", "houses/base", "houses.csv"]
+    assert said(*predict, "--runs", store.url).stdout == said(*predict).stdout
 
 
 def test_a_manifest_cannot_lead_out_of_the_mirror(store):
@@ -73,6 +99,12 @@ def test_an_address_that_cannot_be_served_says_why(store, monkeypatch):
     assert "there is no bucket s3://absent" in cli("list", "--runs", "s3://absent/runs").stderr
     with pytest.raises(ConfigError, match="needs a name"):
         stoker.Trainer(mlp(), directory=f"s3://{store.name}")
+    slips = {"AWS_ENDPOINT_URL": f"127.0.0.1:{store.proxy.port}", "AWS_SESSION_TOKEN": "hunter2\r"}
+    for name, value in slips.items():
+        with monkeypatch.context() as patch, pytest.raises(ConfigError, match=name) as caught:
+            patch.setenv(name, value)
+            stoker.load("houses", runs=store.url)
+        assert "hunter2" not in str(caught.value)
     monkeypatch.setenv("STOKER_PATIENCE", "0.01")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://me:hunter2@127.0.0.1:{store.proxy.port}")
     store.proxy.share = 1

@@ -118,6 +118,23 @@ def test_an_owner_that_was_taken_over_can_commit_no_more(store, start):
     assert later.outcome() == truth
 
 
+@slow
+def test_clean_spares_a_living_owner_and_shuts_out_a_silent_one(store, start):
+    def clean():
+        return cli("clean", "--interrupted", "--yes", "--runs", store.url)
+
+    owner = start(hold=str(go := Path("go").absolute()), lease=3)
+    owner.began()
+    until(lambda: "running" in cli("list", "--runs", store.url).stdout)
+    assert "nothing to remove" in clean().stderr
+    owner.process.send_signal(signal.SIGSTOP)
+    until(lambda: "Removed" in clean().stderr)
+    go.touch()
+    owner.process.send_signal(signal.SIGCONT)
+    assert "was taken over" in owner.told()["error"]
+    assert start().outcome() == start(name="unbroken").outcome()
+
+
 def fit(directory, *callbacks):
     settings = {
         "epochs": 2,

@@ -19,10 +19,6 @@ if TYPE_CHECKING:
     from stoker.runs.listing import Run
 
 _PLAIN_SECONDS = 5.0
-_NOT_IN_BUCKETS = (
-    "clean does not work on s3://. To remove a run, delete all that lies under its address with "
-    "the store's own tools."
-)
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +134,6 @@ def clean(
     if that run lies under the root or is named.
     """
     from stoker.runs import cleaning
-    from stoker.runs.remote.mirror import is_mirrored
     from stoker.runs.selection import runs_root, runs_under, select
     from stoker.runs.tags import Tags
 
@@ -147,13 +142,8 @@ def clean(
         raise ConfigError("remove either whole runs or checkpoints, with a command for each")
     root, words = runs_root(shared.runs, offline=True), patterns_of(patterns, file, tags)
 
-    if is_mirrored(root):
-        raise ConfigError(_NOT_IN_BUCKETS)
-
     def plan() -> "list[Removal]":
-        chosen = select(known := runs_under(root), words, root)
-        if any(is_mirrored(run.folder.path) for run in chosen):
-            raise ConfigError(_NOT_IN_BUCKETS)
+        chosen = select(known := runs_under(runs_root(shared.runs)), words, root)
         for run in chosen if any("tag:" in word for word in words) else ():
             for folder in run.homes:  # a tag that cannot be read may be the one that spares it
                 Tags.read(folder)

@@ -17,10 +17,12 @@ from stoker.io.files import writing
 from stoker.runs.folder import Busy, holding
 from stoker.runs.listing import Run, runs_of
 from stoker.runs.media import MEDIA_FILE
+from stoker.runs.remote import mirror
 from stoker.state.checkpoints import CheckpointFolder
 
 _OF_CHECKPOINT = re.compile(
-    r"checkpoints/(?:step-([0-9]+)|damaged-step-[0-9]+|\.partial)/state\.(?:safetensors|json)"
+    r"checkpoints/(?:step-([0-9]+)|damaged-step-[0-9]+|\.partial)/"
+    r"(?:state\.json|(?:state|part-[0-9]+)\.safetensors)"
 )
 _FROZEN = re.compile(r"checkpoints/(?:\.partial/)?frozen-[^/]*\.safetensors")
 _WRITTEN = (
@@ -58,7 +60,9 @@ class Removal:
 
     @property
     def size(self) -> int:
-        return sum(file.lstat().st_size for file in self.files if os.path.lexists(file))
+        remote = mirror.files_of(self.run.folder.path) if self.files else {}
+        here = {file: file.lstat().st_size for file in self.files if os.path.lexists(file)}
+        return sum(here.get(file) or remote.get(file, 0) for file in self.files)
 
     @property
     def steps(self) -> list[int]:
@@ -92,7 +96,7 @@ def remove(removal: Removal) -> bool:
             held.enter_context(holding(path))
         except (Busy, TimeoutError):
             return False
-        if run.folder.peek() != run.record:
+        if run.folder.peek() != run.record or not mirror.withdraw(path, removal.files):
             return False
         # A checkpoint goes before what it reads, and the record last, so that it is still listed.
         last = path / "run.json"
@@ -104,6 +108,7 @@ def remove(removal: Removal) -> bool:
             emptied |= {path, home, *(path / name for name in _OWN_FOLDERS)}
             if not any(each.is_member for each in runs_of(home)):
                 locks += [home / name for name in _OF_EXPERIMENT]
+        mirror.unpublish([*removal.files, *locks])
         if os.name == "nt":  # where a file that is open cannot be removed
             held.close()
         for file in locks:
@@ -144,6 +149,7 @@ def _kept_step(run: Run, wanted: Wanted, count: int) -> tuple[int | None, str]:
     """The one checkpoint that stays, and why, if that was not asked for."""
     remark, checkpoints = "", CheckpointFolder(run.folder.checkpoints)
     if wanted.all_checkpoints and count:
+        mirror.fetch(run.folder.path)
         if not run.is_finished:
             remark = "it needs its last checkpoint to go on"
         elif not run.folder.weights.is_file() or run.folder.damaged(run.record):
@@ -152,7 +158,7 @@ def _kept_step(run: Run, wanted: Wanted, count: int) -> tuple[int | None, str]:
             return None, ""
     if count < 2 and (steps := checkpoints.steps()):  # there is nothing to choose, nor to read
         return steps[-1], remark
-    if (step := checkpoints.newest_step()) is None and checkpoints.steps():
+    if (step := checkpoints.newest_step(mirror.fetch_checkpoint)) is None and checkpoints.steps():
         raise StokerError("none of its checkpoints is whole")
     return step, remark
 
@@ -167,13 +173,15 @@ def _own_files(run: Run) -> Iterator[Path]:
     is_source = Path(code.get("root", "")).resolve().is_relative_to(run.folder.code.resolve())
     listed = {name for name in run.section("checksums") if name.startswith("predictions/")}
     listed |= set() if is_source else copies
+    files = set(mirror.files_of(path))
     for folder, inner, names in os.walk(path):
         if Path(folder) == path:
             inner[:] = [name for name in inner if name in _OWN_FOLDERS]
-        for file in (Path(folder, name) for name in sorted(names)):
-            name = file.relative_to(path).as_posix()
-            if (name in listed or _OWN.fullmatch(name)) and not file.is_symlink():
-                yield file
+        files.update(Path(folder, name) for name in names)
+    for file in sorted(files):
+        name = file.relative_to(path).as_posix()
+        if (name in listed or _OWN.fullmatch(name)) and not file.is_symlink():
+            yield file
 
 
 def _step_of(run: Run, file: Path) -> int | None:

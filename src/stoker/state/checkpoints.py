@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,11 @@ class CheckpointFolder:
     def path(self, step: int) -> Path:
         return self.directory / f"step-{step:09d}"
 
-    def newest_step(self) -> int | None:
+    def newest_step(self, fetch: Callable[[Path], None] = lambda path: None) -> int | None:
+        """Of those that are whole. Each is given to `fetch` before it is read."""
         steps = self.steps()
         while steps:
+            fetch(self.path(steps[-1]))
             try:
                 self.checksum(steps[-1])
             except DamagedCheckpoint as error:

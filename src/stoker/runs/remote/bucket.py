@@ -27,6 +27,8 @@ T = TypeVar("T")
 _URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.:-]+):[/\\]+(.*)", re.DOTALL)
 _UNFIT = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_ADDRESS = r"https?://([^/@]*@)?([\w.-]+|\[[\w:.]+\])(:[0-9]+)?(/[\w./~%-]*)?"
+_IN_HEADERS = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
 _SETTINGS = "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL"
 _PASSING = ("408", "409", "429", "RequestTimeout", "IncompleteBody", "NoSuchUpload")
 _PIECE = 32 << 20
@@ -179,6 +181,7 @@ class Bucket:
     def _store(self) -> "S3Store":
         with needs_extra("remote", "keeping runs at s3://"):
             from obstore.store import S3Store
+        _check_settings()
         return S3Store(
             self.mirror.name,
             client_options={
@@ -232,6 +235,15 @@ class Bucket:
             return StorageError(f"{url} refuses a request ({why}). Check {_SETTINGS}.")
         why = " ".join(said) or "no answer"
         return Unreachable(f"{url} cannot be reached ({why}). Check the network, and {_SETTINGS}.")
+
+
+def _check_settings() -> None:
+    """The library would crash on these. No error quotes a value."""
+    for name in (*_ENDPOINTS, *_IN_HEADERS):
+        if re.search(r"[^!-~]", os.environ.get(name, "")):
+            raise ConfigError(f"${name} has a space, a line end or another stray character in it")
+    if _endpoint() and not re.fullmatch(_ADDRESS, _endpoint()):
+        raise ConfigError("$AWS_ENDPOINT_URL should be an address, such as http://127.0.0.1:9000")
 
 
 def _mirrors() -> Path:

@@ -11,7 +11,7 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -100,6 +100,21 @@ class Lease:
             stamps = ((name, self._pack(name)) for name in self._copy.files())
             self._waiting = {name: stamp for name, stamp in stamps if stamp}
             self._packing.notify()
+
+    def withdraw(self, names: Collection[str]) -> None:
+        """In place of entering: one manifest without these files, so nothing is downloaded.
+
+        It stays even if it is empty, to shut out an owner that was only thought to be dead.
+        """
+        head, last = self._copy.newest()
+        if version_of(head) != self._copy.state().version:
+            raise Changed(f"another machine has just written to {self._copy.url}")
+        if head and last.seconds:
+            self._outwait(head, last)
+        self._number = number_of(head)
+        self._first = self._number + 1
+        files = {name: entry for name, entry in last.files.items() if name not in names}
+        self._sweep_uploads(self._commit(files, after=last, is_last=True), files)
 
     def _acquire(self) -> None:
         copy, seen = self._copy, self._copy.state()
@@ -236,8 +251,9 @@ class Lease:
                 self._bucket.write(self._key(upload), file)
                 self._uploads[name, stamp] = entry
         files = {name: self._uploads[name, stamp] for name, stamp in snapshot.items()}
-        objects, named = self._commit(files), {self._key(each.upload) for each in files.values()}
-        if not named <= {each.key for each in objects}:
+        objects = self._commit(files)
+        keys = {each.key for each in objects}
+        if not keys.issuperset(self._key(each.upload) for each in files.values()):
             raise StorageError(f"files of {self._copy.url} were deleted while it was in use.")
         with self._packing:
             if self._waiting is snapshot:
@@ -246,9 +262,7 @@ class Lease:
             needed = set(map(self._packed, (self._waiting or {}).values()))
             for file in set(self._outbox.glob("*")) - needed:
                 file.unlink()
-        # No later manifest can name an upload of this lease, or an earlier, that this one lacks.
-        unnamed = (each for each in objects if each.key not in named)
-        self._sweep(objects, [each for each in unnamed if 0 < lease_of(each) <= self._first])
+        self._sweep_uploads(objects, files)
         self._note()
 
     def _note(self, head: Object | None = None) -> None:
@@ -257,6 +271,12 @@ class Lease:
         token = None if head else self._manifest.token
         with writing(self._copy.path), self._bucket.turn(self._copy.prefix):
             self._copy.note(State(version_of(head), token, stamps, Depth.CHECKPOINTS))
+
+    def _sweep_uploads(self, objects: list[Object], files: Mapping[str, Entry]) -> None:
+        """No later manifest can name an upload of this lease, or an earlier, that `files` lacks."""
+        named = {self._key(each.upload) for each in files.values()}
+        unnamed = (each for each in objects if each.key not in named)
+        self._sweep(objects, [each for each in unnamed if 0 < lease_of(each) <= self._first])
 
     def _sweep(self, objects: list[Object], uploads: list[Object]) -> None:
         newest = number_of(newest_in(objects))

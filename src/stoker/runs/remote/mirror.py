@@ -3,6 +3,7 @@
 import logging
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -12,7 +13,7 @@ from stoker.errors import StorageError
 from stoker.io.files import replacing, writing
 from stoker.runs.folder import Busy, holding
 from stoker.runs.remote.bucket import Bucket, Missing, Object, Unreachable, is_plain, mirror_of
-from stoker.runs.remote.lease import Lease
+from stoker.runs.remote.lease import Changed, Lease, Lost
 from stoker.runs.remote.manifest import OBJECTS, newest_in
 from stoker.runs.remote.run_copy import LOOSE, STATE, Depth, RunCopy, version_of
 from stoker.runs.versions import split_version
@@ -53,6 +54,35 @@ def fetch(run: Path, *, checkpoints: bool = False) -> None:
     depth = Depth.CHECKPOINTS if checkpoints else Depth.WEIGHTS
     if (bucket := Bucket.behind(run)) and (copy := RunCopy(bucket, run)).state().depth < depth:
         copy.pull(depth)
+
+
+def fetch_checkpoint(checkpoint: Path) -> None:
+    if bucket := Bucket.behind(checkpoint):
+        RunCopy(bucket, checkpoint.parents[1]).pull(Depth.RESULTS, also=checkpoint)
+
+
+def files_of(run: Path) -> dict[Path, int]:
+    """With their sizes, whether or not they have been downloaded."""
+    bucket = Bucket.behind(run)
+    files = RunCopy(bucket, run).newest()[1].files if bucket else {}
+    return {run / name: entry.size for name, entry in files.items()}
+
+
+def withdraw(run: Path, files: Iterable[Path]) -> bool:
+    """From the bucket, by whoever holds the run's lock. False if another machine has it now."""
+    if bucket := Bucket.behind(run):
+        try:
+            Lease(RunCopy(bucket, run)).withdraw({f.relative_to(run).as_posix() for f in files})
+        except (Changed, Lost):
+            return False
+    return True
+
+
+def unpublish(files: Iterable[Path]) -> None:
+    """Those of them that are `LOOSE`."""
+    for file in (each for each in files if each.name in LOOSE):
+        if bucket := Bucket.behind(file):
+            bucket.delete([bucket.key(file)])
 
 
 def publish(file: Path) -> None:

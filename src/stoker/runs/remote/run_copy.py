@@ -82,8 +82,8 @@ class RunCopy:
                 if is_kept(name) and file.name not in LOOSE and not file.is_symlink():
                     yield name
 
-    def pull(self, depth: Depth) -> None:
-        """Leaves a folder alone that is ahead of the bucket."""
+    def pull(self, depth: Depth, also: Path | None = None) -> None:
+        """`also` is a folder of a greater depth. A run ahead of the bucket is left alone."""
         with writing(self.path), self.bucket.turn(self.prefix):
             missed = None
             for _ in range(_TRIES):
@@ -93,7 +93,7 @@ class RunCopy:
                 if head and head == missed:
                     break
                 try:
-                    return self._match(head, manifest, state, depth)
+                    return self._match(head, manifest, state, depth, also)
                 except Missing:  # its owner has moved on, or else it is lost
                     missed = head
         raise StorageError(
@@ -101,7 +101,9 @@ class RunCopy:
             "downloaded. Try again, or restore it from a copy."
         )
 
-    def _match(self, head: Object | None, manifest: Manifest, state: State, depth: Depth) -> None:
+    def _match(
+        self, head: Object | None, manifest: Manifest, state: State, depth: Depth, also: Path | None
+    ) -> None:
         if head is None:
             if (self.path / STATE).exists():
                 self._remove(list(self.files()))
@@ -116,7 +118,8 @@ class RunCopy:
         wanted = {
             name: entry
             for name, entry in manifest.files.items()
-            if _depth_of(name) <= depth and (name in stale or name not in here)
+            if _depth_of(name) <= depth or (self.path / name).parent == also
+            if name in stale or name not in here
         }
         self._remove(stale - wanted.keys())
         if (size := sum(entry.size for entry in wanted.values())) > LARGE:
