@@ -220,8 +220,8 @@ class Sharding:
             for own, key, listed in lists:
                 own[key] = listed
             for table, added, _ in self._hooks:
-                for key in added:
-                    table.pop(key, None)
+                for number in added:
+                    table.pop(number, None)
             for module, name, parameter in self._places:
                 module._parameters[name] = parameter
 
