@@ -117,8 +117,9 @@ def plays(monkeypatch):
     calls, play = [], Capture._play
 
     def counted(*arguments):
+        played = play(*arguments)  # unless it stops at a guard
         calls.append(None)
-        return play(*arguments)
+        return played
 
     monkeypatch.setattr(Capture, "_play", counted)
     return calls

@@ -36,6 +36,8 @@ def mixes_devices(name, args, tensors, writes_host):
 
 
 def waits(name, args, kwargs):
+    if name in _COPYING and not args[0].numel():
+        return False
     if name == "copy_":
         return args[0].is_cuda != args[1].is_cuda and not (any(args[2:]) or _is_async(kwargs))
     if name == "_to_copy":

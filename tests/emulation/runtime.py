@@ -69,7 +69,8 @@ def _streams(device):
         "set_sync_debug_mode": set_sync_debug_mode,
         "CUDAGraph": partial(Graph, device),
         "graph_pool_handle": _nothing,
-        "is_current_stream_capturing": lambda: device.recording is not None,
+        # Not a function of this file's, which a trial would take for the user's code.
+        "is_current_stream_capturing": partial(getattr, device, "recording"),
     }
 
 

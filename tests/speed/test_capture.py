@@ -144,16 +144,6 @@ class Counts(Base):
         return x * min(self.calls // 15, 2)
 
 
-class Branches(Base):
-    def middle(self, x):
-        return x.relu() if x[0, 0] > -1 else -x
-
-
-class Masks(Base):
-    def middle(self, x):
-        return x - x[x > 0].mean()
-
-
 class ReadsValues(Base):
     def middle(self, x):
         return x * torch.tensor([x[0, 0].detach().sign()]).to(x)
@@ -226,11 +216,10 @@ def with_gradient_hook():
 @pytest.mark.parametrize(
     "build",
     [
-        *(Counts, Branches, Masks, PythonRandom, NumpyRandom, OwnGenerator, Clock),
+        *(Counts, PythonRandom, NumpyRandom, OwnGenerator, Clock),
         pytest.param(ReadsValues, marks=pytest.mark.emulated(skip="torch.tensor reads unseen")),
         *(Records, CountsGlobally, Prints, hooked, with_gradient_hook),
         *(Checkpointed, with_hook_after_accumulation),
-        lambda: mlp(4, 1, nn.BatchNorm1d(8, momentum=None)),
     ],
 )
 @pytest.mark.emulated(waits="some of these models read values")

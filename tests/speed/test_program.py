@@ -40,6 +40,7 @@ STEPS = [
     *(torch.add, torch.mul, torch.matmul, torch.maximum, torch.atan2),
     *(overwritten, changed_through_a_view, gated),
     lambda x, y: x.t(),
+    lambda x, y: (x + y).t_().unsqueeze_(1).mul_(2).squeeze_(),
     lambda x, y: x + x.t(),
     lambda x, y: x * x[:1],
     lambda x, y: x[1].expand(SIDE, SIDE),
@@ -98,7 +99,7 @@ def test_a_random_program_is_replayed_to_the_bit(seeds):
         first, *batches = [tuple(copies(pair)) for pair in torch.randn(4, 2, SIDE, SIDE)]
         eager = Flattened(random_step(seed, weights, buffer), first)
         outcomes = []
-        for function in (eager, record(eager, first)):
+        for function in (eager, record(eager, first)[0]):
             torch.manual_seed(seed)
             buffer.zero_()
             results = []

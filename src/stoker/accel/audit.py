@@ -3,24 +3,27 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import call
+from operator import attrgetter, call
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from stoker.accel.guards import Check, Guards, gives_any_shape, gives_number
 from stoker.accel.purity import Impure
 from stoker.data.batches import Batch, copy_into, map_leaves, tensors_of
 from stoker.engine.flops import KernelWatcher
 from stoker.engine.task import Loss
 from stoker.state.randomness import borrowed_generators
+from stoker.state.snapshot import SMALL_ARRAY
 
 LossAndGradients = tuple[Loss, list[Tensor | None]]
 """A batch's loss, and each parameter's gradient."""
 ForwardBackward = Callable[[Batch], LossAndGradients]
 Flat = Callable[..., Sequence[Any]]
 """From a batch's tensors to the loss's total, count and terms, and then the gradients."""
+_requires_grad = attrgetter("requires_grad")
 
 
 def take_apart(batch: Batch) -> tuple[Sequence[Tensor], Any]:
@@ -33,6 +36,10 @@ def take_apart(batch: Batch) -> tuple[Sequence[Tensor], Any]:
     try:
         if len({field.data_ptr() for field in fields if type(field) is Tensor}) < len(fields):
             return (), None
+        if any(map(_requires_grad, fields)):
+            if any(field.grad_fn for field in fields):  # whose graph may lead to a weight
+                return (), None
+            outline = outline, *map(_requires_grad, fields)
         return fields, (outline, *[(field.shape, field.stride(), field.dtype) for field in fields])
     except RuntimeError:  # a sparse or a nested tensor has no address, or no shape
         return (), None
@@ -70,27 +77,37 @@ class Flattened:
 
 
 LIFT = torch.ops.aten.lift_fresh.default  # wraps numbers that come from Python
-_UNPREDICTABLE = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+# No guard covers what these read.
+_READERS = ("aten::_pack_padded_sequence", "aten::narrow.Tensor", "aten::tensor_split.tensor")
 
 
 class Audit(KernelWatcher):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, guards: Guards | None = None) -> None:
+        """Without `guards`, the pass may read no tensor's values."""
         super().__init__()
         self.kernels = 0
         self.pointwise_bytes = 0
         """Written by kernels that a compiler could fuse with their neighbours."""
-        self._device = device
+        self.check: Check | None = None
+        """What a replay must do with the last kernel's result."""
+        self._device, self._guards = device, guards
         self._objection: str | None = None
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        except Exception:  # if the pass catches it, that is a branch which no guard covers
+            self.object(f"it goes on after an error in {func.name()}")
+            raise
+
     def saw(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        tags, results = set(kernel.tags), tensors_of(result)
-        if kernel is torch.ops.aten.index.Tensor and all(
-            index is None or index.dtype == torch.int64 for index in args[1]
-        ):
-            tags -= _UNPREDICTABLE  # only a mask makes its shape depend on the data
-        if tags & _UNPREDICTABLE or kernel.name() == "aten::_pack_padded_sequence":
+        results = list(filter(has_memory, tensors_of(result)))
+        self.check = self._guards.saw(kernel, args, kwargs, result) if self._guards else None
+        if self._is_unguarded(kernel, args):
             self.object(f"it reads the values in a tensor ({kernel.name()})")
-        elif kernel is LIFT and result.ndim:  # which may have been tensors, read out of sight
+        elif kernel is LIFT and not result.numel():  # with which transformers starts a cache
+            return
+        elif kernel is LIFT and result.ndim and not self._may_copy(result):
             self.object("it makes a tensor of Python's numbers, such as a list of indices")
         elif any(type(each) not in (Tensor, torch.nn.Parameter) for each in results):
             self.object("it uses a subclass of Tensor")
@@ -101,8 +118,19 @@ class Audit(KernelWatcher):
                 self.object(f"it runs {kernel.name()} on the {results[0].device.type}")
         elif not kernel.is_view:
             self.kernels += 1
-            if torch.Tag.pointwise in tags:
+            if torch.Tag.pointwise in kernel.tags:
                 self.pointwise_bytes += sum(each.nbytes for each in results)
+
+    def _is_unguarded(self, kernel: Any, args: Any) -> bool:
+        if gives_number(kernel):
+            return not self._guards
+        if gives_any_shape(kernel, args):  # a graph cannot wait for one
+            return not self._guards or self._device.type != "cpu"
+        return bool(kernel.name().startswith(_READERS))
+
+    def _may_copy(self, numbers: Tensor) -> bool:
+        """A graph cannot fetch them from the host, and a large array may change unseen."""
+        return self._device.type == "cpu" and numbers.nbytes <= SMALL_ARRAY
 
     def object(self, reason: str) -> None:
         self._objection = self._objection or reason
@@ -110,6 +138,11 @@ class Audit(KernelWatcher):
     def require_no_objection(self) -> None:
         if self._objection:
             raise Impure(self._objection)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Forward-mode derivatives work with zeros that have none, and find shapes without values."""
+    return not (tensor.is_meta or tensor._is_zerotensor())
 
 
 def _is_scalar_arithmetic(kernel: Any, tensors: Sequence[Tensor]) -> bool:
@@ -139,9 +172,10 @@ def copies(values: Sequence[Any]) -> list[Any]:
 
 def replicas(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies with the same strides. `clone` closes the gaps in a slice such as `tokens[:, 1:]`."""
+    empty = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in tensors]
     return [
-        copy_into(tensor.new_empty_strided(tensor.shape, tensor.stride()), tensor.detach())
-        for tensor in tensors
+        copy_into(own, tensor.detach()).requires_grad_(tensor.requires_grad)
+        for own, tensor in zip(empty, tensors, strict=True)
     ]
 
 

@@ -1,15 +1,17 @@
 """Runs a step without its Python and without autograd.
 
-Its kernels are recorded once for each shape of batch: as straight-line calls on a CPU, and as a
-graph on a GPU. A recording is trusted only after it has given the eager bits on another batch, so
-a run is the same run wherever it is captured, and it can go back to the eager step at any time.
+Its kernels are recorded once for each shape of batch and each way that its Python goes: as
+straight-line calls on a CPU, and as a graph on a GPU. A recording is trusted only after it has
+given the eager bits on another batch, so a run is the same run wherever it is captured, and it can
+go back to the eager step at any time.
 """
 
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from operator import call, is_not
 from types import CodeType
 from typing import Any
@@ -31,6 +33,8 @@ from stoker.accel.audit import (
 )
 from stoker.accel.compiling import Compilation, Compiled
 from stoker.accel.graphs import Graphs
+from stoker.accel.guards import Guards, Miss, Outcome
+from stoker.accel.ledger import Ledger, has_room
 from stoker.accel.purity import Impure, Pointless, Prove, Pure
 from stoker.accel.recording import record
 from stoker.accel.tape import Tape
@@ -40,11 +44,8 @@ from stoker.engine.position import POSITION, Position
 from stoker.engine.step import Backend, Step
 from stoker.engine.task import Loss
 
-_WATCH_AFTER = 4  # batches of one shape; a recording costs about as much as ten steps
-_MOST_SHAPES = 4
-_MOST_BRANCHES = 4  # recordings of one shape that are kept, where the pass follows the step
-_FREE_BRANCHES = 12  # recordings of such a pass, after which each must be earned
-_EARNED_AFTER = 500  # passes
+_WATCH_AFTER = 4  # batches of one shape
+_MOST_BRANCHES = 8  # recordings of one shape, where the pass follows the step or reads values
 _MOST_CHANGES = 3  # of the model from outside, after each of which it is recorded anew
 _NOISE = 3  # times as far as two eager passes lie apart, where a kernel is not deterministic
 
@@ -79,26 +80,29 @@ class Update:
 class Recording:
     eager: Flattened
     kernels: Flat
+    nbytes: int
+    guards: Guards
     tape: Tape | None
-    """None where the pass does not follow the step. Otherwise ask whether it holds, first."""
+    """None where the pass does not follow the step."""
+
+    def may_serve(self, outcome: Outcome) -> bool:
+        """Ask before each `run`. The `outcome` is what other recordings have read of this pass."""
+        if outcome and not self.guards.allow(outcome):
+            return False
+        return self.tape is None or self.tape.holds((POSITION.get() or Position()).step)
 
     def run(self, *inputs: Tensor) -> Sequence[Any]:
+        """May raise `Miss`."""
         if self.tape is None:
-            return self.kernels(*inputs)
+            return self.guards.run(self.kernels, inputs)
         self.tape.load_scalars()
-        return self.tape.filled(self.kernels(*inputs))
-
-
-def _for_this_step(recordings: Sequence[Recording]) -> Recording | None:
-    for each in recordings:
-        if each.tape is None or each.tape.holds((POSITION.get() or Position()).step):
-            return each
-    return None
+        return self.tape.filled(self.guards.run(self.kernels, inputs))
 
 
 class Capture:
     _on_trial: dict[Any, list[Recording]]
     _trusted: dict[Any, list[Recording]]
+    """By shape. The one that served last comes first."""
     _tensors: list[Tensor]
     _graphs: Graphs | None
     _watches: list[Callable[[], bool]]
@@ -110,15 +114,14 @@ class Capture:
         context: CaptureContext,
         compilation: Compilation | None = None,
         update: Update | None = None,
-        watch_after: int = _WATCH_AFTER,
+        watch_after: int | None = None,
     ) -> None:
-        self._watch_after = watch_after
         self._compiled = Compiled(passes, context.prove, compilation) if compilation else None
         self._passes, self._context, self._update = passes, context, update
         self._on_gpu = context.device.type == "cuda"
-        self._seen: Counter[Any] = Counter()
-        self._changes = self._passes_made = self._branches = 0
-        self._given_up = self.has_played = False
+        self._ledger = Ledger(watch_after or _WATCH_AFTER)
+        self._changes = 0
+        self._given_up = self._has_refused = self.has_played = False
         self._forget()
 
     def __call__(
@@ -128,32 +131,40 @@ class Capture:
 
         The model is `undisturbed` if no code but Stoker's own has run since the last step.
         """
+        if self._given_up and not self._compiled:
+            return None
         inputs, shape = take_apart(batch)
-        if not (undisturbed and self.has_played) and not all(map(call, self._watches)):
-            self._start_over()
-        self._passes_made += 1
-        trusted = _for_this_step(self._trusted.get(shape, ()))
-        self.has_played = trusted is not None
-        if trusted:
+        if shape in self._trusted and not (undisturbed and self.has_played):
+            self._look_for_changes()
+        self.has_played = False
+        outcome: Outcome = ()
+        for recording in (trusted := self._trusted.get(shape, [])):
+            if not recording.may_serve(outcome):
+                continue
             self._context.seed_played(seed)
             try:
-                return self._play(trusted, inputs)
+                played = self._play(recording, inputs)
+            except Miss as miss:
+                outcome = miss.outcome
+                continue
             except (RuntimeError, IndexError):
                 if self._on_gpu:
                     raise
                 return None  # the eager pass fails too, and with a better message
+            if recording is not trusted[0]:
+                _keep(recording, trusted)
+            self._ledger.replays += 1
+            self.has_played = True
+            return played
         if only_replays:
             return None
         is_compiled = self._compiled is not None and self._compiled.takes(batch, shape)
         # A CPU's recording cannot see into compiled code, and has nothing to add to it.
         if not self._given_up and (self._on_gpu or not is_compiled):
-            self._seen[shape] += 1
-            if not inputs:
-                self._give_up(Impure("its batches are not made of separate tensors alone"))
-            elif len(self._seen) > _MOST_SHAPES:
-                self._give_up(Impure("its batches come in many shapes"))
-            elif self._seen[shape] >= self._watch_after:
-                self._learn(batch, seed, is_compiled)
+            try:
+                self._learn(batch, seed, outcome, is_compiled)
+            except Exception as error:  # whatever went wrong, the eager pass needs no recording
+                self._give_up(error)
         if not is_compiled:
             return None
         self._context.seed_played(seed)
@@ -171,19 +182,42 @@ class Capture:
     def _play(self, recording: Recording, inputs: Sequence[Tensor]) -> LossAndGradients:
         return recording.eager.result(recording.run(*inputs))
 
-    def _learn(self, batch: Batch, seed: int, is_compiled: bool) -> None:
-        """Records one step, and tries that out on the next, without a trace."""
+    def _learn(self, batch: Batch, seed: int, outcome: Outcome, is_compiled: bool) -> None:
+        """Records one step, and tries that out on the next of its kind, without a trace."""
         inputs, shape = take_apart(batch)
-        try:
+        if not inputs:
+            raise Impure("its batches are not made of separate tensors alone")
+        if self._on_trial.get(shape):
+            self._look_for_changes()
+        for recording in self._on_trial.get(shape, []):
+            if not recording.may_serve(outcome):
+                continue
             self._context.seed_all(seed)
-            if on_trial := _for_this_step(self._on_trial[shape]):
-                self._on_trial[shape].remove(on_trial)
-                self._try_out(on_trial, inputs)
-                _keep(on_trial, self._trusted[shape])
-            elif self._branches < _FREE_BRANCHES + self._passes_made // _EARNED_AFTER:
-                _keep(self._record(batch, is_compiled), self._on_trial[shape])
-        except Exception as error:  # whatever went wrong, the eager pass does not need a recording
-            self._give_up(error)
+            try:
+                self._try_out(recording, inputs)
+            except Miss as miss:
+                outcome = miss.outcome
+                continue
+            self._on_trial[shape].remove(recording)
+            _keep(recording, self._trusted[shape])
+            return
+        if not self._ledger.is_due(shape, outcome) or not self._has_room():
+            return
+        if not self._look_for_changes():
+            self._ledger.recordings += 1
+            self._context.seed_all(seed)
+            try:
+                recording = self._record(batch, is_compiled)
+            except Impure as error:
+                self._refuse(shape, outcome, error)
+            else:
+                _keep(recording, self._on_trial[shape])
+
+    def _recordings(self) -> list[Recording]:
+        return list(chain(*self._trusted.values(), *self._on_trial.values()))
+
+    def _has_room(self) -> bool:
+        return has_room([each.nbytes for each in self._recordings()])
 
     def _watch(self, pure: Pure) -> None:
         if self._watches and pure.code <= self._code:
@@ -200,49 +234,68 @@ class Capture:
         inputs, device = take_apart(batch)[0], self._context.device
         flat, tape = Flattened(self._passes, batch), Tape(device)
         self._watch(tape.prove(self._context.prove, lambda: flat(*replicas(inputs))))
-        self._branches += tape.is_used
         if self._on_gpu:
             require_no_older_graph(self._tensors)
             self._graphs = self._graphs or Graphs(device)
         recorder = self._graphs.record if self._graphs else record
         eager = Flattened(self._step(is_compiled), batch)
         taped = Flattened(self._step(is_compiled), batch, tape.run if tape.is_used else call)
+        guards = Guards(self._tensors, own := replicas(inputs))
         with dry_running(self._tensors, device):
-            kernels = recorder(taped, replicas(inputs))
-        return Recording(eager, kernels, tape if tape.is_used else None)
+            kernels, nbytes = recorder(taped, own, guards)
+        return Recording(eager, kernels, nbytes, guards, tape if tape.is_used else None)
 
     def _try_out(self, recording: Recording, inputs: Sequence[Tensor]) -> None:
-        def outcome(function: Flat) -> list[Any]:
+        def result(function: Flat) -> list[Any]:
             with dry_running(self._tensors, self._context.device):
                 return copies([*function(*replicas(inputs)), *self._tensors])
 
-        eager = recording.eager
-        expected = outcome(eager)
-        error = distance(outcome(recording.run), expected)
-        if error and not error <= _NOISE * distance(outcome(eager), expected):
+        # The recording goes first: past its guards, the Python takes the way that is proven.
+        found, expected = result(recording.run), result(recording.eager)
+        error = distance(found, expected)
+        if error and not error <= _NOISE * distance(result(recording.eager), expected):
             raise Impure("a recording of it gave other numbers")
 
-    def _start_over(self) -> None:
+    def _look_for_changes(self) -> bool:
+        """Starts over if there are any."""
+        if all(map(call, self._watches)):
+            return False
         self._changes += 1
         self._forget()
-        self._seen.clear()
+        self._ledger.start_over()
         if self._changes > _MOST_CHANGES:
             self._give_up(Impure("the model keeps changing in Python"))
+        return True
+
+    def _refuse(self, shape: Any, outcome: Outcome, error: Impure) -> None:
+        """A rare branch that prints, say, is no reason to drop the usual one."""
+        if not any(self._trusted.values()):
+            raise error
+        self._ledger.refuse(shape, outcome)
+        if not self._has_refused:
+            _explain("Some steps run", error)
+        self._has_refused = True
 
     def _give_up(self, error: Exception) -> None:
         self._given_up = True
         self._forget()
-        reason = str(error) if isinstance(error, Impure) else repr(error)[:200]
-        level = logging.DEBUG if isinstance(error, Pointless) else logging.INFO
-        log.log(level, "The step runs eagerly: %s.", reason)
+        _explain("The step runs", error)
 
     def _forget(self) -> None:
         self._on_trial, self._trusted, self._tensors = defaultdict(list), defaultdict(list), []
         self._graphs, self._watches, self._code = None, [], set()
+        self._ledger.recordings = 0
 
 
 def _keep(recording: Recording, recordings: list[Recording]) -> None:
-    recordings[:] = [recording, *recordings][:_MOST_BRANCHES]
+    others = (each for each in recordings if each is not recording)
+    recordings[:] = [recording, *others][:_MOST_BRANCHES]
+
+
+def _explain(subject: str, error: Exception) -> None:
+    reason = str(error) if isinstance(error, Impure) else repr(error)[:200]
+    level = logging.DEBUG if isinstance(error, Pointless) else logging.INFO
+    log.log(level, "%s eagerly: %s.", subject, reason)
 
 
 class Replay(Backend):

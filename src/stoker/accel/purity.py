@@ -16,9 +16,11 @@ from operator import attrgetter
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from stoker.ownership import is_users_code, nested
@@ -39,14 +41,19 @@ _BUILTINS = frozenset({
 })
 _SIDE_DOORS = frozenset({
     "__array__", "__dlpack__", "__format__", "__repr__", "backward", "checkpoint",
-    "checkpoint_sequential", "data_ptr", "get_rng_state", "get_state", "grad", "initial_seed",
-    "load", "manual_seed", "numpy", "register_hook", "retain_grad", "save", "seed",
-    "set_rng_state", "set_state", "storage", "tensor_split", "tolist", "untyped_storage",
+    "checkpoint_sequential", "data_ptr", "get_rng_state", "get_state", "initial_seed", "load",
+    "manual_seed", "numpy", "register_hook", "retain_grad", "save", "seed", "set_rng_state",
+    "set_state", "storage", "tensor_split", "tolist", "untyped_storage",
 })
 """Ways in which torch reads a tensor, or acts, out of sight of a recording."""
 # fmt: on
+_UNGUARDED = frozenset({"numpy", "tensor_split", "tolist"})
+"""Those of them by which a library too would learn of a tensor's values."""
+_CONVERSIONS = frozenset({"__bool__", "__complex__", "__float__", "__index__", "__int__"})
+_BUILDERS = frozenset({"as_tensor", "asarray", "new", "new_tensor", "tensor"})
 _VALUES = (dict, list, tuple, set, frozenset, str, int, float, range, slice)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GRAD = vars(torch._C.TensorBase)["grad"]
 _TRAITS = (Tensor.data_ptr, Tensor.stride, attrgetter("shape", "dtype"))
 
 
@@ -170,7 +177,8 @@ class _Trial:
     def run(self, passes: Callable[[], object]) -> None:
         earlier: Any = sys.getprofile()
         try:
-            with torch.autograd.set_multithreading_enabled(False):  # other threads go unseen
+            # Other threads would go unseen.
+            with torch.autograd.set_multithreading_enabled(False), _HiddenReads(self._object):
                 sys.setprofile(self._see)
                 try:
                     passes()
@@ -241,10 +249,10 @@ class _Trial:
                 return
             kind = owner if isinstance(owner, type) else type(owner)
             if not (issubclass(kind, _VALUES) or kind is object):
-                self._check(
-                    "torch" if issubclass(kind, Tensor) else called.__module__ or kind.__module__,
-                    name,
-                )
+                is_torchs = issubclass(kind, Tensor | torch.autograd.Function)
+                self._check("torch" if is_torchs else called.__module__ or kind.__module__, name)
+        elif event == "c_call" and called.__name__ in _UNGUARDED and _is_torchs(called):
+            self._object(f"{frame.f_code.co_qualname} calls torch.{called.__name__}")
 
     def _meet(self, code: CodeType, scope: dict[str, Any]) -> None:
         self.ran[code] = scope
@@ -284,6 +292,47 @@ class _Trial:
     def _object(self, reason: str) -> None:
         self._objection = reason
         raise _Abort
+
+
+class _HiddenReads(TorchFunctionMode):
+    """Those that neither a guard nor the profile sees: calls from C, as by `map`, and the tensors
+    in a list of which torch makes another."""
+
+    def __init__(self, objection: Callable[[str], None]) -> None:
+        super().__init__()
+        self._object = objection
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _UNGUARDED:
+            self._object(f"it calls torch.{name}")
+        elif name == "__get__" and func.__self__ is _GRAD:  # which an eager step clears first
+            self._object("it reads a tensor's `grad`")
+        elif _reads_a_list(name, [*args, *kwargs.values()]):
+            self._object("it makes a tensor of a list of tensors")
+        return func(*args, **kwargs)
+
+
+def _reads_a_list(name: str, arguments: list[Any]) -> bool:
+    if name in _CONVERSIONS:  # in `torch.Tensor([x])`, where dispatch modes are switched off
+        return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    if name in ("__getitem__", "__setitem__"):
+        arguments = list(arguments[1]) if type(arguments[1]) is tuple else arguments[1:2]
+    elif name not in _BUILDERS:
+        return False
+    return any(not isinstance(each, Tensor) and _holds_tensor(each) for each in arguments)
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return True
+    if isinstance(value, str | np.ndarray | np.generic) or not hasattr(type(value), "__getitem__"):
+        return False
+    return any(map(_holds_tensor, value))
+
+
+def _is_torchs(builtin: Any) -> bool:
+    return isinstance(builtin.__self__, Tensor) or builtin.__module__ == "torch"
 
 
 def _global_hooks() -> list[int]:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.accel.audit import LIFT, Audit, Flat, Flattened
+from stoker.accel.audit import LIFT, Audit, Flat, Flattened, has_memory
+from stoker.accel.guards import Check, Guards
 from stoker.accel.kernels import is_routed, through_one_dnn
 from stoker.accel.purity import Pointless
 from stoker.data.batches import map_leaves
@@ -41,6 +42,8 @@ class Call:
     kwargs: dict[str, Any]
     has_several_results: bool
     uses_one_dnn: bool
+    check: Check | None = None
+    """Must see the result, which is then never written into given memory, before the next call."""
     results: list[Value | None] = field(default_factory=list)
 
     def reads(self) -> list[Value]:
@@ -49,12 +52,12 @@ class Call:
 
 def write_program(
     inputs: Sequence[Value], calls: Sequence[Call], outputs: list[Any], fresh: list[Any]
-) -> Flat:
-    """The `fresh` outputs lie in new memory after each call."""
+) -> tuple[Flat, int]:
+    """Also the bytes of its buffers. The `fresh` outputs lie in new memory after each call."""
     writer = _Writer(calls, outputs, fresh)
     for place, call in enumerate(calls):
         writer.write(call, place)
-    return writer.finish(inputs, outputs)
+    return writer.finish(inputs, outputs), writer.nbytes
 
 
 class _Writer:
@@ -69,6 +72,7 @@ class _Writer:
         self._free: dict[Any, list[Tensor]] = defaultdict(list)
         self._scope: dict[str, Any] = {"no_autograd": torch._C._AutoDispatchBelowAutograd}
         self._lines: list[str] = []
+        self.nbytes = 0
 
     def write(self, call: Call, place: int) -> None:
         reads = call.reads()
@@ -106,7 +110,7 @@ class _Writer:
         result = None if call.has_several_results else call.results[0]
         # The losses resize a scalar that they are given to write into.
         is_plannable = result and result.layout[0] and not (result.base or result in self._fresh)
-        if result and is_plannable and _into(kernel):
+        if result and is_plannable and not call.check and _into(kernel):
             kernel, keyword = _into(kernel)
             self._fixed[result] = self._buffer(call, result, dying)
             kwargs, targets = kwargs | {keyword: result}, ""
@@ -115,7 +119,9 @@ class _Writer:
         name = kernel.overloadpacket.__name__
         callee = getattr(torch, name) if name in _BOUND else kernel._op
         callee = through_one_dnn(callee) if call.uses_one_dnn else callee
-        return f"{targets if names else ''}{self._spell(callee)}({', '.join(arguments)})"
+        line = f"{self._spell(callee)}({', '.join(arguments)})"
+        line = f"{self._spell(call.check)}({line})" if call.check else line
+        return f"{targets if names else ''}{line}"
 
     def _buffer(self, call: Call, result: Value, dying: list[Value]) -> Tensor:
         """A pointwise kernel may write over an input that nothing reads after it."""
@@ -127,7 +133,9 @@ class _Writer:
         if free := self._free[result.layout]:
             return free.pop()
         shape, strides, dtype = result.layout
-        return torch.empty_strided(shape, strides, dtype=dtype)
+        buffer = torch.empty_strided(shape, strides, dtype=dtype)
+        self.nbytes += buffer.untyped_storage().nbytes()
+        return buffer
 
     def _tensor(self, leaf: Any) -> Any:
         return self._fixed.get(leaf, leaf) if isinstance(leaf, Value) else leaf
@@ -166,14 +174,26 @@ def _values_in(tree: Any) -> list[Value]:
 
 
 _MOST_BYTES = 256 << 20  # a recording keeps every intermediate tensor for a moment
+_aten = torch.ops.aten
+_AS_VIEWS = {
+    _aten.squeeze_.default: _aten.squeeze.default,
+    _aten.squeeze_.dim: _aten.squeeze.dim,
+    _aten.squeeze_.dims: _aten.squeeze.dims,
+    _aten.t_.default: _aten.t.default,
+    _aten.transpose_.default: _aten.transpose.int,
+    _aten.unsqueeze_.default: _aten.unsqueeze.default,
+}
 
 
-def record(function: Flattened, inputs: Sequence[Tensor]) -> Flat:
+def record(
+    function: Flattened, inputs: Sequence[Tensor], guards: Guards | None = None
+) -> tuple[Flat, int]:
     """Runs the function. Tensors other than `inputs` that it reads are held by reference.
 
-    The gradients that the recording returns last until its next call.
+    The gradients that the recording returns last until its next call. With it come the bytes that
+    it keeps.
     """
-    with _Recorder(inputs) as recorder:
+    with _Recorder(inputs, guards) as recorder:
         outputs = function(*inputs)
     known = [recorder.known(output) for output in outputs]
     recorder.require_no_objection()
@@ -181,8 +201,8 @@ def record(function: Flattened, inputs: Sequence[Tensor]) -> Flat:
 
 
 class _Recorder(Audit):
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__(inputs[0].device)
+    def __init__(self, inputs: Sequence[Tensor], guards: Guards | None) -> None:
+        super().__init__(inputs[0].device, guards)
         self.calls: list[Call] = []
         # Autograd hands saved tensors back as new objects, so they are known by their memory.
         self._values: dict[Any, Value] = {}
@@ -191,18 +211,28 @@ class _Recorder(Audit):
         self._bytes = 0
         self.inputs = [self._define(tensor) for tensor in inputs]
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Tensors are known by their layout, so one that changes it becomes a view of itself."""
+        view = _AS_VIEWS.get(func)
+        if view and isinstance(own := self.known(args[0]), Value) and own not in self.inputs:
+            super().__torch_dispatch__(view, types, args, kwargs)
+            return func(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def saw(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         super().saw(kernel, args, kwargs, result)
         if torch.Tag.inplace_view in kernel.tags or self._addresses_an_input(kernel, args):
             self.object(f"it depends on where a tensor lies in memory ({kernel.name()})")
-        if self._objection:
+        if self._objection or (isinstance(result, Tensor) and not has_memory(result)):
             return
         if kernel is LIFT:  # each step needs its own, as in `total = torch.tensor(0.0); total += x`
             kernel, args = torch.ops.aten.clone.default, (result.clone(),)
+        if kernel is _aten._new_zeros_with_same_feature_meta.default:
+            args = [torch.empty_like(args[0]), _laid_out_like(args[1])]  # it reads layouts alone
         is_several = isinstance(result, tuple | list)
         results = result if is_several else [result]
         known, named = map_leaves(self.known, (args, kwargs))
-        call = Call(kernel, known, named, is_several, is_routed(kernel))
+        call = Call(kernel, known, named, is_several, is_routed(kernel), self.check)
         if kernel.is_view and (
             not call.reads() or all(_memory(each) in self._values for each in results)
         ):
@@ -214,7 +244,7 @@ class _Recorder(Audit):
 
     def known(self, value: Any) -> Any:
         """What stands for a tensor that the step made. All else is a constant."""
-        if not isinstance(value, Tensor):
+        if not (isinstance(value, Tensor) and has_memory(value)):
             return value
         if value.layout != torch.strided:
             self.object("a tensor is sparse")
@@ -241,6 +271,12 @@ class _Recorder(Audit):
             raise Pointless("its kernels are large enough to set the pace")
         self._values[_memory(tensor)] = value
         return value
+
+
+def _laid_out_like(tensor: Tensor) -> Tensor:
+    """Also in where it starts, which for a batch differs from one step to the next."""
+    room = tensor.new_empty(tensor.untyped_storage().nbytes() // tensor.itemsize)
+    return room.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _memory(tensor: Tensor) -> tuple[Any, ...]:
