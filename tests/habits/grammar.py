@@ -51,9 +51,13 @@ class Change(stoker.Callback):
 
     {hooks}
 
+def collate(samples):
+    {collate}
+    return tuple(map(torch.stack, zip(*samples)))
+
 TASK = Objective()
 """
-DEPTHS = {"top": 0, "members": 4, "hooks": 4, "task_hooks": 4}
+DEPTHS = {"top": 0, "members": 4, "hooks": 4, "task_hooks": 4, "collate": 4}
 
 # Where a number is kept: the lines that set it up, and how it is read and written.
 PLACES = {
@@ -265,6 +269,60 @@ HABITS |= {
         "after_step": "if task.step > {when}: task.{n}.lerp_(model.b.bias, 0.5)",
     },
 }
+# What the Python does with the values in a tensor. `rare` is so for one batch of the six, `late`
+# once the weights have moved, and `never` only for what is not finite.
+TESTS = {
+    "rare": "x[0, 0] > {v} - 0.3",
+    "late": "(model.c.bias - model.{n}).abs() > 0.05 * {v}",
+    "never": "not torch.isfinite(x * {v}).all()",
+    "usual": "not torch.equal(x, x.clamp(max=1 + {v}))",
+}
+BRANCHES = {
+    "another layer": {"forward": "h = h + self.norm(h)\nif {test}: h = self.b(h)"},
+    "a slice": {"forward": "h = h + h[:, : 2 + int({test})].mean()"},
+    "a mask": {"forward": "h = h + h[:, torch.arange(6) <= 2 * int({test})].mean()"},
+    "a count in place": {
+        "init": "self.register_buffer('C{n}', torch.zeros(()))",
+        "forward": "self.C{n}.add_(0.01 * self.training)\nif {test}: h = h + self.C{n}.item()",
+    },
+    "a switch in Python": {
+        "init": "self.S{n} = 1.0",
+        "forward": "h = h * self.S{n}\nif self.training and ({test}): self.S{n} = 0.5",
+    },
+}
+FIRST_BIAS = "self.register_buffer('{n}', self.c.bias.detach().clone())\n"
+HABITS |= {
+    f"{name} on a {when} test": {
+        "init": FIRST_BIAS + lines.get("init", ""),
+        "forward": lines["forward"].replace("{test}", test),
+    }
+    for when, test in TESTS.items()
+    for name, lines in BRANCHES.items()
+}
+HABITS |= {
+    "a logged float": {"loss": "task.log('{n}', loss.item()); loss = loss * {v}"},
+    "a loss over its own value": {"loss": "loss = loss / ({v} + loss.item())"},
+    "batches of many shapes": {
+        "collate": "samples = samples[:2] + [s for s in samples[2:] if s[0][1] < {v} - 0.5]"
+    },
+    "a selection of any size": {
+        "loss": "loss = loss + {v} * out[x[:, 0] > 0].square().sum() / len(x)"
+    },
+    "a gradient penalty": {
+        "loss": "if model.training:\n"
+        "    at = x.clone().requires_grad_()\n"
+        "    (slope,) = torch.autograd.grad(model.a(at).tanh().sum(), at, create_graph=True)\n"
+        "    loss = loss + 0.1 * {v} * slope.square().mean()"
+    },
+    "a penalty on the weights' gradient": {
+        "loss": "if model.training:\n"
+        "    (slope,) = torch.autograd.grad(loss, model.c.weight, create_graph=True)\n"
+        "    loss = loss + 0.1 * {v} * slope.square().sum()"
+    },
+    "a distribution": {
+        "loss": "loss = loss - 0.2 * torch.distributions.Normal(out, {v}).log_prob(y).mean()"
+    },
+}
 # A checkpoint cannot hold what these leave, and a resumed run must say so.
 UNSAVABLE = {
     "a later forward hook": {
@@ -305,6 +363,10 @@ class Program:
     @property
     def has_callback(self):
         return any(self.lines[hook] for hook in HOOKS)
+
+    @property
+    def collates(self):
+        return bool(self.lines["collate"])
 
     @property
     def may_be_inexact(self):

@@ -42,6 +42,14 @@ def own_environment(monkeypatch):
         del os.environ[name]
 
 
+@pytest.fixture(autouse=True)
+def hasty_recordings(seed, monkeypatch):
+    """In runs this short, a rare branch would never be recorded."""
+    if seed % 3 == 0:
+        monkeypatch.setattr("stoker.accel.capture._WATCH_AFTER", 1)
+        monkeypatch.setattr("stoker.accel.ledger._FEW", 8)
+
+
 def fresh(program, turned=None):
     """Its objects as a new process would have them: from a script, or from a notebook's cell."""
     module = sys.modules["program"] = types.ModuleType("program")
@@ -73,7 +81,7 @@ def plain_loop(program, validates, turned=None, seed=0):
     for _ in range(SETTINGS["epochs"]):
         for batch in zip(*(field.split(8) for field in TRAIN), strict=True):
             optimizer.zero_grad()
-            loss = task.loss(model, batch)
+            loss = task.loss(model, module.collate(list(zip(*batch, strict=True))))
             (loss.total / loss.count).backward()
             optimizer.step()
             step += 1
@@ -86,7 +94,9 @@ def plain_loop(program, validates, turned=None, seed=0):
             modes = [(part, part.training) for part in model.modules()]
             buffers = {k: v.clone() for k, v in model.state_dict().items()}
             with torch.no_grad():
-                score = task.loss(model.eval(), VALID).total.item()
+                score = task.loss(
+                    model.eval(), module.collate(list(zip(*VALID, strict=True)))
+                ).total.item()
             model.load_state_dict(buffers)  # scoring never changes what is saved
             if score < lowest:
                 best, lowest = copy.deepcopy(model.state_dict()), score
@@ -103,6 +113,7 @@ def fit(program, validates, directory, turned=None, callbacks=(), **settings):
     callbacks = [module.Change()] * program.has_callback + [*callbacks]
     model = built(module)
     settings |= {"task": module.TASK, "callbacks": callbacks, "directory": directory}
+    settings |= {"collate": module.collate} if program.collates else {}
     trainer = stoker.Trainer(model, verbose=0, **SETTINGS, **settings)
     result = trainer.fit(TRAIN, VALID if validates else None)
     torch.testing.assert_close(model.state_dict(), saved(result), rtol=0, atol=0)
@@ -148,6 +159,7 @@ def check(seed):
     data = {"train": TRAIN, "valid": VALID if validates else None}
     config = {"task": module.TASK, "model": module.Net, "data": data, "seeds": 2} | SETTINGS
     config["callbacks"] = [module.Change] * program.has_callback
+    config |= {"collate": module.collate} if program.collates else {}
     try:
         results = stoker.train(config | {"stack": True}, verbose=0)
     except stoker.StokerError as error:  # it says why not, and the default then runs in turn
