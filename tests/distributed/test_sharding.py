@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from pandas.testing import assert_frame_equal
 from safetensors.torch import load_file
 from stopping import assert_same_run
 from support import cli, houses, record, write_config
@@ -146,7 +147,7 @@ def test_a_config_is_sharded_and_its_weights_predict_in_one_process():
         predictor = stoker.load(f"{runs}/houses/base@2/seed0")
         answers.append(predictor.predict("houses.csv"))
     assert list(Path("cut").rglob("part-00001.safetensors"))
-    torch.testing.assert_close(*(torch.tensor(each) for each in answers), rtol=1e-4, atol=1e-4)
+    assert_frame_equal(*answers, rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -19,6 +19,8 @@ from support import STOKER, cli, houses, logged, mlp, record, regression, write_
 from torch.utils.data import DataLoader, TensorDataset
 
 import stoker
+from stoker.engine.signals import raising_on_signals
+from stoker.errors import Terminated
 from stoker.experiment import search
 from stoker.io.files import digest_file
 from stoker.report.comparison import ranked_settings
@@ -172,6 +174,15 @@ def _is_at_work(since):
     with suppress(OSError):
         return any(file.stat().st_mtime > since for file in Path("runs").rglob("run.json"))
     return False
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGTERM")
+def test_a_signal_that_a_library_swallows_still_stops_the_next_run():
+    with pytest.raises(Terminated), raising_on_signals():
+        with suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+        stoker.train(write_config(), verbose=0)
+    assert RunFolder(GROUP / "base/seed0").saved_step() == 1
 
 
 def test_failed_trials_do_not_end_it_and_a_diverged_one_is_not_tried_again():

@@ -13,6 +13,21 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")
 _NOTICE = b"\nSaving after this step. Press Ctrl-C again to stop at once.\n"
 
 
+class _Raising:
+    """A handler that remembers its signal, since a library's import may swallow what it raises."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._process = os.getpid()
+
+    def __call__(self, number: int, _frame: object) -> None:
+        if os.getpid() != self._process:  # a forked child inherited this handler
+            os._exit(128 + number)
+        if not self.received:  # a scheduler may send it again, or to each process
+            self.received = number
+            stop_for(number)
+
+
 class StopSignals:
     """While entered, `received` holds the number of the first such signal, or 0."""
 
@@ -26,13 +41,20 @@ class StopSignals:
             for number in stop_signals():
                 if signal.getsignal(number) is not None:  # one set from C cannot be put back
                     self._previous[number] = signal.signal(number, self._handle)
+        for outer in self._outer():
+            self.received = self.received or outer.received
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        for outer in self._outer():  # after a run that has failed, the next one is to stop
+            outer.received = outer.received or self.received
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         if kind is None and self.received:
             stop_for(self.received)
+
+    def _outer(self) -> list[_Raising]:
+        return [each for each in self._previous.values() if isinstance(each, _Raising)]
 
     def _handle(self, number: int, _frame: object) -> None:
         if os.getpid() != self._process:  # a forked child inherited this handler
@@ -49,25 +71,19 @@ class StopSignals:
 @contextmanager
 def raising_on_signals() -> Iterator[None]:
     """Those that would end the process on the spot raise, as Ctrl-C does, so that it can save."""
-    process, is_main = os.getpid(), threading.current_thread() is threading.main_thread()
+    handler, is_main = _Raising(), threading.current_thread() is threading.main_thread()
     taken = [
         each for each in stop_signals() if is_main and signal.getsignal(each) == signal.SIG_DFL
     ]
-
-    def handle(number: int, _frame: object) -> None:
-        if os.getpid() != process:  # a forked child inherited this handler
-            os._exit(128 + number)
-        for each in taken:  # a scheduler may send it again, or to each process
-            signal.signal(each, lambda *_: None)
-        stop_for(number)
-
     for number in taken:
-        signal.signal(number, handle)
+        signal.signal(number, handler)
     try:
         yield
     finally:
         for number in taken:
             signal.signal(number, signal.SIG_DFL)
+    if handler.received:
+        stop_for(handler.received)
 
 
 def stop_signals() -> list[signal.Signals]:
