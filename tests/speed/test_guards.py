@@ -307,6 +307,19 @@ def test_derivatives_inside_a_loss_are_replayed(form, device, plays):
     assert_close(model.cpu(), by_hand(mlp(), regression(40), task.function, size=8))
 
 
+@pytest.mark.gpu
+def test_derivatives_are_added_up_in_one_order_whatever_ran_before():
+    def slope(model, x, y):
+        total = model(x.requires_grad_()).sum()
+        (found,) = torch.autograd.grad(total, x, create_graph=True)
+        numbers.append([each.grad_fn._sequence_nr() for each in (total, found, found + 1)])
+        return found.square().mean()
+
+    numbers = []
+    fit(mlp(), regression(16), task=Mean(slope), batch_size=8, device="cuda")
+    assert numbers and all(each == sorted(each) for each in numbers)
+
+
 def test_a_batch_may_ask_for_gradients_itself(plays):
     def slope(model, x, y):
         return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()

@@ -140,7 +140,10 @@ def checked(loss: Any) -> Loss:
 
 def training_loss(function: Callable[..., Loss], *arguments: Any) -> Loss:
     """With what it logs among its terms."""
-    loss, logged = with_logged(function, *arguments)
+    # Autograd adds up gradients in the order in which each thread has numbered its nodes. Those of
+    # a derivative inside the loss would come from a GPU's thread, whose count a resume sets back.
+    with torch.autograd.set_multithreading_enabled(False):
+        loss, logged = with_logged(function, *arguments)
     checked(loss)
     return loss._replace(terms={**(loss.terms or {}), **logged}) if logged else loss  # type: ignore[no-any-return]
 
