@@ -12,7 +12,7 @@ from stoker.accel.guards import Outcome
 from stoker.accel.purity import Impure
 from stoker.engine.position import POSITION, Position
 
-_PAYBACK = 60  # replays that save as much as a recording costs
+_PAYBACK = 40  # replays that save as much as a recording costs
 _FEW = 4  # shapes, or outcomes of one, that are recorded without a forecast
 _FREE_RECORDINGS = 12  # after which each must be earned by replays, or by so many other passes:
 _EARNED_AFTER = 500
