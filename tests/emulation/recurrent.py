@@ -32,3 +32,7 @@ def _as_cudnn(layer, *args):
         args = tree_map_only(torch.Tensor, lambda x: x.half() if x.is_cuda else x, args)
     with torch.autocast("cuda", enabled=False):
         return layer(*args)
+
+
+# It stands for a part of torch, and is not to be taken for the user's code.
+_as_cudnn.__code__ = _as_cudnn.__code__.replace(co_filename=decompositions.__file__)

@@ -1,11 +1,14 @@
 """The other kernels give torch's values and gradients, to rounding."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 from stoker.accel.kernels import Kernels, keeps_precision
 from stoker.accel.stacked_model import StackedLinear
+from stoker.engine.flops import KernelWatcher
 
 
 def derivatives(layer, *operands):
@@ -56,3 +59,66 @@ def test_stacked(shared_input):
     axes = (None if shared_input else 0, 0, 0)
     ours, theirs = torch.vmap(layer, axes), torch.vmap(F.linear, axes)
     torch.testing.assert_close(derivatives(ours, *operands), derivatives(theirs, *operands))
+
+
+class Names(KernelWatcher):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def saw(self, kernel, args, kwargs, result):
+        self.seen.add(kernel.name())
+
+
+def with_substitutes(function, *arguments):
+    with Names() as names, Kernels(substitutes=True)():
+        return function(*arguments), names.seen
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"padding": 2}, {"stride": 2, "padding": 1}, {"dilation": 3}, {"padding": "same"}],
+    ids=str,
+)
+@pytest.mark.parametrize("bias", [None, draw(4)])
+def test_an_unfolded_convolution(options, bias):
+    operands = draw(2, 41, 3).mT, draw(4, 3, 5), bias
+    layer = partial(F.conv1d, **options)
+    with torch.no_grad():
+        output, seen = with_substitutes(layer, *operands)
+    assert output.is_contiguous() and "aten::convolution" not in seen
+    found, seen = with_substitutes(derivatives, layer, *operands)
+    torch.testing.assert_close(found, derivatives(layer, *operands))
+    assert "aten::convolution_backward" not in seen
+
+
+@pytest.mark.parametrize("shape", [(4, 6, 15, 14), (3, 9, 15, 14), (2, 16, 1, 131)])
+@pytest.mark.parametrize("window", [(1, 2), {"kernel_size": 3, "stride": 2, "padding": 1}], ids=str)
+def test_pooling_gives_the_same_bits_and_places_even_for_ties_and_nan(shape, window):
+    x = draw(*shape).detach().relu()
+    x.view(-1)[::97] = torch.nan
+    options = window if isinstance(window, dict) else {"kernel_size": window, "ceil_mode": True}
+    layer = partial(F.max_pool2d, return_indices=True, **options)
+    found, seen = with_substitutes(layer, x)
+    torch.testing.assert_close(found, layer(x), rtol=0, atol=0, equal_nan=True, check_stride=True)
+    assert "aten::clone" in seen
+
+
+@pytest.mark.parametrize("tanh", [torch.tanh, lambda x: x.clone().t()[::2].tanh_()])
+def test_tanh_is_precise_at_any_size(tanh):
+    x = (draw(40, 50).detach() * torch.logspace(-30, 30, 50)).requires_grad_()
+    found, seen = with_substitutes(tanh, x)
+    torch.testing.assert_close(found, tanh(x.double()).float(), rtol=3e-7, atol=0)
+    assert any(name.startswith("stoker::tanh") for name in seen)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_binary_cross_entropy_keeps_its_limits_and_its_check(reduction):
+    chance, target = (draw(70, 70).detach() * 500).sigmoid(), draw(70, 70).detach().t().clamp(0, 1)
+    loss = partial(F.binary_cross_entropy, reduction=reduction)
+    found, seen = with_substitutes(loss, chance, target)
+    torch.testing.assert_close(found, loss(chance, target), rtol=1e-5, atol=0)
+    assert "aten::binary_cross_entropy" not in seen
+    for wrong in ((chance - 1e-30, target), (chance + 1e-6, target), (chance, target - 1e-6)):
+        with pytest.raises(RuntimeError, match="between 0 and 1"):
+            with_substitutes(loss, *wrong)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from stoker.accel.kernels import with_early_pooling
+from stoker.accel.layers import with_faster_layers
 
 
 def network(inplace=False):
@@ -31,14 +31,14 @@ def derive(model, function):
 )
 def test_the_bits_are_the_same(function, inplace):
     model = network(inplace)
-    ours, theirs = derive(model, with_early_pooling(function, model)), derive(model, function)
+    ours, theirs = derive(model, with_faster_layers(function, model)), derive(model, function)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert "forward" not in vars(model)
 
 
 def test_a_watched_layer_keeps_its_place():
     model, shapes = network(), []
-    reordered = with_early_pooling(lambda model, images: model(images), model)
+    reordered = with_faster_layers(lambda model, images: model(images), model)
     assert "Relu" in derive(model, reordered)[0].grad_fn.name()
     model[5].register_forward_hook(lambda _, inputs, output: shapes.append(output.shape[-1]))
     assert "MaxPool" in derive(model, reordered)[0].grad_fn.name()

@@ -1,17 +1,18 @@
-"""Faster kernels for the same mathematics: for products, dropout's masks and pooling."""
+"""Faster kernels for the same mathematics: which go to oneDNN, and which have a substitute."""
 
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from stoker.accel.substitutes import SUBSTITUTES, is_traced
 from stoker.engine.flops import KernelWatcher
 
 # torch hands fp32 products to oneDNN only when it may round them to bf16. oneDNN does that only on
@@ -42,8 +43,13 @@ def is_wide_product(kernel: Any, args: Any, share: Fraction | None = None) -> bo
     if kernel not in _PRODUCTS:
         return False
     left, right = args[-2:]
-    sides = (*left.shape[-2:], right.shape[-1])
-    return bool(min(sides) >= _NARROWEST and left.numel() * sides[-1] >= WIDE * (share or 1))
+    rows, (depth, columns) = left.shape[-2], right.shape[-2:]
+    work = left.numel() * columns / (share or 1)
+    if kernel in _BATCHED or share:
+        return bool(min(rows, depth, columns) >= _NARROWEST and work >= WIDE)
+    if columns < _NARROWEST:  # MKL is several times slower for these
+        return bool(columns > 1 and depth >= _NARROWEST and work >= WIDE / 5)
+    return bool(rows > 1 and depth >= _NARROWEST and work >= WIDE)
 
 
 def is_routed(kernel: Any) -> bool:
@@ -80,17 +86,20 @@ _LEAST_CHANCE = 0.01  # 16 bits meet this to within a thousandth of it
 
 @dataclass(frozen=True)
 class Kernels:
-    """Looking at each kernel takes time, so `wide` and `masks` are for steps that are replayed."""
+    """Looking at each kernel takes time, so all but "all" is for steps that are replayed."""
 
     products: Literal["none", "wide", "all"] = "none"
     """Which go to oneDNN."""
     masks: bool = False
     """Whether dropout draws four values at a time."""
+    substitutes: bool = False
+    """Whether those in `SUBSTITUTES` stand in for their kernels."""
     share: Fraction | None = None
     """Of its first size, for a stack that may shrink. Its products must round as they did."""
 
     def __call__(self) -> AbstractContextManager[Any]:
-        if self.masks or self.products == "wide" or (self.share and self.products == "none"):
+        aligns = self.share and self.products == "none"
+        if self.masks or self.substitutes or self.products == "wide" or aligns:
             return _Substituting(self)
         return self.unwatched()
 
@@ -108,6 +117,12 @@ class _Substituting(KernelWatcher):
         self._kernels = kernels
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        substitute = self._kernels.substitutes and not kwargs and SUBSTITUTES.get(func)
+        if substitute and not is_traced():
+            with _Substituting(replace(self._kernels, substitutes=False)):  # for its products
+                result = substitute(*args)
+            if result is not None:
+                return result
         if self._kernels.products == "wide" and is_wide_product(func, args, self._kernels.share):
             if func is torch.ops.aten.addmm.default and not kwargs:  # oneDNN adds a bias slowly
                 return through_one_dnn(torch.mm)(*args[1:]).add_(args[0])
@@ -200,60 +215,6 @@ class Remainders(KernelWatcher):
             for lay in (in_vectors, one_by_one)
         )
         self.round_otherwise |= not torch.equal(one.nan_to_num(), other.nan_to_num())
-
-
-# Both keep order, so the outputs and the gradients are the same to the bit.
-# After these, nothing else holds the tensor that an in-place ReLU would have changed.
-_MAKERS = (nn.Conv2d, nn.BatchNorm2d, nn.GroupNorm)
-
-
-def with_early_pooling(function: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
-    """The model is reordered only while `function` runs."""
-    if any(
-        hasattr(each, "_orig_mod") or getattr(each, "_compiled_call_impl", None)
-        for each in model.modules()
-    ):
-        return function  # the compiler fuses the two anyway
-    chains = [
-        module
-        for module in model.modules()
-        if type(module) is nn.Sequential
-        and "forward" not in vars(module)
-        and _reordered(module) != list(module)
-    ]
-
-    def call(*arguments: Any) -> Any:
-        for chain in chains:
-            vars(chain)["forward"] = partial(_run, chain)
-        try:
-            return function(*arguments)
-        finally:
-            for chain in chains:
-                del vars(chain)["forward"]
-
-    return call if chains else function
-
-
-def _reordered(chain: nn.Sequential) -> list[nn.Module]:
-    layers = list(chain)
-    for place in range(1, len(layers) - 1):
-        maker, relu, pool = trio = layers[place - 1 : place + 2]
-        fits = type(maker) in _MAKERS and type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d
-        if fits and not pool.return_indices and not any(map(_is_watched, trio)):
-            layers[place : place + 2] = pool, relu
-    return layers
-
-
-def _is_watched(layer: nn.Module) -> bool:
-    return any(hooks for name, hooks in vars(layer).items() if name.endswith("_hooks"))
-
-
-def _run(chain: nn.Sequential, input: Any) -> Any:
-    # Activation checkpointing runs the chain again later, and must find the same order then.
-    is_recomputed = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    for layer in chain if is_recomputed else _reordered(chain):
-        input = layer(input)
-    return input
 
 
 def processor() -> str:

@@ -4,12 +4,13 @@ They go by the model, the data and the hardware, never by timing: some change a 
 """
 
 import logging
+import math
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from stoker.accel.audit import Audit, dry_running
 from stoker.accel.capture import CaptureContext, Replay
@@ -19,6 +20,7 @@ from stoker.accel.kernels import LARGE_MASK, WIDE, Kernels, processor, suits_one
 from stoker.accel.layout import lend_channels_last
 from stoker.accel.purity import require_plain, require_pure
 from stoker.accel.stack import Member
+from stoker.accel.substitutes import LEAST_FOR_TANH, VECTOR
 from stoker.accel.tape import Tape
 from stoker.config.schema import TrainingConfig
 from stoker.config.writing import is_live
@@ -38,6 +40,14 @@ from stoker.tasks.layers import may_be_laid_out
 
 _MOSTLY_WIDE = 4 * WIDE  # what the widest product gains makes up for what narrow ones lose
 _STEPS_FOR_LAYOUT = 50  # that repay its trial
+_OF_SEQUENCES = (nn.LayerNorm, nn.RMSNorm, nn.GRU, nn.RNN, nn.Conv1d)
+_SUBSTITUTED = (nn.GRU, nn.RNN, nn.Conv1d, nn.Conv2d)  # the last is usually pooled
+_RAGGED_AFTER = 4  # batches
+
+_MOST_WEIGHTS_FOR_ONE = 1_000_000  # above which the update repays more threads
+_MOST_PRODUCT_FOR_ONE = 8_000_000  # multiply-adds in the largest
+_IN_TURN = 4
+_ATTENTION_WIDTH = 64
 
 # Seconds: the compiler's cost on the high side and its gains on the low side, so that it never
 # costs more than it saves. On a CPU it calls a small kernel more slowly than a replay does.
@@ -45,6 +55,7 @@ _STEPS_FOR_LAYOUT = 50  # that repay its trial
 _COST = {"cpu": (20, 0.15), "cuda": (40, 0.1)}  # to start, and for each kernel
 _GAIN = {"cpu": (-1e-6, 3e-11), "cuda": (3e-7, 3e-13)}  # for each kernel, and each pointwise byte
 _STEPS_FOR_COMPILER = 10_000  # below which the model is not even looked at
+_NOT_COMPILED = (nn.modules.conv._ConvNd, nn.RNNBase)  # on a CPU, where it gains nothing or loses
 
 MOST_MEMBERS = 32
 _MOST_BYTES = 2 << 30  # of data, over all members
@@ -57,7 +68,36 @@ _MOST_AHEAD = 0.05, 32  # seconds and steps, that a stack takes before the loop 
 log = logging.getLogger(__name__)
 
 
-# Layout and kernels
+# Threads, layout and kernels
+
+
+def has_small_kernels(model: nn.Module, samples: int, sample: Callable[[], list[Tensor]]) -> bool:
+    """Whether one thread is the fastest, for a model of sequences, sets or patches. Between small
+    kernels, the values would take longer to pass from core to core than to be computed."""
+    modules, patch, products = list(model.modules()), 1, [0]
+    for module in modules:
+        if isinstance(module, nn.modules.conv._ConvNd):
+            if module.stride != module.kernel_size or module.transposed:
+                return False  # oneDNN shares even a small one out well
+            patch = max(patch, math.prod(module.stride))
+    is_sized = not any(map(nn.parameter.is_lazy, model.parameters()))
+    if not (is_sized and count_weights(model) <= _MOST_WEIGHTS_FOR_ONE and (tensors := sample())):
+        return False
+    # A sample's tokens, time steps, points or patches. In doubt, there are more.
+    rows = max(
+        each.numel() // max(patch * min(each.shape), 1)
+        if each.is_floating_point() and each.ndim > 1
+        else each.numel()
+        for each in tensors
+    )
+    for module in modules:
+        if isinstance(module, nn.RNNBase):  # whose products wait for one another
+            products += [_IN_TURN * each.numel() for each in module.parameters()]
+        elif isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.MultiheadAttention):
+            products.append(rows * rows * _ATTENTION_WIDTH)
+        if not isinstance(module, nn.RNNBase | nn.Embedding | nn.EmbeddingBag):
+            products.append(max(rows, 1) * count_weights(module, own=True))
+    return samples * max(products) < _MOST_PRODUCT_FOR_ONE
 
 
 def choose_arithmetic(
@@ -74,12 +114,19 @@ def choose_arithmetic(
 
     config, model = subject.config, subject.model
     repays = config.builds_data and subject.world.size == 1 and steps >= _STEPS_FOR_LAYOUT
+    repays = repays and not (subject.device.type == "cpu" and _has_few_channels(model))
     if repays and isinstance(source, IndexedBatches) and may_be_laid_out(config, model):
         lend_channels_last(subject, source, steps, is_pure, cleanup)
-    return choose_kernels(subject, is_pure), pure
+    return choose_kernels(subject, lambda: is_pure() and not _is_ragged(source)), pure
 
 
-def choose_kernels(subject: Subject, is_pure: Callable[[], bool], members: int = 1) -> Kernels:
+def _has_few_channels(model: nn.Module) -> bool:
+    """Side by side, they would not fill a CPU's vectors. The last layer's matter little."""
+    *inner, _ = [m.out_channels for m in model.modules() if isinstance(m, nn.Conv2d)] or [0]
+    return any(channels < VECTOR for channels in inner)
+
+
+def choose_kernels(subject: Subject, is_replayed: Callable[[], bool], members: int = 1) -> Kernels:
     is_plain = subject.device.type == "cpu" and subject.resolved.precision == "fp32"
     if not (is_plain and processor().startswith("AMD")):
         return Kernels()
@@ -91,12 +138,31 @@ def choose_kernels(subject: Subject, is_pure: Callable[[], bool], members: int =
         m for m in modules if type(m) is nn.Linear or hasattr(type(m), "is_dealt_linear")
     ]
     widest = rows * max((layer.in_features * layer.out_features for layer in layers), default=0)
-    routes = widest >= WIDE and suits_one_dnn()
+    # These tell of many rows for each sample, but not of how many.
+    has_rows = any(isinstance(module, _OF_SEQUENCES) for module in modules)
+    routes = (widest >= WIDE or has_rows) and suits_one_dnn()
     drops = any(type(module) is nn.Dropout and module.p for module in modules)
-    masks = drops and any(rows * layer.out_features >= LARGE_MASK for layer in layers)
-    if (routes or masks) and is_small(subject.model) and is_pure():
-        return Kernels("wide" if routes else "none", masks)
+    values = rows * max((layer.out_features for layer in layers), default=0)
+    masks = drops and (has_rows or values >= LARGE_MASK)
+    slow = (*_SUBSTITUTED, nn.Tanh) if values >= 2 * LEAST_FOR_TANH else _SUBSTITUTED
+    has_slow_kernels = any(isinstance(module, slow) for module in modules)
+    if (routes or masks or has_slow_kernels) and is_small(subject.model) and is_replayed():
+        # Substitutes go by a tensor's size, which changes when a stack shrinks.
+        return Kernels("wide" if routes else "none", masks, substitutes=members == 1)
     return Kernels("all" if routes and widest >= _MOSTLY_WIDE else "none")
+
+
+def _is_ragged(source: BatchSource) -> bool:
+    """Whether the first batches all differ in shape, so that few steps would be replayed."""
+    if not (isinstance(source, IndexedBatches) and isinstance(source.reader, DatasetReader)):
+        return False
+    shapes: list[Any] = []
+    with suppress(Exception):  # a fault in the data shows again in its step
+        for step in range(_RAGGED_AFTER):
+            if (shape := [each.shape for each in tensors_of(source.peek(step))]) in shapes:
+                return False
+            shapes.append(shape)
+    return True
 
 
 def _seems_pure(subject: Subject, source: BatchSource) -> bool:
@@ -192,7 +258,8 @@ def _compiler_pays(
     device = subject.device
     if steps < _STEPS_FOR_COMPILER or step.freezer.thaws_at:
         return False
-    if not isinstance(source, IndexedBatches):
+    is_slower = any(isinstance(module, _NOT_COMPILED) for module in subject.model.modules())
+    if (is_slower and device.type == "cpu") or not isinstance(source, IndexedBatches):
         return False
     batches = source.peek(0)
     try:

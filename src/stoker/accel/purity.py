@@ -23,6 +23,7 @@ from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from stoker.accel.substitutes import numpy_tanh
 from stoker.ownership import is_users_code, nested
 from stoker.state.randomness import HOST_GENERATORS, borrowed_generators
 from stoker.state.reach import Reach, is_dense
@@ -171,6 +172,7 @@ class _Trial:
             id(type(mode).__torch_dispatch__.__code__)
             for mode in _get_current_dispatch_mode_stack()
         }
+        self._kernels.add(id(numpy_tanh.__code__))
         self._in_kernel: FrameType | None = None
         self._keep()
 

@@ -9,23 +9,21 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 SMALL_MODEL = 5_000_000  # parameters
-_HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase)
+_HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.MultiheadAttention)
 
 
-def count_weights(model: nn.Module) -> int:
-    return sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+def count_weights(model: nn.Module, *, own: bool = False) -> int:
+    """Its `own` are those that lie in none of its parts."""
+    return sum(p.numel() for p in model.parameters(not own) if not nn.parameter.is_lazy(p))
 
 
 def is_small(model: nn.Module) -> bool:
-    """Few weights, and no layer whose single kernel would set the pace."""
-    is_heavy = any(isinstance(module, _HEAVY_LAYERS) for module in model.modules())
-    return count_weights(model) < SMALL_MODEL and not is_heavy
+    return count_weights(model) < SMALL_MODEL
 
 
 def is_light(model: nn.Module) -> bool:
     """Few weights, each used once for a sample: Python, not arithmetic, may set the pace."""
-    attends = any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
-    return is_small(model) and not attends
+    return is_small(model) and not any(isinstance(m, _HEAVY_LAYERS) for m in model.modules())
 
 
 class KernelWatcher(TorchDispatchMode):

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from stoker.accel import policy
-from stoker.accel.kernels import Kernels, with_early_pooling
+from stoker.accel.kernels import Kernels
+from stoker.accel.layers import with_faster_layers
 from stoker.callbacks.profiler import Profiler
 from stoker.callbacks.resources import Gauges
 from stoker.config.durations import Timeline
@@ -251,7 +252,7 @@ def _build_step(
     kind = partial(ShardedStep, sharding=setup.sharding) if setup.sharding else Step
     return kind(
         model,
-        with_early_pooling(_gathering_loss(setup.task, setup.world), model),
+        with_faster_layers(_gathering_loss(setup.task, setup.world), model),
         phases,
         build_schedule(config.schedule, phases, timeline),
         setup.precision(),

@@ -2,25 +2,29 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from stoker.accel.policy import has_small_kernels
 from stoker.config.components import Component, Reference, leaves
 from stoker.config.document import Origin, from_python
 from stoker.config.schema import ExperimentConfig, TrainingConfig, validate
 from stoker.config.writing import plain
 from stoker.data.batches import tensors_of
 from stoker.data.cached import CachedDataset
-from stoker.data.loaders import as_tensors, has_own_sampler, is_stream, loader_shuffles
+from stoker.data.loaders import as_tensors, dataset_of, has_own_sampler, is_stream, loader_shuffles
+from stoker.data.own_state import reading_undone
 from stoker.data.workers import can_start_unasked
 from stoker.distributed.world import World
 from stoker.engine.flops import SMALL_MODEL, count_weights, is_light
 from stoker.errors import ConfigError
 from stoker.experiment.build import Setup
 from stoker.experiment.hardware import usable_cores
+from stoker.state.randomness import borrowed_generators
 from stoker.tasks.config import FamilyConfig
 from stoker.tasks.family import Family
 
@@ -117,7 +121,10 @@ def _execution(
         if light and row is not None and row.ndim <= 1 and row.is_floating_point()
         else math.inf
     )
-    is_tiny = width < math.inf and weights * rows < _ONE_THREAD_WORK
+    if width < math.inf:
+        is_tiny = weights * rows < _ONE_THREAD_WORK
+    else:
+        is_tiny = config.threads == "auto" and has_small_kernels(model, rows, lambda: _sample(data))
     return {
         "devices": world.size,
         "precision": "bf16" if _suits_bf16(config, model, device) else "fp32",
@@ -127,6 +134,19 @@ def _execution(
         if light and not isinstance(data, DataLoader)
         else _workers(data, device, world),
     }
+
+
+def _sample(data: Any) -> list[Tensor]:
+    """The first one's tensors. None, unless it can be read without a trace."""
+    if tensors := as_tensors(data):
+        return tensors_of(tensors[0])
+    if is_stream(data) or isinstance(data, CachedDataset):
+        return []
+    dataset = dataset_of(data)
+    # A fault in the data shows again in the first step, with its place.
+    with suppress(Exception), borrowed_generators(), reading_undone(dataset):
+        return tensors_of(dataset[0])
+    return []
 
 
 def _suits_bf16(config: ExperimentConfig, model: nn.Module, device: torch.device) -> bool:
