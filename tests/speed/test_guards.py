@@ -134,6 +134,8 @@ OTHERS = {
     "narrowed": lambda m, x, k: x * inferring(x.detach().narrow, 0, k[0], 1).clone(),
     "a caught error": lambda m, x, k: factorises(k[:1, None] - 0.5, x),
     "keeps": keeps,
+    "apply_": lambda m, x, k: x * (k * 1).apply_(lambda kind: 2 * kind + 1)[0],
+    "a set gradient": lambda m, x, k: setattr(m.seldom, "grad", torch.ones(6)) or x * m.seldom,
     "a gradient": lambda m, x, k: x if m.last.bias.grad is None else -x,
 }
 FORMS = GUARDED | GUARDED_ON_CPU | OTHERS
@@ -169,6 +171,13 @@ def test_graphs_are_cut_where_a_value_is_read(form, plays):
 @pytest.mark.gpu
 def test_a_shape_that_follows_the_values_gets_no_graph(plays):
     assert_reads_as_eager(lambda m, x, k: x * (1 + len(k.nonzero())), device="cuda")
+    assert not plays
+
+
+def test_memory_that_numpy_shares_is_not_taken_for_a_constant(plays):
+    model = Reading(lambda m, x, k: x * m.seldom if k.any() else x * torch.from_numpy(m.array))
+    model.array = model.seldom.detach().numpy()
+    fit(model, data(), loss="mse", steps=9, batch_size=4)
     assert not plays
 
 
@@ -208,6 +217,7 @@ def test_a_value_that_keeps_changing_is_soon_left_alone(attempts, capsys):
     assert capsys.readouterr().err.count("runs eagerly: it reads a tensor's value") == 1
 
 
+@pytest.mark.slow
 def test_a_guarded_run_stops_anywhere(plays, monkeypatch):
     monkeypatch.setattr("stoker.accel.capture._WATCH_AFTER", 1)
     train = tuple(field[24:60] for field in data())

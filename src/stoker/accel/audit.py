@@ -16,7 +16,6 @@ from stoker.data.batches import Batch, copy_into, map_leaves, tensors_of
 from stoker.engine.flops import KernelWatcher
 from stoker.engine.task import Loss
 from stoker.state.randomness import borrowed_generators
-from stoker.state.snapshot import SMALL_ARRAY
 
 LossAndGradients = tuple[Loss, list[Tensor | None]]
 """A batch's loss, and each parameter's gradient."""
@@ -129,8 +128,8 @@ class Audit(KernelWatcher):
         return bool(kernel.name().startswith(_READERS))
 
     def _may_copy(self, numbers: Tensor) -> bool:
-        """A graph cannot fetch them from the host, and a large array may change unseen."""
-        return self._device.type == "cpu" and numbers.nbytes <= SMALL_ARRAY
+        """A graph cannot fetch them from the host, and NumPy's memory may change unseen."""
+        return self._device.type == "cpu" and numbers.untyped_storage().resizable()
 
     def object(self, reason: str) -> None:
         self._objection = self._objection or reason

@@ -48,8 +48,8 @@ _SIDE_DOORS = frozenset({
 })
 """Ways in which torch reads a tensor, or acts, out of sight of a recording."""
 # fmt: on
-_UNGUARDED = frozenset({"numpy", "tensor_split", "tolist"})
-"""Those of them by which a library too would learn of a tensor's values."""
+_UNGUARDED = frozenset({"apply_", "map_", "map2_", "numpy", "tensor_split", "tolist"})
+"""Ways to a tensor's values that no guard covers, whoever takes them."""
 _CONVERSIONS = frozenset({"__bool__", "__complex__", "__float__", "__index__", "__int__"})
 _BUILDERS = frozenset({"as_tensor", "asarray", "new", "new_tensor", "tensor"})
 _VALUES = (dict, list, tuple, set, frozenset, str, int, float, range, slice)
@@ -308,8 +308,8 @@ class _HiddenReads(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _UNGUARDED:
             self._object(f"it calls torch.{name}")
-        elif name == "__get__" and func.__self__ is _GRAD:  # which an eager step clears first
-            self._object("it reads a tensor's `grad`")
+        elif getattr(func, "__self__", None) is _GRAD:  # which an eager step clears, and adds to
+            self._object("it uses a tensor's `grad`")
         elif _reads_a_list(name, [*args, *kwargs.values()]):
             self._object("it makes a tensor of a list of tensors")
         return func(*args, **kwargs)
