@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers as tf
 from by_hand import assert_equal, fit
 from tiny_hub import bert, causal, classes, gpt2, padding, rows
 from torch import nn
@@ -9,6 +10,18 @@ from torch import nn
 import stoker
 
 pytestmark = pytest.mark.emulated(waits="transformers reads its masks")
+
+
+def vit():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 8, "image_size": 4, "patch_size": 2}
+    return tf.ViTForImageClassification(tf.ViTConfig(**sizes, hidden_dropout_prob=0.1))
+
+
+def pictures():
+    pixels = torch.randn(16, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+    return [{"pixel_values": each, "labels": n % 2} for n, each in enumerate(pixels)]
 
 
 def texts():
@@ -38,6 +51,7 @@ JOBS = {
     "task": lambda: (gpt2(0.1), texts(), {"task": NextToken()}),
     "bert": lambda: (bert(dropout=0.1), rows(8, label=classes), {"collate": padding()}),
     "gpt2": lambda: (gpt2(0.1), rows(8), {"collate": causal()}),
+    "vit": lambda: (vit(), pictures(), {}),
 }
 
 

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 import stoker
 from stoker.accel.capture import Capture
+from stoker.accel.kernels import Kernels
 
 # Each batch has a kind. The second comes late and seldom at first, and the third once.
 KINDS = torch.tensor([*[0] * 9, 1, 0, 0, 1, 1, 0, 1, 1, 1, 0, 1, 2, 1, 0, 0])
@@ -215,6 +216,20 @@ def test_a_value_that_keeps_changing_is_soon_left_alone(attempts, capsys):
     stoker.Trainer(model, loss="mse", steps=90, batch_size=4, device="cpu").fit(data())
     assert attempts.count("_record") == 1 and len(attempts) < 40
     assert capsys.readouterr().err.count("runs eagerly: it reads a tensor's value") == 1
+
+
+@pytest.mark.parametrize(("form", "is_watched"), [("any", True), ("NaN", False), ("mask", False)])
+def test_a_step_that_will_stay_eager_does_not_pay_for_swapped_kernels(
+    form, is_watched, monkeypatch
+):
+    def choose(subject, is_replayed):
+        verdicts.append(is_replayed())
+        return Kernels()
+
+    verdicts = []
+    monkeypatch.setattr("stoker.accel.policy.choose_kernels", choose)
+    fit(Reading(FORMS[form]), data(), loss="mse", steps=1, batch_size=4)
+    assert verdicts == [is_watched]
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ class Audit(KernelWatcher):
         self.check: Check | None = None
         """What a replay must do with the last kernel's result."""
         self._device, self._guards = device, guards
-        self._objection: str | None = None
+        self.objection: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
@@ -132,11 +132,11 @@ class Audit(KernelWatcher):
         return self._device.type == "cpu" and numbers.untyped_storage().resizable()
 
     def object(self, reason: str) -> None:
-        self._objection = self._objection or reason
+        self.objection = self.objection or reason
 
     def require_no_objection(self) -> None:
-        if self._objection:
-            raise Impure(self._objection)
+        if self.objection:
+            raise Impure(self.objection)
 
 
 def has_memory(tensor: Tensor) -> bool:

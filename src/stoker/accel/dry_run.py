@@ -7,7 +7,7 @@ tensor but through that copy, and it does so without a word.
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from stoker.accel.audit import Audit, dry_running
 from stoker.accel.draws import Draws, list_draws, make_draws
+from stoker.accel.guards import Guards
 from stoker.accel.kernels import Kernels
 from stoker.accel.purity import Impure, Pure, require_pure
 from stoker.accel.stacked_model import StackedModel, numbers_of, reach_of, stack_batches
@@ -56,13 +57,21 @@ class Subject(Protocol):
     def precision(self) -> Precision: ...
 
 
-def prove_pure(subject: Subject, batch: Batch, tape: Tape, *, training: bool = True) -> Pure:
-    """By a trial on this batch, in the modes that the model is in, or else as in evaluation."""
+def prove_pure(
+    subject: Subject,
+    batch: Batch,
+    tape: Tape,
+    *,
+    training: bool = True,
+    watcher: Audit | None = None,
+) -> Pure:
+    """By a trial on this batch, in the modes that the model is in, or else as in evaluation.
+    The `watcher` sees its forward pass."""
     model, task, precision = subject.model, subject.task, subject.precision()
 
     def passes() -> None:
         for phase in subject.config.optimizers or [""]:
-            with precision.autocast(), torch.set_grad_enabled(training):
+            with precision.autocast(), torch.set_grad_enabled(training), watcher or nullcontext():
                 loss = task.loss(model, map_leaves(cloned, batch), *filter(None, [phase]))
             if training:
                 mean_gradients(loss, [each for each in model.parameters() if each.requires_grad])
@@ -72,6 +81,14 @@ def prove_pure(subject: Subject, batch: Batch, tape: Tape, *, training: bool = T
             model.eval()
         prove = partial(require_pure, model, task, subject.device, tells_writes=True)
         return tape.prove(prove, passes)
+
+
+def reads_steadily(subject: Subject, batch: Batch) -> bool:
+    """Whether what a pass reads of its tensors is likely to let one recording serve many steps.
+    Raises unless it is pure."""
+    audit = Audit(subject.device, guards := Guards())
+    prove_pure(subject, batch, Tape(), watcher=audit)
+    return guards.may_recur and not audit.objection
 
 
 def prove_branches(

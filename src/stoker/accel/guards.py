@@ -56,6 +56,8 @@ class Guards:
     def __init__(self, lasting: Sequence[Tensor] = (), inputs: Sequence[Tensor] = ()) -> None:
         """The `lasting` tensors are all that outlive the pass, besides its `inputs`."""
         self.outcome: Outcome = ()
+        self.may_recur = True
+        """Whether that is likely: it is not for a float, or for the size of a mask."""
         self._lasting = {_address(each) for each in lasting}
         self._inputs = {_address(each): place for place, each in enumerate(inputs)}
         self._writes: list[Tensor] = []  # since the last read
@@ -68,7 +70,9 @@ class Guards:
                 if _address(tensor) in self._lasting or _address(tensor) in self._inputs:
                     self._writes.append(tensor.detach())
         if gives_number(kernel):
+            self.may_recur &= type(result) is not float
             return self._expect(repr, result)
+        self.may_recur &= not gives_any_shape(kernel, args)
         # Another library's kernel may have no tag to say so.
         if gives_any_shape(kernel, args) or kernel.namespace not in ("aten", "stoker"):
             return self._expect(_shapes, result)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from stoker.accel.audit import Audit, dry_running
 from stoker.accel.capture import CaptureContext, Replay
 from stoker.accel.compiling import Compilation
-from stoker.accel.dry_run import Subject, prove_pure
+from stoker.accel.dry_run import Subject, prove_pure, reads_steadily
 from stoker.accel.kernels import LARGE_MASK, WIDE, Kernels, processor, suits_one_dnn
 from stoker.accel.layout import lend_channels_last
 from stoker.accel.purity import require_plain, require_pure
@@ -106,10 +106,10 @@ def choose_arithmetic(
     """Also says whether the step is pure, if that mattered. A run keeps to what was `known`."""
     pure: bool | None = None
 
-    def is_pure() -> bool:
+    def is_pure(*, steadily: bool = False) -> bool:
         nonlocal pure
         if pure is None:
-            pure = _seems_pure(subject, source) if known is None else known
+            pure = _seems_pure(subject, source, steadily) if known is None else known
         return pure
 
     config, model = subject.config, subject.model
@@ -117,7 +117,8 @@ def choose_arithmetic(
     repays = repays and not (subject.device.type == "cpu" and _has_few_channels(model))
     if repays and isinstance(source, IndexedBatches) and may_be_laid_out(config, model):
         lend_channels_last(subject, source, steps, is_pure, cleanup)
-    return choose_kernels(subject, lambda: is_pure() and not _is_ragged(source)), pure
+    kernels = choose_kernels(subject, lambda: is_pure(steadily=True) and not _is_ragged(source))
+    return kernels, pure
 
 
 def _has_few_channels(model: nn.Module) -> bool:
@@ -165,12 +166,14 @@ def _is_ragged(source: BatchSource) -> bool:
     return True
 
 
-def _seems_pure(subject: Subject, source: BatchSource) -> bool:
-    """Whether the step is likely to be replayed. A stream has no batch to spare for a trial."""
+def _seems_pure(subject: Subject, source: BatchSource, steadily: bool) -> bool:
+    """If `steadily`, the step is also likely to be replayed. A stream has no batch to spare."""
     try:
         if isinstance(source, IndexedBatches):
-            batches = source.peek(0)
-            return bool(batches and prove_pure(subject, batches[0], Tape()))
+            batch = source.peek(0)[0]
+            if steadily:
+                return reads_steadily(subject, batch)
+            return bool(prove_pure(subject, batch, Tape()))
         require_plain(Reach({"model": subject.model, "task": subject.task}, lazy=True))
     except Exception:  # a fault in the model itself shows again in its first step
         return False

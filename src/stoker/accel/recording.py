@@ -57,7 +57,7 @@ class _Recorder(Audit):
         super().saw(kernel, args, kwargs, result)
         if torch.Tag.inplace_view in kernel.tags or self._addresses_an_input(kernel, args):
             self.object(f"it depends on where a tensor lies in memory ({kernel.name()})")
-        if self._objection or (isinstance(result, Tensor) and not has_memory(result)):
+        if self.objection or (isinstance(result, Tensor) and not has_memory(result)):
             return
         if kernel is LIFT:  # each step needs its own, as in `total = torch.tensor(0.0); total += x`
             kernel, args = torch.ops.aten.clone.default, (result.clone(),)
