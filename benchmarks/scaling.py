@@ -238,7 +238,6 @@ FEATURES: dict[str, tuple[int, Callable[[int], Work]]] = {
         50_000,
         lambda n: trained(table(n), "compare", "--metric", "mape", seeds=3),
     ),
-    "tag: runs": (200, lambda n: many_runs(n, "tag", "sweep", "paper")),
     "clean: runs": (200, lambda n: many_runs(n, "clean", "--all-checkpoints", "--yes")),
     "report: runs": (100, lambda n: many_runs(n, "report")),
     "report: logged steps": (2_000, lambda n: long_log(n, "report")),
