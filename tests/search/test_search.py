@@ -344,3 +344,20 @@ def test_no_signal_leaves_a_forked_worker_or_a_lock_behind():
     for runs in ("runs", "unbroken"):
         stoker.train(config, {"jobs": 1}, runs=runs, verbose=0)
     assert outcome("runs") == outcome("unbroken")
+
+
+_TOKENIZING = """
+import os, tokenizers
+from stoker.distributed.copies import Copy, can_be_copied
+os.environ["TOKENIZERS_PARALLELISM"] = "true"
+tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+tokenizer.encode_batch(["a"] * 5000)
+assert can_be_copied()
+copy = Copy(lambda: os.write(1, b"%d" % len(tokenizer.encode_batch(["a"] * 5000))))
+assert copy.stdout.read() == b"5000"
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_forked_worker_tokenizes_without_its_parents_threads():
+    subprocess.run([sys.executable, "-c", _TOKENIZING], check=True, timeout=60)

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 # A run may call these, and would wait for ever for threads of theirs that a copy has not.
-_WITH_THREADS = ("hf_xet", "obstore", "polars", "tokenizers")
+_WITH_THREADS = ("hf_xet", "obstore", "polars")
 
 
 def can_be_copied() -> bool:
@@ -80,6 +80,7 @@ def _become(
 ) -> NoReturn:
     try:
         os.setsid()  # so that Ctrl-C reaches the parent alone
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads have stayed behind
         signal.set_wakeup_fd(-1)
         for number in signal.valid_signals():
             if callable(signal.getsignal(number)):
