@@ -67,7 +67,7 @@ def train():
 
 
 def test_the_reader_alone_reproduces_predict(train):
-    shutil.move(train(["price", "rent"], ["band"]), "moved")
+    shutil.move(train(["price", "rent"], ["band"], trees={"share": 0.5, "rounds": 9}), "moved")
     result = cli("export", "moved", "-o", "model.onnx", "--json")
     assert result.exit_code == 0 and "agrees with predict" in result.stderr
     assert "Rare or" not in result.stderr

@@ -4,13 +4,14 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain
 
 from torch import nn
 
 from stoker.callbacks.progress import scores
 from stoker.distributed.exchange import batch_norms
+from stoker.distributed.world import World
 from stoker.engine.position import POSITION
 from stoker.engine.run import Run
 from stoker.engine.selection import Best
@@ -58,7 +59,8 @@ def finish(built: Built, *, is_alone: bool) -> None:
     is_renewed = _renew_statistics(built, best.step if best else run.step)
     # Its attributes are the last step's, so with an earlier step's weights it is another model.
     is_mixed = bool(best and best.step != run.step and _has_changed_attributes(run))
-    _keep(built, is_validated=not (is_mixed or is_renewed))
+    is_completed = _complete(built)
+    _keep(built, is_validated=not (is_mixed or is_renewed or is_completed))
     if run.reporter.may_change("on_end"):
         store.update()
         before = _digest(run)
@@ -70,6 +72,18 @@ def finish(built: Built, *, is_alone: bool) -> None:
     store.update(status="finished")
     if not run.reporter.may_change("on_end"):
         _tell_of_end(built)
+
+
+def _complete(built: Built) -> bool:
+    """Whether the family has added to the model. Each process fits the same, on all the data."""
+    setup, record = replace(built.setup, world=World()), built.store.record
+    record.pop("completed_with", None)  # a fork's is its parent's
+    if setup.most_batches:
+        return False
+    splits = built.pending.draft.prepared.splits
+    if used := setup.family.complete(setup.config, setup.model, setup.task, splits, setup.collect):
+        record["completed_with"] = used
+    return bool(used)
 
 
 def _tell_of_end(built: Built) -> None:

@@ -149,6 +149,7 @@ def _load(
         with code.active():
             device = choose_device(config.device, World(), module)
             restore_model(module, changes, device, partial(digest_beside, module))
+    family.make_room(module, weights)
     Weights(module).load_state_dict(weights)
     is_chosen = str(checkpoint) in ("best", str(folder.read()["best_step"]))
     return TrainedModel(module.eval(), config, family, code, folder, is_chosen, position=position)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
+from statistics import median, median_low
 from typing import Any
 
 from stoker.config.components import leaves
@@ -92,6 +92,8 @@ def _as_chosen(config: ExperimentConfig, runs: Sequence[Run]) -> dict[str, Any]:
         changes["schedule"] = {"type": "cosine", "warmup": plain(config.schedule.warmup)}
     if runs[0].positive is not None and hasattr(config.data, "positive"):
         changes["data.positive"] = runs[0].positive
+    used = [run.section("completed_with") for run in runs]
+    changes |= {key: median_low(each[key] for each in used if key in each) for key in used[0]}
     return changes | {"threshold": None, "calibration": False} | decision_of(runs)
 
 

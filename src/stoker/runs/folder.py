@@ -120,6 +120,7 @@ _RECORD = _Entries(
         "held_out": {str: str},
         "monitor": (_Entries({}, {}, {"metric": str, "mode": str}), None),
         "checksums": {str: str},
+        "completed_with": {str: _NUMBER},
         "threshold": (float, [float]),
         "calibration": _Entries({"scale": [float], "offset": [float]}, {}, {}),
     },

@@ -288,6 +288,19 @@ class Family(ABC, Generic[S]):
         """Of one of `models`: the modules that stay in fp32 under mixed precision."""
         return []
 
+    def complete(
+        self, config: Any, model: Any, task: Task, splits: Mapping[str, Samples], collect: Collect
+    ) -> dict[str, float]:
+        """Adds to a trained model what is fitted after it, before it is scored and saved.
+
+        Returns the values that it went by, under their keys of the config, for `stoker refit`.
+        Nothing stands for a model that is as it was.
+        """
+        return {}
+
+    def make_room(self, model: Any, weights: Mapping[str, Any]) -> None:
+        """Before saved weights are loaded: gives the model whatever `complete` had added."""
+
     # Predicting
 
     def query(

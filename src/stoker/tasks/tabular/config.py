@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 from pydantic import BeforeValidator, Field
 
 from stoker.family.config import (
+    Chance,
     Count,
     FamilyConfig,
     Fraction,
@@ -93,6 +94,17 @@ class EnsembleOptions(Section):
     """What follows each hidden layer."""
 
 
+class TreeOptions(Section):
+    """Boosted trees, which are grown once the ensemble is trained, and are blended with it."""
+
+    bare_key = "share"
+
+    share: Chance | None = None
+    """How much of a prediction is theirs, and 0 for no trees; by default chosen on `valid`."""
+    rounds: Count | None = None
+    """How many are added up; by default chosen on `valid`."""
+
+
 class TabularModel(ModelSpec):
     built_in: ClassVar[Mapping[str, type[Section]]] = {
         "ensemble": EnsembleOptions,
@@ -106,6 +118,8 @@ class TabularConfig(FamilyConfig):
 
     data: TabularData
     model: TabularModel
+    trees: TreeOptions = TreeOptions()
+    """Boosted trees beside the `ensemble`, for sharp thresholds. 0 turns them off."""
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterator[Problem]:
@@ -122,6 +136,15 @@ class TabularConfig(FamilyConfig):
         """Only the ensemble has members, and each bag needs one."""
         members = self.model.arguments["members"] if self.model.type == "ensemble" else 1
         return data if data.bags <= members else data.model_copy(update={"bags": members})
+
+    def suits_trees(self) -> bool:
+        """They have a loss of their own, which must mean the same as the network's."""
+        loss = self.loss
+        is_usual = not loss or (
+            (loss.is_open or loss.type in ("mse", "cross_entropy"))
+            and loss.arguments.get("weight") is None
+        )
+        return is_usual and self.model.type == "ensemble"
 
     def cadence(self) -> dict[str, Any]:
         """Patience counts on an evaluation in each epoch."""

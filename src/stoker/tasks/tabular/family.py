@@ -18,6 +18,7 @@ from stoker.family.config import LossSpec, Output
 from stoker.family.data import Part, Source
 from stoker.family.training import (
     Batch,
+    Collect,
     Criterion,
     Family,
     Infer,
@@ -26,10 +27,12 @@ from stoker.family.training import (
     Samples,
     Skewed,
     Supervised,
+    Task,
     Tensors,
     build_criterion,
     shaped,
 )
+from stoker.tasks.tabular.blending import FEWEST_HELD_OUT, Grown, blend, grow
 from stoker.tasks.tabular.config import (
     TabularConfig,
     ensemble_defaults,
@@ -43,11 +46,20 @@ from stoker.tasks.tabular.data import (
 )
 from stoker.tasks.tabular.export import TableExport
 from stoker.tasks.tabular.fitting import fit_encoder
-from stoker.tasks.tabular.model import MLP, MODELS, quantiles, usual_embedding_width
+from stoker.tasks.tabular.model import (
+    MLP,
+    MODELS,
+    PeriodicEnsemble,
+    quantiles,
+    usual_embedding_width,
+)
 from stoker.tasks.tabular.source import LabelledTable, open_held_out, open_training
 from stoker.tasks.tabular.spec import TabularData
 from stoker.tasks.tabular.transfer import carry, refit_encoder
+from stoker.tasks.tabular.trees import Tree, Trees
 from stoker.tasks.tabular.widening import Widening
+
+_MOST_FOR_TREES = {"in_features": 512, "out_features": 16}  # beyond, they are slow and add little
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +70,7 @@ class TabularFamily(Family[Encoder]):
     models = MODELS
     _quantiles: torch.Tensor | None = None  # of the training rows, while there is a model to build
     _pooled_rows = 0  # those that any bag trains on
+    _grown: tuple[Any, Grown] | None = None  # the latest trees, which a sweep's runs share
     has_columns = True
 
     @classmethod
@@ -170,6 +183,42 @@ class TabularFamily(Family[Encoder]):
         if config.model.type == "ensemble" and self._quantiles is not None:
             model.embed.place_ramps(self._quantiles)
 
+    def complete(
+        self,
+        config: TabularConfig,
+        model: Any,
+        task: Task,
+        splits: Mapping[str, Samples],
+        collect: Collect,
+    ) -> dict[str, float]:
+        if not (isinstance(task, Supervised) and self._wants_trees(config, splits)):
+            return {}
+        asked = config.trees
+        deciding = asked.rounds, config.seed, task.output.link, torch.get_num_threads()
+        if not self._grown or self._grown[0] != deciding:
+            self._grown = deciding, grow(splits, task, self.state.width, asked.rounds, config.seed)
+        grown = self._grown[1]
+        share, rounds = blend(model, grown, task, asked.share, collect), grown.trees.leaves.shape[1]
+        if share:
+            log.info("Boosted trees make up %.0f%% of each prediction.", 100 * share)
+        return {"trees.share": share, "trees.rounds": rounds}
+
+    def _wants_trees(self, config: TabularConfig, splits: Mapping[str, Samples]) -> bool:
+        if config.trees.share is not None:
+            return config.trees.share > 0
+        held_out = len(splits["valid"].data) * self.bags if "valid" in splits else 0
+        facts = self.facts(config)
+        return (
+            config.suits_trees()
+            and self.state.bags is not None
+            and held_out >= FEWEST_HELD_OUT
+            and all(0 < facts[key] <= most for key, most in _MOST_FOR_TREES.items())
+        )
+
+    def make_room(self, model: Any, weights: Mapping[str, Any]) -> None:
+        if isinstance(model, PeriodicEnsemble) and "trees.share" in weights:
+            model.trees = Trees(*(weights[f"trees.{name}"] for name in (*Tree._fields, "share")))
+
     def outputs(self) -> Sequence[Any]:
         return self.state.classes or self.state.targets
 
@@ -181,6 +230,11 @@ class TabularFamily(Family[Encoder]):
         return [model[-1]] if isinstance(model, MLP) else []
 
     def task(self, config: TabularConfig) -> Supervised:
+        if config.trees.share and not config.suits_trees():
+            raise ConfigError(
+                "trees: they go with the model `ensemble`, and the loss `mse` or `cross_entropy` "
+                "without class weights. Remove this."
+            )
         encoder, count = self.state, len(self.state.classes)
         spec = config.loss or LossSpec.model_validate("cross_entropy" if count else "mse")
         facts = self.facts(config)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker.family.training import in_full_precision, rebound, with_outputs
+from stoker.tasks.tabular.trees import Trees
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -67,6 +68,8 @@ class PeriodicEnsemble(nn.Module):
     Every second four members are more guarded than the others, as unlike members make a better
     mean: for classes they see fewer of their inputs, and for amounts they normalise their layers.
 
+    Once it is trained it may be given `trees`, which its predictions are then blended with.
+
     Both embeddings are after Gorishniy et al. (2022), "On Embeddings for Numerical Features in
     Tabular Deep Learning". Learned column weights and rates set by a layer's width follow RealMLP
     (Holzmüller et al., 2024); an ensemble inside one module follows TabM (Gorishniy et al., 2025).
@@ -93,6 +96,7 @@ class PeriodicEnsemble(nn.Module):
         super().__init__()
         self.members, self.bags = members, bags or 1
         self.num_numbers = num_numbers
+        self.trees: Trees | None = None
         self.pace = pace = _pace(num_samples)
         width = embedding_width or usual_embedding_width(num_numbers)
 
@@ -119,7 +123,8 @@ class PeriodicEnsemble(nn.Module):
 
     def forward(self, x: Tensor, bag: Tensor | None = None) -> Tensor:
         if not self.training:
-            return self._run_members(x).mean(0) if bag is None else self._run_bags(x, bag)
+            mean = self._run_members(x).mean(0) if bag is None else self._run_bags(x, bag)
+            return mean if self.trees is None else self.trees(x, mean, bag)
         # Slots are drawn at random, so that unshuffled or tiny batches still reach every member.
         # Spare slots take a repeated row, whose output is dropped.
         rows = x.shape[0]
@@ -140,9 +145,11 @@ class PeriodicEnsemble(nn.Module):
         """The weights of an ensemble that had this many training `samples`, as this one holds them.
 
         `inputs` and `outputs` say where each of this one's was in that one, or -1. Weights are
-        stored at scales that follow from a table's size, so all of them are converted.
+        stored at scales that follow from a table's size, so all of them are converted. Trees are
+        left behind, as they cannot be trained further.
         """
-        own, given = self.state_dict(), dict(weights)
+        own = self.state_dict()
+        given = {key: value for key, value in weights.items() if not key.startswith("trees.")}
         if given.keys() != own.keys():
             return given
         if given["relevance.offset"].ndim == 1:  # of a run from before there were bags
