@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import tempfile
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -44,7 +45,7 @@ def time_fit(contender: str, workload: Workload, **more: Any) -> Fit:
     data = workload.dataset(*tensors) if workload.dataset else tensors
     torch.manual_seed(0)
     model = workload.model().to(workload.device)
-    loss_before = _loss(workload, model, tensors)
+    loss_before = _loss(workload, deepcopy(model), tensors)  # a first call may leave a trace
     with tempfile.TemporaryDirectory() as directory:
         job = Job(workload, model.train(), data, Path(directory))
         workload.write_files(job.directory)

@@ -122,3 +122,22 @@ def test_binary_cross_entropy_keeps_its_limits_and_its_check(reduction):
     for wrong in ((chance - 1e-30, target), (chance + 1e-6, target), (chance, target - 1e-6)):
         with pytest.raises(RuntimeError, match="between 0 and 1"):
             with_substitutes(loss, *wrong)
+
+
+@pytest.mark.parametrize("dim", [-1, 1])
+def test_a_masked_softmax_gives_the_same_bits(dim):
+    x = draw(9, 20, 30).detach() * 99
+    x[0], x[1, 3:, 3:], x[2, 0, 0], x[3, 0, 0] = -torch.inf, -torch.inf, torch.nan, torch.inf
+    x[4, ::2], x[4, 1::2] = -torch.inf, torch.finfo().min
+    found, seen = with_substitutes(torch._safe_softmax, x, dim)
+    torch.testing.assert_close(found, torch._safe_softmax(x, dim), rtol=0, atol=0, equal_nan=True)
+    assert "aten::_safe_softmax" not in seen
+
+
+def test_a_means_gradient_has_the_same_bits():
+    def gradient(x):
+        return torch.autograd.grad(x.mean(1).sin().sum(), x)
+
+    found, seen = with_substitutes(gradient, x := draw(9, 21, 30))
+    torch.testing.assert_close(found, gradient(x), rtol=0, atol=0, check_stride=True)
+    assert "aten::copy_" in seen

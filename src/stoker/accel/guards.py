@@ -65,7 +65,7 @@ class Guards:
         self._written_inputs: set[int] = set()
 
     def saw(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Check | None:
-        for place, name in _written_by(kernel):
+        for place, name in written_by(kernel):
             for tensor in tensors_of(args[place] if place < len(args) else kwargs.get(name)):
                 if _address(tensor) in self._lasting or _address(tensor) in self._inputs:
                     self._writes.append(tensor.detach())
@@ -126,7 +126,7 @@ def _address(tensor: Tensor) -> int:
 
 
 @cache
-def _written_by(kernel: Any) -> list[tuple[int, str]]:
+def written_by(kernel: Any) -> list[tuple[int, str]]:
     """The place and name of each argument. BatchNorm's schema does not own up to its statistics."""
     return [
         (place, argument.name)

@@ -45,8 +45,7 @@ _SUBSTITUTED = (nn.GRU, nn.RNN, nn.Conv1d, nn.Conv2d)  # the last is usually poo
 _RAGGED_AFTER = 4  # batches
 
 _MOST_WEIGHTS_FOR_ONE = 1_000_000  # above which the update repays more threads
-_MOST_PRODUCT_FOR_ONE = 8_000_000  # multiply-adds in the largest
-_IN_TURN = 4
+_MOST_PRODUCT_FOR_ONE = 2_500_000  # multiply-adds in the largest
 _ATTENTION_WIDTH = 64
 
 # Seconds: the compiler's cost on the high side and its gains on the low side, so that it never
@@ -84,15 +83,10 @@ def has_small_kernels(model: nn.Module, samples: int, sample: Callable[[], list[
     if not (is_sized and count_weights(model) <= _MOST_WEIGHTS_FOR_ONE and (tensors := sample())):
         return False
     # A sample's tokens, time steps, points or patches. In doubt, there are more.
-    rows = max(
-        each.numel() // max(patch * min(each.shape), 1)
-        if each.is_floating_point() and each.ndim > 1
-        else each.numel()
-        for each in tensors
-    )
+    rows = max(x.numel() // (max(patch * min(x.shape), 1) if x.ndim > 1 else 1) for x in tensors)
     for module in modules:
         if isinstance(module, nn.RNNBase):  # whose products wait for one another
-            products += [_IN_TURN * each.numel() for each in module.parameters()]
+            products += [each.numel() for each in module.parameters()]
         elif isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.MultiheadAttention):
             products.append(rows * rows * _ATTENTION_WIDTH)
         if not isinstance(module, nn.RNNBase | nn.Embedding | nn.EmbeddingBag):

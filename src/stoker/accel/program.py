@@ -5,7 +5,7 @@ values are dead. So a step allocates little and stays in the cache, and views co
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from stoker.accel.audit import Flat
-from stoker.accel.guards import Check
+from stoker.accel.guards import Check, written_by
 from stoker.accel.kernels import through_one_dnn
 from stoker.accel.substitutes import TANH
+from stoker.data.batches import tensors_of
 
 _aten = torch.ops.aten
 # Their functions in `torch` take the kernels' own arguments, and read them in half the time.
@@ -32,6 +33,11 @@ _METHODS = frozenset({
 # fmt: on
 _ARITHMETIC = frozenset({"add", "div", "mul", "sub", "add_", "div_", "mul_", "sub_"})
 _ZEROS = (_aten.zeros.default, _aten.zeros_like.default, _aten.new_zeros.default)
+# These read no tensor's values.
+_FILLERS = frozenset({
+    "arange", "eye", "full", "full_like", "new_full", "new_ones", "new_zeros", "ones",
+    "ones_like", "scalar_tensor", "zeros", "zeros_like",
+})  # fmt: skip
 _COPIES = (_aten.clone.default, _aten._to_copy.default)
 
 
@@ -52,6 +58,10 @@ class Value:
     def dtype(self) -> Any:
         return self.layout[2]
 
+    def empty(self) -> Tensor:
+        shape, strides, dtype = self.layout
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
 
 @dataclass
 class Call:
@@ -67,16 +77,51 @@ class Call:
     def reads(self) -> list[Value]:
         return _values_in([*self.args, *self.kwargs.values()])
 
+    def writes(self) -> list[Value]:
+        if self.kernel.namespace not in ("aten", "stoker"):  # another's may not own up to it
+            return self.reads()
+        args, kwargs = self.args, self.kwargs
+        places = written_by(self.kernel)
+        return _values_in([args[n] if n < len(args) else kwargs.get(name) for n, name in places])
+
 
 def write_program(
     inputs: Sequence[Value], calls: Sequence[Call], outputs: list[Any], fresh: list[Any]
 ) -> tuple[Flat, int]:
     """Also the bytes of its buffers. The `fresh` outputs lie in new memory after each call."""
+    calls, constants = _folded(calls, outputs)
     calls = [_simplified(call) for call in _needed(calls, outputs)]
-    writer = _Writer(calls, outputs, fresh)
+    writer = _Writer(calls, outputs, fresh, constants)
     for place, call in enumerate(calls):
         writer.write(call, place)
     return writer.finish(inputs, outputs), writer.nbytes
+
+
+def _folded(calls: Sequence[Call], outputs: list[Any]) -> tuple[list[Call], dict[Value, Tensor]]:
+    """Runs, once and for all, those whose results are the same in every step, such as a causal
+    mask. Gives the other calls, and those results."""
+    changed = {value.owner for call in calls for value in call.writes()}
+    changed |= {value.owner for value in _values_in(outputs)}
+    rest, constants = [], dict[Value, Tensor]()
+    for call in calls:
+        kernel, result = call.kernel, None if call.has_several_results else call.results[0]
+        args: Any = call.args
+        if is_filler := kernel.overloadpacket.__name__ in _FILLERS:
+            args = [each.empty() if type(each) is Value else each for each in args]
+        is_plain = kernel in _COPIES or not _may_have_effects(kernel)
+        is_constant = is_filler or (
+            is_plain
+            and not _is_allocation(kernel)
+            and not tensors_of([args, call.kwargs])
+            and all(value in constants for value in call.reads())
+        )
+        if is_constant and result and result.owner not in changed and not call.check:
+            with torch._C._AutoDispatchBelowAutograd():
+                named = {key: _filled(each, constants) for key, each in call.kwargs.items()}
+                constants[result] = kernel(*_filled(args, constants), **named)
+        else:
+            rest.append(call)
+    return rest, constants
 
 
 def _needed(calls: Sequence[Call], outputs: list[Any]) -> list[Call]:
@@ -111,18 +156,25 @@ def _simplified(call: Call) -> Call:
 
 
 class _Writer:
-    def __init__(self, calls: Sequence[Call], outputs: list[Any], fresh: list[Any]) -> None:
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        outputs: list[Any],
+        fresh: list[Any],
+        constants: Mapping[Value, Tensor],
+    ) -> None:
         self._last_use = {value: n for n, call in enumerate(calls) for value in call.reads()}
         self._last_use |= dict.fromkeys(_values_in(outputs), len(calls))
         self._dies: dict[Value, int] = defaultdict(int)  # by the owner of the memory
         for value, place in self._last_use.items():
             self._dies[value.owner] = max(self._dies[value.owner], place)
         self._fresh = {value.owner for value in _values_in(fresh)}
-        self._fixed: dict[Value, Tensor] = {}
+        self._fixed = {value: constants[value] for value in constants if value in self._last_use}
+        self._dies |= {value.owner: len(calls) for value in self._fixed}
         self._free: dict[Any, list[Tensor]] = defaultdict(list)
         self._scope: dict[str, Any] = {"no_autograd": torch._C._AutoDispatchBelowAutograd}
         self._lines: list[str] = []
-        self.nbytes = 0
+        self.nbytes = sum(each.untyped_storage().nbytes() for each in self._fixed.values())
 
     def write(self, call: Call, place: int) -> None:
         reads = call.reads()
@@ -130,7 +182,7 @@ class _Writer:
         # Below autograd, `contiguous` counts as a view even where it copies.
         is_view = _is_view(call.kernel) and all(each.base for each in call.results if each)
         if is_view and all(value in self._fixed for value in reads):
-            views = call.kernel(*self._tensors(call.args), **call.kwargs)
+            views = call.kernel(*_filled(call.args, self._fixed), **call.kwargs)
             pairs = zip(call.results, views if call.has_several_results else [views], strict=True)
             self._fixed |= {value: view for value, view in pairs if value}
         elif buffered := self._with_buffer(call, dying):
@@ -171,7 +223,9 @@ class _Writer:
         kernel, args, kwargs = call.kernel, call.args, call.kwargs
         callee = _callee(kernel)
         if kernel is TANH.out and all(value in self._fixed for value in call.reads()):
-            arrays = (each.detach().numpy() for each in self._tensors((*args, kwargs["out"])))
+            arrays = (
+                each.detach().numpy() for each in _filled((*args, kwargs["out"]), self._fixed)
+            )
             callee, args, kwargs = np.tanh, tuple(arrays), {}
         arguments = [*map(self._spell, args)]
         arguments += [f"{name}={self._spell(value)}" for name, value in kwargs.items()]
@@ -192,15 +246,9 @@ class _Writer:
                 return self._fixed[owner]
         if free := self._free[result.layout]:
             return free.pop()
-        shape, strides, dtype = result.layout
-        buffer = torch.empty_strided(shape, strides, dtype=dtype)
+        buffer = result.empty()
         self.nbytes += buffer.untyped_storage().nbytes()
         return buffer
-
-    def _tensors(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [self._tensors(each) for each in value]
-        return self._fixed[value] if type(value) is Value else value
 
     def _spell(self, value: Any) -> str:
         """The source holds nothing but generated names, and those of keyword arguments."""
@@ -208,7 +256,7 @@ class _Writer:
             is_one = isinstance(value, Value)
             return value.name if is_one else f"[{', '.join(map(self._spell, value))}]"
         name = f"c{len(self._scope)}"
-        self._scope[name] = self._tensors(value)
+        self._scope[name] = _filled(value, self._fixed)
         return name
 
 
@@ -239,6 +287,12 @@ def _into(kernel: Any) -> Any:
         if is_twin and arguments[-1].is_out and torch.Tag.generated not in overload.tags:
             return overload, arguments[-1].name
     return None
+
+
+def _filled(argument: Any, tensors: Mapping[Value, Tensor]) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_filled(each, tensors) for each in argument]
+    return tensors[argument] if type(argument) is Value else argument
 
 
 def _values_in(arguments: Sequence[Any]) -> list[Value]:

@@ -76,7 +76,7 @@ def _max_pool(x: Tensor, *window: Any) -> Any:
 
 
 _SHORTEST = 16  # places in an output, below which the copies are slow
-_MOST_UNFOLDED = 1 << 19  # values, so that they stay in the cache
+_MOST_UNFOLDED = 400_000  # values, so that they stay in the cache
 
 
 def _unfolds(x: Tensor, weight: Tensor, *options: Any) -> bool:
@@ -147,19 +147,36 @@ def _binary_cross_entropy(chance: Tensor, target: Tensor, weight: Any = None, ho
     is_usual = weight is None and chance.shape == target.shape and _is_plain(chance, target)
     if not (is_usual and chance.numel() >= _LEAST_VALUES and how in (_MEAN, _SUM)):
         return None
-    rest = chance.neg()
-    margin = torch.minimum(
-        torch.addcmul(chance, chance, rest), torch.addcmul(target, target, target, value=-1)
-    )
+    rest, missing = _aten.rsub.Scalar(chance, 1), target - 1
+    margin = torch.minimum(chance * rest, torch.addcmul(target, target, target, value=-1))
     _aten._assert_async.msg(margin.amin() >= 0, "all inputs and targets should be between 0 and 1")
-    of_one, of_zero = chance.log().clamp_min(-100), rest.log1p().clamp_min(-100)
-    losses = torch.addcmul(of_zero * (target - 1), of_one, target, value=-1)
+    of_one, of_zero = chance.log().clamp_min(-100), rest.log().clamp_min(-100)
+    losses = torch.addcmul(of_zero * missing, of_one, target, value=-1)
     return losses.mean() if how == _MEAN else losses.sum()
+
+
+def _safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Any:
+    """Attention's, which gives zeros for a row that is all masked. torch's finds them slowly."""
+    if dtype or x.numel() < _LEAST_VALUES or not (_is_plain(x) and x.is_contiguous()):
+        return None
+    is_open = torch.ne(x, -math.inf, out=torch.empty_like(x)).sum([dim], True).clamp_max(1)
+    floor = _aten.rsub.Scalar(is_open, 1).reciprocal().neg()  # −∞, but −1 for such a row
+    return _aten._softmax.default(torch.maximum(x, floor), dim, False).mul_(is_open)
+
+
+def _divided(x: Tensor, number: Any) -> Any:
+    """A mean's gradient is one value for many places, which torch would divide in each."""
+    if 0 not in x.stride() or x.numel() < _LEAST_VALUES or not _is_plain(x):
+        return None
+    once = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+    return torch.empty_like(x).copy_(once / number)
 
 
 SUBSTITUTES: Mapping[Any, Callable[..., Any]] = MappingProxyType(
     {
         _aten.binary_cross_entropy.default: _binary_cross_entropy,
+        _aten._safe_softmax.default: _safe_softmax,
+        _aten.div.Scalar: _divided,
         _aten.tanh.default: _tanh,
         _aten.tanh_.default: _tanh_in_place,
         _aten.max_pool2d_with_indices.default: _max_pool,
