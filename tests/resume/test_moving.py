@@ -156,8 +156,9 @@ def marker():
     assert not mark.exists()
 
 
-def edit(file, **entries):
-    file.write_text(json.dumps(YAML(typ="safe").load(file) | entries))
+def edit(file, *removed, **entries):
+    kept = {key: each for key, each in YAML(typ="safe").load(file).items() if key not in removed}
+    file.write_text(json.dumps(kept | entries))
     record = file.with_name("run.json")  # whoever crafts a run sees to its checksums too
     record.write_text(json.dumps(json.loads(record.read_text()) | {"checksums": {}}))
 
@@ -182,7 +183,7 @@ def test_a_path_that_turns_into_code_as_the_run_is_followed(theirs, marker):
     (theirs / "payload.py:f").touch()
     edit(theirs / "run.json", directory="/elsewhere/run")
     data = {"train": "/elsewhere/run/payload.py:f/."}
-    edit(theirs / "config.yaml", task="custom", model="<Net>", data=data)
+    edit(theirs / "config.yaml", "trees", task="custom", model="<Net>", data=data)
     with pytest.raises(stoker.ConfigError, match=r"payload\.py:f.*--trust-code"):
         stoker.load(theirs, model=mlp())
 

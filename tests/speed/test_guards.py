@@ -1,5 +1,6 @@
 """A step that reads values, or whose batches vary, is replayed only where it gives eager bits."""
 
+import builtins
 import functools
 import math
 import operator
@@ -372,3 +373,10 @@ def test_distributions_check_their_arguments_in_a_replay(device, plays):
     y[-1] = 0.5
     with pytest.raises(ValueError, match="support"):
         fit(mlp(4, 2), (x, y), **settings | {"device": "cpu"})
+
+
+def test_a_debuggers_import_hook_is_not_taken_for_the_models_code(plays, monkeypatch):
+    plain = builtins.__import__
+    monkeypatch.setattr(builtins, "__import__", lambda *args, **kwargs: plain(*args, **kwargs))
+    assert_reads_as_eager(lambda m, x, k: x)
+    assert len(plays) >= 7

@@ -21,7 +21,11 @@ Check = Callable[[Any], Any]
 
 _aten = torch.ops.aten
 _NUMBERS = (torch.BoolType, torch.IntType, torch.FloatType, torch.NumberType)
-_OF_LAYOUTS = (_aten.is_same_size.default, _aten._has_same_storage_numel.default)
+_OF_LAYOUTS = (
+    _aten.is_same_size.default,
+    _aten._has_same_storage_numel.default,
+    _aten.can_cast.default,
+)
 _MASKS = (torch.bool, torch.uint8)
 # Under `inference_mode` these do not show the kernels that they are made of.
 _COMPOSITES = frozenset(
@@ -41,7 +45,7 @@ class Miss(Exception):
 def gives_number(kernel: Any) -> bool:
     returns = kernel._schema.returns
     is_number = len(returns) == 1 and isinstance(returns[0].type, _NUMBERS)
-    return is_number and kernel not in _OF_LAYOUTS
+    return is_number and str(returns[0].real_type) != "ScalarType" and kernel not in _OF_LAYOUTS
 
 
 def gives_any_shape(kernel: Any, args: Any) -> bool:

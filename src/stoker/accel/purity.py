@@ -5,6 +5,8 @@ that it can reach as it was, then the next one would do the same, for as long as
 changes that state.
 """
 
+import builtins
+import importlib._bootstrap
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -173,7 +175,10 @@ class _Trial:
             for mode in _get_current_dispatch_mode_stack()
         }
         self._kernels.add(id(numpy_tanh.__code__))
-        self._in_kernel: FrameType | None = None
+        # A library may import another on first use. Stopped halfway, that one would stay broken.
+        importers: Any = vars(importlib._bootstrap)["_find_and_load"], builtins.__import__
+        self._imports = {id(each.__code__) for each in importers if hasattr(each, "__code__")}
+        self._unwatched: FrameType | None = None
         self._keep()
 
     def run(self, passes: Callable[[], object]) -> None:
@@ -227,11 +232,11 @@ class _Trial:
         self._values.append(self._undo.enter_context(unchanged_values(new)))
 
     def _see(self, frame: FrameType, event: str, called: Any) -> None:
-        if self._in_kernel:
-            if event == "return" and frame is self._in_kernel:
-                self._in_kernel = None
-        elif event == "call" and id(frame.f_code) in self._kernels:
-            self._in_kernel = frame
+        if self._unwatched:
+            if event == "return" and frame is self._unwatched:
+                self._unwatched = None
+        elif event == "call" and (id(frame.f_code) in self._kernels or self._is_import(frame)):
+            self._unwatched = frame
         elif event == "call":
             code, caller = frame.f_code, frame.f_back
             if id(code) not in self._is_users:
@@ -255,6 +260,10 @@ class _Trial:
                 self._check("torch" if is_torchs else called.__module__ or kind.__module__, name)
         elif event == "c_call" and called.__name__ in _UNGUARDED and _is_torchs(called):
             self._object(f"{frame.f_code.co_qualname} calls torch.{called.__name__}")
+
+    def _is_import(self, frame: FrameType) -> bool:
+        is_import = id(frame.f_code) in self._imports
+        return is_import and not (frame.f_back and self._is_users.get(id(frame.f_back.f_code)))
 
     def _meet(self, code: CodeType, scope: dict[str, Any]) -> None:
         self.ran[code] = scope
@@ -292,8 +301,9 @@ class _Trial:
             self._object(f"it calls {name if module == 'builtins' else f'{module}.{name}'}")
 
     def _object(self, reason: str) -> None:
-        self._objection = reason
-        raise _Abort
+        if not (self._unwatched and id(self._unwatched.f_code) in self._imports):
+            self._objection = reason
+            raise _Abort
 
 
 class _HiddenReads(TorchFunctionMode):
