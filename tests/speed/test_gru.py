@@ -69,6 +69,19 @@ def test_outputs_and_gradients_are_torchs(loss, options):
     )
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_its_input_may_change_in_place_where_torch_allows_it(is_frozen):
+    gru = nn.GRU(3, 3, batch_first=not is_frozen).requires_grad_(not is_frozen)
+    x = torch.randn(5, 5, 3, requires_grad=True)
+
+    def derive(layer):
+        hidden = x * 2
+        hidden += layer(hidden)[0]
+        return torch.autograd.grad(hidden.square().sum(), x)
+
+    torch.testing.assert_close(derive(with_faster_layers(gru, gru)), derive(gru))
+
+
 def test_it_is_one_node_for_autograd():
     gru = nn.GRU(3, 7)
     outputs, _ = with_faster_layers(gru, gru)(torch.randn(5, 2, 3))

@@ -25,6 +25,7 @@ def derive(model, function):
     "function",
     [
         lambda model, images: model(images),
+        lambda model, images: model(images).add_(1),
         lambda model, images: model[3:](model[:3](images) + 1),
         lambda model, images: checkpoint(model, images, use_reentrant=False),
     ],
@@ -39,7 +40,7 @@ def test_the_bits_are_the_same(function, inplace):
 def test_a_watched_layer_keeps_its_place():
     model, shapes = network(), []
     reordered = with_faster_layers(lambda model, images: model(images), model)
-    assert "Relu" in derive(model, reordered)[0].grad_fn.name()
+    assert "Threshold" in derive(model, reordered)[0].grad_fn.name()
     model[5].register_forward_hook(lambda _, inputs, output: shapes.append(output.shape[-1]))
     assert "MaxPool" in derive(model, reordered)[0].grad_fn.name()
     assert shapes == [5]

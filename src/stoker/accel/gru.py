@@ -35,6 +35,8 @@ def _suits(input: Tensor, first: Tensor, weights: Sequence[Tensor], *options: An
         and input.dtype in (torch.float32, torch.float64)
         and input.shape[batch_first] >= _SHORTEST
         and input.numel() > 0
+        # With frozen weights torch's keeps no input, so the model may change that in place.
+        and (all(each.requires_grad for each in weights) or not torch.is_grad_enabled())
         and not is_traced()
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
@@ -55,6 +57,7 @@ def _gru(
 ) -> tuple[Tensor, Tensor]:
     """As `torch.gru`, with the same masks for dropout."""
     x, count = input.transpose(0, 1) if batch_first else input, 4 if has_biases else 2
+    x = x.contiguous()  # where torch's keeps a copy, so must this: `x += gru(x)[0]` may follow
     lasts: list[Tensor] = []
     for layer in range(layers):
         x = torch.dropout(x, dropout, training) if layer else x

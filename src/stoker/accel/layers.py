@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stoker.accel.gru import FusedGRU
 
@@ -62,16 +62,22 @@ def _pool_early(chain: nn.Sequential, input: Any) -> Any:
     return input
 
 
-def _reordered(chain: nn.Sequential) -> list[nn.Module]:
+def _reordered(chain: nn.Sequential) -> list[Any]:
     """A ReLU and a max-pool both keep order, so outputs and gradients are the same to the bit."""
     layers: list[Any] = list(chain)
     for place in range(1, len(layers) - 1):
         maker, relu, pool = trio = layers[place - 1 : place + 2]
         fits = type(maker) in _MAKERS and type(relu) is nn.ReLU and type(pool) in _POOLS
         if fits and not pool.return_indices and not any(map(_is_watched, trio)):
-            layers[place : place + 2] = pool, relu
+            layers[place : place + 2] = pool, _rectified
     return layers
 
 
+def _rectified(pooled: Tensor) -> Tensor:
+    """`relu` would keep its result for the gradient, and the model may change that in place."""
+    return torch.threshold(pooled, 0, 0)
+
+
 def _is_watched(layer: nn.Module) -> bool:
-    return any(hooks for name, hooks in vars(layer).items() if name.endswith("_hooks"))
+    hooks = (each for name, each in vars(layer).items() if name.endswith("_hooks"))
+    return "forward" in vars(layer) or any(hooks) or bool(nn.modules.module._has_any_global_hook())
