@@ -14,6 +14,7 @@ from support import mlp, regression
 from torch import nn
 from torch.distributions import Bernoulli, Normal, kl_divergence
 from torch.nn import functional as F
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 import stoker
 from stoker.accel.capture import Capture
@@ -86,6 +87,30 @@ def factorises(matrix, x):
         return -x
 
 
+def decomposes(m, x, k):
+    try:
+        return x * torch.linalg.svdvals(torch.eye(2) / (k[0] == 0))[0]
+    except torch.linalg.LinAlgError:
+        return -x
+
+
+def packed(x, k):
+    """Every kind has the same shapes."""
+    sizes = torch.tensor([4, 2, 2]) + torch.tensor([0, 1, -1]) * (k[0] > 0)
+    return PackedSequence(x.view(8, 3), sizes)
+
+
+def recurs(m, x, k):
+    first, weights = x.new_zeros(1, 4, 3), [m.seldom[:3].diag()] * 2
+    return torch.rnn_tanh(*packed(x, k)[:2], first, weights, False, 1, 0, True, False)[0].view_as(x)
+
+
+def copies_a_buffer(m, x, k):
+    with torch.no_grad():
+        m.calls[0] = k[0]
+    return x * (1 + inferring(m.calls[:1].double).float())
+
+
 def aligned(m, x, k):
     scores, labels = x.view(6, 1, 4).log_softmax(2), torch.arange(1, 4)[None]
     return x + F.ctc_loss(scores, labels, 6 - k[:1], 1 + k[:1])
@@ -111,6 +136,7 @@ GUARDED = {
     "a draw": lambda m, x, k: x if x.new_empty(()).uniform_() < 0.8 else -x,
     "a buffer": lambda m, x, k: x if m.calls[1] < 12 else -x,
     "keeps seldom": keeps_seldom,
+    "a copy in inference": copies_a_buffer,
     "prints seldom": prints_seldom,
 }
 GUARDED_ON_CPU = {
@@ -122,6 +148,7 @@ GUARDED_ON_CPU = {
     "lengths": aligned,
     "plain lists": lambda m, x, k: x[:, [int(k[0])]] * torch.tensor([1.0, k[0].item()] * 3),
     "an error": lambda m, x, k: factorises(0.5 - k[:1, None], x),
+    "an error inside a kernel": decomposes,
 }
 OTHERS = {
     "tolist": lambda m, x, k: x * (1 + k.tolist()[0]),
@@ -136,6 +163,8 @@ OTHERS = {
     "narrowed": lambda m, x, k: x * inferring(x.detach().narrow, 0, k[0], 1).clone(),
     "a caught error": lambda m, x, k: factorises(k[:1, None] - 0.5, x),
     "keeps": keeps,
+    "a packed sequence": recurs,
+    "unpacked": lambda m, x, k: x + pad_packed_sequence(packed(x, k))[0][1].mean(),
     "apply_": lambda m, x, k: x * (k * 1).apply_(lambda kind: 2 * kind + 1)[0],
     "a set gradient": lambda m, x, k: setattr(m.seldom, "grad", torch.ones(6)) or x * m.seldom,
     "a gradient": lambda m, x, k: x if m.last.bias.grad is None else -x,

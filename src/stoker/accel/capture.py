@@ -233,14 +233,14 @@ class Capture:
         """Each shape and each branch is proven anew, as it may lead through other code."""
         inputs, device = take_apart(batch)[0], self._context.device
         flat, tape = Flattened(self._passes, batch), Tape(device)
-        self._watch(tape.prove(self._context.prove, lambda: flat(*replicas(inputs))))
+        self._watch(pure := tape.prove(self._context.prove, lambda: flat(*replicas(inputs))))
         if self._on_gpu:
             require_no_older_graph(self._tensors)
             self._graphs = self._graphs or Graphs(device)
         recorder = self._graphs.record if self._graphs else record
         eager = Flattened(self._step(is_compiled), batch)
         taped = Flattened(self._step(is_compiled), batch, tape.run if tape.is_used else call)
-        guards = Guards(self._tensors, own := replicas(inputs))
+        guards = Guards(self._tensors, own := replicas(inputs), pure.catches and not self._on_gpu)
         with dry_running(self._tensors, device):
             kernels, nbytes = recorder(taped, own, guards)
         return Recording(eager, kernels, nbytes, guards, tape if tape.is_used else None)

@@ -26,6 +26,7 @@ _OF_LAYOUTS = (
     _aten._has_same_storage_numel.default,
     _aten.can_cast.default,
 )
+_OF_UPDATES = ("aten::_foreach", "aten::_fused")
 _MASKS = (torch.bool, torch.uint8)
 # Under `inference_mode` these do not show the kernels that they are made of.
 _COMPOSITES = frozenset(
@@ -57,8 +58,12 @@ def gives_any_shape(kernel: Any, args: Any) -> bool:
 class Guards:
     """One recording's. It is shown each kernel of the pass that is being recorded."""
 
-    def __init__(self, lasting: Sequence[Tensor] = (), inputs: Sequence[Tensor] = ()) -> None:
-        """The `lasting` tensors are all that outlive the pass, besides its `inputs`."""
+    def __init__(
+        self, lasting: Sequence[Tensor] = (), inputs: Sequence[Tensor] = (), catches: bool = False
+    ) -> None:
+        """The `lasting` tensors are all that outlive the pass, besides its `inputs`. If the pass
+        `catches` errors, then an eager one may succeed where a replay has failed halfway."""
+        self._catches = catches
         self.outcome: Outcome = ()
         self.may_recur = True
         """Whether that is likely: it is not for a float, or for the size of a mask."""
@@ -80,7 +85,8 @@ class Guards:
         # Another library's kernel may have no tag to say so.
         if gives_any_shape(kernel, args) or kernel.namespace not in ("aten", "stoker"):
             return self._expect(_shapes, result)
-        if kernel is _aten._linalg_check_errors.default:  # a pass may catch its error, and go on
+        # A library may catch a factorisation's error too.
+        if kernel is _aten._linalg_check_errors.default or (self._catches and _may_fail(kernel)):
             self._may_stop_here()
         return None
 
@@ -113,6 +119,12 @@ class Guards:
             else:
                 self._written_inputs.add(place)
         self._writes.clear()
+
+
+def _may_fail(kernel: Any) -> bool:
+    """For some values. The update's kernels do not, so a replay need not copy the weights."""
+    is_arithmetic = torch.Tag.pointwise in kernel.tags or kernel is _aten.copy_.default
+    return not (is_arithmetic or kernel.is_view or kernel.name().startswith(_OF_UPDATES))
 
 
 def _check(describe: Callable[[Any], str], expected: Outcome, result: Any) -> Any:

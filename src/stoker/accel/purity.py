@@ -6,6 +6,7 @@ changes that state.
 """
 
 import builtins
+import dis
 import importlib._bootstrap
 import re
 import sys
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from operator import attrgetter
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -52,6 +53,7 @@ _SIDE_DOORS = frozenset({
 # fmt: on
 _UNGUARDED = frozenset({"apply_", "map_", "map2_", "numpy", "tensor_split", "tolist"})
 """Ways to a tensor's values that no guard covers, whoever takes them."""
+_RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
 _CONVERSIONS = frozenset({"__bool__", "__complex__", "__float__", "__index__", "__int__"})
 _BUILDERS = frozenset({"as_tensor", "asarray", "new", "new_tensor", "tensor"})
 _VALUES = (dict, list, tuple, set, frozenset, str, int, float, range, slice)
@@ -85,11 +87,23 @@ class Pure:
         """It may change these in place."""
         return list(filter(is_dense, self.reach.tensors.values()))
 
+    @property
+    def catches(self) -> bool:
+        """Whether the user's code may go on after an error, as with `try: svd(x)`."""
+        own = (code for function in self.reach.functions for code in nested(function.__code__))
+        return any(map(_catches, self.code.intersection(own)))
+
     def watch(self, *more: Callable[[], Any]) -> Callable[[], bool]:
         """A test that nothing else, such as a callback, has changed any of it since."""
         tensors = self.tensors
         traits = [lambda trait=trait: list(map(trait, tensors)) for trait in _TRAITS]
         return Snapshot(self.reach).watch([*self.readers, *traits, *more])
+
+
+def _catches(code: CodeType) -> bool:
+    steps = pairwise(step.opname for step in dis.get_instructions(code))
+    handles = (one == "PUSH_EXC_INFO" and other != "WITH_EXCEPT_START" for one, other in steps)
+    return "suppress" in code.co_names or any(handles)
 
 
 Prove = Callable[[Callable[[], object]], Pure]
@@ -322,7 +336,16 @@ class _HiddenReads(TorchFunctionMode):
             self._object("it uses a tensor's `grad`")
         elif _reads_a_list(name, [*args, *kwargs.values()]):
             self._object("it makes a tensor of a list of tensors")
+        elif _unpacks(name, args):
+            self._object("it reads the lengths of a packed sequence")
         return func(*args, **kwargs)
+
+
+def _unpacks(name: str, args: Any) -> bool:
+    """These read `batch_sizes` from its memory, and hand their kernels plain numbers."""
+    if name in _RECURRENT:
+        return any(isinstance(each, Tensor) and each.dtype == torch.int64 for each in args[1:2])
+    return name == "_pad_packed_sequence"
 
 
 def _reads_a_list(name: str, arguments: list[Any]) -> bool:

@@ -17,6 +17,7 @@ from stoker.data.batches import map_leaves
 _MOST_BYTES = 256 << 20  # a recording keeps every intermediate tensor for a moment
 _LARGE = 48 << 20, 2 << 20  # bytes in all, and for each kernel, from which Python's share is small
 _aten = torch.ops.aten
+_shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def record(
@@ -67,9 +68,9 @@ class _Recorder(Audit):
         results = result if is_several else [result]
         known, named = map_leaves(self.known, (args, kwargs))
         call = Call(kernel, known, named, is_several, is_routed(kernel), self.check)
-        if kernel.is_view and (
-            not call.reads() or all(_memory(each) in self._values for each in results)
-        ):
+        # Under `inference_mode`, `reshape` and `to` count as views even where they copy.
+        is_view = kernel.is_view and all(_shares_memory(each, args[0]) for each in results)
+        if is_view and (not call.reads() or all(_memory(each) in self._values for each in results)):
             return  # a view of a constant is a constant, and one seen before has a name already
         given = {id(each) for each in (*args[:1], *kwargs.values())}
         for each in results:  # what a kernel changed in place keeps the name that it has
