@@ -66,3 +66,12 @@ def test_the_order_found_in_training_serves_prediction():
 def test_only_cycles_that_vary_and_were_seen_whole_are_kept():
     date = Quantity.fit(cells(pd.date_range("2024-01-01", periods=60)), "date")
     assert list(dict(date.scalers)) == ["trend", "week sine", "week cosine"]
+
+
+@pytest.mark.parametrize("hours", [6, 12])
+def test_the_rounding_of_a_sine_is_not_taken_for_a_difference(hours):
+    """That of noon is 1e-16, which an exported model does not reproduce."""
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(
+        [0, 0, 12, 12, 24, 36, hours, 48 - hours], "h"
+    )
+    assert all(scaler.width > 0.1 for _, scaler in Quantity.fit(cells(days), "date").scalers)

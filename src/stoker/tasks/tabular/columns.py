@@ -99,6 +99,11 @@ Remarks = NDArray[np.object_]
 """(rows,) texts that say what is unfamiliar in each row, each ending in "; "."""
 
 
+def _unblurred(wave: Floats) -> Floats:
+    """The sines of midnight and noon differ by rounding alone, which must not set the scale."""
+    return wave.round(12) if Scaler.fit(wave).width < 1e-12 else wave
+
+
 @dataclass(frozen=True)
 class Quantity:
     """A number, date, time or formula: its scaled parts, then a flag if training had gaps."""
@@ -135,6 +140,7 @@ class Quantity:
             known = shares
         if "clock" in known and np.ptp(known["clock"]) < 0.8 * PERIODS["day"]:
             known = {"clock": known["clock"]}
+        known |= {part: _unblurred(v) for part, v in known.items() if part.endswith("sine")}
         scalers = [(part, Scaler.fit(v)) for part, v in known.items() if v.min() < v.max()]
         ranges = {part: [float(v.min()), float(v.max())] for part, v in known.items()}
         flags_gaps = bool(gaps.any() and not gaps.all())

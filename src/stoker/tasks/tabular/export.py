@@ -25,8 +25,7 @@ from stoker.family.export import (
 from stoker.family.training import Samples
 from stoker.io.keys import GAPS
 from stoker.io.tables.cells import GAP_WORDS
-from stoker.io.tables.dates import date_parts
-from stoker.io.tables.times import time_parts
+from stoker.io.tables.dates import PERIODS
 from stoker.tasks.tabular.columns import LARGEST, Quantity, Scaler
 from stoker.tasks.tabular.data import UNFAMILIAR, Encoder
 from stoker.tasks.tabular.feed import PARTS, Feed
@@ -36,7 +35,6 @@ from stoker.tasks.tabular.reader import TableReader
 from stoker.tasks.tabular.widening import Widening
 
 _NEEDS = ("onnxruntime", "pandas", "pyarrow", "chardet", "clevercsv", "python-calamine")
-_CYCLES = {"date": date_parts, "time": time_parts}
 _UNSCALED = Scaler(0.0, 1.0, 0.0, 1.0)
 _MEANINGS = {
     "number": "Unscaled, with true as 1, false as 0 and 12% as 0.12. NaN for a gap.",
@@ -236,9 +234,13 @@ def _asinh(values: Tensor) -> Tensor:
 
 def _parts(role: str, values: Tensor) -> Tensor:
     """(batch, columns × parts)"""
-    if cycles := _CYCLES.get(role):
-        parts = cycles(values, torch.sin, lambda angle: (angle + _doubles([math.pi / 2])).sin())
-        values = torch.stack([*parts.values()], 2)
+    if role in ("date", "time"):
+        waves = {}  # as `date_parts`, whose plain factors the exporter would round to floats
+        for cycle, period in PERIODS.items():
+            angle = values % period * _doubles([2 * math.pi / period])
+            waves[f"{cycle} sine"] = angle.sin()
+            waves[f"{cycle} cosine"] = (angle + _doubles([math.pi / 2])).sin()
+        values = torch.stack([waves.get(part, values) for part in PARTS[role]], 2)
     return values.flatten(1)
 
 

@@ -147,7 +147,7 @@ def _questions(by_column: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     marks = []
     for column in by_column:
         values, counts = column.unique(return_counts=True)
-        between = (values[:-1] + values[1:]) / 2 if len(values) > 1 else values
+        between = _between(values) if len(values) > 1 else values
         if len(between) > _MARKS:  # at the quantiles, where a common value takes up only one
             below = counts[:-1].clamp(max=len(column) // _MARKS).cumsum(0)
             steps = torch.linspace(0, int(below[-1]), _MARKS + 2)[1:-1]
@@ -157,6 +157,16 @@ def _questions(by_column: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     columns = torch.repeat_interleave(sizes)
     chances = sizes[columns].rsqrt()  # or the flags of categories would be crowded out
     return columns, torch.cat(marks), chances / chances.sum()
+
+
+def _between(values: Tensor) -> Tensor:
+    """Halfway from each to the next, but above two that differ by rounding alone.
+
+    An exported model rounds sin(0) and sin(π) in its own way, and must give the same answers.
+    """
+    lower, upper = values[:-1], values[1:]
+    rounding = 1e-12 + 2e-7 * upper.abs()
+    return torch.where(upper - lower > rounding, (lower + upper) / 2, upper + 4 * rounding)
 
 
 def _searched(
