@@ -115,6 +115,8 @@ def test_on_noise_they_stop_early_and_flatter_nothing():
         ({"trees": 0}, {}),
         ({"loss": "mae"}, {}),
         ({"loss": {"weight": "balanced"}}, {"target": "label"}),
+        ({"loss": {"ignore_index": 0}}, {"target": "label"}),
+        ({"output": {"link": "sqrt"}}, {"target": "price"}),
         ({"model": "mlp"}, {}),
         ({}, {"valid": 0.1}),
         ({}, {"valid": None}),
@@ -122,7 +124,7 @@ def test_on_noise_they_stop_early_and_flatter_nothing():
 )
 def test_there_are_none_without_their_loss_or_enough_rows_to_choose_on(settings, data):
     assert not trees_of(train(rules(), settings, **data))
-    if settings.keys() & {"loss", "model"}:
+    if settings.keys() & {"loss", "output", "model"}:
         with pytest.raises(ConfigError, match="trees: they go with"):
             train(rules(), settings | GIVEN, **data)
 
@@ -145,6 +147,34 @@ def test_a_refit_grows_as_many_and_a_tuned_run_its_own(caplog):
     onward = {"weights": source.directory, "group": "tuned", "trees": 0}
     assert not trees_of(train(rules(seed=2), onward, file="other.csv"))
     assert "Skipped" not in caplog.text
+
+
+def test_values_that_differ_by_rounding_alone_get_the_same_answer():
+    """The sines of midnight and noon, and neighbouring floats. ONNX has others in their place."""
+    pairs = torch.tensor([[0, 0.7, -3], [np.sin(np.pi), 0.7 + 6e-8, -3 - 2e-7]]).float()
+    x = torch.cat([pairs, torch.ones(1, 3)]).repeat(20, 1)
+    rows = Rows(x, torch.eye(3)[:, :2].repeat(20, 1), "identity")
+    outputs = Trees.of([[*islice(boost(rows, 0), 5)]])(x[:3], torch.zeros(3, 2))
+    assert torch.equal(outputs[0], outputs[1])
+    assert not torch.equal(outputs[0], outputs[2])
+
+
+def test_they_are_exported_where_hours_fall_on_the_quarters_of_a_day():
+    table = pd.DataFrame({"when": pd.date_range("2024-01-01", periods=240, freq="h")})
+    table["amount"] = table.when.dt.hour.isin([12, 18]) + table.index / 1000
+    run = train(table, GIVEN, features=["when"], valid={"share": 0.3, "latest": "when"})
+    check = stoker.load(run.directory).export("model.onnx", "table.csv")["check"]
+    assert check["largest_differences"]["prediction"] < 1e-5
+
+
+def test_a_loaded_run_refuses_another_share_and_is_trained_further_without_them():
+    run = train(rules(), GIVEN)
+    for overrides in ({"trees": 0}, ["trees.share=0.2"]):
+        with pytest.raises(ConfigError, match="trees: this is settled in training"):
+            stoker.load(run.directory, overrides)
+    onward = train(rules(), {"model": stoker.load(run.directory).model, "group": "onward"})
+    assert trees_of(run)
+    assert not trees_of(onward)
 
 
 def test_they_stop_anywhere():

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -132,6 +132,7 @@ def _load(
 ) -> TrainedModel:
     fetch(folder.path)
     config, sources = config_to_predict(folder, overrides, trust_code=trust_code)
+    _check_is_not_settled(folder, overrides)
     config = _for_this_machine(config, folder.read()["auto"], overrides)
     config = _with_asked_threshold(with_stand_in(config, folder.read()), config, folder, overrides)
     if model is not None:
@@ -155,11 +156,23 @@ def _load(
     return TrainedModel(module.eval(), config, family, code, folder, is_chosen, position=position)
 
 
+def _check_is_not_settled(folder: RunFolder, overrides: Overrides) -> None:
+    """What completed the model is among its weights, so another value would be passed over."""
+    if clash := _sections(overrides) & _sections(folder.read().get("completed_with", ())):
+        raise ConfigError(
+            f"{min(clash)}: this is settled in training. `stoker resume` takes another value."
+        )
+
+
+def _sections(keys: Iterable[str]) -> set[str]:
+    return {key.partition("=")[0].partition(".")[0] for key in keys}
+
+
 def _with_asked_threshold(
     config: ExperimentConfig, given: ExperimentConfig, folder: RunFolder, overrides: Overrides
 ) -> ExperimentConfig:
     """A rule among the overrides is fitted to the run's saved predictions."""
-    asked = {key.partition("=")[0].partition(".")[0] for key in overrides}
+    asked = _sections(overrides)
     if "calibration" in asked:
         raise ConfigError("calibration: this is settled in training. The output `raw` has none.")
     if "threshold" in asked and given.threshold is None:

@@ -30,6 +30,11 @@ CADENCE: Final[dict[str, Any]] = {
 }
 """For many short epochs. A noisy table is at its best early."""
 _FEWEST_UPDATES = 400
+_SUITS_TREES: Final[dict[str, tuple[Any, ...]]] = {  # among the keys of `loss` and `output`
+    "ignore_index": (-100,),
+    "link": ("identity", "log"),
+    "values": ("logits",),
+}
 
 
 def sized_defaults(num_samples: int, in_features: int) -> dict[str, int]:
@@ -138,13 +143,17 @@ class TabularConfig(FamilyConfig):
         return data if data.bags <= members else data.model_copy(update={"bags": members})
 
     def suits_trees(self) -> bool:
-        """They have a loss of their own, which must mean the same as the network's."""
-        loss = self.loss
-        is_usual = not loss or (
-            (loss.is_open or loss.type in ("mse", "cross_entropy"))
-            and loss.arguments.get("weight") is None
+        """They have a loss and a link of their own, which must mean the same as the network's."""
+        loss, output = self.loss, self.output
+        if loss and not (loss.is_open or loss.type in ("mse", "cross_entropy")):
+            return False
+        given = {**(loss.arguments if loss else {}), **dict(output or {})}
+        return self.model.type == "ensemble" and all(
+            value is None
+            or key in ("label_smoothing", "kind")
+            or (isinstance(value, str | int) and value in _SUITS_TREES.get(key, ()))
+            for key, value in given.items()
         )
-        return is_usual and self.model.type == "ensemble"
 
     def cadence(self) -> dict[str, Any]:
         """Patience counts on an evaluation in each epoch."""

@@ -180,6 +180,13 @@ class TabularFamily(Family[Encoder]):
         return found
 
     def adapt(self, config: TabularConfig, model: Any) -> None:
+        if config.trees.share and not config.suits_trees():
+            raise ConfigError(
+                "trees: they go with the model `ensemble`, a plain `mse` or `cross_entropy`, and "
+                "no link but log. Remove this."
+            )
+        if isinstance(model, PeriodicEnsemble):
+            model.trees = None  # a live one's would stand still, and hide what it learns next
         if config.model.type == "ensemble" and self._quantiles is not None:
             model.embed.place_ramps(self._quantiles)
 
@@ -230,11 +237,6 @@ class TabularFamily(Family[Encoder]):
         return [model[-1]] if isinstance(model, MLP) else []
 
     def task(self, config: TabularConfig) -> Supervised:
-        if config.trees.share and not config.suits_trees():
-            raise ConfigError(
-                "trees: they go with the model `ensemble`, and the loss `mse` or `cross_entropy` "
-                "without class weights. Remove this."
-            )
         encoder, count = self.state, len(self.state.classes)
         spec = config.loss or LossSpec.model_validate("cross_entropy" if count else "mse")
         facts = self.facts(config)
