@@ -1,7 +1,7 @@
 """Dates in their common spellings, and the trend and cycles that a model sees of them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
@@ -139,17 +139,12 @@ def read_moments(cells: Cells) -> Floats:
     return read_seconds(cells, None)
 
 
-def date_parts(
-    seconds: Any, sin: Callable[[Any], Any] = np.sin, cos: Callable[[Any], Any] = np.cos
-) -> dict[str, Any]:
-    """The trend, and each cycle as a point on a circle, so that December lies beside January.
-
-    For training's arrays and export's tensors alike.
-    """
+def date_parts(seconds: Any) -> dict[str, Any]:
+    """The trend, and each cycle as a point on a circle, so that December lies beside January."""
     parts = {"trend": seconds}
     for cycle, period in PERIODS.items():
         angle = seconds % period * (2 * np.pi / period)
-        parts[f"{cycle} sine"], parts[f"{cycle} cosine"] = sin(angle), cos(angle)
+        parts[f"{cycle} sine"], parts[f"{cycle} cosine"] = np.sin(angle), np.cos(angle)
     return parts
 
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -80,11 +80,9 @@ def clock_role(name: str, texts: Sequence[str]) -> Literal["time", "duration"] |
     return "time" if is_time and not _DURATION_NAME.search(name) else "duration"
 
 
-def time_parts(
-    seconds: Any, sin: Callable[[Any], Any] = np.sin, cos: Callable[[Any], Any] = np.cos
-) -> dict[str, Any]:
+def time_parts(seconds: Any) -> dict[str, Any]:
     """The time since midnight, and its point on a circle, so that 23:59 lies beside 0:00."""
-    cycles = date_parts(seconds, sin, cos)
+    cycles = date_parts(seconds)
     return {"clock": seconds} | {part: cycles[part] for part in ("day sine", "day cosine")}
 
 
