@@ -104,6 +104,21 @@ def test_pooling_gives_the_same_bits_and_places_even_for_ties_and_nan(shape, win
     assert "aten::clone" in seen
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_batch_norm_of_few_channels_keeps_its_gradients_and_their_layout(training, is_first):
+    x = draw(4, 15, 14, 12).permute(0, 3, 1, 2).detach().requires_grad_(not is_first)
+    weight, bias, outer = draw(12), draw(12), torch.randn_like(x)
+
+    def gradients():
+        output = F.batch_norm(x, torch.ones(12), torch.ones(12), weight, bias, training)
+        return torch.autograd.grad(output, [x, weight, bias][is_first:], outer)
+
+    found, seen = with_substitutes(gradients)
+    torch.testing.assert_close(found, gradients(), rtol=1e-4, atol=1e-4, check_stride=True)
+    assert "aten::clone" in seen
+
+
 @pytest.mark.parametrize("tanh", [torch.tanh, lambda x: x.clone().t()[::2].tanh_()])
 def test_tanh_is_precise_at_any_size(tanh):
     x = (draw(40, 50).detach() * torch.logspace(-30, 30, 50)).requires_grad_()

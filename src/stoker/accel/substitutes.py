@@ -75,6 +75,21 @@ def _max_pool(x: Tensor, *window: Any) -> Any:
     return tuple(_in_order(each).view(samples, channels, *each.shape[2:]) for each in results)
 
 
+_LINE = 16  # values in a cache line
+
+
+def _batch_norm_backward(outer: Tensor, x: Tensor, *rest: Any) -> Any:
+    """In channels_last each thread sums into a row of its own, and short rows share a cache line,
+    for which the cores then fight at every pixel."""
+    if x.ndim != 4 or x.numel() < _LEAST_VALUES or not _is_plain(outer, x) or x.is_contiguous():
+        return None
+    is_short = x.shape[1] < 2 * _LINE and x.shape[1] != _LINE
+    if not (is_short and x.is_contiguous(memory_format=torch.channels_last)):
+        return None
+    to_x, *others = _aten.native_batch_norm_backward.default(_in_order(outer), _in_order(x), *rest)
+    return None if to_x is None else torch.empty_like(x).copy_(to_x), *others
+
+
 _SHORTEST = 16  # places in an output, below which the copies are slow
 _MOST_UNFOLDED = 400_000  # values, so that they stay in the cache
 
@@ -180,6 +195,7 @@ SUBSTITUTES: Mapping[Any, Callable[..., Any]] = MappingProxyType(
         _aten.tanh.default: _tanh,
         _aten.tanh_.default: _tanh_in_place,
         _aten.max_pool2d_with_indices.default: _max_pool,
+        _aten.native_batch_norm_backward.default: _batch_norm_backward,
         _aten.convolution.default: _convolution,
         _aten.convolution_backward.default: _convolution_backward,
     }
