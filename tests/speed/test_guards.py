@@ -248,18 +248,40 @@ def test_a_value_that_keeps_changing_is_soon_left_alone(attempts, capsys):
     assert capsys.readouterr().err.count("runs eagerly: it reads a tensor's value") == 1
 
 
-@pytest.mark.parametrize(("form", "is_watched"), [("any", True), ("NaN", False), ("mask", False)])
-def test_a_step_that_will_stay_eager_does_not_pay_for_swapped_kernels(
-    form, is_watched, monkeypatch
-):
+@pytest.fixture
+def forecasts(monkeypatch):
+    """Of whether the step will be replayed, and so is worth swapped kernels."""
+
     def choose(subject, is_replayed):
-        verdicts.append(is_replayed())
+        found.append(is_replayed())
         return Kernels()
 
-    verdicts = []
+    found = []
     monkeypatch.setattr("stoker.accel.policy.choose_kernels", choose)
+    return found
+
+
+@pytest.mark.parametrize(("form", "is_watched"), [("any", True), ("NaN", False), ("mask", False)])
+def test_a_step_that_will_stay_eager_does_not_pay_for_swapped_kernels(form, is_watched, forecasts):
     fit(Reading(FORMS[form]), data(), loss="mse", steps=1, batch_size=4)
-    assert verdicts == [is_watched]
+    assert forecasts == [is_watched]
+
+
+def settles(model, hidden, kinds):
+    """As transformers' classifiers note their kind of problem."""
+    model.kept = model.kept or 1
+    return hidden * model.kept
+
+
+def counts(model, hidden, kinds):
+    model.kept += 1
+    return hidden * model.kept
+
+
+@pytest.mark.parametrize(("read", "is_watched"), [(settles, True), (counts, False)])
+def test_the_forecast_looks_past_the_first_pass_and_leaves_no_trace(read, is_watched, forecasts):
+    fit(model := Reading(read), data(), loss="mse", steps=1, batch_size=4)
+    assert forecasts == [is_watched] and model.kept == 1 and model.calls.sum() == 1
 
 
 @pytest.mark.slow

@@ -64,6 +64,7 @@ def prove_pure(
     *,
     training: bool = True,
     watcher: Audit | None = None,
+    may_settle: bool = False,
 ) -> Pure:
     """By a trial on this batch, in the modes that the model is in, or else as in evaluation.
     The `watcher` sees its forward pass."""
@@ -80,14 +81,14 @@ def prove_pure(
         if not training:
             model.eval()
         prove = partial(require_pure, model, task, subject.device, tells_writes=True)
-        return tape.prove(prove, passes)
+        return tape.prove(partial(prove, may_settle=may_settle), passes)
 
 
 def reads_steadily(subject: Subject, batch: Batch) -> bool:
     """Whether what a pass reads of its tensors is likely to let one recording serve many steps.
-    Raises unless it is pure."""
+    Raises unless it is pure from the second pass on, as no recording is made before that."""
     audit = Audit(subject.device, guards := Guards())
-    prove_pure(subject, batch, Tape(), watcher=audit)
+    prove_pure(subject, batch, Tape(), watcher=audit, may_settle=True)
     return guards.may_recur and not audit.objection
 
 

@@ -117,13 +117,20 @@ def require_pure(
     passes: Callable[[], object],
     *,
     tells_writes: bool = False,
+    may_settle: bool = False,
 ) -> Pure:
-    """`passes` runs the model and the loss, forward and backward. It leaves no trace."""
+    """`passes` runs the model and the loss, forward and backward. It leaves no trace.
+
+    If the model `may_settle`, as by filling a cache, its second pass is the one that is judged.
+    """
     reach = Reach({"model": model, "task": task}, lazy=True)
     require_plain(reach)
     with borrowed_generators(device), require_torch_randomness(), ExitStack() as undo:
         trial = _Trial(reach, undo)
-        trial.run(passes)
+        if changed := trial.run(passes):
+            if may_settle:
+                return require_pure(model, task, device, passes, tells_writes=tells_writes)
+            raise Impure(f"{changed} changes in Python as it trains")
         written = (
             [reach.tensors[path] for path in trial.changed(tensors=True)] if tells_writes else []
         )
@@ -195,7 +202,8 @@ class _Trial:
         self._unwatched: FrameType | None = None
         self._keep()
 
-    def run(self, passes: Callable[[], object]) -> None:
+    def run(self, passes: Callable[[], object]) -> str | None:
+        """Returns the first thing that has changed in Python."""
         earlier: Any = sys.getprofile()
         try:
             # Other threads would go unseen.
@@ -213,8 +221,7 @@ class _Trial:
         if self._objection:
             raise Impure(self._objection)
         rebound = filter(None, (snapshot.first_change() for snapshot in self._snapshots))
-        if changed := next(chain(rebound, self.changed()), None):
-            raise Impure(f"{changed} changes in Python as it trains")
+        return next(chain(rebound, self.changed()), None)
 
     def changed(self, *, tensors: bool = False) -> Iterator[str]:
         return chain.from_iterable(changed(tensors) for changed in self._values)
