@@ -19,10 +19,11 @@ from stoker.experiment.build import Setup
 from stoker.experiment.console import speaking
 from stoker.experiment.data_cache import DataCache
 from stoker.experiment.deciding import check_decision, decide
+from stoker.experiment.hardware import running_on
 from stoker.experiment.held_out import held_out_files
 from stoker.experiment.live_loss import note_output
 from stoker.experiment.plan import plan
-from stoker.experiment.resolve import resolve_for_data, resolve_for_model
+from stoker.experiment.resolve import all_threads, resolve_for_data, resolve_for_model
 from stoker.experiment.result import Result
 from stoker.experiment.run_store import FolderRunStore
 from stoker.identity.identify import identify
@@ -43,6 +44,7 @@ with needs_extra("sklearn", "stoker baseline"):
 _SHARED = {"task", "data", "valid_sets", "weights", "metrics", "monitor", "threshold", "seed"}
 """The keys that say what is scored, and how. The others are the network's own."""
 _CPU = torch.device("cpu")
+_LEAST_FOR_THREADS = 100_000  # cells
 
 log = logging.getLogger(__name__)
 
@@ -108,9 +110,9 @@ def _run(job: Job, cache: DataCache) -> Result:
     prepared = cache.fetch(config, cache.start(config, World()))
     splits, model = prepared.splits, Baseline(prepared.family.facts(config).get("num_classes", 0))
     check_decision(setup := _set_up(config, prepared, model), splits)
-    with store.opened(job, prepared.preparation):
+    train, valid = (_rows(setup, splits.get(split)) for split in ("train", "valid"))
+    with store.opened(job, prepared.preparation), running_on(_CPU, _threads(config, train)):
         store.update(baseline=name)
-        train, valid = (_rows(setup, splits.get(split)) for split in ("train", "valid"))
         model.fit(name, train, valid, config.seed)
         setup = decide(setup, splits.get("valid"))
         scores, files = _scored(setup, prepared, ["valid"] if valid else [])
@@ -130,6 +132,13 @@ def _run(job: Job, cache: DataCache) -> Result:
         )
     log.info("Scored %s", store.directory)
     return store.result()
+
+
+def _threads(config: ExperimentConfig, train: Sequence[Rows]) -> int:
+    """On Linux scikit-learn's trees run on torch's OpenMP, and so follow its setting."""
+    if config.threads != "auto":
+        return config.threads
+    return 1 if train[0].inputs.size < _LEAST_FOR_THREADS else all_threads(World())
 
 
 def _scored(
