@@ -123,11 +123,3 @@ def plays(monkeypatch):
 
     monkeypatch.setattr(Capture, "_play", counted)
     return calls
-
-
-@pytest.fixture
-def compiler(monkeypatch):
-    """Stands in for Inductor, which takes many seconds, and counts the graphs that it is given."""
-    graphs = []
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph)
-    return graphs

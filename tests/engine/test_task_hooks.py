@@ -207,12 +207,12 @@ def test_it_stops_anywhere(more):
     stops_anywhere(fitting(far_off, DATA, DATA, live=lambda _: {"task": Taught()}, **settings))
 
 
-def test_the_norm_of_a_compiled_step(compiler):
+def test_the_norm_of_a_compiled_step():
     rows = [
         column(fit(mlp(), "custom", directory=str(way), compile=way, clip_norm=0.3), "grad_norm")
         for way in (True, False)
     ]
-    assert rows[0] == pytest.approx(rows[1], rel=1e-4) and max(rows[0]) > 0.3 and compiler
+    assert rows[0] == pytest.approx(rows[1], rel=1e-4) and max(rows[0]) > 0.3
 
 
 def test_measuring_a_sparse_gradient_changes_no_weight():

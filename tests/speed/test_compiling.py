@@ -19,6 +19,14 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++
 needs_triton = pytest.mark.emulated(skip="Inductor's kernels")
 
 
+@pytest.fixture
+def compiler(monkeypatch):
+    """Stands in for Inductor, which takes many seconds, and counts the graphs that it is given."""
+    graphs = []
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph)
+    return graphs
+
+
 def noisy():
     return mlp(4, 1, nn.BatchNorm1d(8), nn.Dropout(0.2))
 
