@@ -88,10 +88,15 @@ class Pure:
         return list(filter(is_dense, self.reach.tensors.values()))
 
     @property
+    def users_code(self) -> frozenset[CodeType]:
+        """The part of `code` that is the user's own."""
+        own = (code for function in self.reach.functions for code in nested(function.__code__))
+        return self.code.intersection(own)
+
+    @property
     def catches(self) -> bool:
         """Whether the user's code may go on after an error, as with `try: svd(x)`."""
-        own = (code for function in self.reach.functions for code in nested(function.__code__))
-        return any(map(_catches, self.code.intersection(own)))
+        return any(map(_catches, self.users_code))
 
     def watch(self, *more: Callable[[], Any]) -> Callable[[], bool]:
         """A test that nothing else, such as a callback, has changed any of it since."""

@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from stoker.accel.purity import Impure, Prove, Pure
 from stoker.engine.position import POSITION, Position, at
-from stoker.ownership import names_in, nested
+from stoker.ownership import names_in
 from stoker.state.snapshot import is_same
 
 _LONGEST = 200  # entries; Python goes through them before each replay
@@ -86,8 +86,7 @@ class Tape:
         pure = prove(partial(self.run, passes))
         if not self.is_used:
             return pure
-        own = (code for function in pure.reach.functions for code in nested(function.__code__))
-        if any("type" in names_in(code, "LOAD_GLOBAL") for code in pure.code.intersection(own)):
+        if any("type" in names_in(code, "LOAD_GLOBAL") for code in pure.users_code):
             raise Impure("it reads the step, and may ask for the type of a number")
         return prove(partial(self.run, passes))  # now with `math` traced, which others are spared
 
