@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import gc
 import math
 import operator
 import random
@@ -19,6 +20,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 import stoker
 from stoker.accel.capture import Capture
 from stoker.accel.kernels import Kernels
+from stoker.accel.purity import require_pure
 
 # Each batch has a kind. The second comes late and seldom at first, and the third once.
 KINDS = torch.tensor([*[0] * 9, 1, 0, 0, 1, 1, 0, 1, 1, 1, 0, 1, 2, 1, 0, 0])
@@ -431,3 +433,16 @@ def test_a_debuggers_import_hook_is_not_taken_for_the_models_code(plays, monkeyp
     monkeypatch.setattr(builtins, "__import__", lambda *args, **kwargs: plain(*args, **kwargs))
     assert_reads_as_eager(lambda m, x, k: x)
     assert len(plays) >= 7
+
+
+def test_a_collection_runs_no_strangers_code_in_a_trial(request):
+    def note(phase, _):
+        phases.append(phase)
+
+    model, phases = mlp(), []
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    request.addfinalizer(functools.partial(gc.callbacks.remove, note))
+    gc.callbacks.append(note)
+    gc.set_threshold(1, 1000, 1000)
+    require_pure(model, None, torch.device("cpu"), functools.partial(model, data()[0]))
+    assert phases and gc.isenabled()

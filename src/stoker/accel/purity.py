@@ -7,6 +7,7 @@ changes that state.
 
 import builtins
 import dis
+import gc
 import importlib._bootstrap
 import re
 import sys
@@ -210,6 +211,9 @@ class _Trial:
     def run(self, passes: Callable[[], object]) -> str | None:
         """Returns the first thing that has changed in Python."""
         earlier: Any = sys.getprofile()
+        if gc.isenabled():  # others' finalisers would be taken for the model's code, and aborted
+            gc.disable()
+            self._undo.callback(gc.enable)
         try:
             # Other threads would go unseen.
             with torch.autograd.set_multithreading_enabled(False), _HiddenReads(self._object):
